@@ -1,0 +1,3 @@
+from fuseline.cli import main
+
+main()

@@ -1,0 +1,43 @@
+"""The CPU as a device: LLVM through llvmlite, a few threads, and NumPy's BLAS."""
+
+import contextlib
+import os
+import platform
+from functools import cache
+from pathlib import Path
+
+from fuseline.backends.protocol import Backend, DeviceInfo
+
+REQUIREMENTS = "nothing"
+
+
+def _processor() -> dict[str, str]:
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return {}
+
+
+@cache
+def discover() -> list[DeviceInfo]:
+    import psutil
+
+    processor = _processor()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    info = DeviceInfo(
+        platform="cpu",
+        index=0,
+        name=processor.get("model name") or platform.processor() or platform.machine(),
+        vendor=processor.get("vendor_id", "unknown"),
+        kind="cpu",
+        total_memory=psutil.virtual_memory().total,
+        multiprocessors=cores,
+    )
+    return [info]
+
+
+def open_device(info: DeviceInfo) -> Backend:
+    from fuseline.backends.cpu.backend import CpuBackend
+    from fuseline.backends.cpu.compiler import LlvmCompiler
+
+    return CpuBackend(info, LlvmCompiler())

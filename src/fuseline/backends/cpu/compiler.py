@@ -1,0 +1,63 @@
+"""LLVM assembly to an object file, and an object file to addresses in this process. It needs no linker."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from fuseline.codegen.ir import Kernel
+from fuseline.codegen.llvm_printer import print_llvm
+from fuseline.errors import CompileError
+
+_library_numbers = itertools.count()
+
+
+class LlvmCompiler:
+    def __init__(self, processor: str | None = None, features: str | None = None) -> None:
+        """For this machine, or for an older processor of its family."""
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        triple = llvm.get_process_triple()
+        processor = processor or llvm.get_host_cpu_name()
+        features = llvm.get_host_cpu_features().flatten() if features is None else features
+        present = set(features.split(","))
+        self.lanes = 16 if "+avx512f" in present else 8 if "+avx" in present else 4
+        self.fingerprint = f"llvm {llvm.llvm_version_info} {triple} {processor} {features}"
+        self._native_half = "+f16c" in present or triple.startswith(("aarch64", "arm64"))
+        target = llvm.Target.from_triple(triple)
+        self._machine = target.create_target_machine(processor, features, opt=2, reloc="pic", codemodel="small")
+        self._lock = threading.Lock()  # a target machine serves one module at a time
+        self._jit = llvm.create_lljit_compiler(use_jit_link=not triple.endswith("msvc"))
+
+    def source(self, kernel: Kernel) -> str:
+        return print_llvm(kernel, self._native_half)
+
+    def compile(self, source: str) -> bytes:
+        with self._lock:
+            context = llvm.create_context()  # its own, since a context keeps every constant that it has seen
+            try:
+                module = llvm.parse_assembly(source, context)
+                module.verify()
+            except RuntimeError as error:
+                raise CompileError(f"LLVM rejected a kernel:\n{error}") from None
+            with module:
+                module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
+                # The printer has vectorised and hoisted already, so a full pipeline would only add time.
+                passes = llvm.create_new_module_pass_manager()
+                passes.add_instruction_combine_pass()
+                passes.add_simplify_cfg_pass()
+                passes.add_loop_rotate_pass()
+                passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(2)))
+                return bytes(self._machine.emit_object(module))
+
+    def link(self, binary: bytes, names: Sequence[str]) -> Any:
+        """A mapping from the names to addresses, which are valid for as long as it lives."""
+        builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        try:
+            return builder.link(self._jit, f"kernel{next(_library_numbers)}")
+        except RuntimeError as error:
+            raise CompileError(f"LLVM could not load a kernel: {error}") from None

@@ -1,0 +1,55 @@
+"""CUDA C++ to machine code with NVRTC. It needs no GPU, and lets other threads run meanwhile."""
+
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from fuseline.backends.protocol import DeviceInfo
+from fuseline.codegen.c_printer import print_cuda
+from fuseline.codegen.ir import Kernel
+from fuseline.errors import CompileError
+
+
+def _check(returned: tuple[Any, ...]) -> Any:
+    if returned[0]:
+        raise CompileError(f"NVRTC failed: {returned[0].name}")
+    return returned[1] if len(returned) == 2 else returned[1:]
+
+
+def _fetch(program: Any, what: str) -> bytes:
+    content = b" " * _check(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+    _check(getattr(nvrtc, f"nvrtcGet{what}")(program, content))
+    return bytes(content)
+
+
+def architectures() -> list[int]:
+    return list(_check(nvrtc.nvrtcGetSupportedArchs()))
+
+
+def architecture(info: DeviceInfo) -> int:
+    assert info.compute_capability is not None
+    return info.compute_capability[0] * 10 + info.compute_capability[1]
+
+
+class NvrtcCompiler:
+    def __init__(self, wanted: int) -> None:
+        # For a card that is newer than this NVRTC, the driver finishes the job from PTX.
+        nearest = max(known for known in architectures() if known <= wanted)
+        self._output = "CUBIN" if nearest == wanted else "PTX"
+        self._options = [
+            f"--gpu-architecture={'sm' if nearest == wanted else 'compute'}_{nearest}",
+            *("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"),
+        ]
+        self.fingerprint = f"nvrtc {_check(nvrtc.nvrtcVersion())} {self._options}"
+
+    def source(self, kernel: Kernel) -> str:
+        return print_cuda(kernel)
+
+    def compile(self, source: str) -> bytes:
+        program = _check(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+        try:
+            if nvrtc.nvrtcCompileProgram(program, len(self._options), [o.encode() for o in self._options])[0]:
+                raise CompileError("NVRTC rejected a kernel:\n" + _fetch(program, "ProgramLog").decode().rstrip("\0"))
+            return _fetch(program, self._output)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,1 @@
+"""From a kernel's spec to source text: templates build the loop IR, and printers write it out."""

@@ -1,0 +1,57 @@
+"""How a spec is launched at given sizes, and the measures of a spec that the templates choose by."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from fuseline.codegen.body import passes_of
+from fuseline.graph.spec import Spec
+
+
+class Arrangement(NamedTuple):
+    schedule: Hashable  # with the spec, this decides the code; sizes enter it only as a few classes
+    groups: tuple[int, ...]  # for each of the kernel's functions
+    extras: tuple[int, ...] = ()  # sizes that follow the spec's
+    partials: int = 0  # elements in each scratch buffer
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def extents(spec: Spec, sizes: Sequence[int]) -> tuple[int, int]:
+    """How many rows there are, and how many elements are reduced in each."""
+    return math.prod(sizes[: spec.outer]), math.prod(sizes[spec.outer : spec.outer + spec.reduced])
+
+
+def cost(spec: Spec, sizes: Sequence[int]) -> int:
+    """Roughly, the instructions for each element of the loop."""
+    nested = spec.outer + spec.reduced
+    return sum(
+        (instruction.detail.cost if instruction.kind == "op" else 1) * math.prod(sizes[a] for a in axes if a >= nested)
+        for instruction, axes in zip(spec.instructions, spec.free_axes(), strict=True)
+        if axes
+    ) + len(spec.outputs)
+
+
+def sweeps(spec: Spec) -> int:
+    """How often a row is walked."""
+    levels, passes = passes_of(spec)
+    return len(passes) + any(
+        levels[output.args[0]] == len(passes) and any(axis >= spec.outer for axis, _ in output.address.strides)
+        for output in spec.outputs
+    )
+
+
+def streams_rows(spec: Spec) -> bool:
+    """Whether each row has data of its own along the reduced axes, which neighbouring lanes should then share."""
+    loads = (axes for i, axes in zip(spec.instructions, spec.free_axes(), strict=True) if i.kind in ("load", "gather"))
+    stores = ([axis for axis, _ in output.address.strides] for output in spec.outputs)
+    return any(spec.outer - 1 in axes and set(axes) & set(spec.reduced_axes) for axes in (*loads, *stores))
+
+
+def runs_across_rows(spec: Spec) -> bool:
+    """Whether memory is consecutive from one row to the next, and not along a row."""
+    addresses = [i.detail[1] for i in spec.instructions if i.kind == "load"]
+    units = {axis for a in addresses if len(a.strides) > 1 for axis, stride in a.strides if stride < 0}
+    return units == {spec.outer - 1}

@@ -1,0 +1,175 @@
+"""The loop IR: a few statements around the pure expressions of `graph.scalar`.
+
+Nothing is assigned twice. A loop carries its state as values, so an expression means the same wherever it
+is used, and a printer writes each one once, outside every loop on which it does not depend.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_
+from typing import TypeAlias
+
+from fuseline.graph.scalar import Expr, Type
+
+State: TypeAlias = tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    type: Type
+    number: int
+    shared_length: int = 0  # 0 for a buffer among the arguments; else an array that a group of threads shares
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """A vector result with a scalar index reads consecutive elements. What is masked off reads as zero."""
+
+    result: Expr
+    memory: Memory
+    index: Expr
+    mask: Expr | None
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """A vector value with a scalar index writes consecutive elements. Lanes write in order."""
+
+    memory: Memory
+    index: Expr
+    value: Expr
+    mask: Expr | None
+    atomic_maximum: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """`carried` starts as `initial` and becomes `following` after each turn. `results` is its last value."""
+
+    counter: Expr
+    start: Expr
+    stop: Expr
+    step: int
+    carried: State
+    initial: State
+    following: State
+    results: State
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """Take the value of the thread in this warp whose number differs by `distance`, as an exclusive or."""
+
+    result: Expr
+    value: Expr
+    distance: int
+
+
+class Barrier:
+    """Wait for the group's threads, and for their writes to shared memory."""
+
+
+Statement: TypeAlias = Load | Store | Loop | Exchange | Barrier
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    threads: int  # in a group
+    shared: Sequence[Memory]
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Functions that run one after another on one block of arguments, each of which takes 8 bytes.
+
+    The block holds the sizes, then the buffers' addresses, then the scalars.
+    """
+
+    index: Type
+    sizes: int
+    buffers: Sequence[Memory]
+    scalars: Sequence[Type]
+    functions: Sequence[Function]
+
+
+def ramp(type: Type, lanes: int) -> Expr:
+    """0, 1, 2 and so on."""
+    return Expr("ramp", type, lanes=lanes)
+
+
+def shuffle(picks: Sequence[int], *vectors: Expr) -> Expr:
+    """These lanes of one vector, or of two laid end to end."""
+    return Expr("shuffle", vectors[0].type, *vectors, detail=tuple(picks), lanes=len(picks))
+
+
+def pack(values: Sequence[Expr]) -> Expr:
+    return Expr("pack", values[0].type, *values, lanes=len(values))
+
+
+def spread(value: Expr, lanes: int) -> Expr:
+    """The value in every lane."""
+    return value if value.lanes == lanes else Expr("spread", value.type, value, lanes=lanes)
+
+
+def all_of(conditions: Sequence[Expr | None]) -> Expr | None:
+    present = dict.fromkeys(condition for condition in conditions if condition is not None)
+    return reduce(and_, present) if present else None
+
+
+class Builder:
+    """Collects one function's statements."""
+
+    def __init__(self) -> None:
+        self.blocks: list[list[Statement]] = [[]]
+        self.shared: list[Memory] = []
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks) - 1
+
+    def _variable(self, type: Type, lanes: int = 1, depth: int | None = None) -> Expr:
+        return Expr("variable", type, lanes=lanes, depth=self.depth if depth is None else depth)
+
+    def load(self, memory: Memory, index: Expr, mask: Expr | None, lanes: int = 1, invariant: bool = False) -> Expr:
+        """An invariant load reads nothing that the open loops write, so it moves out of those that it can."""
+        depth = max(index.depth, 0 if mask is None else mask.depth) if invariant else self.depth
+        result = self._variable(memory.type, max(lanes, index.lanes), depth)
+        self.blocks[depth].append(Load(result, memory, index, mask))
+        return result
+
+    def store(self, memory: Memory, index: Expr, value: Expr, mask: Expr | None, atomic_maximum: bool = False) -> None:
+        self.blocks[-1].append(Store(memory, index, value, mask, atomic_maximum))
+
+    def loop(
+        self, start: Expr, stop: Expr, step: int, initial: State, turn: Callable[[Expr, State], State], lanes: int = 1
+    ) -> State:
+        self.blocks.append([])
+        counter = self._variable(start.type)
+        initial = tuple(spread(value, max(lanes, value.lanes)) for value in initial)
+        carried = tuple(self._variable(value.type, value.lanes) for value in initial)
+        following = tuple(spread(new, old.lanes) for new, old in zip(turn(counter, carried), carried, strict=True))
+        body = self.blocks.pop()
+        results = tuple(self._variable(value.type, value.lanes) for value in initial)
+        self.blocks[-1].append(Loop(counter, start, stop, step, carried, initial, following, results, body))
+        return results
+
+    def exchange(self, value: Expr, distance: int) -> Expr:
+        result = self._variable(value.type)
+        self.blocks[-1].append(Exchange(result, value, distance))
+        return result
+
+    def barrier(self) -> None:
+        self.blocks[-1].append(Barrier())
+
+    def shared_array(self, type: Type, length: int) -> Memory:
+        self.shared.append(Memory(type, len(self.shared), length))
+        return self.shared[-1]
+
+    def function(self, name: str, threads: int) -> Function:
+        return Function(name, threads, self.shared, self.blocks[0])

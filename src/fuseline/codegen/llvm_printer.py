@@ -1,0 +1,301 @@
+"""Print the loop IR as LLVM assembly, with explicit vectors and no fast-math flag.
+
+Each function is `void name(arguments, counter, tasks)`. It takes task numbers from the counter until
+they run out, so any number of threads may call it at once.
+"""
+
+import struct
+from dataclasses import dataclass, field
+
+from fuseline.codegen import approximations
+from fuseline.codegen.ir import Exchange, Function, Kernel, Load, Loop, Store, shuffle, spread
+from fuseline.codegen.printer import Printer
+from fuseline.errors import CompileError
+from fuseline.graph.scalar import BOOL, F32, F64, I32, U8, Expr, Type
+
+_INTRINSICS = {name: name for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign")} | {
+    "fma": "fmuladd"
+}
+# By operation: the instruction for floats, for signed and for unsigned integers.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("", "srem", "urem"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+}
+
+
+def _vector(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def _type(type: Type, lanes: int = 1) -> str:
+    return _vector({F32: "float", F64: "double"}.get(type, f"i{type.bits}"), lanes)
+
+
+def _suffix(type: Type, lanes: int) -> str:
+    return f"v{lanes}" * (lanes > 1) + f"{'f' if type.kind == 'f' else 'i'}{type.bits}"
+
+
+def _constant(value: float, type: Type) -> str:
+    if type.kind == "f":
+        return "0x" + struct.pack(">d", value).hex().upper()
+    return ("true" if value else "false") if type == BOOL else str(value)
+
+
+def _list(element: str, values: list[object]) -> str:
+    return "<" + ", ".join(f"{element} {value}" for value in values) + ">"
+
+
+def _conversion(source: Type, target: Type) -> str:
+    if source.kind == "f":
+        return {"i": "fptosi", "u": "fptoui"}.get(target.kind) or ("fpext" if target == F64 else "fptrunc")
+    if target.kind == "f":
+        return "sitofp" if source.kind == "i" else "uitofp"
+    if source.bits == target.bits:
+        return "bitcast"
+    return "trunc" if source.bits > target.bits else "sext" if source.kind == "i" else "zext"
+
+
+@dataclass
+class _Module:
+    kernel: Kernel
+    native_half: bool
+    declarations: dict[str, None] = field(default_factory=dict)
+
+    def declare(self, result: str, name: str, parameters: list[str]) -> str:
+        self.declarations[f"declare {result} @{name}({', '.join(parameters)})"] = None
+        return f"{result} @{name}"
+
+    def libm(self, name: str, type: Type, lanes: int, arity: int) -> str:
+        """A function that calls libm on each lane."""
+        element, whole = _type(type), _type(type, lanes)
+        scalar = self.declare(element, name + "f" * (type == F32), [element] * arity)
+        if lanes == 1:
+            return scalar
+        function = f"{whole} @each_{name}_{_suffix(type, lanes)}"
+        lines = [
+            f"define internal {function}({', '.join(f'{whole} %a{n}' for n in range(arity))}) noinline #0 {{",
+            "entry:\n  br label %next\nnext:",
+            "  %lane = phi i32 [0, %entry], [%following, %next]",
+            f"  %so_far = phi {whole} [zeroinitializer, %entry], [%all, %next]",
+            *(f"  %x{n} = extractelement {whole} %a{n}, i32 %lane" for n in range(arity)),
+            f"  %y = call {scalar}({', '.join(f'{element} %x{n}' for n in range(arity))}) nobuiltin",
+            f"  %all = insertelement {whole} %so_far, {element} %y, i32 %lane",
+            f"  %following = add i32 %lane, 1\n  %more = icmp ult i32 %following, {lanes}",
+            f"  br i1 %more, label %next, label %done\ndone:\n  ret {whole} %all\n}}",
+        ]
+        self.declarations["\n".join(lines)] = None
+        return function
+
+
+class _FunctionPrinter(Printer):
+    def __init__(self, module: _Module) -> None:
+        super().__init__()
+        self.module, self.kernel = module, module.kernel
+        self.entry: list[str] = []
+        self._arguments: dict[int, str] = {}
+        self._spreads: dict[tuple[Expr, int], Expr] = {}
+
+    def _emit(self, text: str, lines: list[str]) -> str:
+        name = f"%{self.fresh()}"
+        lines.append(f"{name} = {text}")
+        return name
+
+    def _argument(self, slot: int, type: str) -> str:
+        if slot not in self._arguments:
+            place = self._emit(f"getelementptr i64, ptr %arguments, i32 {slot}", self.entry)
+            self._arguments[slot] = self._emit(f"load {type}, ptr {place}", self.entry)
+        return self._arguments[slot]
+
+    def _value(self, expr: Expr, lanes: int) -> str:
+        return self.name(self._spreads.setdefault((expr, lanes), spread(expr, lanes)))
+
+    def _typed(self, expr: Expr, lanes: int = 0) -> str:
+        lanes = lanes or expr.lanes
+        return f"{_type(expr.type, lanes)} {self._value(expr, lanes)}"
+
+    def substitute(self, expr: Expr) -> Expr | None:
+        if expr.op == "call":
+            return approximations.approximate(expr.detail, expr.args)
+        if expr.op in ("from_half", "to_half") and not self.module.native_half:
+            return (approximations.from_half if expr.op == "from_half" else approximations.to_half)(expr.args[0])
+        if expr.op in ("div", "rem") and expr.type.kind != "f" and expr.type.bits <= 32 and expr.lanes > 1:
+            a, b = expr.args  # No processor divides vectors of integers, but float64 holds these exactly.
+            quotient = (a.to(F64) / b.to(F64)).to(a.type)
+            return quotient if expr.op == "div" else a - quotient * b
+        if expr.op == "pack":
+            pair = (spread(arg, 2) for arg in expr.args)
+            return shuffle([0, 2], *pair)
+        return None
+
+    def define(self, expr: Expr, lines: list[str]) -> str:
+        op, lanes, whole = expr.op, expr.lanes, _type(expr.type, expr.lanes)
+        if op == "constant":
+            return _constant(expr.detail, expr.type)
+        if op == "ramp":
+            return _list(_type(expr.type), list(range(lanes)))
+        if op == "group":
+            return "%group"
+        if op == "size":
+            return self._argument(expr.detail, whole)
+        if op == "scalar":
+            slot = self.kernel.sizes + len(self.kernel.buffers) + expr.detail
+            if expr.type == BOOL:
+                return self._emit(f"icmp ne i8 {self._argument(slot, _type(U8))}, 0", lines)
+            return self._argument(slot, whole)
+        if op == "spread":
+            if expr.args[0].op == "constant":
+                return f"splat ({self._typed(expr.args[0])})"
+            one = self._emit(f"insertelement {whole} poison, {self._typed(expr.args[0])}, i32 0", lines)
+            return self._emit(
+                f"shufflevector {whole} {one}, {whole} poison, {_type(I32, lanes)} zeroinitializer", lines
+            )
+        if op == "patch":
+            return self._patch(expr, lines)
+        return self._emit(self._text(expr, lines), lines)
+
+    def _text(self, expr: Expr, lines: list[str]) -> str:
+        op, lanes, whole, first = expr.op, expr.lanes, _type(expr.type, expr.lanes), expr.args[0]
+        if op in _BINARY:
+            instruction = _BINARY[op]["fiu".find(first.type.kind)]
+            if not first.type.wraps:  # indices never overflow, and those that are divided are not negative
+                instruction = {"div": "udiv", "rem": "urem"}.get(op, instruction) + " nsw" * (
+                    op in ("add", "sub", "mul")
+                )
+            return f"{instruction} {self._typed(first, lanes)}, {self._value(expr.args[1], lanes)}"
+        if op == "shuffle":
+            if lanes == 1:
+                return f"extractelement {self._typed(first)}, i32 {expr.detail[0]}"
+            picks = f"{_type(I32, lanes)} {_list('i32', expr.detail)}"
+            return f"shufflevector {self._typed(first)}, {self._typed(expr.args[-1])}, {picks}"
+        args = ", ".join(self._typed(arg, lanes) for arg in expr.args)
+        if op == "call":
+            if expr.detail not in _INTRINSICS:
+                return f"call {self.module.libm(expr.detail, expr.type, lanes, len(expr.args))}({args})"
+            name = f"llvm.{_INTRINSICS[expr.detail]}.{_suffix(expr.type, lanes)}"
+            return f"call {self.module.declare(whole, name, [whole] * len(expr.args))}({args})"
+        if op in ("from_half", "to_half"):
+            half, steps = _vector("half", lanes), ("bitcast", "fpext") if op == "from_half" else ("fptrunc", "bitcast")
+            return f"{steps[1]} {half} {self._emit(f'{steps[0]} {args} to {half}', lines)} to {whole}"
+        if op in ("convert", "bitcast"):
+            return f"{_conversion(first.type, expr.type) if op == 'convert' else op} {args} to {whole}"
+        return {"neg": "fneg", "select": "select"}[op] + f" {args}"
+
+    def _patch(self, expr: Expr, lines: list[str]) -> str:
+        lanes, whole, label = expr.lanes, _type(expr.type, expr.lanes), self.fresh()
+        rare, _, *args = (self._typed(arg, lanes) for arg in expr.args)
+        usual = self._value(expr.args[1], lanes)
+        some = self._emit(f"icmp ne i{lanes} {self._emit(f'bitcast {rare} to i{lanes}', lines)}, 0", lines)
+        lines += [f"br label %{label}.ask", f"{label}.ask:", f"br i1 {some}, label %{label}.rare, label %{label}.done"]
+        lines.append(f"{label}.rare:")
+        exact = self._emit(
+            f"call {self.module.libm(expr.detail, expr.type, lanes, len(args))}({', '.join(args)}) cold", lines
+        )
+        mixed = self._emit(f"select {rare}, {whole} {exact}, {whole} {usual}", lines)
+        lines += [f"br label %{label}.done", f"{label}.done:"]
+        return self._emit(f"phi {whole} [{usual}, %{label}.ask], [{mixed}, %{label}.rare]", lines)
+
+    def _pointer(self, access: Load | Store) -> str:
+        base = self._argument(self.kernel.sizes + access.memory.number, "ptr")
+        text = f"getelementptr {_type(access.memory.type)}, ptr {base}, {self._typed(access.index)}"
+        return f"{_vector('ptr', access.index.lanes)} {self._emit(text, self.blocks[-1])}"
+
+    def _masked(self, access: Load | Store, lanes: int) -> tuple[str, str, str]:
+        """The vector type, the name's suffix and the mask of a masked intrinsic, which needs a vector even of one."""
+        type, masks = access.memory.type, f"<{lanes} x i1>"
+        mask = "splat (i1 true)" if access.mask is None else self._value(access.mask, lanes)
+        if lanes == 1:
+            mask = self._emit(f"bitcast i1 {mask} to {masks}", self.blocks[-1])
+        pointer = f"v{lanes}p0" if access.index.lanes > 1 else "p0"
+        return f"<{lanes} x {_type(type)}>", f"v{lanes}{_suffix(type, 1)}.{pointer}", f"{masks} {mask}"
+
+    def load(self, load: Load) -> None:
+        result, lines, pointer = load.result, self.blocks[-1], self._pointer(load)
+        if load.mask is None and load.index.lanes == 1:
+            self.names[result] = self._emit(f"load {_type(result.type, result.lanes)}, {pointer}, align 1", lines)
+            return
+        vector, suffix, mask = self._masked(load, result.lanes)
+        name = f"llvm.masked.{'gather' if load.index.lanes > 1 else 'load'}.{suffix}"
+        parameters = [_vector("ptr", load.index.lanes), "i32", f"<{result.lanes} x i1>", vector]
+        text = (
+            f"call {self.module.declare(vector, name, parameters)}({pointer}, i32 1, {mask}, {vector} zeroinitializer)"
+        )
+        if result.lanes == 1:
+            text = f"extractelement {vector} {self._emit(text, lines)}, i32 0"
+        self.names[result] = self._emit(text, lines)
+
+    def store(self, store: Store) -> None:
+        if store.atomic_maximum:
+            raise CompileError("the CPU writes in order and needs no atomic maximum")
+        lanes, lines, pointer = store.value.lanes, self.blocks[-1], self._pointer(store)
+        value = self._typed(store.value)
+        if store.mask is None and store.index.lanes == 1:
+            lines.append(f"store {value}, {pointer}, align 1")
+            return
+        vector, suffix, mask = self._masked(store, lanes)
+        if lanes == 1:
+            value = f"{vector} {self._emit(f'bitcast {value} to {vector}', lines)}"
+        name = f"llvm.masked.{'scatter' if store.index.lanes > 1 else 'store'}.{suffix}"
+        parameters = [vector, _vector("ptr", store.index.lanes), "i32", f"<{lanes} x i1>"]
+        lines.append(f"call {self.module.declare('void', name, parameters)}({value}, {pointer}, i32 1, {mask})")
+
+    def loop(self, loop: Loop) -> None:
+        lines, label, index = self.blocks[-1], self.fresh(), _type(loop.counter.type)
+        variables = (loop.counter, *loop.carried)
+        initial, stop = [self.name(value) for value in (loop.start, *loop.initial)], self.name(loop.stop)
+        names = [f"%{self.fresh()}" for _ in variables]
+        self.names.update(zip(variables, names, strict=True))
+        self.names.update(zip(loop.results, names[1:], strict=True))
+        self.blocks.append([])
+        self.statements(loop.body)
+        following = [f"%{label}.next", *(self.name(value) for value in loop.following)]
+        body = self.blocks.pop()
+        lines += [f"br label %{label}.before", f"{label}.before:", f"br label %{label}.head", f"{label}.head:"]
+        for variable, name, first, later in zip(variables, names, initial, following, strict=True):
+            type = _type(variable.type, variable.lanes)
+            lines.append(f"{name} = phi {type} [{first}, %{label}.before], [{later}, %{label}.again]")
+        lines.append(f"%{label}.more = icmp slt {index} {names[0]}, {stop}")
+        lines += [f"br i1 %{label}.more, label %{label}.body, label %{label}.after", f"{label}.body:", *body]
+        lines += [
+            f"br label %{label}.again",
+            f"{label}.again:",
+            f"%{label}.next = add nsw {index} {names[0]}, {loop.step}",
+        ]
+        lines += [f"br label %{label}.head", f"{label}.after:"]
+
+    def cooperate(self, exchange: Exchange | None) -> None:
+        raise CompileError("CPU tasks are independent and cannot exchange values or wait for each other")
+
+
+def _function(function: Function, module: _Module) -> str:
+    printer, index = _FunctionPrinter(module), _type(module.kernel.index)
+    printer.statements(function.body)
+    take = [
+        "br label %take",
+        "take:",
+        f"%group = atomicrmw add ptr %counter, {index} 1 monotonic",
+        f"%more = icmp slt {index} %group, %tasks",
+        "br i1 %more, label %task, label %done",
+        "task:",
+    ]
+    lines = ["entry:", *printer.entry, *take, *printer.blocks[0], "br label %take", "done:", "ret void"]
+    head = f"define void @{function.name}(ptr %arguments, ptr %counter, {index} %tasks) #0 {{"
+    return "\n".join([head, *(line if line.endswith(":") else f"  {line}" for line in lines), "}"])
+
+
+def print_llvm(kernel: Kernel, native_half: bool) -> str:
+    module = _Module(kernel, native_half)
+    functions = [_function(function, module) for function in kernel.functions]
+    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
+    return "\n\n".join([*functions, *module.declarations, attributes]) + "\n"

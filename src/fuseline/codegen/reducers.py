@@ -1,0 +1,82 @@
+"""A reduction as a state, a way to combine two states, and a result. Combining may happen in any order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fuseline.codegen.ir import State
+from fuseline.graph.ops import IDENTITIES
+from fuseline.graph.scalar import (
+    F32,
+    F64,
+    Expr,
+    Number,
+    Type,
+    constant,
+    from_parts,
+    isnan,
+    parts,
+    register_type,
+    select,
+)
+from fuseline.graph.spec import Spec
+
+
+class Reducer:
+    def __init__(self, spec: Spec, number: int, index: Type, widen: bool = False) -> None:
+        """With `widen`, a float32 sum is kept in float64."""
+        self.number = number
+        _, dtype, self.args, (self._op, _) = spec.instructions[number]
+        element = spec.instructions[self.args[0]].dtype
+        self._locates = len(self.args) == 2
+        self._result, type = register_type(dtype), register_type(element)
+        if widen and type == F32 and self._op.name == "add":
+            type = F64
+        form = self._op.form((element, element))
+        assert form is not None
+        self._form = form
+        identity = IDENTITIES[self._op.name](element)
+        self.start: State = (constant(identity, type),)
+        if self._locates:
+            self.start += (constant((1 << index.bits - 1) - 1, index),)
+        elif element.kind == "c":
+            self.start += (constant(0 if self._op.name == "multiply" else identity, type),)
+
+    def lift(self, operands: Sequence[Number]) -> State:
+        values = [part for operand in operands for part in parts(operand)]
+        return tuple(value.to(model.type) for value, model in zip(values, self.start, strict=True))
+
+    def combine(self, a: State, b: State) -> State:
+        if not self._locates:
+            return parts(self._form(from_parts(a), from_parts(b)))
+        better, tied = (b[0] > a[0] if self._op.name == "maximum" else b[0] < a[0]), b[0].eq(a[0])
+        if a[0].type.kind == "f":
+            better, tied = better | (isnan(b[0]) & ~isnan(a[0])), tied | (isnan(b[0]) & isnan(a[0]))
+        return choose(better | (tied & (b[1] < a[1])), b, a)
+
+    def finish(self, state: State) -> Number:
+        return from_parts(tuple(value.to(self._result) for value in (state[1:] if self._locates else state)))
+
+
+def choose(condition: Expr | None, then: State, otherwise: State) -> State:
+    if condition is None:
+        return then
+    return tuple(select(condition, a, b) for a, b in zip(then, otherwise, strict=True))
+
+
+class Pass:
+    """Reductions that sweep the reduced axes together. Their states lie end to end."""
+
+    def __init__(self, reducers: Sequence[Reducer]) -> None:
+        self.reducers = reducers
+        self.start: State = tuple(value for reducer in reducers for value in reducer.start)
+
+    def split(self, state: State) -> Iterator[State]:
+        at = 0
+        for reducer in self.reducers:
+            yield state[at : at + len(reducer.start)]
+            at += len(reducer.start)
+
+    def combine(self, a: State, b: State) -> State:
+        triples = zip(self.reducers, self.split(a), self.split(b), strict=True)
+        return tuple(value for reducer, left, right in triples for value in reducer.combine(left, right))

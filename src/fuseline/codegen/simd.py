@@ -1,0 +1,242 @@
+"""The map, row, column and split templates for a few threads with vector registers.
+
+A "group" here is a task that one thread takes. How work is cut into tasks depends on sizes alone, never
+on how many threads there are, so a reduction gives the same bits on every run. Vectors are explicit:
+each innermost loop runs on whole vectors and then once, masked, on what is left.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fuseline.codegen import ir
+from fuseline.codegen.arrangement import Arrangement, ceil_div, cost, extents, runs_across_rows, streams_rows
+from fuseline.codegen.body import Body, Index, Interface, Point, Visit, Walk, storable
+from fuseline.codegen.ir import Memory, State
+from fuseline.codegen.reducers import Pass, choose
+from fuseline.graph.scalar import Expr, smaller
+from fuseline.graph.spec import Spec
+from fuseline.graph.target import Target
+
+# In instructions times elements. Waking a thread takes some 50 microseconds, which is about 2**21 of these.
+_THREADED_FROM = 1 << 22
+_TASK = 1 << 19
+_MAX_TASKS = 512
+_COLUMN_ROWS = 16  # rows that are added in registers before the sums go back to memory
+_COLUMN_WIDTH = 2048  # so that those sums stay in the first-level cache
+
+
+class Schedule(NamedTuple):
+    form: str  # map, serial, row, split or column
+    lanes: int
+
+
+class _Tiling(NamedTuple):
+    """A task takes `rows` indices of the leading axes and `width` of the last."""
+
+    tasks: int
+    rows: int
+    width: int
+
+
+def _tiling(shape: Sequence[int], tasks: int, widest: int | None = None) -> _Tiling:
+    rows, last = math.prod(shape[:-1]), shape[-1]
+    width = min(ceil_div(ceil_div(last, ceil_div(tasks, rows)), 64) * 64, widest or last, last)
+    each = ceil_div(rows, tasks)
+    return _Tiling(ceil_div(rows, each) * ceil_div(last, width), each, width)
+
+
+def _tasks(work: int) -> int:
+    return min(work // _TASK, _MAX_TASKS) if work >= _THREADED_FROM else 1
+
+
+def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
+    rows, length = extents(spec, sizes)
+    outer, form = sizes[: spec.outer], spec.template
+    moved = sum(dtype.itemsize for dtype in spec.buffers)
+    in_order = any(output.combine for output in spec.outputs)
+    tasks = 1 if in_order else _tasks(rows * length * (cost(spec, sizes) + moved))
+    if form == "row" and outer[-1] >= target.lanes // 2:
+        longest = 32 if runs_across_rows(spec) else 8 if streams_rows(spec) else 256
+        form = "serial" if length <= longest else form
+    schedule = Schedule(form, target.lanes)
+    if form in ("map", "serial"):
+        tiling = _tiling(outer, tasks)
+        return Arrangement(schedule, (tiling.tasks,), tiling[1:])
+    if form == "row":
+        each = ceil_div(rows, tasks)
+        return Arrangement(schedule, (ceil_div(rows, each),), (each,))
+    if form == "split":
+        tiling = _tiling(sizes[spec.outer : spec.outer + spec.reduced], ceil_div(tasks, rows))
+        chunks, groups, own = tiling.tasks, rows * tiling.tasks, tiling[1:]
+    else:
+        tiling = _tiling(outer, min(tasks, rows // outer[-1]), _COLUMN_WIDTH)
+        chunk = max(ceil_div(length, ceil_div(tasks, tiling.tasks)), 8 * _COLUMN_ROWS)
+        chunks = ceil_div(length, chunk)
+        groups, own = tiling.tasks * chunks, (*tiling[1:], chunk)
+    finish = _tiling(outer, _tasks(rows * chunks * 16))
+    return Arrangement(schedule, (groups, finish.tasks), (*finish[1:], chunks, *own), rows * chunks)
+
+
+class _Task:
+    """One function."""
+
+    def __init__(self, interface: Interface, lanes: int) -> None:
+        self.interface, self.lanes, self.body = interface, lanes, Body(interface)
+        self.builder = self.body.builder
+        self.number = Expr("group", interface.index)
+        self.outer = range(interface.spec.outer)
+
+    def vectors(self, base: Point, axis: int, start: Expr, stop: Expr) -> Walk:
+        whole = start + (stop - start) / self.lanes * self.lanes
+
+        def walk(state: State, visit: Visit) -> State:
+            def turn(first: Expr, state: State, masked: bool = False) -> State:
+                value = first + ir.ramp(first.type, self.lanes)
+                return visit(state, [{**base, axis: Index(value, value < stop if masked else None, first)}])
+
+            state = self.builder.loop(start, whole, self.lanes, state, turn, self.lanes)
+            return self.builder.loop(whole, stop, self.lanes, state, lambda at, s: turn(at, s, True), self.lanes)
+
+        return walk
+
+    def tile(self, base: Point, axes: Sequence[int], task: Expr, extra: int) -> Walk:
+        """Walk one task of a tiling, whose rows and width are the extra sizes from `extra` on."""
+        interface = self.interface
+        each, width, last = interface.extra(extra), interface.extra(extra + 1), interface.size(axes[-1])
+        across = (last + width - 1) / width
+        row, start = task / across * each, task % across * width
+        stop = smaller(start + width, last)
+        if len(axes) == 1:
+            return self.vectors(base, axes[0], start, stop)
+
+        def walk(state: State, visit: Visit) -> State:
+            def turn(row: Expr, state: State) -> State:
+                return self.vectors({**base, **interface.unravel(row, axes[:-1])}, axes[-1], start, stop)(state, visit)
+
+            return self.builder.loop(row, smaller(row + each, interface.count(axes[:-1])), 1, state, turn, self.lanes)
+
+        return walk
+
+    def gather(self, sweep: Pass, state: State) -> State:
+        while (half := state[0].lanes // 2) >= 1:
+            low, high = (tuple(ir.shuffle(range(at, at + half), value) for value in state) for at in (0, half))
+            state = sweep.combine(low, high)
+        return state
+
+    def slot(self, point: Point, chunk: Expr) -> tuple[Expr, Expr | None]:
+        """Where a vector of rows keeps a chunk's partial results, and which of its lanes exist."""
+        for axis in self.outer:
+            index = point[axis]
+            chunk = chunk * self.interface.size(axis) + (index.value if index.first is None else index.first)
+        return chunk, point[self.outer[-1]].valid
+
+    def partial(self, sweep: Pass, scratch: Sequence[Memory], slot: Expr, mask: Expr | None) -> State:
+        pairs = zip(scratch, sweep.start, strict=True)
+        return tuple(self.builder.load(memory, slot, mask, self.lanes).to(model.type) for memory, model in pairs)
+
+
+def _each(action: Callable[[Point], None]) -> Visit:
+    def visit(state: State, points: Sequence[Point]) -> State:
+        for point in points:
+            action(point)
+        return state
+
+    return visit
+
+
+def _map(interface: Interface, lanes: int) -> ir.Kernel:
+    task, spec = _Task(interface, lanes), interface.spec
+
+    def element(point: Point) -> None:
+        if spec.reduced:
+            task.body.row(point, task.body.serially(point, spec.reduced_axes, lanes))
+        else:
+            task.body.store(spec.outputs, [point])
+
+    task.tile({}, task.outer, task.number, 0)((), _each(element))
+    return interface.kernel(2, task.builder.function(spec.template, 1))
+
+
+def _row(interface: Interface, lanes: int) -> ir.Kernel:
+    task, (*leading, last) = _Task(interface, lanes), interface.spec.reduced_axes
+    length = interface.size(last)
+
+    def row(number: Expr, state: State) -> State:
+        point = interface.unravel(number, task.outer)
+
+        def walk(state: State, visit: Visit) -> State:
+            def lines(state: State, points: Sequence[Point]) -> State:
+                for line in points:
+                    state = task.vectors(line, last, length.like(0), length)(state, visit)
+                return state
+
+            return task.body.serially(point, leading, lanes)(state, lines)
+
+        task.body.row(point, walk, task.gather, widen=True)
+        return state
+
+    first = task.number * interface.extra(0)
+    task.builder.loop(first, smaller(first + interface.extra(0), interface.count(task.outer)), 1, (), row)
+    return interface.kernel(1, task.builder.function("row", 1))
+
+
+def _finish(interface: Interface, lanes: int, sweep: Pass, scratch: Sequence[Memory]) -> ir.Function:
+    task, chunks = _Task(interface, lanes), interface.extra(2)
+
+    def rows(point: Point) -> None:
+        def turn(chunk: Expr, state: State) -> State:
+            return sweep.combine(state, task.partial(sweep, scratch, *task.slot(point, chunk)))
+
+        task.body.resolve(sweep, task.builder.loop(chunks.like(0), chunks, 1, sweep.start, turn, lanes))
+        task.body.store(interface.across, [point])
+
+    task.tile({}, task.outer, task.number, 0)((), _each(rows))
+    return task.builder.function("finish", 1)
+
+
+def _split(interface: Interface, lanes: int) -> ir.Kernel:
+    task, sweep = _Task(interface, lanes), interface.sweep(interface.passes[0], widen=True)
+    scratch, rows = interface.scratch(sweep), interface.count(task.outer)
+    walk = task.tile(
+        interface.unravel(task.number % rows, task.outer), interface.spec.reduced_axes, task.number / rows, 3
+    )
+    state = task.gather(sweep, task.body.reduce(sweep, walk, sweep.start, storing=True))
+    for memory, value in zip(scratch, state, strict=True):
+        task.builder.store(memory, task.number, storable(value), None)
+    return interface.kernel(5, task.builder.function("split", 1), _finish(interface, lanes, sweep, scratch))
+
+
+def _column(interface: Interface, lanes: int) -> ir.Kernel:
+    task, sweep = _Task(interface, lanes), interface.sweep(interface.passes[0], widen=True)
+    scratch, axes, builder = interface.scratch(sweep), interface.spec.reduced_axes, task.builder
+    chunk = task.number % interface.extra(2)
+    start = chunk * interface.extra(5)
+    stop = smaller(start + interface.extra(5), interface.count(axes))
+
+    def band(top: Expr, state: State) -> State:
+        def rows(point: Point) -> None:
+            def down(state: State, visit: Visit) -> State:
+                def turn(at: Expr, state: State) -> State:
+                    return visit(state, [{**point, **interface.unravel(at, axes)}])
+
+                return builder.loop(top, smaller(top + _COLUMN_ROWS, stop), 1, state, turn, lanes)
+
+            slot, mask = task.slot(point, chunk)
+            so_far = choose(top > start, task.partial(sweep, scratch, slot, mask), sweep.start)
+            for memory, value in zip(scratch, task.body.reduce(sweep, down, so_far, storing=True), strict=True):
+                builder.store(memory, slot, storable(value), mask)
+
+        return task.tile({}, task.outer, task.number / interface.extra(2), 3)(state, _each(rows))
+
+    builder.loop(start, stop, _COLUMN_ROWS, (), band)
+    return interface.kernel(6, builder.function("column", 1), _finish(interface, lanes, sweep, scratch))
+
+
+_FORMS = {"map": _map, "serial": _map, "row": _row, "split": _split, "column": _column}
+
+
+def build(spec: Spec, schedule: Schedule) -> ir.Kernel:
+    return _FORMS[schedule.form](Interface(spec), schedule.lanes)

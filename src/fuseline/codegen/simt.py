@@ -1,0 +1,242 @@
+"""The map, row, column and split templates for devices with many threads in groups.
+
+Every loop has the same bounds in all threads, and a thread past the end is masked and does not leave,
+so barriers and exchanges are always reached. Partial results are combined in a fixed order by a second
+function, so a reduction gives the same bits on every run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fuseline.codegen import ir
+from fuseline.codegen.arrangement import Arrangement, ceil_div, cost, extents, runs_across_rows, streams_rows, sweeps
+from fuseline.codegen.body import PACK, Body, Index, Interface, Point, Visit, Walk, storable
+from fuseline.codegen.ir import State, all_of
+from fuseline.codegen.reducers import Pass, choose
+from fuseline.graph.inlining import SHORT
+from fuseline.graph.scalar import Expr, constant
+from fuseline.graph.spec import UNIT, Spec
+from fuseline.graph.target import Target
+
+GROUP = 256
+_TUNED_FROM = 1 << 16  # elements; less is bound by launches, and gets one schedule that serves all sizes
+_HELD_ROW = 16384  # the longest row that stays in registers between passes
+_MAX_UNROLLED = 1200  # instructions in a thread's unrolled lanes
+_MAX_SERIAL = 1024  # elements added one after another, so that float32 keeps its digits
+
+
+class Schedule(NamedTuple):
+    form: str  # map, serial, row, split or column
+    warp: int
+    lanes: int = 1  # elements that a thread takes at once
+    packed: bool = False  # each PACK of its lanes is consecutive in memory
+    team: int = 1  # threads that share a row
+    looped: bool = True  # otherwise the lanes cover the row
+    finishers: int = 1  # threads that share a row of partial results
+
+
+def _power_of_two(at_least: int, low: int, high: int) -> int:
+    return min(max(1 << (at_least - 1).bit_length(), low), high)
+
+
+def _packable(spec: Spec, sizes: Sequence[int], axis: int) -> bool:
+    """Whether every access that is consecutive along the axis is aligned, and none is narrowed."""
+    accesses = [(i.dtype, i.detail[1], bool(i.args)) for i in spec.instructions if i.kind == "load"]
+    accesses += [(spec.buffers[o.buffer], o.address, False) for o in spec.outputs if o.combine is None]
+    consecutive = [access for access in accesses if (axis, UNIT) in access[1].strides]
+    return sizes[axis] % PACK == 0 and all(
+        dtype.kind != "c"
+        and not narrowed
+        and sizes[address.offset] % PACK == 0
+        and all(stride != UNIT and sizes[stride] % PACK == 0 for other, stride in address.strides if other != axis)
+        for dtype, address, narrowed in consecutive
+    )
+
+
+def _row_schedule(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Schedule:
+    rows, length = extents(spec, sizes)
+    if rows * length < _TUNED_FROM:
+        return Schedule("row", target.lanes, team=target.lanes if length <= 256 else GROUP)
+    packed = _packable(spec, sizes, spec.outer + spec.reduced - 1)
+    each = 16 if rows * length >= 8 * target.threads else PACK
+    if sweeps(spec) > 1 and length <= _HELD_ROW:
+        team = _power_of_two(ceil_div(length, each), 4, 512)
+        lanes = PACK * _power_of_two(ceil_div(length, team * PACK), 1, 8)
+        if lanes * work <= _MAX_UNROLLED:
+            return Schedule("row", target.lanes, lanes, packed, team, looped=False)
+    team = _power_of_two(ceil_div(length, each), 4, GROUP)
+    return Schedule("row", target.lanes, _lanes(length // team, work), packed, team)
+
+
+def _lanes(available: int, work: int) -> int:
+    return 2 * PACK if available >= 2 * PACK and work <= 16 else PACK
+
+
+def _groups(teams: int, team: int) -> int:
+    return ceil_div(teams * team, max(team, GROUP))
+
+
+def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
+    (rows, length), work, warp = extents(spec, sizes), cost(spec, sizes), target.lanes
+    if spec.template == "map":
+        last = sizes[spec.outer - 1]
+        lanes = PACK if rows >= 2 * target.threads and PACK * work <= _MAX_UNROLLED else 1
+        schedule = Schedule("map", warp, lanes, lanes > 1 and _packable(spec, sizes, spec.outer - 1))
+        return Arrangement(schedule, (_groups(rows // last * ceil_div(last, lanes), 1),))
+
+    filled = rows >= target.threads // 4
+    across = spec.template == "column" or runs_across_rows(spec)
+    longest = (_MAX_SERIAL if filled else SHORT) if across else 256 if filled and not streams_rows(spec) else 12
+    if length <= longest:
+        return Arrangement(Schedule("serial", warp), (_groups(rows, 1),))
+    if spec.template == "row":
+        schedule = _row_schedule(spec, sizes, target, work)
+        return Arrangement(schedule, (_groups(rows, schedule.team),))
+
+    team = GROUP if spec.template == "split" else 1
+    lanes = _lanes(length // team // 64, work)
+    packed = team > 1 and _packable(spec, sizes, spec.outer + spec.reduced - 1)
+    chunks = max(ceil_div(2 * target.threads, rows * team), ceil_div(length, team * _MAX_SERIAL))
+    chunks = min(chunks, ceil_div(length, team * lanes * (1 if team > 1 else 4)))
+    finishers = 1 if chunks <= 4 or filled else warp if chunks <= 256 else GROUP
+    schedule = Schedule(spec.template, warp, lanes, packed, team, finishers=finishers)
+    return Arrangement(schedule, (_groups(rows * chunks, team), _groups(rows, finishers)), (chunks,), rows * chunks)
+
+
+class _Threads:
+    """One function, whose threads work in teams."""
+
+    def __init__(self, interface: Interface, schedule: Schedule, team: int) -> None:
+        self.interface, self.schedule, self.team = interface, schedule, team
+        self.body, self.group_size = Body(interface), max(team, GROUP)
+        self.thread = Expr("thread", interface.index)
+        self.number = Expr("group", interface.index) * (self.group_size // team) + self.thread / team
+        self.member = self.thread % team if team > 1 else constant(0, interface.index)
+        self.leader = self.member.eq(0) if team > 1 else None
+
+    def function(self, name: str) -> ir.Function:
+        return self.body.builder.function(name, self.group_size)
+
+    def outer(self, row: Expr, valid: Expr) -> Point:
+        return self.interface.unravel(row, range(self.interface.spec.outer), valid)
+
+    def points(self, base: Point, axes: Sequence[int], first: Expr, apart: Expr, stop: Expr) -> list[Point]:
+        """This thread's lanes: `first` counts packs or elements over the axes, and so does the distance `apart`."""
+        points: list[Point] = []
+        width = PACK if self.schedule.packed else 1
+        for unit in range(self.schedule.lanes // width):
+            flat = (first + apart * unit) * width
+            at = self.interface.unravel(flat, axes, flat < stop)
+            last = at[axes[-1]]
+            lanes = [Index(last.value + lane, last.valid, last.value, lane) for lane in range(width)]
+            points += [{**base, **at, axes[-1]: index} for index in (lanes if width > 1 else [last])]
+        return points
+
+    def along(self, base: Point, place: Expr, peers: Expr) -> Walk:
+        """Walk the reduced axes as number `place` among `peers` threads."""
+        schedule, axes = self.schedule, self.interface.spec.reduced_axes
+        length = self.interface.count(axes)
+        if not schedule.looped:
+            points = self.points(base, axes, place, peers, length)
+            return lambda state, visit: visit(state, points)
+        units = peers * (schedule.lanes // PACK if schedule.packed else schedule.lanes)
+        turns = (length + peers * schedule.lanes - 1) / (peers * schedule.lanes)
+
+        def walk(state: State, visit: Visit) -> State:
+            def turn(counter: Expr, state: State) -> State:
+                return visit(state, self.points(base, axes, counter * units + place, peers, length))
+
+            return self.body.builder.loop(turns.like(0), turns, 1, state, turn)
+
+        return walk
+
+    def _butterfly(self, sweep: Pass, state: State, width: int) -> State:
+        for shift in reversed(range(int(math.log2(width)))):
+            state = sweep.combine(state, tuple(self.body.builder.exchange(value, 1 << shift) for value in state))
+        return state
+
+    def gather(self, sweep: Pass, state: State) -> State:
+        """Give every thread of a team the whole team's state."""
+        builder, warp = self.body.builder, self.schedule.warp
+        state = self._butterfly(sweep, state, min(self.team, warp))
+        warps = self.team // warp
+        if warps <= 1:
+            return state
+        arrays = [builder.shared_array(storable(value).type, self.group_size // warp) for value in state]
+        for array, value in zip(arrays, state, strict=True):
+            builder.store(array, self.thread / warp, storable(value), (self.thread % warp).eq(0))
+        builder.barrier()
+        place = self.thread / self.team * warps + self.thread % warps
+        loaded = (builder.load(array, place, None).to(value.type) for array, value in zip(arrays, state, strict=True))
+        return self._butterfly(sweep, tuple(loaded), warps)
+
+
+def _map(interface: Interface, schedule: Schedule) -> ir.Kernel:
+    threads, last = _Threads(interface, schedule, 1), interface.spec.outer - 1
+    extent, place = interface.size(last), threads.number
+    per_row, base = (extent + (schedule.lanes - 1)) / schedule.lanes, {}
+    inside = None
+    if last:
+        row, place = place / per_row, place % per_row
+        base = interface.unravel(row, range(last), row < interface.count(range(last)))
+    elif not schedule.packed:
+        inside = place < per_row
+    threads.body.store(interface.spec.outputs, threads.points(base, [last], place, per_row, extent), inside)
+    return interface.kernel(0, threads.function("map"))
+
+
+def _row(interface: Interface, schedule: Schedule) -> ir.Kernel:
+    threads, spec = _Threads(interface, schedule, schedule.team), interface.spec
+    point = threads.outer(threads.number, threads.number < interface.count(range(spec.outer)))
+    if schedule.form == "serial":
+        threads.body.row(point, threads.body.serially(point, spec.reduced_axes))
+    else:
+        walk = threads.along(point, threads.member, threads.member.like(schedule.team))
+        threads.body.row(point, walk, threads.gather, threads.leader)
+    return interface.kernel(0, threads.function("row"))
+
+
+def _in_chunks(interface: Interface, schedule: Schedule) -> ir.Kernel:
+    """A team reduces one chunk of a row. Neighbouring teams take neighbouring rows, so that columns coalesce."""
+    (numbers,) = interface.passes
+    sweep = interface.sweep(numbers)
+    scratch, chunks = interface.scratch(sweep), interface.extra(0)
+    rows = interface.count(range(interface.spec.outer))
+
+    first = _Threads(interface, schedule, schedule.team)
+    valid = first.number < rows * chunks
+    point = first.outer(first.number % rows, valid)
+    walk = first.along(point, first.number / rows * first.team + first.member, chunks * first.team)
+    state = first.gather(sweep, first.body.reduce(sweep, walk, sweep.start, storing=True))
+    for memory, value in zip(scratch, state, strict=True):
+        first.body.builder.store(memory, first.number, storable(value), all_of([valid, first.leader]))
+
+    second = _Threads(interface, schedule, schedule.finishers)
+    valid, builder = second.number < rows, second.body.builder
+
+    def turn(counter: Expr, state: State) -> State:
+        chunk = counter + second.member
+        inside = valid & (chunk < chunks)
+        loaded = (builder.load(memory, chunk * rows + second.number, inside) for memory in scratch)
+        partial = tuple(value.to(model.type) for value, model in zip(loaded, state, strict=True))
+        return choose(inside, sweep.combine(state, partial), state)
+
+    second.body.resolve(sweep, second.gather(sweep, builder.loop(rows.like(0), chunks, second.team, sweep.start, turn)))
+    second.body.store(interface.across, [second.outer(second.number, valid)], second.leader)
+    return interface.kernel(1, first.function(schedule.form), second.function("finish"))
+
+
+_FORMS: dict[str, Callable[[Interface, Schedule], ir.Kernel]] = {
+    "map": _map,
+    "serial": _row,
+    "row": _row,
+    "split": _in_chunks,
+    "column": _in_chunks,
+}
+
+
+def build(spec: Spec, schedule: Schedule) -> ir.Kernel:
+    return _FORMS[schedule.form](Interface(spec), schedule)

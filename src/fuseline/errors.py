@@ -1,0 +1,49 @@
+"""Every error of ours is a FuselineError and, where one fits, the built-in that NumPy would raise."""
+
+
+class FuselineError(Exception):
+    """Base of all errors that fuseline raises."""
+
+
+class ConfigError(FuselineError, ValueError):
+    """A setting is unknown, or its value is out of range."""
+
+
+class DeviceError(FuselineError, RuntimeError):
+    """A device is missing, or its driver refused a call."""
+
+
+class CompileError(FuselineError, RuntimeError):
+    """A kernel did not compile. The message holds the compiler's log."""
+
+
+class OutOfMemoryError(FuselineError, MemoryError):
+    """The device cannot hold an array."""
+
+
+class HostFallbackError(FuselineError, RuntimeError):
+    """A call needs NumPy on the host while ``host_fallback="raise"``."""
+
+
+class HostFallbackWarning(UserWarning):
+    """A call ran in NumPy on the host, not in a kernel."""
+
+
+class LostValueError(FuselineError, RuntimeError):
+    """An array has no value, because the work that was to compute it was cut short."""
+
+
+class ArgumentError(FuselineError, ValueError):
+    """An argument has a wrong shape or value."""
+
+
+class ArgumentTypeError(FuselineError, TypeError):
+    """An argument has a wrong type or dtype."""
+
+
+class BoundsError(FuselineError, IndexError):
+    """An index is out of range, or index arrays do not fit together."""
+
+
+class ScalarOverflowError(FuselineError, OverflowError):
+    """A Python integer does not fit the dtype of the array beside it."""

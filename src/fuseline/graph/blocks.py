@@ -1,0 +1,91 @@
+"""Buffer assignment: put mutation back, by giving each stored value a block of memory.
+
+A kernel writes over one of its own inputs only when nothing later needs that input and each element is
+read by the thread that writes it. In doubt the answer is no: that costs a block, never a result.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from fuseline.graph.fusion import Group
+from fuseline.graph.signature import Kind
+from fuseline.graph.values import Value
+
+_CANDIDATES = 16  # free blocks looked at, most recently freed first
+
+
+@dataclass
+class Blocks:
+    of: dict[Value, int] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=list)  # bytes
+    inputs: dict[int, int] = field(default_factory=dict)  # block -> slot, for those that exist already
+    _free: list[int] = field(default_factory=list)
+
+    def add(self, value: Value, kept: bool) -> None:
+        """A kept value outlives the plan, so its block may not be much larger than it is."""
+        need = value.nbytes
+        recent = self._free[: -_CANDIDATES - 1 : -1] if value.kind is not Kind.INPUT else []
+        # A block that the plan allocates itself can still grow.
+        fitting = [
+            block
+            for block in recent
+            if (self.sizes[block] >= need or block not in self.inputs)
+            and (self.sizes[block] * 4 >= need and self.sizes[block] <= (need * 9 // 8 if kept else need * 4))
+        ]
+        if fitting:
+            block = min(fitting, key=lambda block: abs(self.sizes[block] - need))
+            self._free.remove(block)
+            self.sizes[block] = max(self.sizes[block], need)
+        else:
+            block = len(self.sizes)
+            self.sizes.append(need)
+            if value.kind is Kind.INPUT:
+                self.inputs[block] = value.entry
+        self.of[value] = block
+
+    def release(self, value: Value) -> None:
+        self._free.append(self.of[value])
+
+
+def _donor(value: Value, group: Group, dying: Collection[Value]) -> Value | None:
+    store = group.members[value].store
+    for source in dying:
+        if source.nbytes == value.nbytes and source.view.dtype == value.view.dtype:
+            reads = [load for load in group.loads if load.value is source]
+            if all(load.view is not None and load.access == store for load in reads):
+                return source
+    return None
+
+
+def assign_blocks(groups: Sequence[Group], stored: Collection[Value], kept: Collection[Value]) -> Blocks:
+    blocks = Blocks()
+    last_reader = {source: group for group in groups for source in group.sources}
+    writes = [value for group in groups for value in group.members if value.kind is Kind.WRITE]
+    outliving = set(kept)
+    for write in reversed(writes):
+        if write in outliving:
+            outliving.add(write.old)
+    for group in groups:
+        for source in group.sources:
+            if source not in blocks.of:
+                blocks.add(source, source in outliving)
+        dying = [source for source in group.sources if last_reader[source] is group and source not in kept]
+        results = [value for value in group.members if value in stored]
+        for value in sorted(results, key=lambda value: value.kind is not Kind.WRITE):
+            if value.kind is Kind.WRITE:
+                donor: Value | None = value.old
+            else:
+                donor = None if group.library_call else _donor(value, group, dying)
+                if donor and value in outliving and blocks.sizes[blocks.of[donor]] > value.nbytes * 9 // 8:
+                    donor = None
+            if donor is None:
+                blocks.add(value, value in outliving)
+            else:
+                dying.remove(donor)
+                blocks.of[value] = blocks.of[donor]
+        for source in dying:
+            blocks.release(source)
+    for value in kept:
+        if value.kind is Kind.BLANK and value not in blocks.of:
+            blocks.add(value, kept=True)
+    return blocks

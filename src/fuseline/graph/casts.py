@@ -1,0 +1,95 @@
+"""Conversions between dtypes, and between a value in a register and its bits in memory.
+
+A 16-bit float lives in a float32 register and is rounded to its own precision after every operation.
+"""
+
+from fuseline.graph import dtypes
+from fuseline.graph.dtypes import BFLOAT16, FLOAT16, DType
+from fuseline.graph.scalar import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
+    Complex,
+    Expr,
+    Number,
+    Type,
+    fabs,
+    isnan,
+    register_type,
+    select,
+)
+
+
+def memory_type(dtype: DType) -> Type:
+    """The type of an element in memory, or of each of its two parts."""
+    if dtype in dtypes.HALVES:
+        return U16
+    return U8 if dtype == dtypes.BOOL else register_type(dtype)
+
+
+def from_memory(bits: Expr, dtype: DType) -> Expr:
+    if dtype == FLOAT16:
+        return Expr("from_half", F32, bits)
+    if dtype == BFLOAT16:
+        return (bits.to(U32) << 16).bits_as(F32)
+    return bits.to(register_type(dtype))
+
+
+def to_memory(value: Expr, dtype: DType) -> Expr:
+    if dtype == FLOAT16:
+        return Expr("to_half", U16, value)
+    if dtype == BFLOAT16:
+        bits = value.bits_as(U32)
+        nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
+        return (select(isnan(value), bits | 0x40_0000, nearest_even) >> 16).to(U16)
+    return value.to(memory_type(dtype))
+
+
+def rounded(value: Number, dtype: DType) -> Number:
+    """Round the result of an operation to its dtype."""
+    if dtype in dtypes.HALVES and isinstance(value, Expr):
+        return from_memory(to_memory(value, dtype), dtype)
+    return value
+
+
+def truth(value: Number) -> Expr:
+    return value.re.ne(0) | value.im.ne(0) if isinstance(value, Complex) else value.to(BOOL)
+
+
+def _round_to_odd(value: Expr) -> Expr:
+    """float64 to float32, such that a second rounding to 16 bits gives what one rounding would."""
+    near = value.to(F32)
+    toward_zero = near.bits_as(U32) - (fabs(near.to(F64)) > fabs(value)).to(U32)
+    return (toward_zero | near.to(F64).ne(value).to(U32)).bits_as(F32)
+
+
+def _truncate(value: Expr, type: Type) -> Expr:
+    """Float to integer as NumPy does it on x86-64: NaN and values out of range give the lowest integer."""
+    if type == U64:
+        return select(value >= 2.0**63, _truncate(value - 2.0**63, I64) ^ (1 << 63), _truncate(value, I64)).to(U64)
+    wide = I64 if type in (I64, U32) else I32
+    limit = 1 << (wide.bits - 1)
+    return select(fabs(value) < float(limit), value.to(wide), -limit).to(type)
+
+
+def cast(value: Number, source: DType, target: DType) -> Number:
+    """What `astype` does to one element."""
+    if source == target:
+        return value
+    type = register_type(target)
+    if type == BOOL:
+        return truth(value)
+    real = value.re if isinstance(value, Complex) else value
+    if target.kind == "c":
+        return Complex(real.to(type), value.im.to(type) if isinstance(value, Complex) else real.to(type).like(0))
+    if real.type.kind == "f" and type.kind != "f":
+        return _truncate(real, type)
+    if target in dtypes.HALVES:
+        return rounded(_round_to_odd(real) if real.type == F64 else real.to(F32), target)
+    return real.to(type)

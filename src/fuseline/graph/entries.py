@@ -1,0 +1,50 @@
+"""Log entries, and the questions that need nothing but their order.
+
+An entry is `(signature, *slots)`. A slot is the number of the entry that brought a storage into the log,
+so two runs of one program give equal entries. A WRITE names its target first.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from fuseline.graph.signature import Kind
+
+Entry: TypeAlias = tuple[Any, ...]
+
+LOG_BOUND = 2048
+_PROBE = 8  # entries that must match before a period is tried in full
+
+
+def cut_point(entries: Sequence[Entry]) -> int:
+    """The length at which to flush a log that has reached its bound.
+
+    If the log ends in a loop, that is a whole number of periods, so the next log starts at the same
+    place in the loop and has the same plan. It is less than twice the present length.
+    """
+    steps = [entry[0] for entry in entries if entry[0].kind is not Kind.INPUT]
+    half = len(steps) // 2
+    for period in range(1, half + 1):
+        earlier = steps[-_PROBE - period : -period]
+        if earlier == steps[-_PROBE:] and steps[-half - period : -period] == steps[-half:]:
+            return len(entries) + len(_last_steps(entries, period, -len(steps) % period))
+    return len(entries)
+
+
+def _last_steps(entries: Sequence[Entry], period: int, count: int) -> Sequence[Entry]:
+    """The entries, inputs included, of the first `count` steps of the last period."""
+    ends = [place + 1 for place, entry in enumerate(entries) if entry[0].kind is not Kind.INPUT]
+    return entries[ends[-period - 1] : ends[count - period - 1]]
+
+
+def slot_of(entries: Sequence[Entry], place: int) -> int:
+    """The storage to which an entry gives a value."""
+    return int(entries[place][1]) if entries[place][0].kind is Kind.WRITE else place
+
+
+def tainted(entries: Sequence[Entry], sources: Iterable[int]) -> set[int]:
+    """The slots whose last value depends on what any of these entries made."""
+    origins, slots = set(sources), set()
+    for place, (_, *operands) in enumerate(entries):
+        if place in origins or any(slot in slots for slot in operands):
+            slots.add(slot_of(entries, place))
+    return slots

@@ -1,0 +1,150 @@
+"""From a log to a plan: the launches, the blocks of memory between them, and where each result ends up.
+
+A plan depends on the entries and on which slots are still reachable, and on nothing else. It names
+blocks by number and scalars by place, so it serves every later log that has the same key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fuseline.graph.blocks import Blocks, assign_blocks
+from fuseline.graph.entries import Entry
+from fuseline.graph.fusion import Group, fuse
+from fuseline.graph.inlining import choose_stages
+from fuseline.graph.recipes import Recipe, choose_recipes
+from fuseline.graph.signature import Kind, Signature
+from fuseline.graph.spec import Spec, specify
+from fuseline.graph.stages import build_stages
+from fuseline.graph.target import Target
+from fuseline.graph.values import Graph, Value, build_graph
+from fuseline.graph.view import View
+
+
+class Product(NamedTuple):
+    """A batch of matrix products, on the step's three blocks."""
+
+    left: View
+    right: View
+
+
+@dataclass(frozen=True)
+class Step:
+    work: Spec | Product
+    blocks: tuple[int, ...]
+    scalars: tuple[int, ...]
+    sizes: tuple[int, ...]
+    entries: tuple[int, ...]  # the operations that it carries out
+    reads: tuple[tuple[int, int], ...]  # (entry, bytes) of each value in memory
+    writes: tuple[tuple[int, int], ...]
+    refusals: tuple[tuple[int, str], ...]  # (entry, why that value was not fused into this step)
+
+
+class Ingredient(NamedTuple):
+    """A stored value that a carried operation reads."""
+
+    entry: int  # the entry that made it
+    slot: int | None  # a reachable storage that holds it
+    block: int | None  # None for an input that no step touches
+    whole: View
+
+
+class Carried(NamedTuple):
+    """An operation of a recipe, to be recorded again in the next log."""
+
+    entry: int
+    signature: Signature
+    operands: tuple[int, ...]  # places among the ingredients, followed by the earlier carried operations
+    scalars: tuple[int, ...]
+    reachable: bool  # the storage of slot `entry` gets this value
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...]
+    block_sizes: tuple[int, ...]
+    inputs: tuple[tuple[int, int], ...]  # (block, slot)
+    outputs: tuple[tuple[int, int, View], ...]  # (slot, block, the whole value)
+    ingredients: tuple[Ingredient, ...]
+    carried: tuple[Carried, ...]
+
+
+def _step(group: Group, stored: Collection[Value], blocks: Blocks, target: Target) -> Step:
+    results = [value for value in group.members if value in stored]
+    work: Spec | Product
+    if group.library_call:
+        left, right = results[0].operands
+        work, buffers = Product(left.view, right.view), (left.value, right.value, results[0])
+        numbers = tuple(blocks.of[value] for value in buffers)
+        scalars: tuple[int, ...] = ()
+        sizes: tuple[int, ...] = ()
+    else:
+        work, arguments = specify(group, stored, target)
+        numbers = tuple(blocks.of[value] for value in arguments.buffers)
+        scalars, sizes = arguments.scalars, arguments.sizes
+    return Step(
+        work,
+        numbers,
+        scalars,
+        sizes,
+        entries=tuple(sorted({entry for member in group.members.values() for entry in member.stage.entries})),
+        reads=tuple((value.entry, value.nbytes) for value in group.sources),
+        writes=tuple((v.entry, v.region.size * v.region.dtype.itemsize if v.region else v.nbytes) for v in results),
+        refusals=tuple((value.entry, f"{value.staged}, and {why}") for value, why in group.refusals),
+    )
+
+
+def _carry(
+    graph: Graph, entries: Sequence[Entry], recipes: dict[Value, Recipe], slots: dict[Value, int], blocks: Blocks
+) -> tuple[tuple[Ingredient, ...], tuple[Carried, ...]]:
+    steps = sorted({step for recipe in recipes.values() for step in recipe.steps}, key=lambda step: step.entry)
+    stored = {ingredient for recipe in recipes.values() for ingredient in recipe.ingredients}
+    ingredients = sorted(stored, key=lambda value: value.entry)
+    places = {value: place for place, value in enumerate(ingredients)}
+    carried = []
+    for step in steps:
+        operands = graph.recorded[step]
+        arrays = tuple(places[value] for value in operands if value.kind not in (Kind.SCALAR, Kind.POSITION))
+        scalars = tuple(value.entry for value in operands if value.kind is Kind.SCALAR)
+        places.setdefault(step, len(ingredients) + len(carried))
+        carried.append(Carried(step.entry, entries[step.entry][0], arrays, scalars, step in recipes))
+    return tuple(Ingredient(v.entry, slots.get(v), blocks.of.get(v), v.view) for v in ingredients), tuple(carried)
+
+
+def make_plan(
+    entries: Sequence[Entry], reachable: Collection[int], wanted: Collection[int], target: Target, fusion: bool = True
+) -> Plan:
+    """Every reachable slot gets its value or a recipe for it. The wanted ones get their value."""
+    graph = build_graph(entries)
+    slots = {graph.latest[slot]: slot for slot in reachable}
+    recipes = choose_recipes(graph, (value for value, slot in slots.items() if fusion and slot not in wanted))
+    kept = dict.fromkeys(value for value in slots if value not in recipes)
+    for recipe in recipes.values():
+        kept.update(dict.fromkeys(sorted(recipe.ingredients, key=lambda value: value.entry)))
+
+    values = graph.needed_by(kept)
+    for value in kept:
+        value.stage("the program still holds it")
+    if not fusion:
+        for value in values:
+            if value.inlined and entries[value.entry][0].kind is value.kind:
+                value.stage("it is an operation of its own")
+    choose_stages(values, target)
+    groups = fuse(build_stages(values, kept), kept, target, fusion)
+    stored = kept.keys() | {source for group in groups for source in group.sources}
+    for value in [value for value in recipes if value in stored]:
+        del recipes[value]
+        kept[value] = None
+
+    blocks = assign_blocks(groups, stored, kept)
+    ingredients, carried = _carry(graph, entries, recipes, slots, blocks)
+    return Plan(
+        steps=tuple(_step(group, stored, blocks, target) for group in groups),
+        block_sizes=tuple(blocks.sizes),
+        inputs=tuple(blocks.inputs.items()),
+        outputs=tuple((s, blocks.of[v], v.view) for v, s in slots.items() if v in kept and v.kind is not Kind.INPUT),
+        ingredients=ingredients,
+        carried=tuple(carried),
+    )

@@ -1,0 +1,150 @@
+"""Signatures: everything about an operation except which storages and scalar values it takes.
+
+The NumPy layer memoises them, so they hash by identity and a log's key costs almost nothing. The
+constructors here put axes in memory order, which is how a result keeps its operands' layout.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from fuseline.graph import dtypes
+from fuseline.graph.dtypes import DType
+from fuseline.graph.ops import COPY, Op
+from fuseline.graph.view import Box, Shape, View, dense_strides
+
+
+class Kind(enum.Enum):
+    INPUT = enum.auto()  # data that exists before the log runs
+    BLANK = enum.auto()  # memory with no contents yet
+    SCALAR = enum.auto()  # the next entry of the log's side table
+    POSITION = enum.auto()  # an integer: the position that a view computes
+    MAP = enum.auto()
+    REDUCE = enum.auto()
+    JOIN = enum.auto()  # each element comes from the first operand whose box holds it
+    GATHER = enum.auto()
+    PRODUCT = enum.auto()
+    WRITE = enum.auto()  # the storage's old value with a region replaced
+
+    __hash__ = object.__hash__
+
+
+class Arg(NamedTuple):
+    """Where an operand comes from: INPUT stands for any storage, or else SCALAR or POSITION."""
+
+    source: Kind
+    view: View
+
+    @staticmethod
+    def array(view: View) -> Arg:
+        return Arg(Kind.INPUT, view)
+
+    @staticmethod
+    def scalar(dtype: DType) -> Arg:
+        return Arg(Kind.SCALAR, View.dense((), dtype))
+
+    @staticmethod
+    def position(shape: Shape, strides: Shape) -> Arg:
+        return Arg(Kind.POSITION, View.of(0, shape, strides, dtypes.INT64))
+
+    def seen(self, view: View) -> Arg:
+        return Arg(self.source, view)
+
+
+@dataclass(eq=False, slots=True)
+class Signature:
+    kind: Kind
+    out: View  # all of the new storage; for WRITE, the region
+    result: View  # the new storage as the caller sees it
+    args: tuple[Arg, ...] = ()
+    op: Op = COPY
+    loop: tuple[DType, ...] = ()  # the dtype to which each operand is cast
+    axes: Shape = ()  # REDUCE: the operand's reduced axes
+    boxes: tuple[Box, ...] = ()  # JOIN
+
+
+@lru_cache(maxsize=4096)
+def existing(whole: View) -> Signature:
+    return Signature(Kind.INPUT, whole, whole)
+
+
+@lru_cache(maxsize=256)
+def blank(whole: View) -> Signature:
+    return Signature(Kind.BLANK, whole, whole)
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def elementwise(
+    op: Op, args: Sequence[Arg], loop: Sequence[DType], shape: Shape, dtype: DType, order: Shape | None = None
+) -> Signature:
+    """`order` lists the result's axes from slowest to fastest. By default it is the one that the operands share."""
+    views = [arg.view.broadcast(shape) for arg in args]
+    if order is None:
+        arrays = (view for arg, view in zip(args, views, strict=True) if arg.source is Kind.INPUT)
+        orders = {view.memory_order() for view in arrays if view.footprint == view.size}
+        order = orders.pop() if len(orders) == 1 else tuple(range(len(shape)))
+    out = View.dense([shape[axis] for axis in order], dtype)
+    ordered = tuple(arg.seen(view.transposed(order)) for arg, view in zip(args, views, strict=True))
+    return Signature(Kind.MAP, out, out.transposed(_inverse(order)), ordered, op, tuple(loop))
+
+
+def reduction(
+    op: Op, view: View, axes: Shape, accumulator: DType, dtype: DType, keepdims: bool, locate: bool = False
+) -> Signature:
+    """With `locate`, the result is the flat position over `axes` of the first extreme."""
+    order = [axis for axis in view.memory_order() if view.shape[axis] != 1]
+    kept = [axis for axis in order if axis not in axes]
+    out = View.dense([view.shape[axis] for axis in kept], dtype)
+    stride_of = dict(zip(kept, out.strides, strict=True))
+    shown = [axis for axis in range(len(view.shape)) if keepdims or axis not in axes]
+    shape = [1 if axis in axes else view.shape[axis] for axis in shown]
+    result = View.of(0, shape, [stride_of.get(axis, 0) for axis in shown], dtype)
+    args, loop = [Arg.array(view.transposed(order))], [accumulator]
+    if locate:
+        step_of = dict(zip(axes, dense_strides([view.shape[axis] for axis in axes]), strict=True))
+        args.append(Arg.position(args[0].view.shape, tuple(step_of.get(axis, 0) for axis in order)))
+        loop.append(dtypes.INT64)
+    reduced = tuple(place for place, axis in enumerate(order) if axis in axes)
+    return Signature(Kind.REDUCE, out, result, tuple(args), op, tuple(loop), reduced)
+
+
+def join(pieces: Sequence[tuple[Arg, Box]], shape: Shape, dtype: DType) -> Signature:
+    """The boxes cover the result between them. Where they overlap, the first wins."""
+    out = View.dense(shape, dtype)
+    args = tuple(arg.seen(arg.view.broadcast(out.cropped(box).shape)) for arg, box in pieces)
+    return Signature(Kind.JOIN, out, out, args, loop=(dtype,) * len(args), boxes=tuple(box for _, box in pieces))
+
+
+def gather(source: View, offsets: View) -> Signature:
+    """Each element is read at its position in `source` plus its offset. Both views have the result's shape."""
+    out = View.dense(source.shape, source.dtype)
+    return Signature(Kind.GATHER, out, out, (Arg.array(source), Arg.array(offsets)))
+
+
+def product(left: View, right: View, shape: Shape) -> Signature:
+    """A batch of matrix products. Both views have three axes, and `shape` is the result as the caller sees it."""
+    out = View.dense((*left.shape[:2], right.shape[2]), left.dtype)
+    return Signature(Kind.PRODUCT, out, View.dense(shape, left.dtype), (Arg.array(left), Arg.array(right)))
+
+
+def write(region: View, source: Arg) -> Signature:
+    """Assignment to a region in which no two indices share a position."""
+    order = [axis for axis in region.memory_order() if region.shape[axis] != 1]
+    backward = [axis for axis, stride in enumerate(region.strides) if stride < 0]
+    region, view = (v.flipped(backward).transposed(order) for v in (region, source.view.broadcast(region.shape)))
+    return Signature(Kind.WRITE, region, region, (source.seen(view),))
+
+
+def scatter(region: View, source: Arg, offsets: View, enabled: View, combine: Op = COPY) -> Signature:
+    """Assignment at each position of `region` plus its offset, where enabled. `combine` is copy or maximum."""
+    order = [axis for axis, extent in enumerate(region.shape) if extent != 1]
+    args = (source, Arg.array(offsets), Arg.array(enabled))
+    args_in_order = tuple(arg.seen(arg.view.broadcast(region.shape).transposed(order)) for arg in args)
+    return Signature(Kind.WRITE, region.transposed(order), region, args_in_order, combine)

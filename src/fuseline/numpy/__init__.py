@@ -1,0 +1,34 @@
+"""NumPy's names, arguments and meaning, on arrays that are computed by fused kernels when they are read."""
+
+from typing import Any as _Any
+
+import numpy as _numpy
+from ml_dtypes import bfloat16
+
+from fuseline.numpy import _methods, _namespace, _shapes
+from fuseline.numpy._array import ndarray
+from fuseline.numpy._creation import *  # noqa: F403
+from fuseline.numpy._indexing import *  # noqa: F403
+from fuseline.numpy._joining import *  # noqa: F403
+from fuseline.numpy._products import *  # noqa: F403
+from fuseline.numpy._reductions import *  # noqa: F403
+from fuseline.numpy._shapes import *  # noqa: F403
+from fuseline.numpy._ufuncs import *  # noqa: F403
+
+_methods.install()
+_namespace.register_submodules()
+globals().update(_shapes.FUNCTIONS)
+
+__all__ = ["bfloat16", "ndarray"]
+__all__.extend(_numpy.__all__)
+
+
+def __getattr__(name: str) -> _Any:
+    if name.startswith("__") and name != "__version__":
+        raise AttributeError(f"module 'fuseline.numpy' has no attribute {name!r}")
+    found = globals()[name] = _namespace.translated(_numpy, name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, "__version__"})

@@ -1,0 +1,283 @@
+"""The array: a view on a storage. `_methods` gives it the operators and methods that record work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph import dtypes
+from fuseline.graph.dtypes import DType
+from fuseline.graph.view import Shape, View
+from fuseline.runtime import recorder
+from fuseline.runtime.storage import Storage
+
+
+class Lazy:
+    """What arrays and lazy scalars share."""
+
+    __slots__ = ("__weakref__", "_base", "_storage", "_view", "_writeable")
+    _storage: Storage
+    _view: View
+    _base: Lazy | None
+    _writeable: bool
+
+    __array_priority__: ClassVar[float] = 1.0
+
+    @property
+    def shape(self) -> Shape:
+        return self._view.shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        view = self._view.reshaped(resolve_shape(shape, self._view.size))
+        if view is None:
+            raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` to make a copy.")
+        self._view = view
+
+    @property
+    def dtype(self) -> DType:
+        return self._view.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.shape)
+
+    @property
+    def size(self) -> int:
+        return self._view.size
+
+    @property
+    def itemsize(self) -> int:
+        return self._view.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._view.size * self._view.dtype.itemsize
+
+    @property
+    def strides(self) -> Shape:
+        view, strides = self._view, []
+        step = int(view.size > 0)
+        for extent, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+            strides.append((stride if extent != 1 else step) * view.dtype.itemsize)
+            step = stride * extent if extent != 1 else step
+        return tuple(strides[::-1])
+
+    @property
+    def base(self) -> Lazy | None:
+        return self._base
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(self)
+
+    def setflags(self, write: bool | None = None) -> None:
+        if write is not None:
+            self.flags.writeable = write
+
+    def __len__(self) -> int:
+        if not self._view.shape:
+            raise ArgumentTypeError("len() of unsized object")
+        return self._view.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ArgumentError("a fuseline array becomes a NumPy array only by a copy")
+        return np.asarray(to_numpy(self), dtype)
+
+    def __repr__(self) -> str:
+        return repr(to_numpy(self))
+
+    def __str__(self) -> str:
+        return str(to_numpy(self))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, key: Any) -> Any: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def __index__(self) -> int: ...
+        def __float__(self) -> float: ...
+        def __complex__(self) -> complex: ...
+        def __eq__(self, other: object) -> Any: ...
+        def __ne__(self, other: object) -> Any: ...
+        def __neg__(self) -> Any: ...
+        def __add__(self, other: Any) -> Any: ...
+
+        __pos__ = __abs__ = __invert__ = __neg__
+        __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = __add__
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = __add__
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __add__
+
+
+class _ArrayType(type):
+    """Real arrays, which other libraries hand to a script, count as arrays too. A script's own subclass is NumPy's."""
+
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
+        if bases == (Lazy,):
+            return super().__new__(mcs, name, bases, namespace)
+        return type(name, tuple(np.ndarray if base is ndarray else base for base in bases), namespace, **options)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return type(instance) is cls or isinstance(instance, np.ndarray)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return subclass is cls or issubclass(subclass, np.ndarray)
+
+    def __getitem__(cls, parameters: Any) -> Any:
+        return np.ndarray[parameters]  # type: ignore[valid-type]
+
+
+class ndarray(Lazy, metaclass=_ArrayType):
+    """An array with NumPy's meaning, whose values are computed when they are read."""
+
+    __slots__ = ()
+    __module__ = "fuseline.numpy"
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        made = np.ndarray(*args, **options)
+        return adopt(made) if made.base is None and supported(made) else made
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """Describes a copy, for libraries such as Pillow that look for nothing else."""
+        if self._view.dtype == dtypes.BFLOAT16:
+            raise AttributeError("__array_interface__ cannot describe bfloat16")
+        host = np.asarray(to_numpy(self), order="C")
+        return {"version": 3, "shape": host.shape, "typestr": host.dtype.str, "strides": host.strides, "data": host}
+
+
+class Scalar(Lazy):
+    """Stands for the NumPy scalar that an operation will give. It owns its storage and never changes."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override, unused-ignore]
+        return self._view.dtype.type
+
+    def __repr__(self) -> str:
+        return repr(to_numpy(self)[()])
+
+    def __str__(self) -> str:
+        return str(to_numpy(self)[()])
+
+    def __hash__(self) -> int:
+        return hash(to_numpy(self)[()])
+
+
+class Flags:
+    def __init__(self, array: Lazy) -> None:
+        view = array._view
+        self._array = array
+        self.c_contiguous = self.contiguous = view.contiguous
+        self.f_contiguous = self.fortran = view.transposed(range(array.ndim)[::-1]).contiguous
+        self.forc, self.fnc = self.c_contiguous or self.f_contiguous, self.f_contiguous and not self.c_contiguous
+        self.owndata, self.aligned, self.writebackifcopy = array._base is None, True, False
+
+    @property
+    def writeable(self) -> bool:
+        return self._array._writeable
+
+    @writeable.setter
+    def writeable(self, allowed: bool) -> None:
+        base = self._array._base
+        if allowed and (type(self._array) is Scalar or (base is not None and not base._writeable)):
+            raise ArgumentError("cannot set WRITEABLE flag to True of this array")
+        self._array._writeable = bool(allowed)
+
+    _LETTERS: ClassVar = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata", "A": "aligned"}
+
+    def __getitem__(self, name: str) -> bool:
+        try:
+            return bool(getattr(self, self._LETTERS.get(name, name.lower())))
+        except AttributeError:
+            raise KeyError("Unknown flag") from None
+
+    def __setitem__(self, name: str, value: bool) -> None:
+        if name not in ("W", "WRITEABLE"):
+            raise KeyError("Unknown flag")
+        self.writeable = value
+
+    def __repr__(self) -> str:
+        return "".join(f"  {name.upper()} : {getattr(self, name)}\n" for name in self._LETTERS.values())
+
+
+class NeedsHost(Exception):
+    """These arguments are for NumPy itself. Raised before anything is written, and caught by `_fallback.device`."""
+
+
+_new: Callable[[type], Any] = object.__new__
+
+
+def wrap(storage: Storage, view: View, scalar: bool = False) -> Any:
+    array = _new(Scalar if scalar else ndarray)
+    array._storage, array._view, array._base, array._writeable = storage, view, None, not scalar
+    return array
+
+
+def viewed(array: Lazy, view: View, writeable: bool = True) -> Any:
+    """Another view on an array's storage. A view of a scalar is read-only, as the scalar is."""
+    other = _new(ndarray)
+    other._storage, other._view, other._writeable = array._storage, view, writeable and array._writeable
+    other._base = array if array._base is None else array._base
+    return other
+
+
+def to_numpy(array: Lazy) -> NDArray[Any]:
+    """A copy of the values. It waits for them."""
+    return recorder.read(array._storage, array._view)
+
+
+def on_host(array: Lazy) -> NDArray[Any] | None:
+    """The values, to read and not to keep, if they are on the host already."""
+    memory = recorder.host_memory(array._storage)
+    return None if memory is None else array._view.on(memory)
+
+
+def supported(host: Any) -> bool:
+    return type(host) is np.ndarray and host.dtype in dtypes.SUPPORTED
+
+
+def adopt(host: NDArray[Any]) -> Any:
+    """An array that takes over the memory of a NumPy array of a supported dtype, which nothing else may use."""
+    if host.flags.c_contiguous:
+        view = View.dense(host.shape, host.dtype)
+        return wrap(recorder.adopt(host, view), view)
+    order = sorted(range(host.ndim), key=lambda axis: -abs(host.strides[axis]))
+    array = adopt(np.ascontiguousarray(host.transpose(order)))
+    array._view = array._view.transposed(np.argsort(order).tolist())
+    return array
+
+
+def as_array(value: Any) -> Any:
+    """One of our arrays or scalars as it is. Anything else is copied."""
+    if isinstance(value, Lazy):
+        return value
+    if type(value) is not np.ndarray and (isinstance(value, np.ndarray) or hasattr(value, "__array_ufunc__")):
+        if not isinstance(value, np.memmap):
+            raise NeedsHost  # masked arrays, matrices and data frames have meanings of their own
+    host = np.asarray(value)
+    dtype = dtypes.native(host.dtype)
+    if dtype is None:
+        raise NeedsHost
+    return adopt(np.array(host, dtype, copy=None if isinstance(value, list | tuple) else True))
+
+
+def checked_dtype(dtype: Any) -> DType:
+    found = np.dtype(dtype)
+    if found not in dtypes.SUPPORTED:
+        raise NeedsHost
+    return found
+
+
+def resolve_shape(shape: Any, size: int) -> Shape:
+    """A shape for this many elements, with any -1 filled in."""
+    return np.empty(size, "V0").reshape(shape).shape

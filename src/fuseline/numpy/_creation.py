@@ -1,0 +1,268 @@
+"""Make arrays. Large ones are recorded, so a constant or a range is often never stored."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from fuseline.config import get_config
+from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph import dtypes
+from fuseline.graph.dtypes import DType
+from fuseline.graph.ops import COPY, OPS, WHERE
+from fuseline.graph.signature import Arg
+from fuseline.graph.view import Shape, View
+from fuseline.numpy._array import Lazy, NeedsHost, Scalar, adopt, as_array, checked_dtype, ndarray, supported, viewed
+from fuseline.numpy._fallback import device, leave_small_work
+from fuseline.numpy._joining import stack
+from fuseline.numpy._writing import copied, fitted, record_map
+from fuseline.runtime import recorder
+
+
+def _shape(shape: Any, dtype: DType) -> Shape:
+    """Checked as NumPy checks it, and against the device's memory."""
+    found = np.empty(shape, "V0").shape
+    nbytes = math.prod(found) * dtype.itemsize
+    if nbytes >= 1 << 63:
+        raise ArgumentError(
+            "array is too big; `arr.size * arr.dtype.itemsize` is larger than the maximum possible size."
+        )
+    recorder.require_room(f"{dtype}{list(found)}", nbytes)
+    return found
+
+
+def _axis_order(order: Any, ndim: int, model: Lazy | None = None) -> Shape:
+    """The axes from slowest to fastest, for one of NumPy's order letters."""
+    if order not in (("C", "F", None) if model is None else ("C", "F", "A", "K", None)):
+        raise NeedsHost
+    if model is not None and model.ndim == ndim and order in ("K", None):
+        return model._view.memory_order()
+    fortran = order == "F" or (order == "A" and model is not None and model.flags.fnc)
+    return tuple(range(ndim)[:: -1 if fortran else 1])
+
+
+def _filled(shape: Any, value: Any, dtype: Any, order: Any, model: Lazy | None = None) -> Any:
+    dtype = checked_dtype(dtype)
+    shape = _shape(shape, dtype)
+    axes = _axis_order(order, len(shape), model)
+    if not isinstance(value, Lazy):
+        host = np.full(np.shape(value), value, dtype)
+        if math.prod(shape) < get_config().min_gpu_elements and host.ndim == 0:
+            return adopt(np.full([shape[axis] for axis in axes], host).transpose(np.argsort(axes)))
+        value = host.item() if host.ndim == 0 else adopt(host)
+    if isinstance(value, Lazy):
+        return copied(viewed(value, fitted(value._view, shape)), dtype, axes)
+    return record_map(COPY, [value], (dtype,), shape, dtype, axes)
+
+
+def _constant(reference: Any, value: int) -> Any:
+    @device(reference)
+    def function(shape: Any, dtype: Any = None, order: Any = "C") -> Any:
+        return _filled(shape, value, dtype, order)
+
+    return function
+
+
+def _like(a: Any, value: Any, dtype: Any, order: Any, shape: Any) -> Any:
+    model = a if isinstance(a, Lazy) else None
+    if model is None:
+        if type(a) is not np.ndarray or (order in "KA" and not a.flags.c_contiguous):
+            raise NeedsHost
+        order = "C" if order in "KA" else order
+    return _filled(a.shape if shape is None else shape, value, a.dtype if dtype is None else dtype, order, model)
+
+
+def _constant_like(reference: Any, value: int) -> Any:
+    @device(reference)
+    def function(a: Any, /, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None) -> Any:
+        return _like(a, value, dtype, order, shape)
+
+    return function
+
+
+zeros, ones, empty = _constant(np.zeros, 0), _constant(np.ones, 1), _constant(np.empty, 0)
+zeros_like, ones_like = _constant_like(np.zeros_like, 0), _constant_like(np.ones_like, 1)
+empty_like = _constant_like(np.empty_like, 0)
+
+
+@device(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Any:
+    if dtype is None:
+        dtype = fill_value.dtype if isinstance(fill_value, Lazy) else np.asarray(fill_value).dtype
+    return _filled(shape, fill_value, dtype, order)
+
+
+@device(np.full_like)
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None
+) -> Any:
+    return _like(a, fill_value, dtype, order, shape)
+
+
+def _pending_arrays(items: Any) -> bool:
+    """Whether this is a list of our arrays, of one shape, that are better stacked where they are."""
+    if type(items) not in (list, tuple) or not items or type(items[0]) is not ndarray:
+        return False
+    return all(type(item) is ndarray and item.shape == items[0].shape for item in items)
+
+
+@device(np.array)
+def array(
+    object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", subok: bool = False, ndmin: int = 0
+) -> Any:
+    if _pending_arrays(object) and copy is not False:
+        object, copy = stack(object), None
+    if not isinstance(object, Lazy):
+        host = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
+        native = dtypes.native(host.dtype) if dtype is None else host.dtype
+        if type(host) is not np.ndarray or native not in dtypes.SUPPORTED or copy is False:
+            return host
+        fresh = copy or isinstance(object, list | tuple)
+        return adopt(host if fresh and supported(host) else host.astype(native))
+    dtype = object.dtype if dtype is None else checked_dtype(dtype)
+    axes = _axis_order(order, object.ndim, object)
+    in_order = order in ("K", "A", None) or object._view.transposed(axes).contiguous
+    if copy or dtype != object.dtype or not in_order or type(object) is Scalar:
+        if copy is False:
+            raise ArgumentError("Unable to avoid copy while creating an array as requested.")
+        object = copied(object, dtype, axes)
+    return object[(None,) * (ndmin - object.ndim)] if ndmin > object.ndim else object
+
+
+@device(np.asarray)
+def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
+    return a if type(a) is ndarray and dtype is order is copy is None else array(a, dtype, copy=copy, order=order)
+
+
+@device(np.asanyarray)
+def asanyarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
+    return array(a, dtype, copy=copy, order=order, subok=True)
+
+
+@device(np.ascontiguousarray)
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@device(np.asfortranarray)
+def asfortranarray(a: Any, dtype: Any = None) -> Any:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@device(np.copy)
+def copy(a: Any, order: Any = "K", subok: bool = False) -> Any:
+    return array(a, order=order, subok=subok)
+
+
+def cast(a: Lazy, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True) -> Any:
+    """`a.astype(...)`."""
+    dtype = checked_dtype(dtype)
+    if casting == "same_value":
+        raise NeedsHost
+    if casting != "unsafe" and not np.can_cast(a.dtype, dtype, casting):
+        raise ArgumentTypeError(
+            f"Cannot cast array data from {a.dtype!r} to {dtype!r} according to the rule {casting!r}"
+        )
+    result = array(a, dtype, copy=copy or None, order=order)
+    return result[()] if type(a) is Scalar else result
+
+
+@device(np.astype)
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
+    if not isinstance(x, Lazy):
+        raise NeedsHost
+    return cast(x, dtype, copy=copy)
+
+
+def positions(shape: Shape, strides: Shape, dtype: DType = dtypes.INT64) -> Any:
+    """The array whose element is its index times the strides."""
+    return record_map(COPY, [Arg.position(shape, strides)], (dtype,), _shape(shape, dtype), dtype)
+
+
+def _replace_at(values: Lazy, index: int, value: Any) -> Any:
+    dtype, shape = values.dtype, values.shape
+    return record_map(
+        WHERE, [positions(shape, (1,)) == index, value, values], (dtypes.BOOL, dtype, dtype), shape, dtype
+    )
+
+
+def _plain_numbers(*values: Any) -> bool:
+    return all(type(value) in (int, float, np.int64, np.float64) and math.isfinite(value) for value in values)
+
+
+@device(np.arange)
+def arange(*bounds: Any, step: Any = None, dtype: Any = None) -> Any:
+    numbers = [x.item() if type(x) is Scalar and x.itemsize == 8 else x for x in bounds]
+    if not 1 <= len(numbers) <= (3 if step is None else 2):
+        raise NeedsHost
+    start, stop, step = (*([0] if len(numbers) == 1 else []), *numbers, 1 if step is None else step)[:3]
+    if not _plain_numbers(start, stop, step) or step == 0 or max(abs(start), abs(stop)) >= 2**53:
+        raise NeedsHost
+    count = math.ceil((stop - start) / step)
+    leave_small_work(result_size=count)
+    dtype = checked_dtype(np.result_type(np.int64, start, stop, step) if dtype is None else dtype)
+    if count < 2 or dtype.kind not in "iuf" or dtype in dtypes.HALVES:
+        raise NeedsHost
+    # NumPy sets two elements and continues with their difference, all in the result's dtype.
+    first, second = pair = np.array([start, start + step], dtype)
+    values = positions((count,), (1,), dtype)
+    if (first, second) != (0, 1) or np.signbit(first):
+        gap = np.diff(pair)[0]
+        values = values * gap + first
+        for index in (0, 1) if dtype.kind == "f" else ():
+            if (dtype.type(index) * gap + first).tobytes() != pair[index].tobytes():
+                values = _replace_at(values, index, pair[index].item())
+    return values
+
+
+@device(np.linspace)
+def linspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None
+) -> Any:
+    count = operator.index(num)
+    leave_small_work(result_size=count)
+    if count < 2 or not _plain_numbers(start, stop) or (dtype is not None and checked_dtype(dtype).kind in "biu"):
+        raise NeedsHost
+    step = (np.float64(stop) - np.float64(start)) / (count - bool(endpoint))
+    if step == 0:
+        raise NeedsHost
+    values = positions((count,), (1,), dtypes.FLOAT64) * float(step) + float(start)
+    values = asarray(_replace_at(values, count - 1, float(stop)) if endpoint else values, dtype)
+    return (values, step) if retstep else values
+
+
+@device(np.eye)
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    dtype = checked_dtype(dtype)
+    shape = _shape((N, N if M is None else M), dtype)
+    leave_small_work(result_size=math.prod(shape))
+    operands = [Arg.position(shape, (-1, 1)), operator.index(k)]
+    return asarray(record_map(OPS["equal"], operands, (dtypes.INT64,) * 2, shape, dtypes.BOOL), dtype)
+
+
+@device(np.identity)
+def identity(n: Any, dtype: Any = None) -> Any:
+    return eye(n, dtype=dtype)
+
+
+@device(np.meshgrid)
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    if indexing not in ("xy", "ij") or not copy:
+        raise NeedsHost
+    lines, places = [as_array(x).reshape(-1) for x in xi], list(range(len(xi)))
+    if indexing == "xy" and len(xi) > 1:
+        places[:2] = 1, 0
+    grids = []
+    for line, place in zip(lines, places, strict=True):
+        shape = [lines[other].size if not sparse or axis == place else 1 for axis, other in enumerate(places)]
+        strides = [line._view.strides[0] * (axis == place) for axis in range(len(xi))]
+        grids.append(
+            copied(viewed(line, View.of(line._view.offset, shape, strides, line.dtype)), order=tuple(sorted(places)))
+        )
+    return tuple(grids)
+
+
+__all__ = ["arange", "array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "astype", "copy", "empty"]
+__all__ += ["empty_like", "eye", "full", "full_like", "identity", "linspace", "meshgrid", "ones", "ones_like", "zeros"]
+__all__ += ["zeros_like"]

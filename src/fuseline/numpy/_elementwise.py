@@ -1,0 +1,228 @@
+"""Record one elementwise operation. NumPy resolves the dtypes, once for each combination of views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fuseline.config import get_config
+from fuseline.errors import ArgumentError, ScalarOverflowError
+from fuseline.graph import dtypes, signature
+from fuseline.graph.dtypes import DType
+from fuseline.graph.ops import CUBE, FOURTH_POWER, OPS, Op
+from fuseline.graph.signature import Arg, Signature
+from fuseline.graph.view import Shape, View
+from fuseline.numpy._array import Lazy, NeedsHost, Scalar, adopt, as_array, ndarray, on_host, wrap
+from fuseline.numpy._memo import remember
+from fuseline.numpy._reductions import reduce
+from fuseline.numpy._writing import empty_result, record_map, shape_text
+from fuseline.runtime import recorder
+from fuseline.runtime.recorder import record
+from fuseline.runtime.storage import Data, Storage
+
+WEAK = (int, float, complex)
+_COMPARISONS = {OPS[name] for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")}
+_POWER = OPS["power"]
+_SMALL_POWERS = {
+    2: OPS["square"],
+    3: CUBE,
+    4: FOURTH_POWER,
+    1: OPS["positive"],
+    0.5: OPS["sqrt"],
+    -1: OPS["reciprocal"],
+}
+_new = object.__new__
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    signature: Signature
+    converters: tuple[Callable[[Any], Any], ...]  # for the scalars
+    cls: type
+    size: int
+    direct: bool  # it needs nothing but its entry in the log
+
+
+_calls: dict[Op, dict[object, Call]] = {op: {} for op in OPS.values()}
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " ".join(map(shape_text, shapes))
+        raise ArgumentError(f"operands could not be broadcast together with shapes {listed}") from None
+
+
+def converter(source: type, dtype: DType) -> Callable[[Any], Any]:
+    """From a scalar of this type to the Python number that the kernel takes."""
+    if source in (int, float) and dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return float  # Packing the arguments rounds it to float32.
+    if source is int and dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+
+        def in_range(value: int) -> int:
+            if not low <= value <= high:
+                raise ScalarOverflowError(f"Python integer {value} out of bounds for {dtype}")
+            return value
+
+        return in_range
+    return lambda value: np.array(value).astype(dtype).item()
+
+
+def _resolve(op: Op, kinds: Sequence[Any], options: dict[str, Any]) -> Call:
+    """`kinds` has a view for each array and a type for each scalar."""
+    assert op.reference is not None
+    given = [k.dtype if isinstance(k, View) else k if k in WEAK else np.dtype(k) for k in kinds]
+    if options.get("dtype") is not None:
+        options = options | {"signature": (*[None] * len(given), np.dtype(options["dtype"]))}
+    *loop, dtype = op.reference.resolve_dtypes((*given, None), **{k: v for k, v in options.items() if k != "dtype"})
+    if not dtypes.SUPPORTED.issuperset([*loop, dtype]) or op.form(tuple(loop)) is None:
+        raise NeedsHost
+    shape = broadcast_shape([kind.shape if isinstance(kind, View) else () for kind in kinds])
+    pairs = list(zip(kinds, loop, strict=True))
+    args = [Arg.array(kind) if isinstance(kind, View) else Arg.scalar(to) for kind, to in pairs]
+    converters = tuple(converter(kind, to) for kind, to in pairs if not isinstance(kind, View))
+    size = math.prod(shape)
+    found = signature.elementwise(op, args, loop, shape, dtype)
+    return Call(found, converters, ndarray if shape else Scalar, size, size > 0 and op is not _POWER)
+
+
+def operand(value: Any) -> Any:
+    """One of our arrays, or a scalar of one of Python's or NumPy's own types."""
+    if isinstance(value, Lazy) or type(value) in WEAK:
+        return value
+    if isinstance(value, np.generic | bool) and np.dtype(type(value)) in dtypes.SUPPORTED:
+        return value
+    return as_array(value)
+
+
+def host_result(result: Any) -> Any:
+    return adopt(result) if type(result) is np.ndarray else result
+
+
+def _eagerly(op: Op, call: Call, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+    hosts = [on_host(x) if isinstance(x, Lazy) else x for x in operands]
+    if any(host is None for host in hosts):
+        return None
+    assert op.reference is not None
+    result, view = op.reference(*hosts, **options), call.signature.result
+    if call.cls is ndarray and view.contiguous and result.flags.c_contiguous:
+        return wrap(Storage(Data(view, result)), view)
+    return host_result(result)
+
+
+def _power(call: Call, base: Any, exponent: Any) -> Any:
+    """The cases that need no general power, and the check that NumPy makes on integers."""
+    loop, out = call.signature.loop, call.signature.result
+    if loop[1].kind == "i":
+        refusal = ArgumentError("Integers to negative integer powers are not allowed.")
+        known = on_host(exponent) if isinstance(exponent, Lazy) else exponent
+        if known is None:
+            scalars = tuple(convert(base) for convert in call.converters)
+            result = record(call.signature, [x._storage for x in (base, exponent) if isinstance(x, Lazy)], scalars)
+            lowest = reduce(OPS["minimum"], exponent, None, None, False)
+            recorder.watch(lowest._storage, lambda n, at: ArgumentError(f"{refusal} ({at})") if n < 0 else None, result)
+            return wrap(result, out, call.cls is Scalar)
+        if np.any(known < 0):
+            raise refusal
+    special = None if isinstance(exponent, Lazy) else _SMALL_POWERS.get(exponent)
+    if special is None or special.form(loop[:1]) is None:
+        return None
+    result = record_map(special, [base], loop[:1], out.shape, out.dtype)
+    return wrap(result._storage, result._view, call.cls is Scalar)
+
+
+def apply(op: Op, values: Sequence[Any], **options: Any) -> Any:
+    """`options` may hold NumPy's `dtype` and `casting`. Raises NeedsHost."""
+    assert op.reference is not None
+    operands = [operand(value) for value in values]
+    arrays = [x._storage for x in operands if isinstance(x, Lazy)]
+    if not arrays:
+        return op.reference(*operands, **options)
+    kinds = tuple([x._view if isinstance(x, Lazy) else type(x) for x in operands])
+    key = (
+        (*kinds, options.get("casting"), options.get("dtype") and np.dtype(options["dtype"]).name) if options else kinds
+    )
+    call = _calls[op].get(key)
+    if call is None:
+        try:
+            call = remember(_calls[op], key, _resolve(op, kinds, options))
+        except NeedsHost:
+            if op is _POWER and not options and kinds[1] in (int, float) and operands[1] in (2, 0.5, -1):
+                return apply(_SMALL_POWERS[operands[1]], operands[:1])  # of complex numbers
+            raise
+    if call.size < get_config().min_gpu_elements and (result := _eagerly(op, call, operands, options)) is not None:
+        return result
+    given = [x for x in operands if not isinstance(x, Lazy)]
+    try:
+        scalars = tuple([convert(x) for convert, x in zip(call.converters, given, strict=True)])
+    except ScalarOverflowError:
+        if op not in _COMPARISONS:
+            raise
+        # The integer is beyond all that the array can hold, and so is an infinity.
+        return apply(op, [x if isinstance(x, Lazy) else np.float64(math.inf if x > 0 else -math.inf) for x in operands])
+    if call.size == 0:
+        return empty_result(call.signature.result.shape, call.signature.result.dtype)
+    if op is _POWER and (result := _power(call, *operands)) is not None:
+        return result
+    return wrap(record(call.signature, arrays, scalars), call.signature.result, call.cls is Scalar)
+
+
+# The two functions below are `apply` again for the common cases, written out flat: recording has a budget of 3 µs.
+
+
+def unary(op: Op, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    find = _calls[op].get
+
+    def method(self: Any) -> Any:
+        call, storage = find((self._view,)), self._storage
+        if call is None or not call.direct or (storage.data is not None and call.size < get_config().min_gpu_elements):
+            return otherwise(self)
+        result: Any = _new(call.cls)
+        result._storage = record(call.signature, (storage,))
+        result._view, result._base, result._writeable = call.signature.result, None, call.cls is ndarray
+        return result
+
+    return method
+
+
+def binary(op: Op, otherwise: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
+    find, reference = _calls[op].get, op.reference
+    assert reference is not None
+
+    def method(self: Any, other: Any) -> Any:
+        kind, storage = type(other), self._storage
+        lazy = kind is ndarray or kind is Scalar
+        second = other._view if lazy else kind
+        call = find((second, self._view) if reflected else (self._view, second))
+        if call is None or not call.direct:
+            return otherwise(self, other)
+        data = storage.data
+        if data is not None and data.host is not None and call.size < get_config().min_gpu_elements:
+            right, view = on_host(other) if lazy else other, call.signature.result
+            if right is not None:
+                left = self._view.on(data.host)
+                host = reference(right, left) if reflected else reference(left, right)
+                if call.cls is ndarray and view.contiguous and host.flags.c_contiguous:
+                    return wrap(Storage(Data(view, host)), view)
+                return host_result(host)
+        result: Any = _new(call.cls)
+        if lazy:
+            result._storage = record(
+                call.signature, (other._storage, storage) if reflected else (storage, other._storage)
+            )
+        else:
+            try:
+                scalar = call.converters[0](other)
+            except ScalarOverflowError:
+                return otherwise(self, other)
+            result._storage = record(call.signature, (storage,), (scalar,))
+        result._view, result._base, result._writeable = call.signature.result, None, call.cls is ndarray
+        return result
+
+    return method

@@ -1,0 +1,231 @@
+"""Give arrays and lazy scalars their operators and methods. A method with no kernel runs on the host."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph.ops import OPS
+from fuseline.numpy import _creation, _indexing, _joining, _products, _reductions, _shapes, _ufuncs
+from fuseline.numpy._array import Lazy, NeedsHost, Scalar, ndarray, to_numpy, viewed
+from fuseline.numpy._elementwise import binary, unary
+from fuseline.numpy._fallback import call_numpy, device, host_function
+from fuseline.numpy._ufuncs import in_place, ufunc_for
+from fuseline.numpy._writing import assign
+
+_ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"}
+_ARITHMETIC |= {"mod": "remainder", "pow": "power", "lshift": "left_shift", "rshift": "right_shift"}
+_ARITHMETIC |= {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "matmul": "matmul", "divmod": "divmod"}
+_COMPARISONS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+}
+_UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
+
+
+def _defers_to(other: Any) -> bool:
+    """Whether the other operand's class wants to do the operation itself, as a sparse matrix or a data frame does."""
+    if isinstance(other, Lazy | np.ndarray | np.generic):
+        return False
+    kind = type(other)
+    return (
+        kind.__array_ufunc__ is None
+        if hasattr(kind, "__array_ufunc__")
+        else getattr(other, "__array_priority__", 0) > 0
+    )
+
+
+def _operator(special: str, name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    function = ufunc_for(getattr(np, name))
+
+    def general(self: Any, other: Any) -> Any:
+        if not reflected and _defers_to(other):
+            return NotImplemented
+        if type(self) is Scalar and isinstance(other, list | tuple | str | bytes) and special == "mul":
+            return other * to_numpy(self)[()]  # An integer repeats a sequence.
+        if type(other) is not np.ndarray and isinstance(other, np.ndarray | str | type(None)):
+            plain = getattr(operator, f"__{special}__", divmod)  # Subclasses give operators their own meanings.
+            return call_numpy(plain, (other, self) if reflected else (self, other), {})
+        return function._plain(other, self) if reflected else function._plain(self, other)
+
+    return binary(OPS[name], general, reflected) if name in OPS else general
+
+
+def _array_ufunc(self: Lazy, function: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    return getattr(ufunc_for(function), method)(*inputs, **options)
+
+
+def _reading(name: str) -> Callable[..., Any]:
+    """A method that gives Python values, so that reading is its purpose and no fallback."""
+
+    def method(self: Lazy, *args: Any, **options: Any) -> Any:
+        host = to_numpy(self)
+        return getattr(host[()] if type(self) is Scalar else host, name)(*args, **options)
+
+    return method
+
+
+def _index(self: Lazy) -> int:
+    if self.ndim or self.dtype.kind not in "iu":
+        raise ArgumentTypeError("only integer scalar arrays can be converted to a scalar index")
+    return int(to_numpy(self))
+
+
+def _truth(self: Lazy) -> bool:
+    if self.size != 1:
+        which = "with more than one element" if self.size else "that is empty"
+        raise ArgumentError(f"The truth value of an array {which} is ambiguous. Use a.any() or a.all()")
+    return bool(to_numpy(self))
+
+
+def _iterate(self: Lazy) -> Iterator[Any]:
+    if not self.ndim:
+        raise ArgumentTypeError("iteration over a 0-d array")
+    return (self[place] for place in range(len(self))) if self.ndim > 1 else _elements(self)
+
+
+def _elements(array: Lazy) -> Iterator[Any]:
+    """Read once, and again only if the loop writes to the array."""
+    data = values = None
+    for place in range(len(array)):
+        current = array._storage.data
+        if current is not None and current.host is not None:
+            yield array._view.on(current.host)[place]
+            continue
+        if values is None or current is not data:
+            values, data = to_numpy(array), array._storage.data
+        yield values[place]
+
+
+def _spread(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For methods that take a tuple or its items."""
+    return lambda self, *items, **options: function(self, items[0] if len(items) == 1 else items or None, **options)
+
+
+def _view(self: Lazy, dtype: Any = None) -> Any:
+    if isinstance(dtype, type) and issubclass(dtype, np.ndarray):
+        raise NeedsHost
+    result = viewed(self, self._view) if dtype is None else _shapes.reinterpreted(self, dtype)
+    return result[()] if type(self) is Scalar else result
+
+
+def _copy(self: Lazy, order: Any = "C") -> Any:
+    return self if type(self) is Scalar else _creation.array(self, order=order)
+
+
+def _resize(self: Lazy, *shape: Any, refcheck: bool = True) -> None:
+    if self._base is not None:
+        raise ArgumentError("cannot resize this array: it does not own its data")
+    host = to_numpy(self).copy("K")
+    host.resize(*shape, refcheck=False)
+    resized = _creation.array(host)
+    self._storage, self._view = resized._storage, resized._view
+
+
+class _Flat:
+    """`array.flat`."""
+
+    def __init__(self, array: Lazy) -> None:
+        self.base = array
+        self._rest = iter(array.reshape(-1))
+
+    def __len__(self) -> int:
+        return self.base.size
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._rest)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self.base, dtype).reshape(-1)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.base.reshape(-1)[key].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        host = to_numpy(self.base)
+        host.flat[key] = value
+        assign(self.base, host)
+
+    def copy(self) -> Any:
+        return self.base.flatten()
+
+
+def _members() -> dict[str, Any]:
+    members: dict[str, Any] = {
+        "__getitem__": _indexing.getitem,
+        "__setitem__": _indexing.setitem,
+        "__array_ufunc__": _array_ufunc,
+        "__index__": _index,
+        "__bool__": _truth,
+        "__copy__": lambda self: _copy(self, "K"),
+        "__deepcopy__": lambda self, memo: _copy(self, "K"),
+        "T": property(lambda self: self if type(self) is Scalar else _shapes.reversed_axes(self)),
+        "mT": property(_shapes.FUNCTIONS["matrix_transpose"]),
+        "real": property(_ufuncs.real, lambda self, value: assign(_ufuncs.real(self), value)),
+        "imag": property(_ufuncs.imag, lambda self, value: assign(_ufuncs.imag(self), value)),
+        "flat": property(_Flat, lambda self, value: _Flat(self).__setitem__(slice(None), value)),
+        "astype": device(np.ndarray.astype)(_creation.cast),
+        "view": device(np.ndarray.view)(_view),
+        "copy": _copy,
+        "resize": _resize,
+        "fill": lambda self, value: assign(self, value),
+        "flatten": lambda self, order="C": _shapes.ravel(self, order).copy(),
+        "reshape": lambda self, *shape, **options: _shapes.reshape(
+            self, shape[0] if len(shape) == 1 else shape, **options
+        ),
+        "transpose": _spread(_shapes.FUNCTIONS["transpose"]),
+        "conj": lambda self: ufunc_for(np.conjugate)(self) if self.dtype.kind == "c" else self,
+        "ravel": _shapes.ravel,
+        "clip": _ufuncs.clip,
+        "round": _ufuncs.round,
+        "dot": _products.dot,
+        "take": _indexing.take,
+        "repeat": _joining.repeat,
+    }
+    members["conjugate"] = members["conj"]
+    members |= {name: _shapes.FUNCTIONS[name] for name in ("swapaxes", "squeeze", "diagonal")}
+    members |= {name: getattr(_reductions, name) for name in _reductions.__all__ if hasattr(np.ndarray, name)}
+    for name in ("__int__", "__float__", "__complex__", "__format__", "item", "tolist", "tobytes", "tofile"):
+        members[name] = _reading(name)
+    members["__complex__"] = lambda self: complex(to_numpy(self))
+    for special, name in _UNARY.items():
+        members[f"__{special}__"] = unary(OPS[name], ufunc_for(getattr(np, name))._plain)
+    for special, name in (_ARITHMETIC | _COMPARISONS).items():
+        members[f"__{special}__"] = _operator(special, name)
+        if special in _ARITHMETIC:
+            members[f"__r{special}__"] = _operator(special, name, reflected=True)
+    for name, member in vars(np.ndarray).items():
+        if not name.startswith("_") and callable(member) and name not in members and not hasattr(Lazy, name):
+            members[name] = host_function(member)
+    return members
+
+
+def install() -> None:
+    for name, member in _members().items():
+        setattr(Lazy, name, member)
+    of_arrays: dict[str, Any] = {
+        "__iter__": _iterate,
+        "__contains__": lambda self, value: bool(_reductions.any(self == value)),
+        "__reduce__": lambda self: (_creation.asarray, (to_numpy(self),)),
+        "__dlpack__": _reading("__dlpack__"),
+        "__dlpack_device__": lambda self: np.empty(0).__dlpack_device__(),
+    }
+    for special, name in _ARITHMETIC.items():
+        if special != "divmod":
+            of_arrays[f"__i{special}__"] = in_place(ufunc_for(getattr(np, name)))
+    of_scalars: dict[str, Any] = {name: _reading(name) for name in ("__round__", "is_integer", "as_integer_ratio")}
+    of_scalars |= {f"__{f.__name__}__": lambda self, f=f: f(self.item()) for f in (math.floor, math.ceil, math.trunc)}
+    of_scalars |= {"__reduce_ex__": _reading("__reduce_ex__"), "__iter__": None}
+    for cls, members in ((ndarray, of_arrays), (Scalar, of_scalars)):
+        for name, member in members.items():
+            setattr(cls, name, member)

@@ -1,0 +1,216 @@
+"""NumPy's ufuncs, and the elementwise functions that are not ufuncs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph import dtypes
+from fuseline.graph.ops import IDENTITIES, OPS, WHERE
+from fuseline.graph.view import View
+from fuseline.numpy import _products
+from fuseline.numpy._array import Lazy, NeedsHost, Scalar, as_array, ndarray, viewed, wrap
+from fuseline.numpy._elementwise import WEAK, apply, binary, broadcast_shape, operand, unary
+from fuseline.numpy._fallback import call_numpy, device, host_function, leave_small_work
+from fuseline.numpy._reductions import reduce_anywhere
+from fuseline.numpy._writing import copied, deliver, record_map, require_writeable, shape_text
+
+
+class _UfuncType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return type(instance) is cls or isinstance(instance, np.ufunc)
+
+
+class ufunc(metaclass=_UfuncType):
+    """A NumPy ufunc that records its work where the op table has a row for it."""
+
+    def __init__(self, reference: np.ufunc) -> None:
+        self._reference, self._op = reference, OPS.get(reference.__name__)
+        self.__name__, self.__doc__ = reference.__name__, reference.__doc__
+        self._quick: Callable[..., Any] | None = None
+        if self._op is not None:
+            self._quick = unary(self._op, self._plain) if reference.nin == 1 else binary(self._op, self._plain)
+        self.nin = reference.nin
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self._reference, name)
+        return host_function(found) if name in ("accumulate", "reduceat", "at") else found
+
+    def __repr__(self) -> str:
+        return repr(self._reference)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ufunc_for, (self._reference,)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if not options and self._quick and len(args) == self.nin and type(args[0]) in (ndarray, Scalar):
+            return self._quick(*args)
+        return self._plain(*args, **options)
+
+    def _plain(self, *args: Any, **options: Any) -> Any:
+        try:
+            return self._record(*args, **options)
+        except NeedsHost:
+            return call_numpy(self._reference, args, options)
+
+    def _record(self, *args: Any, out: Any = None, where: Any = True, **options: Any) -> Any:
+        inputs, outputs = args[: self.nin], args[self.nin :] or (out if type(out) is tuple else (out,))
+        if len(inputs) < self.nin or (out is not None and args[self.nin :]) or options.keys() - {"dtype", "casting"}:
+            raise NeedsHost
+        if self._reference is np.divmod and outputs == (None,) and where is True:
+            return apply(OPS["floor_divide"], inputs, **options), apply(OPS["remainder"], inputs, **options)
+        out = outputs[0]
+        if len(outputs) > 1 or type(out) not in (type(None), ndarray, np.ndarray):
+            raise NeedsHost
+        if self._reference is np.matmul and not options and where is True:
+            return deliver(_products.matmul(*inputs), out, "matmul")
+        if self._op is None:
+            raise NeedsHost
+        result = apply(self._op, inputs, **options)
+        if out is None:
+            return result
+        if where is not True and as_array(where).dtype != bool:
+            raise ArgumentTypeError("Cannot cast array data to dtype('bool') according to the rule 'safe'")
+        return _into(out, result, where, self.__name__, options.get("casting", "same_kind"))
+
+    def reduce(self, array: Any, axis: Any = 0, *args: Any, **options: Any) -> Any:
+        def recorded(dtype: Any = None, out: Any = None, keepdims: Any = False, *more: Any, **others: Any) -> Any:
+            if self._op is None or self._op.name not in IDENTITIES or more or others or type(out) is tuple:
+                raise NeedsHost
+            return reduce_anywhere(self._op, array, axis, dtype, out, keepdims)
+
+        try:
+            return recorded(*args, **options)
+        except NeedsHost:
+            return call_numpy(self._reference.reduce, (array, axis, *args), options)
+
+    def outer(self, a: Any, b: Any, /, **options: Any) -> Any:
+        try:
+            if self._op is None or self.nin != 2:
+                raise NeedsHost
+            left, right = as_array(a), as_array(b)
+        except NeedsHost:
+            return call_numpy(self._reference.outer, (a, b), options)
+        return self(left[(..., *[None] * right.ndim)], right, **options)
+
+
+def _into(out: Any, result: Any, mask: Any, name: str, casting: Any) -> Any:
+    if result.shape != out.shape:
+        if broadcast_shape([result.shape, out.shape]) != out.shape:
+            shapes = f"{shape_text(out.shape)} doesn't match the broadcast shape {shape_text(result.shape)}"
+            raise ArgumentError(f"non-broadcastable output operand with shape {shapes}")
+        result = as_array(result)
+        result = viewed(result, result._view.broadcast(out.shape))
+    if mask is not True and np.can_cast(result.dtype, out.dtype, casting):
+        result = where(mask, result.astype(out.dtype), out)
+    return deliver(result, out, name, casting)
+
+
+_ufuncs: dict[np.ufunc, ufunc] = {}
+
+
+def ufunc_for(reference: np.ufunc) -> ufunc:
+    found = _ufuncs.get(reference) or ufunc(reference)
+    if getattr(np, reference.__name__, None) is reference:  # A program may make others without end.
+        _ufuncs[reference] = found
+    return found
+
+
+def in_place(function: ufunc) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        require_writeable(self, "output array")
+        result = function(self, other)
+        if type(result) is ndarray and result._view.dtype is self._view.dtype and result.shape == self._view.shape:
+            self[...] = result
+            return self
+        if function._reference is np.matmul:
+            return deliver(result, self, "matmul")
+        return _into(self, result, True, function.__name__, "same_kind")
+
+    return method
+
+
+@device(np.where)
+def where(condition: Any, *choices: Any) -> Any:
+    if len(choices) != 2:
+        raise NeedsHost
+    mask, operands = as_array(condition), [operand(choice) for choice in choices]
+    arrays = [mask, *(x for x in operands if isinstance(x, Lazy))]
+    shape = mask.shape if all(x.shape == mask.shape for x in arrays) else broadcast_shape([x.shape for x in arrays])
+    leave_small_work(*arrays, result_size=View.dense(shape, dtypes.BOOL).size)
+    dtype = np.result_type(
+        *[x if type(x) in WEAK else np.asarray(x).dtype if type(x) is bool else x.dtype for x in operands]
+    )
+    values = [x if isinstance(x, Lazy) else np.array(x).astype(dtype).item() for x in operands]
+    return record_map(WHERE, [mask, *values], (dtypes.BOOL, dtype, dtype), shape, dtype)
+
+
+@device(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    array = as_array(a)
+    bounds = {"maximum": a_min if min is None else min, "minimum": a_max if max is None else max}
+    if array.dtype.kind in "iu":  # A Python integer beyond the dtype's range clips nothing.
+        limits = np.iinfo(array.dtype)
+        beyond = {"maximum": lambda n: n <= limits.min, "minimum": lambda n: n >= limits.max}
+        bounds = {name: None if type(n) is int and beyond[name](n) else n for name, n in bounds.items()}
+    present = {name: operand(bound) for name, bound in bounds.items() if bound is not None}
+    if not present or array.dtype.kind == "c" or (min is not None and a_min is not None):
+        raise NeedsHost
+    if len(present) == 2:
+        dtype = np.result_type(array.dtype, *[n if type(n) in (*WEAK, bool) else n.dtype for n in present.values()])
+        array = array if dtype == array.dtype else copied(array, dtype)
+    for name, bound in present.items():
+        array = ufunc_for(getattr(np, name))(array, bound)
+    return array if out is None else _into(out, array, True, "clip", "same_kind")
+
+
+@device(np.round)
+def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
+    array = as_array(a)
+    leave_small_work(array)
+    if array.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or abs(decimals) > 22:
+        raise NeedsHost
+    rint, scale = ufunc_for(np.rint), 10.0 ** abs(int(decimals))
+    result = (
+        rint(array) if decimals == 0 else rint(array * scale) / scale if decimals > 0 else rint(array / scale) * scale
+    )
+    return deliver(result, out, "round")
+
+
+def _part(array: Lazy, number: int) -> Any:
+    view = array._view
+    part = View.of(2 * view.offset + number, view.shape, [2 * s for s in view.strides], dtypes.component(view.dtype))
+    return wrap(array._storage, part, scalar=True) if type(array) is Scalar else viewed(array, part)
+
+
+@device(np.real)
+def real(val: Any) -> Any:
+    if not isinstance(val, Lazy):
+        raise NeedsHost
+    return _part(val, 0) if val.dtype.kind == "c" else val
+
+
+@device(np.imag)
+def imag(val: Any) -> Any:
+    if not isinstance(val, Lazy):
+        raise NeedsHost
+    if val.dtype.kind == "c":
+        return _part(val, 1)
+    zero = as_array(np.zeros((), val.dtype))
+    return val.dtype.type(0) if type(val) is Scalar else viewed(zero, zero._view.broadcast(val.shape), writeable=False)
+
+
+@device(np.angle)
+def angle(z: Any, deg: bool = False) -> Any:
+    array = as_array(z)
+    leave_small_work(array)
+    radians = ufunc_for(np.arctan2)(imag(array) if array.dtype.kind == "c" else 0, real(array))
+    return radians * (180 / np.pi) if deg else radians
+
+
+around = round
+
+__all__ = ["angle", "around", "clip", "imag", "real", "round", "ufunc", "where"]

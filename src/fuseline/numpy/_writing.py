@@ -1,0 +1,153 @@
+"""Record copies, fills and assignments, on which the other functions stand."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fuseline.config import get_config
+from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph import signature
+from fuseline.graph.dtypes import DType
+from fuseline.graph.ops import COPY, Op
+from fuseline.graph.signature import Arg, Signature
+from fuseline.graph.view import Shape, View
+from fuseline.numpy._array import Lazy, NeedsHost, adopt, as_array, on_host, wrap
+from fuseline.numpy._memo import remember
+from fuseline.runtime import recorder
+
+_maps: dict[object, Signature] = {}
+_writes: dict[object, Signature] = {}
+
+
+def shape_text(shape: Shape) -> str:
+    return str(shape).replace(" ", "")
+
+
+def kernel_scalar(value: Any, dtype: DType) -> Any:
+    """The Python number that assigning the value to an element of this dtype leaves there."""
+    cell = np.empty((), dtype)
+    cell[()] = value
+    return cell.item()
+
+
+def empty_result(shape: Shape, dtype: DType) -> Any:
+    return adopt(np.empty(shape, dtype))
+
+
+def record_map(
+    op: Op, operands: Sequence[Any], loop: tuple[DType, ...], shape: Shape, dtype: DType, order: Shape | None = None
+) -> Any:
+    """An operand is an array, a position, or a Python number that its loop dtype holds exactly."""
+    if 0 in shape:
+        return empty_result(shape, dtype)
+    args = tuple(
+        Arg.array(x._view) if isinstance(x, Lazy) else x if isinstance(x, Arg) else Arg.scalar(to)
+        for x, to in zip(operands, loop, strict=True)
+    )
+    key = (op, args, loop, shape, dtype, order)
+    found = _maps.get(key) or remember(_maps, key, signature.elementwise(*key))
+    storages = [x._storage for x in operands if isinstance(x, Lazy)]
+    scalars = tuple(x for x in operands if not isinstance(x, Lazy | Arg))
+    return wrap(recorder.record(found, storages, scalars), found.result)
+
+
+def warn_if_imaginary_part_is_lost(source: DType, target: DType) -> None:
+    if source.kind == "c" and target.kind not in "cb":
+        message = "Casting complex values to real discards the imaginary part"
+        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=4)
+
+
+def copied(array: Lazy, dtype: DType | None = None, order: Shape | None = None) -> Any:
+    """A new array, cast to the dtype, with its axes laid out in this order, or else as the array's are."""
+    dtype = array.dtype if dtype is None else dtype
+    if array.size < get_config().min_gpu_elements and (host := on_host(array)) is not None:
+        if order is None:
+            return adopt(host.astype(dtype))
+        return adopt(host.transpose(order).astype(dtype, "C").transpose(np.argsort(order)))
+    warn_if_imaginary_part_is_lost(array.dtype, dtype)
+    return record_map(COPY, [array], (dtype,), array.shape, dtype, order)
+
+
+def in_c_order(array: Lazy) -> Any:
+    return copied(array, order=tuple(range(array.ndim)))
+
+
+def fitted(source: View, shape: Shape) -> View:
+    """The source of an assignment, without leading axes of extent 1, broadcast to the region's shape."""
+    view = source
+    while len(view.shape) > len(shape) and view.shape[0] == 1:
+        view = view.transposed(range(1, len(view.shape)))
+    pairs = zip(view.shape[::-1], shape[::-1], strict=False)
+    if len(view.shape) > len(shape) or any(have not in (1, want) for have, want in pairs):
+        shapes = f"from shape {shape_text(source.shape)} into shape {shape_text(shape)}"
+        raise ArgumentError(f"could not broadcast input array {shapes}")
+    return view.broadcast(shape)
+
+
+def assignable(value: Any, dtype: DType) -> Any:
+    """The right side of an assignment, as one of our arrays or as a number."""
+    if isinstance(value, Lazy):
+        return value
+    if isinstance(value, int | float | complex | np.generic | str):
+        return kernel_scalar(value, dtype)
+    if isinstance(value, list | tuple):
+        return adopt(np.array(value, dtype))
+    try:
+        return as_array(value)
+    except NeedsHost:
+        return adopt(np.array(value, dtype))
+
+
+def require_writeable(array: Lazy, what: str = "assignment destination") -> None:
+    if not array._writeable:
+        raise ArgumentError(f"{what} is read-only")
+
+
+def assign(array: Lazy, value: Any, region: View | None = None) -> None:
+    """`array[...] = value`, or the same on another region of the array's storage."""
+    region, storage = region or array._view, array._storage
+    require_writeable(array)
+    lazy = isinstance(value, Lazy)
+    if lazy and value._storage is storage and value._view is region:
+        return  # the last step of `array[key] += other`
+    threshold = get_config().min_gpu_elements
+    if region.size < threshold:
+        source = on_host(value) if lazy else value
+        if (source is not None or not lazy) and (
+            memory := recorder.writable_host_memory(storage, threshold)
+        ) is not None:
+            region.on(memory)[...] = source
+            return
+    if not lazy:
+        value = assignable(value, region.dtype)
+        lazy = isinstance(value, Lazy)
+    if lazy:
+        warn_if_imaginary_part_is_lost(value.dtype, region.dtype)
+    key = (region, value._view if lazy else None)
+    found = _writes.get(key)
+    if found is None:
+        arg = Arg.array(fitted(value._view, region.shape)) if lazy else Arg.scalar(region.dtype)
+        if region.size == 0:
+            return
+        if not region.injective():
+            raise ArgumentError("cannot assign to a view in which several indices share one element")
+        found = remember(_writes, key, signature.write(region, arg))
+    recorder.record_write(found, (storage, value._storage) if lazy else (storage,), () if lazy else (value,))
+
+
+def deliver(result: Any, out: Any, name: str, casting: Any = "same_kind") -> Any:
+    """Give a function's result to its `out=` argument, if there is one."""
+    if out is None:
+        return result
+    if not np.can_cast(result.dtype, out.dtype, casting):
+        raise ArgumentTypeError(
+            f"Cannot cast ufunc {name!r} output from {result.dtype!r} to {out.dtype!r} with casting rule {casting!r}"
+        )
+    if result.shape != out.shape:
+        raise ArgumentError(f"{name} gives shape {shape_text(result.shape)}, but out has shape {shape_text(out.shape)}")
+    if isinstance(out, Lazy):
+        require_writeable(out, "output array")
+    out[...] = result
+    return out

@@ -1,0 +1,1 @@
+"""What the runtime has done, for people to look at."""

@@ -1,0 +1,57 @@
+"""Tests on values that a device computes, such as whether every index was in range.
+
+They are made when the program next waits for the device, or before the next flush. A failure is raised at
+the next read, and every array that depends on the faulty operation raises it whenever it is used.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fuseline.graph.entries import Entry, tainted
+from fuseline.runtime.log import Check
+from fuseline.runtime.storage import Data
+
+
+@dataclass
+class _Batch:
+    checks: Sequence[Check]
+    entries: Sequence[Entry]
+    results: Sequence[tuple[int, Callable[[], Data | None]]]  # by slot, held weakly
+
+
+class Pending:
+    def __init__(self) -> None:
+        self.batch: _Batch | None = None
+        self.error: Exception | None = None
+
+    def watch(
+        self,
+        checks: Sequence[Check],
+        entries: Sequence[Entry],
+        results: Sequence[tuple[int, Callable[[], Data | None]]],
+    ) -> None:
+        self.batch = _Batch(checks, entries, results)
+
+    def settle(self) -> None:
+        batch = self.batch
+        if batch is None:
+            return
+        for evidence, judge, suspect in batch.checks:
+            assert evidence.data is not None
+            error = None if evidence.data.error else judge(evidence.data.to_host().item())
+            if error is not None:
+                self.error = self.error or error
+                wrong = set() if suspect is None else tainted(batch.entries, [suspect])
+                for slot, result in batch.results:
+                    if slot in wrong and (data := result()) is not None:
+                        data.fail(error)
+        self.batch = None
+
+    def raise_first(self) -> None:
+        self.settle()
+        if self.error is not None:
+            error, self.error = self.error, None
+            raise type(error)(*error.args)
+
+
+pending = Pending()

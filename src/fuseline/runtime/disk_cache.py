@@ -1,0 +1,76 @@
+"""Compiled kernels on disk. Whatever is wrong with the folder or a file costs a compilation and nothing else.
+
+An entry is named by a hash of its source and its compiler, and starts with a hash of that name and its
+contents. Entries appear by renaming, so processes share the folder with no lock.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+from pathlib import Path
+
+_OURS = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+)?")  # with the ending of a file still being written
+_DIGEST = 32
+
+
+def _checksum(name: str, binary: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + binary).digest()
+
+
+class DiskCache:
+    def __init__(self, cache_dir: Path, limit: int) -> None:
+        self.folder, self._limit = cache_dir / "kernels", limit
+        self._room = -1  # bytes that may be written before the folder is measured again
+
+    @staticmethod
+    def name(fingerprint: str, source: str) -> str:
+        return hashlib.sha256(f"{fingerprint}\0{source}".encode()).hexdigest() + ".kernel"
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            content = (self.folder / name).read_bytes()
+        except OSError:
+            return None
+        if content[:_DIGEST] != _checksum(name, content[_DIGEST:]):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / name)
+        return content[_DIGEST:]
+
+    def write(self, name: str, binary: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # what it holds is run as code
+            descriptor, temporary = tempfile.mkstemp(prefix=f"{name}.", dir=self.folder)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(_checksum(name, binary) + binary)
+                os.replace(temporary, self.folder / name)
+            finally:
+                Path(temporary).unlink(missing_ok=True)
+            self._room -= _DIGEST + len(binary)
+            if self._room < 0:
+                # Other processes write too, so look again well before the limit.
+                self._room = (self._limit - self.shrink(self._limit)) // 8
+
+    def entries(self) -> list[tuple[Path, int]]:
+        """Each file and its size, least recently used first."""
+        found = []
+        with contextlib.suppress(OSError), os.scandir(self.folder) as files:
+            for file in files:
+                with contextlib.suppress(OSError):
+                    if _OURS.fullmatch(file.name):
+                        found.append((file.stat().st_mtime_ns, Path(file.path), file.stat().st_size))
+        return [(path, size) for _, path, size in sorted(found)]
+
+    def shrink(self, limit: int) -> int:
+        """Delete entries until the rest fit, and return how many bytes are left."""
+        entries = self.entries()
+        total = sum(size for _, size in entries)
+        for path, size in entries:
+            if total > limit or limit == 0:
+                with contextlib.suppress(OSError):
+                    path.unlink(missing_ok=True)
+                    total -= size
+        return total

@@ -1,0 +1,100 @@
+"""The log of operations that have been asked for and not yet run, in program order, for all threads.
+
+The log holds storages weakly, which is how a flush knows what the program can still reach. A record goes
+in with one append, so Ctrl-C cannot leave half of one.
+"""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple, TypeAlias
+from weakref import ref
+
+from fuseline.config import Config
+from fuseline.graph.entries import LOG_BOUND, Entry
+from fuseline.graph.signature import existing
+from fuseline.runtime.storage import Data, Storage
+
+Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the instruction in it
+Record: TypeAlias = tuple[Entry, Callable[[], Storage | None], tuple[Any, ...], Site | None]
+
+OUR_PACKAGES = frozenset(("fuseline.numpy", "fuseline.runtime"))
+
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit a half-done flush.
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+class SourceLine(NamedTuple):
+    file: str
+    number: int
+
+    @staticmethod
+    def at(site: Site) -> SourceLine:
+        code, offset = site
+        lines = (line for start, stop, line in code.co_lines() if start <= offset < stop and line)
+        return SourceLine(code.co_filename, next(lines, code.co_firstlineno))
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
+
+
+def caller() -> Site:
+    frame = sys._getframe(1)
+    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+def nobody() -> None:
+    """In a record, for an entry that brings no storage."""
+
+
+class Check(NamedTuple):
+    """A test that can be made only once a value has been computed."""
+
+    evidence: Storage  # one element
+    judge: Callable[[Any], Exception | None]
+    suspect: int | None  # the entry whose result is wrong if the test fails
+
+
+class Log:
+    def __init__(self) -> None:
+        self.config: Config | None = None  # in force for every record
+        self.clear()
+
+    def clear(self) -> None:
+        self.records: list[Record] = []
+        self.inputs: dict[int, Data] = {}
+        self.checks: list[Check] = []
+        self.limit, self.limit_is_final = LOG_BOUND, False
+
+    def enter(self, storage: Storage) -> int:
+        """Give a storage that has data a slot."""
+        data, slot = storage.data, len(self.records)
+        assert data is not None
+        data.check()
+        self.inputs[slot] = data
+        self.records.append(((existing(data.whole),), ref(storage), (), None))
+        storage.slot = slot
+        return slot
+
+    def reachable(self) -> dict[int, Storage]:
+        alive = enumerate([record[1]() for record in self.records])
+        return {slot: storage for slot, storage in alive if storage is not None and storage.slot == slot}
+
+    def line(self, entry: int) -> SourceLine | None:
+        site = self.records[entry][3]
+        return None if site is None else SourceLine.at(site)
+
+
+log = Log()

@@ -1,0 +1,177 @@
+"""What the NumPy layer calls: put an operation in the log, bring data in, and read it out."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+from weakref import ref
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuseline.config import Config, get_config
+from fuseline.graph.entries import cut_point
+from fuseline.graph.signature import Signature
+from fuseline.graph.target import Target
+from fuseline.graph.view import View
+from fuseline.runtime.checks import pending
+from fuseline.runtime.device import device_for, opened
+from fuseline.runtime.flush import flush, out_of_memory
+from fuseline.runtime.log import OUR_PACKAGES, Check, SourceLine, caller, lock, log, nobody
+from fuseline.runtime.storage import Data, Storage
+
+_HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
+_SURELY_FITS = 1 << 28
+_getframe, _new = sys._getframe, object.__new__
+_adopted_bytes = 0
+
+
+def _make_room(config: Config) -> None:
+    if config != log.config:
+        device_for(config)  # If it is missing, say so now, before the log depends on it.
+        flush()
+    log.config = config
+    if len(log.records) >= log.limit and not log.limit_is_final:
+        log.limit, log.limit_is_final = cut_point([record[0] for record in log.records]), True
+    if len(log.records) >= log.limit:
+        flush()
+
+
+def record(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> Storage:
+    """Add an operation that makes a new storage. This is the hot path, hence the inlined `caller`."""
+    frame = _getframe(2)
+    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
+        frame = frame.f_back
+    config = get_config()
+    with lock:
+        if config is not log.config or len(log.records) >= log.limit:
+            _make_room(config)
+        entry: tuple[Any, ...] = (signature,)
+        for operand in operands:
+            entry += (operand.slot if operand.slot >= 0 else log.enter(operand),)
+        storage = _new(Storage)
+        storage.data, storage.slot = None, len(log.records)
+        log.records.append((entry, ref(storage), scalars, (frame.f_code, frame.f_lasti)))
+    return storage
+
+
+def record_write(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:
+    """Add a write to the first operand."""
+    site, config = caller(), get_config()
+    with lock:
+        if config is not log.config or len(log.records) >= log.limit:
+            _make_room(config)
+        entry = (signature, *[operand.slot if operand.slot >= 0 else log.enter(operand) for operand in operands])
+        target, data = operands[0], operands[0].data
+        try:
+            target.data = None
+            log.records.append((entry, nobody, scalars, site))
+        except BaseException:  # Ctrl-C, on either side of the append
+            if log.records[-1][0] is not entry:
+                target.data = data
+            raise
+
+
+def watch(evidence: Storage, judge: Callable[[Any, SourceLine], Exception | None], suspect: Storage | None) -> None:
+    """Test a one-element storage once it is computed. If that fails, `suspect` has no right value."""
+    site = caller()
+    with lock:
+        slot = None if suspect is None else suspect.slot if suspect.slot >= 0 else log.enter(suspect)
+        if evidence.slot < 0:
+            log.enter(evidence)
+        log.checks.append(Check(evidence, lambda value: judge(value, SourceLine.at(site)), slot))
+
+
+def adopt(host: NDArray[Any], whole: View) -> Storage:
+    """A storage that owns this contiguous array. Nothing else may write to it."""
+    global _adopted_bytes
+    _adopted_bytes += host.nbytes
+    if _adopted_bytes > _HELD_BYTES // 4:
+        with lock:
+            _adopted_bytes, reachable = 0, log.reachable()
+            held = (data.host for slot, data in log.inputs.items() if slot not in reachable)
+            if sum(array.nbytes for array in held if array is not None) > _HELD_BYTES:
+                flush()
+    return Storage(Data(whole, host))
+
+
+def host_memory(storage: Storage) -> NDArray[Any] | None:
+    """The storage's values, to read and not to keep, if they are on the host with no work to do first."""
+    data = storage.data
+    return None if data is None else data.host
+
+
+def writable_host_memory(storage: Storage, copy_below: int) -> NDArray[Any] | None:
+    """The same, to write to at once. A small storage that the log still reads parts from its old data."""
+    host = host_memory(storage)
+    if host is None:
+        return None
+    with lock:
+        data = storage.data
+        if data is None or data.host is not host:
+            return None
+        if storage.slot >= 0:
+            if host.size >= copy_below:
+                return None
+            storage.slot, storage.data = -1, Data(data.whole, host := host.copy())
+        elif data.buffer is not None and data.buffer.memory.host is None:
+            data.buffer = None
+    return host
+
+
+def read(storage: Storage, view: View) -> NDArray[Any]:
+    """The view's values, in memory that the caller may keep. It waits for them."""
+    with lock:
+        if storage.data is None or log.checks:
+            flush([storage])
+        pending.raise_first()
+        data = storage.data
+        assert data is not None
+        data.check()
+        if data.host is not None or data.whole.size < get_config().min_gpu_elements or view.size == 0:
+            return view.on(data.to_host()).copy("K") if view.size else np.empty(view.shape, view.dtype)
+        start, stop = view.span()
+        values = view.on(data.download(start * view.dtype.itemsize, np.empty(stop - start, view.dtype)), start)
+        return values if values.flags.forc else values.copy("K")
+
+
+def evaluate(storages: Iterable[Storage]) -> None:
+    wanted = list(storages)
+    with lock:
+        if any(storage.data is None for storage in wanted):
+            flush(wanted)
+        for storage in wanted:
+            if storage.data is not None:
+                storage.data.check()
+
+
+def synchronize() -> None:
+    """Run what has been recorded and wait for it. Errors that a device found are raised here."""
+    with lock:
+        flush()
+        for device in opened.values():
+            with device.backend.active():
+                device.backend.synchronize()
+                device.pool.trim(get_config())
+        pending.raise_first()
+
+
+def raise_deferred_errors() -> None:
+    """Like `synchronize`, but it runs nothing unless some test is still to be made."""
+    with lock:
+        if log.checks:
+            flush()
+        pending.raise_first()
+
+
+def target() -> Target:
+    with lock:
+        return device_for(get_config()).backend.target
+
+
+def require_room(what: str, nbytes: int) -> None:
+    """Refuse at once an array that the device could never hold."""
+    if nbytes > _SURELY_FITS:
+        with lock:
+            device = device_for(get_config())
+            if nbytes > device.backend.info.total_memory:
+                raise out_of_memory(f"{what} at {SourceLine.at(caller())}", nbytes, device)

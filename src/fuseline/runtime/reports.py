@@ -1,0 +1,83 @@
+"""What the runtime has done and would do, for people to read. Nothing here runs a kernel."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from fuseline.backends.protocol import Backend
+from fuseline.codegen import templates
+from fuseline.graph.entries import slot_of
+from fuseline.graph.plan import Product, Step, make_plan
+from fuseline.observe.counters import Stats, counters
+from fuseline.runtime.device import device_for, opened
+from fuseline.runtime.flush import readable_size
+from fuseline.runtime.log import SourceLine, lock, log
+from fuseline.runtime.storage import Storage
+
+
+def stats() -> Stats:
+    """A snapshot of the counters."""
+    with lock:
+        for device in opened.values():
+            device.pool.collect()
+        return dataclasses.replace(counters)
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    template: str  # map, row, column, split or matmul
+    source: str = field(repr=False)  # the generated code; for matmul, a description of the library call
+    lines: tuple[SourceLine, ...]  # the program's lines whose work it does
+    bytes_read: int  # the sizes of the arrays that it reads from
+    bytes_written: int
+    stops: tuple[str, ...]  # why earlier kernels were not fused into it
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    kernels: Sequence[KernelReport]
+
+    def __repr__(self) -> str:
+        text = [] if self.kernels else ["No kernels: nothing is waiting to be computed."]
+        for number, kernel in enumerate(self.kernels, start=1):
+            moved = f"reads {readable_size(kernel.bytes_read)}, writes {readable_size(kernel.bytes_written)}"
+            text.append(f"kernel {number} ({kernel.template}): {moved}")
+            text += [f"    {line}  {line.text}".rstrip() for line in kernel.lines]
+            text += [f"    fusion stopped at {stop}" for stop in kernel.stops]
+        return "\n".join(text)
+
+
+def _report(step: Step, backend: Backend) -> KernelReport:
+    if isinstance(step.work, Product):
+        left, right = step.work
+        template, source = "matmul", f"BLAS: {left.dtype}{list(left.shape)} @ {right.dtype}{list(right.shape)}"
+    else:
+        schedule = templates.arrange(step.work, step.sizes, backend.target).schedule
+        template, source = step.work.template, backend.compiler.source(templates.build(step.work, schedule))
+    return KernelReport(
+        template,
+        source,
+        lines=tuple(dict.fromkeys(filter(None, map(log.line, step.entries)))),
+        bytes_read=sum(nbytes for _, nbytes in step.reads),
+        bytes_written=sum(nbytes for _, nbytes in step.writes),
+        stops=tuple(dict.fromkeys(f"{log.line(entry)}: {reason}" for entry, reason in step.refusals)),
+    )
+
+
+def explain(storages: Iterable[Storage] | None) -> Explanation:
+    """The kernels of the next flush that these storages wait for, or all of them."""
+    with lock:
+        wanted = {storage.slot for storage in storages or () if storage.data is None}
+        if log.config is None or (storages is not None and not wanted):
+            return Explanation([])
+        backend, entries = device_for(log.config).backend, [record[0] for record in log.records]
+        plan = make_plan(entries, log.reachable(), wanted, backend.target, log.config.fusion)
+        steps = list(plan.steps)
+        if storages is not None:
+            needed = {entry for entry in range(len(entries)) if slot_of(entries, entry) in wanted}
+            steps = []
+            for step in reversed(plan.steps):
+                if any(entry in needed for entry, _ in step.writes):
+                    steps.insert(0, step)
+                    needed.update(entry for entry, _ in step.reads)
+        return Explanation([_report(step, backend) for step in steps])
