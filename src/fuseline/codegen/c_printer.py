@@ -17,7 +17,9 @@ _INFIX |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!
 _PRELUDE = """\
 template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
 template <typename To, typename From> __device__ To bitcast(From x) { union { From a; To b; } u; u.a = x; return u.b; }
-__device__ inline float from_half(unsigned short x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+__device__ inline float from_half(unsigned short x) {
+    float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
+}
 __device__ inline unsigned short to_half(float x) {
     unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
 }
@@ -37,7 +39,7 @@ def _constant(value: float, type: Type) -> str:
     if type.kind == "b":
         return "true" if value else "false"
     if type.kind != "f":
-        plain = type.kind == "i" and type.bits == 32 and 0 <= value
+        plain = type.kind == "i" and type.bits == 32 and value >= 0
         return str(value) if plain else f"({_type(type)}){int(value) % (1 << type.bits):#x}ull"
     if math.isfinite(value):
         return f"({value!r}{'f' if type == F32 else ''})"

@@ -68,6 +68,7 @@ def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
     if form == "row":
         each = ceil_div(rows, tasks)
         return Arrangement(schedule, (ceil_div(rows, each),), (each,))
+    own: tuple[int, ...]
     if form == "split":
         tiling = _tiling(sizes[spec.outer : spec.outer + spec.reduced], ceil_div(tasks, rows))
         chunks, groups, own = tiling.tasks, rows * tiling.tasks, tiling[1:]

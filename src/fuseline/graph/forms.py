@@ -169,7 +169,7 @@ def complex_exp(a: Complex) -> Complex:
     re, im = first * call("cos", a.im) * second, first * call("sin", a.im) * second
     no_angle = isinf(a.re) & ~isfinite(a.im)
     re = select(no_angle, first, re)
-    return Complex(re, select(a.im.eq(0), a.im, select(no_angle & (a.re < 0), 0, im)))
+    return Complex(re, select(a.im.eq(0), a.im, select(no_angle & (a.re < 0), call("copysign", first, a.im), im)))
 
 
 def complex_sqrt(a: Complex) -> Complex:

@@ -24,7 +24,7 @@ _MAX_WEIGHT = 320
 _MAX_LOADS = 48  # with the weight, this keeps a kernel's arguments within 4 KiB
 _MAX_PASSES = 4  # each pass may compute the earlier ones' elementwise work again
 _LONGEST_ROW = 1 << 20  # one group's float32 accumulators would lose digits over more
-_EARLY_LIMIT = 1 << 20  # elements; a larger temporary is not computed before its turn
+_LARGE_TEMPORARY = 1 << 20  # elements; fusion does not make a larger one live much longer
 
 
 class Member(NamedTuple):
@@ -167,8 +167,12 @@ class _Fuser:
         if any(other.ancestors >> group.number & 1 for other in after):
             return "another kernel must run between them"
         value = stage.value
-        if group.followed and value.view.size > _EARLY_LIMIT and value not in self.outputs:
+        if group.followed and value.view.size > _LARGE_TEMPORARY and value not in self.outputs:
             return "computing it early would hold too much memory"
+        if any(other.number > group.number for other in after):
+            held = [source for source in group.sources if source.staged and source.view.size > _LARGE_TEMPORARY]
+            if len(held) > 2:
+                return "delaying that kernel would hold too much memory"
         return verdict
 
     def _add(self, member: Member, group: Group, after: set[Group]) -> None:

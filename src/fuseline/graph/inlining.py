@@ -130,7 +130,7 @@ class _Inliner:
                 return "it is a reduction"
             summary.weight += summary.weight * extent // 8
             return ""
-        if summary.weight <= 2 and summary.loads == 0 or (reads <= size and (len(uses) == 1 or summary.weight <= 24)):
+        if (summary.weight <= 2 and summary.loads == 0) or (reads <= size and (len(uses) == 1 or summary.weight <= 24)):
             return ""
         if len(uses) == 1 or size == 1:
             cheap = summary.cost <= 1 or (reads - size) * summary.cost <= LARGE or (size == 1 and summary.weight <= 8)

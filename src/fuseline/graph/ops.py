@@ -40,7 +40,7 @@ CHEAP, DIVIDES, MATH = 1, 6, 16
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
-    reference: np.ufunc | None  # None where the caller states the dtypes
+    reference: Any  # the ufunc, or None where the caller states the dtypes
     cost: int
     forms: Mapping[str, Form]  # by the kind letter of the last operand
     exact: bool  # the result is a value of the dtype with no rounding

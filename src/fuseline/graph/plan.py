@@ -103,7 +103,7 @@ def _carry(
     stored = {ingredient for recipe in recipes.values() for ingredient in recipe.ingredients}
     ingredients = sorted(stored, key=lambda value: value.entry)
     places = {value: place for place, value in enumerate(ingredients)}
-    carried = []
+    carried: list[Carried] = []
     for step in steps:
         operands = graph.recorded[step]
         arrays = tuple(places[value] for value in operands if value.kind not in (Kind.SCALAR, Kind.POSITION))

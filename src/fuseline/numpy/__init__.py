@@ -24,11 +24,11 @@ __all__.extend(_numpy.__all__)
 
 
 def __getattr__(name: str) -> _Any:
-    if name.startswith("__") and name != "__version__":
+    if name.startswith("__") and name not in __all__:
         raise AttributeError(f"module 'fuseline.numpy' has no attribute {name!r}")
     found = globals()[name] = _namespace.translated(_numpy, name)
     return found
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, "__version__"})
+    return sorted(set(__all__))

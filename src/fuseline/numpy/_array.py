@@ -131,7 +131,7 @@ class _ArrayType(type):
         return subclass is cls or issubclass(subclass, np.ndarray)
 
     def __getitem__(cls, parameters: Any) -> Any:
-        return np.ndarray[parameters]  # type: ignore[valid-type]
+        return np.ndarray[parameters]
 
 
 class ndarray(Lazy, metaclass=_ArrayType):
@@ -159,7 +159,7 @@ class Scalar(Lazy):
 
     __slots__ = ()
 
-    @property  # type: ignore[misc]
+    @property  # type: ignore[misc, unused-ignore]
     def __class__(self) -> type:  # type: ignore[override, unused-ignore]
         return self._view.dtype.type
 
@@ -261,9 +261,8 @@ def as_array(value: Any) -> Any:
     """One of our arrays or scalars as it is. Anything else is copied."""
     if isinstance(value, Lazy):
         return value
-    if type(value) is not np.ndarray and (isinstance(value, np.ndarray) or hasattr(value, "__array_ufunc__")):
-        if not isinstance(value, np.memmap):
-            raise NeedsHost  # masked arrays, matrices and data frames have meanings of their own
+    if type(value) not in (np.ndarray, np.memmap) and hasattr(value, "__array_ufunc__"):
+        raise NeedsHost  # masked arrays, matrices and data frames have meanings of their own
     host = np.asarray(value)
     dtype = dtypes.native(host.dtype)
     if dtype is None:
@@ -272,7 +271,7 @@ def as_array(value: Any) -> Any:
 
 
 def checked_dtype(dtype: Any) -> DType:
-    found = np.dtype(dtype)
+    found: DType = np.dtype(dtype)
     if found not in dtypes.SUPPORTED:
         raise NeedsHost
     return found
@@ -280,4 +279,4 @@ def checked_dtype(dtype: Any) -> DType:
 
 def resolve_shape(shape: Any, size: int) -> Shape:
     """A shape for this many elements, with any -1 filled in."""
-    return np.empty(size, "V0").reshape(shape).shape
+    return tuple(np.empty(size, "V0").reshape(shape).shape)

@@ -22,7 +22,7 @@ from fuseline.runtime import recorder
 
 def _shape(shape: Any, dtype: DType) -> Shape:
     """Checked as NumPy checks it, and against the device's memory."""
-    found = np.empty(shape, "V0").shape
+    found: Shape = np.empty(shape, "V0").shape
     nbytes = math.prod(found) * dtype.itemsize
     if nbytes >= 1 << 63:
         raise ArgumentError(

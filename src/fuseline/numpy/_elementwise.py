@@ -76,7 +76,6 @@ def converter(source: type, dtype: DType) -> Callable[[Any], Any]:
 
 def _resolve(op: Op, kinds: Sequence[Any], options: dict[str, Any]) -> Call:
     """`kinds` has a view for each array and a type for each scalar."""
-    assert op.reference is not None
     given = [k.dtype if isinstance(k, View) else k if k in WEAK else np.dtype(k) for k in kinds]
     if options.get("dtype") is not None:
         options = options | {"signature": (*[None] * len(given), np.dtype(options["dtype"]))}
@@ -109,7 +108,6 @@ def _eagerly(op: Op, call: Call, operands: Sequence[Any], options: dict[str, Any
     hosts = [on_host(x) if isinstance(x, Lazy) else x for x in operands]
     if any(host is None for host in hosts):
         return None
-    assert op.reference is not None
     result, view = op.reference(*hosts, **options), call.signature.result
     if call.cls is ndarray and view.contiguous and result.flags.c_contiguous:
         return wrap(Storage(Data(view, result)), view)
@@ -139,7 +137,6 @@ def _power(call: Call, base: Any, exponent: Any) -> Any:
 
 def apply(op: Op, values: Sequence[Any], **options: Any) -> Any:
     """`options` may hold NumPy's `dtype` and `casting`. Raises NeedsHost."""
-    assert op.reference is not None
     operands = [operand(value) for value in values]
     arrays = [x._storage for x in operands if isinstance(x, Lazy)]
     if not arrays:
@@ -193,7 +190,6 @@ def unary(op: Op, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def binary(op: Op, otherwise: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
     find, reference = _calls[op].get, op.reference
-    assert reference is not None
 
     def method(self: Any, other: Any) -> Any:
         kind, storage = type(other), self._storage

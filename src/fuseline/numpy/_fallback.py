@@ -1,7 +1,7 @@
 """Run a NumPy function on the host: for small work, and for whatever has no kernel.
 
-NumPy gets read-only memory unless the function is known to write to an argument, so a write that would be
-lost is an error. A result that views an argument becomes a view of that array.
+NumPy gets read-only copies. If it refuses them because it wants to write, it gets writeable ones, and what
+it changed is written back. A result that views an argument becomes a view of that array.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.config import get_config
-from fuseline.errors import ArgumentError, HostFallbackError, HostFallbackWarning
+from fuseline.errors import HostFallbackError, HostFallbackWarning
 from fuseline.graph.view import View
 from fuseline.numpy._array import Lazy, NeedsHost, Scalar, adopt, ndarray, supported, to_numpy, viewed
 from fuseline.numpy._writing import assign
@@ -26,12 +26,6 @@ from fuseline.runtime.log import OUR_PACKAGES, lock
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Functions that write to their first argument, with its name where it has one.
-_WRITERS = {"copyto": "dst", "put": "a", "place": "arr", "putmask": "a", "fill_diagonal": "a", "shuffle": "x"}
-_WRITERS |= {"put_along_axis": "arr", "at": "", "__setitem__": "", "setfield": "", "fill": ""}
-# The same, but only as a method or only with this option.
-_WRITING_METHODS = ("ndarray.sort", "ndarray.partition")
-_WRITING_OPTIONS = {"copy": False, "inplace": True, "overwrite_input": True}
 _warned: set[str] = set()
 
 
@@ -61,18 +55,6 @@ def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(value)
 
 
-def _written(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
-    name = function.__name__
-    targets = [options.get("out")]
-    if isinstance(function, np.ufunc):
-        targets += args[function.nin :]
-    elif name in _WRITERS:
-        targets += args[:1] or [options.get(_WRITERS[name])]
-    elif _plain_name(function) in _WRITING_METHODS or any(options.get(k) is v for k, v in _WRITING_OPTIONS.items()):
-        targets += args[:1] if name not in ("array", "asarray", "asanyarray", "astype", "reshape", "meshgrid") else ()
-    return [leaf for leaf in _leaves(targets) if isinstance(leaf, Lazy)]
-
-
 def _report(function: Any) -> None:
     name, policy = _name(function), get_config().host_fallback
     message = f"fuseline has no kernel for this call of {name}, so NumPy runs it on the host"
@@ -98,8 +80,8 @@ def small_and_on_host(array: Lazy, threshold: int) -> bool:
 class _Images:
     """Host copies of our arrays, with their layouts kept, so that a view of a copy can be traced back."""
 
-    def __init__(self, written: Sequence[Lazy]) -> None:
-        self.written = {id(array) for array in written}
+    def __init__(self, writeable: bool) -> None:
+        self.writeable = writeable
         self.copies: dict[int, tuple[Lazy, NDArray[Any], NDArray[Any]]] = {}  # array, its span, its image
         self.foreign: list[NDArray[Any]] = []
 
@@ -119,7 +101,7 @@ class _Images:
                 image = view.on(span, start).view()
             else:
                 span, image = np.empty(0), to_numpy(value)
-            image.flags.writeable = value._writeable and id(value) in self.written
+            image.flags.writeable = value._writeable and self.writeable
             self.copies[id(value)] = value, span, image
         return self.copies[id(value)][2]
 
@@ -139,11 +121,14 @@ class _Images:
         # Several results may be parts of one block, and a storage must have its memory to itself.
         return adopt(value if value.nbytes == owner.nbytes and value.flags.writeable else value.copy("K"))
 
-    def write_back(self) -> None:
-        for key in self.written:
-            array, _, image = self.copies[key]
-            if array._writeable:
+    def call(self, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        args, options = _mapped(tuple(args), self.image), {k: _mapped(v, self.image) for k, v in options.items()}
+        before = [(array, image, image.tobytes()) for array, _, image in self.copies.values() if image.flags.writeable]
+        result = function(*args, **options)
+        for array, image, old in before:
+            if image.tobytes() != old:
                 assign(array, adopt(image.copy()))
+        return result
 
 
 def _traced(result: NDArray[Any], array: Lazy, span: NDArray[Any]) -> Any:
@@ -166,16 +151,19 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -
         _report(function)
         _count()
     recorder.evaluate(array._storage for array in ours)
-    images = _Images(_written(function, args, options))
+    # `ufunc.at` does not look at the flag.
+    images = _Images(writeable=function.__name__ in ("at", "__setitem__") or options.get("out") is not None)
     try:
-        result = function(
-            *_mapped(tuple(args), images.image), **{k: _mapped(v, images.image) for k, v in options.items()}
-        )
+        result = images.call(function, args, options)
     except ValueError as error:
-        if "read-only" in str(error) and all(array._writeable for array in ours) and ours:
-            raise ArgumentError(f"{_name(function)} would write to a fuseline array; pass that one as out=") from error
-        raise
-    images.write_back()
+        if (
+            images.writeable
+            or not ours
+            or not any(word in str(error) for word in ("read-only", "writeable", "writable"))
+        ):
+            raise
+        images = _Images(writeable=True)
+        result = images.call(function, args, options)
     if not moves and isinstance(result, np.ndarray) and result.size >= max(threshold, 1):
         _count()
     return _mapped(result, images.result)

@@ -19,8 +19,9 @@ from fuseline.graph import dtypes, signature
 from fuseline.graph.ops import COPY, INDEX_RANK, OPS, WRAP_INDEX, Op
 from fuseline.graph.signature import Arg
 from fuseline.graph.view import Shape, View, dense_strides
-from fuseline.numpy._array import Lazy, NeedsHost, Scalar, adopt, as_array, ndarray, on_host, viewed, wrap
+from fuseline.numpy._array import Lazy, NeedsHost, Scalar, as_array, ndarray, on_host, viewed, wrap
 from fuseline.numpy._creation import positions
+from fuseline.numpy._elementwise import host_result
 from fuseline.numpy._fallback import call_numpy, device, small_and_on_host
 from fuseline.numpy._memo import remember
 from fuseline.numpy._reductions import reduce
@@ -123,9 +124,8 @@ class _Selection:
 def _judge(axis: int, extent: int, rank: int, line: SourceLine) -> Exception | None:
     if rank >> 1 < extent:
         return None
-    return BoundsError(
-        f"index {~(rank >> 1) if rank & 1 else rank >> 1} is out of bounds for axis {axis} with size {extent}, at {line}"
-    )
+    index = ~(rank >> 1) if rank & 1 else rank >> 1
+    return BoundsError(f"index {index} is out of bounds for axis {axis} with size {extent}, at {line}")
 
 
 def _index_array(item: Any) -> Any:
@@ -183,14 +183,10 @@ def _host_key(key: Any) -> Any:
 def _gathered(array: Lazy, key: Any) -> Any:
     host, threshold = on_host(array), get_config().min_gpu_elements
     selection = None if array.size < threshold else _select(array._view, key)
-    if host is not None and (selection is None or selection.region.size < threshold):
-        if (host_key := _host_key(key)) is not None:
-            result = host[host_key]
-            return (
-                adopt(result.copy() if np.may_share_memory(result, host) else result)
-                if type(result) is np.ndarray
-                else result
-            )
+    small = selection is None or selection.region.size < threshold
+    if small and host is not None and (host_key := _host_key(key)) is not None:
+        result = host[host_key]
+        return host_result(result.copy() if np.may_share_memory(result, host) else result)
     selection = selection or _select(array._view, key)
     if selection.region.size == 0:
         return empty_result(selection.region.shape, array.dtype)
@@ -284,7 +280,8 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
     found = (self._view, False) if key is Ellipsis else _basic(self._view, key)
     if found is not None:
         if found[1] and (value.ndim if isinstance(value, Lazy) else type(value) is not float and np.ndim(value)):
-            np.empty(1, self.dtype)[0] = value  # NumPy decides whether a sequence may stand for an element.
+            # NumPy decides whether a sequence may stand for an element.
+            np.empty(1, self.dtype)[0] = np.zeros(value.shape) if isinstance(value, Lazy) else value
         assign(self, value, found[0])
         return
     require_writeable(self)

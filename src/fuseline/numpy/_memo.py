@@ -1,13 +1,12 @@
 """Look-ups that turn views and dtypes into signatures. Each is bounded: when full, it starts again."""
 
-from collections.abc import Hashable
 from typing import Any, TypeVar
 
 _LIMIT = 8192
 _Found = TypeVar("_Found")
 
 
-def remember(memo: dict[Any, _Found], key: Hashable, found: _Found) -> _Found:
+def remember(memo: dict[Any, _Found], key: object, found: _Found) -> _Found:
     if len(memo) >= _LIMIT:
         memo.clear()
     memo[key] = found

@@ -33,7 +33,6 @@ def reduced_axes(axis: Any, ndim: int) -> Shape:
 
 @lru_cache(maxsize=8192)
 def _signature(op: Op, view: View, axes: Shape, dtype: DType | None, keepdims: bool, locate: bool) -> Signature:
-    assert op.reference is not None
     dtype = view.dtype if locate else np.asarray(op.reference.reduce(np.zeros(1, view.dtype), dtype=dtype)).dtype
     accumulator = dtypes.widened(dtype)
     if dtype not in dtypes.SUPPORTED or op.form((accumulator, accumulator)) is None or (locate and dtype.kind == "c"):
@@ -52,7 +51,6 @@ def reduce(op: Op, array: Lazy, axis: Any, dtype: Any, keepdims: Any, locate: bo
     found = _signature(op, view, axes, dtype, bool(keepdims), locate)
     result = found.result
     if view.size == 0:  # NumPy knows the identity, or the error.
-        assert op.reference is not None
         nothing = np.empty(view.shape, view.dtype)
         made = op.reference.reduce(nothing, axes, dtype, None, bool(keepdims))
         return adopt(made) if result.shape else made
@@ -65,9 +63,8 @@ def reduce(op: Op, array: Lazy, axis: Any, dtype: Any, keepdims: Any, locate: bo
 def reduce_anywhere(op: Op, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any) -> Any:
     array = as_array(a)
     if array._view.size < get_config().min_gpu_elements and out is None and (host := on_host(array)) is not None:
-        assert op.reference is not None
         if host.dtype == dtypes.BFLOAT16 and op is ADD and dtype is None:  # NumPy would stall at 256.
-            result = np.add.reduce(host, axis, np.float32, None, bool(keepdims)).astype(host.dtype)
+            result = op.reference.reduce(host, axis, np.float32, None, bool(keepdims)).astype(host.dtype)
         else:
             result = op.reference.reduce(host, axis, dtype, None, bool(keepdims))
         return adopt(result) if type(result) is np.ndarray else result

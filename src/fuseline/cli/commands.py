@@ -1,0 +1,89 @@
+"""The commands and their flags."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fuseline as fl
+from fuseline.backends.platforms import choose_device
+from fuseline.cli import compare as comparing
+from fuseline.cli.script import run_script
+from fuseline.runtime.disk_cache import DiskCache
+from fuseline.runtime.flush import readable_size
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+cache = typer.Typer()
+app.add_typer(cache, name="cache")
+
+
+@app.callback(invoke_without_command=True)
+def main(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Run NumPy code as fused kernels, on a GPU or on none."""
+    if version:
+        print(f"fuseline {fl.__version__}")
+        raise typer.Exit
+
+
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def run(
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that uses NumPy.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Passed to the script.")] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also run it on NumPy, first, and print the speed-up.")
+    ] = False,
+    device: Annotated[str | None, typer.Option(help="auto, cpu or cuda, with an optional :index.")] = None,
+) -> None:
+    """Run an unchanged NumPy script. Flags for fuseline go before the script's name."""
+    if device is not None:
+        fl.configure(device=device)
+    config = fl.get_config()
+    if config.device != "auto" or config.usage_level == "always_gpu":
+        choose_device(config.device, config.usage_level)  # Fail before the script has done half its work.
+    argv = [str(script), *(arguments or ())]
+    sys.exit(comparing.compare(argv) if compare else run_script(argv))
+
+
+@app.command()
+def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """List the devices that fuseline can use. `auto` takes the first."""
+    found = fl.devices()
+    if as_json:
+        print(json.dumps([dataclasses.asdict(info) for info in found], indent=2))
+        return
+    for info in found:
+        units = f"{info.multiprocessors} {'cores' if info.kind == 'cpu' else 'multiprocessors'}"
+        print(f"{info!s:8}{info.name}, {readable_size(info.total_memory)}, {units}")
+
+
+def _disk_cache() -> DiskCache:
+    return DiskCache(fl.get_config().cache_dir, fl.get_config().disk_cache_limit)
+
+
+@cache.callback(invoke_without_command=True)
+def show_or_clear(context: typer.Context) -> None:
+    """Show or clear the compiled kernels on disk."""
+    if context.invoked_subcommand is None:
+        info()
+
+
+@cache.command()
+def info() -> None:
+    """Print where the cache is and how much it holds."""
+    disk = _disk_cache()
+    sizes, limit = [size for _, size in disk.entries()], fl.get_config().disk_cache_limit
+    print(f"{disk.folder}: {len(sizes)} kernels, {readable_size(sum(sizes))} of {readable_size(limit)}")
+
+
+@cache.command()
+def clear() -> None:
+    """Delete the compiled kernels. They are compiled again when they are needed."""
+    disk = _disk_cache()
+    before = len(disk.entries())
+    disk.shrink(0)
+    if left := len(disk.entries()):
+        sys.exit(f"fuseline: {left} of {before} kernels in {disk.folder} could not be deleted; check its permissions")
+    print(f"Deleted {before} kernels from {disk.folder}")

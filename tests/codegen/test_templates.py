@@ -1,0 +1,94 @@
+"""Every template and schedule, at sizes on both sides of each choice."""
+
+import numpy as np
+import pytest
+
+import fuseline as fl
+import fuseline.numpy as fnp
+from fuseline.graph import spec
+
+from support import assert_same, sample
+
+SHAPES = [
+    (1, 1), (3, 2), (2000, 3), (1500, 12), (1100, 31), (70, 33), (2100, 64), (1300, 100), (130, 1024), (67, 1027),
+    (17, 4096), (5, 16384), (3, 20001), (2, 140_000), (1, 300_004), (40_000, 7), (300, 5000),
+]  # fmt: skip
+
+
+def reductions(xp, x, axis):
+    centred = x - x.max(axis, keepdims=True)
+    several_passes = centred * centred.sum(axis, keepdims=True) + x.argmin(axis, keepdims=True).astype(x.dtype)
+    return several_passes, (x * 2).sum(axis), (x > 3).any(axis)
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_reductions_and_the_work_around_them(device, shape, axis):
+    x = sample(shape) + 4
+    if axis is None:
+        x = x * (x > 7) / 8  # keeps the sum exact
+    assert_same(reductions(fnp, fnp.asarray(x), axis), reductions(np, x, axis))
+
+
+def strided(xp, x):
+    inner = x[1:, 2:-1, ::2]
+    return inner.sum((1, 2)), inner.sum((0, 2)), inner.max(), inner.T.argmax(), inner.min(0), x[::-1].sum(1), inner + 1
+
+
+@pytest.mark.every_processor
+@pytest.mark.parametrize("shape", [(3, 6, 5), (9, 130, 260), (600, 20, 9)], ids=str)
+@pytest.mark.parametrize("dtype", ["int8", "float64"])
+def test_several_axes_that_do_not_coalesce(device, shape, dtype):
+    x = sample(shape, dtype)
+    assert_same(strided(fnp, fnp.asarray(x)), strided(np, x))
+
+
+@pytest.mark.parametrize("count", [5, 70_000, 600_000, 600_001])
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "complex128"])
+def test_maps_aligned_and_not(device, count, dtype):
+    def program(xp, x):
+        y = x + x[::-1]
+        y[4:] += x[:-4]
+        return y, x[1:] - x[:-1], x[: count // 4 * 4].reshape(-1, 4) * x[:4]
+
+    x = sample(count, dtype)
+    assert_same(program(fnp, fnp.asarray(x)), program(np, x))
+
+
+@pytest.mark.parametrize("rows", [10, 3000])
+def test_a_short_reduction_inside_another(device, rows):
+    def nearest(points, centres):
+        return ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
+
+    points, centres = sample((rows, 5)), sample((40, 5), seed=1)
+    assert_same(nearest(fnp.asarray(points), fnp.asarray(centres)), nearest(points, centres))
+
+
+@pytest.mark.parametrize("shape", [(300, 4096), (70_000, 5), (2, 200_000)], ids=str)
+def test_a_row_result_stored_over_what_the_row_reads(device, shape):
+    def program(xp, x, total):
+        y = x - x.max(1, keepdims=True) + total[:, None]
+        total += y.sum(1)
+        return y, total
+
+    x, total = sample(shape), sample(shape[0], seed=1)
+    assert_same(program(fnp, fnp.asarray(x), fnp.asarray(total)), program(np, x, total.copy()))
+
+
+def test_64_bit_indices(device, monkeypatch):
+    monkeypatch.setattr(spec, "_NARROW", 0)
+    fl.configure(cache_graphs=False)
+    x = sample((40, 20_000)) + 4
+    for axis in (0, 1):
+        assert_same(reductions(fnp, fnp.asarray(x), axis), reductions(np, x, axis))
+    assert_same(fnp.roll(fnp.asarray(x), 3, 1)[[5, 1]].argmax(), np.roll(x, 3, 1)[[5, 1]].argmax())
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("shape", [(4_000_000, 3), (3, 4_000_000), (3000, 3000)], ids=str)
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_float32_sums_keep_their_digits_and_their_bits(device, shape, axis):
+    x = np.random.default_rng(0).random(shape, np.float32) + 1
+    sums = [np.asarray(fnp.asarray(x).sum(axis)) for _ in range(3)]
+    np.testing.assert_allclose(sums[0], x.sum(axis, np.float64), rtol=2e-6)
+    assert sums[0].tobytes() == sums[1].tobytes() == sums[2].tobytes()

@@ -1,0 +1,163 @@
+import concurrent.futures
+import itertools
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+import fuseline as fl
+import fuseline.numpy as xp
+from fuseline.graph.entries import LOG_BOUND
+from fuseline.runtime import device as devices
+from fuseline.runtime.disk_cache import DiskCache
+from fuseline.runtime.log import log
+
+from support import assert_same, counted, run_python
+
+PROGRAM = """
+    import fuseline as fl, fuseline.numpy as xp, numpy as np
+    def program(xp):
+        a = xp.arange(20000).reshape(100, 200)
+        return np.asarray((a - a.sum(0)).max(1) * 3)
+    assert (program(xp) == program(np)).all()
+    print(fl.stats().compiles, fl.stats().disk_cache_hits)
+"""
+
+
+def process(folder, **variables):
+    return tuple(map(int, run_python(code=PROGRAM, FUSELINE_CACHE_DIR=folder, **variables).stdout.split()))
+
+
+@pytest.fixture
+def fresh(device, monkeypatch, tmp_path):
+    """The same device with empty caches."""
+    fl.synchronize()
+    fl.configure(cache_dir=tmp_path)
+    new = devices.Device(devices.device_for(fl.get_config()).backend)
+    monkeypatch.setitem(devices._chosen, (fl.get_config().device, "default"), new)
+    yield new
+    fl.synchronize()
+
+
+def work(function=xp.negative, size=50):
+    with counted() as grown:
+        assert_same(function(xp.asarray(np.arange(size))), getattr(np, function.__name__)(np.arange(size)))
+    return grown
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    compiles, hits = process(tmp_path)
+    assert compiles > 0 and hits == 0 and process(tmp_path) == (0, compiles)
+    assert process(tmp_path, FUSELINE_DISK_CACHE="off") == (compiles, 0)
+
+
+def test_eight_processes_share_a_folder(tmp_path):
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        totals = {sum(counts) for counts in pool.map(process, [tmp_path] * 8)}
+    assert totals == {len(list((tmp_path / "kernels").iterdir()))} and process(tmp_path)[0] == 0
+
+
+def swap(files):
+    first = files[0].read_bytes()
+    files[0].write_bytes(files[1].read_bytes())
+    files[1].write_bytes(first)
+
+
+def folder_becomes_a_file(files):
+    shutil.rmtree(files[0].parent)
+    files[0].parent.write_text("in the way")
+
+
+DAMAGE = {
+    "truncated": lambda files: [file.write_bytes(file.read_bytes()[:-9]) for file in files],
+    "emptied": lambda files: [file.write_bytes(b"") for file in files],
+    "swapped": swap,
+    "folders": lambda files: [(file.unlink(), file.mkdir()) for file in files],
+    "vanished": lambda files: shutil.rmtree(files[0].parent.parent),
+    "unwritable": folder_becomes_a_file,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_folder_costs_only_a_compilation(fresh, tmp_path, damage):
+    fl.configure(kernel_cache=False, cache_graphs=False)
+    assert [work()["compiles"], work(xp.square)["compiles"], work()["disk_cache_hits"]] == [1, 1, 1]
+    DAMAGE[damage](list((tmp_path / "kernels").iterdir()))
+    assert [work()["compiles"], work(xp.square)["compiles"]] == [1, 1]
+
+
+def test_a_read_only_folder_is_still_read(fresh, monkeypatch):
+    def refuse(*args, **options):
+        raise PermissionError
+
+    fl.configure(kernel_cache=False, cache_graphs=False)
+    work()
+    for name in ("tempfile.mkstemp", "os.utime"):  # Permissions would not stop root.
+        monkeypatch.setattr(name, refuse)
+    assert [work()["disk_cache_hits"], work(xp.square)["compiles"], work(xp.square)["compiles"]] == [1, 1, 1]
+
+
+def test_the_disk_limit_drops_old_entries_and_nothing_else(fresh, tmp_path):
+    work()
+    ((first, size),) = DiskCache(tmp_path, 0).entries()
+    (stranger := first.with_name("notes.txt")).write_text("mine")
+    fl.configure(disk_cache_limit=size * 3 // 2)
+    work(xp.invert)
+    assert len(DiskCache(tmp_path, 0).entries()) == 1 and not first.exists() and stranger.exists()
+
+
+def test_kernel_cache_and_its_size(fresh):
+    fl.configure(disk_cache=False, cache_graphs=False, kernel_cache_size=2)
+    order = [xp.negative, xp.square, xp.negative, xp.invert, xp.negative, xp.square]
+    assert [work(function)["compiles"] for function in order] == [1, 1, 0, 1, 0, 1]
+    fl.configure(kernel_cache=False)
+    assert work(xp.square)["compiles"] == 1
+
+
+def test_a_kernel_that_a_plan_holds_stays_loaded(fresh):
+    fl.configure(disk_cache=False, kernel_cache_size=1)
+    assert [work()["compiles"], work(xp.square)["compiles"], work(size=60)["compiles"]] == [1, 1, 0]
+
+
+def test_plan_cache(fresh):
+    assert [work()["plans"], work()["plans"], work()["plan_cache_hits"]] == [1, 0, 1]
+    fl.configure(cache_graphs=False)
+    assert work()["plans"] == 1
+
+
+def test_one_plan_serves_scalars_that_compare_equal(device):
+    host = np.array([1, 0], np.int8)
+    for scalar in (1, 1.0, True, 0.0, -0.0, 0, 1):
+        assert_same(xp.asarray(host) * scalar, host * scalar)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_max_concurrent_compilations(fresh, monkeypatch, threads):
+    meeting, compile, seen = threading.Barrier(threads), fresh.backend.compiler.compile, set()
+
+    def watched(source):
+        seen.add(threading.get_ident())
+        meeting.wait(60)
+        return compile(source)
+
+    monkeypatch.setattr(fresh.backend.compiler, "compile", watched)
+    fl.configure(max_concurrent_compilations=threads)
+    fl.evaluate([xp.ones(5, dtype) for dtype in ("i1", "i2", "i4", "i8")])
+    assert len(seen) == threads
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("period", [1, 7, 23])
+def test_a_long_loop_is_cut_where_it_repeats(fresh, period):
+    def program(xp):
+        x, lengths = xp.zeros(8, int), []
+        for step in itertools.islice(itertools.cycle(range(period)), 20 * LOG_BOUND):
+            x = x + step if step else x ^ xp.asarray([5] * 8)
+            lengths.append(len(log.records))
+        return x, max(lengths)
+
+    with counted() as grown:
+        result, longest = program(xp)
+        assert_same(result, program(np)[0])
+    assert grown["plans"] <= 4 and longest < 2 * LOG_BOUND

@@ -1,0 +1,100 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import fuseline as fl
+import fuseline.numpy as xp
+from fuseline.runtime import recorder
+from fuseline.runtime.executable import Executable
+
+from support import assert_same, counted
+
+
+def allocations(sizes):
+    fl.synchronize()
+    with counted() as grown:
+        for size in sizes:
+            fl.evaluate(xp.ones(size, np.uint8))
+    return grown["allocations"]
+
+
+def test_memory_pool_and_its_size(device):
+    assert allocations([123_456] * 10) <= 1
+    fl.configure(max_pool_size="200 KiB")
+    assert allocations([123_456] * 10) <= 1 and allocations([345_678] * 10) == 10
+    fl.configure(max_pool_size=None, memory_pool=False)
+    assert allocations([123_456] * 10) == 10
+
+
+def test_device_bytes_follow_the_arrays(device):
+    fl.synchronize()
+    before = fl.stats().device_bytes
+    a = xp.ones(1 << 20, np.uint8)
+    fl.evaluate(a)
+    assert fl.stats().peak_device_bytes >= fl.stats().device_bytes == before + a.nbytes
+    del a
+    assert fl.stats().device_bytes == before
+
+
+def test_data_crosses_once_each_way(device):
+    fl.synchronize()
+    a = xp.asarray(np.arange(10_000))
+    with counted() as grown:
+        for _ in range(3):
+            fl.evaluate(b := a * 2)
+        assert_same(b[100:200], np.arange(100, 200) * 2)
+    assert (grown["bytes_to_device"], grown["bytes_to_host"]) == ((0, 0) if device == "cpu" else (a.nbytes, 800))
+
+
+def test_a_result_that_cannot_fit_fails_alone(device):
+    line, counter = xp.ones(1 << 23, np.uint8), xp.arange(5)
+    counter += 1
+    square = line[:, None] + line
+    with pytest.raises(MemoryError, match=r"uint8\[8388608, 8388608\] at test_memory.py:\d+ needs 64.0 TiB"):
+        np.asarray(square)
+    assert_same([counter, line[-3:]], [np.arange(1, 6), np.ones(3, np.uint8)])
+    with pytest.raises(fl.OutOfMemoryError):
+        square + 1
+
+
+def test_an_interrupted_flush_leaves_each_array_right_or_raising(device, monkeypatch):
+    def interrupted(*args):
+        raise KeyboardInterrupt
+
+    source = xp.asarray(np.arange(9))
+    for where, survives in (("__init__", True), ("run", False)):
+        with fl.settings(cache_graphs=False):
+            result = source * 2
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(Executable, where, interrupted)
+                fl.evaluate(result)
+        if survives:
+            assert_same(result, np.arange(9) * 2)
+        else:
+            with pytest.raises(fl.FuselineError, match="KeyboardInterrupt"):
+                np.asarray(result)
+        assert_same(source + 1, np.arange(9) + 1)
+
+
+@pytest.mark.large
+def test_host_memory_stays_flat_over_unobserved_operations(device):
+    x, held = xp.zeros(8, int), []
+    tracemalloc.start()
+    try:
+        for _ in range(4):
+            for _ in range(10 * 2048):
+                x = x + 1
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert held[-1] - held[1] < 1 << 20 and x[0] == 40 * 2048
+
+
+def test_the_log_does_not_hoard_dropped_inputs(device, monkeypatch):
+    monkeypatch.setattr(recorder, "_HELD_BYTES", 1 << 20)
+    total, chunk = xp.zeros((), int), np.ones(1 << 15, int)
+    for _ in range(40):
+        total += xp.asarray(chunk).sum()
+        assert len(recorder.log.inputs) <= 8
+    assert total == 40 * chunk.size

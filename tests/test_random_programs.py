@@ -1,0 +1,201 @@
+"""Random programs of views, overlapping writes, reductions, dropped handles and flush points, against NumPy.
+
+The values are integers, which wrap, so every order of summation gives the same answer.
+"""
+
+import math
+import os
+import random
+
+import numpy as np
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import fuseline as fl
+import fuseline.numpy as fnp
+from fuseline.graph import inlining, recipes, stages
+
+from support import assert_same, quiet, sample
+
+EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", "150"))
+SHAPES = [(6, 6), (6, 6), (36,), (2, 3, 6), (6,), (40, 6), (6, 1), (6, 40), ()]
+BINARY = ["{} + {}", "{} - {}", "{} * {}", "xp.maximum({}, {})", "{} ^ {}", "{} // {}", "xp.where({0} > {1}, {0}, 3)"]
+
+
+class Writer:
+    """Writes a program line by line, and runs each line in NumPy to learn the shapes."""
+
+    def __init__(self, random):
+        self.random, self.lines, self.names = random, [], {"xp": np, "sample": sample, "observe": lambda *a: None}
+        self.arrays = []
+
+    def run(self, line):
+        self.lines.append(line)
+        exec(line, self.names)
+
+    def value(self, text):
+        return eval(text, self.names)
+
+    def define(self, text):
+        name = self.random.choice(self.arrays) if self.arrays and self.random.random() < 0.3 else f"v{len(self.lines)}"
+        self.run(f"{name} = xp.asarray({text})")
+        self.arrays += [name] * (name not in self.arrays)
+
+    def view(self):
+        text = self.random.choice(self.arrays)
+        for _ in range(self.random.choice([0, 0, 1, 1, 2])):
+            shape = self.value(text).shape
+            if shape:
+                text += self.random.choice(
+                    [self.window(shape), self.window(shape), ".T", "[::-1]", "[-1, ...]", "[..., None]"]
+                )
+        return text
+
+    def window(self, shape, sizes=None):
+        items = []
+        for axis, extent in enumerate(shape):
+            size = (
+                self.random.choice([extent, max(extent - 1, 1), max(extent - 2, 1), 1])
+                if sizes is None
+                else sizes[axis]
+            )
+            size = self.random.randint(1, extent) if sizes is None and self.random.random() < 0.3 else size
+            step = 2 if 2 * size <= extent and self.random.random() < 0.3 else 1
+            start = self.random.randint(0, extent - (size - 1) * step - 1)
+            items.append(f"{start}:{start + (size - 1) * step + 1}:{step}")
+        return f"[{', '.join(items)}]"
+
+    def fitting(self, shape):
+        """An operand that broadcasts to the shape."""
+        for _ in range(8):
+            text = self.random.choice([self.view(), self.random.choice(self.arrays)])
+            have = self.value(text).shape
+            if have and len(have) <= len(shape):
+                sizes = [want if want <= extent else 1 for extent, want in zip(have, shape[-len(have) :], strict=True)]
+                return text + self.window(have, sizes)
+            if not have:
+                return text
+        return str(self.random.randint(-3, 3))
+
+    def expression(self, first, depth=2):
+        shape = np.shape(self.value(first))
+        for _ in range(self.random.randint(0, depth)):
+            first = "(" + self.random.choice(BINARY).format(first, self.fitting(shape)) + ")"
+        return first
+
+    def axis(self, text):
+        return self.random.randrange(self.value(text).ndim) if self.value(text).ndim else None
+
+    def indices(self, text):
+        extent = self.value(text).shape[0]
+        return f"xp.asarray({[self.random.randrange(-extent, extent) for _ in range(3)]}).copy()"
+
+    def step(self):
+        random, x = self.random, self.view()
+        e, shape = self.expression(x), self.value(x).shape
+        axis, small = self.axis(x), math.prod(shape) < 300
+        kinds = [
+            "map",
+            "write",
+            "write",
+            "update",
+            "update",
+            "reduce",
+            "centre",
+            "view",
+            "drop",
+            "observe",
+            "new",
+            "copy",
+        ]
+        kinds += ["roll", "gather", "scatter", "reshape", "product"] * bool(shape) + ["join", "pad", "outer"] * (
+            small and 0 < len(shape) < 4
+        )
+        kind = random.choice(kinds)
+        if kind in ("write", "update"):
+            source = self.expression(self.fitting(shape)) if shape and random.random() < 0.8 else random.randint(-3, 3)
+            self.run(f"{x}[...] {'=' if kind == 'write' else random.choice(['+=', '*=', '^='])} {source}")
+        elif kind == "scatter":
+            self.run(f"{x}[{self.indices(x)}] = {self.fitting((3, *shape[1:]))} + 0")
+        elif kind == "drop" and len(self.arrays) > 2:
+            self.run(f"del {self.arrays.pop(random.randrange(len(self.arrays)))}")
+        elif kind in ("drop", "observe"):
+            self.run(f"observe({random.choice([x, e])}, {random.random() < 0.5})")
+        else:
+            self.define(self.result(kind, x, e, shape, axis))
+
+    def result(self, kind, x, e, shape, axis):
+        random = self.random
+        options = {
+            "map": lambda: f"{e} + 1",
+            "copy": lambda: f"{x}.copy()",
+            "view": lambda: x,
+            "new": self.fresh,
+            "reduce": lambda: f"xp.{random.choice(['sum', 'max', 'argmin'])}({e}, {random.choice([axis, None])})",
+            "centre": lambda: f"(lambda t: t - t.{random.choice(['sum', 'min'])}({axis}, keepdims=True))({e})",
+            "roll": lambda: f"xp.roll({e}, {random.randint(-3, 3)}, {random.choice([axis, None])})",
+            "gather": lambda: f"{e}[{self.indices(x)}]",
+            "reshape": lambda: f"{e}.reshape({random.choice([(-1,), shape[::-1], (shape[0], -1)])}) * 1",
+            "product": lambda: (
+                f"xp.matmul(({e} & 7) * 1.0, ({x}.reshape(-1, {shape[-1]})[:5].T & 7) * 1.0).astype(int)"
+            ),
+            "join": lambda: f"xp.concatenate([{e}, {x}] * {random.choice([1, 1, 5])}, {axis})",
+            "pad": lambda: f"xp.pad({e}, 1, {random.choice(['constant', 'edge', 'wrap'])!r})",
+            "outer": lambda: f"{e}[..., None] * {self.view()}.reshape(-1)[:12]",
+        }
+        return options[kind]()
+
+    def fresh(self):
+        shape = self.random.choice(SHAPES)
+        made = [f"sample({shape}, int, {len(self.lines)})"] * 3 + [f"xp.full({shape}, 2)"]
+        return self.random.choice([*made, f"xp.arange({math.prod(shape)}).reshape({shape})"])
+
+
+def execute(lines, xp):
+    seen = []
+
+    def observe(array, read):
+        seen.append(np.array(array)) if read else fl.evaluate(array)
+
+    names = {"xp": xp, "sample": sample, "observe": observe}
+    exec("\n".join(lines), names)
+    return seen, {name: value for name, value in names.items() if name.startswith("v")}
+
+
+def write_program(seed):
+
+    writer = Writer(random.Random(seed))
+    for _ in range(3):
+        writer.define(writer.fresh())
+    for _ in range(writer.random.choice([4, 10, 25])):
+        writer.step()
+    return writer.lines
+
+
+@settings(
+    max_examples=EXAMPLES,
+    deadline=None,
+    derandomize="RANDOM_PROGRAMS" not in os.environ,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    seed=st.integers(0, 2**32),
+    least=st.sampled_from([0, 0, 0, 30]),
+    fusion=st.sampled_from([True, True, True, False]),
+    cache_graphs=st.booleans(),
+    memory_pool=st.booleans(),
+    as_if_large=st.booleans(),
+)
+def test_random_program(device, monkeypatch, seed, least, as_if_large, fusion, cache_graphs, memory_pool):
+    with quiet(), monkeypatch.context() as patch:
+        lines = write_program(seed)
+        if as_if_large:  # Recipes and unrolled reductions start at sizes that would make this slow.
+            patch.setattr(recipes, "LARGE", 16)
+            patch.setattr(recipes, "EXPANSION", 2)
+            patch.setattr(inlining, "LARGE", 16)
+            patch.setattr(stages, "UNROLL_FROM", 4)
+        with fl.settings(min_gpu_elements=least, fusion=fusion, cache_graphs=cache_graphs, memory_pool=memory_pool):
+            wanted = execute(lines, np)
+            for _ in range(1 + cache_graphs):
+                assert_same(execute(lines, fnp), wanted, label="\n".join(lines) + "\n")
