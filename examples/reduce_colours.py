@@ -19,10 +19,11 @@ def first_centres(pixels, count):
     drawn = pixels[random.integers(0, len(pixels), 1000)]
     centres = drawn[:1]
     while len(centres) < count:
-        gaps = squared_distances(drawn, centres).min(axis=1).astype(np.float64)
+        gaps = squared_distances(drawn, centres).min(axis=1)
         if not gaps.any():
             break
-        centres = np.concatenate([centres, drawn[random.choice(len(drawn), 1, p=gaps / gaps.sum())]])
+        winner = np.argmax(gaps / random.exponential(size=len(drawn)))  # wins in proportion to its gap
+        centres = np.concatenate([centres, drawn[winner][None]])
     return centres
 
 

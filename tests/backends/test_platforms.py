@@ -47,7 +47,7 @@ def test_importing_touches_no_device_and_starts_no_thread():
     code = """
         import sys, threading, fuseline, fuseline.numpy as xp
         assert float((xp.arange(5) * 2).sum()) == 20
-        print(threading.active_count(), [m for m in sys.modules if m.split(".")[0] in ("llvmlite", "cuda", "typer")])
+        print(threading.active_count(), [m for m in ("llvmlite", "cuda.bindings", "ml_dtypes") if m in sys.modules])
     """
     assert run_python(code=code).stdout.strip() == "1 []"
 

@@ -69,9 +69,10 @@ def reference(function, operands):
     )
 
 
-def check_ufuncs(operands):
+def check_ufuncs(operands, fused=True):
     """Every row of the op table, all fused, against NumPy."""
     arrays, results = [fnp.asarray(x) for x in operands], {}
+    inexact = ("absolute", "sqrt") if fused else ("absolute", "sqrt", "square")
     with quiet(), counted() as grown:
         for op in UFUNCS:
             hosts = operands
@@ -82,7 +83,7 @@ def check_ufuncs(operands):
         for name, (got, wanted) in results.items():
             got, loose = (
                 np.asarray(got),
-                name in APPROXIMATE or (operands[0].dtype.kind == "c" and name in ("absolute", "sqrt")),
+                name in APPROXIMATE or (operands[0].dtype.kind == "c" and name in inexact),
             )
             if name in EITHER_ZERO and got.dtype in FLOATS:
                 got, wanted = got + got.dtype.type(0), wanted + got.dtype.type(0)
@@ -96,7 +97,7 @@ def check_ufuncs(operands):
 @pytest.mark.every_processor
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_unary_ufuncs_on_edge_values(device, dtype):
-    check_ufuncs([edge_values(dtype)])
+    check_ufuncs([edge_values(dtype)], fused=device != "sse2")  # NumPy here fuses a complex product; SSE2 cannot.
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -158,7 +159,7 @@ def test_promotion_with_every_dtype(xp, dtype):
 def test_scalars_are_weak_and_numpy_scalars_are_not(xp, dtype):
     a = xp.asarray(sample(5, dtype))
     scalars = [True, 3, -1, 300, 2**63, 2**70, 2.5, 1e300, 2j, np.float32(2), np.int8(3), np.float64(0.1)]
-    if dtype.kind == "b":
+    if dtype in (bool, bfloat16):  # These go through a C long, and what happens beyond it varies.
         scalars = [s for s in scalars if s not in (2**63, 2**70)]
     return [
         [outcome(lambda: f(*pair)) for f in (operator.sub, operator.ge) for pair in ((a, s), (s, a))] for s in scalars
@@ -210,7 +211,12 @@ def test_out_where_dtype_and_casting(xp):
 @matches_numpy(dtypes=["uint8", "int32", "float32", "float64"])
 def test_where_clip_and_round(xp, dtype):
     a = xp.asarray(sample((4, 5), dtype))
-    picked = [xp.where(a > 0, a, 0), xp.where(a, 1.5, a[0]), xp.where(a[:, :1] > 1, 2, False), xp.where([True], a, -1)]
+    picked = [
+        xp.where(a > 0, a, 0),
+        xp.where(a, 1.5, a[0]),
+        xp.where(a[:, :1] > 1, 2, False),
+        outcome(lambda: xp.where([True], a, -1)),
+    ]
     clipped = [xp.clip(a, -1, 2), xp.clip(a, None, 300), a.clip(0.5), xp.clip(a, a[0], 2.5), a.clip(min=1, max=2)]
     return picked, clipped, [xp.round(a / 7 * 100, decimals) for decimals in (0, 2, -1)], a.round()
 

@@ -139,30 +139,23 @@ class Body:
         self._known[key] = value, depth, self.builder.blocks[depth]
         return value
 
-    def _key(self, number: int, point: Point) -> object:
-        return number, *(point[axis] for axis in self.interface.free_axes[number])
-
-    def _lookup(self, number: int, point: Point) -> Number | None:
-        return self._reduced[number] if number in self._reduced else self._recall(self._key(number, point))
-
-    def value(self, wanted: int, point: Point) -> Number:
-        waiting = [wanted]
-        while True:
-            number = waiting[-1]
-            value = self._lookup(number, point)
-            if value is None:
-                instruction = self.spec.instructions[number]
-                needed = () if instruction.kind == "reduce" else instruction.args
-                args = [self._lookup(arg, point) for arg in needed]
-                missing = [arg for arg, known in zip(needed, args, strict=True) if known is None]
-                if missing:
-                    waiting += reversed(missing)
-                    continue
-                value = self._lower(number, [arg for arg in args if arg is not None], point)
-                self._remember(self._key(number, point), value)
-            waiting.pop()
-            if not waiting:
-                return value
+    def values(self, wanted: Sequence[int], points: Sequence[Point]) -> list[list[Number]]:
+        """By point. Each instruction is lowered for all points before the next, so they share the fetch of a scalar."""
+        needed = set(wanted)
+        for number in range(max(needed, default=0), -1, -1):
+            if number in needed and self.spec.instructions[number].kind != "reduce":
+                needed.update(self.spec.instructions[number].args)
+        found: list[dict[int, Number]] = [dict(self._reduced) for _ in points]
+        for number in sorted(needed - self._reduced.keys()):
+            kind, _, args, _ = self.spec.instructions[number]
+            for point, known in zip(points, found, strict=True):
+                key = number, *(point[axis] for axis in self.interface.free_axes[number])
+                value = self._recall(key)
+                if value is None:
+                    operands = [] if kind == "reduce" else [known[arg] for arg in args]
+                    value = self._remember(key, self._lower(number, operands, point))
+                known[number] = value
+        return [[known[number] for number in wanted] for known in found]
 
     def _lower(self, number: int, args: list[Number], point: Point) -> Number:
         interface = self.interface
@@ -233,7 +226,8 @@ class Body:
         return Complex(*(ir.shuffle(range(n, 2 * lanes, 2), pairs) for n in (0, 1)))
 
     def store(self, outputs: Sequence[Output], points: Sequence[Point], only_if: Expr | None = None) -> None:
-        values = [[[self.value(arg, point) for arg in output.args] for point in points] for output in outputs]
+        self.values([arg for output in outputs for arg in output.args], points)
+        values = [self.values(output.args, points) for output in outputs]
         for output, of_output in zip(outputs, values, strict=True):
             dtype, memory = self.spec.buffers[output.buffer], self.interface.buffers[output.buffer]
             packed: list[Expr] = []
@@ -281,9 +275,9 @@ class Body:
 
     def accumulate(self, sweep: Pass, state: State, points: Sequence[Point], axes: Sequence[int]) -> State:
         """Add the points to the state, except where their index on one of `axes` is out of range."""
-        for point in points:
-            lifted = (r.lift([self.value(arg, point) for arg in r.args]) for r in sweep.reducers)
-            combined = sweep.combine(state, tuple(itertools.chain.from_iterable(lifted)))
+        operands = self.values([arg for reducer in sweep.reducers for arg in reducer.args], points)
+        for point, numbers in zip(points, operands, strict=True):
+            combined = sweep.combine(state, sweep.lift(numbers))
             state = choose(all_of([point[axis].valid for axis in axes]), combined, state)
         return state
 
@@ -315,7 +309,7 @@ class Body:
         # Before any thread can be done, since the leader may store over what these read.
         for number, instruction in enumerate(self.spec.instructions):
             if instruction.kind == "load" and all(axis in point for axis in interface.free_axes[number]):
-                self.value(number, point)
+                self.values([number], [point])
         passes = list(interface.passes)
         if any(interface.levels[output.args[0]] == len(passes) for output in interface.along):
             passes.append([])

@@ -52,6 +52,17 @@ def _memory(memory: Memory) -> str:
 
 
 class _FunctionPrinter(Printer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._defined: dict[tuple[str, str], str] = {}
+
+    def _once(self, type: str, text: str, lines: list[str]) -> str:
+        """A variable for a pure expression. Equal text has equal operands, and so belongs in the same block."""
+        if (type, text) not in self._defined:
+            self._defined[type, text] = self.fresh()
+            lines.append(f"{type} {self._defined[type, text]} = {text};")
+        return self._defined[type, text]
+
     def _text(self, expr: Expr) -> str:
         op, type, args = expr.op, _type(expr.type), [self.names[arg] for arg in expr.args]
         if op in ("add", "sub", "mul", "shl") and expr.type.kind in "iu" and expr.type.wraps:
@@ -89,10 +100,12 @@ class _FunctionPrinter(Printer):
             return _constant(expr.detail, expr.type)
         if expr.op in ("size", "scalar"):
             return f"args.{expr.op}{expr.detail}"
-        return self._declare(expr, self._text(expr), lines)
+        return self._once(_type(expr.type, expr.lanes), self._text(expr), lines)
 
     def _element(self, access: Load | Store, lanes: int) -> str:
-        element = f"{_memory(access.memory)}[{self.name(access.index)}]"
+        base, shift = access.index.split_constant()
+        text = f"{_memory(access.memory)} + {self.name(base)}"
+        element = f"{self._once(_type(access.memory.type) + '*', text, self.blocks[base.depth])}[{shift}]"
         return element if lanes == 1 else f"*({_type(access.memory.type, lanes)}*)&{element}"
 
     def load(self, load: Load) -> None:
@@ -117,6 +130,7 @@ class _FunctionPrinter(Printer):
         for carried, name in zip(loop.carried, state, strict=True):
             self._declare(carried, name, self.blocks[-1])
         self.statements(loop.body)
+        self.name_all(loop.following)
         following = [self.name(value) for value in loop.following]
         body = self.blocks.pop() + [f"{name} = {value};" for name, value in zip(state, following, strict=True)]
         lines.append(

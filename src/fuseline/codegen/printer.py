@@ -1,7 +1,8 @@
 """What the printers share: each expression is named once, in the outermost block that can compute it."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fuseline.codegen.ir import Exchange, Load, Loop, Statement, Store
 from fuseline.graph.scalar import Expr
@@ -13,40 +14,42 @@ class Printer(ABC):
     def __init__(self) -> None:
         self.blocks: list[list[str]] = [[]]
         self.names: dict[Expr, str] = {}
-        self._substitutes: dict[Expr, Expr | None] = {}
         self._count = 0
 
     def fresh(self) -> str:
         self._count += 1
         return f"v{self._count}"
 
-    def name(self, wanted: Expr) -> str:
-        waiting = [wanted]
+    def name_all(self, wanted: Iterable[Expr]) -> None:
+        missing, waiting = set(), list(wanted)
         while waiting:
-            expr = waiting[-1]
-            if expr in self.names:
-                waiting.pop()
-                continue
-            if expr not in self._substitutes:
-                self._substitutes[expr] = self.substitute(expr)
-            other = self._substitutes[expr]
-            missing = [arg for arg in (expr.args if other is None else (other,)) if arg not in self.names]
-            if missing:
-                waiting += reversed(missing)
-            else:
-                self.names[expr] = self.define(expr, self.blocks[expr.depth]) if other is None else self.names[other]
-        return self.names[wanted]
+            expr = waiting.pop()
+            if expr not in self.names and expr not in missing:
+                missing.add(expr)
+                waiting += expr.args
+        for expr in sorted(missing, key=lambda expr: expr.serial):
+            other = self.substitute(expr)
+            self.names[expr] = self.define(expr, self.blocks[expr.depth]) if other is None else self.name(other)
+
+    def name(self, expr: Expr) -> str:
+        if expr not in self.names:
+            self.name_all([expr])
+        return self.names[expr]
 
     def statements(self, statements: Sequence[Statement]) -> None:
-        for statement in statements:
-            if isinstance(statement, Load):
-                self.load(statement)
-            elif isinstance(statement, Store):
-                self.store(statement)
-            elif isinstance(statement, Loop):
-                self.loop(statement)
-            else:
-                self.cooperate(statement if isinstance(statement, Exchange) else None)
+        for storing, run in itertools.groupby(statements, lambda statement: isinstance(statement, Store)):
+            steps = list(run)
+            if storing:
+                self.name_all(step.value for step in steps if isinstance(step, Store))
+            for step in steps:
+                if isinstance(step, Load):
+                    self.load(step)
+                elif isinstance(step, Store):
+                    self.store(step)
+                elif isinstance(step, Loop):
+                    self.loop(step)
+                else:
+                    self.cooperate(step if isinstance(step, Exchange) else None)
 
     def substitute(self, expr: Expr) -> Expr | None:
         """Other primitives to print in place of this one."""

@@ -42,10 +42,6 @@ class Reducer:
         elif element.kind == "c":
             self.start += (constant(0 if self._op.name == "multiply" else identity, type),)
 
-    def lift(self, operands: Sequence[Number]) -> State:
-        values = [part for operand in operands for part in parts(operand)]
-        return tuple(value.to(model.type) for value, model in zip(values, self.start, strict=True))
-
     def combine(self, a: State, b: State) -> State:
         if not self._locates:
             return parts(self._form(from_parts(a), from_parts(b)))
@@ -70,6 +66,11 @@ class Pass:
     def __init__(self, reducers: Sequence[Reducer]) -> None:
         self.reducers = reducers
         self.start: State = tuple(value for reducer in reducers for value in reducer.start)
+
+    def lift(self, operands: Sequence[Number]) -> State:
+        """The state of one element, from every reducer's operands in turn."""
+        values = [part for operand in operands for part in parts(operand)]
+        return tuple(value.to(model.type) for value, model in zip(values, self.start, strict=True))
 
     def split(self, state: State) -> Iterator[State]:
         at = 0

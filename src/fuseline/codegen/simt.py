@@ -33,7 +33,7 @@ class Schedule(NamedTuple):
     warp: int
     lanes: int = 1  # elements that a thread takes at once
     packed: bool = False  # each PACK of its lanes is consecutive in memory
-    team: int = 1  # threads that share a row
+    team: int = 1  # threads that share a row, or a stretch of a map
     looped: bool = True  # otherwise the lanes cover the row
     finishers: int = 1  # threads that share a row of partial results
 
@@ -79,14 +79,23 @@ def _groups(teams: int, team: int) -> int:
     return ceil_div(teams * team, max(team, GROUP))
 
 
+def _arrange_map(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Arrangement:
+    total, last, warp = extents(spec, sizes)[0], sizes[spec.outer - 1], target.lanes
+    lanes = PACK if total >= 2 * target.threads and PACK * work <= _MAX_UNROLLED else 1
+    if lanes > 1 and total >= 16 * target.threads and work <= 32:
+        lanes *= 2
+    # A warp takes one stretch of a row, unless too much of the row's last stretch would be idle.
+    tiled = lanes > 1 and ceil_div(last, lanes * warp) * lanes * warp * 8 <= last * 9
+    lanes = lanes if tiled else min(lanes, PACK)
+    team = warp if tiled else 1
+    schedule = Schedule("map", warp, lanes, lanes > 1 and _packable(spec, sizes, spec.outer - 1), team)
+    return Arrangement(schedule, (_groups(total // last * ceil_div(last, lanes * team), team),))
+
+
 def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
     (rows, length), work, warp = extents(spec, sizes), cost(spec, sizes), target.lanes
     if spec.template == "map":
-        last = sizes[spec.outer - 1]
-        lanes = PACK if rows >= 2 * target.threads and PACK * work <= _MAX_UNROLLED else 1
-        schedule = Schedule("map", warp, lanes, lanes > 1 and _packable(spec, sizes, spec.outer - 1))
-        return Arrangement(schedule, (_groups(rows // last * ceil_div(last, lanes), 1),))
-
+        return _arrange_map(spec, sizes, target, work)
     filled = rows >= target.threads // 4
     across = spec.template == "column" or runs_across_rows(spec)
     longest = (_MAX_SERIAL if filled else SHORT) if across else 256 if filled and not streams_rows(spec) else 12
@@ -175,16 +184,19 @@ class _Threads:
 
 
 def _map(interface: Interface, schedule: Schedule) -> ir.Kernel:
-    threads, last = _Threads(interface, schedule, 1), interface.spec.outer - 1
-    extent, place = interface.size(last), threads.number
-    per_row, base = (extent + (schedule.lanes - 1)) / schedule.lanes, {}
-    inside = None
+    threads, last = _Threads(interface, schedule, schedule.team), interface.spec.outer - 1
+    extent, place, each = interface.size(last), threads.number, schedule.lanes * schedule.team
+    per_row, base, inside = (extent + (each - 1)) / each, {}, None
     if last:
         row, place = place / per_row, place % per_row
         base = interface.unravel(row, range(last), row < interface.count(range(last)))
-    elif not schedule.packed:
-        inside = place < per_row
-    threads.body.store(interface.spec.outputs, threads.points(base, [last], place, per_row, extent), inside)
+    if schedule.team > 1:
+        first = place * (each // PACK if schedule.packed else each) + threads.member
+        points = threads.points(base, [last], first, place.like(schedule.team), extent)
+    else:  # A thread's lanes are a share of the row apart.
+        points = threads.points(base, [last], place, per_row, extent)
+        inside = None if last or schedule.packed else place < per_row
+    threads.body.store(interface.spec.outputs, points, inside)
     return interface.kernel(0, threads.function("map"))
 
 

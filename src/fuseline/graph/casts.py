@@ -4,7 +4,7 @@ A 16-bit float lives in a float32 register and is rounded to its own precision a
 """
 
 from fuseline.graph import dtypes
-from fuseline.graph.dtypes import BFLOAT16, FLOAT16, DType
+from fuseline.graph.dtypes import FLOAT16, DType
 from fuseline.graph.scalar import (
     BOOL,
     F32,
@@ -28,7 +28,7 @@ from fuseline.graph.scalar import (
 
 def memory_type(dtype: DType) -> Type:
     """The type of an element in memory, or of each of its two parts."""
-    if dtype in dtypes.HALVES:
+    if dtypes.is_half(dtype):
         return U16
     return U8 if dtype == dtypes.BOOL else register_type(dtype)
 
@@ -36,7 +36,7 @@ def memory_type(dtype: DType) -> Type:
 def from_memory(bits: Expr, dtype: DType) -> Expr:
     if dtype == FLOAT16:
         return Expr("from_half", F32, bits)
-    if dtype == BFLOAT16:
+    if dtypes.is_bfloat16(dtype):
         return (bits.to(U32) << 16).bits_as(F32)
     return bits.to(register_type(dtype))
 
@@ -44,7 +44,7 @@ def from_memory(bits: Expr, dtype: DType) -> Expr:
 def to_memory(value: Expr, dtype: DType) -> Expr:
     if dtype == FLOAT16:
         return Expr("to_half", U16, value)
-    if dtype == BFLOAT16:
+    if dtypes.is_bfloat16(dtype):
         bits = value.bits_as(U32)
         nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
         return (select(isnan(value), bits | 0x40_0000, nearest_even) >> 16).to(U16)
@@ -53,7 +53,7 @@ def to_memory(value: Expr, dtype: DType) -> Expr:
 
 def rounded(value: Number, dtype: DType) -> Number:
     """Round the result of an operation to its dtype."""
-    if dtype in dtypes.HALVES and isinstance(value, Expr):
+    if dtypes.is_half(dtype) and isinstance(value, Expr):
         return from_memory(to_memory(value, dtype), dtype)
     return value
 
@@ -90,6 +90,6 @@ def cast(value: Number, source: DType, target: DType) -> Number:
         return Complex(real.to(type), value.im.to(type) if isinstance(value, Complex) else real.to(type).like(0))
     if real.type.kind == "f" and type.kind != "f":
         return _truncate(real, type)
-    if target in dtypes.HALVES:
+    if dtypes.is_half(target):
         return rounded(_round_to_odd(real) if real.type == F64 else real.to(F32), target)
     return real.to(type)

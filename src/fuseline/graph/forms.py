@@ -19,6 +19,7 @@ from fuseline.graph.scalar import (
     isfinite,
     isinf,
     isnan,
+    larger,
     select,
     select_number,
 )
@@ -106,6 +107,12 @@ def signbit(a: Expr) -> Expr:
 
 def heaviside(a: Expr, at_zero: Expr) -> Expr:
     return select(a.eq(0), at_zero, select(isnan(a), a, (a > 0).to(a.type)))
+
+
+def hypot(a: Expr, b: Expr) -> Expr:
+    """CUDA's own overflows on the largest float64, however small the other side is."""
+    large, small = larger(fabs(a), fabs(b)), select(fabs(a) < fabs(b), fabs(a), fabs(b))
+    return select(small < large * 2.0**-30, large, call("hypot", a, b))
 
 
 def log_of_sum(a: Expr, b: Expr, base: float) -> Expr:

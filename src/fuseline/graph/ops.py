@@ -102,7 +102,7 @@ _row("sqrt", DIVIDES, f=_libm("sqrt"), c=forms.complex_sqrt)
 _row("negative", exact=True, iuf=operator.neg, c=_each_part(operator.neg))
 _row("positive", exact=True, iufc=_same)
 _row("conjugate", exact=True, iuf=_same, c=lambda a: Complex(a.re, -a.im))
-_row("absolute", exact=True, bu=_same, i=lambda a: select(a < 0, -a, a), f=fabs, c=lambda a: call("hypot", *a))
+_row("absolute", exact=True, bu=_same, i=lambda a: select(a < 0, -a, a), f=fabs, c=lambda a: forms.hypot(*a))
 _row("fabs", exact=True, f=fabs)
 _row("sign", exact=True, iuf=forms.sign)
 _row("signbit", f=forms.signbit)
@@ -115,11 +115,12 @@ _row("trunc", exact=True, biu=_same, f=_libm("trunc"))
 _row("rint", exact=True, f=_libm("rint"), c=_each_part(partial(call, "rint")))
 
 _row("exp", MATH, f=_libm("exp"), c=forms.complex_exp)
-for _name in ("exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "hypot"):
+for _name in ("exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt"):
     _row(_name, MATH, f=_libm(_name))
 for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     _row(_name, MATH, f=_libm(_name))
     _row(f"arc{_name}", MATH, f=_libm(f"a{_name}"))
+_row("hypot", MATH, f=forms.hypot)
 _row("arctan2", MATH, f=_libm("atan2"))
 _row("logaddexp", 2 * MATH, f=partial(forms.log_of_sum, base=math.e))
 _row("logaddexp2", 2 * MATH, f=partial(forms.log_of_sum, base=2))

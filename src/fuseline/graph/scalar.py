@@ -6,6 +6,7 @@ Floats round after every primitive, and data integers wrap. Index integers never
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,25 +38,33 @@ def register_type(dtype: DType) -> Type:
     return BOOL if dtype.kind == "b" else Type(dtype.kind, dtype.itemsize * 8)
 
 
+_serials = itertools.count()
+
+
 class Expr:
     """A value, or a vector of `lanes` values. `depth` is the deepest loop on which it depends."""
 
-    __slots__ = ("args", "depth", "detail", "lanes", "op", "type")
+    __slots__ = ("args", "depth", "detail", "lanes", "op", "serial", "type")
 
     def __init__(self, op: str, type: Type, *args: Expr, detail: Any = None, lanes: int = 0, depth: int = 0) -> None:
         self.op, self.type, self.args, self.detail = op, type, args, detail
         self.lanes: int = lanes or max((arg.lanes for arg in args), default=1)
         self.depth: int = max((arg.depth for arg in args), default=depth)
+        self.serial = next(_serials)  # printers keep the order of creation
 
     def like(self, value: Operand) -> Expr:
         return value if isinstance(value, Expr) else constant(value, self.type)
 
     def _with(self, op: str, other: Operand) -> Expr:
-        neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
         right = self.like(other)
-        if not self.type.wraps and right.op == "constant" and right.detail == neutral:
-            return self
-        return Expr(op, self.type, self, right)
+        folded = None if self.type.wraps else _folded(op, self, right)
+        return Expr(op, self.type, self, right) if folded is None else folded
+
+    def split_constant(self) -> tuple[Expr, int]:
+        """This index as another plus a constant."""
+        if self.op == "add" and not self.type.wraps and self.args[1].op == "constant":
+            return self.args[0], self.args[1].detail
+        return self, 0
 
     def __add__(self, other: Operand) -> Expr:
         return self._with("add", other)
@@ -140,6 +149,24 @@ class Expr:
 
 
 Operand: TypeAlias = Expr | float
+
+
+def _folded(op: str, a: Expr, b: Expr) -> Expr | None:
+    """Move an index's constant part outward, where it becomes part of the instruction that loads or stores."""
+    if op not in ("add", "mul"):
+        return a if b.op == "constant" and b.detail == {"sub": 0, "div": 1}.get(op) else None
+    if a.op == "constant":
+        if b.op == "constant":
+            return a.like(a.detail + b.detail if op == "add" else a.detail * b.detail)
+        return b._with(op, a)
+    (rest, shift), (other_rest, other_shift) = a.split_constant(), b.split_constant()
+    if b.op != "constant":
+        return rest + other_rest + (shift + other_shift) if op == "add" and (shift or other_shift) else None
+    if b.detail == (op == "mul"):
+        return a
+    if op == "mul":
+        return b if b.detail == 0 else rest * b + shift * b.detail if shift else None
+    return rest + (shift + b.detail) if shift else None
 
 
 class Complex(NamedTuple):

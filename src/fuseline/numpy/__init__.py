@@ -3,7 +3,6 @@
 from typing import Any as _Any
 
 import numpy as _numpy
-from ml_dtypes import bfloat16
 
 from fuseline.numpy import _methods, _namespace, _shapes
 from fuseline.numpy._array import ndarray
@@ -19,7 +18,7 @@ _methods.install()
 _namespace.register_submodules()
 globals().update(_shapes.FUNCTIONS)
 
-__all__ = ["bfloat16", "ndarray"]
+__all__ = ["ndarray"]
 __all__.extend(_numpy.__all__)
 
 
@@ -31,4 +30,4 @@ def __getattr__(name: str) -> _Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(set(__all__))
+    return sorted({*__all__, "bfloat16"})

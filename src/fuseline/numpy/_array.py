@@ -148,7 +148,7 @@ class ndarray(Lazy, metaclass=_ArrayType):
     @property
     def __array_interface__(self) -> dict[str, Any]:
         """Describes a copy, for libraries such as Pillow that look for nothing else."""
-        if self._view.dtype == dtypes.BFLOAT16:
+        if dtypes.is_bfloat16(self._view.dtype):
             raise AttributeError("__array_interface__ cannot describe bfloat16")
         host = np.asarray(to_numpy(self), order="C")
         return {"version": 3, "shape": host.shape, "typestr": host.dtype.str, "strides": host.strides, "data": host}
@@ -243,7 +243,7 @@ def on_host(array: Lazy) -> NDArray[Any] | None:
 
 
 def supported(host: Any) -> bool:
-    return type(host) is np.ndarray and host.dtype in dtypes.SUPPORTED
+    return type(host) is np.ndarray and dtypes.supported(host.dtype)
 
 
 def adopt(host: NDArray[Any]) -> Any:
@@ -272,7 +272,7 @@ def as_array(value: Any) -> Any:
 
 def checked_dtype(dtype: Any) -> DType:
     found: DType = np.dtype(dtype)
-    if found not in dtypes.SUPPORTED:
+    if not dtypes.supported(found):
         raise NeedsHost
     return found
 

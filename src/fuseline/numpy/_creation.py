@@ -116,7 +116,7 @@ def array(
     if not isinstance(object, Lazy):
         host = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
         native = dtypes.native(host.dtype) if dtype is None else host.dtype
-        if type(host) is not np.ndarray or native not in dtypes.SUPPORTED or copy is False:
+        if type(host) is not np.ndarray or native is None or not dtypes.supported(native) or copy is False:
             return host
         fresh = copy or isinstance(object, list | tuple)
         return adopt(host if fresh and supported(host) else host.astype(native))
@@ -202,7 +202,7 @@ def arange(*bounds: Any, step: Any = None, dtype: Any = None) -> Any:
     count = math.ceil((stop - start) / step)
     leave_small_work(result_size=count)
     dtype = checked_dtype(np.result_type(np.int64, start, stop, step) if dtype is None else dtype)
-    if count < 2 or dtype.kind not in "iuf" or dtype in dtypes.HALVES:
+    if count < 2 or dtype.kind not in "iuf" or dtypes.is_half(dtype):
         raise NeedsHost
     # NumPy sets two elements and continues with their difference, all in the result's dtype.
     first, second = pair = np.array([start, start + step], dtype)

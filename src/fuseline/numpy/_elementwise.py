@@ -80,7 +80,7 @@ def _resolve(op: Op, kinds: Sequence[Any], options: dict[str, Any]) -> Call:
     if options.get("dtype") is not None:
         options = options | {"signature": (*[None] * len(given), np.dtype(options["dtype"]))}
     *loop, dtype = op.reference.resolve_dtypes((*given, None), **{k: v for k, v in options.items() if k != "dtype"})
-    if not dtypes.SUPPORTED.issuperset([*loop, dtype]) or op.form(tuple(loop)) is None:
+    if not all(map(dtypes.supported, [*loop, dtype])) or op.form(tuple(loop)) is None:
         raise NeedsHost
     shape = broadcast_shape([kind.shape if isinstance(kind, View) else () for kind in kinds])
     pairs = list(zip(kinds, loop, strict=True))
@@ -95,7 +95,7 @@ def operand(value: Any) -> Any:
     """One of our arrays, or a scalar of one of Python's or NumPy's own types."""
     if isinstance(value, Lazy) or type(value) in WEAK:
         return value
-    if isinstance(value, np.generic | bool) and np.dtype(type(value)) in dtypes.SUPPORTED:
+    if isinstance(value, np.generic | bool) and dtypes.supported(np.dtype(type(value))):
         return value
     return as_array(value)
 

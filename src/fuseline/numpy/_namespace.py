@@ -66,6 +66,10 @@ class _Indexer:
 
 def translated(module: ModuleType, name: str) -> Any:
     """Our stand-in for an attribute of NumPy or of one of its submodules."""
+    if module is np and name == "bfloat16":
+        import ml_dtypes
+
+        return ml_dtypes.bfloat16
     real, path = getattr(module, name), f"{module.__name__}.{name}".removeprefix("numpy.")
     if path in SUBMODULES:
         return sys.modules[f"fuseline.numpy.{path}"]

@@ -97,7 +97,7 @@ def matmul(first: Any, second: Any) -> Any:
 @device(np.dot)
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     left, right = as_array(a), as_array(b)
-    if right.ndim > 2 or dtypes.BFLOAT16 in (left.dtype, right.dtype):
+    if right.ndim > 2 or dtypes.is_bfloat16(left.dtype) or dtypes.is_bfloat16(right.dtype):
         raise NeedsHost
     return deliver(matmul(left, right) if left.ndim and right.ndim else left * right, out, "dot", "no")
 

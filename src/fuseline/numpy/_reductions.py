@@ -35,7 +35,7 @@ def reduced_axes(axis: Any, ndim: int) -> Shape:
 def _signature(op: Op, view: View, axes: Shape, dtype: DType | None, keepdims: bool, locate: bool) -> Signature:
     dtype = view.dtype if locate else np.asarray(op.reference.reduce(np.zeros(1, view.dtype), dtype=dtype)).dtype
     accumulator = dtypes.widened(dtype)
-    if dtype not in dtypes.SUPPORTED or op.form((accumulator, accumulator)) is None or (locate and dtype.kind == "c"):
+    if not dtypes.supported(dtype) or op.form((accumulator, accumulator)) is None or (locate and dtype.kind == "c"):
         raise NeedsHost
     return signature.reduction(op, view, axes, accumulator, np.dtype(np.intp) if locate else dtype, keepdims, locate)
 
@@ -63,7 +63,7 @@ def reduce(op: Op, array: Lazy, axis: Any, dtype: Any, keepdims: Any, locate: bo
 def reduce_anywhere(op: Op, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any) -> Any:
     array = as_array(a)
     if array._view.size < get_config().min_gpu_elements and out is None and (host := on_host(array)) is not None:
-        if host.dtype == dtypes.BFLOAT16 and op is ADD and dtype is None:  # NumPy would stall at 256.
+        if dtypes.is_bfloat16(host.dtype) and op is ADD and dtype is None:  # NumPy would stall at 256.
             result = op.reference.reduce(host, axis, np.float32, None, bool(keepdims)).astype(host.dtype)
         else:
             result = op.reference.reduce(host, axis, dtype, None, bool(keepdims))
@@ -112,10 +112,10 @@ argmax, argmin = _locating(np.argmax, MAXIMUM), _locating(np.argmin, MINIMUM)
 def _statistic(a: Any, axis: Any, dtype: Any) -> tuple[Any, int, DType]:
     """The array, how many elements go into each result, and the result's dtype."""
     array = as_array(a)
-    if array.dtype != dtypes.BFLOAT16:
+    if not dtypes.is_bfloat16(array.dtype):
         leave_small_work(array)
     result = np.dtype(dtype) if dtype is not None else dtypes.FLOAT64 if array.dtype.kind in "biu" else array.dtype
-    if array.size == 0 or array.ndim == 0 or result not in dtypes.SUPPORTED or result.kind in "biu":
+    if array.size == 0 or array.ndim == 0 or not dtypes.supported(result) or result.kind in "biu":
         raise NeedsHost
     return array, math.prod([array.shape[a] for a in reduced_axes(axis, array.ndim)]), result
 

@@ -1,5 +1,6 @@
 """NumPy's ufuncs, and the elementwise functions that are not ufuncs."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,14 @@ from fuseline.graph import dtypes
 from fuseline.graph.ops import IDENTITIES, OPS, WHERE
 from fuseline.graph.view import View
 from fuseline.numpy import _products
-from fuseline.numpy._array import Lazy, NeedsHost, Scalar, as_array, ndarray, viewed, wrap
+from fuseline.numpy._array import Lazy, NeedsHost, Scalar, as_array, checked_dtype, ndarray, viewed, wrap
 from fuseline.numpy._elementwise import WEAK, apply, binary, broadcast_shape, operand, unary
 from fuseline.numpy._fallback import call_numpy, device, host_function, leave_small_work
 from fuseline.numpy._reductions import reduce_anywhere
-from fuseline.numpy._writing import copied, deliver, record_map, require_writeable, shape_text
+from fuseline.numpy._writing import assign, copied, deliver, record_map, shape_text
+
+_OPS_BY_REFERENCE = {op.reference: op for op in OPS.values()}
+_FIRST_THEN_SECOND = np.array([True, False])
 
 
 class _UfuncType(type):
@@ -26,7 +30,7 @@ class ufunc(metaclass=_UfuncType):
     """A NumPy ufunc that records its work where the op table has a row for it."""
 
     def __init__(self, reference: np.ufunc) -> None:
-        self._reference, self._op = reference, OPS.get(reference.__name__)
+        self._reference, self._op = reference, _OPS_BY_REFERENCE.get(reference)
         self.__name__, self.__doc__ = reference.__name__, reference.__doc__
         self._quick: Callable[..., Any] | None = None
         if self._op is not None:
@@ -113,18 +117,23 @@ _ufuncs: dict[np.ufunc, ufunc] = {}
 
 
 def ufunc_for(reference: np.ufunc) -> ufunc:
-    found = _ufuncs.get(reference) or ufunc(reference)
-    if getattr(np, reference.__name__, None) is reference:  # A program may make others without end.
-        _ufuncs[reference] = found
+    found = _ufuncs.get(reference)
+    if found is None:
+        found = ufunc(reference)
+        if getattr(np, reference.__name__, None) is reference:  # A program may make others without end.
+            _ufuncs[reference] = found
     return found
 
 
 def in_place(function: ufunc) -> Callable[[Any, Any], Any]:
+    compute = function._quick or function
+
     def method(self: Any, other: Any) -> Any:
-        require_writeable(self, "output array")
-        result = function(self, other)
-        if type(result) is ndarray and result._view.dtype is self._view.dtype and result.shape == self._view.shape:
-            self[...] = result
+        if not self._writeable:
+            raise ArgumentError("output array is read-only")
+        result, view = compute(self, other), self._view
+        if type(result) is ndarray and result._view.dtype is view.dtype and result._view.shape == view.shape:
+            assign(self, result)
             return self
         if function._reference is np.matmul:
             return deliver(result, self, "matmul")
@@ -140,30 +149,29 @@ def where(condition: Any, *choices: Any) -> Any:
     mask, operands = as_array(condition), [operand(choice) for choice in choices]
     arrays = [mask, *(x for x in operands if isinstance(x, Lazy))]
     shape = mask.shape if all(x.shape == mask.shape for x in arrays) else broadcast_shape([x.shape for x in arrays])
-    leave_small_work(*arrays, result_size=View.dense(shape, dtypes.BOOL).size)
-    dtype = np.result_type(
-        *[x if type(x) in WEAK else np.asarray(x).dtype if type(x) is bool else x.dtype for x in operands]
-    )
-    values = [x if isinstance(x, Lazy) else np.array(x).astype(dtype).item() for x in operands]
+    leave_small_work(*arrays, result_size=math.prod(shape))
+    # NumPy's own answers for one element give the dtype, and what becomes of a scalar in it.
+    probe = np.where(_FIRST_THEN_SECOND, *[np.zeros((), x.dtype) if isinstance(x, Lazy) else x for x in operands])
+    dtype = checked_dtype(probe.dtype)
+    values = [x if isinstance(x, Lazy) else number for x, number in zip(operands, probe.tolist(), strict=True)]
     return record_map(WHERE, [mask, *values], (dtypes.BOOL, dtype, dtype), shape, dtype)
 
 
 @device(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    array = as_array(a)
-    bounds = {"maximum": a_min if min is None else min, "minimum": a_max if max is None else max}
-    if array.dtype.kind in "iu":  # A Python integer beyond the dtype's range clips nothing.
-        limits = np.iinfo(array.dtype)
-        beyond = {"maximum": lambda n: n <= limits.min, "minimum": lambda n: n >= limits.max}
-        bounds = {name: None if type(n) is int and beyond[name](n) else n for name, n in bounds.items()}
-    present = {name: operand(bound) for name, bound in bounds.items() if bound is not None}
-    if not present or array.dtype.kind == "c" or (min is not None and a_min is not None):
+    array, low, high = as_array(a), a_min if min is None else min, a_max if max is None else max
+    dtype = array._view.dtype
+    if dtype.kind in "iu":  # A Python integer beyond the dtype's range clips nothing.
+        low = None if type(low) is int and low <= np.iinfo(dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(dtype).max else high
+    if (low is None and high is None) or dtype.kind == "c" or (min is not None and a_min is not None):
         raise NeedsHost
-    if len(present) == 2:
-        dtype = np.result_type(array.dtype, *[n if type(n) in (*WEAK, bool) else n.dtype for n in present.values()])
-        array = array if dtype == array.dtype else copied(array, dtype)
-    for name, bound in present.items():
-        array = ufunc_for(getattr(np, name))(array, bound)
+    if low is not None and high is not None:
+        low, high = operand(low), operand(high)
+        common = np.result_type(dtype, *[n if type(n) in (*WEAK, bool) else n.dtype for n in (low, high)])
+        array = array if common == dtype else copied(array, checked_dtype(common))
+    array = array if low is None else ufunc_for(np.maximum)(array, low)
+    array = array if high is None else ufunc_for(np.minimum)(array, high)
     return array if out is None else _into(out, array, True, "clip", "same_kind")
 
 

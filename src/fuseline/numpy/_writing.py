@@ -9,7 +9,7 @@ import numpy as np
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import signature
-from fuseline.graph.dtypes import DType
+from fuseline.graph.dtypes import FLOAT32, FLOAT64, DType
 from fuseline.graph.ops import COPY, Op
 from fuseline.graph.signature import Arg, Signature
 from fuseline.graph.view import Shape, View
@@ -90,6 +90,8 @@ def assignable(value: Any, dtype: DType) -> Any:
     """The right side of an assignment, as one of our arrays or as a number."""
     if isinstance(value, Lazy):
         return value
+    if type(value) is float and dtype in (FLOAT32, FLOAT64):
+        return value
     if isinstance(value, int | float | complex | np.generic | str):
         return kernel_scalar(value, dtype)
     if isinstance(value, list | tuple):
@@ -108,12 +110,12 @@ def require_writeable(array: Lazy, what: str = "assignment destination") -> None
 def assign(array: Lazy, value: Any, region: View | None = None) -> None:
     """`array[...] = value`, or the same on another region of the array's storage."""
     region, storage = region or array._view, array._storage
-    require_writeable(array)
+    if not array._writeable:
+        require_writeable(array)
     lazy = isinstance(value, Lazy)
     if lazy and value._storage is storage and value._view is region:
         return  # the last step of `array[key] += other`
-    threshold = get_config().min_gpu_elements
-    if region.size < threshold:
+    if storage.data is not None and region.size < (threshold := get_config().min_gpu_elements):
         source = on_host(value) if lazy else value
         if (source is not None or not lazy) and (
             memory := recorder.writable_host_memory(storage, threshold)
@@ -123,7 +125,7 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
     if not lazy:
         value = assignable(value, region.dtype)
         lazy = isinstance(value, Lazy)
-    if lazy:
+    if lazy and value._view.dtype is not region.dtype:
         warn_if_imaginary_part_is_lost(value.dtype, region.dtype)
     key = (region, value._view if lazy else None)
     found = _writes.get(key)

@@ -49,7 +49,8 @@ class SourceLine(NamedTuple):
 
 
 def caller() -> Site:
-    frame = sys._getframe(1)
+    """For the recorder, which only the NumPy layer calls: the program's frame is at least three up."""
+    frame = sys._getframe(3)
     while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti

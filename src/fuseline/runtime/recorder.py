@@ -60,7 +60,9 @@ def record_write(signature: Signature, operands: Sequence[Storage], scalars: tup
     with lock:
         if config is not log.config or len(log.records) >= log.limit:
             _make_room(config)
-        entry = (signature, *[operand.slot if operand.slot >= 0 else log.enter(operand) for operand in operands])
+        entry: tuple[Any, ...] = (signature,)
+        for operand in operands:
+            entry += (operand.slot if operand.slot >= 0 else log.enter(operand),)
         target, data = operands[0], operands[0].data
         try:
             target.data = None

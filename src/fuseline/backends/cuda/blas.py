@@ -19,12 +19,12 @@ from fuseline.graph.view import View, matrix_layout
 _COMPUTE_32F, _COMPUTE_64F = 68, 70
 # cudaDataType and cublasComputeType_t
 _TYPES = {
-    dtypes.FLOAT16: (2, _COMPUTE_32F),
-    dtypes.BFLOAT16: (14, _COMPUTE_32F),
-    dtypes.FLOAT32: (0, _COMPUTE_32F),
-    dtypes.FLOAT64: (1, _COMPUTE_64F),
-    dtypes.COMPLEX64: (4, _COMPUTE_32F),
-    dtypes.COMPLEX128: (5, _COMPUTE_64F),
+    "float16": (2, _COMPUTE_32F),
+    "bfloat16": (14, _COMPUTE_32F),
+    "float32": (0, _COMPUTE_32F),
+    "float64": (1, _COMPUTE_64F),
+    "complex64": (4, _COMPUTE_32F),
+    "complex128": (5, _COMPUTE_64F),
 }
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 _DEFAULT_ALGORITHM = -1
@@ -48,7 +48,7 @@ class Blas:
 
     def prepare(self, left: View, right: View) -> Launch:
         (batch, rows, inner), columns, dtype = left.shape, right.shape[2], left.dtype
-        data_type, compute_type = _TYPES[dtype]
+        data_type, compute_type = _TYPES[dtype.name]
         factors = np.array([1, 0], dtypes.widened(dtype))
         one, zero = (factors[place:].ctypes.data_as(c_void_p) for place in (0, 1))
         pointers = c_void_p(), c_void_p(), c_void_p()
