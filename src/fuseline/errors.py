@@ -33,6 +33,10 @@ class LostValueError(FuselineError, RuntimeError):
     """An array has no value, because the work that was to compute it was cut short."""
 
 
+class ReentryError(FuselineError, RuntimeError):
+    """The runtime was called from inside itself."""
+
+
 class ArgumentError(FuselineError, ValueError):
     """An argument has a wrong shape or value."""
 

@@ -68,11 +68,18 @@ def test_named_square_intermediates_are_not_stored_and_can_still_be_read():
     assert written(force, x) <= 3 * x.nbytes
     before = fl.stats().device_bytes
     fl.evaluate(force)
-    for _ in range(3):
+    for _ in range(2):
         x += 1
         assert_same(square[7].max(), ((host[7] - host) ** 2 + 1).max())
     assert fl.stats().device_bytes - before < gap.nbytes / 20
     assert_same([gap, square], [host[:, None] - host, (host[:, None] - host) ** 2 + 1])
+
+
+def test_a_recipe_that_is_read_again_and_again_is_stored():
+    x = xp.linspace(0, 1, 100_000)
+    with counted() as grown:
+        values = [float(x[place]) for place in range(5)]
+    assert fl.explain(x).kernels == [] and grown["launches"] and values == np.linspace(0, 1, 100_000)[:5].tolist()
 
 
 def test_a_recipe_that_a_library_call_needs_is_stored_once():
@@ -132,7 +139,7 @@ def test_the_template_follows_the_shape():
 
 
 def test_a_long_loop_of_large_temporaries_holds_only_a_few():
-    (u,) = given((1100, 1000))
+    (u,) = given((400, 400))
     total = xp.zeros_like(u)
     for k in range(30):
         wave = xp.sin(u * k)

@@ -65,7 +65,9 @@ def test_host_data_is_copied_at_the_call(device, threshold):
     into[:] = host
     host[:] = 99
     assert_same([array, total, into], [wanted] * 3)
-    np.asarray(array)[:] = 0
+    np.array(array)[:] = 0
+    with pytest.raises(ValueError, match="read-only"):  # It is a copy, so the write would be lost.
+        np.asarray(array)[:] = 0
     assert_same(array, wanted)
 
 

@@ -10,7 +10,7 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.numpy import _fallback
 
-from support import assert_same, counted, matches_numpy, sample
+from support import assert_same, counted, matches_numpy, outcome, sample
 
 
 @matches_numpy()
@@ -119,3 +119,51 @@ def test_every_name_of_numpy_is_there():
     assert [name for name in np.__all__ if not hasattr(fnp, name)] == []
     with pytest.raises(AttributeError, match="no_such_thing"):
         fnp.no_such_thing  # noqa: B018
+
+
+@matches_numpy()
+def test_shuffles_and_generators_of_every_kind(xp):
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(xp.random.default_rng(0))))
+    makers = [xp.random.RandomState(0), xp.random.Generator(xp.random.PCG64(0)), twin, twin.spawn(1)[0]]
+    results = []
+    for maker in [*makers, copy.deepcopy(makers[0])]:
+        rows, numbers, arrays = xp.arange(10).reshape(5, 2), list(range(8)), [xp.full(2, k) for k in range(5)]
+        for items in (rows, numbers, arrays):
+            maker.shuffle(items)
+        results.append((rows, numbers, arrays, maker.choice(rows[:, 0], 3, replace=False), maker.permutation(rows)))
+    return results
+
+
+@matches_numpy()
+def test_views_that_a_fallback_makes_of_a_sparse_view(xp):
+    m = xp.arange(10000.0).reshape(100, 100)
+    windows = xp.lib.stride_tricks.as_strided(m[:, 0], (98, 3), m[:, 0].strides * 2)
+    turned, diagonal = xp.einsum("ij->ji", m[:, :3]), xp.diag(m)
+    m *= 2
+    turned[1] = -1
+    return windows, turned, m, diagonal, diagonal.flags.writeable
+
+
+@matches_numpy()
+def test_a_callback_runs_once_and_may_write(xp):
+    calls, m = [], xp.ones((4, 3))
+
+    def bump(row, seen):
+        seen.append(len(seen))
+        row += len(seen)
+        return row
+
+    return xp.apply_along_axis(bump, 1, m, calls), calls, m
+
+
+@matches_numpy()
+def test_odd_arguments(xp):
+    a, whole = xp.arange(5000, dtype="f4") + 1, xp.arange(5000) + 2**60
+    names = {"xp": xp, "np": np, "a": a, "whole": whole, "pickle": pickle, "big": np.arange(3, dtype=">i4")}
+    calls = """xp.array([whole, a], dtype='i8'); (a > 2) ** 2; xp.concatenate([a, 1.0], axis=None); bytes(a[:2])
+        (-np.inf * a).max() ** 0.5; xp.sum(a, keepdims=np._NoValue); xp.array(big).tobytes(); a.copy().fill(a)
+        xp.round(a, 1.5); a.sum(axis=True); xp.zeros_like(a=a); xp.add(a, 1, out=a.copy(), where=1); bytes(a.data)
+        xp.power(2, xp.array([-1, 2]), out=xp.zeros(2, int), where=xp.array([False, True])); a.max()[None].__iadd__(1)
+        xp.take(a * np.float64(1), [1], out=a[:1].copy()); xp.matmul(xp.eye(2), xp.eye(2), out=xp.zeros((2, 2, 2)))
+        pickle.loads(pickle.dumps((xp.median, xp.linalg.norm, xp.exp)))[0](a); b'fuseline' in pickle.dumps(a)"""
+    return {text: outcome(lambda: eval(text.strip(), names)) for text in calls.replace("\n", ";").split(";")}

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -173,3 +175,45 @@ def test_a_scatter_with_a_bad_index_writes_nothing(device):
     with pytest.raises(IndexError, match="index 7"):
         fl.synchronize()
     assert_same(a, np.arange(5))
+
+
+def test_a_bad_gather_spares_other_recipes_and_is_raised_once(device):
+    x, y = fnp.arange(5000.0), fnp.asarray(np.arange(300.0))
+    good, picked = y[:, None] * y, x[fnp.arange(5000)[-300:] + 1]
+    bad = picked[:, None] - picked
+    with pytest.raises(IndexError):
+        float(x.sum())
+    assert (x.max(), good[3, 4]) == (4999, 12)
+    with pytest.raises(IndexError):
+        float(bad[0, 0])
+
+
+def test_a_spoilt_array_can_be_overwritten(device):
+    total = fnp.ones(5)
+    total += fnp.ones(5)[fnp.arange(5) + 1]
+    with pytest.raises(IndexError):
+        fl.synchronize()
+    total[:] = 2
+    assert_same(total, np.full(5, 2.0))
+
+
+def test_a_bad_index_is_raised_in_the_thread_that_gave_it(device):
+    a, b = fnp.arange(10), fnp.arange(10)
+    a[fnp.arange(10) + 1] = 5
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: int(b.sum())).result() == 45
+    with pytest.raises(IndexError):
+        int(a.sum())
+
+
+def test_a_loop_over_elements_goes_back_to_numpy():
+    def program(xp):
+        a = xp.zeros(10_000)
+        for i in range(1, 3000):
+            a[i] = a[i - 1] * 0.5 + 1
+        return a
+
+    fl.configure(device="cpu")
+    with counted() as grown:
+        assert_same(program(fnp), program(np))
+    assert grown["launches"] < 50

@@ -7,6 +7,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
+from fuseline.runtime.executable import Executable
 
 from support import assert_same, run_python
 
@@ -63,3 +64,17 @@ def test_arrays_can_be_read_while_the_interpreter_shuts_down():
         atexit.register(lambda: print((a % 7).max() + (a % 5).reshape(-1, 8).min(0).max()))
     """
     assert run_python(code=code, FUSELINE_DISK_CACHE=0).stdout.strip() == "6"
+
+
+def test_a_signal_handler_during_a_flush_gets_an_error_and_spoils_nothing(device, monkeypatch):
+    prepare, k = Executable.__init__, xp.asarray(np.full(9, 7))
+
+    def with_handler(*args):
+        for use in (lambda: k * 2, lambda: k.fill(0), fl.synchronize):
+            with pytest.raises(fl.FuselineError, match="signal handler"):
+                use()
+        prepare(*args)
+
+    monkeypatch.setattr(Executable, "__init__", with_handler)
+    fl.configure(cache_graphs=False)
+    assert_same([xp.arange(9) + 1, k + 0], [np.arange(9) + 1, np.full(9, 7)])

@@ -1,12 +1,14 @@
 """`fuseline run --compare`: the script on NumPy and then on fuseline, each in a process of its own."""
 
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 from collections.abc import Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import fuseline as fl
 
@@ -17,12 +19,34 @@ class _Run(NamedTuple):
     output: bytes
 
 
-def _timed(command: Sequence[str], stdin: IO[bytes] | None, echo: bool, **options: Any) -> _Run:
-    if stdin is not None:
-        stdin.seek(0)
+class _Input:
+    """Standard input, read once and as it comes, so that both runs get the same."""
+
+    def __init__(self) -> None:
+        self._chunks: list[bytes] = []
+        self._reading = threading.Lock()
+
+    def feed(self, pipe: IO[bytes]) -> None:
+        with contextlib.suppress(OSError, ValueError), pipe:  # The script may end without reading it all.
+            for number in itertools.count():
+                if number == len(self._chunks):
+                    with self._reading:
+                        if number == len(self._chunks):
+                            self._chunks.append(os.read(0, 1 << 16))
+                if not self._chunks[number]:
+                    return
+                pipe.write(self._chunks[number])
+                pipe.flush()
+
+
+def _timed(command: Sequence[str], given: _Input | None, echo: bool) -> _Run:
     start, output = time.perf_counter(), bytearray()
-    with subprocess.Popen([sys.executable, *command], stdin=stdin, stdout=subprocess.PIPE, **options) as process:
+    stdin = subprocess.PIPE if given else None
+    with subprocess.Popen([sys.executable, *command], stdin=stdin, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
+        if given:
+            threading.Thread(target=given.feed, args=(process.stdin,), daemon=True).start()
+            process.stdin = None
         while chunk := os.read(process.stdout.fileno(), 1 << 16):
             output += chunk
             if echo:
@@ -32,26 +56,11 @@ def _timed(command: Sequence[str], stdin: IO[bytes] | None, echo: bool, **option
     return _Run(time.perf_counter() - start, code if code >= 0 else 128 - code, bytes(output))
 
 
-def _redirected_input(copy: IO[bytes]) -> IO[bytes] | None:
-    """Both runs must read the same input. A pipe may never end, so it is only taken if it has data now."""
-    if sys.stdin is None or sys.stdin.isatty():
-        return None
-    if os.name == "posix":
-        import select
-
-        if not select.select([sys.stdin], [], [], 0.2)[0]:
-            return None
-    copy.write(sys.stdin.buffer.read())
-    copy.flush()
-    return copy
-
-
 def compare(argv: Sequence[str]) -> int:
     """Fuseline's run comes last, so its output is shown and its files are the ones that stay."""
-    with tempfile.TemporaryFile(buffering=0) as copy:
-        stdin = _redirected_input(copy)
-        theirs = _timed(argv, stdin, echo=False)
-        ours = _timed(["-m", "fuseline", "run", "--device", fl.get_config().device, *argv], stdin, echo=True)
+    given = None if sys.stdin is None or sys.stdin.isatty() else _Input()
+    theirs = _timed(argv, given, echo=False)
+    ours = _timed(["-m", "fuseline", "run", "--device", fl.get_config().device, *argv], given, echo=True)
     if theirs.exit_code or ours.exit_code:
         verdict = (
             f"no speed-up to report: the exit code was {theirs.exit_code} on NumPy and {ours.exit_code} on fuseline"

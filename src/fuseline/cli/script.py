@@ -4,30 +4,64 @@
 """
 
 import builtins
-import contextlib
+import copy
 import importlib
 import json
 import os
 import sys
 import types
 from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
 import fuseline.numpy
+from fuseline.cli.boundary import HELPERS, compile_rewritten
 from fuseline.numpy._array import Scalar, to_numpy
-from fuseline.numpy._namespace import SUBMODULES, is_installed
+from fuseline.numpy._fallback import is_installed
+from fuseline.numpy._images import mapped
+from fuseline.numpy._namespace import SUBMODULES
 from fuseline.runtime import recorder
 
 _OUR_FOLDER = os.path.dirname(fuseline.__file__) + os.sep
 
 
-def _redirect_numpy(script: str) -> None:
-    real_import, folder = builtins.__import__, os.path.join(os.path.dirname(os.path.realpath(script)), "")
+class _Loader(SourceFileLoader):
+    """It keeps no bytecode on disk, where plain Python would find it."""
 
-    def belongs_to_script(file: object) -> bool:
-        if not isinstance(file, str) or file == script:
-            return file == script
-        return os.path.abspath(file).startswith(folder) and not is_installed(file) and not file.startswith(_OUR_FOLDER)
+    def get_code(self, fullname: str) -> types.CodeType:
+        return compile_rewritten(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        module.__dict__.update(HELPERS)
+        super().exec_module(module)
+
+
+class _Neighbours:
+    """Finds the modules in and below the script's folder."""
+
+    def __init__(self, script: str) -> None:
+        self._script, self._folder = script, os.path.join(os.path.dirname(os.path.realpath(script)), "")
+
+    def __contains__(self, file: object) -> bool:
+        if not isinstance(file, str) or file == self._script:
+            return file == self._script
+        return (
+            os.path.abspath(file).startswith(self._folder)
+            and not is_installed(file)
+            and not file.startswith(_OUR_FOLDER)
+        )
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or type(spec.loader) is not SourceFileLoader or spec.origin not in self:
+            return None
+        spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+def _redirect_numpy(script: str) -> None:
+    real_import, neighbours = builtins.__import__, _Neighbours(script)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), neighbours)
 
     def redirecting_import(
         name: str,
@@ -40,7 +74,7 @@ def _redirect_numpy(script: str) -> None:
         # C extensions import with a list, and with the globals of whatever Python code called them.
         if level or name.partition(".")[0] != "numpy" or isinstance(fromlist, list):
             return module
-        if not globals or not belongs_to_script(globals.get("__file__")):
+        if not globals or globals.get("__file__") not in neighbours:
             return module
         if not fromlist or name == "numpy":
             return fuseline.numpy
@@ -49,22 +83,17 @@ def _redirect_numpy(script: str) -> None:
     builtins.__import__ = redirecting_import
 
 
-def _computed(value: Any) -> Any:
-    if type(value) is Scalar:
-        return to_numpy(value)[()]
-    if isinstance(value, dict):
-        return {_computed(key): _computed(item) for key, item in value.items()}
-    return [_computed(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 def _let_json_take_scalars() -> None:
-    """NumPy's float64 is a real float, so scripts hand `a.mean()` to `json`, which takes nothing less."""
+    """A lazy scalar may come from a `default=` function, after the call's arguments were converted."""
     encode = json.JSONEncoder.iterencode
 
+    def computed(value: Any) -> Any:
+        return mapped(value, lambda item: to_numpy(item)[()] if type(item) is Scalar else item)
+
     def iterencode(self: json.JSONEncoder, o: Any, _one_shot: bool = False) -> Any:
-        with contextlib.suppress(RecursionError):  # json has its own words for a circular reference.
-            o = _computed(o)
-        return encode(self, o, _one_shot)
+        encoder = copy.copy(self)
+        encoder.default = lambda o: computed(self.default(o))  # type: ignore[method-assign]
+        return encode(encoder, computed(o), _one_shot)
 
     json.JSONEncoder.iterencode = iterencode  # type: ignore[method-assign]
 
@@ -82,7 +111,7 @@ def run_script(argv: Sequence[str]) -> int | str:
     """Returns what `sys.exit` takes."""
     script = os.path.abspath(argv[0])
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    main.__dict__.update(__file__=script, __builtins__=builtins, __cached__=None)
+    main.__dict__.update(HELPERS, __file__=script, __builtins__=builtins, __cached__=None)
     sys.argv = list(argv)
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(script))
@@ -91,10 +120,10 @@ def run_script(argv: Sequence[str]) -> int | str:
     try:
         try:
             with open(script, "rb") as file:
-                code = compile(file.read(), script, "exec", dont_inherit=True)
+                code = compile_rewritten(file.read(), script)
             exec(code, main.__dict__)
         except SystemExit as exit:
-            if exit.code:
+            if not (exit.code is None or (isinstance(exit.code, int) and exit.code == 0)):
                 return exit.code
         recorder.raise_deferred_errors()
     except BaseException as error:

@@ -21,10 +21,11 @@ from fuseline.graph.values import Value
 from fuseline.graph.view import Shape
 
 _MAX_WEIGHT = 320
-_MAX_LOADS = 48  # with the weight, this keeps a kernel's arguments within 4 KiB
+_MAX_LOADS = 48
+_MAX_SIZES = 320  # offsets and strides; with the weight, this keeps a kernel's arguments within 4 KiB
 _MAX_PASSES = 4  # each pass may compute the earlier ones' elementwise work again
 _LONGEST_ROW = 1 << 20  # one group's float32 accumulators would lose digits over more
-_LARGE_TEMPORARY = 1 << 20  # elements; fusion does not make a larger one live much longer
+_LARGE_TEMPORARY = 1 << 17  # elements; fusion does not make a larger one live much longer
 
 
 class Member(NamedTuple):
@@ -120,7 +121,8 @@ def _membership(stage: Stage, group: Group, target: Target) -> Member | str:
             return "it is written in place while other threads read it"
     buffers = len(group.members) + 1 + len(group.sources.keys() | set(stage.sources) - group.members.keys())
     new_loads = sum(load.value not in group.members and load not in group.loads for load in loads)
-    too_many = buffers > target.max_buffers or len(group.loads) + new_loads > _MAX_LOADS
+    most_loads = min(_MAX_LOADS, _MAX_SIZES // (1 + len(group.shape)))
+    too_many = buffers > target.max_buffers or len(group.loads) + new_loads > most_loads
     if too_many or group.weight + stage.weight > _MAX_WEIGHT:
         return "the kernel would be too large"
     return Member(stage, numbers, level + bool(stage.reduced))

@@ -91,7 +91,7 @@ def _step(group: Group, stored: Collection[Value], blocks: Blocks, target: Targe
         sizes,
         entries=tuple(sorted({entry for member in group.members.values() for entry in member.stage.entries})),
         reads=tuple((value.entry, value.nbytes) for value in group.sources),
-        writes=tuple((v.entry, v.region.size * v.region.dtype.itemsize if v.region else v.nbytes) for v in results),
+        writes=tuple((v.entry, (v.region or v.view).nbytes) for v in results),
         refusals=tuple((value.entry, f"{value.staged}, and {why}") for value, why in group.refusals),
     )
 

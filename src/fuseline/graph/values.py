@@ -42,7 +42,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return self.view.size * self.view.dtype.itemsize
+        return self.view.nbytes
 
     @property
     def inlined(self) -> bool:

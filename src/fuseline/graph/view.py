@@ -66,6 +66,10 @@ class View:
     def dense(shape: Sequence[int], dtype: DType) -> View:
         return View.of(0, shape, dense_strides(shape), dtype)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def __repr__(self) -> str:
         return f"View({self.offset}, {self.shape}, {self.strides}, {self.dtype})"
 

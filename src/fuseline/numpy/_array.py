@@ -56,7 +56,7 @@ class Lazy:
 
     @property
     def nbytes(self) -> int:
-        return self._view.size * self._view.dtype.itemsize
+        return self._view.nbytes
 
     @property
     def strides(self) -> Shape:
@@ -87,7 +87,16 @@ class Lazy:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ArgumentError("a fuseline array becomes a NumPy array only by a copy")
-        return np.asarray(to_numpy(self), dtype)
+        host = np.asarray(to_numpy(self), dtype)
+        host.flags.writeable = bool(copy)  # Unless a copy was asked for, a write would be meant for this array.
+        return host
+
+    @property
+    def data(self) -> memoryview:
+        return self.__array__().data
+
+    def __bytes__(self) -> bytes:
+        return to_numpy(self).tobytes()
 
     def __repr__(self) -> str:
         return repr(to_numpy(self))
@@ -142,6 +151,8 @@ class ndarray(Lazy, metaclass=_ArrayType):
     __hash__: ClassVar[None] = None  # type: ignore[assignment]
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
+        if cls is not ndarray:
+            return np.ndarray.__new__(cls, *args, **options)  # type: ignore[type-var]
         made = np.ndarray(*args, **options)
         return adopt(made) if made.base is None and supported(made) else made
 
@@ -151,6 +162,7 @@ class ndarray(Lazy, metaclass=_ArrayType):
         if dtypes.is_bfloat16(self._view.dtype):
             raise AttributeError("__array_interface__ cannot describe bfloat16")
         host = np.asarray(to_numpy(self), order="C")
+        host.flags.writeable = False
         return {"version": 3, "shape": host.shape, "typestr": host.dtype.str, "strides": host.strides, "data": host}
 
 

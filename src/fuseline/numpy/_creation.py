@@ -67,7 +67,7 @@ def _constant(reference: Any, value: int) -> Any:
 def _like(a: Any, value: Any, dtype: Any, order: Any, shape: Any) -> Any:
     model = a if isinstance(a, Lazy) else None
     if model is None:
-        if type(a) is not np.ndarray or (order in "KA" and not a.flags.c_contiguous):
+        if type(a) is not np.ndarray or order is None or (order in "KA" and not a.flags.c_contiguous):
             raise NeedsHost
         order = "C" if order in "KA" else order
     return _filled(a.shape if shape is None else shape, value, a.dtype if dtype is None else dtype, order, model)
@@ -75,7 +75,7 @@ def _like(a: Any, value: Any, dtype: Any, order: Any, shape: Any) -> Any:
 
 def _constant_like(reference: Any, value: int) -> Any:
     @device(reference)
-    def function(a: Any, /, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None) -> Any:
+    def function(a: Any, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None) -> Any:
         return _like(a, value, dtype, order, shape)
 
     return function
@@ -104,7 +104,7 @@ def _pending_arrays(items: Any) -> bool:
     """Whether this is a list of our arrays, of one shape, that are better stacked where they are."""
     if type(items) not in (list, tuple) or not items or type(items[0]) is not ndarray:
         return False
-    return all(type(item) is ndarray and item.shape == items[0].shape for item in items)
+    return all(type(item) is ndarray and (item.shape, item.dtype) == (items[0].shape, items[0].dtype) for item in items)
 
 
 @device(np.array)
@@ -115,11 +115,9 @@ def array(
         object, copy = stack(object), None
     if not isinstance(object, Lazy):
         host = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
-        native = dtypes.native(host.dtype) if dtype is None else host.dtype
-        if type(host) is not np.ndarray or native is None or not dtypes.supported(native) or copy is False:
+        if not supported(host) or copy is False:
             return host
-        fresh = copy or isinstance(object, list | tuple)
-        return adopt(host if fresh and supported(host) else host.astype(native))
+        return adopt(host if copy or isinstance(object, list | tuple) else host.copy("K"))
     dtype = object.dtype if dtype is None else checked_dtype(dtype)
     axes = _axis_order(order, object.ndim, object)
     in_order = order in ("K", "A", None) or object._view.transposed(axes).contiguous

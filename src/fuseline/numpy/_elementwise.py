@@ -129,7 +129,8 @@ def _power(call: Call, base: Any, exponent: Any) -> Any:
         if np.any(known < 0):
             raise refusal
     special = None if isinstance(exponent, Lazy) else _SMALL_POWERS.get(exponent)
-    if special is None or special.form(loop[:1]) is None:
+    # NumPy's scalars take no short cut for 0.5, which shows at -inf and -0.0.
+    if special is None or special.form(loop[:1]) is None or (type(base) is Scalar and exponent == 0.5):
         return None
     result = record_map(special, [base], loop[:1], out.shape, out.dtype)
     return wrap(result._storage, result._view, call.cls is Scalar)

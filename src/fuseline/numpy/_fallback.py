@@ -8,24 +8,24 @@ from __future__ import annotations
 
 import functools
 import sys
+import sysconfig
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fuseline.config import get_config
 from fuseline.errors import HostFallbackError, HostFallbackWarning
-from fuseline.graph.view import View
-from fuseline.numpy._array import Lazy, NeedsHost, Scalar, adopt, ndarray, supported, to_numpy, viewed
-from fuseline.numpy._writing import assign
+from fuseline.numpy._array import Lazy, NeedsHost, Scalar, ndarray
+from fuseline.numpy._images import Compacted, Images, mapped, ours_in
 from fuseline.observe.counters import counters
 from fuseline.runtime import recorder
 from fuseline.runtime.log import OUR_PACKAGES, lock
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_NOT_GIVEN = np._NoValue  # type: ignore[attr-defined, unused-ignore]
 _warned: set[str] = set()
 
 
@@ -36,23 +36,6 @@ def _name(function: Any) -> str:
 
 def _plain_name(function: Any) -> str:
     return str(getattr(function, "__qualname__", None) or function.__name__)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple):
-        for item in value:
-            if type(item) not in (float, int):
-                yield from _leaves(item)
-    else:
-        yield value
-
-
-def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)([item if type(item) in (float, int) else _mapped(item, convert) for item in value])
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*[_mapped(item, convert) for item in value])
-    return convert(value)
 
 
 def _report(function: Any) -> None:
@@ -77,96 +60,40 @@ def small_and_on_host(array: Lazy, threshold: int) -> bool:
     return array._view.size < threshold and recorder.host_memory(array._storage) is not None
 
 
-class _Images:
-    """Host copies of our arrays, with their layouts kept, so that a view of a copy can be traced back."""
-
-    def __init__(self, writeable: bool) -> None:
-        self.writeable = writeable
-        self.copies: dict[int, tuple[Lazy, NDArray[Any], NDArray[Any]]] = {}  # array, its span, its image
-        self.foreign: list[NDArray[Any]] = []
-
-    def image(self, value: Any) -> Any:
-        if type(value) is Scalar:
-            return to_numpy(value)[()]
-        if type(value) is not ndarray:
-            if isinstance(value, np.ndarray):
-                self.foreign.append(value)
-            return np.ndarray if value is ndarray else value
-        if id(value) not in self.copies:
-            view = value._view
-            start, stop = view.span() if view.size else (0, 0)
-            # Memory between the view's elements is copied only when there is little of it.
-            if stop - start <= 2 * view.footprint + 4096:
-                span = recorder.read(value._storage, View.of(start, (stop - start,), (1,), view.dtype))
-                image = view.on(span, start).view()
-            else:
-                span, image = np.empty(0), to_numpy(value)
-            image.flags.writeable = value._writeable and self.writeable
-            self.copies[id(value)] = value, span, image
-        return self.copies[id(value)][2]
-
-    def result(self, value: Any) -> Any:
-        if not supported(value):
-            return value
-        for array, span, image in self.copies.values():
-            if value is image:
-                return array
-            if np.may_share_memory(value, span) or np.may_share_memory(value, image):
-                return _traced(value, array, span)
-        owner = value
-        while isinstance(owner, np.ndarray) and owner.base is not None:
-            owner = owner.base
-        if not isinstance(owner, np.ndarray) or any(np.may_share_memory(value, other) for other in self.foreign):
-            return value  # It views memory that is not ours, and must go on doing so.
-        # Several results may be parts of one block, and a storage must have its memory to itself.
-        return adopt(value if value.nbytes == owner.nbytes and value.flags.writeable else value.copy("K"))
-
-    def call(self, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        args, options = _mapped(tuple(args), self.image), {k: _mapped(v, self.image) for k, v in options.items()}
-        before = [(array, image, image.tobytes()) for array, _, image in self.copies.values() if image.flags.writeable]
-        result = function(*args, **options)
-        for array, image, old in before:
-            if image.tobytes() != old:
-                assign(array, adopt(image.copy()))
-        return result
-
-
-def _traced(result: NDArray[Any], array: Lazy, span: NDArray[Any]) -> Any:
-    width = result.itemsize
-    offset = result.ctypes.data - span.ctypes.data + array._view.span()[0] * array.itemsize
-    if span.size and not any(step % width for step in (offset, *result.strides)):
-        view = View.of(offset // width, result.shape, [stride // width for stride in result.strides], result.dtype)
-        return viewed(array, view, writeable=view.injective())
-    copy = adopt(result.copy())
-    copy._writeable = False  # A write could not reach the array that it came from.
-    return copy
+def _run(function: Any, args: Sequence[Any], options: Mapping[str, Any], writeable: bool, whole: bool) -> Any:
+    images = Images(writeable, whole)
+    try:
+        result = images.call(function, args, options)
+    except ValueError as error:
+        if writeable or not any(word in str(error) for word in ("read-only", "writeable", "writable")):
+            raise
+        return _run(function, args, options, True, whole)
+    try:
+        return mapped(result, images.adopted)
+    except Compacted:
+        return _run(function, args, options, writeable, True)
 
 
 def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Call a real NumPy function with our arrays among the arguments."""
-    threshold = get_config().min_gpu_elements
-    ours = [leaf for leaf in _leaves([*args, *options.values()]) if isinstance(leaf, Lazy)]
+    threshold, name, given = get_config().min_gpu_elements, function.__name__, [*args, *options.values()]
+    if name == "shuffle" and any(type(value) is list for value in given):
+        return function(*args, **options)
+    ours = list(ours_in(given))
     moves = not all(type(array) is Scalar or small_and_on_host(array, threshold) for array in ours)
     if moves:
         _report(function)
         _count()
     recorder.evaluate(array._storage for array in ours)
-    # `ufunc.at` does not look at the flag.
-    images = _Images(writeable=function.__name__ in ("at", "__setitem__") or options.get("out") is not None)
-    try:
-        result = images.call(function, args, options)
-    except ValueError as error:
-        if (
-            images.writeable
-            or not ours
-            or not any(word in str(error) for word in ("read-only", "writeable", "writable"))
-        ):
-            raise
-        images = _Images(writeable=True)
-        result = images.call(function, args, options)
-    if not moves and isinstance(result, np.ndarray) and result.size >= max(threshold, 1):
-        _count()
-    return _mapped(result, images.result)
+    # `ufunc.at` does not look at the flag, and a function that calls the program back must not be run twice.
+    writes = name in ("at", "__setitem__") or options.get("out") is not None or any(map(callable, given)) or not ours
+    result = _run(function, args, options, writes, whole=name == "as_strided")
+    if type(result) is ndarray:
+        if name in ("diag", "diagonal") and result._base is not None:
+            result._writeable = False
+        if not moves and result.size >= max(threshold, 1):
+            _count()
+    return result
 
 
 def host_function(function: _Function) -> _Function:
@@ -174,7 +101,18 @@ def host_function(function: _Function) -> _Function:
     def on_the_host(*args: Any, **options: Any) -> Any:
         return call_numpy(function, args, options)
 
+    on_the_host.__module__ = "fuseline.numpy"
     return cast(_Function, on_the_host)
+
+
+@functools.cache
+def _installed_folders() -> tuple[str, ...]:
+    return tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+
+
+def is_installed(file: str) -> bool:
+    """Whether a module's file belongs to a library, and not to the user's program."""
+    return file.startswith(_installed_folders()) or "site-packages" in file or "dist-packages" in file
 
 
 def device(reference: Any) -> Callable[[_Function], _Function]:
@@ -187,6 +125,8 @@ def device(reference: Any) -> Callable[[_Function], _Function]:
 
         @functools.wraps(reference, assigned=("__name__", "__qualname__", "__doc__"), updated=())
         def on_the_device(*args: Any, **options: Any) -> Any:
+            if options:
+                options = {name: value for name, value in options.items() if value is not _NOT_GIVEN}
             if len(args) <= most and (not options or open_ended or names.issuperset(options)):
                 try:
                     return function(*args, **options)

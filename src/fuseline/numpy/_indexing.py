@@ -210,6 +210,8 @@ def getitem(self: Lazy, key: Any) -> Any:
             return found[0].on(memory)[()]
         element = record_map(COPY, [viewed(self, found[0])], (self.dtype,), (), self.dtype)
         return wrap(element._storage, element._view, scalar=True)
+    if type(self) is Scalar:
+        return viewed(self, found[0]).copy()
     other = _new(ndarray)
     other._storage, other._view, other._writeable = self._storage, found[0], self._writeable
     other._base = self if self._base is None else self._base
@@ -295,7 +297,7 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
 @device(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     array, index = as_array(a), _index_array(indices)
-    if mode != "raise" or array.ndim == 0:
+    if mode != "raise" or array.ndim == 0 or (out is not None and out.dtype != array.dtype):
         raise NeedsHost
     array, axis = (array.reshape(-1), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
     return deliver(array[(*[slice(None)] * axis, viewed(index, index._view))], out, "take", "safe")

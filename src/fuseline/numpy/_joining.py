@@ -52,7 +52,11 @@ def _joined(arrays: Sequence[Lazy], axis: int, dtype: DType) -> Any:
 
 
 def _all_arrays(items: Any) -> list[Any]:
-    if not hasattr(items, "__getitem__") or not len(items):
+    if (
+        not hasattr(items, "__getitem__")
+        or not len(items)
+        or any(type(item) in (int, float, complex) for item in items)
+    ):
         raise NeedsHost
     arrays = [as_array(item) for item in items]
     leave_small_work(*arrays)

@@ -13,7 +13,7 @@ from fuseline.numpy import _creation, _indexing, _joining, _products, _reduction
 from fuseline.numpy._array import Lazy, NeedsHost, Scalar, ndarray, to_numpy, viewed
 from fuseline.numpy._elementwise import binary, unary
 from fuseline.numpy._fallback import call_numpy, device, host_function
-from fuseline.numpy._ufuncs import in_place, ufunc_for
+from fuseline.numpy._ufuncs import has_own_operators, in_place, ufunc_for
 from fuseline.numpy._writing import assign
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"}
@@ -30,28 +30,16 @@ _COMPARISONS = {
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
 
 
-def _defers_to(other: Any) -> bool:
-    """Whether the other operand's class wants to do the operation itself, as a sparse matrix or a data frame does."""
-    if isinstance(other, Lazy | np.ndarray | np.generic):
-        return False
-    kind = type(other)
-    return (
-        kind.__array_ufunc__ is None
-        if hasattr(kind, "__array_ufunc__")
-        else getattr(other, "__array_priority__", 0) > 0
-    )
-
-
 def _operator(special: str, name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     function = ufunc_for(getattr(np, name))
 
     def general(self: Any, other: Any) -> Any:
-        if not reflected and _defers_to(other):
-            return NotImplemented
         if type(self) is Scalar and isinstance(other, list | tuple | str | bytes) and special == "mul":
             return other * to_numpy(self)[()]  # An integer repeats a sequence.
-        if type(other) is not np.ndarray and isinstance(other, np.ndarray | str | type(None)):
-            plain = getattr(operator, f"__{special}__", divmod)  # Subclasses give operators their own meanings.
+        if special == "pow" and not reflected and type(other) is int and other == 2 and self.dtype == bool:
+            return ufunc_for(np.square)(self)  # NumPy's operator does, and the result's dtype shows it.
+        if has_own_operators(other):
+            plain = getattr(operator, f"__{special}__", divmod)
             return call_numpy(plain, (other, self) if reflected else (self, other), {})
         return function._plain(other, self) if reflected else function._plain(self, other)
 
@@ -120,6 +108,12 @@ def _copy(self: Lazy, order: Any = "C") -> Any:
     return self if type(self) is Scalar else _creation.array(self, order=order)
 
 
+def _single(value: Any) -> Any:
+    if value.ndim if isinstance(value, Lazy) else np.ndim(value):
+        raise ArgumentError("setting an array element with a sequence.")
+    return value
+
+
 def _resize(self: Lazy, *shape: Any, refcheck: bool = True) -> None:
     if self._base is not None:
         raise ArgumentError("cannot resize this array: it does not own its data")
@@ -178,7 +172,7 @@ def _members() -> dict[str, Any]:
         "view": device(np.ndarray.view)(_view),
         "copy": _copy,
         "resize": _resize,
-        "fill": lambda self, value: assign(self, value),
+        "fill": lambda self, value: assign(self, _single(value)),
         "flatten": lambda self, order="C": _shapes.ravel(self, order).copy(),
         "reshape": lambda self, *shape, **options: _shapes.reshape(
             self, shape[0] if len(shape) == 1 else shape, **options
@@ -216,13 +210,13 @@ def install() -> None:
     of_arrays: dict[str, Any] = {
         "__iter__": _iterate,
         "__contains__": lambda self, value: bool(_reductions.any(self == value)),
-        "__reduce__": lambda self: (_creation.asarray, (to_numpy(self),)),
+        "__reduce__": lambda self: to_numpy(self).__reduce__(),  # It opens as a real array, with or without fuseline.
         "__dlpack__": _reading("__dlpack__"),
         "__dlpack_device__": lambda self: np.empty(0).__dlpack_device__(),
     }
     for special, name in _ARITHMETIC.items():
         if special != "divmod":
-            of_arrays[f"__i{special}__"] = in_place(ufunc_for(getattr(np, name)))
+            of_arrays[f"__i{special}__"] = in_place(ufunc_for(getattr(np, name)), getattr(operator, f"__i{special}__"))
     of_scalars: dict[str, Any] = {name: _reading(name) for name in ("__round__", "is_integer", "as_integer_ratio")}
     of_scalars |= {f"__{f.__name__}__": lambda self, f=f: f(self.item()) for f in (math.floor, math.ceil, math.trunc)}
     of_scalars |= {"__reduce_ex__": _reading("__reduce_ex__"), "__iter__": None}

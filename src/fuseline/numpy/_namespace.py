@@ -1,8 +1,6 @@
 """Every name that NumPy has and fuseline does not: functions run on the host, and the rest is NumPy's own."""
 
 import sys
-import sysconfig
-from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -16,42 +14,6 @@ from fuseline.numpy._ufuncs import ufunc_for
 SUBMODULES = ("linalg", "fft", "random", "lib", "lib.stride_tricks")
 # These keep or describe their argument, or hand it to the caller's own code.
 _UNWRAPPED = frozenset(("errstate", "printoptions", "info", "test", "show_config"))
-
-
-@cache
-def _installed_folders() -> tuple[str, ...]:
-    return tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-
-
-def is_installed(file: str) -> bool:
-    """Whether a module's file belongs to a library, and not to the user's program."""
-    return file.startswith(_installed_folders()) or "site-packages" in file or "dist-packages" in file
-
-
-def _generator_method(name: str) -> Any:
-    def method(self: Any, *args: Any, **options: Any) -> Any:
-        real = getattr(np.random.Generator(self.bit_generator), name)
-        if is_installed(sys._getframe(1).f_code.co_filename):
-            return real(*args, **options)  # A library that was handed this generator expects real arrays.
-        return call_numpy(real, args, options)
-
-    method.__name__, method.__doc__ = name, getattr(np.random.Generator, name).__doc__
-    return method
-
-
-@cache
-def _generator_class() -> type:
-    names = [
-        name
-        for name in vars(np.random.Generator)
-        if not name.startswith("_") and name not in ("bit_generator", "spawn")
-    ]
-    return type("Generator", (np.random.Generator,), {name: _generator_method(name) for name in names})
-
-
-def _default_rng(seed: Any = None) -> Any:
-    """NumPy's generator and NumPy's numbers, handed over as fuseline arrays."""
-    return seed if type(seed) is _generator_class() else _generator_class()(np.random.default_rng(seed).bit_generator)
 
 
 class _Indexer:
@@ -77,12 +39,18 @@ def translated(module: ModuleType, name: str) -> Any:
         return ufunc_for(real)
     if path in ("mgrid", "ogrid", "r_", "c_"):
         return _Indexer(real)
-    if path == "random.default_rng":
-        return _default_rng
+    if path in ("random.default_rng", "random.Generator", "random.RandomState"):
+        from fuseline.numpy import _random
+
+        return getattr(_random, name)
     if path == "lib.stride_tricks.sliding_window_view":
         return viewing(real)
     plain_function = callable(real) and hasattr(real, "__name__") and not isinstance(real, type)
-    return host_function(real) if plain_function and name not in _UNWRAPPED else real
+    if not plain_function or name in _UNWRAPPED:
+        return real
+    function = host_function(real)
+    function.__module__, function.__qualname__ = f"fuseline.{module.__name__}", name  # where pickle finds it
+    return function
 
 
 class _Submodule(ModuleType):

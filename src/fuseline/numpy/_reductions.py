@@ -26,8 +26,8 @@ ADD, MAXIMUM, MINIMUM = OPS["add"], OPS["maximum"], OPS["minimum"]
 def reduced_axes(axis: Any, ndim: int) -> Shape:
     if axis is None or (ndim == 0 and type(axis) is int and axis in (0, -1)):
         return tuple(range(ndim))
-    if isinstance(axis, list):
-        raise ArgumentTypeError("'list' object cannot be interpreted as an integer")
+    if isinstance(axis, list | bool):
+        raise ArgumentTypeError(f"{type(axis).__name__!r} object cannot be interpreted as an axis")
     return (normalize_axis_index(axis, ndim),) if type(axis) is int else tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
 
@@ -60,8 +60,15 @@ def reduce(op: Op, array: Lazy, axis: Any, dtype: Any, keepdims: Any, locate: bo
     return _as_result(record_map(COPY, [source], (result.dtype,), result.shape, result.dtype))
 
 
+def _operand(a: Any, axis: Any) -> Any:
+    """NumPy reduces a real array to a scalar in the time that a copy takes, and libraries get a real scalar back."""
+    if type(a) is np.ndarray and (axis is None or a.ndim == 1) and get_config().min_gpu_elements:
+        raise NeedsHost
+    return as_array(a)
+
+
 def reduce_anywhere(op: Op, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any) -> Any:
-    array = as_array(a)
+    array = _operand(a, axis)
     if array._view.size < get_config().min_gpu_elements and out is None and (host := on_host(array)) is not None:
         if dtypes.is_bfloat16(host.dtype) and op is ADD and dtype is None:  # NumPy would stall at 256.
             result = op.reference.reduce(host, axis, np.float32, None, bool(keepdims)).astype(host.dtype)
@@ -94,7 +101,7 @@ def _without_dtype(reference: Any, op: Op) -> Any:
 def _locating(reference: Any, op: Op) -> Any:
     @device(reference)
     def reduction(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
-        array = as_array(a)
+        array = _operand(a, axis)
         leave_small_work(array)
         if array.size == 0 or isinstance(axis, tuple):
             raise NeedsHost
@@ -111,7 +118,7 @@ argmax, argmin = _locating(np.argmax, MAXIMUM), _locating(np.argmin, MINIMUM)
 
 def _statistic(a: Any, axis: Any, dtype: Any) -> tuple[Any, int, DType]:
     """The array, how many elements go into each result, and the result's dtype."""
-    array = as_array(a)
+    array = _operand(a, axis)
     if not dtypes.is_bfloat16(array.dtype):
         leave_small_work(array)
     result = np.dtype(dtype) if dtype is not None else dtypes.FLOAT64 if array.dtype.kind in "biu" else array.dtype
@@ -151,20 +158,23 @@ def var(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any 
 
 @device(np.std)
 def std(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False) -> Any:
+    if out is not None and out.dtype.kind in "biu":
+        raise NeedsHost
     variance, dtype = _variance(a, axis, dtype, ddof, keepdims)
-    return deliver(_rounded(variance**0.5, dtype), out, "std", "unsafe")
+    root = record_map(OPS["sqrt"], [variance], (variance.dtype,), variance.shape, variance.dtype)
+    return deliver(_rounded(_as_result(root), dtype), out, "std", "unsafe")
 
 
 @device(np.ptp)
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-    array = as_array(a)
+    array = _operand(a, axis)
     leave_small_work(array)
     return deliver(max(array, axis, keepdims=keepdims) - min(array, axis, keepdims=keepdims), out, "ptp")
 
 
 @device(np.count_nonzero)
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    array = as_array(a)
+    array = _operand(a, axis)
     leave_small_work(array)
     return reduce(ADD, array if array.dtype == bool else copied(array, dtypes.BOOL), axis, np.intp, keepdims)
 

@@ -70,13 +70,15 @@ class ufunc(metaclass=_UfuncType):
         if len(outputs) > 1 or type(out) not in (type(None), ndarray, np.ndarray):
             raise NeedsHost
         if self._reference is np.matmul and not options and where is True:
-            return deliver(_products.matmul(*inputs), out, "matmul")
-        if self._op is None:
+            product = _products.matmul(*inputs)
+            if out is None or out.shape == product.shape:
+                return deliver(product, out, "matmul")
+        if self._op is None or (where is not True and self._reference is np.power):
             raise NeedsHost
         result = apply(self._op, inputs, **options)
         if out is None:
             return result
-        if where is not True and as_array(where).dtype != bool:
+        if isinstance(where, Lazy | np.ndarray) and where.dtype != bool:
             raise ArgumentTypeError("Cannot cast array data to dtype('bool') according to the rule 'safe'")
         return _into(out, result, where, self.__name__, options.get("casting", "same_kind"))
 
@@ -125,12 +127,26 @@ def ufunc_for(reference: np.ufunc) -> ufunc:
     return found
 
 
-def in_place(function: ufunc) -> Callable[[Any, Any], Any]:
+def has_own_operators(other: Any) -> bool:
+    """Whether an operand, such as a sparse matrix, a data frame or a masked array, must meet a real array."""
+    if isinstance(other, Lazy | np.generic) or type(other) in (np.ndarray, *WEAK):
+        return False
+    return (
+        other is None
+        or isinstance(other, str)
+        or hasattr(other, "__array_ufunc__")
+        or hasattr(other, "__array_priority__")
+    )
+
+
+def in_place(function: ufunc, plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     compute = function._quick or function
 
     def method(self: Any, other: Any) -> Any:
         if not self._writeable:
             raise ArgumentError("output array is read-only")
+        if type(other) not in (ndarray, float) and has_own_operators(other):
+            return call_numpy(plain, (self, other), {})
         result, view = compute(self, other), self._view
         if type(result) is ndarray and result._view.dtype is view.dtype and result._view.shape == view.shape:
             assign(self, result)
@@ -179,7 +195,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     array = as_array(a)
     leave_small_work(array)
-    if array.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or abs(decimals) > 22:
+    if array.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or type(decimals) is not int or abs(decimals) > 22:
         raise NeedsHost
     rint, scale = ufunc_for(np.rint), 10.0 ** abs(int(decimals))
     result = (

@@ -115,7 +115,9 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
     lazy = isinstance(value, Lazy)
     if lazy and value._storage is storage and value._view is region:
         return  # the last step of `array[key] += other`
-    if storage.data is not None and region.size < (threshold := get_config().min_gpu_elements):
+    if region.size < (threshold := get_config().min_gpu_elements):
+        if storage.data is None:
+            recorder.catch_up_with_small_steps(threshold)
         source = on_host(value) if lazy else value
         if (source is not None or not lazy) and (
             memory := recorder.writable_host_memory(storage, threshold)

@@ -4,6 +4,7 @@ They are made when the program next waits for the device, or before the next flu
 the next read, and every array that depends on the faulty operation raises it whenever it is used.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -22,7 +23,7 @@ class _Batch:
 class Pending:
     def __init__(self) -> None:
         self.batch: _Batch | None = None
-        self.error: Exception | None = None
+        self.errors: dict[threading.Thread, Exception] = {}  # the first of each thread
 
     def watch(
         self,
@@ -36,11 +37,11 @@ class Pending:
         batch = self.batch
         if batch is None:
             return
-        for evidence, judge, suspect in batch.checks:
+        for evidence, judge, suspect, thread in batch.checks:
             assert evidence.data is not None
             error = None if evidence.data.error else judge(evidence.data.to_host().item())
             if error is not None:
-                self.error = self.error or error
+                self.errors.setdefault(thread, error)
                 wrong = set() if suspect is None else tainted(batch.entries, [suspect])
                 for slot, result in batch.results:
                     if slot in wrong and (data := result()) is not None:
@@ -49,9 +50,10 @@ class Pending:
 
     def raise_first(self) -> None:
         self.settle()
-        if self.error is not None:
-            error, self.error = self.error, None
-            raise type(error)(*error.args)
+        for thread in self.errors:
+            if thread is threading.current_thread() or not thread.is_alive():
+                error = self.errors.pop(thread)
+                raise type(error)(*error.args)
 
 
 pending = Pending()

@@ -5,6 +5,7 @@ them leaves the log as it was. An array that cannot be computed gets an error in
 takes with it only the arrays that depend on it.
 """
 
+import gc
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from weakref import ref
@@ -17,9 +18,11 @@ from fuseline.graph.signature import Kind
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device, device_for
 from fuseline.runtime.executable import Executable
-from fuseline.runtime.log import Record, log, nobody
+from fuseline.runtime.log import Record, log, nobody, reentered
 from fuseline.runtime.memory import Buffer
 from fuseline.runtime.storage import Data, Storage
+
+_RECIPE_READS = 2  # a recipe that more logs than this have read is stored, if there is ample room
 
 
 def readable_size(nbytes: float) -> str:
@@ -85,13 +88,34 @@ def _carry(
 
 def flush(wanted: Iterable[Storage] = ()) -> None:
     """Start everything that the program can still reach. The caller holds the lock."""
-    records, config = log.records, log.config
-    if not records or config is None:
-        return
+    if log.busy:
+        raise reentered()
+    if log.records and log.config is not None:
+        collecting = gc.isenabled()
+        try:
+            log.busy = True
+            gc.disable()  # A finaliser might use an array.
+            _flush(log.records, log.config, wanted)
+        finally:
+            log.busy = False
+            if collecting:
+                gc.enable()
+
+
+def _recipe_reads(entries: Sequence[Entry]) -> dict[int, int]:
+    read = {slot for entry in entries[log.carried :] for slot in entry[1:]} if log.recipe_reads else ()
+    return {slot: count + (slot in read) for slot, count in log.recipe_reads.items()}
+
+
+def _flush(records: Sequence[Record], config: Config, wanted: Iterable[Storage]) -> None:
     pending.settle()
     device, storages = device_for(config), log.reachable()
     entries, _, tables, _ = zip(*records, strict=True)
-    slots = frozenset([storage.slot for storage in wanted if storage.data is None])
+    reads, room = _recipe_reads(entries), device.backend.info.total_memory // 16
+    worth_storing = [
+        slot for slot, count in reads.items() if count > _RECIPE_READS and entries[slot][0].out.nbytes < room
+    ]
+    slots = frozenset([storage.slot for storage in wanted if storage.data is None] + worth_storing)
     failed: dict[int, Exception] = {}
     for slot, data in log.inputs.items():
         if data.error is not None:
@@ -106,7 +130,7 @@ def flush(wanted: Iterable[Storage] = ()) -> None:
             if buffers is not None:
                 break
             failed = _give_up_largest(executable.plan, entries, device) | failed
-        _run(executable, buffers, entries, list(chain.from_iterable(tables)), storages, failed)
+        _run(executable, buffers, entries, list(chain.from_iterable(tables)), storages, failed, reads)
 
 
 def _run(
@@ -116,13 +140,17 @@ def _run(
     scalars: Sequence[object],
     storages: dict[int, Storage],
     failed: dict[int, Exception],
+    reads: dict[int, int],
 ) -> None:
     plan, records, inputs, checks = executable.plan, log.records, log.inputs, log.checks
     try:
         log.clear()
         executable.run([buffer.memory for buffer in buffers], scalars)
         for slot, storage in storages.items():
-            storage.slot, storage.data = -1, Data.failed(failed[slot]) if slot in failed else storage.data
+            storage.slot, storage.data = (
+                -1,
+                Data.failed(entries[slot][0].out, failed[slot]) if slot in failed else storage.data,
+            )
         for slot, block, whole in plan.outputs:
             storages[slot].data = Data.computed(whole, buffers[block])
         ingredients = []
@@ -135,12 +163,14 @@ def _run(
             results = [(slot, storage.data) for slot, storage in storages.items()]
             results += [(slot_of(entries, i.entry), s.data) for i, s in zip(plan.ingredients, ingredients, strict=True)]
             pending.watch(checks, entries, [(slot, ref(data) if data else nobody) for slot, data in results])
-            if any(buffer.memory.host is not None for buffer in buffers):
-                pending.settle()  # The host can see these results, and would use them with no further wait.
         _carry(plan, records, scalars, storages, ingredients)
+        log.carried = len(log.records)
+        log.recipe_reads = {storages[c.entry].slot: reads.get(c.entry, 0) for c in plan.carried if c.reachable}
     except BaseException as cause:
         log.clear()
         error = LostValueError(f"this array was being computed when {cause!r} stopped the work; compute it again")
-        for storage in storages.values():
-            storage.slot, storage.data = -1, storage.data or Data.failed(error)
+        for slot, storage in storages.items():
+            storage.slot, storage.data = -1, storage.data or Data.failed(entries[slot][0].out, error)
         raise
+    if checks and any(buffer.memory.host is not None for buffer in buffers):
+        pending.settle()  # The host can see these results, and would use them with no further wait.

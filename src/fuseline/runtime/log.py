@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 from weakref import ref
 
 from fuseline.config import Config
+from fuseline.errors import ReentryError
 from fuseline.graph.entries import LOG_BOUND, Entry
 from fuseline.graph.signature import existing
 from fuseline.runtime.storage import Data, Storage
@@ -60,23 +61,34 @@ def nobody() -> None:
     """In a record, for an entry that brings no storage."""
 
 
+def reentered() -> ReentryError:
+    return ReentryError(
+        "a signal handler or a finaliser used an array while fuseline was in the middle of other work; "
+        "set a flag there, and use the array from the main program"
+    )
+
+
 class Check(NamedTuple):
     """A test that can be made only once a value has been computed."""
 
     evidence: Storage  # one element
     judge: Callable[[Any], Exception | None]
     suspect: int | None  # the entry whose result is wrong if the test fails
+    thread: threading.Thread
 
 
 class Log:
     def __init__(self) -> None:
         self.config: Config | None = None  # in force for every record
+        self.busy = False
         self.clear()
 
     def clear(self) -> None:
         self.records: list[Record] = []
         self.inputs: dict[int, Data] = {}
         self.checks: list[Check] = []
+        self.carried = 0  # the first records are recipes from the last log
+        self.recipe_reads: dict[int, int] = {}  # by slot: in how many logs it has been read
         self.limit, self.limit_is_final = LOG_BOUND, False
 
     def enter(self, storage: Storage) -> int:

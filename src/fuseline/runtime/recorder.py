@@ -1,6 +1,7 @@
 """What the NumPy layer calls: put an operation in the log, bring data in, and read it out."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import ref
@@ -16,16 +17,19 @@ from fuseline.graph.view import View
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import device_for, opened
 from fuseline.runtime.flush import flush, out_of_memory
-from fuseline.runtime.log import OUR_PACKAGES, Check, SourceLine, caller, lock, log, nobody
+from fuseline.runtime.log import OUR_PACKAGES, Check, SourceLine, caller, lock, log, nobody, reentered
 from fuseline.runtime.storage import Data, Storage
 
 _HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
+_SMALL_STEPS = 32
 _SURELY_FITS = 1 << 28
 _getframe, _new = sys._getframe, object.__new__
 _adopted_bytes = 0
 
 
 def _make_room(config: Config) -> None:
+    if log.busy:
+        raise reentered()
     if config != log.config:
         device_for(config)  # If it is missing, say so now, before the log depends on it.
         flush()
@@ -43,34 +47,56 @@ def record(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any
         frame = frame.f_back
     config = get_config()
     with lock:
-        if config is not log.config or len(log.records) >= log.limit:
+        if config is not log.config or len(log.records) >= log.limit or log.busy:
             _make_room(config)
-        entry: tuple[Any, ...] = (signature,)
-        for operand in operands:
-            entry += (operand.slot if operand.slot >= 0 else log.enter(operand),)
-        storage = _new(Storage)
-        storage.data, storage.slot = None, len(log.records)
-        log.records.append((entry, ref(storage), scalars, (frame.f_code, frame.f_lasti)))
+        try:
+            log.busy = True
+            entry: tuple[Any, ...] = (signature,)
+            for operand in operands:
+                entry += (operand.slot if operand.slot >= 0 else log.enter(operand),)
+            storage = _new(Storage)
+            storage.data, storage.slot = None, len(log.records)
+            log.records.append((entry, ref(storage), scalars, (frame.f_code, frame.f_lasti)))
+        finally:
+            log.busy = False
     return storage
 
 
 def record_write(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:
     """Add a write to the first operand."""
-    site, config = caller(), get_config()
+    site, config, target = caller(), get_config(), operands[0]
     with lock:
-        if config is not log.config or len(log.records) >= log.limit:
+        if config is not log.config or len(log.records) >= log.limit or log.busy:
             _make_room(config)
+        data = target.data
         entry: tuple[Any, ...] = (signature,)
-        for operand in operands:
-            entry += (operand.slot if operand.slot >= 0 else log.enter(operand),)
-        target, data = operands[0], operands[0].data
+        if data is not None and data.error is not None and _replaces(signature, data) and target not in operands[1:]:
+            target.data, target.slot = Data(data.whole, None), -1  # Nothing reads what was lost.
         try:
+            log.busy = True
+            for operand in operands:
+                entry += (operand.slot if operand.slot >= 0 else log.enter(operand),)
             target.data = None
             log.records.append((entry, nobody, scalars, site))
-        except BaseException:  # Ctrl-C, on either side of the append
-            if log.records[-1][0] is not entry:
+        except BaseException:  # Ctrl-C may come on either side of the append.
+            if not log.records or log.records[-1][0] is not entry:
                 target.data = data
             raise
+        finally:
+            log.busy = False
+
+
+def _replaces(write: Signature, data: Data) -> bool:
+    return len(write.args) == 1 and write.out.contiguous and write.out.nbytes == data.whole.nbytes
+
+
+def catch_up_with_small_steps(threshold: int) -> None:
+    """In a loop over elements or short rows, run the log, so that NumPy can take the later steps with no planning."""
+    records = log.records
+    if len(records) >= _SMALL_STEPS and all(record[0][0].out.size < threshold for record in records[-_SMALL_STEPS:]):
+        with lock:
+            if device_for(get_config()).backend.info.kind == "cpu":
+                flush()
 
 
 def watch(evidence: Storage, judge: Callable[[Any, SourceLine], Exception | None], suspect: Storage | None) -> None:
@@ -80,7 +106,9 @@ def watch(evidence: Storage, judge: Callable[[Any, SourceLine], Exception | None
         slot = None if suspect is None else suspect.slot if suspect.slot >= 0 else log.enter(suspect)
         if evidence.slot < 0:
             log.enter(evidence)
-        log.checks.append(Check(evidence, lambda value: judge(value, SourceLine.at(site)), slot))
+        log.checks.append(
+            Check(evidence, lambda value: judge(value, SourceLine.at(site)), slot, threading.current_thread())
+        )
 
 
 def adopt(host: NDArray[Any], whole: View) -> Storage:
@@ -109,7 +137,7 @@ def writable_host_memory(storage: Storage, copy_below: int) -> NDArray[Any] | No
         return None
     with lock:
         data = storage.data
-        if data is None or data.host is not host:
+        if data is None or data.host is not host or log.busy:
             return None
         if storage.slot >= 0:
             if host.size >= copy_below:
@@ -134,6 +162,12 @@ def read(storage: Storage, view: View) -> NDArray[Any]:
         start, stop = view.span()
         values = view.on(data.download(start * view.dtype.itemsize, np.empty(stop - start, view.dtype)), start)
         return values if values.flags.forc else values.copy("K")
+
+
+def storage_bytes(storage: Storage) -> int:
+    """Of a storage that has been evaluated."""
+    assert storage.data is not None
+    return storage.data.whole.nbytes
 
 
 def evaluate(storages: Iterable[Storage]) -> None:

@@ -29,8 +29,8 @@ class Data:
         return Data(whole, None if shared is None else whole.on(shared), buffer)
 
     @staticmethod
-    def failed(error: Exception) -> "Data":
-        data = Data(View.dense((), np.dtype(bool)), None)
+    def failed(whole: View, error: Exception) -> "Data":
+        data = Data(whole, None)
         data.error = error
         return data
 

@@ -1,0 +1,114 @@
+"""Hand installed libraries real NumPy arrays.
+
+Libraries test `isinstance(x, numpy.ndarray)`, and some take anything else for a list and give a wrong
+answer in silence. So the script's calls and subscripts are rewritten to pass through here, where the
+arguments for a library are converted, and what it writes to them is written back.
+"""
+
+import ast
+import builtins
+import sys
+from functools import cache, partial
+from types import BuiltinMethodType, CodeType, MethodType, ModuleType
+from typing import Any
+
+from fuseline.numpy._fallback import is_installed
+from fuseline.numpy._images import Images, ours_in
+
+# Most of the standard library only passes objects along. These parts look at numbers or at bytes.
+_LOOKING = "array base64 csv datetime decimal fractions gzip hashlib io json sqlite3 statistics struct time wave zlib"
+_LOOKING_MODULES = frozenset(_LOOKING.split())
+_LOOKING_BUILTINS = frozenset(("bytes", "bytearray", "memoryview"))
+
+
+@cache
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names or package == "fuseline":
+        return package.lstrip("_") in _LOOKING_MODULES
+    return is_installed(getattr(sys.modules.get(module) or sys.modules.get(package), "__file__", None) or "")
+
+
+def _home(function: Any) -> str:
+    if type(function) is BuiltinMethodType and not isinstance(function.__self__, ModuleType | type(None)):
+        return type(function.__self__).__module__
+    module = getattr(function.__func__ if type(function) is MethodType else function, "__module__", None)
+    return module if type(module) is str else type(function).__module__
+
+
+def _converting(function: Any, args: Any, options: Any) -> Any:
+    # A library's object, such as an iterator, may keep its argument and write later, which nothing would see.
+    images = Images(writeable=getattr(function, "__name__", "") not in ("nditer", "memoryview"))
+    return images.original(images.call(function, args, options))
+
+
+def prepared(function: Any, /, *args: Any, **options: Any) -> Any:
+    """The call, still to be made. Most add no frame, so a callee that looks at its caller finds the script."""
+    foreign = _is_library(_home(function)) or function is bytes or function is bytearray or function is memoryview
+    if foreign and next(ours_in([*args, *options.values()]), None) is not None:
+        return partial(_converting, function, args, options)
+    if not callable(function):
+        raise TypeError(f"{type(function).__name__!r} object is not callable")
+    return partial(function, *args, **options)
+
+
+class _Subscripted:
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def __getitem__(self, key: Any) -> Any:
+        return prepared(self._target.__getitem__, key)()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        prepared(self._target.__setitem__, key, value)()
+
+
+def subscripted(target: Any) -> Any:
+    kind = type(target)
+    foreign = _is_library(kind.__module__) and hasattr(kind, "__getitem__") and kind.__module__ != "numpy"
+    return _Subscripted(target) if foreign else target
+
+
+HELPERS = {"__fuseline_call__": prepared, "__fuseline_item__": subscripted}
+
+
+def _constant(node: ast.AST) -> bool:
+    return not any(isinstance(part, ast.Name) for part in ast.walk(node))
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, module: ast.Module) -> None:
+        defined = {node.name for node in module.body if isinstance(node, ast.FunctionDef) and not node.decorator_list}
+        imported = {a.asname or a.name for n in ast.walk(module) if isinstance(n, ast.ImportFrom) for a in n.names}
+        self._plain = (defined | set(dir(builtins))) - _LOOKING_BUILTINS - imported
+
+    def visit(self, node: ast.AST) -> Any:
+        # A compiler for Python functions, such as Numba, must see them as they were written.
+        if any("jit" in ast.unparse(d) or "vectorize" in ast.unparse(d) for d in getattr(node, "decorator_list", ())):
+            return node
+        annotations = {name: getattr(node, name) for name in ("annotation", "returns") if getattr(node, name, None)}
+        for name in annotations:
+            setattr(node, name, None)
+        result = super().visit(node)
+        for name, annotation in annotations.items():
+            setattr(node, name, annotation)
+        return result
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if getattr(node.func, "id", None) in self._plain or all(map(_constant, [*node.args, *node.keywords])):
+            return node
+        inner = ast.Call(ast.Name("__fuseline_call__", ast.Load()), [node.func, *node.args], node.keywords)
+        return ast.copy_location(ast.Call(ast.copy_location(inner, node), [], []), node)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store) or (isinstance(node.ctx, ast.Load) and not _constant(node.slice)):
+            node.value = ast.copy_location(ast.Call(ast.Name("__fuseline_item__", ast.Load()), [node.value], []), node)
+        return node
+
+
+def compile_rewritten(source: bytes, path: str) -> CodeType:
+    """The module's code, which needs `HELPERS` among its globals."""
+    module = ast.parse(source, path)
+    return compile(ast.fix_missing_locations(_Rewriter(module).visit(module)), path, "exec", dont_inherit=True)
