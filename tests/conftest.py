@@ -38,7 +38,8 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "device" not in metafunc.fixturenames:
+    fixed = any(mark.args[0] == "device" for mark in metafunc.definition.iter_markers("parametrize"))
+    if "device" not in metafunc.fixturenames or fixed:
         return
     chosen, marker = metafunc.config.getoption("--devices"), metafunc.definition.get_closest_marker
     names = chosen.split(",") if chosen else ["emulated", *sorted({info.platform for info in fl.devices()})]
@@ -66,7 +67,7 @@ def device(request):
     """Selects the device, and sends everything through generated kernels."""
     name, make = STAND_INS.get(request.param, (request.param, None))
     if make and (name, "default") not in devices._chosen:
-        devices._chosen[name, "default"] = devices.opened[name] = devices.Device(make())
+        devices._chosen[name, "default"] = devices.opened[name] = devices.Device(make(), fl.get_config())
     fl.configure(device=name, min_gpu_elements=0)
     return request.param
 

@@ -44,6 +44,11 @@ def test_code_wins_over_variables_which_win_over_the_file(monkeypatch, tmp_path)
     ("settings", "message"),
     [
         ({"kernel_cache_size": 0}, "kernel_cache_size is 0, but must be a whole number, 1 or more"),
+        ({"alignment": 48}, "power of two"),
+        ({"memory_fraction": "120%"}, "at most 1"),
+        ({"memory_limit": 5}, "1 MiB or more"),
+        ({"compute_streams": 0}, "1 to 32"),
+        ({"cuda": {"grahps": 0}}, "did you mean 'graphs'"),
         ({"min_gpu_elements": True}, "min_gpu_elements is True"),
         ({"min_gpu_elements": "1,5"}, "min_gpu_elements is '1,5'"),
         ({"disk_cache_limit": "3 parsecs"}, "512MiB"),

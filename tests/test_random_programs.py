@@ -15,10 +15,12 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.graph import inlining, recipes, stages
 
-from support import assert_same, quiet, sample
+from support import assert_same, budget_of, quiet, sample
 
 EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", "150"))
 SHAPES = [(6, 6), (6, 6), (36,), (2, 3, 6), (6,), (40, 6), (6, 1), (6, 40), ()]
+MOSTLY = st.sampled_from([True, True, True, False])
+SWITCHES = "graph_compilation fusion cache_graphs memory_pool overlap_transfers prefetch pinned_memory"
 BINARY = ["{} + {}", "{} - {}", "{} * {}", "xp.maximum({}, {})", "{} ^ {}", "{} // {}", "xp.where({0} > {1}, {0}, 3)"]
 
 
@@ -181,13 +183,20 @@ def write_program(seed):
 )
 @given(
     seed=st.integers(0, 2**32),
-    least=st.sampled_from([0, 0, 0, 30]),
-    fusion=st.sampled_from([True, True, True, False]),
-    cache_graphs=st.booleans(),
-    memory_pool=st.booleans(),
     as_if_large=st.booleans(),
+    budget=st.sampled_from([None, None, 12_000, 40_000]),
+    switches=st.fixed_dictionaries(
+        {
+            "min_gpu_elements": st.sampled_from([0, 0, 0, 30]),
+            "execution_mode": st.sampled_from(["auto"] * 5 + ["eager", "scoped"]),
+            "compute_streams": st.sampled_from([3, 3, 1]),
+            "transfer_streams": st.integers(1, 3),
+            "cuda": st.fixed_dictionaries({"graphs": MOSTLY}),
+        }
+        | dict.fromkeys(SWITCHES.split(), MOSTLY)
+    ),
 )
-def test_random_program(device, monkeypatch, seed, least, as_if_large, fusion, cache_graphs, memory_pool):
+def test_random_program(device, monkeypatch, seed, as_if_large, budget, switches):
     with quiet(), monkeypatch.context() as patch:
         lines = write_program(seed)
         if as_if_large:  # Recipes and unrolled reductions start at sizes that would make this slow.
@@ -195,7 +204,11 @@ def test_random_program(device, monkeypatch, seed, least, as_if_large, fusion, c
             patch.setattr(recipes, "EXPANSION", 2)
             patch.setattr(inlining, "LARGE", 16)
             patch.setattr(stages, "UNROLL_FROM", 4)
-        with fl.settings(min_gpu_elements=least, fusion=fusion, cache_graphs=cache_graphs, memory_pool=memory_pool):
-            wanted = execute(lines, np)
-            for _ in range(1 + cache_graphs):
-                assert_same(execute(lines, fnp), wanted, label="\n".join(lines) + "\n")
+        wanted = execute(lines, np)
+        with fl.settings(**switches), budget_of(budget):
+            for _ in range(4 if switches["cache_graphs"] else 1):  # The third run makes a graph.
+                try:
+                    assert_same(execute(lines, fnp), wanted, label="\n".join(lines) + "\n")
+                except fl.OutOfMemoryError:  # A product, gather or scatter cannot be cut into tiles.
+                    assert budget and any(word in line for line in lines for word in ("matmul", ").copy()]"))
+                    return

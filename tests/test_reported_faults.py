@@ -90,6 +90,20 @@ def test_more_inputs_than_a_kernel_takes():
         eq(xp.stack(parts)[:, 0], np.arange(n))
 
 
+def test_jit_keeps_earlier_outputs():
+    f = fl.jit(lambda v: v * v)
+    kept = [f(xp.full(2, k, f4)) for k in range(6)]
+    eq(xp.stack(kept)[:, 0], [0, 1, 4, 9, 16, 25])
+    eq(f(f(kept[2])), [256, 256])
+
+
+def test_jit_sees_new_scalars():
+    f = fl.jit(lambda v, s: xp.minimum(v * s, s + 1))
+    x = xp.asarray([1.0, 100.0], f4)
+    for s in (1.0, 2.0, 3.0, 4.0, 2.0):
+        eq(f(x, s), [s, s + 1])
+
+
 def test_changing_sizes_and_scalars():
     before = fl.stats().compiles
     x = xp.ones(2000, f4)

@@ -5,7 +5,7 @@ Importing this package touches no device, starts no thread and compiles nothing.
 
 from fuseline.backends.platforms import devices
 from fuseline.backends.protocol import DeviceInfo
-from fuseline.config import Config, configure, get_config, settings
+from fuseline.config import Config, CudaConfig, configure, get_config, settings
 from fuseline.errors import (
     CompileError,
     ConfigError,
@@ -13,11 +13,14 @@ from fuseline.errors import (
     FuselineError,
     HostFallbackError,
     HostFallbackWarning,
+    JitWarning,
     OutOfMemoryError,
 )
-from fuseline.numpy._control import evaluate, explain
-from fuseline.runtime.recorder import synchronize
+from fuseline.numpy._control import deferred, evaluate, explain
+from fuseline.numpy._prefetch import prefetch
+from fuseline.runtime.recorder import release_memory, synchronize
 from fuseline.runtime.reports import stats
+from fuseline.transforms.jit import jit
 
 __version__ = "0.1.0.dev0"
 
@@ -25,17 +28,23 @@ __all__ = [
     "CompileError",
     "Config",
     "ConfigError",
+    "CudaConfig",
     "DeviceError",
     "DeviceInfo",
     "FuselineError",
     "HostFallbackError",
     "HostFallbackWarning",
+    "JitWarning",
     "OutOfMemoryError",
     "configure",
+    "deferred",
     "devices",
     "evaluate",
     "explain",
     "get_config",
+    "jit",
+    "prefetch",
+    "release_memory",
     "settings",
     "stats",
     "synchronize",

@@ -47,27 +47,45 @@ def _word(value: object) -> str:
     return str(value).strip().lower()
 
 
-def _whole(least: int) -> _Rule:
+def _whole(least: int, most: int | None = None) -> _Rule:
     def parse(value: Any) -> int:
         if isinstance(value, str):
             text = value.strip()
             value = int(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        if isinstance(value, bool) or operator.index(value) < least:
+        if isinstance(value, bool) or operator.index(value) < least or (most is not None and value > most):
             raise ValueError
         return operator.index(value)
 
-    return _Rule(f"a whole number, {least} or more", parse)
+    return _Rule(f"a whole number, {least} {'or more' if most is None else f'to {most}'}", parse)
 
 
 def _choice(*names: str) -> _Rule:
     return _Rule("one of " + ", ".join(names), lambda value: names[names.index(re.sub(r"[ -]", "_", _word(value)))])
 
 
-def _parse_bytes(value: Any) -> object:
+def _parse_bytes(value: Any) -> Any:
     match = re.fullmatch(r"(\d[\d_]*\.?\d*)\s*([a-z]+)", _word(value)) if isinstance(value, str) else None
     return int(Fraction(match[1].replace("_", "")) * _UNITS[match[2]]) if match else _whole(0).parse(value)
+
+
+def _parse_limit(value: Any) -> object:
+    return _whole(1 << 20).parse(_parse_bytes(value))
+
+
+def _parse_alignment(value: Any) -> object:
+    if (nbytes := _parse_bytes(value)) & (nbytes - 1):
+        raise ValueError
+    return _whole(1, 2 << 20).parse(nbytes)
+
+
+def _parse_fraction(value: Any) -> float:
+    text = _word(value)
+    share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    if not 0 < share <= 1:
+        raise ValueError
+    return share
 
 
 def _parse_device(value: Any) -> str:
@@ -93,6 +111,23 @@ def _setting(default: Any, rule: _Rule) -> Any:
 
 
 @dataclass(frozen=True, init=False, repr=False)
+class CudaConfig:
+    """The settings under `Config.cuda`: the `[cuda]` table of the file, and the FUSELINE_CUDA_* variables."""
+
+    graphs: bool = _setting(True, _SWITCH)
+
+    def __init__(self, **settings: Any) -> None:
+        self.__dict__.update({"graphs": True} | _checked(settings, known=CudaConfig.__dataclass_fields__))
+
+    def __repr__(self) -> str:
+        return f"CudaConfig(graphs={self.graphs})"
+
+
+def _parse_cuda(value: Any) -> CudaConfig:
+    return value if isinstance(value, CudaConfig) else CudaConfig(**{_word(k): v for k, v in dict(value).items()})
+
+
+@dataclass(frozen=True, init=False, repr=False)
 class Config:
     """An immutable set of settings. What is not passed comes from the environment, then from the defaults."""
 
@@ -100,16 +135,28 @@ class Config:
     usage_level: str = _setting("default", _choice(*_THRESHOLDS))
     min_gpu_elements: int = _setting(None, _whole(0).or_none())
     host_fallback: str = _setting("warn", _choice("allow", "warn", "raise"))
+    execution_mode: str = _setting("auto", _choice("auto", "eager", "deferred", "scoped"))
+    graph_compilation: bool = _setting(True, _SWITCH)
     fusion: bool = _setting(True, _SWITCH)
     cache_graphs: bool = _setting(True, _SWITCH)
+    compute_streams: int = _setting(3, _whole(1, 32))
+    transfer_streams: int = _setting(2, _whole(1, 32))
+    overlap_transfers: bool = _setting(True, _SWITCH)
+    prefetch: bool = _setting(True, _SWITCH)
+    memory_fraction: float = _setting(0.8, _Rule("above 0 and at most 1, such as 0.5 or 50%", _parse_fraction))
+    memory_limit: int | None = _setting(None, _Rule("a size of 1 MiB or more", _parse_limit).or_none())
     memory_pool: bool = _setting(True, _SWITCH)
+    initial_pool_size: int = _setting(0, _BYTES)
     max_pool_size: int | None = _setting(None, _BYTES.or_none())
+    alignment: int = _setting(256, _Rule("a power of two, up to 2 MiB", _parse_alignment))
+    pinned_memory: bool = _setting(True, _SWITCH)
     kernel_cache: bool = _setting(True, _SWITCH)
     kernel_cache_size: int = _setting(256, _whole(1))
     disk_cache: bool = _setting(True, _SWITCH)
     cache_dir: Path = _setting(None, _FOLDER.or_none())
     disk_cache_limit: int = _setting(1 << 30, _BYTES)
     max_concurrent_compilations: int = _setting(None, _whole(1).or_none())
+    cuda: CudaConfig = _setting(None, _Rule("a CudaConfig", _parse_cuda))
 
     def __init__(self, **settings: Any) -> None:
         self._fill(_from_environment(os.environ) | _checked(settings))
@@ -125,7 +172,10 @@ class Config:
         for name, derive in _DERIVED.items():
             if values[name] is None:
                 values[name] = derive(values)
-        self.__dict__.update(values, _given=given)
+        self.__dict__.update(values, _given=given, _hash=hash(tuple(values.values())))
+
+    def __hash__(self) -> int:
+        return int(self.__dict__["_hash"])
 
     def __repr__(self) -> str:
         values = {name: getattr(self, name) for name in _SETTINGS} | {"cache_dir": str(self.cache_dir)}
@@ -142,19 +192,22 @@ _SETTINGS = {setting.name: setting for setting in dataclasses.fields(Config)}
 _DERIVED: dict[str, Callable[[Mapping[str, Any]], object]] = {
     "min_gpu_elements": lambda values: _THRESHOLDS[values["usage_level"]],
     "cache_dir": _user_cache_dir,
+    "cuda": lambda values: CudaConfig(),
     "max_concurrent_compilations": lambda values: os.cpu_count() or 1,
 }
 
 
-def _checked(settings: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
+def _checked(settings: Mapping[str, Any], origin: str = "", known: Mapping[str, Any] = _SETTINGS) -> dict[str, Any]:
     checked = {}
     for name, value in settings.items():
-        if name not in _SETTINGS:
-            nearest = difflib.get_close_matches(name, _SETTINGS, n=1, cutoff=0)[0]
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise ConfigError(f"unknown setting {name!r}{origin}; did you mean {nearest!r}?")
-        rule = _SETTINGS[name].metadata["rule"]
+        rule = known[name].metadata["rule"]
         try:
             checked[name] = rule.parse(value)
+        except ConfigError as error:
+            raise ConfigError(f"in {name}{origin}: {error}") from None
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"{name} is {value!r}{origin}, but must be {rule.expected}") from None
     return checked
@@ -178,7 +231,10 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     path = variables.pop("FUSELINE_CONFIG", None)
     settings = _from_file(path.strip()) if path else {}
     for key, text in variables.items():
-        if key.startswith("FUSELINE_"):
+        if key.startswith("FUSELINE_CUDA_"):
+            table = vars(settings.get("cuda", CudaConfig())) | {key.removeprefix("FUSELINE_CUDA_").lower(): text}
+            settings |= _checked({"cuda": table}, f" (from {key})")
+        elif key.startswith("FUSELINE_"):
             settings |= _checked({key.removeprefix("FUSELINE_").lower(): text}, f" (from {key})")
     return settings
 

@@ -29,6 +29,10 @@ class HostFallbackWarning(UserWarning):
     """A call ran in NumPy on the host, not in a kernel."""
 
 
+class JitWarning(UserWarning):
+    """A function under ``jit`` runs as plain Python."""
+
+
 class LostValueError(FuselineError, RuntimeError):
     """An array has no value, because the work that was to compute it was cut short."""
 

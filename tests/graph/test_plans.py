@@ -139,7 +139,7 @@ def test_the_template_follows_the_shape():
 
 
 def test_a_long_loop_of_large_temporaries_holds_only_a_few():
-    (u,) = given((400, 400))
+    (u,) = given((1100, 1000))
     total = xp.zeros_like(u)
     for k in range(30):
         wave = xp.sin(u * k)
@@ -169,3 +169,48 @@ def test_fusion_setting():
         result = (a + 1) * a - 2
         assert templates(result) == ["map"] * 3
     assert_same(result, (sample(100) + 1) * sample(100) - 2)
+
+
+def test_repeated_work_is_done_once():
+    a, b = given((40, 40), (40, 40))
+    first, second = a @ b, a @ b
+    total = xp.exp(a).sum(0) + xp.exp(a).sum(0)
+    assert templates(first, second).count("matmul") == 1 and templates(total) == ["column"]
+    second[0] = 0
+    wanted = np.asarray(a) @ np.asarray(b)
+    assert_same([first + 0, second[1:] + 0], [wanted + 0, wanted[1:] + 0])
+
+
+def test_graph_compilation_setting():
+    (a,) = given(100)
+    with fl.settings(graph_compilation=False):
+        xp.exp(a)
+        result = xp.abs(a) + xp.abs(a)
+        assert templates() == ["map"] * 4
+    assert_same(result, 2 * np.abs(sample(100)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(1, 7, 5), (3, 33, 1), (64, 512, 512), (200, 3000, 24), (1030, 96, 1100)], ids=str)
+def test_a_product_takes_its_bias_and_relu(device, shape, dtype):
+    hosts = [sample(s, dtype, seed) for seed, s in enumerate([shape[:2], shape[1:], shape[2]])]
+    hosts[0][-1, 0] = np.nan if shape[0] > 1 else 1
+    x, w, b = map(xp.asarray, hosts)
+    layers = [
+        lambda x, w, b: xp.maximum(x @ w + b, 0),
+        lambda x, w, b: b + x @ w,
+        lambda x, w, b: xp.clip(x @ w, 0.0, None),
+    ]
+    for layer in layers:
+        result = layer(x, w, b)
+        assert shape[2] == 1 or templates(result) == (["matmul", "map"] if device == "cpu" else ["matmul"])
+        with fl.settings(min_gpu_elements=1 << 30):
+            assert_same(result + 0, np.asarray(layer(*hosts)) + 0)
+
+
+def test_an_epilogue_is_not_taken_past_a_write_to_a_factor():
+    x, w, b = given((8, 8), (8, 8), 8)
+    product = x @ w
+    w[0] = 9
+    product = product + b
+    assert_same(product + 0, sample((8, 8)) @ sample((8, 8), seed=1) + sample(8, seed=2) + 0)

@@ -34,7 +34,7 @@ def fresh(device, monkeypatch, tmp_path):
     """The same device with empty caches."""
     fl.synchronize()
     fl.configure(cache_dir=tmp_path)
-    new = devices.Device(devices.device_for(fl.get_config()).backend)
+    new = devices.Device(devices.device_for(fl.get_config()).backend, fl.get_config())
     monkeypatch.setitem(devices._chosen, (fl.get_config().device, "default"), new)
     yield new
     fl.synchronize()
@@ -121,7 +121,7 @@ def test_a_kernel_that_a_plan_holds_stays_loaded(fresh):
 
 
 def test_plan_cache(fresh):
-    assert [work()["plans"], work()["plans"], work()["plan_cache_hits"]] == [1, 0, 1]
+    assert [work()["plans"], work()["plans"], work()["graph_replays"]] == [1, 0, 1]
     fl.configure(cache_graphs=False)
     assert work()["plans"] == 1
 

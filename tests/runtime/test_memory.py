@@ -29,6 +29,7 @@ def test_memory_pool_and_its_size(device):
 
 def test_device_bytes_follow_the_arrays(device):
     fl.synchronize()
+    fl.release_memory()
     before = fl.stats().device_bytes
     a = xp.ones(1 << 20, np.uint8)
     fl.evaluate(a)
@@ -63,7 +64,7 @@ def test_an_interrupted_flush_leaves_each_array_right_or_raising(device, monkeyp
         raise KeyboardInterrupt
 
     source = xp.asarray(np.arange(9))
-    for where, survives in (("__init__", True), ("run", False)):
+    for where, survives in (("__init__", True), ("issue", False)):
         with fl.settings(cache_graphs=False):
             result = source * 2
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

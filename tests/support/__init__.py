@@ -15,6 +15,8 @@ from ml_dtypes import bfloat16, finfo
 
 import fuseline as fl
 import fuseline.numpy as fnp
+from fuseline.runtime.device import device_for
+from fuseline.runtime.log import lock
 
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [np.dtype(name) for name in ("float16", bfloat16, "float32", "float64")]
@@ -122,3 +124,13 @@ def run_python(*args, code=None, cwd=None, check=True, **variables):
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300, check=False)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def backend():
+    with lock:
+        return device_for(fl.get_config()).backend
+
+
+def budget_of(nbytes):
+    """Settings with any budget, where `memory_limit` takes none under 1 MiB."""
+    return fl.settings(memory_fraction=(nbytes + 0.5) / backend().info.total_memory) if nbytes else fl.settings()

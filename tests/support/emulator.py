@@ -2,11 +2,16 @@
 
 It refuses any access that is out of bounds or misaligned, hands out memory full of rubbish, and runs the
 groups of a launch in batches from last to first, which exposes a kernel that depends on their order.
+Its streams run only when the host waits, in a random legal order, and it poisons memory that is freed.
 Where NVRTC is installed, it also compiles every kernel's CUDA source.
 """
 
 import contextlib
+import functools
 import operator
+import random
+import threading
+from collections import deque
 
 import numpy as np
 
@@ -15,6 +20,7 @@ from fuseline.codegen import ir
 from fuseline.codegen.c_printer import print_cuda
 from fuseline.graph.target import Target
 from fuseline.graph.view import View, matrix_layout
+from fuseline.runtime.transfers import as_bytes
 
 try:
     from fuseline.backends.cuda.compiler import NvrtcCompiler
@@ -92,7 +98,8 @@ class Threads:
         if length:
             memory = self.shared[access.memory]
         else:
-            memory = self.buffers[access.memory.number].host.view(access.memory.type.dtype)
+            memory = self.buffers[access.memory.number]
+            memory = memory[: memory.size // 16 * 16].view(access.memory.type.dtype)
         assert ((first >= 0) & (first + lanes <= (length or memory.size))).all(), "out of bounds"
         assert not (first % lanes).any(), "misaligned"
         return memory, on, (first + self.team[on] * length)[:, None] + np.arange(lanes)
@@ -125,18 +132,17 @@ class Threads:
 
 
 class Program:
-    def __init__(self, kernel):
-        self.kernel = kernel
+    def __init__(self, kernel, device):
+        self.kernel, self.device = kernel, device
 
     def prepare(self, groups, sizes):
-        @np.errstate(all="ignore")
-        def launch(buffers, scalars):
+        def run(buffers, scalars):
             assert (len(buffers), len(sizes)) == (len(self.kernel.buffers), self.kernel.sizes)
             for function, count in zip(self.kernel.functions, groups, strict=True):
                 for batch in np.array_split(np.arange(count), max(min(count, 2), count // 256))[::-1]:
                     Threads(function, batch, sizes, buffers, scalars).run(function.body)
 
-        return _unveiled(launch)
+        return self.device.launcher(run)
 
 
 class Compiler:
@@ -157,50 +163,149 @@ class _Private(Memory):
     __slots__ = ("hidden",)
 
 
+class Stream(deque):
+    """Events and work that are still to come."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+class Event:
+    done = False
+
+
+class Graph:
+    def __init__(self, device, nodes):
+        self.device, self.nodes = device, nodes
+
+    def update(self, launch, buffers, scalars):
+        assert launch.updatable
+        (node,) = [node for node in self.nodes if node[1] == "launch" and node[2] is launch]
+        node[3:] = list(buffers), list(scalars)
+
+    def launch(self, stream):
+        self.device.graph_launches += 1
+        events = {}
+        for on, action, what, *rest in self.nodes:
+            if action == "record":
+                events[what] = self.device.record(on)
+            elif action == "wait":
+                self.device.wait(on, events[what])
+            else:
+                what(*rest, on)
+
+
 class Emulator:
+    host_memory = False
+
     def __init__(self, total_memory=1 << 33):
         facts = {"name": "emulator", "vendor": "fuseline", "kind": "software", "multiprocessors": 2}
         self.info = DeviceInfo(platform="emulated", index=0, total_memory=total_memory, **facts)
         # A small device, so that small arrays reach the schedules for a full one.
-        self.target = Target(simt=True, lanes=32, threads=4096, long_row=1 << 14, many_rows=4)
-        self.compiler = Compiler()
+        self.target = Target(simt=True, lanes=32, threads=4096, long_row=1 << 14, many_rows=4, epilogues=True)
+        self.compiler, self.random, self.lock = Compiler(), random.Random(0), threading.RLock()
+        self.streams, self.pinned, self.captured, self.next_address = [], {}, None, 1 << 20
+        self.can_capture, self.graph_launches, self.history = True, 0, deque(maxlen=1000)
 
     def active(self):
         return contextlib.nullcontext()
 
     def allocate(self, nbytes):
-        memory = _Private(0, nbytes)
-        memory.hidden = Memory(0, nbytes, np.full(nbytes, 0xEE, np.uint8))
+        memory = _Private(self.next_address, nbytes)
+        memory.hidden = np.full(nbytes, 0xEE, np.uint8)
+        self.next_address += nbytes + 256
         return memory
 
+    def allocate_pinned(self, nbytes):
+        host = np.full(nbytes, 0xEE, np.uint8)
+        self.pinned[id(host)] = host
+        return Memory(host.ctypes.data, nbytes, host)
+
     def free(self, memory):
-        del memory.hidden
+        (memory.hidden if memory.host is None else self.pinned.pop(id(memory.host)))[:] = 0xDD
 
-    def share(self, host):
-        return None
+    def part(self, memory, start, nbytes):
+        assert start >= 0 and start + nbytes <= memory.nbytes
+        part = _Private(memory.handle + start, nbytes)
+        part.hidden = memory.hidden[start : start + nbytes]
+        return part
 
-    def upload(self, host, memory):
-        memory.hidden.host[: host.nbytes] = host.reshape(-1).view(np.uint8)
+    def _copy(self, kind, host, stream, work):
+        """As with CUDA, a copy to or from ordinary memory is over when its call returns."""
+        pinned = id(host.base) in self.pinned
+        self.history.append((kind, stream, pinned))
+        stream.append(work)
+        if not pinned:
+            self.finish(self.record(stream))
 
-    def download(self, memory, start, host):
-        host.reshape(-1).view(np.uint8)[:] = memory.hidden.host[start : start + host.nbytes]
+    def upload(self, host, memory, stream):
+        self._copy("upload", host, stream, lambda: np.copyto(memory.hidden[: host.nbytes], as_bytes(host)))
+
+    def download(self, memory, host, stream):
+        self._copy("download", host, stream, lambda: np.copyto(as_bytes(host), memory.hidden[: host.nbytes]))
 
     def load(self, kernel, binary):
-        return Program(kernel)
+        return Program(kernel, self)
 
-    def prepare_product(self, left, right):
+    def launcher(self, run, updatable=True):
+        def launch(buffers, scalars, stream):
+            if self.captured is not None:
+                return self.captured.append([stream, "launch", launch, list(buffers), list(scalars)])
+            self.history.append(("launch", stream, None))
+            stream.append(functools.partial(run, [memory.hidden for memory in buffers], list(scalars)))
+
+        launch.updatable = updatable
+        return launch
+
+    def prepare_product(self, product):
+        left, right, bias, relu = product
         assert matrix_layout(left) and matrix_layout(right)
         out = View.dense((*left.shape[:2], right.shape[2]), left.dtype)
 
-        def launch(buffers, scalars):
-            assert buffers[2] not in buffers[:2]
-            out.on(buffers[2].host)[...] = left.on(buffers[0].host) @ right.on(buffers[1].host)
+        def run(buffers, scalars):
+            result = left.on(buffers[0]) @ right.on(buffers[1])
+            result += View.dense(out.shape[2:], out.dtype).on(buffers[2]) if bias else result.dtype.type(0)
+            assert not any(np.shares_memory(buffers[2 + bias], other) for other in buffers[: 2 + bias])
+            out.on(buffers[2 + bias])[...], buffers[-1][:512] = np.maximum(result, 0) if relu else result, 1
 
-        return _unveiled(launch)
+        return self.launcher(run, updatable=False), 512
 
-    def synchronize(self):
-        pass
+    def stream(self):
+        self.streams.append(Stream())
+        return self.streams[-1]
 
+    def record(self, stream):
+        event = Event()
+        if self.captured is not None and threading.get_ident() == self.capturer:
+            self.captured.append([stream, "record", event])
+        else:
+            stream.append(lambda: setattr(event, "done", True))
+        return event
 
-def _unveiled(launch):
-    return lambda buffers, scalars: launch([memory.hidden for memory in buffers], scalars)
+    def wait(self, stream, event):
+        if self.captured is not None and threading.get_ident() == self.capturer:
+            self.captured.append([stream, "wait", event])
+        else:
+            stream.append(event)
+
+    def done(self, event):
+        return event.done
+
+    @np.errstate(all="ignore")
+    def finish(self, event):
+        with self.lock:
+            while not event.done:
+                ready = [s for s in self.streams if s and (not isinstance(s[0], Event) or s[0].done)]
+                stream = self.random.choice(ready)
+                # It stays with one stream for a while, so that one can get far ahead of the others.
+                for _ in range(self.random.choice([1, 1, 50])):
+                    if stream and not event.done and (not isinstance(stream[0], Event) or stream[0].done):
+                        step = stream.popleft()
+                        isinstance(step, Event) or step()
+
+    def capture(self, stream, issue):
+        self.capturer, self.captured = threading.get_ident(), []
+        try:
+            issue()
+            return Graph(self, self.captured) if self.can_capture else None
+        finally:
+            self.captured = None

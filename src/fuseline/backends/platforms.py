@@ -47,9 +47,13 @@ def _usable_gpus() -> list[DeviceInfo]:
     return found
 
 
+def host() -> DeviceInfo:
+    return _platform("cpu").discover()[0]
+
+
 def devices() -> list[DeviceInfo]:
     """The devices that fuseline can use, GPUs first. The CPU is always there."""
-    return [*_usable_gpus(), *_platform("cpu").discover()]
+    return [*_usable_gpus(), host()]
 
 
 def choose_device(device: str, usage_level: str) -> DeviceInfo:

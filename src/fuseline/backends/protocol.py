@@ -1,4 +1,4 @@
-"""What every back end provides. Work on one back end runs in the order in which it was issued."""
+"""What every back end provides. Work on one stream runs in order; only events order one stream after another."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -8,8 +8,11 @@ from typing import Any, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from fuseline.codegen.ir import Kernel
+from fuseline.graph.plan import Product
 from fuseline.graph.target import Target
-from fuseline.graph.view import View
+
+Stream: TypeAlias = Any
+Event: TypeAlias = Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +35,11 @@ class Memory:
     handle: int  # what a kernel takes as an argument
     nbytes: int
     host: NDArray[Any] | None = None  # the same bytes, if the host can address them
+    fence: Any = None  # the runtime's record of the last work on it
 
 
-Launch: TypeAlias = Callable[[Sequence[Memory], Sequence[Any]], None]
-"""Takes the buffers and the scalars. Everything else was fixed when it was prepared."""
+Launch: TypeAlias = Callable[[Sequence[Memory], Sequence[Any], Stream], None]
+"""Takes the buffers, the scalars and the stream. Everything else was fixed when it was prepared."""
 
 
 class Compiler(Protocol):
@@ -56,6 +60,13 @@ class Program(Protocol):
     def prepare(self, groups: Sequence[int], sizes: Sequence[int]) -> Launch: ...
 
 
+class Graph(Protocol):
+    def launch(self, stream: Stream) -> None: ...
+
+    def update(self, launch: Launch, buffers: Sequence[Memory], scalars: Sequence[Any]) -> None:
+        """Give a captured kernel, but not a library call, new arguments for the launches to come."""
+
+
 class Backend(Protocol):
     @property
     def info(self) -> DeviceInfo: ...
@@ -66,27 +77,45 @@ class Backend(Protocol):
     @property
     def compiler(self) -> Compiler: ...
 
+    @property
+    def host_memory(self) -> bool:
+        """Whether kernels work on the host's memory, and are done when their launch returns."""
+
     def active(self) -> AbstractContextManager[object]:
-        """All the methods below are called inside this, by one thread at a time."""
+        """All the methods below are called inside this. Copies and events may come from a second thread."""
 
     def allocate(self, nbytes: int) -> Memory | None:
         """None if the device has no room."""
 
+    def allocate_pinned(self, nbytes: int) -> Memory | None:
+        """Host memory that copies can use with no staging."""
+
     def free(self, memory: Memory) -> None:
-        """Work that is still running may use the memory."""
+        """Of either kind. No work uses it any more."""
 
-    def share(self, host: NDArray[Any]) -> Memory | None:
-        """A contiguous array as device memory with no copy, if kernels can address it."""
+    def part(self, memory: Memory, start: int, nbytes: int) -> Memory: ...
 
-    def upload(self, host: NDArray[Any], memory: Memory) -> None:
-        """The array may change once this returns."""
+    def upload(self, host: NDArray[Any], memory: Memory, stream: Stream) -> None:
+        """Unless the array is pinned, it may change once this returns."""
 
-    def download(self, memory: Memory, start: int, host: NDArray[Any]) -> None:
-        """Fill a contiguous array from the byte `start` on, once earlier work is done."""
+    def download(self, memory: Memory, host: NDArray[Any], stream: Stream) -> None:
+        """The contiguous array is filled when the stream gets there."""
 
     def load(self, kernel: Kernel, binary: bytes) -> Program: ...
 
-    def prepare_product(self, left: View, right: View) -> Launch:
-        """A batch of matrix products from the first two buffers into the third, which is dense."""
+    def prepare_product(self, product: Product) -> tuple[Launch, int]:
+        """It takes the factors, any bias, the dense result, and then a workspace if its size is not 0."""
 
-    def synchronize(self) -> None: ...
+    def stream(self) -> Stream: ...
+
+    def record(self, stream: Stream) -> Event: ...
+
+    def wait(self, stream: Stream, event: Event) -> None: ...
+
+    def done(self, event: Event) -> bool: ...
+
+    def finish(self, event: Event) -> None:
+        """Block until it is done."""
+
+    def capture(self, stream: Stream, issue: Callable[[], None]) -> Graph | None:
+        """What `issue` puts on the stream, and on those that fork from it, as a graph. None if that fails."""

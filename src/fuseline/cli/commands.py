@@ -13,7 +13,7 @@ from fuseline.backends.platforms import choose_device
 from fuseline.cli import compare as comparing
 from fuseline.cli.script import run_script
 from fuseline.runtime.disk_cache import DiskCache
-from fuseline.runtime.flush import readable_size
+from fuseline.runtime.residency import readable_size
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 cache = typer.Typer()

@@ -11,6 +11,7 @@ from fuseline.graph.fusion import Group
 from fuseline.graph.signature import Kind
 from fuseline.graph.values import Value
 
+_SMALL = 4 << 20  # bytes; a kernel that writes more fills the device alone
 _CANDIDATES = 16  # free blocks looked at, most recently freed first
 
 
@@ -19,12 +20,15 @@ class Blocks:
     of: dict[Value, int] = field(default_factory=dict)
     sizes: list[int] = field(default_factory=list)  # bytes
     inputs: dict[int, int] = field(default_factory=dict)  # block -> slot, for those that exist already
+    users: dict[int, int] = field(default_factory=dict)  # a bit for each group that has touched a block
     _free: list[int] = field(default_factory=list)
 
-    def add(self, value: Value, kept: bool) -> None:
-        """A kept value outlives the plan, so its block may not be much larger than it is."""
+    def add(self, value: Value, kept: bool, after: int = -1) -> None:
+        """A kept value's block may not be much larger than it is. `after` has the groups that run first anyway."""
         need = value.nbytes
         recent = self._free[: -_CANDIDATES - 1 : -1] if value.kind is not Kind.INPUT else []
+        if need <= _SMALL and len(self._free) < _CANDIDATES:  # Reuse would make independent kernels wait.
+            recent = [block for block in recent if not self.users[block] & ~after]
         # A block that the plan allocates itself can still grow.
         fitting = [
             block
@@ -57,7 +61,9 @@ def _donor(value: Value, group: Group, dying: Collection[Value]) -> Value | None
     return None
 
 
-def assign_blocks(groups: Sequence[Group], stored: Collection[Value], kept: Collection[Value]) -> Blocks:
+def assign_blocks(
+    groups: Sequence[Group], stored: Collection[Value], kept: Collection[Value], side_by_side: bool
+) -> Blocks:
     blocks = Blocks()
     last_reader = {source: group for group in groups for source in group.sources}
     writes = [value for group in groups for value in group.members if value.kind is Kind.WRITE]
@@ -79,12 +85,14 @@ def assign_blocks(groups: Sequence[Group], stored: Collection[Value], kept: Coll
                 if donor and value in outliving and blocks.sizes[blocks.of[donor]] > value.nbytes * 9 // 8:
                     donor = None
             if donor is None:
-                blocks.add(value, value in outliving)
+                blocks.add(value, value in outliving, group.ancestors if side_by_side else -1)
             else:
                 dying.remove(donor)
                 blocks.of[value] = blocks.of[donor]
-        for source in dying:
-            blocks.release(source)
+        for value in (*group.sources, *results):
+            blocks.users[blocks.of[value]] = blocks.users.get(blocks.of[value], 0) | 1 << group.number
+        for value in dying + [value for value in results if value not in last_reader and value not in kept]:
+            blocks.release(value)
     for value in kept:
         if value.kind is Kind.BLANK and value not in blocks.of:
             blocks.add(value, kept=True)

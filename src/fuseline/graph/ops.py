@@ -84,6 +84,7 @@ REAL = _row("real", 0, True, c=lambda a: a.re)
 IMAG = _row("imag", 0, True, c=lambda a: a.im)
 WRAP_INDEX = _row("wrap_index", i=forms.wrap_index)
 INDEX_RANK = _row("index_rank", i=forms.index_rank)
+RELU = _row("relu", CHEAP, True, f=lambda a: select(a <= 0, 0, a))
 CUBE = _row("cube", iuf=lambda a: a * a * a)
 FOURTH_POWER = _row("fourth_power", iuf=lambda a: (square := a * a) * square)
 

@@ -14,31 +14,50 @@ from fuseline.graph.blocks import Blocks, assign_blocks
 from fuseline.graph.entries import Entry
 from fuseline.graph.fusion import Group, fuse
 from fuseline.graph.inlining import choose_stages
+from fuseline.graph.ops import RELU
 from fuseline.graph.recipes import Recipe, choose_recipes
+from fuseline.graph.rewrites import absorb_epilogues, share_repeats
 from fuseline.graph.signature import Kind, Signature
 from fuseline.graph.spec import Spec, specify
 from fuseline.graph.stages import build_stages
 from fuseline.graph.target import Target
-from fuseline.graph.values import Graph, Value, build_graph
+from fuseline.graph.values import COMPUTED, Graph, Value, build_graph
 from fuseline.graph.view import View
 
 
+class Options(NamedTuple):
+    whole_graph: bool = True  # otherwise every operation runs, alone and in program order
+    fusion: bool = True
+    streams: int = 1
+
+
 class Product(NamedTuple):
-    """A batch of matrix products, on the step's three blocks."""
+    """A batch of matrix products. A bias is one dense row."""
 
     left: View
     right: View
+    bias: bool = False
+    relu: bool = False
+
+
+class Stored(NamedTuple):
+    """A value in memory that a step reads or writes."""
+
+    entry: int
+    block: int
+    whole: View
+    nbytes: int  # of a write in place, the region's
 
 
 @dataclass(frozen=True)
 class Step:
     work: Spec | Product
-    blocks: tuple[int, ...]
+    blocks: tuple[int, ...]  # in the order of the kernel's buffers
     scalars: tuple[int, ...]
     sizes: tuple[int, ...]
     entries: tuple[int, ...]  # the operations that it carries out
-    reads: tuple[tuple[int, int], ...]  # (entry, bytes) of each value in memory
-    writes: tuple[tuple[int, int], ...]
+    reads: tuple[Stored, ...]  # with the old value, for a write in place
+    writes: tuple[Stored, ...]
     refusals: tuple[tuple[int, str], ...]  # (entry, why that value was not fused into this step)
 
 
@@ -67,6 +86,7 @@ class Plan:
     block_sizes: tuple[int, ...]
     inputs: tuple[tuple[int, int], ...]  # (block, slot)
     outputs: tuple[tuple[int, int, View], ...]  # (slot, block, the whole value)
+    lasting: frozenset[int]  # blocks whose contents outlive the plan
     ingredients: tuple[Ingredient, ...]
     carried: tuple[Carried, ...]
 
@@ -75,9 +95,9 @@ def _step(group: Group, stored: Collection[Value], blocks: Blocks, target: Targe
     results = [value for value in group.members if value in stored]
     work: Spec | Product
     if group.library_call:
-        left, right = results[0].operands
-        work, buffers = Product(left.view, right.view), (left.value, right.value, results[0])
-        numbers = tuple(blocks.of[value] for value in buffers)
+        left, right, *bias = results[0].operands
+        work = Product(left.view, right.view, bool(bias), results[0].op is RELU)
+        numbers = (*(blocks.of[operand.value] for operand in results[0].operands), blocks.of[results[0]])
         scalars: tuple[int, ...] = ()
         sizes: tuple[int, ...] = ()
     else:
@@ -90,8 +110,8 @@ def _step(group: Group, stored: Collection[Value], blocks: Blocks, target: Targe
         scalars,
         sizes,
         entries=tuple(sorted({entry for member in group.members.values() for entry in member.stage.entries})),
-        reads=tuple((value.entry, value.nbytes) for value in group.sources),
-        writes=tuple((v.entry, (v.region or v.view).nbytes) for v in results),
+        reads=tuple(Stored(v.entry, blocks.of[v], v.view, v.nbytes) for v in group.sources),
+        writes=tuple(Stored(v.entry, blocks.of[v], v.view, (v.region or v.view).nbytes) for v in results),
         refusals=tuple((value.entry, f"{value.staged}, and {why}") for value, why in group.refusals),
     )
 
@@ -114,37 +134,43 @@ def _carry(
 
 
 def make_plan(
-    entries: Sequence[Entry], reachable: Collection[int], wanted: Collection[int], target: Target, fusion: bool = True
+    entries: Sequence[Entry], reachable: Collection[int], wanted: Collection[int], target: Target, options: Options
 ) -> Plan:
     """Every reachable slot gets its value or a recipe for it. The wanted ones get their value."""
-    graph = build_graph(entries)
+    graph, fusion = build_graph(entries), options.fusion and options.whole_graph
     slots = {graph.latest[slot]: slot for slot in reachable}
     recipes = choose_recipes(graph, (value for value, slot in slots.items() if fusion and slot not in wanted))
     kept = dict.fromkeys(value for value in slots if value not in recipes)
     for recipe in recipes.values():
         kept.update(dict.fromkeys(sorted(recipe.ingredients, key=lambda value: value.entry)))
 
-    values = graph.needed_by(kept)
-    for value in kept:
+    if options.whole_graph:
+        share_repeats(graph.needed_by(kept))
+        if fusion and target.epilogues:
+            absorb_epilogues(graph.needed_by(kept), kept)
+    roots = [*kept] if options.whole_graph else [*kept, *(v for v in graph.latest.values() if v.kind in COMPUTED)]
+    values = graph.needed_by(roots)
+    for value in roots:
         value.stage("the program still holds it")
     if not fusion:
         for value in values:
             if value.inlined and entries[value.entry][0].kind is value.kind:
                 value.stage("it is an operation of its own")
     choose_stages(values, target)
-    groups = fuse(build_stages(values, kept), kept, target, fusion)
-    stored = kept.keys() | {source for group in groups for source in group.sources}
+    groups = fuse(build_stages(values, roots), kept, target, fusion)
+    stored = {*roots} | {source for group in groups for source in group.sources}
     for value in [value for value in recipes if value in stored]:
         del recipes[value]
         kept[value] = None
 
-    blocks = assign_blocks(groups, stored, kept)
+    blocks = assign_blocks(groups, stored, kept, side_by_side=options.streams > 1)
     ingredients, carried = _carry(graph, entries, recipes, slots, blocks)
     return Plan(
         steps=tuple(_step(group, stored, blocks, target) for group in groups),
         block_sizes=tuple(blocks.sizes),
         inputs=tuple(blocks.inputs.items()),
         outputs=tuple((s, blocks.of[v], v.view) for v, s in slots.items() if v in kept and v.kind is not Kind.INPUT),
+        lasting=frozenset(blocks.of[value] for value in kept if value in blocks.of),
         ingredients=ingredients,
         carried=tuple(carried),
     )

@@ -10,6 +10,7 @@ class Target:
     threads: int  # how many threads the device holds at once
     long_row: int  # a longer reduction is split up, unless there are `many_rows` of them
     many_rows: int
+    epilogues: bool = False  # its BLAS can add a bias and apply a ReLU
     max_buffers: int = 48  # arrays that one kernel may name
 
     @property

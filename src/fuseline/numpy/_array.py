@@ -12,7 +12,7 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import dtypes
 from fuseline.graph.dtypes import DType
 from fuseline.graph.view import Shape, View
-from fuseline.runtime import recorder
+from fuseline.runtime import recorder, uploads
 from fuseline.runtime.storage import Storage
 
 
@@ -279,7 +279,17 @@ def as_array(value: Any) -> Any:
     dtype = dtypes.native(host.dtype)
     if dtype is None:
         raise NeedsHost
-    return adopt(np.array(host, dtype, copy=None if isinstance(value, list | tuple) else True))
+    return adopt(np.asarray(host, dtype)) if isinstance(value, list | tuple) or dtype != host.dtype else copy_in(host)
+
+
+def copy_in(host: NDArray[Any]) -> Any:
+    """An array with the values that a NumPy array of a supported dtype has now."""
+    if host.nbytes >= uploads.DIRECT_FROM and host.flags.forc:
+        dense = host if host.flags.c_contiguous else host.T
+        view = View.dense(dense.shape, dense.dtype)
+        if storage := uploads.upload(dense, view):
+            return wrap(storage, view if dense is host else view.transposed(range(host.ndim)[::-1]))
+    return adopt(host.copy("K"))
 
 
 def checked_dtype(dtype: Any) -> DType:

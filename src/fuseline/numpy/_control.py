@@ -1,11 +1,18 @@
-"""`evaluate` and `explain`, on arrays or on containers of them."""
+"""When work runs, and what it will be."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
+from fuseline.config import get_config, settings
 from fuseline.numpy._array import Lazy
 from fuseline.runtime import recorder, reports
+from fuseline.runtime.flush import flush
+from fuseline.runtime.log import lock, log
 from fuseline.runtime.storage import Storage
+
+_inside = ContextVar("fuseline.deferred", default=False)
 
 
 def _storages(values: Iterable[Any]) -> list[Storage]:
@@ -20,7 +27,24 @@ def _storages(values: Iterable[Any]) -> list[Storage]:
 
 def evaluate(*arrays: Any) -> None:
     """Start computing these arrays, and do not wait. Lists, tuples and dicts are searched; the rest is ignored."""
-    recorder.evaluate(_storages(arrays))
+    if log.tracer is None or not log.tracer.is_mine():
+        recorder.evaluate(_storages(arrays))
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Record the block's operations, and start them as one graph when it ends. The eager mode overrides it."""
+    if get_config().execution_mode == "eager" or (log.tracer is not None and log.tracer.is_mine()) or _inside.get():
+        yield
+        return
+    token = _inside.set(True)
+    try:
+        with settings(execution_mode="deferred"):
+            yield
+    finally:
+        _inside.reset(token)
+    with lock:
+        flush()
 
 
 def explain(*arrays: Any) -> reports.Explanation:

@@ -13,7 +13,18 @@ from fuseline.graph.dtypes import DType
 from fuseline.graph.ops import COPY, OPS, WHERE
 from fuseline.graph.signature import Arg
 from fuseline.graph.view import Shape, View
-from fuseline.numpy._array import Lazy, NeedsHost, Scalar, adopt, as_array, checked_dtype, ndarray, supported, viewed
+from fuseline.numpy._array import (
+    Lazy,
+    NeedsHost,
+    Scalar,
+    adopt,
+    as_array,
+    checked_dtype,
+    copy_in,
+    ndarray,
+    supported,
+    viewed,
+)
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._joining import stack
 from fuseline.numpy._writing import copied, fitted, record_map
@@ -114,10 +125,12 @@ def array(
     if _pending_arrays(object) and copy is not False:
         object, copy = stack(object), None
     if not isinstance(object, Lazy):
-        host = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
-        if not supported(host) or copy is False:
+        host = np.array(object, dtype, copy=False if copy is False else None, order=order, subok=subok, ndmin=ndmin)
+        if copy is False:
             return host
-        return adopt(host if copy or isinstance(object, list | tuple) else host.copy("K"))
+        if not supported(host):
+            return host.copy("K") if copy else host
+        return adopt(host) if isinstance(object, list | tuple) else copy_in(host)
     dtype = object.dtype if dtype is None else checked_dtype(dtype)
     axes = _axis_order(order, object.ndim, object)
     in_order = order in ("K", "A", None) or object._view.transposed(axes).contiguous

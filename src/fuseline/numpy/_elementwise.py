@@ -19,6 +19,7 @@ from fuseline.graph.view import Shape, View
 from fuseline.numpy._array import Lazy, NeedsHost, Scalar, adopt, as_array, ndarray, on_host, wrap
 from fuseline.numpy._memo import remember
 from fuseline.numpy._reductions import reduce
+from fuseline.numpy._symbolic import TracedFloat
 from fuseline.numpy._writing import empty_result, record_map, shape_text
 from fuseline.runtime import recorder
 from fuseline.runtime.recorder import record
@@ -95,6 +96,8 @@ def operand(value: Any) -> Any:
     """One of our arrays, or a scalar of one of Python's or NumPy's own types."""
     if isinstance(value, Lazy) or type(value) in WEAK:
         return value
+    if type(value) is TracedFloat:
+        return value.placeholder()
     if isinstance(value, np.generic | bool) and dtypes.supported(np.dtype(type(value))):
         return value
     return as_array(value)

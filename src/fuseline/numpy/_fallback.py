@@ -19,9 +19,10 @@ from fuseline.config import get_config
 from fuseline.errors import HostFallbackError, HostFallbackWarning
 from fuseline.numpy._array import Lazy, NeedsHost, Scalar, ndarray
 from fuseline.numpy._images import Compacted, Images, mapped, ours_in
+from fuseline.numpy._symbolic import pinned
 from fuseline.observe.counters import counters
 from fuseline.runtime import recorder
-from fuseline.runtime.log import OUR_PACKAGES, lock
+from fuseline.runtime.log import OUR_PACKAGES, lock, log
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -77,6 +78,9 @@ def _run(function: Any, args: Sequence[Any], options: Mapping[str, Any], writeab
 def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Call a real NumPy function with our arrays among the arguments."""
     threshold, name, given = get_config().min_gpu_elements, function.__name__, [*args, *options.values()]
+    if log.tracer is not None and log.tracer.is_mine():
+        log.tracer.refuse(f"it calls {_name(function)}, which has no kernel,")
+        args, options = mapped(tuple(args), pinned), mapped(dict(options), pinned)
     if name == "shuffle" and any(type(value) is list for value in given):
         return function(*args, **options)
     ours = list(ours_in(given))
@@ -125,6 +129,8 @@ def device(reference: Any) -> Callable[[_Function], _Function]:
 
         @functools.wraps(reference, assigned=("__name__", "__qualname__", "__doc__"), updated=())
         def on_the_device(*args: Any, **options: Any) -> Any:
+            if log.tracer is not None and reference is not np.clip:
+                args, options = mapped(args, pinned), mapped(options, pinned)
             if options:
                 options = {name: value for name, value in options.items() if value is not _NOT_GIVEN}
             if len(args) <= most and (not options or open_ended or names.issuperset(options)):

@@ -25,6 +25,7 @@ from fuseline.numpy._elementwise import host_result
 from fuseline.numpy._fallback import call_numpy, device, small_and_on_host
 from fuseline.numpy._memo import remember
 from fuseline.numpy._reductions import reduce
+from fuseline.numpy._symbolic import TracedFloat
 from fuseline.numpy._ufuncs import where
 from fuseline.numpy._writing import (
     assign,
@@ -279,6 +280,8 @@ def _scattered(array: Lazy, key: Any, value: Any) -> None:
 def setitem(self: Lazy, key: Any, value: Any) -> None:
     if type(self) is Scalar:
         raise ArgumentTypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+    if type(value) is TracedFloat:
+        value = value.placeholder()
     found = (self._view, False) if key is Ellipsis else _basic(self._view, key)
     if found is not None:
         if found[1] and (value.ndim if isinstance(value, Lazy) else type(value) is not float and np.ndim(value)):

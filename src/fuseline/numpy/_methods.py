@@ -10,7 +10,7 @@ import numpy as np
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import OPS
 from fuseline.numpy import _creation, _indexing, _joining, _products, _reductions, _shapes, _ufuncs
-from fuseline.numpy._array import Lazy, NeedsHost, Scalar, ndarray, to_numpy, viewed
+from fuseline.numpy._array import Lazy, NeedsHost, Scalar, ndarray, on_host, to_numpy, viewed
 from fuseline.numpy._elementwise import binary, unary
 from fuseline.numpy._fallback import call_numpy, device, host_function
 from fuseline.numpy._ufuncs import has_own_operators, in_place, ufunc_for
@@ -84,8 +84,8 @@ def _elements(array: Lazy) -> Iterator[Any]:
     data = values = None
     for place in range(len(array)):
         current = array._storage.data
-        if current is not None and current.host is not None:
-            yield array._view.on(current.host)[place]
+        if (host := on_host(array)) is not None:
+            yield host[place]
             continue
         if values is None or current is not data:
             values, data = to_numpy(array), array._storage.data

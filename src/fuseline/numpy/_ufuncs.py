@@ -8,17 +8,36 @@ import numpy as np
 
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import dtypes
-from fuseline.graph.ops import IDENTITIES, OPS, WHERE
+from fuseline.graph.ops import IDENTITIES, OPS, RELU, WHERE
 from fuseline.graph.view import View
 from fuseline.numpy import _products
 from fuseline.numpy._array import Lazy, NeedsHost, Scalar, as_array, checked_dtype, ndarray, viewed, wrap
 from fuseline.numpy._elementwise import WEAK, apply, binary, broadcast_shape, operand, unary
 from fuseline.numpy._fallback import call_numpy, device, host_function, leave_small_work
 from fuseline.numpy._reductions import reduce_anywhere
+from fuseline.numpy._symbolic import TracedFloat
 from fuseline.numpy._writing import assign, copied, deliver, record_map, shape_text
 
 _OPS_BY_REFERENCE = {op.reference: op for op in OPS.values()}
 _FIRST_THEN_SECOND = np.array([True, False])
+
+
+def _noticing_relu(maximum: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """A plan does not know its scalars, so a maximum with zero, which a matrix product can absorb, is its own op."""
+
+    def function(array: Any, other: Any) -> Any:
+        view = array._view
+        if (
+            type(other) in (int, float)
+            and other == 0
+            and view.dtype.kind == "f"
+            and array._storage.data is None
+            and view.shape
+        ):
+            return record_map(RELU, [array], (view.dtype,), view.shape, view.dtype)
+        return maximum(array, other)
+
+    return function
 
 
 class _UfuncType(type):
@@ -35,6 +54,8 @@ class ufunc(metaclass=_UfuncType):
         self._quick: Callable[..., Any] | None = None
         if self._op is not None:
             self._quick = unary(self._op, self._plain) if reference.nin == 1 else binary(self._op, self._plain)
+        if reference is np.maximum and self._quick is not None:
+            self._quick = _noticing_relu(self._quick)
         self.nin = reference.nin
 
     def __getattr__(self, name: str) -> Any:
@@ -129,7 +150,7 @@ def ufunc_for(reference: np.ufunc) -> ufunc:
 
 def has_own_operators(other: Any) -> bool:
     """Whether an operand, such as a sparse matrix, a data frame or a masked array, must meet a real array."""
-    if isinstance(other, Lazy | np.generic) or type(other) in (np.ndarray, *WEAK):
+    if isinstance(other, Lazy | np.generic) or type(other) in (np.ndarray, TracedFloat, *WEAK):
         return False
     return (
         other is None
@@ -183,8 +204,10 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
     if (low is None and high is None) or dtype.kind == "c" or (min is not None and a_min is not None):
         raise NeedsHost
     if low is not None and high is not None:
-        low, high = operand(low), operand(high)
-        common = np.result_type(dtype, *[n if type(n) in (*WEAK, bool) else n.dtype for n in (low, high)])
+        low, high = (n if type(n) is TracedFloat else operand(n) for n in (low, high))
+        common = np.result_type(
+            dtype, *[0.0 if type(n) is TracedFloat else getattr(n, "dtype", n) for n in (low, high)]
+        )
         array = array if common == dtype else copied(array, checked_dtype(common))
     array = array if low is None else ufunc_for(np.maximum)(array, low)
     array = array if high is None else ufunc_for(np.minimum)(array, high)

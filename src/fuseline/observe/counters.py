@@ -11,14 +11,15 @@ class Stats:
     compiles: int = 0
     disk_cache_hits: int = 0
     plans: int = 0  # logs that were planned afresh
-    plan_cache_hits: int = 0
+    graph_replays: int = 0  # runs of a plan after its first
     bytes_to_device: int = 0
     bytes_to_host: int = 0
+    bytes_spilled: int = 0  # that the budget sent to the host's memory
     host_fallbacks: int = 0
     allocations: int = 0  # blocks that came from the driver and not from the pool
-    device_bytes: int = 0  # held by arrays now
-    peak_device_bytes: int = 0
+    device_bytes: int = 0  # in use: arrays, graph arenas and workspace
     pooled_bytes: int = 0  # idle, kept for reuse
+    peak_device_bytes: int = 0  # of those two together
 
 
 counters = Stats()

@@ -8,8 +8,10 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fuseline.config import Config, get_config
 from fuseline.graph.entries import Entry, tainted
 from fuseline.runtime.log import Check
+from fuseline.runtime.residency import to_host
 from fuseline.runtime.storage import Data
 
 
@@ -33,13 +35,13 @@ class Pending:
     ) -> None:
         self.batch = _Batch(checks, entries, results)
 
-    def settle(self) -> None:
+    def settle(self, config: Config) -> None:
         batch = self.batch
         if batch is None:
             return
         for evidence, judge, suspect, thread in batch.checks:
             assert evidence.data is not None
-            error = None if evidence.data.error else judge(evidence.data.to_host().item())
+            error = None if evidence.data.error else judge(to_host(evidence.data, config).item())
             if error is not None:
                 self.errors.setdefault(thread, error)
                 wrong = set() if suspect is None else tainted(batch.entries, [suspect])
@@ -49,7 +51,7 @@ class Pending:
         self.batch = None
 
     def raise_first(self) -> None:
-        self.settle()
+        self.settle(get_config())
         for thread in self.errors:
             if thread is threading.current_thread() or not thread.is_alive():
                 error = self.errors.pop(thread)

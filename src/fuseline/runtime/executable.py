@@ -2,74 +2,109 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from fuseline.backends.protocol import Backend, Launch, Memory
+from fuseline.backends.protocol import Backend, Event, Launch, Memory
 from fuseline.codegen import templates
 from fuseline.codegen.body import scratch_buffers
 from fuseline.config import Config
-from fuseline.graph.plan import Plan, Product
+from fuseline.graph.plan import Plan, Product, Step
 from fuseline.graph.spec import Spec
-from fuseline.observe.counters import counters
+from fuseline.graph.streams import place_steps
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.memory import size_class
+from fuseline.runtime.order import Order
 
-_Pick = Callable[[Sequence[Any]], Sequence[Any]]
+Pick = Callable[[Sequence[Any]], Sequence[Any]]
 
 
-def _picker(places: Sequence[int]) -> _Pick:
+def _picker(places: Sequence[int]) -> Pick:
     if len(places) > 1:
         return itemgetter(*places)
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-def _scalar_picker(spec: Spec, places: Sequence[int]) -> _Pick:
-    if all(dtype.kind != "c" for dtype in spec.scalars):
-        return _picker(places)
-    pairs = list(zip(places, spec.scalars, strict=True))
-    return lambda table: [
-        part
-        for at, dtype in pairs
-        for part in ((table[at].real, table[at].imag) if dtype.kind == "c" else (table[at],))
+def _scalar_picker(step: Step) -> Pick:
+    if isinstance(step.work, Product) or all(dtype.kind != "c" for dtype in step.work.scalars):
+        return _picker(step.scalars)
+    pairs = [(at, dtype.kind == "c") for at, dtype in zip(step.scalars, step.work.scalars, strict=True)]
+    return lambda table: [x for at, both in pairs for x in ((table[at].real, table[at].imag) if both else (table[at],))]
+
+
+class Prepared(NamedTuple):
+    launch: Launch
+    scratch: tuple[int, ...]  # bytes of each buffer that follows the step's own
+    launches: int
+
+
+def prepare_kernels(
+    work: Sequence[tuple[Spec, tuple[int, ...]]], backend: Backend, kernels: KernelCache, config: Config
+) -> list[Prepared]:
+    """For each spec and its sizes. Whatever must be compiled is compiled together."""
+    arranged = [(spec, sizes, templates.arrange(spec, sizes, backend.target)) for spec, sizes in work]
+    programs = kernels.programs([(spec, found.schedule) for spec, _, found in arranged], config)
+    return [
+        Prepared(
+            programs[spec, found.schedule].prepare(found.groups, sizes + found.extras),
+            (8 * found.partials,) * (scratch_buffers(spec) if found.partials else 0),
+            len(found.groups),
+        )
+        for spec, sizes, found in arranged
     ]
 
 
 class Executable:
-    def __init__(self, plan: Plan, backend: Backend, kernels: KernelCache, config: Config) -> None:
+    def __init__(self, plan: Plan, backend: Backend, kernels: KernelCache, config: Config, streams: int) -> None:
         self.plan = plan
-        arrangements = [
-            templates.arrange(step.work, step.sizes, backend.target) if isinstance(step.work, Spec) else None
-            for step in plan.steps
-        ]
-        keys = [
-            (s.work, a.schedule)
-            for s, a in zip(plan.steps, arrangements, strict=True)
-            if a and isinstance(s.work, Spec)
-        ]
-        programs = kernels.programs(keys, config)
-
-        sizes, first_scratch = list(plan.block_sizes), len(plan.block_sizes)
-        self._launches: list[tuple[Launch, _Pick, _Pick]] = []
-        self._count = 0
-        for step, arrangement in zip(plan.steps, arrangements, strict=True):
+        specs = [(step.work, step.sizes) for step in plan.steps if isinstance(step.work, Spec)]
+        generated = iter(prepare_kernels(specs, backend, kernels, config))
+        self.prepared: list[Prepared] = []
+        for step in plan.steps:
             if isinstance(step.work, Product):
-                self._launches.append((backend.prepare_product(*step.work), _picker(step.blocks), _picker(())))
-                self._count += 1
-                continue
-            assert arrangement is not None
-            scratch = range(first_scratch, first_scratch + (scratch_buffers(step.work) if arrangement.partials else 0))
-            sizes += [0] * (scratch.stop - len(sizes))
-            for block in scratch:
-                sizes[block] = max(sizes[block], 8 * arrangement.partials)
-            program = programs[step.work, arrangement.schedule]
-            launch = program.prepare(arrangement.groups, step.sizes + arrangement.extras)
-            self._launches.append((launch, _picker((*step.blocks, *scratch)), _scalar_picker(step.work, step.scalars)))
-            self._count += len(arrangement.groups)
-        inputs = dict(plan.inputs)
-        self.blocks = len(sizes)
-        self.fresh = [(block, size_class(size)) for block, size in enumerate(sizes) if block not in inputs]
+                launch, workspace = backend.prepare_product(step.work)
+                self.prepared.append(Prepared(launch, (workspace,) * bool(workspace), 1))
+            else:
+                self.prepared.append(next(generated))
 
-    def run(self, blocks: Sequence[Memory], scalars: Sequence[Any]) -> None:
-        counters.launches += self._count
-        for launch, pick_blocks, pick_scalars in self._launches:
-            launch(pick_blocks(blocks), pick_scalars(scalars))
+        accesses = [([read.block for read in s.reads], [write.block for write in s.writes]) for s in plan.steps]
+        self._placements = place_steps(accesses, streams)
+        self._awaited = {other for placement in self._placements for other in placement.after}
+        self.streams = 1 + max((placement.stream for placement in self._placements), default=0)
+        sizes, scratch = list(plan.block_sizes), dict[tuple[int, int], int]()  # each stream has its own
+        self.calls: list[tuple[Launch, Pick, Pick]] = []
+        self.library_blocks: set[int] = set()
+        for step, prepared, placement in zip(plan.steps, self.prepared, self._placements, strict=True):
+            blocks = list(step.blocks)
+            for place, nbytes in enumerate(prepared.scratch):
+                blocks.append(scratch.setdefault((placement.stream, place), len(sizes)))
+                sizes[blocks[-1] : blocks[-1] + 1] = [max(nbytes, *sizes[blocks[-1] : blocks[-1] + 1], 0)]
+            self.calls.append((prepared.launch, _picker(blocks), _scalar_picker(step)))
+            self.library_blocks.update(blocks if isinstance(step.work, Product) else ())
+        inputs = dict(plan.inputs)
+        self.blocks, self.launches = len(sizes), sum(prepared.launches for prepared in self.prepared)
+        self.fresh = [(block, size_class(size)) for block, size in enumerate(sizes) if block not in inputs]
+        self.footprint = sum(map(size_class, sizes))
+
+    def issue(self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order, spread: bool) -> None:
+        """Launch every step, on the main stream or spread over streams that fork from it and join it."""
+        if not spread or self.streams == 1:
+            for launch, pick_blocks, pick_scalars in self.calls:
+                launch(pick_blocks(blocks), pick_scalars(scalars), order.main)
+            return
+        backend, streams = order.backend, [order.compute(number) for number in range(self.streams)]
+        start, events = backend.record(order.main), dict[int, Event]()
+        for stream in streams[1:]:
+            backend.wait(stream, start)
+        try:
+            for step, ((launch, pick_blocks, pick_scalars), placement) in enumerate(
+                zip(self.calls, self._placements, strict=True)
+            ):
+                stream = streams[placement.stream]
+                for other in placement.after:
+                    backend.wait(stream, events[other])
+                launch(pick_blocks(blocks), pick_scalars(scalars), stream)
+                if step in self._awaited:
+                    events[step] = backend.record(stream)
+        finally:
+            for stream in streams[1:]:
+                backend.wait(order.main, backend.record(stream))

@@ -24,7 +24,7 @@ from fuseline.runtime.storage import Data, Storage
 Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the instruction in it
 Record: TypeAlias = tuple[Entry, Callable[[], Storage | None], tuple[Any, ...], Site | None]
 
-OUR_PACKAGES = frozenset(("fuseline.numpy", "fuseline.runtime"))
+OUR_PACKAGES = frozenset(("fuseline.numpy", "fuseline.runtime", "fuseline.transforms"))
 
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit a half-done flush.
@@ -77,10 +77,33 @@ class Check(NamedTuple):
     thread: threading.Thread
 
 
+class Tracer:
+    """Watches the log while a function is being traced, for whatever a replay could not do again."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self._thread = config, threading.get_ident()
+        self.constants: list[Storage] = []  # host data that the function brought in
+        self.refusal: str | None = None
+        self.disturbed = False  # by another thread, so a later try may succeed
+
+    def is_mine(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def refuse(self, what: str) -> None:
+        if not self.is_mine():
+            self.disturbed = True
+        elif self.refusal is None and not self.disturbed:
+            self.refusal = f"{what} at {SourceLine.at(caller())}"
+
+    def flushed(self) -> None:
+        self.refuse("it makes its work run, changes a setting, or records too many operations")
+
+
 class Log:
     def __init__(self) -> None:
         self.config: Config | None = None  # in force for every record
-        self.busy = False
+        self.busy = self.eager = False
+        self.tracer: Tracer | None = None
         self.clear()
 
     def clear(self) -> None:

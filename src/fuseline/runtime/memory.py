@@ -1,20 +1,19 @@
-"""A device's memory pool.
+"""Pools of blocks. A block may be handed out again at once, because its fence goes with it.
 
-A device runs its work in order, so a block may be handed out again as soon as its last array has gone.
 A buffer's finaliser only appends to a queue, which is safe from any thread and inside any other call.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from numpy.typing import NDArray
+from fuseline.backends.protocol import Memory
+from fuseline.observe.counters import Stats
+from fuseline.runtime.order import Order
 
-from fuseline.backends.protocol import Backend, Memory
-from fuseline.config import Config
-from fuseline.observe.counters import counters
-
-_SMALLEST = 512
+_SMALLEST = 256  # bytes, and the alignment that every back end gives unasked
 _ALWAYS_KEPT = 64 << 20
+_UPLOADS_AHEAD = 2
 
 
 class Buffer:
@@ -24,6 +23,10 @@ class Buffer:
 
     def __init__(self, pool: "Pool", memory: Memory, returns: deque[Memory] | None) -> None:
         self.pool, self.memory, self._returns = pool, memory, returns
+
+    @property
+    def pooled(self) -> bool:
+        return self._returns is not None
 
     def __del__(self) -> None:
         if self._returns is not None:
@@ -37,75 +40,121 @@ def size_class(nbytes: int) -> int:
 
 
 class Pool:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.used = 0
+    """What is in use and what is idle together never exceed `budget`."""
+
+    def __init__(self, order: Order, source: Callable[[int], Memory | None], stats: Stats) -> None:
+        self.order, self._source, self._stats = order, source, stats
+        self.budget = self.used = self.idle = 0
+        self.idle_limit: int | None = None  # with None, as much as was ever in use at once
+        self.holders: dict[Memory, Callable[[], Any]] = {}  # weakly, the data that may be spilled to free a block
+        self._alignment, self._peak = _SMALLEST, 0
         self._returns: deque[Memory] = deque()
         self._idle: dict[int, list[Memory]] = {}  # by size, least recently used first
-        self._idle_bytes = self._peak = 0
+        self._padded: dict[Memory, Memory] = {}  # aligned parts of larger allocations
+        self._reserve: Memory | None = None
+        self._reserve_left, self._carved = 0, set[Memory]()
 
     def _account(self, used: int, idle: int) -> None:
         self.used += used
-        self._idle_bytes += idle
-        counters.device_bytes += used
-        counters.pooled_bytes += idle
-        if used > 0:
-            self._peak = max(self._peak, self.used)
-            counters.peak_device_bytes = max(counters.peak_device_bytes, counters.device_bytes)
+        self.idle += idle
+        stats = self._stats
+        stats.device_bytes += used
+        stats.pooled_bytes += idle
+        if self.used > self._peak:
+            self._peak = self.used
+        if used + idle > 0:
+            stats.peak_device_bytes = max(stats.peak_device_bytes, stats.device_bytes + stats.pooled_bytes)
+
+    @property
+    def has_returns(self) -> bool:
+        return bool(self._returns)
+
+    def _cost(self, memory: Memory) -> int:
+        return self._padded.get(memory, memory).nbytes
 
     def collect(self) -> None:
         """Take back the blocks of dropped buffers. It does not call the device."""
         while self._returns:
             memory = self._returns.popleft()
+            self.holders.pop(memory, None)
             blocks = self._idle[memory.nbytes] = self._idle.pop(memory.nbytes, [])
             blocks.append(memory)
-            self._account(-memory.nbytes, memory.nbytes)
+            self._account(-(cost := self._cost(memory)), cost)
 
-    def trim(self, config: Config) -> None:
-        """Unless the settings say otherwise, keep as much idle as was ever in use at once."""
+    def trim(self) -> None:
         self.collect()
-        limit = max(self._peak, _ALWAYS_KEPT) if config.max_pool_size is None else config.max_pool_size
-        self._shrink(limit if config.memory_pool else 0)
+        limit = max(self._peak, _ALWAYS_KEPT) if self.idle_limit is None else self.idle_limit
+        reserved = self._reserve.nbytes if self._reserve and limit else 0
+        if self.idle > (limit := min(max(limit, reserved), self.budget - self.used)):
+            self.shrink(limit)
 
-    def _shrink(self, limit: int) -> None:
-        while self._idle_bytes > limit:
-            size = next(iter(self._idle))
-            self.backend.free(self._take(size))
-            self._account(0, -size)
+    def shrink(self, limit: int) -> None:
+        """Give idle blocks back to the driver. The reserve goes last, and only when none of it is in use."""
+        for size, blocks in list(self._idle.items()) if self.idle > limit else ():
+            for memory in [block for block in blocks if block not in self._carved]:
+                if self.idle <= limit:
+                    return
+                self._take(size, blocks.index(memory))
+                self.order.finish(memory)
+                self._account(0, -self._cost(memory))
+                self.order.backend.free(self._padded.pop(memory, memory))
+        if self._reserve and self.idle > limit and self.idle == self._reserve.nbytes:
+            self.order.drain()
+            self.order.backend.free(self._reserve)
+            self._account(0, -self.idle)
+            self._reserve, self._reserve_left, self._carved, self._idle = None, 0, set(), {}
 
-    def _take(self, size: int) -> Memory:
+    def align_to(self, alignment: int) -> None:
+        self._alignment = max(alignment, _SMALLEST)
+
+    def reserve(self, nbytes: int) -> None:
+        """Take one allocation from the driver now, from which later blocks are cut."""
+        nbytes = min(nbytes, self.budget - self.used - self.idle) // _SMALLEST * _SMALLEST
+        if self._reserve is None and nbytes > 0 and (memory := self._source(nbytes)):
+            self._stats.allocations += 1
+            self._reserve, self._reserve_left = memory, nbytes
+            self._account(0, nbytes)
+
+    def _take(self, size: int, place: int) -> Memory:
         blocks = self._idle[size]
         if len(blocks) == 1:
             del self._idle[size]
-        return blocks.pop()
+        return blocks.pop(place)
 
-    def allocate(self, size: int) -> Buffer | None:
-        """A block of a size class, or None if the device has no room."""
-        if size in self._idle:
-            self._account(size, -size)
-            return Buffer(self, self._take(size), self._returns)
-        # An operating system may grant more than it has, and kill the process once it is used.
-        room = self.backend.info.total_memory - self.used - size
-        if room < 0:
-            return None
-        self._shrink(room // 2)
-        memory = self.backend.allocate(size)
-        if memory is None:
-            self.collect()
-            self._shrink(0)
-            memory = self.backend.allocate(size)
-            if memory is None:
-                return None
-        counters.allocations += 1
-        self._account(size, 0)
+    def _lend(self, memory: Memory, was_idle: bool) -> Buffer:
+        self._account(cost := self._cost(memory), -cost * was_idle)
         return Buffer(self, memory, self._returns)
 
-    def receive(self, host: NDArray[Any]) -> Buffer | None:
-        """A contiguous array's values on the device: the array itself if the device can address it, else a copy."""
-        if shared := self.backend.share(host):
-            return Buffer(self, shared, None)
-        buffer = self.allocate(size_class(host.nbytes))
-        if buffer is not None:
-            self.backend.upload(host, buffer.memory)
-            counters.bytes_to_device += host.nbytes
-        return buffer
+    def allocate(self, size: int, for_upload: bool = False) -> Buffer | None:
+        """A block of a size class, or None if there is no room.
+
+        An upload would rather not wait for the kernel that still reads the block that was freed last.
+        """
+        blocks, place = self._idle.get(size), 0 if for_upload else -1
+        if blocks and not blocks[place].handle % self._alignment and self.used + size <= self.budget:
+            ample = self.used + self.idle + size <= self.budget
+            if not (for_upload and ample and len(blocks) < _UPLOADS_AHEAD and not self.order.idle(blocks[0])):
+                return self._lend(self._take(size, place), was_idle=True)
+        if self._reserve and size <= self._reserve_left and self._alignment == _SMALLEST:
+            self._reserve_left -= size
+            self._carved.add(memory := self.order.backend.part(self._reserve, self._reserve_left, size))
+            return self._lend(memory, was_idle=True)
+        return self._from_driver(size)
+
+    def _from_driver(self, size: int) -> Buffer | None:
+        padded = size + self._alignment - _SMALLEST
+        room = self.budget - self.used - padded
+        if room >= 0:
+            self.shrink(room)
+        if self.idle > room:
+            return None
+        memory = self._source(padded)
+        if memory is None:
+            self.shrink(0)
+            if (memory := self._source(padded)) is None:
+                return None
+        self._stats.allocations += 1
+        if padded > size:
+            whole, memory = memory, self.order.backend.part(memory, -memory.handle % self._alignment, size)
+            self._padded[memory] = whole
+        return self._lend(memory, was_idle=False)

@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 
 from fuseline.config import Config, get_config
 from fuseline.graph.entries import cut_point
-from fuseline.graph.signature import Signature
+from fuseline.graph.ops import COPY
+from fuseline.graph.signature import Arg, Signature, elementwise
 from fuseline.graph.target import Target
 from fuseline.graph.view import View
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import device_for, opened
-from fuseline.runtime.flush import flush, out_of_memory
+from fuseline.runtime.flush import flush
 from fuseline.runtime.log import OUR_PACKAGES, Check, SourceLine, caller, lock, log, nobody, reentered
+from fuseline.runtime.residency import download, to_host
 from fuseline.runtime.storage import Data, Storage
 
 _HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
 _SMALL_STEPS = 32
+_LONGEST_TRACE = 1 << 16
 _SURELY_FITS = 1 << 28
 _getframe, _new = sys._getframe, object.__new__
 _adopted_bytes = 0
@@ -33,7 +36,11 @@ def _make_room(config: Config) -> None:
     if config != log.config:
         device_for(config)  # If it is missing, say so now, before the log depends on it.
         flush()
-    log.config = config
+    if log.tracer is not None and config is not log.tracer.config:
+        log.tracer.flushed()
+    log.config, log.eager = config, config.execution_mode in ("eager", "scoped")
+    if log.tracer is not None and not (log.tracer.refusal or log.tracer.disturbed):
+        log.limit, log.limit_is_final = _LONGEST_TRACE, True
     if len(log.records) >= log.limit and not log.limit_is_final:
         log.limit, log.limit_is_final = cut_point([record[0] for record in log.records]), True
     if len(log.records) >= log.limit:
@@ -59,6 +66,8 @@ def record(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any
             log.records.append((entry, ref(storage), scalars, (frame.f_code, frame.f_lasti)))
         finally:
             log.busy = False
+        if log.eager:
+            evaluate([storage])
     return storage
 
 
@@ -84,6 +93,8 @@ def record_write(signature: Signature, operands: Sequence[Storage], scalars: tup
             raise
         finally:
             log.busy = False
+        if log.eager:
+            evaluate([target])
 
 
 def _replaces(write: Signature, data: Data) -> bool:
@@ -95,7 +106,7 @@ def catch_up_with_small_steps(threshold: int) -> None:
     records = log.records
     if len(records) >= _SMALL_STEPS and all(record[0][0].out.size < threshold for record in records[-_SMALL_STEPS:]):
         with lock:
-            if device_for(get_config()).backend.info.kind == "cpu":
+            if device_for(get_config()).backend.host_memory:
                 flush()
 
 
@@ -109,25 +120,35 @@ def watch(evidence: Storage, judge: Callable[[Any, SourceLine], Exception | None
         log.checks.append(
             Check(evidence, lambda value: judge(value, SourceLine.at(site)), slot, threading.current_thread())
         )
+        if log.eager:
+            raise_deferred_errors()
+
+
+def bound_held_inputs(nbytes: int) -> None:
+    """Call it when new data comes in. The log must not keep without limit what the program has dropped."""
+    global _adopted_bytes
+    _adopted_bytes += nbytes
+    if _adopted_bytes > _HELD_BYTES // 4 and log.tracer is None:
+        with lock:
+            _adopted_bytes, reachable = 0, log.reachable()
+            if sum(data.whole.nbytes for slot, data in log.inputs.items() if slot not in reachable) > _HELD_BYTES:
+                flush()
 
 
 def adopt(host: NDArray[Any], whole: View) -> Storage:
     """A storage that owns this contiguous array. Nothing else may write to it."""
-    global _adopted_bytes
-    _adopted_bytes += host.nbytes
-    if _adopted_bytes > _HELD_BYTES // 4:
-        with lock:
-            _adopted_bytes, reachable = 0, log.reachable()
-            held = (data.host for slot, data in log.inputs.items() if slot not in reachable)
-            if sum(array.nbytes for array in held if array is not None) > _HELD_BYTES:
-                flush()
-    return Storage(Data(whole, host))
+    bound_held_inputs(host.nbytes)
+    storage = Storage(Data(whole, host))
+    if log.tracer is None or not log.tracer.is_mine() or not whole.size:
+        return storage
+    log.tracer.constants.append(storage)  # The function gets a copy, so that each replay finds it unchanged.
+    return record(elementwise(COPY, [Arg.array(whole)], [whole.dtype], whole.shape, whole.dtype), (storage,))
 
 
 def host_memory(storage: Storage) -> NDArray[Any] | None:
     """The storage's values, to read and not to keep, if they are on the host with no work to do first."""
     data = storage.data
-    return None if data is None else data.host
+    return None if data is None or (log.tracer is not None and log.tracer.is_mine()) else data.host
 
 
 def writable_host_memory(storage: Storage, copy_below: int) -> NDArray[Any] | None:
@@ -143,24 +164,27 @@ def writable_host_memory(storage: Storage, copy_below: int) -> NDArray[Any] | No
             if host.size >= copy_below:
                 return None
             storage.slot, storage.data = -1, Data(data.whole, host := host.copy())
-        elif data.buffer is not None and data.buffer.memory.host is None:
-            data.buffer = None
+        elif data.buffer is None or data.buffer.memory.host is None:
+            data.buffer = data.parked = None
     return host
 
 
 def read(storage: Storage, view: View) -> NDArray[Any]:
     """The view's values, in memory that the caller may keep. It waits for them."""
+    config = get_config()
     with lock:
+        if log.tracer is not None and log.tracer.is_mine():
+            log.tracer.refuse("it reads an array's values")
         if storage.data is None or log.checks:
             flush([storage])
         pending.raise_first()
         data = storage.data
         assert data is not None
         data.check()
-        if data.host is not None or data.whole.size < get_config().min_gpu_elements or view.size == 0:
-            return view.on(data.to_host()).copy("K") if view.size else np.empty(view.shape, view.dtype)
+        if data.host is not None or data.whole.size < config.min_gpu_elements or view.size == 0:
+            return view.on(to_host(data, config)).copy("K") if view.size else np.empty(view.shape, view.dtype)
         start, stop = view.span()
-        values = view.on(data.download(start * view.dtype.itemsize, np.empty(stop - start, view.dtype)), start)
+        values = view.on(download(data, start * view.dtype.itemsize, np.empty(stop - start, view.dtype), config), start)
         return values if values.flags.forc else values.copy("K")
 
 
@@ -186,9 +210,17 @@ def synchronize() -> None:
         flush()
         for device in opened.values():
             with device.backend.active():
-                device.backend.synchronize()
-                device.pool.trim(get_config())
+                device.residency.order.drain()
+                device.residency.pool.trim()
         pending.raise_first()
+
+
+def release_memory() -> None:
+    """Give the drivers back all memory that no array needs: idle blocks, and those that graphs keep."""
+    with lock:
+        for device in opened.values():
+            with device.backend.active():
+                device.residency.release()
 
 
 def raise_deferred_errors() -> None:
@@ -205,9 +237,9 @@ def target() -> Target:
 
 
 def require_room(what: str, nbytes: int) -> None:
-    """Refuse at once an array that the device could never hold."""
+    """Refuse at once an array that neither the device nor the host could ever hold."""
     if nbytes > _SURELY_FITS:
         with lock:
-            device = device_for(get_config())
-            if nbytes > device.backend.info.total_memory:
-                raise out_of_memory(f"{what} at {SourceLine.at(caller())}", nbytes, device)
+            residency = device_for(get_config()).residency
+            if nbytes > max(residency.pool.budget, residency.host_capacity):
+                raise residency.out_of_memory(f"{what} at {SourceLine.at(caller())}", nbytes)

@@ -10,8 +10,8 @@ from fuseline.graph.entries import slot_of
 from fuseline.graph.plan import Product, Step, make_plan
 from fuseline.observe.counters import Stats, counters
 from fuseline.runtime.device import device_for, opened
-from fuseline.runtime.flush import readable_size
 from fuseline.runtime.log import SourceLine, lock, log
+from fuseline.runtime.residency import readable_size
 from fuseline.runtime.storage import Storage
 
 
@@ -19,7 +19,7 @@ def stats() -> Stats:
     """A snapshot of the counters."""
     with lock:
         for device in opened.values():
-            device.pool.collect()
+            device.residency.pool.collect()
         return dataclasses.replace(counters)
 
 
@@ -49,8 +49,9 @@ class Explanation:
 
 def _report(step: Step, backend: Backend) -> KernelReport:
     if isinstance(step.work, Product):
-        left, right = step.work
+        left, right, bias, relu = step.work
         template, source = "matmul", f"BLAS: {left.dtype}{list(left.shape)} @ {right.dtype}{list(right.shape)}"
+        source += " + bias" * bias + ", ReLU" * relu
     else:
         schedule = templates.arrange(step.work, step.sizes, backend.target).schedule
         template, source = step.work.template, backend.compiler.source(templates.build(step.work, schedule))
@@ -58,8 +59,8 @@ def _report(step: Step, backend: Backend) -> KernelReport:
         template,
         source,
         lines=tuple(dict.fromkeys(filter(None, map(log.line, step.entries)))),
-        bytes_read=sum(nbytes for _, nbytes in step.reads),
-        bytes_written=sum(nbytes for _, nbytes in step.writes),
+        bytes_read=sum(read.nbytes for read in step.reads),
+        bytes_written=sum(write.nbytes for write in step.writes),
         stops=tuple(dict.fromkeys(f"{log.line(entry)}: {reason}" for entry, reason in step.refusals)),
     )
 
@@ -70,14 +71,14 @@ def explain(storages: Iterable[Storage] | None) -> Explanation:
         wanted = {storage.slot for storage in storages or () if storage.data is None}
         if log.config is None or (storages is not None and not wanted):
             return Explanation([])
-        backend, entries = device_for(log.config).backend, [record[0] for record in log.records]
-        plan = make_plan(entries, log.reachable(), wanted, backend.target, log.config.fusion)
+        device, entries = device_for(log.config), [record[0] for record in log.records]
+        plan = make_plan(entries, log.reachable(), wanted, device.backend.target, device.options(log.config))
         steps = list(plan.steps)
         if storages is not None:
             needed = {entry for entry in range(len(entries)) if slot_of(entries, entry) in wanted}
             steps = []
             for step in reversed(plan.steps):
-                if any(entry in needed for entry, _ in step.writes):
+                if any(write.entry in needed for write in step.writes):
                     steps.insert(0, step)
-                    needed.update(entry for entry, _ in step.reads)
-        return Explanation([_report(step, backend) for step in steps])
+                    needed.update(read.entry for read in step.reads)
+        return Explanation([_report(step, device.backend) for step in steps])

@@ -5,28 +5,34 @@ storage has gone or has been written to, a plan may write over that Data.
 """
 
 from typing import Any
+from weakref import ref
 
-import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.graph.view import View
-from fuseline.observe.counters import counters
 from fuseline.runtime.memory import Buffer
 
 
 class Data:
-    """Values on the host, on a device, or the same on both. With neither, `error` says why."""
+    """The same values in up to three places. With none, `error` says why.
 
-    __slots__ = ("__weakref__", "buffer", "error", "host", "whole")
+    `parked` is host memory that a copy may still be filling, so only its device's residency reads it.
+    """
 
-    def __init__(self, whole: View, host: NDArray[Any] | None, buffer: Buffer | None = None) -> None:
-        self.whole, self.host, self.buffer = whole, host, buffer
+    __slots__ = ("__weakref__", "buffer", "error", "host", "parked", "whole")
+
+    def __init__(self, whole: View, host: NDArray[Any] | None) -> None:
+        self.whole, self.host = whole, host
+        self.buffer: Buffer | None = None
+        self.parked: Buffer | None = None
         self.error: Exception | None = None
 
     @staticmethod
     def computed(whole: View, buffer: Buffer) -> "Data":
         shared = buffer.memory.host
-        return Data(whole, None if shared is None else whole.on(shared), buffer)
+        data = Data(whole, None if shared is None else whole.on(shared))
+        data.hold(buffer)
+        return data
 
     @staticmethod
     def failed(whole: View, error: Exception) -> "Data":
@@ -34,26 +40,17 @@ class Data:
         data.error = error
         return data
 
-    def fail(self, error: Exception) -> None:
-        self.host, self.buffer, self.error = None, None, error
+    def hold(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        if buffer.memory.host is None:
+            buffer.pool.holders[buffer.memory] = ref(self)
+
+    def fail(self, error: Exception | None) -> None:
+        self.host, self.buffer, self.parked, self.error = None, None, None, error
 
     def check(self) -> None:
         if self.error is not None:
             raise type(self.error)(*self.error.args)
-
-    def download(self, start: int, host: NDArray[Any]) -> NDArray[Any]:
-        """Fill a contiguous array from the byte `start` on."""
-        assert self.buffer is not None
-        backend = self.buffer.pool.backend
-        with backend.active():
-            backend.download(self.buffer.memory, start, host)
-        counters.bytes_to_host += host.nbytes
-        return host
-
-    def to_host(self) -> NDArray[Any]:
-        if self.host is None:
-            self.host = self.download(0, np.empty(self.whole.shape, self.whole.dtype))
-        return self.host
 
 
 class Storage:

@@ -1,8 +1,8 @@
-"""Kernels run to their end inside the launch, so there is never work in flight."""
+"""Kernels run to their end inside the launch, so there is never work in flight, and streams and events are None."""
 
 import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,12 +15,14 @@ from fuseline.backends.cpu.threads import Helpers
 from fuseline.backends.protocol import DeviceInfo, Launch, Memory
 from fuseline.codegen.ir import Kernel
 from fuseline.graph import dtypes
+from fuseline.graph.plan import Product
 from fuseline.graph.target import Target
 from fuseline.graph.view import View
 
-_CACHE_LINE = 64
+_ALIGNMENT = 256  # as a GPU's driver gives
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 _helpers = Helpers()
+_ALWAYS_ACTIVE = contextlib.nullcontext()
 
 
 def _bytes(memory: Memory) -> NDArray[Any]:
@@ -37,7 +39,7 @@ class _Program:
         block, counter = ArgumentBlock(self._layout, sizes), ctypes.c_int64()
         counter_address = ctypes.addressof(counter)
 
-        def launch(buffers: Sequence[Memory], scalars: Sequence[Any]) -> None:
+        def launch(buffers: Sequence[Memory], scalars: Sequence[Any], stream: None) -> None:
             block.fill(buffers, scalars)
             for function, tasks in zip(self._functions, groups, strict=True):
                 counter.value = 0
@@ -50,51 +52,69 @@ class _Program:
 
 
 class CpuBackend:
+    host_memory = True
+
     def __init__(self, info: DeviceInfo, compiler: LlvmCompiler) -> None:
         self.info, self.compiler = info, compiler
         # A row of 2**17 float32 values stays in a core's second-level cache between passes.
-        self.target = Target(
-            simt=False, lanes=compiler.lanes, threads=info.multiprocessors, long_row=1 << 17, many_rows=16
-        )
+        self.target = Target(False, compiler.lanes, threads=info.multiprocessors, long_row=1 << 17, many_rows=16)
 
     def active(self) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()
+        return _ALWAYS_ACTIVE
 
     def allocate(self, nbytes: int) -> Memory | None:
         try:
-            raw = np.empty(nbytes + _CACHE_LINE, np.uint8)
+            raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
         except MemoryError:
             return None
-        return self.share(raw[-raw.ctypes.data % _CACHE_LINE :][:nbytes])
+        return self.part(Memory(raw.ctypes.data, raw.nbytes, raw), -raw.ctypes.data % _ALIGNMENT, nbytes)
+
+    allocate_pinned = allocate
 
     def free(self, memory: Memory) -> None:
         memory.host = None
 
-    def share(self, host: NDArray[Any]) -> Memory:
-        return Memory(host.ctypes.data, host.nbytes, host)
+    def part(self, memory: Memory, start: int, nbytes: int) -> Memory:
+        return Memory(memory.handle + start, nbytes, _bytes(memory)[start : start + nbytes])
 
-    def upload(self, host: NDArray[Any], memory: Memory) -> None:
+    def upload(self, host: NDArray[Any], memory: Memory, stream: None) -> None:
         ctypes.memmove(memory.handle, host.ctypes.data, host.nbytes)
 
-    def download(self, memory: Memory, start: int, host: NDArray[Any]) -> None:
-        ctypes.memmove(host.ctypes.data, memory.handle + start, host.nbytes)
+    def download(self, memory: Memory, host: NDArray[Any], stream: None) -> None:
+        ctypes.memmove(host.ctypes.data, memory.handle, host.nbytes)
 
     def load(self, kernel: Kernel, binary: bytes) -> _Program:
         library = self.compiler.link(binary, [function.name for function in kernel.functions])
         return _Program(kernel, library, self.target.threads)
 
-    def prepare_product(self, left: View, right: View) -> Launch:
+    def prepare_product(self, product: Product) -> tuple[Launch, int]:
+        left, right = product.left, product.right
         out, wide = View.dense((*left.shape[:2], right.shape[2]), left.dtype), dtypes.widened(left.dtype)
 
         @np.errstate(all="ignore")
-        def launch(buffers: Sequence[Memory], scalars: Sequence[Any]) -> None:
+        def launch(buffers: Sequence[Memory], scalars: Sequence[Any], stream: None) -> None:
             a, b, c = left.on(_bytes(buffers[0])), right.on(_bytes(buffers[1])), out.on(_bytes(buffers[2]))
             if wide == left.dtype:
                 np.matmul(a, b, c)
             else:
                 c[...] = a.astype(wide) @ b.astype(wide)
 
-        return launch
+        return launch, 0
 
-    def synchronize(self) -> None:
-        pass
+    def stream(self) -> None:
+        return None
+
+    def record(self, stream: None) -> None:
+        return None
+
+    def wait(self, stream: None, event: None) -> None:
+        return None
+
+    def done(self, event: None) -> bool:
+        return True
+
+    def finish(self, event: None) -> None:
+        return None
+
+    def capture(self, stream: None, issue: Callable[[], None]) -> None:
+        return None

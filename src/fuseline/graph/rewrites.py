@@ -1,0 +1,62 @@
+"""Rewrites of the whole graph that change no value: one copy of repeated work, and a matrix product's epilogue."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from fuseline.graph import dtypes
+from fuseline.graph.ops import COPY, OPS, RELU
+from fuseline.graph.signature import Kind
+from fuseline.graph.values import COMPUTED, Operand, Value
+
+
+def share_repeats(values: Sequence[Value]) -> None:
+    """Point the readers of a repeated value at the first. The repeat becomes a copy, in case the program holds it.
+
+    Scalars are not known to a plan, so two operations that take one are never the same.
+    """
+    replaced = {value.old for value in values if value.kind is Kind.WRITE}
+    first: dict[object, Value] = {}
+    same: dict[Value, Value] = {}
+    for value in values:
+        value.operands = [Operand(same.get(operand, operand), view) for operand, view in value.operands]
+        plain_copy = value.kind is Kind.MAP and value.op is COPY and value.operands[0].view.dtype == value.view.dtype
+        if value.kind in COMPUTED and value.kind is not Kind.WRITE and value not in replaced and not plain_copy:
+            operands = tuple((None if o.kind is Kind.POSITION else o, view) for o, view in value.operands)
+            original = first.setdefault(
+                (value.kind, value.view, value.op, value.loop, value.axes, value.boxes, operands), value
+            )
+            if original is not value:
+                same[value] = original
+                value.kind, value.op, value.loop = Kind.MAP, COPY, (value.view.dtype,)
+                value.operands, value.axes, value.boxes = [Operand(original, value.view)], (), ()
+
+
+def _bias(value: Value, operand: Operand, product: Value) -> bool:
+    """Whether the operand adds the same dense row to each row of the product."""
+    view, columns = operand.view, product.view.shape[2]
+    one_row = view.shape[-1:] == (columns,) and view.strides[-1] == 1 and not any(view.strides[:-1])
+    return one_row and value.op is OPS["add"] and view.offset == 0 and view.dtype == product.view.dtype
+
+
+def absorb_epilogues(values: Sequence[Value], kept: Collection[Value]) -> None:
+    """Let a product add its bias and apply a ReLU itself. The product then runs where the last of those stood.
+
+    Not for 16-bit floats, whose product must be rounded before the bias is added.
+    """
+    readers = Counter(operand.value for value in values for operand in value.operands)
+    replaced_at = {value.old: value.entry for value in values if value.kind is Kind.WRITE}
+    for value in values:
+        if value.kind is not Kind.MAP or value.view.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+            continue
+        for place, (product, view) in enumerate(value.operands):
+            if product.kind is not Kind.PRODUCT or product.op is RELU or readers[product] > 1 or product in kept:
+                continue
+            whole = view.contiguous and view.size == product.view.size and view.dtype == value.view.dtype
+            overwritten = any(replaced_at.get(o.value, value.entry) < value.entry for o in product.operands)
+            if not whole or overwritten or product.view.shape[0] != 1 or product.view.dtype != view.dtype:
+                continue
+            others = value.operands[:place] + value.operands[place + 1 :]
+            if value.op is RELU or (len(product.operands) == 2 and others and _bias(value, others[0], product)):
+                value.kind, value.operands = Kind.PRODUCT, product.operands + others
+                value.view, value.op = product.view, RELU if value.op is RELU else COPY
+                break

@@ -1,0 +1,185 @@
+"""Run a plan whose blocks do not fit the budget together: step by step, and tile by tile where a step does not."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fuseline.backends.protocol import Memory
+from fuseline.graph.plan import Step
+from fuseline.graph.spec import Spec
+from fuseline.graph.tiles import Tile, Tiling, cut_into_tiles, window_bytes
+from fuseline.observe.counters import counters
+from fuseline.runtime.executable import Executable, Prepared, prepare_kernels
+from fuseline.runtime.kernels import KernelCache
+from fuseline.runtime.memory import Buffer, size_class
+from fuseline.runtime.residency import Residency
+from fuseline.runtime.storage import Data
+from fuseline.runtime.transfers import view_of
+
+_TILES_IN_FLIGHT = 3  # one coming, one computed and one going
+_LARGEST_TILE = 192 << 20  # bytes; the first upload and the last download hide behind nothing
+
+
+def footprint(step: Step, prepared: Prepared) -> int:
+    wholes = {stored.block: stored.whole.nbytes for stored in (*step.reads, *step.writes)}
+    return sum(map(size_class, (*wholes.values(), *prepared.scratch)))
+
+
+class Paging:
+    """Everything that can be refused is refused when this is built. `misfit` is then the step at fault."""
+
+    def __init__(self, executable: Executable, residency: Residency, kernels: KernelCache) -> None:
+        self._executable, self._residency, self._steps = executable, residency, executable.plan.steps
+        self._tiled: dict[int, tuple[Tiling, list[list[Prepared]]]] = {}
+        self.misfit: int | None = None
+        budget, config = residency.pool.budget - 16 * residency.config.alignment, residency.config
+        for number, (step, prepared) in enumerate(zip(self._steps, executable.prepared, strict=True)):
+            if footprint(step, prepared) <= budget:
+                continue
+            tiling = None
+            if isinstance(step.work, Spec) and sum(w.whole.nbytes for w in step.writes) <= residency.host_capacity:
+                nbytes = {stored.block: stored.whole.nbytes for stored in (*step.reads, *step.writes)}
+                lengths = tuple(nbytes[b] // d.itemsize for b, d in zip(step.blocks, step.work.buffers, strict=True))
+                rooms = min(budget // (_TILES_IN_FLIGHT + 1), _LARGEST_TILE), budget * 3 // 4
+                tiling = next(filter(None, (cut_into_tiles(step.work, step.sizes, lengths, r) for r in rooms)), None)
+            if tiling is None:
+                self.misfit = number
+                return
+            work = [[(spec, tile.sizes) for tile in tiles] for spec, tiles in tiling.phases]
+            self._tiled[number] = tiling, [prepare_kernels(w, residency.backend, kernels, config) for w in work]
+
+    def _need(self, buffer: Buffer | None, nbytes: int) -> Buffer:
+        if buffer is None:
+            raise self._residency.out_of_memory("a step, with other programs on the device,", nbytes)
+        return buffer
+
+    def run(self, pages: dict[int, Data], scalars: Sequence[Any]) -> None:
+        """`pages` has the inputs by block, and gets the results."""
+        residency, lasting = self._residency, self._executable.plan.lasting
+        uses: dict[int, deque[tuple[int, bool]]] = defaultdict(deque)  # each step, and whether it reads the block
+        for number, step in enumerate(self._steps):
+            reading = {read.block for read in step.reads}
+            for block in reading | {write.block for write in step.writes}:
+                uses[block].append((number, block in reading))
+
+        def upcoming() -> Mapping[Data, int]:
+            return {page: uses[block][0][0] for block, page in pages.items() if uses[block]}
+
+        before, residency.upcoming = residency.upcoming, upcoming
+        try:
+            for number, step in enumerate(self._steps):
+                for read in step.reads:
+                    pages.setdefault(read.block, Data(read.whole, None))  # blank memory
+                (self._run_tiles if number in self._tiled else self._run_whole)(number, pages, scalars)
+                for block in {stored.block for stored in (*step.reads, *step.writes)}:
+                    uses[block].popleft()
+                    if not (uses[block][0][1] if uses[block] else block in lasting):
+                        pages.pop(block).fail(None)
+        finally:
+            residency.upcoming = before
+
+    def _run_whole(self, number: int, pages: dict[int, Data], scalars: Sequence[Any]) -> None:
+        residency, step, prepared = self._residency, self._steps[number], self._executable.prepared[number]
+        needed = {pages[read.block] for read in step.reads}
+        buffers = {r.block: self._need(residency.bring(pages[r.block], needed), r.nbytes) for r in step.reads}
+        for _, block, whole, _ in step.writes:
+            if block not in buffers:
+                buffers[block] = self._need(residency.obtain(size_class(whole.nbytes), needed), whole.nbytes)
+        scratch = [self._need(residency.obtain(size_class(nbytes), needed), nbytes) for nbytes in prepared.scratch]
+        if residency.config.prefetch and number + 1 < len(self._steps) and number + 1 not in self._tiled:
+            # Asked for now, it takes the place of something older, and so need not wait for this step.
+            coming = {pages[r.block] for r in self._steps[number + 1].reads if r.block in pages.keys() - buffers.keys()}
+            if (
+                footprint(step, prepared) + sum(size_class(page.whole.nbytes) for page in coming)
+                <= residency.pool.budget
+            ):
+                for page in coming:
+                    residency.bring(page, needed | coming)
+        memories = [buffers[block].memory for block in step.blocks] + [buffer.memory for buffer in scratch]
+        self._launch(prepared, memories, self._executable.calls[number][2](scalars))
+        for _, block, whole, _ in step.writes:
+            if block in pages:
+                pages[block].fail(None)
+            pages[block] = Data.computed(whole, buffers[block])
+
+    def _launch(self, prepared: Prepared, memories: Sequence[Memory], scalars: Sequence[Any]) -> None:
+        order = self._residency.order
+        order.before(order.main, memories)
+        prepared.launch(memories, scalars, order.main)
+        order.after(order.main, memories)
+        counters.launches += prepared.launches
+
+    def _run_tiles(self, number: int, pages: dict[int, Data], scalars: Sequence[Any]) -> None:
+        residency, step, (tiling, launches) = self._residency, self._steps[number], self._tiled[number]
+        spaces: dict[int, Buffer] = {}
+        for read in step.reads:
+            residency.park(page := pages[read.block])
+            assert page.parked is not None
+            spaces[read.block] = page.parked
+        for write in step.writes:
+            if write.block in pages:
+                pages[write.block].fail(None)
+            spaces[write.block] = spaces.get(write.block) or residency.parking_space(write.whole.nbytes)
+            pages[write.block] = Data(write.whole, None)
+            pages[write.block].parked = spaces[write.block]
+        partials = [
+            residency.parking_space(dtype.itemsize * length, spilled=False) for dtype, length in tiling.partials
+        ]
+        homes = [spaces[step.blocks[origin]].memory for origin in tiling.origins] + [space.memory for space in partials]
+        for (spec, tiles), prepared in zip(tiling.phases, launches, strict=True):
+            self._run_phase(spec, tiles, prepared, homes, self._executable.calls[number][2](scalars))
+
+    def _run_phase(
+        self,
+        spec: Spec,
+        tiles: Sequence[Tile],
+        launches: Sequence[Prepared],
+        homes: Sequence[Memory],
+        scalars: Sequence[Any],
+    ) -> None:
+        """Tiles write apart from each other and from what others read, so only the phase as a whole is ordered."""
+        residency, order, backend = self._residency, self._residency.order, self._residency.backend
+        up, down = order.for_upload(residency.config), order.for_download(residency.config)
+        for home in homes:
+            order.finish(home)
+        sizes = [max(column) for column in zip(*(window_bytes(spec, tile) for tile in tiles), strict=True)]
+        scratch = [max(prepared.scratch, default=0) for prepared in launches]
+        count = max(len(prepared.scratch) for prepared in launches)
+        spare = [self._need(residency.obtain(size_class(max(scratch)), ()), max(scratch)) for _ in range(count)]
+        sets: deque[list[Buffer]] = deque()
+        while len(sets) < min(len(tiles), _TILES_IN_FLIGHT if residency.config.prefetch else 1):
+            found = [residency.obtain(size_class(nbytes), ()) for nbytes in sizes]
+            if sets and None in found:
+                break
+            sets.append([self._need(buffer, sum(sizes)) for buffer in found])
+        try:
+            for tile, prepared in zip(tiles, launches, strict=True):
+                sets.rotate(-1)
+                placed = [
+                    (w, b.memory, spec.buffers[w.buffer].itemsize) for w, b in zip(tile.windows, sets[0], strict=True)
+                ]
+                memories = [memory for _, memory, _ in placed]
+                order.before(up, memories)
+                for window, memory, width in placed:
+                    if window.read:
+                        host = view_of(homes[window.buffer], window.start * width, (window.stop - window.start) * width)
+                        backend.upload(host, memory, up)
+                        counters.bytes_to_device += host.nbytes
+                order.after(up, memories)
+                bound = {window.buffer: memory for window, memory, _ in placed}
+                arguments = [bound.get(buffer, memories[0]) for buffer in range(len(spec.buffers))]
+                self._launch(
+                    prepared, arguments + [buffer.memory for buffer in spare[: len(prepared.scratch)]], scalars
+                )
+                order.before(down, memories)
+                for window, memory, width in placed:
+                    if window.written:
+                        host = view_of(homes[window.buffer], window.first * width, (window.stop - window.first) * width)
+                        backend.download(
+                            backend.part(memory, (window.first - window.start) * width, host.nbytes), host, down
+                        )
+                        counters.bytes_to_host += host.nbytes
+                order.after(down, memories)
+        finally:
+            backend.wait(down, backend.record(up))
+            order.after(down, homes)

@@ -1,0 +1,217 @@
+"""Where data lives, under a device's budget.
+
+Over budget, what is given up is: idle blocks, then graph arenas, then live data, which is parked in the
+host's memory and comes back on use. Data that the running plan needs again goes last, latest use first.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuseline.backends import platforms
+from fuseline.backends.protocol import Backend, Memory
+from fuseline.config import Config
+from fuseline.errors import OutOfMemoryError
+from fuseline.observe.counters import Stats, counters
+from fuseline.runtime.memory import Buffer, Pool, size_class
+from fuseline.runtime.order import Order
+from fuseline.runtime.storage import Data
+from fuseline.runtime.transfers import Transfers, as_bytes, view_of
+
+_ARENA_BYTES = 256 << 20  # over all graphs
+_NEVER = 1 << 62
+_owners: dict[Pool, Residency] = {}
+
+
+def readable_size(nbytes: float) -> str:
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 6)
+    return f"{nbytes / 1024**power:.1f} {'KMGTPE'[power - 1]}iB" if power else f"{nbytes} B"
+
+
+def _nothing_upcoming() -> Mapping[Data, int]:
+    return {}
+
+
+class Residency:
+    def __init__(self, backend: Backend, config: Config) -> None:
+        self.backend, self.order = backend, Order(backend)
+        self.transfers = Transfers(self.order)
+        self.pool = Pool(self.order, backend.allocate, counters)
+        self.pinned = Pool(self.order, backend.allocate_pinned, Stats())
+        self.host_capacity = platforms.host().total_memory * 4 // 5
+        self.pinned.budget = self.host_capacity // 2  # The system cannot page it out.
+        self.upcoming: Callable[[], Mapping[Data, int]] = _nothing_upcoming  # the step that next reads each
+        self._arenas: OrderedDict[object, dict[int, Buffer]] = OrderedDict()
+        _owners[self.pool] = _owners[self.pinned] = self
+        self.config = config
+        self._apply(config)
+
+    def _apply(self, config: Config) -> None:
+        total = self.backend.info.total_memory
+        self.pool.budget = min(config.memory_limit or int(total * config.memory_fraction), total)
+        self.pool.idle_limit = config.max_pool_size if config.memory_pool else 0
+        self.pool.align_to(config.alignment)
+        with self.backend.active():
+            self.pool.reserve(config.initial_pool_size * config.memory_pool)
+
+    def configure(self, config: Config) -> None:
+        """Call it before any work, inside `backend.active()`."""
+        if config is not self.config:
+            self.config = config
+            self._apply(config)
+        self.pool.trim()
+        while self.pool.used > self.pool.budget and self._give_up(()):
+            self.pool.trim()
+
+    def out_of_memory(self, what: str, nbytes: int) -> OutOfMemoryError:
+        self.pool.collect()
+        held = sorted((data.whole for data in self._resident()), key=lambda whole: -whole.nbytes)[:3]
+        holders = "; ".join(f"{view.dtype}{list(view.shape)}, {readable_size(view.nbytes)}" for view in held)
+        return OutOfMemoryError(
+            f"{what} needs {readable_size(nbytes)} at once on {self.backend.info}; the budget is "
+            f"{readable_size(self.pool.budget)}, and the host can hold {readable_size(self.host_capacity)}. "
+            f"Largest arrays on the device: {holders or 'none'}. Raise memory_limit, or split the operation."
+        )
+
+    def _resident(self) -> list[Data]:
+        pairs = [(memory, holder()) for memory, holder in self.pool.holders.items()]
+        return [data for memory, data in pairs if data and data.buffer and data.buffer.memory is memory]
+
+    def arena(self, owner: object) -> dict[int, Buffer]:
+        """Blocks that a graph keeps between its runs, so that their addresses stay. They may go at any other time."""
+        if owner not in self._arenas:
+            self._arenas[owner] = {}
+            while sum(b.memory.nbytes for blocks in self._arenas.values() for b in blocks.values()) > _ARENA_BYTES:
+                self._arenas.popitem(last=False)
+        self._arenas.move_to_end(owner)
+        return self._arenas[owner]
+
+    def drop_arena(self, owner: object) -> None:
+        self._arenas.pop(owner, None)
+
+    def release(self) -> None:
+        """Give the driver back everything that no array needs."""
+        self._arenas.clear()
+        for pool in (self.pool, self.pinned):
+            pool.collect()
+            pool.shrink(0)
+
+    def _give_up(self, needed: Collection[Data]) -> bool:
+        if self._arenas:
+            self._arenas.popitem(last=False)
+            return True
+        upcoming = self.upcoming()
+
+        def rank(data: Data) -> tuple[int, int]:
+            fence = data.buffer.memory.fence if data.buffer else None
+            return -upcoming.get(data, _NEVER), fence.number if fence else 0
+
+        victim = min((data for data in self._resident() if data not in needed), key=rank, default=None)
+        if victim is not None:
+            if victim.host is None:
+                self.park(victim)
+            victim.buffer = None
+        return victim is not None
+
+    def obtain(self, size: int, needed: Collection[Data], for_upload: bool = False) -> Buffer | None:
+        """A block of a size class. Nothing in `needed` is spilled for it."""
+        while (buffer := self.pool.allocate(size, for_upload)) is None:
+            if self.backend.host_memory:  # Its kernels can write to the host's memory just as well.
+                return self.parking_space(size) if self.pool.used + size <= self.host_capacity else None
+            if size > self.pool.budget or not (self.pool.has_returns or self._give_up(needed)):
+                return None
+            self.pool.collect()
+        return buffer
+
+    def parking_space(self, nbytes: int, spilled: bool = True) -> Buffer:
+        counters.bytes_spilled += nbytes * spilled
+        if self.config.pinned_memory and not self.backend.host_memory:
+            self.pinned.trim()
+            if buffer := self.pinned.allocate(size_class(nbytes)):
+                return buffer
+        return self._shared(np.empty(nbytes, np.uint8), self.pool if self.backend.host_memory else self.pinned)
+
+    @staticmethod
+    def _shared(host: NDArray[Any], pool: Pool) -> Buffer:
+        return Buffer(pool, Memory(host.ctypes.data, host.nbytes, host), None)
+
+    def _claim(self, data: Data) -> None:
+        """Bring data from another device to the host."""
+        elsewhere = data.buffer or data.parked
+        if elsewhere is not None and _owners[elsewhere.pool] is not self:
+            data.host, data.buffer, data.parked = to_host(data, self.config).copy(), None, None
+
+    def park(self, data: Data) -> Memory:
+        """Give the data a copy in host memory that the device can reach at full speed."""
+        self._claim(data)
+        if data.parked is None:
+            space = self.parking_space(data.whole.nbytes)
+            if data.buffer is not None:
+                self.copy_out(data.buffer.memory, space.memory, data.whole.nbytes)
+            elif data.host is not None:
+                self.order.finish(space.memory)
+                self.transfers.copy(view_of(space.memory, 0, data.whole.nbytes), data.host)
+            data.parked = space
+            if data.whole.size >= self.config.min_gpu_elements:
+                data.host = None
+        return data.parked.memory
+
+    def copy_out(self, memory: Memory, space: Memory, nbytes: int) -> None:
+        stream = self.order.for_download(self.config)
+        self.order.before(stream, (memory, space))
+        self.backend.download(memory, view_of(space, 0, nbytes), stream)
+        self.order.after(stream, (memory, space))
+        counters.bytes_to_host += nbytes
+
+    def bring(self, data: Data, needed: Collection[Data]) -> Buffer | None:
+        """The data's buffer on this device, or None if there is no room."""
+        if data.buffer is not None and data.buffer.pool is self.pool:
+            return data.buffer
+        self._claim(data)
+        nbytes = data.whole.nbytes
+        if self.backend.host_memory and data.host is not None:
+            data.buffer = self._shared(data.host, self.pool)
+            return data.buffer
+        buffer = self.obtain(size_class(nbytes), needed, for_upload=True)
+        if buffer is None:
+            return None
+        if data.parked is not None:
+            stream, blocks = self.order.for_upload(self.config), (buffer.memory, data.parked.memory)
+            self.order.before(stream, blocks)
+            if not data.parked.pooled:  # The driver reads ordinary memory at the call.
+                self.order.finish(data.parked.memory)
+            self.backend.upload(view_of(data.parked.memory, 0, nbytes), buffer.memory, stream)
+            self.order.after(stream, blocks)
+        elif data.host is not None:
+            self.transfers.upload(data.host, buffer.memory, self.config)
+        counters.bytes_to_device += nbytes * (data.parked is not None or data.host is not None)
+        data.hold(buffer)
+        if data.whole.size >= self.config.min_gpu_elements:
+            data.host = None
+        return buffer
+
+
+def download(data: Data, start: int, host: NDArray[Any], config: Config) -> NDArray[Any]:
+    """Fill a contiguous array from the byte `start` on, from wherever the data is."""
+    source = data.parked or data.buffer
+    assert source is not None
+    owner = _owners[source.pool]
+    with owner.backend.active():
+        if source is data.parked:
+            owner.order.finish(source.memory)
+            owner.transfers.copy(as_bytes(host), view_of(source.memory, start, host.nbytes))
+        else:
+            owner.transfers.download(source.memory, start, host, config)
+            counters.bytes_to_host += host.nbytes
+    return host
+
+
+def to_host(data: Data, config: Config) -> NDArray[Any]:
+    if data.host is None:
+        data.host = download(data, 0, np.empty(data.whole.shape, data.whole.dtype), config)
+    return data.host

@@ -1,0 +1,208 @@
+"""Everything that a call can see: its arguments, and what the function reaches by closure, global or attribute.
+
+Two calls with equal keys record the same operations. Arrays are not in the key, only their layouts and
+which of them share a storage. What cannot be looked into might give another answer next time, so it is refused.
+"""
+
+import builtins
+import dis
+import functools
+import hashlib
+from collections.abc import Hashable
+from enum import Enum
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fuseline.numpy._array import Lazy, Scalar, ndarray
+from fuseline.numpy._symbolic import TracedFloat
+from fuseline.runtime.storage import Storage
+
+_MAX_WORDS = 100_000
+_BY_VALUE = frozenset((int, bool, str, bytes, type(None), type(Ellipsis), range))
+_PURE = "abc builtins cmath collections contextlib dataclasses enum functools fuseline itertools math ml_dtypes numbers"
+_PURE_PACKAGES = frozenset((*_PURE.split(), "numpy", "operator", "_operator", "_functools", "types", "typing", "copy"))
+_IMPURE = frozenset((print, input, open, eval, exec, globals, breakpoint, __import__))
+_IMPURE_IN_NUMPY = frozenset(
+    ("random", "load", "loadtxt", "genfromtxt", "fromfile", "save", "savez", "savetxt", "memmap")
+)
+_ABSENT = object()
+
+
+class Opaque(Exception):
+    """The message says what the function uses."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The globals that the code and the code inside it use, and every name that they mention."""
+    found, every = dict[str, None](), dict.fromkeys(code.co_names)
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME" and instruction.argval.partition(".")[0] not in _PURE_PACKAGES:
+            found["__import__"] = None
+        elif instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
+            found[instruction.argval] = None
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            found |= dict.fromkeys(_names(inner)[0])
+            every |= dict.fromkeys(_names(inner)[1])
+    return tuple(found), tuple(every)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_pure(module: object) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in _PURE_PACKAGES and "random" not in module
+
+
+class Snapshot:
+    __slots__ = ("_mentioned", "_modules", "_seen", "arrays", "containers", "homes", "key", "storages")
+
+    def __init__(self, *roots: Any) -> None:
+        self.key: list[Any] = []
+        self.arrays: list[Lazy] = []
+        self.homes: list[tuple[Any, Any]] = []  # for each array: its container, and its key in that
+        self.storages: dict[Storage, int] = {}
+        self.containers: list[Any] = []
+        self._seen: dict[int, int] = {}
+        self._modules: list[ModuleType] = []
+        self._mentioned: list[tuple[str, ...]] = []
+        try:
+            for root in roots:
+                self._walk(root, None, None)
+            self._walk_modules()
+        except RecursionError:
+            raise Opaque("objects that are nested too deeply") from None
+
+    def _walk(self, value: Any, home: Any, name: Any) -> None:
+        kind, key = type(value), self.key
+        if kind is ndarray or kind is Scalar:
+            self.arrays.append(value)
+            self.homes.append((home, name))
+            key += kind, value._view, value._writeable, self.storages.setdefault(value._storage, len(self.storages))
+        elif kind in _BY_VALUE:
+            key += kind, value
+        elif kind is tuple:
+            key += kind, len(value)
+            for item in value:
+                self._walk(item, None, None)
+        elif kind is TracedFloat:
+            raise Opaque("a float that another traced call left behind")
+        elif kind is float or kind is complex or kind is slice or isinstance(value, np.generic):
+            key += kind, repr(value)
+        elif id(value) in self._seen:
+            key += _ABSENT, self._seen[id(value)]
+        else:
+            if len(key) > _MAX_WORDS:
+                raise Opaque(f"more than {_MAX_WORDS:,} objects")
+            self._seen[id(value)] = len(self.containers)
+            self.containers.append(value)
+            self._open(value, kind)
+
+    def _items(self, mapping: Any) -> None:
+        self.key.append(len(mapping))
+        for name, item in mapping.items():
+            self.key += type(name), name
+            self._walk(item, mapping, name)
+
+    def _open(self, value: Any, kind: type) -> None:
+        key = self.key
+        if kind is list:
+            key += kind, len(value)
+            for place, item in enumerate(value):
+                self._walk(item, value, place)
+        elif isinstance(value, dict):
+            key.append(kind)
+            self._items(value)
+        elif kind is FunctionType and not _is_pure(value.__globals__.get("__name__")):
+            self._function(value)
+        elif kind is functools.partial:
+            key.append(kind)
+            self._walk((value.func, value.args), None, None)
+            self._items(value.keywords)
+        elif isinstance(value, ModuleType):
+            key.append(value)
+            self._modules.append(value)
+        elif kind in (MethodType, staticmethod, classmethod, property):
+            parts = ("fget", "fset") if kind is property else ("__func__", "__self__")
+            self._walk(tuple(getattr(value, part, None) for part in parts), None, None)
+        elif kind is np.ndarray and value.dtype.kind != "O":
+            key += value.dtype, value.shape, hashlib.sha1(value.tobytes(), usedforsecurity=False).digest()
+        elif kind in (set, frozenset):
+            key += kind, frozenset(value)
+        elif isinstance(value, type):
+            self._class(value)
+        else:
+            self._object(value, kind)
+
+    def _function(self, function: FunctionType) -> None:
+        used, mentioned = _names(function.__code__)
+        self.key.append(function.__code__)
+        self._mentioned.append(mentioned)
+        for name in used:
+            found = function.__globals__.get(name, _ABSENT)
+            if found is not _ABSENT:
+                self._walk(found, function.__globals__, name)
+            elif getattr(builtins, name, None) in _IMPURE or name == "__import__":
+                raise Opaque(f"{name}()")
+        for cell in function.__closure__ or ():
+            try:
+                contents = cell.cell_contents
+            except ValueError:
+                contents = None
+            self._walk(contents, cell, None)
+        if function.__defaults__ or function.__kwdefaults__ or function.__dict__:
+            self._walk((function.__defaults__, function.__kwdefaults__, function.__dict__), None, None)
+
+    def _class(self, cls: type) -> None:
+        self.key.append(cls)
+        for base in cls.__mro__:
+            if not _is_pure(base.__module__) and not issubclass(base, Enum):
+                if not base.__flags__ & 1 << 9 or base.__module__.startswith(("numpy", "_")):
+                    raise Opaque(f"the class {base.__qualname__}")
+                for name, member in vars(base).items():
+                    descriptor = type(member).__name__ in ("member_descriptor", "_tuplegetter", "_abc_data")
+                    if not descriptor and (not name.startswith("__") or type(member) is FunctionType):
+                        self._walk(member, None, None)
+
+    def _object(self, value: Any, kind: type) -> None:
+        owner = value.__self__ if kind is BuiltinFunctionType else None
+        if hasattr(value, "__wrapped__") and (kind is FunctionType or kind.__module__ != "builtins"):
+            self.key.append(kind)
+            self._walk(value.__wrapped__, None, None)  # another jitted function, or a cached one
+        elif isinstance(value, np.dtype | np.ufunc | Enum) or kind.__module__.startswith(("fuseline", "typing")):
+            self.key.append(value if isinstance(value, Hashable) else id(value))
+            if "random" in kind.__module__:
+                raise Opaque("a random number generator")
+        elif kind is BuiltinFunctionType and not isinstance(owner, ModuleType | type | None):
+            self.key.append(value.__name__)
+            self._walk(owner, None, None)
+        elif kind in (FunctionType, BuiltinFunctionType) or kind.__name__ == "_ArrayFunctionDispatcher":
+            if not _is_pure(value.__module__) or value in _IMPURE or value.__name__ in _IMPURE_IN_NUMPY:
+                raise Opaque(f"{value.__module__}.{value.__name__}()")
+            self.key.append(value)
+        elif isinstance(value, tuple):
+            self._walk((kind, tuple(value)), None, None)
+        elif kind.__name__ == "SimpleNamespace" or (not _is_pure(kind.__module__) and "random" not in kind.__module__):
+            slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+            self._walk((kind, *(getattr(value, name, None) for name in slots)), None, None)
+            self._items(getattr(value, "__dict__", {}))
+        else:
+            raise Opaque(f"a {kind.__name__} object")
+
+    def _walk_modules(self) -> None:
+        """Of a module, only the attributes whose names some code mentions. They may lead to more of both."""
+        done: set[tuple[int, int]] = set()
+        while len(done) < len(self._modules) * len(self._mentioned):
+            for place, module in enumerate(self._modules):
+                pure, members = _is_pure(module.__name__), vars(module)
+                for other, names in enumerate(list(self._mentioned)):
+                    if (place, other) in done:
+                        continue
+                    done.add((place, other))
+                    if not pure:
+                        for name in names:
+                            if name in members or (module.__name__.endswith("random") and hasattr(module, name)):
+                                self._walk(getattr(module, name), members, name)
+                    elif module is np and not _IMPURE_IN_NUMPY.isdisjoint(names):
+                        raise Opaque(f"numpy.{min(_IMPURE_IN_NUMPY.intersection(names))}")

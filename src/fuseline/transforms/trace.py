@@ -1,0 +1,226 @@
+"""One call of a function, recorded so that it can be run again on other arrays with no Python."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections.abc import Callable, Sequence
+from types import CellType
+from typing import Any
+
+from fuseline.config import Config, settings
+from fuseline.graph.signature import Kind
+from fuseline.numpy._array import Lazy, Scalar, wrap
+from fuseline.numpy._symbolic import Tape, TracedFloat
+from fuseline.numpy._writing import empty_result
+from fuseline.runtime.checks import pending
+from fuseline.runtime.device import device_for
+from fuseline.runtime.flush import current_job, flush
+from fuseline.runtime.job import Job, run
+from fuseline.runtime.log import Check, Tracer, lock, log, reentered
+from fuseline.runtime.replay import Replay
+from fuseline.runtime.storage import Storage
+from fuseline.transforms.snapshot import Opaque, Snapshot
+
+_PLAIN = (int, float, complex, bool, str, bytes, type(None))
+# What a replay has: this call's snapshot, its storages by slot, the tape's cells, and the arrays made so far.
+_Call = tuple[Snapshot, dict[int, Storage], Sequence[float], dict[int, Any]]
+_Maker = Callable[[_Call], Any]
+
+
+class Refused(Exception):
+    """The call ran, and cannot be replayed. The message says why."""
+
+
+def plain(value: Any) -> Any:
+    """A result without traced floats in it."""
+    if type(value) is TracedFloat:
+        return value.value
+    if type(value) not in (list, dict) and not isinstance(value, tuple):
+        return value
+    old = list(value.values()) if type(value) is dict else value
+    new = [plain(item) for item in old]
+    return value if all(a is b for a, b in zip(old, new, strict=True)) else _like(value)(new)
+
+
+def _like(container: Any) -> Callable[[list[Any]], Any]:
+    kind, names = type(container), tuple(container) if type(container) is dict else ()
+    if kind is dict:
+        return lambda items: dict(zip(names, items, strict=True))
+    return kind._make if hasattr(kind, "_make") else kind
+
+
+class Trace:
+    """Built from the log, straight after the call."""
+
+    def __init__(self, result: Any, before: Snapshot, after: Snapshot, tracer: Tracer, tape: Tape) -> None:
+        if before.key != after.key and _structure(before) != _structure(after):
+            raise Refused("it changes a Python object that outlives the call, or leaves an array in one")
+        if any(a is not b for a, b in zip(before.containers, after.containers, strict=True)):
+            raise Refused("it replaces a container that outlives the call")
+        self._made: set[int] = set()
+        self._before: Snapshot | None = before
+        self._result = self._maker(result)
+        self._updates = [(n, self._maker(new)) for n, new in enumerate(after.arrays) if new is not before.arrays[n]]
+        self._before = None
+        if any(before.homes[number][0] is None for number, _ in self._updates):
+            raise Refused("it replaces an array inside a tuple or a class")
+
+        self._inputs = [(storage.slot, number) for storage, number in before.storages.items() if storage.slot >= 0]
+        self._constants = {storage.slot: storage.data for storage in tracer.constants if storage.slot >= 0}
+        self._checks = [(check.evidence.slot, check.judge, check.suspect) for check in log.checks]
+        self._made.update(slot for slot, _, _ in self._checks)
+        given = {slot for slot, _ in self._inputs} | self._constants.keys()
+        if log.inputs.keys() - given:
+            raise Refused("it reads an array that it reaches in a way that cannot be followed")
+        if (
+            log.reachable().keys() - given - self._made
+            and (gc.collect(), log.reachable().keys() - given - self._made)[1]
+        ):
+            escaped = min(log.reachable().keys() - given - self._made)
+            raise Refused(f"the array made at {log.line(escaped)} outlives the call without being returned")
+
+        job = current_job(()) if log.records else Job((), (), [], {}, {}, frozenset(), ())
+        self._entries, self._sites, self._scalars, self._slots = job.entries, job.sites, job.scalars, list(job.storages)
+        self._written = given & {entry[1] for entry in job.entries if entry[0].kind is Kind.WRITE}
+        self._wanted = frozenset(self._made | self._written)
+        self._floats = [(at, tape.handed_out[id(x)][1]) for at, x in enumerate(job.scalars) if id(x) in tape.handed_out]
+        self.pinned = tape.pinned or bool(tape.handed_out.keys() - set(map(id, job.scalars)))
+        self._tape, self._replay = tape, None
+
+    _replay: Replay | None
+
+    def _maker(self, value: Any) -> _Maker:
+        before = self._before
+        assert before is not None
+        if isinstance(value, Lazy):
+            return self._array_maker(value, before)
+        if type(value) is TracedFloat:
+            cell = value.cell
+            return lambda call: call[2][cell]
+        if type(value) in _PLAIN or (hasattr(value, "dtype") and hasattr(value, "item") and value.__hash__):
+            return lambda call: value
+        for number, container in enumerate(before.containers):
+            if container is value:
+                return lambda call: call[0].containers[number]
+        if type(value) not in (list, dict) and not isinstance(value, tuple):
+            raise Refused(f"it returns a {type(value).__name__}, and only arrays, numbers and plain containers can be")
+        build, makers = _like(value), [self._maker(item) for item in (value.values() if type(value) is dict else value)]
+        return lambda call: build([make(call) for make in makers])
+
+    def _array_maker(self, array: Lazy, before: Snapshot) -> _Maker:
+        view, slot, scalar, writeable = array._view, array._storage.slot, type(array) is Scalar, array._writeable
+        same = [number for number, other in enumerate(before.arrays) if other._storage is array._storage]
+        for number in same:
+            if before.arrays[number] is array:
+                return lambda call: call[0].arrays[number]
+        if same:
+            return lambda call: _flagged(wrap(call[0].arrays[same[0]]._storage, view, scalar), writeable)
+        if view.size == 0:
+            return lambda call: empty_result(view.shape, view.dtype)
+        if slot < 0:
+            raise Refused("it returns an array that it reaches in a way that cannot be followed")
+        self._made.add(slot)
+        token = id(array)  # so that an array which is returned twice is one object again
+        return lambda call: call[3].setdefault(token, _flagged(wrap(call[1][slot], view, scalar), writeable))
+
+    def replay(self, snapshot: Snapshot, floats: Sequence[float], config: Config) -> Any:
+        """The caller holds the lock, and none of the snapshot's storages is in the log."""
+        cells, scalars, given = self._tape.play(floats), self._scalars, list(snapshot.storages)
+        if self._floats:
+            scalars = list(scalars)
+            for place, cell in self._floats:
+                scalars[place] = cells[cell]
+        storages = dict.fromkeys(self._slots, _NO_STORAGE)
+        inputs: dict[int, Any] = {}
+        for slot, number in self._inputs:
+            storages[slot] = given[number]
+            inputs[slot] = given[number].data
+        for slot, data in self._constants.items():
+            storages[slot], inputs[slot] = Storage(data), data
+        for slot in self._made:
+            storages[slot] = Storage(None)
+        if self._entries:
+            checks = [
+                Check(storages[s], judge, suspect, threading.current_thread()) for s, judge, suspect in self._checks
+            ]
+            self._run(
+                Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks, self._replay), config
+            )
+        call: _Call = (snapshot, storages, cells, {})
+        for number, make in self._updates:
+            home, name = snapshot.homes[number]
+            if type(home) is CellType:
+                home.cell_contents = make(call)
+            else:
+                home[name] = make(call)
+        return self._result(call)
+
+    def _run(self, job: Job, config: Config) -> None:
+        def commit() -> None:
+            for slot in self._written:
+                job.storages[slot].data = None
+
+        if log.busy:
+            raise reentered()
+        device = device_for(config)
+        try:
+            log.busy = True
+            pending.settle(config)
+            run(job, device, config, commit)
+            if job.checks and device.backend.host_memory:
+                pending.settle(config)
+        finally:
+            log.busy = False
+        self._replay = job.replay if config.cache_graphs else None
+
+
+_NO_STORAGE = Storage(None)
+
+
+def _flagged(array: Any, writeable: bool) -> Any:
+    array._writeable = writeable
+    return array
+
+
+def _structure(snapshot: Snapshot) -> list[Any]:
+    """The key without its arrays' layouts, which may differ where an array was replaced."""
+    words, skip = [], 0
+    for word in snapshot.key:
+        if skip:
+            skip -= 1
+        else:
+            words.append(word)
+            skip = 3 * (isinstance(word, type) and issubclass(word, Lazy))
+    return words
+
+
+def record_call(
+    call: Callable[[], Any], look: Callable[[], Snapshot], tape: Tape, config: Config
+) -> tuple[Any, Trace | str | None]:
+    """Make the call. With its result comes its trace, or why there can be none, or None if it was only disturbed."""
+    before = look()
+    with settings(config, min_gpu_elements=0, execution_mode="deferred") as tracing:
+        with lock:
+            if log.tracer is None:
+                flush(log.reachable().values())
+                log.tracer = tracer = Tracer(tracing)
+                log.config, log.eager = tracing, False
+            else:
+                tracer = Tracer(tracing)
+                tracer.disturbed = True
+        try:
+            result = call()
+            with lock:
+                if tracer.refusal or tracer.disturbed:
+                    return plain(result), tracer.refusal
+                try:
+                    trace = Trace(result, before, look(), tracer, tape)
+                except (Refused, Opaque) as refusal:
+                    return plain(result), f"it uses {refusal}" if isinstance(refusal, Opaque) else str(refusal)
+                log.tracer = None
+                flush(log.reachable().values())
+                return plain(result), trace
+        finally:
+            if log.tracer is tracer:
+                log.tracer = None

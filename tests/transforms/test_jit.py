@@ -1,0 +1,228 @@
+"""Each jitted function is called beside the same function unjitted, which runs on real NumPy where it can."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import math
+import random
+import time
+import warnings
+
+import numpy as np
+import pytest
+
+import fuseline as fl
+import fuseline.numpy as xp
+from fuseline.transforms import jit as jitting
+
+import workloads
+from support import assert_same, counted, sample
+
+pytestmark = pytest.mark.filterwarnings("error::fuseline.JitWarning")
+SCALE, TABLE = 2.0, None
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """How many times Python has run under a tracer."""
+    made, record = [], jitting.record_call
+    monkeypatch.setattr(jitting, "record_call", lambda *args: made.append(1) or record(*args))
+    return made
+
+
+@pytest.mark.parametrize("name", workloads.CASES)
+def test_workloads(device, threshold, traces, name):
+    case = workloads.CASES[name]
+    jitted = fl.jit(functools.partial(case.run, xp))
+    for seed in range(5):
+        inputs = case.inputs("tiny", seed)
+        assert_same(jitted(*map(xp.array, inputs)), case.run(np, *inputs), rtol=1e-4)
+    assert len(traces) == 1
+
+
+def test_floats_are_arguments_and_shapes_trace_again(device, traces):
+    def update(x, rate, *, decay):
+        x[0] = rate
+        return xp.clip(x * (1 - rate * decay) + -rate / 2, -decay, decay), rate * 2
+
+    jitted = fl.jit(update)
+    fl.evaluate(jitted(xp.ones(9, "f4"), 0.5, decay=0.25))
+    with counted() as grown:
+        for rate in (0.1, 0.0, -0.0, 7.0):
+            got, wanted = jitted(xp.ones(9, "f4"), rate, decay=rate + 9), update(np.ones(9, "f4"), rate, decay=rate + 9)
+            assert_same(got, (np.asarray(wanted[0]), wanted[1]))
+    assert len(traces) == 1 and grown["graph_replays"] >= 4
+    for size in range(10, 60):
+        assert jitted(xp.ones(size, "f4"), 0.5, decay=0.25)[0].shape == (size,)
+    assert len(traces) == 51 and len(jitted._traces) == 32
+
+
+USES = [
+    lambda x, s: x * math.sqrt(s),
+    lambda x, s: x + 1 if s > 2 else x - 1,
+    lambda x, s: x**s,
+    lambda x, s: xp.maximum(x - 2, s - 1),
+    lambda x, s: xp.where(x > 1, s, x),
+    lambda x, s: x + xp.linspace(0, s, 4) + xp.full(4, s) + xp.exp(s),
+    lambda x, s: x.astype("f2") * s,
+    lambda x, s: x[: int(s)] * np.float32(2) * (np.float64(3) * s),
+    lambda x, s: x * s**2 * (1 / s) * round(s),
+]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_any_other_use_of_a_float_is_never_stale(device, use):
+    jitted, x = fl.jit(use), xp.arange(4.0)
+    with warnings.catch_warnings(action="ignore"):
+        for s in (2.0, 1.0, 3.0, 2.0, 3.0):
+            assert_same(jitted(x, s), np.asarray(use(x, s)), ulp=4)
+
+
+def test_containers_mutation_and_aliasing(device, traces):
+    def train(state, batch):
+        state["w"] = state["w"] - batch.high.mean()
+        state["history"][0][1:] += batch.low[:-1]
+        return {"state": state, "same": batch.low, "view": batch.low[::2], "pair": Pair(state["w"] * 2, None)}
+
+    jitted = fl.jit(train)
+    theirs = {"w": sample(4), "history": [sample(4, seed=1)], "name": "a"}
+    ours = {"w": xp.asarray(theirs["w"]), "history": [xp.asarray(theirs["history"][0])], "name": "a"}
+    for seed in range(5):
+        host = Pair(sample(4, seed=seed), sample(4, seed=9 + seed))
+        batch = Pair(*map(xp.asarray, host))
+        got = jitted(ours, batch)
+        assert got["state"] is ours and got["same"] is batch.low and xp.shares_memory(got["view"], batch.low)
+        assert_same(got, train(theirs, host))
+    assert len(traces) == 1
+    add = fl.jit(lambda a, b: (a.__iadd__(1), a + b)[1])
+    for _ in range(3):
+        a, b = xp.zeros(3), xp.zeros(3)
+        assert_same([add(a, b), add(b, b)], [np.ones(3), np.full(3, 2.0)])
+
+
+def test_what_the_function_closes_over_is_read_afresh(device, monkeypatch):
+    @dataclasses.dataclass
+    class Model:
+        weight: object
+        gain: float = 1.0
+
+        def __call__(self, x):
+            return x * self.weight * self.gain
+
+    shift, real, model = xp.zeros(3), np.zeros(3), Model(xp.ones(3))
+
+    def function(x):
+        return model(x) * SCALE + shift + TABLE[0] + real * 2
+
+    jitted, x = fl.jit(function), xp.arange(3.0)
+    monkeypatch.setitem(globals(), "TABLE", xp.arange(2.0))
+
+    def rebind():
+        nonlocal shift
+        shift = shift + 5
+
+    changes = [
+        lambda: None, lambda: shift.__iadd__(1), rebind, lambda: real.fill(4), lambda: TABLE.fill(7),
+        lambda: monkeypatch.setitem(globals(), "SCALE", 3.0), lambda: setattr(model, "gain", 2.0),
+        lambda: setattr(model, "weight", xp.full(3, 9.0)), lambda: setattr(Model, "__call__", lambda self, x: -x),
+    ]  # fmt: skip
+    for change in changes:
+        change()
+        for _ in range(2):
+            assert_same(jitted(x), np.asarray(function(x)))
+
+
+def test_a_method_that_rebinds_its_state(device, traces):
+    class Average:
+        def __init__(self):
+            self.total = xp.zeros(3)
+
+        @fl.jit
+        def add(self, x):
+            self.total = self.total + inner(x)
+
+    inner, average = fl.jit(lambda x: x * 2), Average()
+    for _ in range(5):
+        average.add(xp.ones(3))
+    assert_same(average.total, np.full(3, 10.0))
+    assert len(traces) == 1
+
+
+def test_constants_real_arguments_and_index_checks(device, threshold):
+    def function(x, index):
+        table = xp.asarray([1.0, 2.0, 3.0])
+        table += x
+        x *= 2
+        return table[index], table
+
+    jitted = fl.jit(function)
+    for seed in range(4):
+        ours, theirs = sample(3, "f8", seed), sample(3, "f8", seed)
+        assert_same(
+            [jitted(ours, xp.asarray([seed % 3])), ours], [[*map(np.asarray, function(theirs, [seed % 3]))], theirs]
+        )
+    with pytest.raises(IndexError, match=r"test_jit\.py"):
+        np.asarray(jitted(np.ones(3), xp.asarray([3]))[0])
+
+
+def test_pending_work_on_an_argument_comes_first(device):
+    double, x = fl.jit(lambda x: x.__imul__(2)), xp.arange(300.0)
+    for turn in range(4):
+        x += 1
+        earlier, square = x * 1, x[:, None] - x
+        wanted = np.asarray(earlier)
+        double(x)
+        assert_same([x, earlier, square], [wanted * 2, wanted, wanted[:, None] - wanted], label=str(turn))
+
+
+class Box:
+    calls = 0
+
+
+def branching(x, kept, box):
+    return x + 1 if x.sum() > 9 else x - 1
+
+
+def escaping(x, kept, box):
+    kept.append(x * 2)
+    return x
+
+
+def counting(x, kept, box):
+    box.calls += 1
+    return x * box.calls
+
+
+REFUSALS = [
+    (branching, r"reads an array's values at test_jit.py:\d+"),
+    (escaping, r"escaping at .*test_jit.py:\d+.*outlives the call"),
+    (counting, "changes a Python object"),
+    (lambda x, kept, box: xp.sort(-x), r"calls sort, which has no kernel, at test_jit.py:\d+"),
+    (lambda x, kept, box: x + xp.random.rand(3), "rand"),
+    (lambda x, kept, box: x + np.random.rand(3), "random"),
+    (lambda x, kept, box: x + random.random(), "Random"),
+    (lambda x, kept, box: x * (time.time() > 0), r"time\.time"),
+    (lambda x, kept, box: print(end="") or x, "print"),
+]
+
+
+@pytest.mark.parametrize(("function", "message"), REFUSALS)
+def test_what_cannot_be_captured_runs_as_python_with_one_warning(device, function, message):
+    def outcomes(function):
+        random.seed(0)
+        np.random.seed(0)
+        kept, box = [], Box()
+        return [np.asarray(function(xp.full(3, float(n)), kept, box)) for n in range(6)], [*map(np.asarray, kept)]
+
+    with pytest.warns(fl.JitWarning, match=message) as caught:
+        assert_same(outcomes(fl.jit(function)), outcomes(function))
+    assert [warning.filename for warning in caught if warning.category is fl.JitWarning] == [__file__]
+
+
+def test_an_error_in_the_function_leaves_the_runtime_usable(device):
+    jitted = fl.jit(lambda a, b: copy.copy(a) + b)
+    with pytest.raises(ValueError, match="broadcast"):
+        jitted(xp.ones(2), xp.ones(3))
+    assert_same(jitted(xp.ones(3), xp.ones(3)), np.full(3, 2.0))
