@@ -45,14 +45,14 @@ def workload(name, calls=1):
 
 
 def heavy(x):
-    for _ in range(40):
+    for _ in range(56):
         x = xp.sin(x) + xp.roll(x, 1) * 0.5
     return x.max()
 
 
 def batches(read_each):
     def make():
-        hosts = [np.random.default_rng(n).random(1 << 24, np.float32) for n in range(4)] * 4
+        hosts = [np.random.default_rng(n).random(1 << 26, np.float32) for n in range(2)] * 4
         work = fl.jit(heavy)
 
         def run():
@@ -68,7 +68,13 @@ def batches(read_each):
 def branches():
     inputs = [xp.asarray(np.random.default_rng(n).random((256, 256), np.float32)) for n in range(6)]
     work = fl.jit(lambda arrays: [workloads.heat(xp, a.copy()) for a in arrays])
-    return lambda: [work(inputs) for _ in range(20)][-1]
+
+    def run():
+        for _ in range(20):
+            result = work(inputs)
+        return result
+
+    return run
 
 
 SWITCHES = [
@@ -78,9 +84,9 @@ SWITCHES = [
     ("cuda.graphs", "conjugate_gradient", workload("conjugate_gradient"), {"cuda": {"graphs": False}}),
     ("graph_compilation", "softmax", workload("softmax"), {"graph_compilation": False}),
     ("fusion", "residual_norm", workload("residual_norm"), {"fusion": False}),
-    ("overlap_transfers", "16 batches of 64 MiB", batches(False), {"overlap_transfers": False}),
+    ("overlap_transfers", "8 batches of 256 MiB", batches(False), {"overlap_transfers": False}),
     ("prefetch", "the same, each result read", batches(True), {"prefetch": False}),
-    ("pinned_memory", "16 batches of 64 MiB", batches(False), {"pinned_memory": False}),
+    ("pinned_memory", "8 batches of 256 MiB", batches(False), {"pinned_memory": False}),
     ("compute_streams", "six small stencils", branches, {"compute_streams": 1}),
     ("memory_pool", "softmax, 20 calls", workload("softmax", 20), {"memory_pool": False}),
 ]

@@ -8,6 +8,7 @@ import os
 import random
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -17,7 +18,7 @@ from fuseline.graph import inlining, recipes, stages
 
 from support import assert_same, budget_of, quiet, sample
 
-EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", "150"))
+EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", "160")) // 4
 SHAPES = [(6, 6), (6, 6), (36,), (2, 3, 6), (6,), (40, 6), (6, 1), (6, 40), ()]
 MOSTLY = st.sampled_from([True, True, True, False])
 SWITCHES = "graph_compilation fusion cache_graphs memory_pool overlap_transfers prefetch pinned_memory"
@@ -174,6 +175,7 @@ def write_program(seed):
     return writer.lines
 
 
+@pytest.mark.parametrize("share", range(4))
 @settings(
     max_examples=EXAMPLES,
     deadline=None,
@@ -196,9 +198,9 @@ def write_program(seed):
         | dict.fromkeys(SWITCHES.split(), MOSTLY)
     ),
 )
-def test_random_program(device, monkeypatch, seed, as_if_large, budget, switches):
+def test_random_program(device, monkeypatch, share, seed, as_if_large, budget, switches):
     with quiet(), monkeypatch.context() as patch:
-        lines = write_program(seed)
+        lines = write_program(4 * seed + share)
         if as_if_large:  # Recipes and unrolled reductions start at sizes that would make this slow.
             patch.setattr(recipes, "LARGE", 16)
             patch.setattr(recipes, "EXPANSION", 2)

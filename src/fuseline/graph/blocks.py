@@ -27,8 +27,9 @@ class Blocks:
         """A kept value's block may not be much larger than it is. `after` has the groups that run first anyway."""
         need = value.nbytes
         recent = self._free[: -_CANDIDATES - 1 : -1] if value.kind is not Kind.INPUT else []
-        if need <= _SMALL and len(self._free) < _CANDIDATES:  # Reuse would make independent kernels wait.
-            recent = [block for block in recent if not self.users[block] & ~after]
+        if after >= 0 and need <= _SMALL and len(self._free) < _CANDIDATES:
+            # Reuse would make independent kernels wait, and put a result's new address in every node of a graph.
+            recent = [] if kept else [block for block in recent if not self.users[block] & ~after]
         # A block that the plan allocates itself can still grow.
         fitting = [
             block

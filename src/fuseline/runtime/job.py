@@ -48,12 +48,12 @@ def _bind(job: Job, replay: Replay, device: Device, config: Config) -> list[Buff
     if executable.footprint > residency.pool.budget and not device.backend.host_memory:
         return None
     buffers: list[Any] = [None] * executable.blocks
-    needed, pool = job.inputs.values(), residency.pool
+    inputs, needed, pool = job.inputs, job.inputs.values(), residency.pool
     for block, slot in executable.plan.inputs:
-        buffer = job.inputs[slot].buffer
-        buffers[block] = (
-            buffer if buffer is not None and buffer.pool is pool else residency.bring(job.inputs[slot], needed)
-        )
+        buffer = inputs[slot].buffer
+        if (buffer is None or buffer.pool is not pool) and (buffer := residency.bring(inputs[slot], needed)) is None:
+            return None
+        buffers[block] = buffer
     keep = _as_graph(replay, device, config) and executable.footprint <= _LARGEST_ARENA and config.memory_pool
     arena = residency.arena(replay) if keep else {}
     for block, size in executable.fresh:
@@ -62,7 +62,7 @@ def _bind(job: Job, replay: Replay, device: Device, config: Config) -> list[Buff
             return None
         if keep and block not in executable.plan.lasting:
             arena[block] = buffer
-    return None if None in buffers else buffers
+    return buffers
 
 
 def _launch(replay: Replay, buffers: Sequence[Buffer], scalars: Sequence[Any], device: Device, config: Config) -> None:

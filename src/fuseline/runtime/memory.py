@@ -13,7 +13,6 @@ from fuseline.runtime.order import Order
 
 _SMALLEST = 256  # bytes, and the alignment that every back end gives unasked
 _ALWAYS_KEPT = 64 << 20
-_UPLOADS_AHEAD = 2
 
 
 class Buffer:
@@ -133,7 +132,8 @@ class Pool:
         blocks, place = self._idle.get(size), 0 if for_upload else -1
         if blocks and not blocks[place].handle % self._alignment and self.used + size <= self.budget:
             ample = self.used + self.idle + size <= self.budget
-            if not (for_upload and ample and len(blocks) < _UPLOADS_AHEAD and not self.order.idle(blocks[0])):
+            behind_the_latest = for_upload and blocks[0].fence is blocks[-1].fence and not self.order.idle(blocks[0])
+            if not (ample and behind_the_latest):
                 return self._lend(self._take(size, place), was_idle=True)
         if self._reserve and size <= self._reserve_left and self._alignment == _SMALLEST:
             self._reserve_left -= size

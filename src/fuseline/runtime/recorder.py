@@ -197,7 +197,7 @@ def storage_bytes(storage: Storage) -> int:
 def evaluate(storages: Iterable[Storage]) -> None:
     wanted = list(storages)
     with lock:
-        if any(storage.data is None for storage in wanted):
+        if None in [storage.data for storage in wanted]:
             flush(wanted)
         for storage in wanted:
             if storage.data is not None:

@@ -70,7 +70,8 @@ class Jitted:
             warnings.warn(f"jit runs {_definition(self._function)} as plain Python, because {refusal}", JitWarning, 4)
 
     def _call(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
-        config, floats = get_config(), [value for value in values if type(value) is float]
+        config = get_config()
+        floats = [value for value in values if type(value) is float] if float in map(type, values) else []
         others = tuple([float if type(value) is float else value for value in values] if floats else values)
         try:
             snapshot = Snapshot(others, self._function)
@@ -78,12 +79,10 @@ class Jitted:
             self._warn(f"it uses {opaque}, which may give another answer next time")
             return self._plainly(values, names)
         with lock:
-            for storage in snapshot.storages:
-                if storage.slot >= 0:
-                    flush(snapshot.storages)
-                    if any(storage.slot >= 0 for storage in snapshot.storages):  # a recipe reads it
-                        flush(log.reachable().values())
-                    break
+            if log.records and any(storage.slot >= 0 for storage in snapshot.storages):
+                flush(snapshot.storages)
+                if any(storage.slot >= 0 for storage in snapshot.storages):  # A recipe reads it.
+                    flush(log.reachable().values())
             wholes = [storage.data and storage.data.whole for storage in snapshot.storages]
             key: object = (config, names, *snapshot.key, *wholes)
             found = self._traces.get(key) or (floats and self._traces.get((key, marshal.dumps(floats, 2))))

@@ -8,7 +8,7 @@ import builtins
 import dis
 import functools
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -70,22 +70,36 @@ class Snapshot:
         try:
             for root in roots:
                 self._walk(root, None, None)
-            self._walk_modules()
+            if self._modules:
+                self._walk_modules()
         except RecursionError:
             raise Opaque("objects that are nested too deeply") from None
+
+    def _walk_all(self, items: Iterable[tuple[Any, Any]], home: Any) -> None:
+        """Arrays are taken here and not in a call each, since every replay pays for this loop."""
+        key, storages, arrays, homes = self.key, self.storages, self.arrays, self.homes
+        for name, value in items:
+            kind = type(value)
+            if kind is ndarray or kind is Scalar:
+                arrays.append(value)
+                homes.append((home, name))
+                key += kind, value._view, value._writeable, storages.setdefault(value._storage, len(storages))
+            else:
+                self._walk(value, home, name)
 
     def _walk(self, value: Any, home: Any, name: Any) -> None:
         kind, key = type(value), self.key
         if kind is ndarray or kind is Scalar:
-            self.arrays.append(value)
-            self.homes.append((home, name))
-            key += kind, value._view, value._writeable, self.storages.setdefault(value._storage, len(self.storages))
+            self._walk_all(((name, value),), home)
+        elif kind is ModuleType:
+            key.append(value)
+            if (value is np or not _is_pure(value.__name__)) and value not in self._modules:
+                self._modules.append(value)
         elif kind in _BY_VALUE:
             key += kind, value
         elif kind is tuple:
             key += kind, len(value)
-            for item in value:
-                self._walk(item, None, None)
+            self._walk_all(enumerate(value), None)
         elif kind is TracedFloat:
             raise Opaque("a float that another traced call left behind")
         elif kind is float or kind is complex or kind is slice or isinstance(value, np.generic):
@@ -100,17 +114,14 @@ class Snapshot:
             self._open(value, kind)
 
     def _items(self, mapping: Any) -> None:
-        self.key.append(len(mapping))
-        for name, item in mapping.items():
-            self.key += type(name), name
-            self._walk(item, mapping, name)
+        self.key += tuple(mapping), tuple(map(type, mapping))
+        self._walk_all(mapping.items(), mapping)
 
     def _open(self, value: Any, kind: type) -> None:
         key = self.key
         if kind is list:
             key += kind, len(value)
-            for place, item in enumerate(value):
-                self._walk(item, value, place)
+            self._walk_all(enumerate(value), value)
         elif isinstance(value, dict):
             key.append(kind)
             self._items(value)
@@ -118,8 +129,9 @@ class Snapshot:
             self._function(value)
         elif kind is functools.partial:
             key.append(kind)
-            self._walk((value.func, value.args), None, None)
-            self._items(value.keywords)
+            self._walk((value.func, *value.args), None, None)
+            if value.keywords:
+                self._items(value.keywords)
         elif isinstance(value, ModuleType):
             key.append(value)
             self._modules.append(value)

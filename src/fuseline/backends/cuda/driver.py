@@ -8,7 +8,16 @@ from cuda.bindings import driver as cuda
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.errors import DeviceError
 
-_initialised_in: int | None = None
+_initialised = _inherited = False
+
+
+def _after_fork() -> None:
+    global _inherited
+    _inherited = _initialised
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def check(returned: tuple[Any, ...], doing: str) -> Any:
@@ -19,7 +28,7 @@ def check(returned: tuple[Any, ...], doing: str) -> Any:
 
 
 def require_same_process() -> None:
-    if _initialised_in not in (None, os.getpid()):
+    if _inherited:
         raise DeviceError(
             "CUDA was opened before this process was forked, and a child cannot use it. "
             "Start workers with spawn: multiprocessing.set_start_method('spawn')"
@@ -50,7 +59,7 @@ def _describe(index: int) -> DeviceInfo:
 
 
 def list_devices() -> list[DeviceInfo]:
-    global _initialised_in
+    global _initialised
     try:
         started = cuda.cuInit(0)
     except RuntimeError as error:
@@ -58,7 +67,7 @@ def list_devices() -> list[DeviceInfo]:
     if started[0] == cuda.CUresult.CUDA_ERROR_NO_DEVICE:
         return []
     check(started, "start")
-    _initialised_in = os.getpid()
+    _initialised = True
     supported, needed = check(cuda.cuDriverGetVersion(), "read its version") // 1000, cuda.CUDA_VERSION // 1000
     if supported < needed:
         raise DeviceError(f"NVIDIA's driver supports CUDA {supported}, and {needed} is needed; update the driver")
