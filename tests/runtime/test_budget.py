@@ -136,3 +136,12 @@ def test_alignment(device):
     assert_same(arrays, [np.arange(100)] * 6)
     del arrays
     fl.release_memory()
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_a_misfit_is_dropped_even_where_unused_work_runs(device):
+    fl.configure(memory_limit="4 MiB", graph_compilation=False)
+    a = xp.asarray(sample((900, 900)))
+    with pytest.raises(fl.OutOfMemoryError):
+        fl.evaluate(a @ a)
+    assert_same(a + 1, sample((900, 900)) + 1)

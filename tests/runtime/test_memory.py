@@ -1,3 +1,5 @@
+import contextlib
+import sys
 import tracemalloc
 
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
+from fuseline.errors import LostValueError
 from fuseline.runtime import recorder
 from fuseline.runtime.executable import Executable
 
@@ -99,3 +102,34 @@ def test_the_log_does_not_hoard_dropped_inputs(device, monkeypatch):
         total += xp.asarray(chunk).sum()
         assert len(recorder.log.inputs) <= 8
     assert total == 40 * chunk.size
+
+
+def test_ctrl_c_at_any_call_of_a_flush_leaves_each_array_right_or_raising(device):
+    def program(xp):
+        kept, a = xp.asarray(np.arange(300)), xp.asarray(np.arange(300))
+        rolled, square = xp.roll(a, 1) + kept, kept[:, None] * kept
+        a[1:3] += 1
+        return a, rolled.sum(), square, kept
+
+    def interrupt(frame, event, argument):
+        nonlocal countdown
+        if event == "call" and "fuseline" in frame.f_code.co_filename and frame.f_code.co_name != "__del__":
+            countdown -= "support" not in frame.f_code.co_filename
+            if countdown == 0:
+                raise KeyboardInterrupt
+
+    wanted = program(np)
+    for _ in range(4):
+        fl.evaluate(program(xp)[0])
+    for place in range(1, 150):
+        arrays, countdown = program(xp), place
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            try:
+                fl.evaluate(arrays[0])
+            finally:
+                sys.setprofile(None)
+        assert_same(arrays[3] + 0, wanted[3])
+        for got, right in zip(arrays, wanted, strict=True):
+            with contextlib.suppress(LostValueError):
+                assert_same(got, right)

@@ -6,14 +6,13 @@ from itertools import chain
 from weakref import ref
 
 from fuseline.config import Config
-from fuseline.errors import LostValueError
 from fuseline.graph.entries import Entry
 from fuseline.graph.plan import Plan
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import device_for
-from fuseline.runtime.job import Job, run
+from fuseline.runtime.job import Job, mark_lost, run
 from fuseline.runtime.log import log, reentered
-from fuseline.runtime.storage import Data, Storage
+from fuseline.runtime.storage import Storage
 
 _RECIPE_READS = 2  # a recipe that more logs than this have read is stored, if there is ample room
 
@@ -54,29 +53,23 @@ def _flush(config: Config, wanted: Iterable[Storage]) -> None:
     if reads := _recipe_reads(job.entries):
         room = device.residency.pool.budget // 16
         job.wanted |= {s for s, count in reads.items() if count > _RECIPE_READS and job.entries[s][0].out.nbytes < room}
-    plan, ingredients = run(job, device, config, log.clear)
-    if plan.carried:
+    try:
+        plan, ingredients = run(job, device, config, log.clear)
         _carry(plan, job, ingredients, reads)
+    except BaseException as cause:
+        mark_lost(job, cause)  # recipes that were between the two logs
+        raise
     if job.checks and device.backend.host_memory:
         pending.settle(config)  # The host can see these results, and would use them with no further wait.
 
 
 def _carry(plan: Plan, job: Job, known: list[Storage], reads: dict[int, int]) -> None:
-    try:
-        for entry, signature, operands, places, reachable in plan.carried:
-            slots = [known[place].slot if known[place].slot >= 0 else log.enter(known[place]) for place in operands]
-            storage, slot = job.storages[entry] if reachable else Storage(None), len(log.records)
-            log.records.append(
-                ((signature, *slots), ref(storage), tuple(job.scalars[p] for p in places), job.sites[entry])
-            )
-            storage.slot = slot
-            known.append(storage)
-            if reachable:
-                log.recipe_reads[slot] = reads.get(entry, 0)
-        log.carried = len(log.records)
-    except BaseException as cause:
-        error = LostValueError(f"this array was being computed when {cause!r} stopped the work; compute it again")
-        for slot, storage in job.storages.items():
-            if storage.data is None and storage.slot < 0:
-                storage.data = Data.failed(job.entries[slot][0].out, error)
-        raise
+    for entry, signature, operands, places, reachable in plan.carried:
+        slots = [known[place].slot if known[place].slot >= 0 else log.enter(known[place]) for place in operands]
+        storage, slot = job.storages[entry] if reachable else Storage(None), len(log.records)
+        log.records.append(((signature, *slots), ref(storage), tuple(job.scalars[p] for p in places), job.sites[entry]))
+        storage.slot = slot
+        known.append(storage)
+        if reachable:
+            log.recipe_reads[slot] = reads.get(entry, 0)
+    log.carried = len(log.records)

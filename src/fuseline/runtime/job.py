@@ -90,6 +90,14 @@ def _give_up(job: Job, replay: Replay, misfit: int | None, device: Device) -> di
     return dict.fromkeys(tainted(job.entries, [entry]), error)
 
 
+def mark_lost(job: Job, cause: BaseException) -> None:
+    """Give an error to each storage that has neither data nor a place in the log."""
+    error = LostValueError(f"this array was being computed when {cause!r} stopped the work; compute it again")
+    for slot, storage in job.storages.items():
+        if storage.data is None and storage.slot < 0:
+            storage.data = Data.failed(job.entries[slot][0].out, error)
+
+
 def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -> tuple[Plan, list[Storage]]:
     """Returns the plan and its recipes' ingredients. `commit` is called once there is no going back."""
     entries, storages = job.entries, job.storages
@@ -97,6 +105,8 @@ def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) ->
     for slot, data in job.inputs.items():
         if data.error is not None:
             failed |= dict.fromkeys(tainted(entries, [slot]), data.error)
+    if failed:
+        config = config.replace(graph_compilation=True)
     with device.backend.active():
         replay, paging = None if failed else job.replay, None
         while True:
@@ -107,8 +117,11 @@ def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) ->
                 paging = Paging(replay.executable, device.residency, device.kernels)
             if buffers is not None or (paging and paging.misfit is None):
                 break
-            failed = _give_up(job, replay, paging.misfit if paging else None, device) | failed
-            replay = None
+            lost = _give_up(job, replay, paging.misfit if paging else None, device)
+            if config.graph_compilation and lost.keys() <= failed.keys():
+                raise next(iter(lost.values()))
+            # Only a plan of the whole graph leaves out the work that nothing can use any more.
+            failed, replay, config = lost | failed, None, config.replace(graph_compilation=True)
         plan, job.replay = replay.executable.plan, None if failed else replay
         try:
             commit()
@@ -132,9 +145,10 @@ def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) ->
                     kept = pages[place] if buffers is None else Data.computed(whole, buffers[place])
                 ingredients.append(Storage(kept) if holder is None else storages[holder])
         except BaseException as cause:
-            error = LostValueError(f"this array was being computed when {cause!r} stopped the work; compute it again")
-            for slot, storage in storages.items():
-                storage.slot, storage.data = -1, storage.data or Data.failed(entries[slot][0].out, error)
+            commit()
+            for storage in storages.values():
+                storage.slot = -1
+            mark_lost(job, cause)
             device.residency.order.drain()
             raise
     if job.checks:
