@@ -145,3 +145,18 @@ def test_a_misfit_is_dropped_even_where_unused_work_runs(device):
     with pytest.raises(fl.OutOfMemoryError):
         fl.evaluate(a @ a)
     assert_same(a + 1, sample((900, 900)) + 1)
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_the_target_of_what_cannot_fit_keeps_its_values(device):
+    fl.configure(memory_limit="4 MiB")
+    host = sample((900, 900))
+    a, total = xp.asarray(host), xp.asarray(host)
+    for earlier in (0, 1):
+        if earlier:
+            total[0] = host[0] = 7
+        total += a @ a
+        total[1, 1] = (a @ a)[0, 0]
+        with pytest.raises(fl.OutOfMemoryError):
+            fl.evaluate(total)
+        assert_same(total, host)

@@ -1,3 +1,4 @@
+import collections
 import threading
 
 import numpy as np
@@ -95,3 +96,16 @@ def test_prefetch_passes_errors_on_and_stops_with_its_loop(device):
         thread.join(60)
         assert not thread.is_alive()
     assert len(pulled) <= 4
+
+
+def test_prefetch_copies_what_the_iterable_reuses(device):
+    def batches():
+        item = collections.OrderedDict(ours=xp.zeros(4), real=np.zeros(4))
+        for number in range(4):
+            item["ours"][:] = item["real"][:] = item["step"] = number
+            yield item
+
+    items = list(fl.prefetch(batches()))
+    assert [(b["ours"][0], b["real"][0], b["step"], type(b["real"])) for b in items] == [
+        (n, n, n, xp.ndarray) for n in range(4)
+    ]

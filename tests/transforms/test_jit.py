@@ -3,10 +3,12 @@
 import collections
 import copy
 import dataclasses
+import enum
 import functools
 import math
 import random
 import time
+import types
 import warnings
 
 import numpy as np
@@ -59,6 +61,13 @@ def test_floats_are_arguments_and_shapes_trace_again(device, traces):
     assert len(traces) == 51 and len(jitted._traces) == 32
 
 
+def guarded(t):
+    try:
+        return 1 / t
+    except ZeroDivisionError:
+        return 0.0
+
+
 USES = [
     lambda x, s: x * math.sqrt(s),
     lambda x, s: x + 1 if s > 2 else x - 1,
@@ -68,6 +77,9 @@ USES = [
     lambda x, s: x + xp.linspace(0, s, 4) + xp.full(4, s) + xp.exp(s),
     lambda x, s: x.astype("f2") * s,
     lambda x, s: x[: int(s)] * np.float32(2) * (np.float64(3) * s),
+    lambda x, s: x * s if type(s) is float else x,
+    lambda x, s: x * guarded(s - 2),
+    lambda x, s: x * guarded(s - 1),
     lambda x, s: x * s**2 * (1 / s) * round(s),
 ]
 
@@ -195,7 +207,14 @@ def counting(x, kept, box):
     return x * box.calls
 
 
+def importing(x, kept, box):
+    from numpy.random import rand
+
+    return x + rand()
+
+
 REFUSALS = [
+    (importing, "import"),
     (branching, r"reads an array's values at test_jit.py:\d+"),
     (escaping, r"escaping at .*test_jit.py:\d+.*outlives the call"),
     (counting, "changes a Python object"),
@@ -226,3 +245,66 @@ def test_an_error_in_the_function_leaves_the_runtime_usable(device):
     with pytest.raises(ValueError, match="broadcast"):
         jitted(xp.ones(2), xp.ones(3))
     assert_same(jitted(xp.ones(3), xp.ones(3)), np.full(3, 2.0))
+
+
+HIDING_PLACES = """
+cell = [1]
+read = lambda: cell[0]
+module = types.ModuleType("module"); module.k = cell
+lazy = types.ModuleType("lazy"); lazy.__getattr__ = lambda name: read()
+cached = functools.lru_cache(lambda: [1])
+class Wrapper:
+    def __init__(self): functools.update_wrapper(self, math.sqrt); self.k = cell
+class Table(dict):
+    def k(self): return read()
+class Colour(enum.Enum):
+    RED = 1
+    def k(self): return read()
+dispatch = functools.singledispatch(lambda v: 0); dispatch.register(int, lambda v: read())
+wrapper, table, members, keys = Wrapper(), Table(), {Wrapper()}, {Wrapper(): 0}
+turned = np.frompyfunc(lambda v: read(), 1, 1)
+factory = collections.defaultdict(read)
+"""
+READS = """getattr(module, "k")[0]; lazy.k; cached()[0]; wrapper.k[0]; table.k(); Colour.RED.k(); dispatch(1); turned(0)
+[*members][0].k[0]; [*keys][0].k[0]; factory.default_factory()"""
+
+
+@pytest.mark.parametrize("text", READS.replace("\n", ";").split(";"), ids=str.strip)
+def test_state_in_odd_places_is_never_stale(text):
+    names = {module.__name__: module for module in (collections, enum, functools, math, types)} | {
+        "np": np,
+        "__name__": "m",
+    }
+    exec(HIDING_PLACES, names)
+    jitted = fl.jit(eval(f"lambda x: x * {text}", names))
+    with warnings.catch_warnings(action="ignore"):
+        for value in (1, 1, 5):
+            names["cell"][0] = names["cached"]()[0] = value
+            assert jitted(xp.ones(1))[0] == value
+
+
+def test_real_arguments_keep_their_identity(device):
+    real = np.ones(3)
+    with warnings.catch_warnings(action="ignore"):
+        aliasing, tail = fl.jit(lambda x: (x.__iadd__(1), x + real)[1]), fl.jit(lambda x: x[1:])
+        for turn in range(3):
+            assert aliasing(real)[0] == 2 * (turn + 2) == 2 * real[0]
+            other = np.zeros(3)
+            tail(other)[:] = 1
+            assert other.tolist() == [0, 1, 1]
+
+
+def test_identity_shapes_and_floats_that_are_left_behind(device):
+    def reshaping(x):
+        x.shape = (1, 1)
+
+    state, a = {}, xp.ones(1)
+    same, storing = fl.jit(lambda a, b: a * 2 if a is b else a * 3), fl.jit(lambda x, t: state.update(s=t * 2))
+    assert (same(a, a)[0], same(a, xp.asarray(a)[:])[0], same(a, a)[0]) == (2, 3, 2)
+    with pytest.warns(fl.JitWarning):
+        storing(a, 1.5)
+        reshaping = fl.jit(reshaping)
+        for array in (xp.ones(1), xp.ones(1)):
+            reshaping(array)
+            assert array.shape == (1, 1)
+    assert type(state["s"]) is float and state["s"] == 3

@@ -5,6 +5,7 @@ so two runs of one program give equal entries. A WRITE names its target first.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from fuseline.graph.signature import Kind
@@ -48,3 +49,17 @@ def tainted(entries: Sequence[Entry], sources: Iterable[int]) -> set[int]:
         if place in origins or any(slot in slots for slot in operands):
             slots.add(slot_of(entries, place))
     return slots
+
+
+def without(entries: Sequence[Entry], failed: int) -> tuple[tuple[Entry, ...], set[int], bool]:
+    """As if that entry had raised: the entries, the slots that get no value, and whether a write was left out.
+
+    A write of something that has no value does not happen, so its target keeps what it had.
+    """
+    kept, lost, skipped = list(entries), set(), False
+    for place, (signature, *operands) in enumerate(entries):
+        if place == failed or any(slot in lost for slot in operands):
+            if signature.kind is Kind.WRITE:  # What stands in for it must still take up its scalars.
+                kept[place], skipped = (replace(signature, kind=Kind.BLANK), *operands[1:]), True
+            lost.add(place)
+    return tuple(kept), lost, skipped

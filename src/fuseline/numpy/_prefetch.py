@@ -1,27 +1,36 @@
 """Upload the items of an iterable on a second thread, ahead of the loop that uses them."""
 
 import contextvars
+import copy
 import threading
 from collections.abc import Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
+
 from fuseline.config import get_config
-from fuseline.numpy._array import as_array, supported
-from fuseline.numpy._images import mapped
+from fuseline.numpy._array import as_array, ndarray, supported
 from fuseline.runtime import uploads
 
 _AHEAD = 2
 
 
 def _uploaded(item: Any) -> Any:
-    def upload(value: Any) -> Any:
-        array = as_array(value) if supported(value) else value
-        if hasattr(array, "_storage"):
-            uploads.bring_in(array._storage)
-        return array
-
-    return mapped(item, upload)
+    """Arrays and containers are copied, since the iterable may fill the same ones again for its next item."""
+    if isinstance(item, dict):
+        twin = copy.copy(item)
+        twin.update({name: _uploaded(value) for name, value in item.items()})
+        return twin
+    if type(item) in (list, tuple) or hasattr(item, "_make"):
+        return getattr(item, "_make", type(item))(map(_uploaded, item))
+    if type(item) is ndarray:
+        uploads.bring_in(item._storage)
+        return item.copy("K")
+    if supported(item):
+        item = as_array(item)
+        uploads.bring_in(item._storage)
+    return item.copy() if isinstance(item, np.ndarray) else item
 
 
 def prefetch(iterable: Iterable[Any]) -> Iterator[Any]:

@@ -6,8 +6,10 @@ depends on its value, and pins the trace to that value.
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ class Tape:
     def __init__(self) -> None:
         self.steps: list[tuple[Callable[..., float] | None, Any]] = []
         self.handed_out: dict[int, tuple[float, int]] = {}  # by id: a float that an operation took, and its cell
+        self.floats: list[weakref.ref[TracedFloat]] = []
         self.arguments, self.pinned = 0, False
 
     def argument(self, value: float) -> TracedFloat:
@@ -30,6 +33,17 @@ class Tape:
         self.steps.append((function, detail))
         return self.arguments + len(self.steps) - 1
 
+    def release(self) -> None:
+        """Put plain floats in place of the traced ones that the function left in lists, dicts and objects."""
+        left = tuple(filter(lambda found: found is not None, (reference() for reference in self.floats)))
+        self.floats = []
+        for holder in gc.get_referrers(*left) if left else ():
+            places = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", {})
+            if isinstance(places, dict | list):
+                for place in list(places) if isinstance(places, dict) else range(len(places)):
+                    if type(places[place]) is TracedFloat and places[place].tape is self:
+                        places[place] = places[place].value
+
     def play(self, arguments: Sequence[float]) -> list[float]:
         cells = list(arguments)
         for function, detail in self.steps:
@@ -38,10 +52,11 @@ class Tape:
 
 
 class TracedFloat:
-    __slots__ = ("cell", "tape", "value")
+    __slots__ = ("__weakref__", "cell", "tape", "value")
 
     def __init__(self, tape: Tape, value: float, cell: int) -> None:
         self.tape, self.value, self.cell = tape, value, cell
+        tape.floats.append(weakref.ref(self))
 
     def placeholder(self) -> float:
         """A new object with the value. If that very object reaches the log, it stands for this cell."""
@@ -78,7 +93,11 @@ def _taped(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
             return NotImplemented  # one of our arrays, which will ask for a placeholder
         if not all(type(x) in (int, float) or (type(x) is TracedFloat and x.tape is tape) for x in operands):
             return function(*map(pinned, operands))
-        value = function(*[x.value if type(x) is TracedFloat else x for x in operands])
+        try:
+            value = function(*[x.value if type(x) is TracedFloat else x for x in operands])
+        except ArithmeticError:
+            tape.pinned = True  # The function may catch it and take another path.
+            raise
         cells = [x.cell if type(x) is TracedFloat else tape.add(None, x) for x in operands]
         return TracedFloat(tape, value, tape.add(function, cells))
 

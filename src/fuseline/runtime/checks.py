@@ -52,6 +52,9 @@ class Pending:
 
     def raise_first(self) -> None:
         self.settle(get_config())
+        self.raise_known()
+
+    def raise_known(self) -> None:
         for thread in self.errors:
             if thread is threading.current_thread() or not thread.is_alive():
                 error = self.errors.pop(thread)

@@ -5,6 +5,7 @@ changes nothing. An array that cannot be computed gets an error in place of data
 the arrays that depend on it.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from weakref import ref
 
 from fuseline.config import Config
 from fuseline.errors import LostValueError
-from fuseline.graph.entries import Entry, slot_of, tainted
+from fuseline.graph.entries import Entry, slot_of, tainted, without
 from fuseline.graph.plan import Plan
 from fuseline.observe.counters import counters
 from fuseline.runtime.checks import pending
@@ -87,7 +88,10 @@ def _give_up(job: Job, replay: Replay, misfit: int | None, device: Device) -> di
     out, site = job.entries[entry][0].result, job.sites[entry]
     what = f"{out.dtype}{list(out.shape)} at {site and SourceLine.at(site)}"
     error = device.residency.out_of_memory(what, footprint(steps[misfit], replay.executable.prepared[misfit]))
-    return dict.fromkeys(tainted(job.entries, [entry]), error)
+    job.entries, lost, skipped = without(job.entries, entry)
+    if skipped:  # No array will show that a write is missing.
+        pending.errors.setdefault(threading.current_thread(), error)
+    return dict.fromkeys(lost, error)
 
 
 def mark_lost(job: Job, cause: BaseException) -> None:
@@ -122,6 +126,7 @@ def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) ->
                 raise next(iter(lost.values()))
             # Only a plan of the whole graph leaves out the work that nothing can use any more.
             failed, replay, config = lost | failed, None, config.replace(graph_compilation=True)
+            entries = job.entries
         plan, job.replay = replay.executable.plan, None if failed else replay
         try:
             commit()
@@ -134,8 +139,11 @@ def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) ->
             replay.runs += 1
             for storage in storages.values():
                 storage.slot = -1
-            for slot in failed.keys() & storages.keys() if failed else ():
-                storages[slot].data = Data.failed(entries[slot][0].out, failed[slot])
+            for slot in storages.keys() - {output[0] for output in plan.outputs} if failed else ():
+                storage = storages[slot]  # An input whose writes were all left out is as it was.
+                storage.data = (
+                    Data.failed(entries[slot][0].out, failed[slot]) if slot in failed else job.inputs.get(slot)
+                )
             for slot, block, whole in plan.outputs:
                 storages[slot].data = pages.get(block) or Data(whole, None)
             ingredients = []

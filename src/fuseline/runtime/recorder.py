@@ -199,6 +199,8 @@ def evaluate(storages: Iterable[Storage]) -> None:
     with lock:
         if None in [storage.data for storage in wanted]:
             flush(wanted)
+            if any(isinstance(error, MemoryError) for error in pending.errors.values()):
+                pending.raise_known()
         for storage in wanted:
             if storage.data is not None:
                 storage.data.check()

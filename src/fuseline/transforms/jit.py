@@ -14,7 +14,8 @@ import numpy as np
 
 from fuseline.config import get_config
 from fuseline.errors import JitWarning
-from fuseline.numpy._array import as_array, supported, to_numpy
+from fuseline.numpy._array import as_array, ndarray, supported, to_numpy
+from fuseline.numpy._images import mapped
 from fuseline.numpy._symbolic import Tape
 from fuseline.runtime.flush import flush
 from fuseline.runtime.log import lock, log
@@ -31,6 +32,10 @@ def _definition(function: Any) -> str:
     return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 
 
+def _overlap(arrays: Sequence[Any]) -> bool:
+    return any(np.may_share_memory(a, b) for place, a in enumerate(arrays) for b in arrays[:place])
+
+
 class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -45,20 +50,25 @@ class Jitted:
             return self._function(*args, **options)
         values = [*args, *options.values()] if options else args
         if np.ndarray not in map(type, values):
-            return self._call(values, tuple(options))
-        reals = [value for value in values if supported(value)]
-        if any(np.may_share_memory(a, b) for n, a in enumerate(reals) for b in reals[:n]):
-            return self._function(*args, **options)
+            return self._call(values, values, tuple(options))
         ours = [as_array(value) if supported(value) else value for value in values]
         copies = [(real, copy, copy._storage.data) for real, copy in zip(values, ours, strict=True) if copy is not real]
         for real, copy, _ in copies:
             copy._writeable = real.flags.writeable
-        result = self._call(ours, tuple(options))
-        for real, copy, data in copies:
-            touched = copy._storage.data is not data or data.host is not None  # NumPy does small writes in place
-            if touched and (values_now := to_numpy(copy)).tobytes() != real.tobytes():
-                real[...] = values_now
-        return result
+
+        def original(item: Any) -> Any:
+            """A result that views a copy views the array that was copied."""
+            for real, copy, _ in copies:
+                if type(item) is ndarray and item._storage is copy._storage and real.flags.forc:
+                    return real if item._view is copy._view else item._view.on(real.reshape(-1, order="A"))
+            return item
+
+        try:
+            return mapped(self._call(ours, values, tuple(options)), original)
+        finally:
+            for real, copy, data in copies:
+                if copy._storage.data is not data:
+                    real[...] = to_numpy(copy)
 
     def _plainly(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
         count = len(values) - len(names)
@@ -69,7 +79,8 @@ class Jitted:
             self._warned = True
             warnings.warn(f"jit runs {_definition(self._function)} as plain Python, because {refusal}", JitWarning, 4)
 
-    def _call(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
+    def _call(self, values: Sequence[Any], given: Sequence[Any], names: tuple[str, ...]) -> Any:
+        """`values` is `given` with real arrays copied in."""
         config = get_config()
         floats = [value for value in values if type(value) is float] if float in map(type, values) else []
         others = tuple([float if type(value) is float else value for value in values] if floats else values)
@@ -77,7 +88,9 @@ class Jitted:
             snapshot = Snapshot(others, self._function)
         except Opaque as opaque:
             self._warn(f"it uses {opaque}, which may give another answer next time")
-            return self._plainly(values, names)
+            return self._plainly(given, names)
+        if given is not values and _overlap([x for x in (*given, *snapshot.containers) if type(x) is np.ndarray]):
+            return self._plainly(given, names)
         with lock:
             if log.records and any(storage.slot >= 0 for storage in snapshot.storages):
                 flush(snapshot.storages)
@@ -86,15 +99,18 @@ class Jitted:
             wholes = [storage.data and storage.data.whole for storage in snapshot.storages]
             key: object = (config, names, *snapshot.key, *wholes)
             found = self._traces.get(key) or (floats and self._traces.get((key, marshal.dumps(floats, 2))))
-            if isinstance(found, Trace):
-                return found.replay(snapshot, floats, config)
+            if isinstance(found, Trace) and (cells := found.cells(floats)) is not None:
+                return found.replay(snapshot, cells, config)
         if found:
-            return self._plainly(values, names)
+            return self._plainly(given, names)
 
         tape = Tape()
-        traced = [tape.argument(value) if type(value) is float else value for value in values]
+        tape.pinned = bool(floats) and "type" in snapshot.builtins  # It could tell a traced float from a real one.
+        traced = [tape.argument(value) if type(value) is float and not tape.pinned else value for value in values]
         look = functools.partial(Snapshot, others, self._function)
-        result, outcome = record_call(lambda: self._plainly(traced, names), look, tape, config)
+        result, outcome = record_call(lambda: self._plainly(traced, names), snapshot, look, tape, config)
+        if not isinstance(outcome, Trace):
+            tape.release()
         if isinstance(outcome, str):
             self._warn(outcome)
         if outcome is not None:

@@ -20,7 +20,7 @@ from fuseline.numpy._symbolic import TracedFloat
 from fuseline.runtime.storage import Storage
 
 _MAX_WORDS = 100_000
-_BY_VALUE = frozenset((int, bool, str, bytes, type(None), type(Ellipsis), range))
+_BY_VALUE = frozenset((int, bool, str, bytes, type(None), type(Ellipsis)))
 _PURE = "abc builtins cmath collections contextlib dataclasses enum functools fuseline itertools math ml_dtypes numbers"
 _PURE_PACKAGES = frozenset((*_PURE.split(), "numpy", "operator", "_operator", "_functools", "types", "typing", "copy"))
 _IMPURE = frozenset((print, input, open, eval, exec, globals, breakpoint, __import__))
@@ -28,10 +28,22 @@ _IMPURE_IN_NUMPY = frozenset(
     ("random", "load", "loadtxt", "genfromtxt", "fromfile", "save", "savez", "savetxt", "memmap")
 )
 _ABSENT = object()
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # in type.__flags__
 
 
 class Opaque(Exception):
     """The message says what the function uses."""
+
+
+def _harmless_import(module: str, code: CodeType) -> bool:
+    return _is_pure(module) and (
+        module.partition(".")[0] not in ("numpy", "fuseline") or _mentions_nothing_impure(code)
+    )
+
+
+def _mentions_nothing_impure(code: CodeType) -> bool:
+    inner = (const for const in code.co_consts if isinstance(const, CodeType))
+    return _IMPURE_IN_NUMPY.isdisjoint(code.co_names) and all(map(_mentions_nothing_impure, inner))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,12 +51,14 @@ def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The globals that the code and the code inside it use, and every name that they mention."""
     found, every = dict[str, None](), dict.fromkeys(code.co_names)
     for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME" and instruction.argval.partition(".")[0] not in _PURE_PACKAGES:
+        if instruction.opname == "IMPORT_NAME" and not _harmless_import(instruction.argval, code):
             found["__import__"] = None
         elif instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
             found[instruction.argval] = None
     for inner in code.co_consts:
-        if isinstance(inner, CodeType):
+        if isinstance(inner, str):  # for getattr
+            every[inner] = None
+        elif isinstance(inner, CodeType):
             found |= dict.fromkeys(_names(inner)[0])
             every |= dict.fromkeys(_names(inner)[1])
     return tuple(found), tuple(every)
@@ -56,7 +70,7 @@ def _is_pure(module: object) -> bool:
 
 
 class Snapshot:
-    __slots__ = ("_mentioned", "_modules", "_seen", "arrays", "containers", "homes", "key", "storages")
+    __slots__ = ("_mentioned", "_modules", "_seen", "arrays", "builtins", "containers", "homes", "key", "storages")
 
     def __init__(self, *roots: Any) -> None:
         self.key: list[Any] = []
@@ -64,6 +78,7 @@ class Snapshot:
         self.homes: list[tuple[Any, Any]] = []  # for each array: its container, and its key in that
         self.storages: dict[Storage, int] = {}
         self.containers: list[Any] = []
+        self.builtins: set[str] = set()  # those that some function uses
         self._seen: dict[int, int] = {}
         self._modules: list[ModuleType] = []
         self._mentioned: list[tuple[str, ...]] = []
@@ -72,6 +87,9 @@ class Snapshot:
                 self._walk(root, None, None)
             if self._modules:
                 self._walk_modules()
+            if len(self.storages) < len(self.arrays):  # The function can tell one object from two equal views.
+                first: dict[int, int] = {}
+                self.key += [first.setdefault(id(array), number) for number, array in enumerate(self.arrays)]
         except RecursionError:
             raise Opaque("objects that are nested too deeply") from None
 
@@ -83,7 +101,12 @@ class Snapshot:
             if kind is ndarray or kind is Scalar:
                 arrays.append(value)
                 homes.append((home, name))
-                key += kind, value._view, value._writeable, storages.setdefault(value._storage, len(storages))
+                key += (
+                    kind,
+                    value._view,
+                    (value._writeable, value._base is None),
+                    storages.setdefault(value._storage, len(storages)),
+                )
             else:
                 self._walk(value, home, name)
 
@@ -102,7 +125,7 @@ class Snapshot:
             self._walk_all(enumerate(value), None)
         elif kind is TracedFloat:
             raise Opaque("a float that another traced call left behind")
-        elif kind is float or kind is complex or kind is slice or isinstance(value, np.generic):
+        elif kind is float or kind in (complex, slice, range) or isinstance(value, np.generic):
             key += kind, repr(value)
         elif id(value) in self._seen:
             key += _ABSENT, self._seen[id(value)]
@@ -114,7 +137,10 @@ class Snapshot:
             self._open(value, kind)
 
     def _items(self, mapping: Any) -> None:
-        self.key += tuple(mapping), tuple(map(type, mapping))
+        if _BY_VALUE.issuperset(kinds := tuple(map(type, mapping))):
+            self.key += tuple(mapping), kinds
+        else:
+            self._walk(tuple(mapping), None, None)
         self._walk_all(mapping.items(), mapping)
 
     def _open(self, value: Any, kind: type) -> None:
@@ -125,6 +151,9 @@ class Snapshot:
         elif isinstance(value, dict):
             key.append(kind)
             self._items(value)
+            if kind is not dict:
+                self._walk((kind, getattr(value, "default_factory", None)), None, None)
+                self._items(getattr(value, "__dict__", {}))
         elif kind is FunctionType and not _is_pure(value.__globals__.get("__name__")):
             self._function(value)
         elif kind is functools.partial:
@@ -133,15 +162,21 @@ class Snapshot:
             if value.keywords:
                 self._items(value.keywords)
         elif isinstance(value, ModuleType):
+            if kind.__module__ != "fuseline.numpy._namespace":
+                raise Opaque(f"the module {value.__name__}")
             key.append(value)
-            self._modules.append(value)
         elif kind in (MethodType, staticmethod, classmethod, property):
             parts = ("fget", "fset") if kind is property else ("__func__", "__self__")
             self._walk(tuple(getattr(value, part, None) for part in parts), None, None)
         elif kind is np.ndarray and value.dtype.kind != "O":
-            key += value.dtype, value.shape, hashlib.sha1(value.tobytes(), usedforsecurity=False).digest()
+            key += (
+                value.dtype,
+                value.shape,
+                value.strides,
+                hashlib.sha1(value.tobytes(), usedforsecurity=False).digest(),
+            )
         elif kind in (set, frozenset):
-            key += kind, frozenset(value)
+            self._walk((kind, *value), None, None)
         elif isinstance(value, type):
             self._class(value)
         else:
@@ -157,6 +192,8 @@ class Snapshot:
                 self._walk(found, function.__globals__, name)
             elif getattr(builtins, name, None) in _IMPURE or name == "__import__":
                 raise Opaque(f"{name}()")
+            else:
+                self.builtins.add(name)
         for cell in function.__closure__ or ():
             try:
                 contents = cell.cell_contents
@@ -169,20 +206,28 @@ class Snapshot:
     def _class(self, cls: type) -> None:
         self.key.append(cls)
         for base in cls.__mro__:
-            if not _is_pure(base.__module__) and not issubclass(base, Enum):
-                if not base.__flags__ & 1 << 9 or base.__module__.startswith(("numpy", "_")):
+            if not _is_pure(base.__module__):
+                written_in_c = not base.__flags__ & _HEAP_TYPE or base.__flags__ & _IMMUTABLE_TYPE
+                if written_in_c or base.__module__.lstrip("_").startswith(("random", "numpy")):
                     raise Opaque(f"the class {base.__qualname__}")
                 for name, member in vars(base).items():
+                    machinery = name.startswith("__") or (name[0] == name[-1] == "_" and issubclass(base, Enum))
                     descriptor = type(member).__name__ in ("member_descriptor", "_tuplegetter", "_abc_data")
-                    if not descriptor and (not name.startswith("__") or type(member) is FunctionType):
+                    if not descriptor and (not machinery or type(member) is FunctionType):
                         self._walk(member, None, None)
 
     def _object(self, value: Any, kind: type) -> None:
         owner = value.__self__ if kind is BuiltinFunctionType else None
-        if hasattr(value, "__wrapped__") and (kind is FunctionType or kind.__module__ != "builtins"):
-            self.key.append(kind)
-            self._walk(value.__wrapped__, None, None)  # another jitted function, or a cached one
-        elif isinstance(value, np.dtype | np.ufunc | Enum) or kind.__module__.startswith(("fuseline", "typing")):
+        wrapped = getattr(value, "__wrapped__", None) if kind is FunctionType or _is_pure(kind.__module__) else None
+        if kind.__module__ == "fuseline.transforms.jit":
+            self._walk(wrapped, None, None)
+        elif kind is FunctionType and wrapped is not None and not _is_pure(wrapped.__module__):
+            self._walk((wrapped, *getattr(value, "registry", {}).values()), None, None)  # a decorator of Python's own
+        elif isinstance(value, Enum):
+            self._walk((kind, value._name_, value._value_), None, None)
+        elif isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is not value:
+            raise Opaque(f"the ufunc {value.__name__}")
+        elif isinstance(value, np.dtype | np.ufunc) or kind.__module__.startswith(("fuseline", "typing")):
             self.key.append(value if isinstance(value, Hashable) else id(value))
             if "random" in kind.__module__:
                 raise Opaque("a random number generator")
@@ -212,9 +257,11 @@ class Snapshot:
                     if (place, other) in done:
                         continue
                     done.add((place, other))
+                    if not pure and ("__getattr__" in members or self.builtins & {"getattr", "vars", "dir"}):
+                        raise Opaque(f"attributes of {module.__name__} that are looked up by name")
                     if not pure:
                         for name in names:
-                            if name in members or (module.__name__.endswith("random") and hasattr(module, name)):
+                            if name in members:
                                 self._walk(getattr(module, name), members, name)
                     elif module is np and not _IMPURE_IN_NUMPY.isdisjoint(names):
                         raise Opaque(f"numpy.{min(_IMPURE_IN_NUMPY.intersection(names))}")

@@ -38,6 +38,8 @@ def plain(value: Any) -> Any:
         return value.value
     if type(value) not in (list, dict) and not isinstance(value, tuple):
         return value
+    if type(value) is dict and TracedFloat in map(type, value):
+        return {plain(name): plain(item) for name, item in value.items()}
     old = list(value.values()) if type(value) is dict else value
     new = [plain(item) for item in old]
     return value if all(a is b for a, b in zip(old, new, strict=True)) else _like(value)(new)
@@ -53,12 +55,20 @@ def _like(container: Any) -> Callable[[list[Any]], Any]:
 class Trace:
     """Built from the log, straight after the call."""
 
-    def __init__(self, result: Any, before: Snapshot, after: Snapshot, tracer: Tracer, tape: Tape) -> None:
+    def __init__(
+        self, result: Any, before: Snapshot, after: Snapshot, layouts: Sequence[object], tracer: Tracer, tape: Tape
+    ) -> None:
         if before.key != after.key and _structure(before) != _structure(after):
             raise Refused("it changes a Python object that outlives the call, or leaves an array in one")
         if any(a is not b for a, b in zip(before.containers, after.containers, strict=True)):
             raise Refused("it replaces a container that outlives the call")
+        if any(
+            new is old and _layout(new) != was
+            for new, old, was in zip(after.arrays, before.arrays, layouts, strict=True)
+        ):
+            raise Refused("it changes an array's shape or flags")
         self._made: set[int] = set()
+        self._returned: set[int] = set()
         self._before: Snapshot | None = before
         self._result = self._maker(result)
         self._updates = [(n, self._maker(new)) for n, new in enumerate(after.arrays) if new is not before.arrays[n]]
@@ -105,6 +115,9 @@ class Trace:
                 return lambda call: call[0].containers[number]
         if type(value) not in (list, dict) and not isinstance(value, tuple):
             raise Refused(f"it returns a {type(value).__name__}, and only arrays, numbers and plain containers can be")
+        if id(value) in self._returned or (type(value) is dict and TracedFloat in map(type, value)):
+            raise Refused("it returns one container twice, or a dict with a float for a key")
+        self._returned.update([id(value)] * isinstance(value, list | dict))
         build, makers = _like(value), [self._maker(item) for item in (value.values() if type(value) is dict else value)]
         return lambda call: build([make(call) for make in makers])
 
@@ -124,9 +137,16 @@ class Trace:
         token = id(array)  # so that an array which is returned twice is one object again
         return lambda call: call[3].setdefault(token, _flagged(wrap(call[1][slot], view, scalar), writeable))
 
-    def replay(self, snapshot: Snapshot, floats: Sequence[float], config: Config) -> Any:
+    def cells(self, floats: Sequence[float]) -> Sequence[float] | None:
+        """None if the function's arithmetic on these floats raises, which is for its own Python to handle."""
+        try:
+            return self._tape.play(floats)
+        except ArithmeticError:
+            return None
+
+    def replay(self, snapshot: Snapshot, cells: Sequence[float], config: Config) -> Any:
         """The caller holds the lock, and none of the snapshot's storages is in the log."""
-        cells, scalars, given = self._tape.play(floats), self._scalars, list(snapshot.storages)
+        scalars, given = self._scalars, list(snapshot.storages)
         if self._floats:
             scalars = list(scalars)
             for place, cell in self._floats:
@@ -183,6 +203,10 @@ def _flagged(array: Any, writeable: bool) -> Any:
     return array
 
 
+def _layout(array: Lazy) -> object:
+    return array._view, array._writeable, id(array._storage)
+
+
 def _structure(snapshot: Snapshot) -> list[Any]:
     """The key without its arrays' layouts, which may differ where an array was replaced."""
     words, skip = [], 0
@@ -196,10 +220,10 @@ def _structure(snapshot: Snapshot) -> list[Any]:
 
 
 def record_call(
-    call: Callable[[], Any], look: Callable[[], Snapshot], tape: Tape, config: Config
+    call: Callable[[], Any], before: Snapshot, look: Callable[[], Snapshot], tape: Tape, config: Config
 ) -> tuple[Any, Trace | str | None]:
     """Make the call. With its result comes its trace, or why there can be none, or None if it was only disturbed."""
-    before = look()
+    layouts = [_layout(array) for array in before.arrays]
     with settings(config, min_gpu_elements=0, execution_mode="deferred") as tracing:
         with lock:
             if log.tracer is None:
@@ -215,7 +239,7 @@ def record_call(
                 if tracer.refusal or tracer.disturbed:
                     return plain(result), tracer.refusal
                 try:
-                    trace = Trace(result, before, look(), tracer, tape)
+                    trace = Trace(result, before, look(), layouts, tracer, tape)
                 except (Refused, Opaque) as refusal:
                     return plain(result), f"it uses {refusal}" if isinstance(refusal, Opaque) else str(refusal)
                 log.tracer = None
