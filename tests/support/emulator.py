@@ -28,6 +28,11 @@ except ImportError:
     NvrtcCompiler = None
 
 
+def power(a, b):
+    """With one exponent for all, NumPy would take a square root for 0.5, which C's pow does not."""
+    return np.power(*(np.repeat(x, 2, 1) for x in np.broadcast_arrays(a, b)))[:, ::2]
+
+
 def fma(a, b, c):
     """The product's rounding error comes from halves of the factors, and the sum's from Knuth's two-sum."""
     dtype, (a, b, c) = a.dtype, (x.astype(np.float64) for x in (a, b, c))
@@ -40,7 +45,7 @@ def fma(a, b, c):
 
 
 LIBM = {f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")}
-LIBM |= {"pow": np.power, "fma": fma}
+LIBM |= {"pow": power, "fma": fma}
 OPERATORS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "rem": np.fmod, "neg": np.negative}
 OPERATORS |= {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "shl": np.left_shift, "select": np.where}
 OPERATORS |= {"shr": np.right_shift, "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}

@@ -26,7 +26,7 @@ _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_A = 1, 3, 5
 _PLAIN, _RELU, _BIAS = 1, 2, 4
 _REDUCE_IN_COMPUTE_TYPE = 2  # The other schemes round partial sums to the result's type, or add in no fixed order.
-_WORKSPACE = 8 << 20
+_WORKSPACE = 32 << 20  # offered; with 8 MiB, Hopper gets a choice that is a third slower for 64 x 512 x 512
 
 
 class _Heuristic(ctypes.Structure):
