@@ -220,3 +220,22 @@ def test_an_epilogue_is_not_taken_past_a_write_to_a_factor():
     w[0] = 9
     product = product + b
     assert_same(product + 0, sample((8, 8)) @ sample((8, 8), seed=1) + sample(8, seed=2) + 0)
+
+
+def far_apart(xp, x, w, shift, overwrite):
+    """`inner` and `outer` are read on both sides of a product."""
+    inner = x.astype("f4") + shift * 2
+    outer = inner * inner / (abs(inner) + 3)
+    mixed = (outer * inner + outer) @ w
+    if overwrite:
+        shift[::8] = 7
+    return (mixed + outer) * outer / (abs(inner) + 1)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_gpu_computes_again_what_is_larger_than_its_inputs(overwrite):
+    hosts = [sample((4200, 32), "f2"), np.eye(32, dtype="f4")[::-1].copy(), sample(32, seed=1)]
+    result = far_apart(xp, *(ours := [xp.asarray(host) for host in hosts]), overwrite)
+    if backend().target.simt:
+        assert written(result) // result.nbytes == 3  # the factor, the product and the result
+    assert_same([result, *ours], [far_apart(np, *hosts, overwrite), *hosts])

@@ -4,7 +4,7 @@ A kernel writes over one of its own inputs only when nothing later needs that in
 read by the thread that writes it. In doubt the answer is no: that costs a block, never a result.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fuseline.graph.fusion import Group
@@ -62,8 +62,17 @@ def _donor(value: Value, group: Group, dying: Collection[Value]) -> Value | None
     return None
 
 
+def _own_first(dying: Sequence[Value], own: int | None, taken: Collection[int | None]) -> list[Value]:
+    """An array that is updated keeps its address, and leaves the others theirs, so a graph needs no patch."""
+    return sorted(dying, key=lambda v: (v.entry in taken) - 2 * (v.entry == own) if v.kind is Kind.INPUT else 0)
+
+
 def assign_blocks(
-    groups: Sequence[Group], stored: Collection[Value], kept: Collection[Value], side_by_side: bool
+    groups: Sequence[Group],
+    stored: Collection[Value],
+    kept: Collection[Value],
+    slots: Mapping[Value, int],
+    side_by_side: bool,
 ) -> Blocks:
     blocks = Blocks()
     last_reader = {source: group for group in groups for source in group.sources}
@@ -82,7 +91,8 @@ def assign_blocks(
             if value.kind is Kind.WRITE:
                 donor: Value | None = value.old
             else:
-                donor = None if group.library_call else _donor(value, group, dying)
+                offered = _own_first(dying, slots.get(value), list(map(slots.get, results)))
+                donor = None if group.library_call else _donor(value, group, offered)
                 if donor and value in outliving and blocks.sizes[blocks.of[donor]] > value.nbytes * 9 // 8:
                     donor = None
             if donor is None:

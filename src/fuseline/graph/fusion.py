@@ -25,7 +25,7 @@ _MAX_LOADS = 48
 _MAX_SIZES = 320  # offsets and strides; with the weight, this keeps a kernel's arguments within 4 KiB
 _MAX_PASSES = 4  # each pass may compute the earlier ones' elementwise work again
 _LONGEST_ROW = 1 << 20  # one group's float32 accumulators would lose digits over more
-_LARGE_TEMPORARY = 1 << 17  # elements; fusion does not make a larger one live much longer
+LARGE_TEMPORARY = 1 << 17  # elements; fusion does not make a larger one live much longer
 
 
 class Member(NamedTuple):
@@ -175,10 +175,10 @@ class _Fuser:
         if any(other.ancestors >> group.number & 1 for other in after):
             return "another kernel must run between them"
         value = stage.value
-        if group.followed and value.view.size > _LARGE_TEMPORARY and value not in self.outputs:
+        if group.followed and value.view.size > LARGE_TEMPORARY and value not in self.outputs:
             return "computing it early would hold too much memory"
         if any(other.number > group.number for other in after):
-            held = [source for source in group.sources if source.staged and source.view.size > _LARGE_TEMPORARY]
+            held = [source for source in group.sources if source.staged and source.view.size > LARGE_TEMPORARY]
             if len(held) > 2:
                 return "delaying that kernel would hold too much memory"
         return verdict

@@ -17,6 +17,7 @@ from fuseline.graph.fusion import Group, fuse
 from fuseline.graph.inlining import choose_stages
 from fuseline.graph.ops import RELU
 from fuseline.graph.recipes import Recipe, choose_recipes
+from fuseline.graph.recomputation import recompute_late
 from fuseline.graph.rewrites import absorb_epilogues, share_repeats, skip_copies
 from fuseline.graph.signature import Kind, Signature
 from fuseline.graph.spec import Spec, specify
@@ -156,6 +157,8 @@ def make_plan(
         share_repeats(graph.needed_by(kept))
         if fusion and target.epilogues:
             absorb_epilogues(graph.needed_by(kept), kept)
+        if fusion and target.simt:
+            recompute_late(graph, kept)
     roots = [*kept] if options.whole_graph else [*kept, *(v for v in graph.latest.values() if v.kind in COMPUTED)]
     values = graph.needed_by(roots)
     for value in roots:
@@ -172,7 +175,7 @@ def make_plan(
         del recipes[value]
         kept[value] = None
 
-    blocks = assign_blocks(groups, stored, kept, side_by_side=options.streams > 1)
+    blocks = assign_blocks(groups, stored, kept, slots, side_by_side=options.streams > 1)
     ingredients, carried = _carry(graph, entries, recipes, slots, blocks)
     return Plan(
         steps=tuple(_step(group, stored, blocks, target, options) for group in groups),
