@@ -82,12 +82,12 @@ def next_token(model, tokens, caches):
 
 
 def generate(model, prompt, count):
-    """Yields each new token. After the prompt, every step replays one graph."""
+    """The new tokens. After the prompt, every step replays one graph, and none waits for a token to be read."""
     caches = [block.attention.cache(1, len(prompt) + count) for block in model.h]
-    tokens = np.array([prompt], np.int32)
+    steps = [np.array([prompt], np.int32)]
     for _ in range(count):
-        tokens = next_token(model, tokens, caches)
-        yield int(tokens.item())
+        steps.append(next_token(model, steps[-1], caches))
+    return [int(tokens.item()) for tokens in steps[1:]]
 
 
 def main():

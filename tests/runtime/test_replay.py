@@ -7,6 +7,7 @@ import fuseline as fl
 import fuseline.numpy as xp
 
 from support import assert_same, backend, counted, sample
+from support.emulator import Graph
 
 emulated_only = pytest.mark.parametrize("device", ["emulated"], indirect=True)
 
@@ -98,3 +99,21 @@ def test_a_failed_capture_falls_back_to_plain_launches(device, monkeypatch):
     for _ in range(5):
         assert_same(branches([xp.asarray(host)]), [np.roll(host - host.sum(0), 1)])
     assert backend().graph_launches == before
+
+
+@emulated_only
+def test_a_steady_loop_finds_its_addresses_again(device, monkeypatch):
+    @fl.jit
+    def advance(states, total):
+        for state in states:
+            state[...] = xp.roll(state, 1) + total[0]
+        return sum(states) % 3
+
+    states, total = [xp.arange(40) * n for n in range(5)], xp.ones(40, int)
+    hosts, wanted, patches = [np.arange(40) * n for n in range(5)], np.ones(40, int), []
+    monkeypatch.setattr(Graph, "update", lambda *args, update=Graph.update: patches.append(turn) or update(*args))
+    for turn in range(24):  # noqa: B007
+        total, hosts = advance(states, total), [np.roll(host, 1) + wanted[0] for host in hosts]
+        wanted = sum(hosts) % 3
+    assert_same([total, states], [wanted, hosts])
+    assert max(patches, default=0) < 16

@@ -22,7 +22,7 @@ from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._shapes import FUNCTIONS
 from fuseline.runtime import recorder
 
-_MAX_PIECES = 7  # more are written one by one: each costs every element a test, and a kernel may have only 8 buffers
+MAX_PIECES = 7  # more are written one by one: each costs every element a test, and a kernel may have only 8 buffers
 
 
 def _slab(shape: Shape, axis: int, start: int, stop: int) -> Box:
@@ -42,7 +42,7 @@ def _joined(arrays: Sequence[Lazy], axis: int, dtype: DType) -> Any:
     if 0 in shape:
         return empty_result(shape, dtype)
     arrays = [steadied(array) for array in arrays if array.size]
-    if len(arrays) <= _MAX_PIECES:
+    if len(arrays) <= MAX_PIECES:
         found = _side_by_side(tuple(array._view for array in arrays), shape, axis, dtype)
         return wrap(recorder.record(found, [array._storage for array in arrays]), found.result)
     result = blank((), shape, dtype)

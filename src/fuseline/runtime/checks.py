@@ -1,15 +1,13 @@
 """Tests on values that a device computes, such as whether every index was in range.
 
-They are made when the program next waits for the device, or before the next flush. A failure is raised at
-the next read, and every array that depends on the faulty operation raises it whenever it is used.
+They are made when the program next waits for the device, before the next flush, or once the next replay of a trace
+has been launched, so that the device is not left idle. A failure is raised at the next read, and every array that
+depends on the faulty operation raises it whenever it is used.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from numpy.typing import NDArray
 
 from fuseline.config import Config, get_config
 from fuseline.graph.entries import Entry, tainted
@@ -18,46 +16,65 @@ from fuseline.runtime.residency import fetch_small, to_host
 from fuseline.runtime.storage import Data
 
 
-@dataclass
-class _Batch:
+@dataclass(slots=True)
+class Batch:
+    """The tests of one job."""
+
     checks: Sequence[Check]
     entries: Sequence[Entry]
     results: Sequence[tuple[int, Callable[[], Data | None]]]  # by slot, held weakly
+    behind: "tuple[Batch, Mapping[int, Data]] | None" = None  # an earlier one that is still to be made, and the inputs
+
+    def spoil(self, sources: Iterable[int], error: Exception) -> None:
+        """Shared evidence stays, for the tests that the fault does not reach."""
+        wrong, shared = tainted(self.entries, sources), {c.evidence.data for c in self.checks if c.place is not None}
+        for slot, result in self.results:
+            if slot in wrong and (data := result()) is not None and data.error is None and data not in shared:
+                data.fail(error)
 
 
-def _values(host: NDArray[Any]) -> Any:
-    return host.item() if host.size == 1 else host.tolist()
+def _verdict(check: Check, config: Config) -> Exception | None:
+    data = check.evidence.data
+    assert data is not None
+    if data.error is not None:  # Its own was lost with its suspect, but shared evidence may have hidden a fault.
+        return None if check.place is None else data.error
+    host = to_host(data, config)
+    return check.judge(host.item(check.place or 0) if check.place is not None or host.size == 1 else host.tolist())
 
 
 class Pending:
     def __init__(self) -> None:
-        self.batch: _Batch | None = None
+        self.batch: Batch | None = None
         self.errors: dict[threading.Thread, Exception] = {}  # the first of each thread
 
-    def watch(
-        self,
-        checks: Sequence[Check],
-        entries: Sequence[Entry],
-        results: Sequence[tuple[int, Callable[[], Data | None]]],
-    ) -> None:
-        self.batch = _Batch(checks, entries, results)
+    def follow(self, batch: Batch, inputs: Mapping[int, Data], config: Config) -> None:
+        """Keep the tests of a job that has just been launched on these inputs, and make those of the job before."""
+        batch.behind, self.batch = None if self.batch is None else (self.batch, inputs), batch
+        self._catch_up(batch, config)
+        if not batch.checks:
+            self.batch = None
+
+    def _catch_up(self, batch: Batch, config: Config) -> None:
+        if batch.behind is not None:
+            self._test(batch.behind[0], config)
+            for slot, data in batch.behind[1].items():
+                if data.error is not None:
+                    batch.spoil([slot], data.error)
+            batch.behind = None
+
+    def _test(self, batch: Batch, config: Config) -> None:
+        self._catch_up(batch, config)
+        if len(batch.checks) > 1:
+            fetch_small({check.evidence.data for check in batch.checks if check.evidence.data}, config)
+        for check in batch.checks:
+            if (error := _verdict(check, config)) is not None:
+                self.errors.setdefault(check.thread, error)
+                batch.spoil([] if check.suspect is None else [check.suspect], error)
 
     def settle(self, config: Config) -> None:
-        batch = self.batch
-        if batch is None:
-            return
-        if len(batch.checks) > 1:
-            fetch_small([check.evidence.data for check in batch.checks if check.evidence.data], config)
-        for evidence, judge, suspect, thread in batch.checks:
-            assert evidence.data is not None
-            error = None if evidence.data.error else judge(_values(to_host(evidence.data, config)))
-            if error is not None:
-                self.errors.setdefault(thread, error)
-                wrong = set() if suspect is None else tainted(batch.entries, [suspect])
-                for slot, result in batch.results:
-                    if slot in wrong and (data := result()) is not None:
-                        data.fail(error)
-        self.batch = None
+        if self.batch is not None:
+            self._test(self.batch, config)
+            self.batch = None
 
     def raise_first(self) -> None:
         self.settle(get_config())

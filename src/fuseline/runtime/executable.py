@@ -110,21 +110,21 @@ class Executable:
         sizes, scratch = list(plan.block_sizes), dict[tuple[int, int], int]()  # each stream has its own
         self.calls: list[tuple[Launch, Pick, Pick]] = []
         self.library_blocks: set[int] = set()
+        self.users: dict[int, list[int]] = {}  # by block: the steps that take it
         for step, prepared, placement in zip(plan.steps, self.prepared, self._placements, strict=True):
             blocks = list(step.blocks)
             for place, nbytes in enumerate(prepared.scratch):
                 blocks.append(scratch.setdefault((placement.stream, place), len(sizes)))
                 sizes[blocks[-1] : blocks[-1] + 1] = [max(nbytes, *sizes[blocks[-1] : blocks[-1] + 1], 0)]
+            for block in blocks:
+                self.users.setdefault(block, []).append(len(self.calls))
             self.calls.append((prepared.launch, _picker(blocks), _scalar_picker(step)))
             self.library_blocks.update(blocks if prepared.library else ())
         inputs = dict(plan.inputs)
         self.blocks, self.launches = len(sizes), sum(prepared.launches for prepared in self.prepared)
         self.capturable = all(prepared.capturable for prepared in self.prepared)
         self.fresh = [(block, size_class(size)) for block, size in enumerate(sizes) if block not in inputs]
-        by_size: dict[int, list[int]] = {}
-        for block, size in self.fresh:
-            by_size.setdefault(size, []).extend([block] * (block in plan.lasting))
-        self.interchangeable = [blocks for blocks in by_size.values() if len(blocks) > 1]  # of its new results
+        self.temporary_bytes = sum(size for block, size in self.fresh if block not in plan.lasting)
         self.footprint = sum(map(size_class, sizes))
 
     def issue(self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order, spread: bool) -> None:

@@ -8,7 +8,6 @@ the arrays that depend on it.
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -18,8 +17,8 @@ from fuseline.graph.entries import Entry, slots_of, tainted, without
 from fuseline.graph.plan import Plan, Step
 from fuseline.observe.counters import counters
 from fuseline.runtime import sharing, takeover
-from fuseline.runtime.anchors import blocks_in_place
-from fuseline.runtime.checks import pending
+from fuseline.runtime.binding import bind
+from fuseline.runtime.checks import Batch, pending
 from fuseline.runtime.device import Device
 from fuseline.runtime.log import Check, Site, SourceLine, nobody
 from fuseline.runtime.memory import Buffer
@@ -28,8 +27,6 @@ from fuseline.runtime.paging import Paging, footprint
 from fuseline.runtime.replay import Replay
 from fuseline.runtime.storage import Data, Lent, Storage, Tracked, epochs
 from fuseline.runtime.weights import weights
-
-_LARGEST_ARENA = 64 << 20  # a plan with more memory than this is not bound by its launches
 
 
 @dataclass(slots=True)
@@ -46,45 +43,9 @@ class Job:
     shared: dict[int, sharing.Pin] | None = None  # by slot
 
 
-_address = attrgetter("memory.handle")
-
-
-def _as_graph(replay: Replay, device: Device, config: Config) -> bool:
-    return replay.due and config.cuda.graphs and not device.backend.host_memory
-
-
 def _bind(job: Job, replay: Replay, device: Device, config: Config) -> list[Buffer] | None:
-    """A buffer for every block, or None if they do not all fit."""
-    executable, residency = replay.executable, device.residency
-    placed = sharing.protect(executable.plan, job.shared, job.inputs, device) if job.shared else {}
-    if executable.lacks or (executable.footprint > residency.pool.budget and not device.backend.host_memory):
-        return None
-    buffers: list[Any] = [None] * executable.blocks
-    inputs, needed, pool = job.inputs, job.inputs.values(), residency.pool
-    given, fresh = executable.plan.inputs, executable.fresh
-    if residency.anchors or placed:
-        placed.update(blocks_in_place(executable.plan, dict(fresh), inputs, job.storages, residency.pinned))
-        for block, place in placed.items():
-            buffers[block] = place
-        given, fresh = tuple(p for p in given if buffers[p[0]] is None), [p for p in fresh if buffers[p[0]] is None]
-    for block, slot in given:
-        buffer = inputs[slot].buffer
-        if (buffer is None or buffer.pool is not pool) and (buffer := residency.bring(inputs[slot], needed)) is None:
-            return None
-        buffers[block] = buffer
-    keep = _as_graph(replay, device, config) and executable.footprint <= _LARGEST_ARENA and config.memory_pool
-    arena = residency.arena(replay) if keep else {}
-    for block, size in fresh:
-        buffers[block] = buffer = arena.get(block) or residency.obtain(size, needed)
-        if buffer is None:
-            return None
-        if keep and block not in executable.plan.lasting:
-            arena[block] = buffer
-    if keep and not residency.anchors and not placed:
-        for alike in executable.interchangeable:  # In order, so that a graph's addresses come round again soon.
-            for block, buffer in zip(alike, sorted([buffers[b] for b in alike], key=_address), strict=True):
-                buffers[block] = buffer
-    return buffers
+    placed = sharing.protect(replay.executable.plan, job.shared, job.inputs, device) if job.shared else {}
+    return bind(replay, job.inputs, job.storages, placed, device.residency, config)
 
 
 def _launch(replay: Replay, buffers: Sequence[Buffer], scalars: Sequence[Any], device: Device, config: Config) -> None:
@@ -92,7 +53,7 @@ def _launch(replay: Replay, buffers: Sequence[Buffer], scalars: Sequence[Any], d
     counters.launches += replay.executable.launches
     order.before(order.main, memories)
     try:
-        if not (_as_graph(replay, device, config) and replay.launch_graph(memories, scalars, order)):
+        if not (replay.is_due(device.backend, config) and replay.launch_graph(memories, scalars, order)):
             # Events cost more than they gain in a plan that runs once, or that is about to become a graph.
             spread = replay.runs > 0 and not (replay.capturable and config.cuda.graphs)
             replay.executable.issue(memories, scalars, order, spread)
@@ -245,10 +206,17 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
     except DeviceLostError as cause:  # Work that waited for it would keep all other devices waiting too.
         _abandon(job, cause, commit)
         raise
-    if job.checks:
-        entries, results = job.entries, [(slot, storage.data) for slot, storage in job.storages.items()]
-        results += [(slots_of(entries, i.entry)[0], s.data) for i, s in zip(plan.ingredients, ingredients, strict=True)]
-        pending.watch(job.checks, entries, [(slot, ref(data) if data else nobody) for slot, data in results])
+    if job.checks or pending.batch:
+        pending.follow(_batch(job, ready, ingredients), job.inputs, config)
         if job.shared:  # Nothing keeps their data for a later test to mark.
             pending.settle(config)
     return plan, ingredients
+
+
+def _batch(job: Job, ready: _Ready, ingredients: Sequence[Storage]) -> Batch:
+    """Only what the job has made, or a test suspects, can turn out wrong."""
+    plan, storages = ready.replay.executable.plan, job.storages
+    results = [(slot, storages[slot].data) for slot, _, _ in plan.outputs]
+    results += [(c.suspect, storages[c.suspect].data) for c in job.checks if c.suspect in storages]
+    results += [(slots_of(job.entries, i.entry)[0], s.data) for i, s in zip(plan.ingredients, ingredients, strict=True)]
+    return Batch(job.checks, job.entries, [(slot, ref(data) if data else nobody) for slot, data in results])

@@ -82,6 +82,7 @@ class Check(NamedTuple):
     judge: Callable[[Any], Exception | None]
     suspect: int | None  # the entry whose result is wrong if the test fails
     thread: threading.Thread
+    place: int | None = None  # of its element, where several tests share their evidence
 
 
 class Tracer:

@@ -4,7 +4,7 @@ A buffer's finaliser only appends to a queue, which is safe from any thread and 
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fuseline.backends.protocol import Memory
@@ -88,12 +88,17 @@ class Pool:
 
     def collect(self) -> None:
         """Take back the blocks of dropped buffers. It does not call the device."""
-        while self._returns:
-            memory = self._returns.popleft()
-            self.holders.pop(memory, None)
-            blocks = self._idle[memory.nbytes] = self._idle.pop(memory.nbytes, [])
-            blocks.append(memory)
-            self._account(-(cost := self._cost(memory)), cost)
+        returns, idle, cost = self._returns, self._idle, 0
+        try:
+            while returns:
+                memory = returns.popleft()
+                cost += self._padded.get(memory, memory).nbytes
+                self.holders.pop(memory, None)
+                blocks = idle[memory.nbytes] = idle.pop(memory.nbytes, [])
+                blocks.append(memory)
+        finally:
+            if cost:
+                self._account(-cost, cost)
 
     def _most_idle(self) -> int:
         if self.idle_limit is not None:
@@ -144,6 +149,22 @@ class Pool:
     def _lend(self, memory: Memory, was_idle: bool) -> Buffer:
         self._account(cost := self._cost(memory), -cost * was_idle)
         return Buffer(self, memory, self._returns)
+
+    def reclaim(self, wanted: Iterable[tuple[int, Memory]], buffers: list[Any]) -> None:
+        """Put each of these very blocks at its place among the buffers, if that is empty and the block is idle."""
+        if self.order.lanes or self._padded or self._alignment > _SMALLEST or self.used + self.idle > self.budget:
+            return
+        idle, returns, cost = self._idle, self._returns, 0
+        try:
+            for place, memory in wanted:
+                if buffers[place] is None and memory in (blocks := idle.get(size := memory.nbytes, ())):
+                    idle[size].remove(memory)
+                    cost += size
+                    buffers[place] = Buffer(self, memory, returns)
+                    if not blocks:
+                        del idle[size]
+        finally:
+            self._account(cost, -cost)
 
     def _unhindered(self, size: int) -> int | None:
         """The place of an idle block that another lane is not at work on. None if a new block is better."""

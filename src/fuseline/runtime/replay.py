@@ -8,14 +8,17 @@ import marshal
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
-from fuseline.backends.protocol import Graph, Memory
+from fuseline.backends.protocol import Backend, Graph, Memory
+from fuseline.config import Config
 from fuseline.runtime.executable import Executable
 from fuseline.runtime.order import Order
 
 _VARIANTS = 4
-_PATCHES = 3  # which cost about as much as a capture
+_PATCHES = 3  # of each step, which cost about as much as a capture
 _WORTH_A_GRAPH = 2  # launches
 _CAPTURE_FROM = 2  # runs before the first capture, which costs several of them
 
@@ -37,30 +40,41 @@ class Replay:
         self.executable, self.runs = executable, 0
         self.capturable = executable.capturable and executable.launches >= _WORTH_A_GRAPH
         self._variants: dict[tuple[int, ...], _Variant] = {}  # least recently used first
-        self._captures, self._patched = 0, deque[int](maxlen=_VARIANTS * _PATCHES)
+        self.recent = deque[Sequence[tuple[int, Memory]]](maxlen=2)  # the last runs' blocks from the pool
+        self._captures = self._patched = 0  # steps, since the last capture
+        self._seen = deque[int](maxlen=_VARIANTS * _PATCHES)
 
-    @property
-    def due(self) -> bool:
-        return self.capturable and self.runs >= _CAPTURE_FROM
+    def is_due(self, backend: Backend, config: Config) -> bool:
+        """Whether its next run is to be a graph."""
+        return self.capturable and self.runs >= _CAPTURE_FROM and config.cuda.graphs and not backend.host_memory
 
-    def _keeps_coming(self, addresses: tuple[int, ...]) -> bool:
-        """Whether these addresses have been patched in often enough to earn a graph of their own."""
-        self._patched.append(key := hash(addresses))
-        return self._patched.count(key) >= _PATCHES
+    def _nearest(self, addresses: tuple[int, ...]) -> tuple[tuple[int, ...], Sequence[int]]:
+        """The graph that takes the fewest patches, and the blocks that differ. Or the addresses, for a new graph.
+
+        They earn one by coming again and again, or once patches have cost as much as it would.
+        """
+        self._seen.append(key := hash(addresses))
+        earned = self._seen.count(key) >= _PATCHES or self._patched >= _PATCHES * len(self.executable.calls)
+        if earned and len(self._variants) < _VARIANTS:
+            return addresses, ()
+        gaps = [(known, list(compress(count(), map(ne, known, addresses)))) for known in self._variants]
+        usable = [gap for gap in gaps if self.executable.library_blocks.isdisjoint(gap[1])]
+        return min(usable, key=lambda gap: len(gap[1]), default=(addresses, ()))
 
     def launch_graph(self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order) -> bool:
         """False if the steps must be launched one by one."""
-        addresses, exact = tuple([block.handle for block in blocks]), _exact(scalars)
+        addresses, exact, calls = tuple([block.handle for block in blocks]), _exact(scalars), self.executable.calls
         # While it is out of the table, an interrupted update cannot leave a graph that differs from its record.
-        variant, old = self._variants.pop(addresses, None), addresses
-        if variant is None and (len(self._variants) >= _VARIANTS or not self._keeps_coming(addresses)):
-            fixed = self.executable.library_blocks
-            old = next((known for known in self._variants if all(known[b] == addresses[b] for b in fixed)), addresses)
-            variant = self._variants.pop(old, None)
+        variant, stale = self._variants.pop(addresses, None), set[int]()
+        if variant is None:
+            old, moved = self._nearest(addresses)
+            variant, users = self._variants.pop(old, None), self.executable.users
+            stale.update(*[users.get(block, ()) for block in moved])
+            self._patched += len(stale)
         if variant is None:
             if self._captures > 2 * _VARIANTS + self.runs // 64:
                 return False  # The addresses never repeat.
-            self._captures += 1
+            self._captures, self._patched = self._captures + 1, 0
             graph = order.backend.capture(order.main, lambda: self.executable.issue(blocks, scalars, order, True))
             if graph is None:
                 self.capturable = False
@@ -68,12 +82,13 @@ class Replay:
             if len(self._variants) >= _VARIANTS:
                 del self._variants[next(iter(self._variants))]
             variant = _Variant(graph, scalars, exact)
-        elif old is not addresses or exact != variant.exact:
-            for launch, pick_blocks, pick_scalars in self.executable.calls:
-                moved = old is not addresses and pick_blocks(old) != pick_blocks(addresses)
-                if moved or _exact(pick_scalars(scalars)) != _exact(pick_scalars(variant.scalars)):
-                    variant.graph.update(launch, pick_blocks(blocks), pick_scalars(scalars))
+        elif exact != variant.exact:
+            was = variant.scalars
+            stale.update([n for n, (_, _, pick) in enumerate(calls) if _exact(pick(scalars)) != _exact(pick(was))])
             variant.scalars, variant.exact = scalars, exact
+        for step in stale:
+            launch, pick_blocks, pick_scalars = calls[step]
+            variant.graph.update(launch, pick_blocks(blocks), pick_scalars(scalars))
         self._variants[addresses] = variant
         variant.graph.launch(order.main)
         return True

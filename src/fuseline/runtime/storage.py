@@ -60,9 +60,13 @@ class Data:
     @staticmethod
     def computed(whole: View, buffer: Buffer) -> Data:
         shared = buffer.memory.host
-        if shared is not None and type(buffer) is Anchor:
+        if shared is None:  # `hold`, inlined for the many results of a training step
+            data = Data(whole, None)
+            data.buffer, buffer.pool.holders[buffer.memory], epochs.current.open = buffer, ref(data), False
+            return data
+        if type(buffer) is Anchor:
             return Data.anchored(whole, buffer)
-        data = Data(whole, None if shared is None else whole.on(shared))
+        data = Data(whole, whole.on(shared))
         data.hold(buffer)
         return data
 

@@ -4,6 +4,8 @@ A driver moves ordinary memory on one thread, at a sixth of the bus's speed. Her
 chunks into a ring of pinned blocks, and the device takes each as it is ready.
 """
 
+from __future__ import annotations
+
 import ctypes
 import os
 import threading
@@ -54,7 +56,7 @@ class Transfers:
         self._lock = threading.Lock()
 
     @cached_property
-    def _threads(self) -> "ThreadPoolExecutor":
+    def _threads(self) -> ThreadPoolExecutor:
         from concurrent.futures import ThreadPoolExecutor
 
         return ThreadPoolExecutor(_THREADS, "fuseline-copy")

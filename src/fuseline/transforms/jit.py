@@ -8,6 +8,7 @@ import marshal
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -26,6 +27,7 @@ from fuseline.transforms.snapshot import Opaque, Snapshot
 from fuseline.transforms.trace import Trace, record_call
 
 _MAX_TRACES = 32
+_state = attrgetter("data.whole", "data.error", "home", "firm")
 
 
 def _definition(function: Any) -> str:
@@ -103,9 +105,10 @@ class Jitted:
                 flush(snapshot.storages)
                 if any(storage.slot >= 0 for storage in snapshot.storages):  # A recipe reads it.
                     flush(log.reachable().values())
-            wholes = [
-                (storage.data and storage.data.whole, storage.home, storage.firm) for storage in snapshot.storages
-            ]
+            try:
+                wholes: list[Any] = list(map(_state, snapshot.storages))
+            except AttributeError:  # One has no data.
+                wholes = [_state(each) if each.data else (each.home, each.firm) for each in snapshot.storages]
             key: object = (config, names, *snapshot.key, *wholes)
             found = self._traces.get(key) or (floats and self._traces.get((key, marshal.dumps(floats, 2))))
             if isinstance(found, Trace) and (cells := found.cells(floats, snapshot)) is not None:

@@ -4,20 +4,24 @@ It holds while every dict and list in it has the very same items. It has no refe
 the weights until a collection.
 """
 
-from itertools import chain
-from operator import is_
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, count
+from operator import attrgetter, is_
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from fuseline.arrays.array import Scalar, ndarray
+from fuseline.runtime.storage import Storage
 from fuseline.transforms.containers import HasParameters
 
 OURS = ("fuseline.nn", "fuseline.optim")
 ROOT = object()  # as a home: the root's own attributes
 _KEPT_AS = "_outline"
 _BY_VALUE = frozenset((int, bool, str, bytes, type(None)))
+_placement = attrgetter("_its_storage", "_its_view", "_writeable")
 
 
 class _Token:
@@ -27,6 +31,17 @@ class _Token:
 _tokens: WeakValueDictionary[tuple[Any, ...], _Token] = WeakValueDictionary()
 
 
+def token_for(words: tuple[Any, ...]) -> object:
+    return _tokens.setdefault(words, _Token())
+
+
+def aliases(arrays: Sequence[Any]) -> Iterator[int | None]:
+    """Equal where the arrays are one object, which a function can tell from two equal views."""
+    identities = list(map(id, arrays))
+    return map(dict(zip(identities, count())).get, identities)
+
+
+@lru_cache(maxsize=1024)
 def has_outline(kind: type) -> bool:
     if issubclass(kind, HasParameters):
         return not any(vars(base).get("__slots__") for base in kind.__mro__)
@@ -44,7 +59,23 @@ class Outline:
         self._objects: list[Any] = []
         words, seen = list[Any](), {id(root): -1}
         self._attributes(root, ROOT, words, seen)
-        self.token, self._items = _tokens.setdefault(tuple(words), _Token()), self._items_now(root)
+        self.token = token_for(tuple(words))
+        self.own = [(number, name) for number, (home, name) in enumerate(self.homes) if home is ROOT]
+        dicts = [*map(vars, self._objects), *self._dicts]
+        self._sized: list[Any] = [*dicts, *self._lists]
+        self._watched: list[Any] = [*self._sized, *(each.values() for each in dicts)]
+        vars(root)[_KEPT_AS] = None  # Its place among the attributes is fixed before they are listed.
+        self._lengths, self._items = self._lengths_now(root), list(self._items_now(root))
+        self._place()
+
+    def _place(self) -> None:
+        numbers: dict[Storage, int] = {}
+        twins = aliases(self.arrays)
+        layout = [
+            (x._view, x._writeable, x._base is None, numbers.setdefault(x._storage, len(numbers))) for x in self.arrays
+        ]
+        self.storages, self.layout = list(numbers), token_for((*layout, *twins))
+        self._placements = list(map(_placement, self.arrays))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -79,7 +110,7 @@ class Outline:
             words.append(tuple(value) if kind is dict else len(value))
             for key, item in value.items() if kind is dict else enumerate(value):
                 self._take(item, None if kind is tuple else value, key, words, seen)
-        elif has_outline(kind):
+        elif has_outline(kind):  # type: ignore[arg-type]
             self._enter(value, seen)
             self._objects.append(value)
             self._attributes(value, vars(value), words, seen)
@@ -90,19 +121,21 @@ class Outline:
         seen[id(container)] = len(self.containers)
         self.containers.append(container)
 
-    def _items_now(self, root: Any) -> tuple[list[int], list[Any]]:
+    def _lengths_now(self, root: Any) -> list[int]:
+        return [len(vars(root)), *map(len, self._sized)]
+
+    def _items_now(self, root: Any) -> Iterator[Any]:
         own = vars(root).copy()
-        own.pop(_KEPT_AS, None)
-        attributes = list(map(vars, self._objects))
-        dicts: list[Any] = [own, *attributes, *self._dicts]
-        items = chain(
-            *dicts, *map(dict.values, dicts), *self._lists, attributes, map(type, self._objects), [type(root)]
-        )
-        return [*map(len, dicts), *map(len, self._lists)], list(items)
+        own[_KEPT_AS] = type(root)
+        return chain(own, own.values(), *self._watched, map(vars, self._objects), map(type, self._objects))
 
     def holds(self, root: Any) -> bool:
-        lengths, items = self._items_now(root)
-        return lengths == self._items[0] and all(map(is_, items, self._items[1]))
+        """If it does, its arrays' layouts are brought up to date."""
+        if self._lengths_now(root) != self._lengths or not all(map(is_, self._items_now(root), self._items)):
+            return False
+        if list(map(_placement, self.arrays)) != self._placements:
+            self._place()
+        return True
 
 
 def outline_of(root: Any) -> Outline:

@@ -8,6 +8,7 @@ import builtins
 import dis
 import functools
 import hashlib
+import itertools
 from collections.abc import Hashable, Iterable
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -18,7 +19,7 @@ import numpy as np
 from fuseline.arrays.array import Lazy, Scalar, ndarray
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.runtime.storage import Storage
-from fuseline.transforms.outline import OURS, ROOT, has_outline, outline_of
+from fuseline.transforms.outline import OURS, ROOT, aliases, has_outline, outline_of
 
 _MAX_WORDS = 100_000
 _BY_VALUE = frozenset((int, bool, str, bytes, type(None), type(Ellipsis)))
@@ -75,8 +76,6 @@ def _is_pure(module: object) -> bool:
 
 
 class Snapshot:
-    __slots__ = ("_mentioned", "_modules", "_seen", "arrays", "builtins", "containers", "homes", "key", "storages")
-
     def __init__(self, *roots: Any) -> None:
         self.key: list[Any] = []
         self.arrays: list[Lazy] = []
@@ -85,6 +84,7 @@ class Snapshot:
         self.containers: list[Any] = []
         self.builtins: set[str] = set()  # those that some function uses
         self._seen: dict[int, int] = {}
+        self._known_twins = 0  # arrays that share a storage inside one outline
         self._modules: list[ModuleType] = []
         self._mentioned: list[tuple[str, ...]] = []
         try:
@@ -92,9 +92,8 @@ class Snapshot:
                 self._walk(root, None, None)
             if self._modules:
                 self._walk_modules()
-            if len(self.storages) < len(self.arrays):  # The function can tell one object from two equal views.
-                first: dict[int, int] = {}
-                self.key += [first.setdefault(id(array), number) for number, array in enumerate(self.arrays)]
+            if len(self.storages) + self._known_twins < len(self.arrays):
+                self.key += aliases(self.arrays)
         except RecursionError:
             raise Opaque("objects that are nested too deeply") from None
 
@@ -191,13 +190,18 @@ class Snapshot:
 
     def _outlined(self, root: Any) -> None:
         outline, attributes, storages = outline_of(root), vars(root), self.storages
-        self.key.append(outline.token)
+        numbers: tuple[int, ...] = ()
+        if storages.keys().isdisjoint(outline.storages):
+            storages.update(zip(outline.storages, itertools.count(len(storages))))
+        else:
+            numbers = tuple([storages.setdefault(storage, len(storages)) for storage in outline.storages])
+        self._known_twins += len(outline.arrays) - len(outline.storages)
+        self.key += outline.token, ndarray, outline.layout, None, numbers  # The last four are as for one array.
         self.containers += outline.containers
+        self.homes += outline.homes
+        for number, name in outline.own:
+            self.homes[len(self.arrays) + number] = attributes, name
         self.arrays += outline.arrays
-        self.homes += [(attributes, pair[1]) if pair[0] is ROOT else pair for pair in outline.homes]
-        for array in outline.arrays:
-            number = storages.setdefault(array._its_storage or array._storage, len(storages))
-            self.key += type(array), array._its_view, (array._writeable, array._base is None), number
         for value, home, name in outline.others:
             self._walk(value, attributes if home is ROOT else home, name)
 

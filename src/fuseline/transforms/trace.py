@@ -25,6 +25,7 @@ from fuseline.runtime.log import Check, Site, lock, log, reentered
 from fuseline.runtime.order import chosen_lane
 from fuseline.runtime.replay import Replay
 from fuseline.runtime.storage import Data, Storage
+from fuseline.transforms.evidence import pack_evidence
 from fuseline.transforms.snapshot import Opaque, Snapshot
 
 _PLAIN = (int, float, complex, bool, str, bytes, type(None))
@@ -81,10 +82,12 @@ class Trace:
         if any(before.homes[number][0] is None for number, _ in self._updates):
             raise Refused("it replaces an array inside a tuple or a class")
 
+        if log.device is not None and not log.device.backend.host_memory:
+            pack_evidence()
         self._inputs = [(storage.slot, number) for storage, number in before.storages.items() if storage.slot >= 0]
         self._constants = {storage.slot: storage.data for storage in tracer.constants if storage.slot >= 0}
-        self._checks = [(check.evidence.slot, check.judge, check.suspect) for check in log.checks]
-        self._made.update(slot for slot, _, _ in self._checks)
+        self._checks = [(check.evidence.slot, check.judge, check.suspect, check.place) for check in log.checks]
+        self._made.update(slot for slot, *_ in self._checks)
         given = {slot for slot, _ in self._inputs} | self._constants.keys()
         if log.inputs.keys() - given:
             raise Refused("it reads an array that it reaches in a way that cannot be followed")
@@ -104,6 +107,7 @@ class Trace:
             log.device,
             {slot: (job.storages[slot].home, job.storages[slot].firm) for slot in self._made},
         )
+        self._blank = dict.fromkeys(self._slots, _NO_STORAGE)
         self._wanted = frozenset(self._made | self._written)
         tape = tracer.tape
         self._floats = [(at, tape.handed_out[id(x)][1]) for at, x in enumerate(job.scalars) if id(x) in tape.handed_out]
@@ -193,11 +197,11 @@ class Trace:
             scalars = list(scalars)
             for place, cell in self._floats:
                 scalars[place] = cells[cell]
-        storages = dict.fromkeys(self._slots, _NO_STORAGE)
+        storages = self._blank.copy()
         inputs: dict[int, Any] = {}
         for slot, number in self._inputs:
-            storages[slot] = given[number]
-            inputs[slot] = given[number].data
+            storages[slot] = storage = given[number]
+            inputs[slot] = storage.data
         for slot, data in self._constants.items():
             if data is not None and slot in self._drawn:
                 data = Data(data.whole, cells[self._drawn[slot]])
@@ -206,9 +210,8 @@ class Trace:
             made = storages[slot] = Storage(None)
             made.home, made.firm = self._homes[slot]
         if self._entries:
-            checks = [
-                Check(storages[s], judge, suspect, threading.current_thread()) for s, judge, suspect in self._checks
-            ]
+            thread = threading.current_thread()
+            checks = [Check(storages[s], judge, suspect, thread, place) for s, judge, suspect, place in self._checks]
             self._run(
                 Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks, self._replay), config
             )
@@ -232,7 +235,8 @@ class Trace:
         assert device is not None
         try:
             log.busy = True
-            pending.settle(config)
+            if sharing.pins or device.backend.host_memory:  # Others may see its results before a later test.
+                pending.settle(config)
             run(job, device, config, commit)
             if job.checks and device.backend.host_memory:
                 pending.settle(config)

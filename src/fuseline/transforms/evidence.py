@@ -1,0 +1,29 @@
+"""Put the evidence for a trace's tests side by side, since each array costs every replay a block and a download."""
+
+from fuseline.arrays.array import wrap
+from fuseline.graph.dtypes import DType
+from fuseline.graph.view import View
+from fuseline.numpy._joining import MAX_PIECES, concatenate
+from fuseline.runtime.log import log
+from fuseline.runtime.storage import Storage
+
+_WORTH_PACKING = 3  # arrays; it may take a launch
+
+
+def pack_evidence() -> None:
+    """The log is being traced, so this makes no work run."""
+    alike: dict[DType, dict[Storage, None]] = {}
+    for check in log.checks:
+        if (whole := log.whole(check.evidence)).size == 1:
+            alike.setdefault(whole.dtype, {})[check.evidence] = None
+    places: dict[Storage, tuple[Storage, int]] = {}
+    for dtype, storages in alike.items():
+        if len(storages) >= _WORTH_PACKING:
+            parts = [wrap(storage, View.dense((1,), dtype)) for storage in storages]
+            while len(parts) > 1:
+                parts = [concatenate(parts[first : first + MAX_PIECES]) for first in range(0, len(parts), MAX_PIECES)]
+            places |= {storage: (parts[0]._storage, place) for place, storage in enumerate(storages)}
+    log.checks[:] = [
+        check._replace(evidence=found[0], place=found[1]) if (found := places.get(check.evidence)) else check
+        for check in log.checks
+    ]
