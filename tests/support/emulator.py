@@ -3,8 +3,8 @@
 It refuses any access that is out of bounds or misaligned, hands out memory full of rubbish, and runs the
 groups of a launch in batches from last to first, which exposes a kernel that depends on their order.
 Its streams run only when the host waits, in a random legal order, and it poisons memory that is freed.
-Where NVRTC is installed, it also compiles every kernel's CUDA source. The CUDA back end's own code for FFTs and
-linear algebra runs on it, against mocks of the libraries.
+Where NVRTC is installed, it also compiles every kernel's CUDA source. The CUDA back end's own code for FFTs,
+linear algebra and convolutions runs on it, against mocks of the libraries.
 """
 
 import contextlib
@@ -118,7 +118,8 @@ class Emulator(Backend):
         self.target = Target(simt=True, **usual | figures)
         self.compiler, self.random, self.lock = Compiler(not figures, lacks), random.Random(0), threading.RLock()
         self.streams, self.pinned, self.captured, self.next_address = [], {}, None, 1 << 20
-        self.has_routines, self.blocks = self.target.blas, weakref.WeakValueDictionary()
+        self.has_routines = self.has_convolutions = self.target.blas
+        self.blocks = weakref.WeakValueDictionary()
         self.can_capture, self.graph_launches, self.history = True, 0, deque(maxlen=1000)
 
     def active(self):
@@ -207,7 +208,15 @@ class Emulator(Backend):
 
         return Libraries(self)
 
+    @functools.cached_property
+    def _convolutions(self):
+        from support.mock_cudnn import Cudnn
+
+        return Cudnn(self).convolutions
+
     def prepare_routine(self, routine):
+        if routine.name.startswith("convolution"):
+            return self._convolutions.prepare(routine)
         return (self.libraries.fourier if routine.name == "fourier" else self.libraries.solver).prepare(routine)
 
     def stream(self):

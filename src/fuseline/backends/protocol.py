@@ -130,6 +130,7 @@ class Backend(ABC):
     has_binaries = True  # what its compiler makes is worth keeping on disk
     host_memory = False  # kernels work on the host's memory, and are done when their launch returns
     has_routines = False  # it has libraries for the routines on dense views that `graph.routines` lists
+    has_convolutions = False  # it has one for the convolutions there
     priorities = False  # a stream can be urgent
 
     def configure(self, config: Config) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""A call of a back end's library for Fourier transforms, linear algebra or attention.
+"""A call of a back end's library for Fourier transforms, linear algebra, convolution or attention.
 
 A back end that works on the host's memory takes NumPy's own functions, by names such as "linalg.solve", on any views.
 Their last operand is a status, which becomes 1 where NumPy would raise LinAlgError and else 0.
@@ -18,6 +18,16 @@ the shape (batch, n, m). `info` has an int32 for each matrix, which is 0 on succ
 | eigh | | a, values, info | syevd, with the option `vectors` |
 | svd | | a, values, info, [u, vh] | gesvd, where m >= n |
 | small_svd | | a, values, info, u, v | A full SVD of many matrices with sides up to SMALL_SIDE |
+
+With `has_convolutions` it takes these too. Images are (batch, channels, height, width), and filters are (outputs, the
+channels of one group, height, width). All are dense from their storage's start, with their axes from slowest to fastest
+in the option `order`. The others are the pairs stride, padding and dilation, and `rough`, which is `fast_math`.
+
+| Name | Reads | Writes |
+| --- | --- | --- |
+| convolution | images, filters | result |
+| convolution_to_images | the result's gradient, filters | the images' gradient |
+| convolution_to_filters | images, the result's gradient | the filters' gradient |
 
 A back end may have source for these. Arrays are (batch, heads, positions, features), with a multiple of FEATURES dense
 features, and rows that start at multiples of ALIGNMENT bytes. The options are scale, causal, biased and shifted. With

@@ -1,7 +1,7 @@
 """Convolution and pooling of images with the shape (batch, channels, height, width).
 
-A convolution is a matrix product of the image's windows. Its weight and result have the channels last in memory, so
-that product needs no transpose.
+Where no library does it, a convolution is a matrix product of the image's windows. Its weight and result have the
+channels last in memory, so that product needs no transpose.
 """
 
 import math
@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import viewed
+from fuseline.arrays.array import as_array, viewed
 from fuseline.errors import ArgumentError
 from fuseline.graph.view import View
 from fuseline.nn._arrays import array_of, counts, require_extent, uniform
+from fuseline.nn._library_convolution import Geometry, library_convolution
 from fuseline.nn._module import Module
 from fuseline.numpy._products import product
 
@@ -43,17 +44,22 @@ class _Windowed(Module):
             raise ArgumentError(f"{type(self).__name__} takes (batch, channels, height, width), and not {x.shape}")
         return x
 
-    def _windows(self, x: Any, fill: float) -> Any:
-        """A view with the axes batch, row, column, the window's row and column, and channel."""
-        shape, x = x.shape, x.transpose(0, 2, 3, 1)
-        if any(self._padding):
-            x = xp.pad(x, [(0, 0), *((each, each) for each in self._padding), (0, 0)], constant_values=fill)
-        view, axes = x._view, list(zip(x.shape[1:3], self._kernel, self._stride, self._dilation, strict=True))
-        places = [(extent - gap * (size - 1) - 1) // step + 1 for extent, size, step, gap in axes]
+    def _places(self, x: Any) -> list[int]:
+        """The result's height and width."""
+        axes = zip(x.shape[2:], self._padding, self._kernel, self._stride, self._dilation, strict=True)
+        places = [(extent + 2 * margin - gap * (size - 1) - 1) // step + 1 for extent, margin, size, step, gap in axes]
         if min(places) < 1:
             raise ArgumentError(
-                f"{type(self).__name__}'s window of {self._kernel} does not fit images of shape {shape}"
+                f"{type(self).__name__}'s window of {self._kernel} does not fit images of shape {x.shape}"
             )
+        return places
+
+    def _windows(self, x: Any, fill: float) -> Any:
+        """A view with the axes batch, row, column, the window's row and column, and channel."""
+        places, x = self._places(x), x.transpose(0, 2, 3, 1)
+        if any(self._padding):
+            x = xp.pad(x, [(0, 0), *((each, each) for each in self._padding), (0, 0)], constant_values=fill)
+        view = x._view
         steps = [
             stride * n
             for each in (self._stride, self._dilation)
@@ -85,10 +91,8 @@ class Conv2d(_Windowed):
         self.weight = uniform((out_channels, *window), math.prod(window), dtype).transpose(0, 3, 1, 2)
         self.bias = uniform((out_channels,), math.prod(window), dtype) if bias else None
 
-    def forward(self, x: Any) -> Any:
-        (outputs, inputs, *kernel), groups = self.weight.shape, self._groups
-        require_extent("Conv2d", x := self._images(x), 1, groups * inputs)
-        weight, bias, x = self._for_product(self.weight, self.bias, x)
+    def _from_windows(self, x: Any, weight: Any, bias: Any = None) -> Any:
+        (outputs, inputs, *kernel), groups = weight.shape, self._groups
         windows, inner = self._windows(x, 0), inputs * math.prod(kernel)
         pixels, filters = windows.shape[:3], weight.transpose(0, 2, 3, 1).reshape(groups, outputs // groups, inner)
         if groups == 1:
@@ -98,6 +102,17 @@ class Conv2d(_Windowed):
             result = product(rows.reshape(groups, math.prod(pixels), inner), filters.mT).transpose(1, 0, 2)
         result = result.reshape(math.prod(pixels), outputs)
         return (result if bias is None else result + bias).reshape(*pixels, outputs).transpose(0, 3, 1, 2)
+
+    def forward(self, x: Any) -> Any:
+        outputs, inputs, *kernel = self.weight.shape
+        require_extent("Conv2d", x := self._images(x), 1, self._groups * inputs)
+        if tuple(kernel) != self._kernel:
+            raise ArgumentError(f"Conv2d's window is {self._kernel}, but its weight has shape {self.weight.shape}")
+        weight, bias, x = self._for_product(as_array(self.weight), self.bias, x)
+        shape, geometry = (len(x), outputs, *self._places(x)), Geometry(self._stride, self._padding, self._dilation)
+        if (result := library_convolution(x, weight, shape, geometry, self._from_windows)) is None:
+            return self._from_windows(x, weight, bias)
+        return result if bias is None else (result.transpose(0, 2, 3, 1) + bias).transpose(0, 3, 1, 2)
 
 
 class _Pool(_Windowed):

@@ -68,6 +68,8 @@ def record_on_device(routine: Routine, operands: Sequence[Storage]) -> None:
     config, home = get_config(), home_of(operands)
     with lock:
         device = device_of(home, config)
+        with device.backend.active():
+            device.residency.configure(config)  # The budget may have changed since the last work.
         blocks = [log.whole(storage).nbytes for storage in set(operands)]
         room = device.residency.pool.budget - 16 * config.alignment - sum(map(size_class, blocks))
         if room < 0 or size_class(_workspace(routine, device)) > room:

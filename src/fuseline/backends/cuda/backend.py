@@ -19,6 +19,7 @@ from fuseline.graph.routines import Routine
 
 if TYPE_CHECKING:
     from fuseline.backends.cuda.blas import Blas
+    from fuseline.backends.cuda.convolution import Convolutions
     from fuseline.backends.cuda.fourier import Fourier
     from fuseline.backends.cuda.solver import Solver
 
@@ -51,15 +52,15 @@ class CudaBackend(DriverBackend):
             raise Lacking("bfloat16 in cuBLAS")
         return self._blas.prepare(product)
 
+    def _retire(self, plan: object, destroy: Callable[[], object]) -> None:
+        self.destroy_unused()
+        self.destroy_after(plan, lambda _: (0, destroy()), None)
+
     @cached_property
     def _fourier(self) -> "Fourier":
         from fuseline.backends.cuda.fourier import Fourier
 
-        def retire(plan: object, destroy: Callable[[], object]) -> None:
-            self.destroy_unused()
-            self.destroy_after(plan, lambda _: (0, destroy()), None)
-
-        return Fourier(libraries.optional("cuFFT"), retire, lambda: self._context.capture is not None)
+        return Fourier(libraries.optional("cuFFT"), self._retire, lambda: self._context.capture is not None)
 
     @cached_property
     def _solver(self) -> "Solver":
@@ -70,7 +71,19 @@ class CudaBackend(DriverBackend):
         except DeviceError as error:
             raise Lacking(f"a cuSOLVER that starts ({error})") from None
 
+    @cached_property
+    def has_convolutions(self) -> bool:  # type: ignore[override]
+        return libraries.cudnn() is not None
+
+    @cached_property
+    def _convolutions(self) -> "Convolutions":
+        from fuseline.backends.cuda.convolution import Convolutions
+
+        return Convolutions(libraries.cudnn(), self._retire)
+
     def prepare_routine(self, routine: Routine) -> LibraryCall:
+        if routine.name.startswith("convolution"):
+            return self._convolutions.prepare(routine)
         return (self._fourier if routine.name == "fourier" else self._solver).prepare(routine)
 
     def source_of(self, routine: Routine) -> str | None:

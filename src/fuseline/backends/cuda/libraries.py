@@ -1,6 +1,7 @@
 """Find NVIDIA's libraries where wheels of both major versions are installed, as they are beside PyTorch."""
 
 import ctypes
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 
@@ -16,8 +17,14 @@ _WHEELS_12 = {
     "cusolver": ("nvidia-cusolver-cu12", "libcusolver.so.11", "cusolver64_11.dll"),
     "cusparse": ("nvidia-cusparse-cu12", "libcusparse.so.12", "cusparse64_12.dll"),
     "nvJitLink": ("nvidia-nvjitlink-cu12", "libnvJitLink.so.12", "nvJitLink_120_0.dll"),
+    "cudnn": ("nvidia-cudnn-cu12", "libcudnn.so.9", "cudnn64_9.dll"),
 }
-_LINKS_TO = {"cublas": ("cublasLt",), "cusolver": ("nvJitLink", "cusparse", "cublas")}
+_LINKS_TO = {"cublas": ("cublasLt",), "cusolver": ("nvJitLink", "cusparse", "cublas"), "cudnn": ("cublasLt", "nvrtc")}
+
+
+def _from_wheel(wheel: str, *names: str) -> ctypes.CDLL | None:
+    files = (file for found in metadata.distributions(name=wheel) for file in found.files or ())
+    return next((ctypes.CDLL(str(file.locate())) for file in files if file.name in names), None)
 
 
 @cache
@@ -25,12 +32,8 @@ def match_bindings(library: str) -> None:
     """cuda-pathfinder takes the newest, which old cards and drivers cannot use, unless another is loaded already."""
     for other in _LINKS_TO.get(library, ()):
         match_bindings(other)
-    wheel, *names = _WHEELS_12[library]
-    for found in metadata.distributions(name=wheel) if MAJOR == 12 else ():
-        for file in found.files or ():
-            if file.name in names:
-                ctypes.CDLL(str(file.locate()))
-                return
+    if MAJOR == 12:
+        _from_wheel(*_WHEELS_12[library])
 
 
 @cache
@@ -42,6 +45,17 @@ def _loaded(library: str) -> ctypes.CDLL | None:
         return ctypes.CDLL(load_nvidia_dynamic_lib(library).abs_path)
     except (RuntimeError, OSError):
         return None
+
+
+@cache
+def cudnn() -> ctypes.CDLL | None:
+    """Version 9, built for the bindings' CUDA. One for another would look for a cuBLAS that may not be here."""
+    found = _loaded("cudnn")
+    with suppress(OSError):  # Up to 1.6 at least, cuda-pathfinder does not know it.
+        found = found or _from_wheel(f"nvidia-cudnn-cu{MAJOR}", *_WHEELS_12["cudnn"][1:])
+    if found is None or (found.cudnnGetVersion() // 10_000, found.cudnnGetCudartVersion() // 1000) != (9, MAJOR):
+        return None
+    return found
 
 
 def optional(title: str) -> ctypes.CDLL:
