@@ -1,6 +1,7 @@
 """Each layer, activation and loss against PyTorch's: the result, and the gradients of the inputs and parameters."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -211,6 +212,8 @@ def test_names_ties_freezing_and_copies(device):
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same(twin.parameters(), {name: np.asarray(x) for name, x in model.parameters().items()})
     model.layers[0].freeze()
+    with pytest.raises(ValueError, match=r"layers.0.weight and layers.1.last.weight are one array"):
+        gradient(model)
     model.layers[1]["last"].freeze()
     assert list(gradient(model)) == ["scale"] and "layers.0: Linear(\n    weight: float32[3, 3]" in repr(model)
 
@@ -230,6 +233,16 @@ BAD = {
     "no class from 0 to 2": lambda: float(nn.cross_entropy(np.ones((2, 3)), np.array([0, 3]))),
     "must be a module or a function": lambda: nn.Sequential(nn.Flatten),
     "must be from 0 to 1": lambda: nn.Dropout(2),
+    "dtype, and not in int64": lambda: nn.Linear(2, 2, dtype="i8"),
+    "dtype, and not in None": lambda: nn.Embedding(2, 2, dtype=None),
+    "dtype, and not in bool": lambda: nn.RMSNorm(2, dtype=bool),
+    "momentum is None": lambda: nn.BatchNorm(2, momentum=None),
+    "eps is -1": lambda: nn.LayerNorm(2, -1),
+    r"normalized_shape is \(\)": lambda: nn.LayerNorm(()),
+    "delta is -1": lambda: nn.huber_loss(np.ones(2), np.ones(2), delta=-1),
+    "a buffer is an array": lambda: nn.Module().register_buffer("scale", 2.0),
+    "nn.load takes a path": lambda: nn.Linear(2, 2).load_state_dict("weights.safetensors", strict=False),
+    "not a str": lambda: nn.save(nn.Linear(2, 2), "weights.safetensors"),
 }
 
 
@@ -257,3 +270,35 @@ def test_a_parameter_is_followed_however_it_is_reached(device, threshold):
     for gradient in (fl.grad(loss), *[fl.jit(fl.grad(loss))] * 3):
         assert_same(gradient(model), {"weight": wanted, "bias": np.zeros(2)}, ulp=2)
     assert model.weight[0, 1] == before[0, 1]
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        self._stem, self._dropouts, self.scales = nn.Linear(2, 2, False), [nn.Dropout()], []
+        self.scales.append(np.ones(2, "f4"))
+        self.attend = functools.partial(nn.MultiheadAttention(2, 1, bias=False), causal=True)
+        self.head, self.again = fl.jit(nn.Linear(2, 1, False)), self.forward
+        self.register_buffer("_shift", np.ones(2, "f4"))
+
+    def forward(self, x):
+        return self.head(self.attend(self._dropouts[0](self._stem(x)) * self.scales[0] + self._shift))
+
+
+@pytest.mark.filterwarnings("error::fuseline.JitWarning")
+def test_no_layer_is_left_untrained_unsaved_or_in_another_mode(device):
+    model, x = Wrapped().eval(), fnp.asarray(normal(1, 3, 2), "f4")
+    names = {"_stem.weight", "scales.0", "attend.in_proj_weight", "attend.out_proj.weight", "head.weight"}
+    assert model.state_dict().keys() == names | {"_shift", "_dropouts.0.random_state"}
+    assert not model._dropouts[0].training and "again: ..." in repr(model)
+    gradient = fl.grad(lambda model: model(x).sum())
+    wanted, quick = {name: np.asarray(g) for name, g in gradient(model).items()}, fl.jit(gradient)
+    assert wanted.keys() == names and all(g.all() for g in wanted.values())
+    for _ in range(3):
+        assert_same(quick(model), wanted, rtol=1e-5)
+
+
+def test_numpy_scalars_as_options_widen_nothing_and_softmax_takes_no_classes():
+    x, half = np.ones(2, "f4"), np.float64(0.5)
+    results = nn.leaky_relu(x, half), nn.huber_loss(x, -x, delta=half), fl.optim.clip_by_value(x, half)
+    assert [result.dtype for result in results] == [np.float32] * 3
+    assert nn.softmax(np.ones((2, 0))).shape == (2, 0)

@@ -105,6 +105,9 @@ def test_gradients_that_do_not_fit_change_nothing(device):
     optimizer = optim.Adam(parameters)
     with pytest.raises(ValueError, match=r"'w' has none; 'b' has shape \(3,\), and its gradient \(1,\); 'c' is no"):
         optimizer.step({"b": np.ones(1), "c": np.ones(1)})
+    for rate in (-1.0, np.nan, np.ones(3), lambda count: None):
+        with pytest.raises(ValueError, match="lr is"):
+            optimizer.step(draws(1), rate)
     assert_same(parameters, draws(0))
     assert optimizer.state_dict()["steps"] == 0
     for words, make in {
@@ -112,6 +115,11 @@ def test_gradients_that_do_not_fit_change_nothing(device):
         "under 1": lambda: optim.Adam(parameters, betas=(0.9, 1)),
         "fuseline array": lambda: optim.Adam(draws(0)),
         "twice": lambda: optim.Adam([parameters["w"]] * 2),
+        "'0' and '1' share elements": lambda: optim.Adam([parameters["w"], parameters["w"].T]),
+        "start is -1": lambda: optim.cosine_decay(-1, 10),
+        "0 or more": lambda: optim.clip_by_norm(parameters, np.float32(-1)),
+        "not a Linear": lambda: optim.clip_by_norm(fl.nn.Linear(1, 1), 1.0),
+        "the path 'a.b'": lambda: optim.Adam({"a.b": parameters["w"], "a": {"b": parameters["b"]}}),
         "no parameters": lambda: optim.Adam({}),
     }.items():
         with pytest.raises(fl.FuselineError, match=words):
@@ -127,3 +135,10 @@ def test_a_parameter_that_was_replaced_is_not_left_untrained():
         optimizer.step(gradients)
     with pytest.raises(ValueError, match=r"nn\.save"):
         pickle.loads(pickle.dumps(optimizer)).step(gradients)
+
+
+def test_parameters_may_be_separate_parts_of_one_array(device):
+    flat = fnp.arange(6.0)
+    parts = [flat[::2], flat[1::2]]
+    optim.SGD(parts, 0.5).step(fl.grad(lambda parts: (parts[0] * parts[1]).sum())(parts))
+    assert_same(flat, np.arange(6.0) - 0.5 * np.array([1, 0, 3, 2, 5, 4]))

@@ -99,11 +99,51 @@ def test_weights_spill_last_and_a_model_over_the_budget_still_runs(gpu):
         assert uploads_of_a_call(model, x, wanted) > 0
 
 
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_over_the_budget_weights_come_a_layer_ahead(device, prefetch, monkeypatch):
+    fl.configure(prefetch=prefetch)
+    model, x, wanted = layers(6, 128)
+    for layer in model:
+        layer.weight = np.array(layer.weight)
+    fl.release_memory()
+    upload, first, launched = backend().upload, fl.stats().launches, []
+
+    def noted(host, *rest):
+        launched.extend([fl.stats().launches - first] * (host.nbytes > x.nbytes))
+        return upload(host, *rest)
+
+    monkeypatch.setattr(backend(), "upload", noted)
+    with budget_of(200_000):
+        assert_same(model(x), wanted, rtol=1e-4)
+    assert launched == [max(layer - prefetch, 0) for layer in range(6)]
+
+
 def test_gpu_for_inference(gpu):
     model, x, wanted = layers(2, 128)
     with fl.settings(gpu_for_inference=False):
         assert uploads_of_a_call(model, x, wanted) == -x.nbytes
         assert uploads_of_a_call(model.train(), x, wanted) == 0
+
+
+def test_training_stays_on_the_gpu_with_a_layer_in_evaluation_mode(gpu):
+    fl.configure(gpu_for_inference=False)
+    model, optimizer = build()
+    model[1].eval()
+    step = fl.jit(stepper(model, optimizer))
+    for _ in range(3):
+        with counted() as grown:
+            float(step(*data()))
+    assert grown["bytes_to_host"] <= 4 + 1
+
+
+def test_jit_on_forward_keeps_inference_off_the_gpu(gpu):
+    class Quick(nn.Sequential):
+        forward = fl.jit(nn.Sequential.forward)
+
+    fl.configure(gpu_for_inference=False)
+    model, x, wanted = layers(2, 128)
+    assert uploads_of_a_call(Quick(*model).eval(), x, wanted) == -x.nbytes
 
 
 @pytest.mark.large
@@ -161,7 +201,8 @@ def test_a_bad_file_changes_nothing_and_says_why(tmp_path):
         with pytest.raises(fl.WeightsError, match=words):
             nn.load(path, model, optimizer)
     assert_same(values(model, optimizer), before)
-    model.load_state_dict({"0.weight": state["0.weight"], "extra": None}, strict=False)
+    missing, unexpected = model.load_state_dict({"0.weight": state["0.weight"], "extra": None}, strict=False)
+    assert missing[:2] == ["0.bias", "1.weight"] and unexpected == ["extra"]
     assert_same(model[0].weight, state["0.weight"])
 
 
@@ -204,3 +245,19 @@ def test_batches_with_no_seed_follow_the_global_stream():
         return next(iter(nn.batches(np.arange(50), batch_size=50)))[0].tolist()
 
     assert order() == order() != list(range(50))
+
+
+def test_tied_weights_load_from_either_name_but_not_from_two_values(tmp_path):
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, False))
+    model[1].weight = model[0].weight
+    model.load_state_dict({"1.weight": (wanted := np.float32([[1, np.nan]] * 3))})
+    nn.save(tmp_path / "tied", model)
+    assert nn.load(tmp_path / "tied", model) == ([], [])
+    with pytest.raises(fl.WeightsError, match=r"tied here: 0.weight and 1.weight"):
+        model.load_state_dict({"0.weight": np.ones((3, 2)), "1.weight": wanted})
+    assert_same(model[0].weight, wanted)
+
+
+def test_fit_refuses_the_optimiser_of_another_model():
+    with pytest.raises(ValueError, match="made from its model"):
+        nn.fit(build()[0], loss, build()[1], data(), progress=False)

@@ -135,12 +135,13 @@ BODIES = {
     "differences": lambda xp, a, b: (
         xp.diff(a * b) + xp.gradient(a, axis=1)[:, 1:] + xp.convolve(a[0], b[0, :2], "valid")
     ),
-    "a branch that is not taken": lambda xp, a, b: xp.where(a > 0.5, xp.sqrt(a - 0.5) * b, 0),
+    "a branch that is not taken": lambda xp, a, b: xp.where(a > 0.5, xp.sin(xp.sqrt(a - 0.5)) * b, 0),
     "NaN that is skipped": lambda xp, a, b: xp.nanvar(xp.where(a > 0.8, np.nan, a * b), 1),
     "a branch in Python": lambda xp, a, b: a * b if a.sum() > b.sum() else a / b,
     "one that is unused": lambda xp, a, b: xp.floor(a) + xp.modf(3 * a)[0] + xp.frexp(a)[0] + xp.ldexp(a, 2),
 } | {body.__name__: body for body in (overwritten, stencil, by_element, scattered, overwritten_constants)}
 TWICE = ("views", "products with zeros", "gathers", "matrix products", "overwritten", "scattered", "sorts and scans")
+TWICE += ("a branch that is not taken",)
 
 
 @pytest.mark.parametrize("name", BODIES)
@@ -320,3 +321,12 @@ def test_threads_take_gradients_at_once(device):
         for thread in threads:
             getattr(thread, step)()
     assert results == {n: [2.0 * n * k for k in range(20)] for n in range(3)}
+
+
+def test_a_models_parameters_in_its_place_do_not_give_zeros():
+    model = fl.nn.Linear(2, 1, dtype="f8")
+    for transform in (fl.grad, lambda function: fl.jit(fl.grad(function))):
+        with pytest.raises(fl.GradientError, match="pass the model"):
+            transform(lambda _: model(np.ones(2)).sum())(model.parameters())
+    got = fl.grad(lambda parameters: parameters["bias"].sum())(model.parameters())
+    assert_same(got, {"weight": np.zeros((1, 2)), "bias": np.ones(1)})

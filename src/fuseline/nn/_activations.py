@@ -23,7 +23,7 @@ def relu(x: Any) -> Any:
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Any:
     x = array_of(x, "f", "the input of leaky_relu")
-    return xp.where(x > 0, x, x * negative_slope)
+    return _as(xp.where(x > 0, x, x * negative_slope), x.dtype)
 
 
 def elu(x: Any, alpha: float = 1.0) -> Any:
@@ -67,7 +67,8 @@ def gelu(x: Any, approximate: str = "none") -> Any:
 
 
 def _shifted(x: Any, axis: int) -> Any:
-    return x - untracked(x.max(axis, keepdims=True))  # The shift changes nothing, so it needs no gradient.
+    """The shift changes nothing, so it needs no gradient."""
+    return x - untracked(x.max(axis, keepdims=True)) if x.size else x
 
 
 def softmax(x: Any, axis: int = -1) -> Any:

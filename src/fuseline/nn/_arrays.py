@@ -30,8 +30,14 @@ def widened(value: Any, what: str) -> tuple[Any, Any]:
 
 def counts(layer: str, least: int = 1, **sizes: Any) -> None:
     for name, size in sizes.items():
-        if not isinstance(size, int | np.integer) or size < least:
+        if not isinstance(size, int | np.integer) or type(size) is bool or size < least:
             raise ArgumentError(f"{layer}'s {name} is {size!r}, but must be an integer of at least {least}")
+
+
+def floating(dtype: Any) -> Any:
+    if dtype is None or dtypes.kind(dtype := np.dtype(dtype)) != "f":
+        raise ArgumentTypeError(f"a module computes in a floating-point dtype, and not in {dtype}")
+    return dtype
 
 
 def require_extent(layer: str, x: Any, axis: int, extent: int) -> None:
@@ -42,4 +48,4 @@ def require_extent(layer: str, x: Any, axis: int, extent: int) -> None:
 def uniform(shape: tuple[int, ...], fan_in: float, dtype: Any) -> Any:
     """From NumPy's global stream, which `np.random.seed` seeds. It is the same on every device."""
     bound = 1 / math.sqrt(fan_in)
-    return xp.asarray(xp.random.uniform(-bound, bound, shape), dtype)
+    return xp.asarray(xp.random.uniform(-bound, bound, shape), floating(dtype))

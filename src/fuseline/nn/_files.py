@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import to_numpy
-from fuseline.errors import WeightsError
+from fuseline.errors import ArgumentTypeError, WeightsError
 from fuseline.nn._module import Module
 from fuseline.nn._state import restore
 from fuseline.optim import Optimizer
@@ -19,6 +19,9 @@ _OPTIMIZER = "optimizer/"  # starts the names of an optimiser's tensors
 
 
 def _tensors(model: Module, optimizer: Optimizer | None) -> dict[str, Any]:
+    if not isinstance(model, Module) or not isinstance(optimizer, Optimizer | None):
+        given = f"a {type(model).__name__}" + f" and a {type(optimizer).__name__}" * (optimizer is not None)
+        raise ArgumentTypeError(f"after the path come a module and perhaps an optimiser, and not {given}")
     state = {} if optimizer is None else optimizer.state_dict()
     return model.state_dict() | {_OPTIMIZER + name: array for name, array in state.items()}
 
@@ -65,10 +68,13 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
         ) from None
 
 
-def load(path: str | os.PathLike[str], model: Module, optimizer: Optimizer | None = None, strict: bool = True) -> None:
+def load(
+    path: str | os.PathLike[str], model: Module, optimizer: Optimizer | None = None, strict: bool = True
+) -> tuple[list[str], list[str]]:
     """Fill a model, and an optimiser, from a file of ours or of PyTorch's. On any error neither is changed.
 
-    Without `strict`, names that only one side has are passed over.
+    Without `strict`, names that only one side has are passed over. It gives the missing and the unexpected ones.
     """
+    targets = _tensors(model, optimizer)
     state = {n: x for n, x in read_weights(path).items() if optimizer is not None or not n.startswith(_OPTIMIZER)}
-    restore(_tensors(model, optimizer), state, *model._allowances(), strict, os.fspath(path))
+    return restore(targets, state, *model._allowances(), strict, os.fspath(path))

@@ -8,7 +8,7 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.nn._arrays import array_of, counts, require_extent, uniform
+from fuseline.nn._arrays import array_of, counts, floating, require_extent, uniform
 from fuseline.nn._module import Module
 from fuseline.numpy._products import product
 
@@ -37,7 +37,7 @@ class Embedding(Module):
 
     def __init__(self, num_embeddings: int, embedding_dim: int, *, dtype: Any = np.float32) -> None:
         counts("Embedding", num_embeddings=num_embeddings, embedding_dim=embedding_dim)
-        self.weight = xp.asarray(xp.random.standard_normal((num_embeddings, embedding_dim)), dtype)
+        self.weight = xp.asarray(xp.random.standard_normal((num_embeddings, embedding_dim)), floating(dtype))
 
     def forward(self, indices: Any) -> Any:
         return self.weight[xp.asarray(array_of(indices, "iu", "the input of Embedding"))]

@@ -73,5 +73,8 @@ def l1_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Any:
 
 def huber_loss(prediction: Any, target: Any, *, delta: float = 1.0, reduction: str = "mean") -> Any:
     x, target = _pair("huber_loss", prediction, target)
+    if not delta > 0:
+        raise ArgumentError(f"huber_loss's delta is {delta}, but must be over 0")
     gap = x - target
-    return _reduced(xp.where(abs(gap) < delta, 0.5 * gap * gap, delta * (abs(gap) - 0.5 * delta)), reduction)
+    losses = xp.where(abs(gap) < delta, 0.5 * gap * gap, delta * (abs(gap) - 0.5 * delta))
+    return _reduced(losses.astype(x.dtype, copy=False), reduction)

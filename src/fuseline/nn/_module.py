@@ -1,20 +1,25 @@
 """A module holds arrays and other modules in its attributes, and finds them by name."""
 
+import functools
+import reprlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
 from typing import Any, ClassVar, Self
-
-import numpy as np
 
 from fuseline.arrays.array import Lazy, as_array, ndarray, supported
 from fuseline.config import get_config, settings
-from fuseline.errors import ArgumentTypeError
+from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import dtypes
+from fuseline.nn._arrays import floating
 from fuseline.nn._state import restore
 from fuseline.runtime.weights import weights
-from fuseline.transforms.containers import HasParameters
+from fuseline.transforms.containers import HasParameters, of_models
+from fuseline.transforms.jit import Jitted
+from fuseline.transforms.tape import differentiating
 
 _twins: dict[int, Any] = {}
+_WRAPPERS: dict[type, str] = {functools.partial: "func", MethodType: "__self__", Jitted: "__wrapped__"}
 
 
 def _found(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -23,12 +28,15 @@ def _found(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _found(item, f"{path}.{key}")
+    elif inside := _WRAPPERS.get(type(value)):
+        yield from _found(getattr(value, inside), path)
 
 
 def _held(value: Any) -> Any:
     value = as_array(value) if supported(value) else value
     if type(value) is ndarray:
         weights.add(value._storage)
+        of_models.add(value._storage)
     return value
 
 
@@ -59,6 +67,7 @@ class Module(HasParameters):
     """Subclass it, set arrays and modules as attributes, also in lists, tuples and dicts, and write `forward`.
 
     A floating-point array is a parameter, unless it is a buffer or its attribute's name starts with an underscore.
+    A module is found under any name.
     """
 
     training = True
@@ -80,20 +89,26 @@ class Module(HasParameters):
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         config = get_config()
-        if self.training or config.gpu_for_inference or config.usage_level == "always_cpu":
+        if self.training or config.gpu_for_inference or config.usage_level == "always_cpu" or differentiating():
             return self.forward(*args, **options)
         with settings(device="auto", usage_level="always_cpu", min_gpu_elements=config.min_gpu_elements):
             return self.forward(*args, **options)
 
     def register_buffer(self, name: str, array: Any) -> None:
         """Set an attribute that is saved with the parameters, and gets no gradient."""
+        array = _swapped(array, _held)
+        if "." in name or not (array is None or any(_found(array, name))):
+            raise ArgumentError(f"a buffer is an array under a name with no dot, and not {array!r} under {name!r}")
         self._buffers |= {name}
         setattr(self, name, array)
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         for name, value in vars(self).items():
-            if name[0] != "_":
-                yield from _found(value, name)
+            if name[0] != "_" or name in self._buffers:
+                # A list or dict may have been given arrays since it was set.
+                yield from _found(_swapped(value, _held) if isinstance(value, dict | list) else value, name)
+            else:
+                yield from (pair for pair in _found(value, name) if isinstance(pair[1], Module))
 
     def _named_modules(self, prefix: str = "", above: tuple["Module", ...] = ()) -> Iterator[tuple[str, "Module"]]:
         yield prefix, self
@@ -105,21 +120,21 @@ class Module(HasParameters):
         """This one and all inside it, once each."""
         return list({id(module): module for _, module in self._named_modules()}.values())
 
-    def _arrays(self) -> Iterator[tuple[str, Lazy, bool]]:
-        """With each is whether it is trained."""
+    def _arrays(self) -> Iterator[tuple[str, Lazy, bool | None]]:
+        """With each is whether it is frozen, or None if it is no parameter."""
         for prefix, module in self._named_modules():
             for name, member in module._members():
                 if type(member) is ndarray:
-                    fixed = module._frozen or name.partition(".")[0] in module._buffers
-                    yield prefix + name, member, dtypes.kind(member.dtype) == "f" and not fixed
+                    fixed = dtypes.kind(member.dtype) != "f" or name.partition(".")[0] in module._buffers
+                    yield prefix + name, member, None if fixed else module._frozen
 
     def parameters(self) -> dict[str, Any]:
         """The arrays that are trained, by dotted name. One that two layers share has its first name."""
-        found: dict[int, tuple[str, Lazy]] = {}
-        for name, array, trained in self._arrays():
-            if trained:
-                found.setdefault(id(array), (name, array))
-        return dict(found.values())
+        found: dict[int, tuple[str, Lazy, bool]] = {}
+        for name, array, frozen in self._arrays():
+            if frozen is not None and (first := found.setdefault(id(array), (name, array, frozen)))[2] != frozen:
+                raise ArgumentError(f"{first[0]} and {name} are one array, so freeze both their layers or neither")
+        return {name: array for name, array, frozen in found.values() if not frozen}
 
     def state_dict(self) -> dict[str, Any]:
         """Every parameter and buffer, frozen or not. They are the module's own arrays."""
@@ -133,12 +148,16 @@ class Module(HasParameters):
             {prefix + name for prefix, module in named for name in module._not_kept},
         )
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> tuple[list[str], list[str]]:
         """Write these values into the module's arrays. If any do not fit, the error lists them and nothing changes.
 
-        Without `strict`, names that only one side has are passed over.
+        Without `strict`, names that only one side has are passed over. It gives the missing and the unexpected ones.
         """
-        restore(self.state_dict(), state, *self._allowances(), strict, "the state")
+        if not isinstance(state, Mapping):
+            raise ArgumentTypeError(
+                f"a state is a dict of arrays, and not a {type(state).__name__}; nn.load takes a path"
+            )
+        return restore(self.state_dict(), state, *self._allowances(), strict, "the state")
 
     def _set_everywhere(self, name: str, value: Any) -> Self:
         for module in self.modules():
@@ -160,14 +179,13 @@ class Module(HasParameters):
 
         The weights, their gradients, norms and losses keep theirs.
         """
-        if dtype is not None and dtypes.kind(dtype := np.dtype(dtype)) != "f":
-            raise ArgumentTypeError(f"a module computes in a floating-point dtype, and not in {dtype}")
-        return self._set_everywhere("_compute_dtype", dtype)
+        return self._set_everywhere("_compute_dtype", None if dtype is None else floating(dtype))
 
     def _for_product(self, weight: Any, *others: Any) -> list[Any]:
         dtype = weight.dtype if self._compute_dtype is None else self._compute_dtype
         return [x if x is None or x.dtype == dtype else x.astype(dtype) for x in (weight, *others)]
 
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
         lines = []
         for name, member in self._members():

@@ -8,8 +8,9 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.tracking import untracked
 from fuseline.errors import ArgumentError
-from fuseline.nn._arrays import counts, require_extent, widened
+from fuseline.nn._arrays import counts, floating, require_extent, widened
 from fuseline.nn._module import Module
+from fuseline.optim._optimizers import require_range
 
 
 def _scaled(x: Any, weight: Any, bias: Any, dtype: Any) -> Any:
@@ -20,7 +21,8 @@ def _scaled(x: Any, weight: Any, bias: Any, dtype: Any) -> Any:
 class _OverLastAxes(Module):
     def __init__(self, shape: int | Sequence[int], eps: float | None, weight: bool, bias: bool, dtype: Any) -> None:
         self._shape, self.eps = tuple(shape) if isinstance(shape, Sequence) else (shape,), eps
-        for extent in self._shape:
+        dtype = floating(dtype)
+        for extent in self._shape or [shape]:
             counts(type(self).__name__, normalized_shape=extent)
         self.weight = xp.ones(self._shape, dtype) if weight else None
         self.bias = xp.zeros(self._shape, dtype) if weight and bias else None
@@ -41,6 +43,7 @@ class LayerNorm(_OverLastAxes):
         *,
         dtype: Any = np.float32,
     ) -> None:
+        require_range("LayerNorm's eps", eps)
         super().__init__(normalized_shape, eps, elementwise_affine, bias, dtype)
 
     def forward(self, x: Any) -> Any:
@@ -61,6 +64,8 @@ class RMSNorm(_OverLastAxes):
         *,
         dtype: Any = np.float32,
     ) -> None:
+        if eps is not None:
+            require_range("RMSNorm's eps", eps)
         super().__init__(normalized_shape, eps, elementwise_affine, False, dtype)
 
     def forward(self, x: Any) -> Any:
@@ -87,7 +92,9 @@ class BatchNorm(Module):
         dtype: Any = np.float32,
     ) -> None:
         counts("BatchNorm", num_features=num_features)
-        self.eps, self.momentum = eps, momentum
+        require_range("BatchNorm's eps", eps)
+        require_range("BatchNorm's momentum", momentum)
+        self.eps, self.momentum, dtype = eps, momentum, floating(dtype)
         self.weight = xp.ones(num_features, dtype) if affine else None
         self.bias = xp.zeros(num_features, dtype) if affine else None
         self.register_buffer("running_mean", xp.zeros(num_features, dtype))

@@ -30,6 +30,17 @@ def _as_array(value: Any) -> Any:
         return None
 
 
+def _untied(targets: Mapping[str, Any], values: Mapping[str, Any]) -> list[str]:
+    """The pairs of names that are one array here, and have different values."""
+    firsts, pairs = dict[int, str](), []
+    for name, value in values.items():
+        if not _misfit(targets[name], value) and (first := firsts.setdefault(id(targets[name]), name)) != name:
+            other = values[first]
+            if other is not value and ((other != value) & ((other == other) | (value == value))).any():
+                pairs.append(f"{first} and {name}")
+    return pairs
+
+
 def restore(
     targets: Mapping[str, Any],
     state: Mapping[str, Any],
@@ -37,18 +48,21 @@ def restore(
     not_kept: Collection[str],
     strict: bool,
     source: str,
-) -> None:
-    """An array that has several names needs only one of them."""
+) -> tuple[list[str], list[str]]:
+    """It gives the missing names and the unexpected ones. An array that has several names needs only one of them."""
     values = {name: _as_array(state[name]) for name in targets if name in state}
     given = {id(targets[name]) for name in values}
+    missing = [name for name, array in targets.items() if id(array) not in given and name not in may_be_missing]
+    unexpected = [name for name in state if name not in targets and name not in not_kept]
     faults = {
-        "missing": [n for n, array in targets.items() if strict and id(array) not in given and n not in may_be_missing],
-        "not expected": [name for name in state if strict and name not in targets and name not in not_kept],
+        "missing": missing * bool(strict),
+        "not expected": unexpected * bool(strict),
         "of another shape or dtype": [
             f"{name} is {_described(value)} and must be {_described(targets[name])}"
             for name, value in values.items()
             if _misfit(targets[name], value)
         ],
+        "different, though tied here": _untied(targets, values),
         "read-only here": [name for name in values if not targets[name].flags.writeable],
     }
     if any(faults.values()):
@@ -63,3 +77,4 @@ def restore(
         targets[name][...] = value
     values.clear()
     recorder.evaluate(array._storage for array in targets.values())
+    return missing, unexpected

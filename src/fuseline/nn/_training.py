@@ -61,6 +61,9 @@ def fit(
     counts("fit", 0, epochs=epochs, first_epoch=first_epoch, seed=seed)
     if not (length := len((columns := _columns(data))[0])):
         raise ArgumentError("fit's data has no rows")
+    own = model.parameters()
+    if any(own.get(name) is not array for name, array in optimizer._parameters.items()):
+        raise ArgumentError("fit's optimiser must be made from its model, and after any of that is frozen or replaced")
 
     @jit
     def step(*batch: Any) -> Any:

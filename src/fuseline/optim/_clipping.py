@@ -4,22 +4,31 @@ import functools
 import operator
 from typing import Any
 
+import numpy as np
+
 from fuseline import numpy as xp
-from fuseline.arrays.array import as_array
+from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.arrays.tracking import alias
-from fuseline.errors import ArgumentError
+from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import dtypes
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.containers import leaves, map_leaves
 
 
 def _require_limit(limit: Any) -> None:
-    if type(limit) in (int, float) and not limit >= 0:
+    if (type(limit) in (int, float) or issubclass(type(limit), np.number)) and not limit >= 0:
         raise ArgumentError(f"gradients cannot be clipped to {limit!r}; the limit must be 0 or more")
 
 
+def _array(gradient: Any) -> Any:
+    try:
+        return as_array(gradient)
+    except NeedsHost:
+        raise ArgumentTypeError(f"clipping takes what fl.grad gave, and not a {type(gradient).__name__}") from None
+
+
 def _wide(gradient: Any) -> Any:
-    return alias(array := as_array(gradient)).astype(dtypes.widened(array.dtype), copy=False)
+    return alias(array := _array(gradient)).astype(dtypes.widened(array.dtype), copy=False)
 
 
 def clip_by_norm(gradients: Any, max_norm: Any) -> tuple[Any, Any]:
@@ -38,4 +47,4 @@ def clip_by_norm(gradients: Any, max_norm: Any) -> tuple[Any, Any]:
 def clip_by_value(gradients: Any, limit: Any) -> Any:
     _require_limit(limit)
     with steps.held():
-        return map_leaves(lambda _, gradient: xp.clip(gradient, -limit, limit), gradients)
+        return map_leaves(lambda _, g: xp.clip(x := _array(g), -limit, limit).astype(x.dtype, copy=False), gradients)

@@ -1,5 +1,6 @@
 """Optimisers with PyTorch's update rules. They write to the parameters in place."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import NeedsHost, as_array, ndarray
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray
+from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.tracking import alias
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import dtypes
+from fuseline.graph.view import disjoint
 from fuseline.runtime.stepping import steps
 from fuseline.runtime.weights import weights
 from fuseline.transforms.containers import leaves
@@ -20,6 +23,26 @@ def require_range(name: str, value: Any, low: float = 0, below: float = math.inf
     if not isinstance(value, int | float | np.integer | np.floating) or not low <= value < below:
         bounds = f"at least {low}" + (f" and under {below}" if below < math.inf else "")
         raise ArgumentError(f"{name} is {value!r}, but must be a number that is {bounds}")
+
+
+def _require_apart(parameters: dict[str, Any]) -> None:
+    by_storage: dict[Any, list[str]] = {}
+    for name, array in parameters.items():
+        by_storage.setdefault(array._storage, []).extend([name] * bool(array.size))
+    for names in by_storage.values():
+        for first, second in itertools.combinations(names, 2):
+            if not disjoint(parameters[first]._view, parameters[second]._view):
+                raise ArgumentError(
+                    f"{first!r} and {second!r} share elements, which would be updated twice; keep one array in one "
+                    "model, and take any view of it in forward"
+                )
+
+
+def _rate(lr: Any) -> Any:
+    if (isinstance(lr, Lazy | np.ndarray) and not lr.ndim) or type(lr) is TracedFloat:
+        return lr
+    require_range("lr", lr)
+    return lr
 
 
 class Optimizer(ABC):
@@ -36,9 +59,9 @@ class Optimizer(ABC):
             raise ArgumentError(f"{type(self).__name__} was given no parameters")
         for name, array in self._parameters.items():
             if type(array) is not ndarray or dtypes.kind(array.dtype) != "f" or not array.flags.writeable:
-                raise ArgumentTypeError(f"the parameter {name!r} must be a writeable fuseline array of floats")
-        if len(set(map(id, self._parameters.values()))) < len(self._parameters):
-            raise ArgumentError(f"{type(self).__name__} was given one array twice, and would update it twice")
+                what = f"the parameter {name!r}" if name else f"`parameters`, of type {type(array).__name__},"
+                raise ArgumentTypeError(f"{what} must be a module, or a writeable fuseline array of floats")
+        _require_apart(self._parameters)
         self._dtype = np.result_type(*{dtypes.widened(array.dtype) for array in self._parameters.values()})
         self._steps = xp.zeros((), np.int32)
         self._moments = {
@@ -85,9 +108,9 @@ class Optimizer(ABC):
         found, lr = self._checked(gradients), self.lr if lr is None else lr
         with steps.held():  # Through `alias`, small parameters are updated where the large ones are.
             count = alias(self._steps)
+            earlier = count.astype(self._dtype)
+            factors = self._factors(_rate(lr(earlier) if callable(lr) else lr), earlier + 1)
             self._steps[...] = count + 1
-            count = count.astype(self._dtype)
-            factors = self._factors(lr(count) if callable(lr) else lr, count + 1)
             for name, parameter in self._parameters.items():
                 wide, moments = dtypes.widened(parameter.dtype), [each[name] for each in self._moments.values()]
                 own = [x.astype(wide) if hasattr(x, "astype") else x for x in factors]

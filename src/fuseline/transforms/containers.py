@@ -4,6 +4,12 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
+
+from fuseline.errors import ArgumentError
+from fuseline.runtime.storage import Storage
+
+of_models: WeakSet[Storage] = WeakSet()
 
 
 class HasParameters(ABC):
@@ -29,7 +35,10 @@ def leaves(tree: Any, path: str = "") -> dict[str, Any]:
     found: dict[str, Any] = {}
 
     def visit(name: str, leaf: Any) -> None:
-        found.update(leaves(leaf.parameters(), name) if isinstance(leaf, HasParameters) else {name: leaf})
+        more = leaves(leaf.parameters(), name) if isinstance(leaf, HasParameters) else {name: leaf}
+        if twice := more.keys() & found.keys():
+            raise ArgumentError(f"two values have the path {min(twice)!r}; change one of their keys")
+        found.update(more)
 
     map_leaves(visit, tree, path)
     return found

@@ -53,7 +53,7 @@ _LINEAR |= {"floor_divide": (None, None), "nextafter": (_passed, None)}
 RULES = _LINEAR | {
     "where": (None, lambda g, y, c, a, b: xp.where(c, g, 0), lambda g, y, c, a, b: xp.where(c, 0, g)),
     "multiply": _slopes(lambda y, a, b: b, lambda y, a, b: a),
-    "chained": _slopes(lambda y, a, b: b, lambda y, a, b: a),
+    "chained": (*_slopes(lambda y, a, b: b), lambda g, y, a, b: xp.where(a == 0, chained(a, g), chained(g, a))),
     "divide": _slopes(lambda y, a, b: 1 / b, lambda y, a, b: -y / b),
     "remainder": (_passed, *_slopes(lambda y, a, b: -(a // b))),
     "fmod": (_passed, *_slopes(lambda y, a, b: -xp.rint((a - y) / b))),

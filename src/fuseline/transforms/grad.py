@@ -18,7 +18,7 @@ from fuseline.runtime.log import lock, log
 from fuseline.runtime.stepping import steps
 from fuseline.runtime.storage import Storage, Tracked
 from fuseline.transforms.backward import run_backward
-from fuseline.transforms.containers import HasParameters, leaves, map_leaves
+from fuseline.transforms.containers import HasParameters, leaves, map_leaves, of_models
 from fuseline.transforms.sums import Sums, through
 from fuseline.transforms.tape import Node, Tape
 
@@ -55,7 +55,7 @@ class _Input:
 def _differentiated(
     function: Callable[..., Any], places: Sequence[int], has_aux: bool, args: list[Any], options: dict[str, Any]
 ) -> tuple[Any, list[Any]]:
-    tape = Tape()
+    tape, originals = Tape(), [args[place] for place in places]
 
     def enter(argument: int, path: str, leaf: Any) -> Any:
         if isinstance(leaf, HasParameters):
@@ -76,7 +76,19 @@ def _differentiated(
             node = tape.node_of(loss._storage)
             tape.stop()
         sums = Sums() if node is None else run_backward(tape, loss, node)
+        for place, original, tree in zip(places, originals, inputs, strict=True):
+            _require_use(place, original, tree, sums)
         return result, [map_leaves(lambda _, leaf: leaf.gradient(sums), tree) for tree in inputs]
+
+
+def _require_use(place: int, original: Any, inputs: Any, sums: Sums) -> None:
+    """A model that the function reaches by itself does not compute with the copies of its parameters."""
+    arrays = original.values() if type(original) is dict else ()
+    held = arrays and all(type(x) is ndarray and x._storage in of_models for x in arrays)
+    if held and all(sums.get(entered.node) is None for entered in inputs.values()):
+        raise GradientError(
+            f"argument {place} has a model's parameters, and the result depends on none of their copies; pass the model"
+        )
 
 
 class _Model:

@@ -6,6 +6,7 @@ just before anything writes to it.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,10 +73,16 @@ def _is_float(view: View) -> bool:
     return dtypes.kind(view.dtype) in "fc"
 
 
+def differentiating() -> bool:
+    """Whether this thread is taking a gradient."""
+    return any(type(tape) is Tape and tape.thread == threading.get_ident() for tape in log.tapes)
+
+
 class Tape:
     """Its callers hold the lock."""
 
     def __init__(self) -> None:
+        self.thread = threading.get_ident()
         self.steps: list[Operation | Custom] = []
         self._nodes: WeakKeyDictionary[Storage, Node] = WeakKeyDictionary()
         self._saved: WeakValueDictionary[Storage, Saved] = WeakValueDictionary()
