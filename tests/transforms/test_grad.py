@@ -261,12 +261,26 @@ def test_a_custom_gradient_gets_the_values_as_they_were(device, threshold):
     check(lambda xp, a: pair(a, 1)[1] if xp is fnp else np.cos(a), values(4))
 
 
+@fl.custom_gradient(lambda g, y, x, out: (3 * g * x * x, None))
+def cube_into(x, out):
+    _cube.launch(len(x), x, out, group=1)
+    return out
+
+
+def test_a_custom_gradient_may_fill_an_argument_and_give_it(device, threshold):
+    check(lambda xp, a: a * (cube_into(a, fnp.zeros(4)) if xp is fnp else a**3), values(4), second=True)
+
+
 REFUSED = {
+    "what cube_into at test_grad.* writes": lambda x: (cube_into(x, out := fnp.zeros(4)) + out).sum(),
+    "cube_into at test_grad.* writes to argument 1": lambda x: cube_into(x, x * 2).sum(),
+    "writes to argument 0": lambda x: fl.custom_gradient(lambda g, y, v: g)(lambda v: v.__iadd__(1))(x).sum(),
     "cube at test_grad": lambda x: cube(x).sum(),
     "custom_gradient, or use stop_gradient": lambda x: fl.vectorize(lambda v: v * v)(x).sum(),
     "leaves fuseline at test_grad": lambda x: x.sum() * float(x[0]),
     "leaves fuseline": lambda x: x.sum() * np.asarray(x)[0],
     "i0 at test_grad": lambda x: fnp.i0(x).sum(),
+    "(sum|add).* at test_grad": lambda x: fnp.sum(x, initial=x[0]),
     "complex numbers": lambda x: abs(x * 1j).sum(),
     "bits": lambda x: (x.view("i8") + 0).view("f8").sum(),
     "has no gradient": lambda x: fnp.cumprod(x).sum(),

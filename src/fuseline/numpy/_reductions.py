@@ -103,6 +103,8 @@ def _reduce_from(op: Op, array: Any, axis: Any, dtype: Any, keepdims: Any, initi
     leave_small_work(array, *[where] * isinstance(where, Lazy))
     if array.size == 0 or initial is None or (initial is _NOT_GIVEN and op.reference.identity is None):
         raise NeedsHost
+    if is_tracked(initial):  # The fallback refuses it, and names the line.
+        raise NeedsHost
     # NumPy's reduction of nothing is the starting value, in the result's dtype.
     of_nothing = partial(op.reference.reduce, np.empty(0, array.dtype), dtype=dtype)
     start = of_nothing() if initial is _NOT_GIVEN else of_nothing(initial=initial)

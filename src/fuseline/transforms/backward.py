@@ -172,7 +172,7 @@ def _custom(step: Custom, sums: Sums) -> None:
 
 def _passable(node: Node) -> None:
     if node.refusal:
-        raise GradientError(f"{node.refusal}. Wrap it with custom_gradient, or put stop_gradient around it")
+        raise GradientError(f"{node.refusal}. {node.advice}")
 
 
 @np.errstate(all="ignore")  # NumPy may be given the slopes of small constants.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from fuseline.arrays.writing import copied, record_map, zeros
 from fuseline.errors import ArgumentError, ArgumentTypeError, GradientError
 from fuseline.graph import dtypes
 from fuseline.graph.ops import COPY
-from fuseline.runtime.log import lock, log
+from fuseline.runtime.log import SourceLine, caller, lock, log
 from fuseline.runtime.stepping import steps
 from fuseline.runtime.storage import Storage, Tracked
 from fuseline.transforms.backward import run_backward
@@ -175,6 +176,33 @@ def stop_gradient(value: Any) -> Any:
     return map_leaves(_constant, value)
 
 
+def _with_rule(name: str, function: Callable[..., Any], rule: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """The rule says nothing of what the function writes to its arguments, so no gradient may pass that."""
+    given, where = [as_array(x) if type(x) is np.ndarray else x for x in args], f"{name} at {SourceLine.at(caller())}"
+    storages, written = [x._storage for x in given if isinstance(x, Lazy)], list[Storage]()
+    with lock:
+        tapes = [tape for tape in log.tapes if type(tape) is Tape and any(map(tape.node_of, storages))]
+
+    def forward(*seen: Any) -> Any:
+        with lock:
+            watches = {
+                place: tapes[0].watch(x._storage) for place, x in enumerate(seen) if tapes and type(x) is ndarray
+            }
+        result = function(*seen)
+        for place in [place for place, changed in watches.items() if changed()]:
+            if seen[place] is not args[place]:
+                raise GradientError(f"{where} writes to argument {place}, which it must copy first to have a gradient")
+            if dtypes.kind(seen[place].dtype) in "fc":
+                written.append(seen[place]._storage)
+        return result
+
+    result = with_gradient(name, forward, rule, given)
+    with lock:
+        for tape, storage in itertools.product(tapes, written):
+            tape.track(storage, f"what {where} writes to an argument has no gradient").advice = "Use its result"
+    return result
+
+
 def custom_gradient(backward: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """A decorator that gives a function the gradient `backward(gradient, result, *args)`.
 
@@ -194,9 +222,8 @@ def custom_gradient(backward: Callable[..., Any]) -> Callable[[Callable[..., Any
                 raise ArgumentTypeError(
                     f"{name} has a gradient of its own, so its arrays must be passed by position, one by one"
                 )
-            given = [as_array(value) if type(value) is np.ndarray else value for value in args]
             forward, rule = (functools.partial(each, **options) for each in (function, backward))
-            return with_gradient(name, forward, rule, given)
+            return _with_rule(name, forward, rule, args)
 
         return with_its_gradient
 

@@ -28,6 +28,7 @@ from fuseline.transforms.derivatives import needs_values
 class Node:
     whole: View
     refusal: str = ""  # why no gradient can pass it
+    advice: str = "Wrap it with custom_gradient, or put stop_gradient around it"
 
 
 class Saved:
@@ -110,6 +111,11 @@ class Tape:
             return Saved(alias(wrap(storage, log.whole(storage)))._storage)
         facts.watched(storage)
         return self._saved.setdefault(storage, Saved(storage))
+
+    def watch(self, storage: Storage) -> Callable[[], bool]:
+        """A function that tells whether it has been written to since."""
+        saved = self._save(storage) if type(storage) in (Storage, Tracked) else Saved(storage)
+        return lambda: saved.storage is not storage
 
     def keep(self, storage: Storage) -> None:
         if (saved := self._saved.pop(storage, None)) is None:
