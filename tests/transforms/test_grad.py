@@ -135,12 +135,13 @@ BODIES = {
     "differences": lambda xp, a, b: (
         xp.diff(a * b) + xp.gradient(a, axis=1)[:, 1:] + xp.convolve(a[0], b[0, :2], "valid")
     ),
-    "a branch that is not taken": lambda xp, a, b: xp.where(a > 0.5, xp.sqrt(a - 0.5) * b, 0),
+    "a branch that is not taken": lambda xp, a, b: xp.where(a > 0.5, xp.sin(xp.sqrt(a - 0.5)) * b, 0),
     "NaN that is skipped": lambda xp, a, b: xp.nanvar(xp.where(a > 0.8, np.nan, a * b), 1),
     "a branch in Python": lambda xp, a, b: a * b if a.sum() > b.sum() else a / b,
     "one that is unused": lambda xp, a, b: xp.floor(a) + xp.modf(3 * a)[0] + xp.frexp(a)[0] + xp.ldexp(a, 2),
 } | {body.__name__: body for body in (overwritten, stencil, by_element, scattered, overwritten_constants)}
 TWICE = ("views", "products with zeros", "gathers", "matrix products", "overwritten", "scattered", "sorts and scans")
+TWICE += ("a branch that is not taken",)
 
 
 @pytest.mark.parametrize("name", BODIES)
@@ -260,12 +261,26 @@ def test_a_custom_gradient_gets_the_values_as_they_were(device, threshold):
     check(lambda xp, a: pair(a, 1)[1] if xp is fnp else np.cos(a), values(4))
 
 
+@fl.custom_gradient(lambda g, y, x, out: (3 * g * x * x, None))
+def cube_into(x, out):
+    _cube.launch(len(x), x, out, group=1)
+    return out
+
+
+def test_a_custom_gradient_may_fill_an_argument_and_give_it(device, threshold):
+    check(lambda xp, a: a * (cube_into(a, fnp.zeros(4)) if xp is fnp else a**3), values(4), second=True)
+
+
 REFUSED = {
+    "what cube_into at test_grad.* writes": lambda x: (cube_into(x, out := fnp.zeros(4)) + out).sum(),
+    "cube_into at test_grad.* writes to argument 1": lambda x: cube_into(x, x * 2).sum(),
+    "writes to argument 0": lambda x: fl.custom_gradient(lambda g, y, v: g)(lambda v: v.__iadd__(1))(x).sum(),
     "cube at test_grad": lambda x: cube(x).sum(),
     "custom_gradient, or use stop_gradient": lambda x: fl.vectorize(lambda v: v * v)(x).sum(),
     "leaves fuseline at test_grad": lambda x: x.sum() * float(x[0]),
     "leaves fuseline": lambda x: x.sum() * np.asarray(x)[0],
     "i0 at test_grad": lambda x: fnp.i0(x).sum(),
+    "(sum|add).* at test_grad": lambda x: fnp.sum(x, initial=x[0]),
     "complex numbers": lambda x: abs(x * 1j).sum(),
     "bits": lambda x: (x.view("i8") + 0).view("f8").sum(),
     "has no gradient": lambda x: fnp.cumprod(x).sum(),
@@ -320,3 +335,12 @@ def test_threads_take_gradients_at_once(device):
         for thread in threads:
             getattr(thread, step)()
     assert results == {n: [2.0 * n * k for k in range(20)] for n in range(3)}
+
+
+def test_a_models_parameters_in_its_place_do_not_give_zeros():
+    model = fl.nn.Linear(2, 1, dtype="f8")
+    for transform in (fl.grad, lambda function: fl.jit(fl.grad(function))):
+        with pytest.raises(fl.GradientError, match="pass the model"):
+            transform(lambda _: model(np.ones(2)).sum())(model.parameters())
+    got = fl.grad(lambda parameters: parameters["bias"].sum())(model.parameters())
+    assert_same(got, {"weight": np.zeros((1, 2)), "bias": np.ones(1)})

@@ -6,6 +6,7 @@ just before anything writes to it.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from fuseline.transforms.derivatives import needs_values
 class Node:
     whole: View
     refusal: str = ""  # why no gradient can pass it
+    advice: str = "Wrap it with custom_gradient, or put stop_gradient around it"
 
 
 class Saved:
@@ -72,10 +74,16 @@ def _is_float(view: View) -> bool:
     return dtypes.kind(view.dtype) in "fc"
 
 
+def differentiating() -> bool:
+    """Whether this thread is taking a gradient."""
+    return any(type(tape) is Tape and tape.thread == threading.get_ident() for tape in log.tapes)
+
+
 class Tape:
     """Its callers hold the lock."""
 
     def __init__(self) -> None:
+        self.thread = threading.get_ident()
         self.steps: list[Operation | Custom] = []
         self._nodes: WeakKeyDictionary[Storage, Node] = WeakKeyDictionary()
         self._saved: WeakValueDictionary[Storage, Saved] = WeakValueDictionary()
@@ -103,6 +111,11 @@ class Tape:
             return Saved(alias(wrap(storage, log.whole(storage)))._storage)
         facts.watched(storage)
         return self._saved.setdefault(storage, Saved(storage))
+
+    def watch(self, storage: Storage) -> Callable[[], bool]:
+        """A function that tells whether it has been written to since."""
+        saved = self._save(storage) if type(storage) in (Storage, Tracked) else Saved(storage)
+        return lambda: saved.storage is not storage
 
     def keep(self, storage: Storage) -> None:
         if (saved := self._saved.pop(storage, None)) is None:
