@@ -12,8 +12,8 @@ import fuseline as fl
 from fuseline.backends import platforms
 from fuseline.cli import compare as comparing
 from fuseline.cli.script import run_script
+from fuseline.observe.units import readable_size
 from fuseline.runtime.disk_cache import DiskCache
-from fuseline.runtime.residency import readable_size
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 cache = typer.Typer()

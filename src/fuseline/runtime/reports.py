@@ -11,10 +11,10 @@ from fuseline.graph.calls import Call
 from fuseline.graph.entries import slots_of
 from fuseline.graph.plan import Product, Step, make_plan
 from fuseline.observe.counters import Stats, counters
+from fuseline.observe.units import readable_size
 from fuseline.runtime.device import opened
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.log import SourceLine, lock, log
-from fuseline.runtime.residency import readable_size
 from fuseline.runtime.storage import Storage
 
 

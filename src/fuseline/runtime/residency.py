@@ -19,6 +19,7 @@ from fuseline.config import Config
 from fuseline.errors import OutOfMemoryError
 from fuseline.graph.view import View
 from fuseline.observe.counters import Stats, counters
+from fuseline.observe.units import readable_size
 from fuseline.runtime.memory import Anchor, Buffer, Pool, size_class
 from fuseline.runtime.order import Order
 from fuseline.runtime.storage import Data
@@ -31,11 +32,6 @@ if TYPE_CHECKING:
 _ARENA_BYTES = 256 << 20  # over all graphs
 _NEVER = 1 << 62
 _owners: dict[Pool, Residency] = {}
-
-
-def readable_size(nbytes: float) -> str:
-    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 6)
-    return f"{nbytes / 1024**power:.1f} {'KMGTPE'[power - 1]}iB" if power else f"{nbytes} B"
 
 
 def _described(view: View) -> str:
