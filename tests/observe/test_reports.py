@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import json
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ from fuseline.observe.figures import (
     Span,
     TransferStats,
 )
+from fuseline.observe.reports.files import save
 from fuseline.observe.reports.page import embedded, page
 from fuseline.observe.reports.table import table
 from fuseline.observe.reports.trace import chrome_trace
@@ -170,6 +172,28 @@ def test_names_stay_text_in_the_trace():
     assert json.dumps(trace, ensure_ascii=False).isprintable()
 
 
+@pytest.mark.parametrize(("name", "report"), [("a.html", page), ("a.JSON", chrome_trace), ("a.txt", table)])
+def test_a_file_gets_the_report_that_its_suffix_names(tmp_path, name, report):
+    (tmp_path / name).write_text("before")
+    mode = (tmp_path / name).stat().st_mode
+    save(named(HOSTILE), str(tmp_path / name))
+    assert (tmp_path / name).read_text("utf-8").strip() == report(named(HOSTILE)).strip()
+    assert [path.stat().st_mode for path in tmp_path.iterdir()] == [mode]
+
+
+def test_a_save_that_fails_says_why_and_leaves_what_was_there(tmp_path, monkeypatch):
+    def fills_the_disk(path, *_, **__):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "a.html").write_text("before")
+    monkeypatch.setattr(Path, "write_text", fills_the_disk)
+    for name, message in ("a.pdf", r"\.html .* \.json .* \.txt"), ("b/a.txt", "no folder"), ("a.html", "space.*a.html"):
+        with pytest.raises((ValueError, OSError), match=message):
+            save(typical(), tmp_path / name)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["before"]
+
+
 @pytest.fixture(scope="module")
 def chromium(need, tmp_path_factory):
     need(CHROMIUM, "chromium")
@@ -250,7 +274,7 @@ def test_names_stay_text_in_the_page(browser):
     browser.open(page(named(HOSTILE)))
     assert browser.value(count) == elements
     browser.mouse("Moved", *point(browser, 0.5))
-    assert set(texts(browser, "#tip > b, main code, li, .finding p")) == {AS_TEXT}
+    assert set(texts(browser, "#tip > b, .card code, li, .finding p")) == {AS_TEXT}
     assert browser.value("document.querySelector('.kernel code').title") == AS_TEXT
     assert set(texts(browser, "pre")) == {AS_TEXT.replace(r"\n", "\n")}
 
