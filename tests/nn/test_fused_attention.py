@@ -1,6 +1,7 @@
 """CUDA's attention kernels against the composed form in float64: on a card, and with none as C++ on the CPU."""
 
 import ctypes
+import itertools
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from fuseline.backends.cuda import attention
 from fuseline.backends.installation import installed
 from fuseline.graph.routines import Routine
 from fuseline.graph.view import View
+from fuseline.nn._fused_attention import fused_attention
 from fuseline.runtime import device as devices
 from fuseline.runtime.kernels import KernelCache
 
@@ -24,6 +26,9 @@ from support import assert_same, backend, counted
 
 pytestmark = pytest.mark.large
 RUNNER = 'extern "C" void run(void (*f)(Arguments), Arguments* a, int blocks, int n) { run_blocks(f, a, blocks, n); }'
+
+
+BUILT = {}
 
 
 @pytest.fixture
@@ -34,21 +39,12 @@ def ran(device, need, monkeypatch, tmp_path):
         pytest.skip("it has no attention kernels")
 
     def compiled(self, source, config):
-        folder, header = tmp_path / str(len(names)), Path(__file__).parents[1] / "support" / "warps.h"
-        command = [
-            "g++",
-            "-std=c++20",
-            "-O1",
-            "-fno-strict-aliasing",
-            "-shared",
-            "-fPIC",
-            "-include",
-            header,
-            "-o",
-            folder,
-        ]
-        subprocess.run([*command, "-xc++", "-"], input=source + RUNNER, text=True, check=True)
-        return bytes(folder)
+        if source not in BUILT:
+            path, header = tmp_path / str(len(BUILT)), Path(__file__).parents[1] / "support" / "warps.h"
+            command = ["g++", "-std=c++20", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", "-include", header]
+            subprocess.run([*command, "-o", path, "-xc++", "-"], input=source + RUNNER, text=True, check=True)
+            BUILT[source] = bytes(path)
+        return BUILT[source]
 
     def load_on_the_cpu(routine, path):
         library, arguments = ctypes.CDLL(path.decode()), attention.Arguments(routine)
@@ -120,6 +116,137 @@ def test_a_layer_with_a_cache_under_jit(ran):
     assert set(ran) == {"attention"}
 
 
+def twins(width, heads, dtype="f4", **options):
+    """A layer, and one with the same state in float64, which stores its scores."""
+    layer, twin = (nn.MultiheadAttention(width, heads, dtype=kind, **options) for kind in (dtype, "f8"))
+    twin.load_state_dict(layer.state_dict())
+    return layer, twin
+
+
+@pytest.mark.parametrize(
+    ("p", "dtype", "queries"),
+    [(0.3, "f4", 70), (0.3, bfloat16, 70), (0.1, "f4", 4), (1, "f4", 4)],
+    ids=["float32", "bfloat16", "few", "all"],
+)
+def test_dropout_draws_the_mask_of_the_stored_scores_at_each_replay(ran, p, dtype, queries):
+    x, keys = normal(2, queries, 64, seed=0, dtype=dtype), normal(2, 67, 64, seed=1, dtype=dtype)
+    found, weights = [], fnp.asarray(normal(*x.shape, seed=4, dtype="f4"))
+    for layer in twins(64, 2, dtype, dropout=p):
+
+        def loss(x, keys, layer=layer):
+            out = layer(layer(x, keys, causal=True) + x, keys, causal=True)  # The state moves on before the gradient.
+            return (out * weights).sum(), out
+
+        step = fl.jit(fl.grad(loss, (0, 1), has_aux=True))
+        given = [fnp.asarray(array, layer.in_proj_weight.dtype) for array in (x, keys)]
+        results = [np.asarray(y, "f8") for _ in range(3) for grads, out in [step(*given)] for y in (out, *grads)]
+        found.append((results, np.asarray(layer.dropout.random_state)))
+    assert set(ran) == {"attention", "attention_backward"}
+    assert_same(found[0][0], found[1][0], rtol=1e-5 if dtype == "f4" else 3e-2)
+    assert_same(found[0][1], found[1][1])
+    assert np.array_equal(found[0][0][3], found[0][0][6]) == (p == 1)
+
+
+def test_dropout_of_nothing_draws_nothing(ran):
+    (layer, twin), x = twins(64, 2, dropout=0.5), normal(1, 9, 64, seed=0, dtype="f4")
+    layer.dropout.p, before = 0, np.array(layer.dropout.random_state)
+    assert_same(layer(x, causal=True), np.asarray(twin.eval()(x, causal=True), "f4"), rtol=1e-5)
+    assert_same(layer.dropout.random_state, before)
+    assert ran == ["attention"]
+
+
+def test_dropout_beyond_32_bits_of_positions(ran):
+    """Only the last query of each head sees a key, which is the first, so its result shows whether that was kept."""
+    heads, queries, keys, dropout = 24, 2, 1 << 30, nn.Dropout(0.5)
+    q, k = fnp.ones((1, heads, queries, 32), "f4"), fnp.broadcast_to(fnp.ones(32, "f4"), (1, heads, keys, 32))
+    state = np.array(dropout.random_state)
+    kept = dropout(fnp.broadcast_to(fnp.ones((), "f4"), (1, heads, queries, keys)))
+    wanted = kept[..., -1, 0].copy()
+    del kept
+    dropout.random_state[...] = state
+    got = fused_attention(q, k, k, None, fnp.asarray(1 - queries, "i4"), 1.0, dropout)
+    assert_same(got[..., -1, 0], np.asarray(wanted))
+
+
+FEW = {
+    "one round": ((1, 2, 1, 64), (1, 2, 96, 64), 64, None, False),
+    "parts of several rounds": ((1, 1, 1, 64), (1, 1, 2200, 64), 64, None, False),
+    "masked, padded and shared between heads": ((2, 2, 3, 40), (2, 1, 300, 40), 6, "bool", False),
+    "wide and causal, with a bias": ((4, 208), (70, 208), 208, "float", True),
+    "many sequences": ((128, 2, 4, 16), (128, 2, 5, 16), 16, None, False),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        *((case, "float32") for case in FEW),
+        *((case, half) for case in list(FEW)[1:3] for half in (bfloat16, "float16")),
+    ],
+    ids=lambda x: getattr(x, "__name__", x),
+)
+def test_few_queries(ran, case, dtype):
+    if dtype == "float16" and backend().host_memory:
+        pytest.skip("only bfloat16 is emulated")
+    query, key, width, kind, causal = FEW[case]
+    arrays = [normal(*shape, seed=n, dtype=dtype) for n, shape in enumerate((query, key, (*key[:-1], width)))]
+    mask = kind and normal(query[-2], key[-2], seed=3, dtype="f4")
+    if kind == "bool":
+        mask = (mask > 0) & (np.arange(key[-2]) >= np.array([[0], [260], [300]]))
+    elif kind:
+        mask[2] = np.finfo("f4").min
+    wanted = np.asarray(nn.attention(*(x.astype("f8") for x in arrays), mask, causal=causal))
+    if causal:  # What no query sees is not read.
+        arrays[1][query[-2] :] = arrays[2][query[-2] :] = np.nan
+    runs = 1 if backend().host_memory else 20
+    got, *again = (np.asarray(nn.attention(*arrays, mask, causal=causal), "f8") for _ in range(runs))
+    assert set(ran) == {"attention_decoding"}
+    assert_same(got, wanted, rtol=2e-6 if dtype == "float32" else 1e-2)
+    assert all(np.array_equal(got, other) for other in again)
+
+
+@pytest.mark.parametrize(("dtype", "masked"), [("f4", False), (bfloat16, True)], ids=["float32", "bfloat16, masked"])
+def test_decoding_extends_a_cache_until_it_is_full(ran, dtype, masked):
+    (layer, twin), x = twins(256, 2, dtype), fnp.asarray(normal(2, 134, 256, seed=0, dtype=dtype))
+    mask = fnp.asarray(normal(2, 1, 1, 134, seed=1, dtype="f4") > -1) if masked else None
+    wanted, rtol = np.asarray(twin(x, mask=mask, causal=True)), 1e-5 if dtype == "f4" else 3e-2
+    cache = layer.cache(2, 134)
+    step = fl.jit(lambda part: layer(part, mask=mask, cache=cache))
+
+    def check(*places):
+        for first, stop in itertools.pairwise(places):
+            assert_same(np.asarray(step(x[:, first:stop].copy()), "f8"), wanted[:, first:stop], rtol=rtol)
+        assert cache.length == places[-1]
+
+    check(0, 1, 126, 130, 131, 132)
+    with pytest.raises(IndexError, match="134"):
+        np.asarray(step(x[:, :4].copy()))
+    check(132, 133, 134)
+    with pytest.raises(IndexError, match="134"):
+        np.asarray(step(x[:, :1].copy()))
+    cache.clear()
+    check(0, 4)
+    assert set(ran) == {"attention", "attention_decoding"}
+
+
+def test_a_mask_that_moves_along_in_a_loop(ran):
+    q, k = normal(1, 64, seed=0, dtype="f4"), normal(40, 64, seed=1, dtype="f4")
+    biases = fnp.asarray(normal(24, 40, seed=2, dtype="f4"))
+    got = [nn.attention(q, k, k, biases[row : row + 1]) for row in range(24)]
+    wanted = nn.attention(np.repeat(q, 24, 0).astype("f8"), k.astype("f8"), k.astype("f8"), biases)
+    assert_same(fnp.concatenate(got), np.asarray(wanted, "f4"), rtol=1e-5)
+    assert set(ran) == {"attention_decoding"}
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+def test_a_step_of_decoding_is_one_launch_between_the_projections(ran, queries):
+    layer, x = nn.MultiheadAttention(256, 2, bias=False), fnp.asarray(normal(2, queries, 256, seed=0, dtype="f4"))
+    cache = layer.cache(2, 300)
+    np.asarray(layer(x, cache=cache))
+    kinds = [kernel.template for kernel in fl.explain(layer(x, cache=cache), cache.length).kernels]
+    assert kinds[1:-1] == ["attention_decoding"]
+
+
 def test_no_scores_are_stored(device):
     if backend().info.platform != "cuda":
         pytest.skip("only CUDA stores none")
@@ -136,7 +263,8 @@ def test_nvrtc_takes_it(need, architecture, dtype, width):
     need(installed("cuda.bindings"), "cuda-bindings")
     from fuseline.backends.cuda.compiler import NvrtcCompiler
 
-    options = tuple(dict.fromkeys(("causal", "biased", "shifted"), True).items())
-    for name in ("attention", "attention_backward"):
+    flags = {"attention": "dropped", "attention_backward": "shifted", "attention_decoding": "cached"}
+    for name, flag in flags.items():
+        options = tuple(dict.fromkeys(("causal", "biased", flag), True).items())
         routine = Routine(name, (View.dense((1, 1, 8, width), np.dtype(dtype)),), 1, options)
         assert NvrtcCompiler(architecture).compile(attention.source(routine, architecture))

@@ -1,10 +1,14 @@
-// Enough of CUDA to run attention.cu on a CPU. Each thread is a fiber, and they take turns between meetings.
+// Enough of CUDA to run the attention kernels on a CPU. Each thread is a fiber, and they take turns between meetings.
 // The warp-wide instructions follow the fragment layouts in NVIDIA's PTX manual.
-#include <cmath>
-#include <cstring>
+#undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
+#include <setjmp.h>
+#include <string.h>
 #include <ucontext.h>
-#include <vector>
 
+#define exp2f __builtin_exp2f
+#define log2f __builtin_log2f
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
 #define EMULATED
 #define __device__
 #define __global__
@@ -14,24 +18,31 @@
 #define __launch_bounds__(n)
 
 struct alignas(16) float4 { float x, y, z, w; };
-static struct { unsigned x; } threadIdx, blockIdx;
-static ucontext_t scheduler, fibers[128];
-static int arrived[5], rounds[5], threads;
-static bool finished[128];
+static struct { unsigned x; } threadIdx, blockIdx, gridDim;
+constexpr int LARGEST = 512;
+static jmp_buf scheduler, fibers[LARGEST];
+static int arrived[LARGEST / 32 + 1], rounds[LARGEST / 32 + 1], threads;
+static bool finished[LARGEST];
 
-static float __int_as_float(unsigned bits) { float x; std::memcpy(&x, &bits, 4); return x; }
+static float __int_as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
+static int __float_as_int(float x) { int bits; memcpy(&bits, &x, 4); return bits; }
+static void __threadfence() {}
+static unsigned atomicInc(unsigned* at, unsigned most) { const unsigned old = *at; *at = old >= most ? 0 : old + 1; return old; }
 
-// Places 0 to 3 are the warps', and 4 is the block's.
+// Unlike swapcontext, this makes no system call.
+__attribute__((noinline)) static void pass(jmp_buf from, jmp_buf to) { if (!_setjmp(from)) _longjmp(to, 1); }
+
+// Each warp has a place, and the last is the block's.
 static void meet(int place, int count) {
     const int round = rounds[place];
     if (++arrived[place] == count) arrived[place] = 0, rounds[place]++;
-    while (rounds[place] == round) swapcontext(&fibers[threadIdx.x], &scheduler);
+    while (rounds[place] == round) pass(fibers[threadIdx.x], scheduler);
 }
-static void __syncthreads() { meet(4, threads); }
+static void __syncthreads() { meet(LARGEST / 32, threads); }
 static void __syncwarp() { meet(threadIdx.x / 32, 32); }
 
 template <class T> static const T* shown(const T& own) {
-    static T all[128];
+    static T all[LARGEST];
     __syncwarp();
     all[threadIdx.x] = own;
     __syncwarp();
@@ -53,7 +64,7 @@ static void load_transposed(unsigned (&r)[4], const unsigned short* row) {
 // Of bfloat16.
 static unsigned rounded(float low, float high) {
     unsigned bits[2];
-    std::memcpy(bits, &low, 4), std::memcpy(bits + 1, &high, 4);
+    memcpy(bits, &low, 4), memcpy(bits + 1, &high, 4);
     for (unsigned& word : bits) word = (word + 0x7fff + (word >> 16 & 1)) >> 16;
     return bits[0] | bits[1] << 16;
 }
@@ -71,19 +82,25 @@ static void multiply(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigne
 template <class Given> static void run_blocks(void (*kernel)(Given), const Given* given, int blocks, int count) {
     static void (*function)(Given);
     static const Given* arguments;
-    static std::vector<char> stacks(128 << 16);
-    function = kernel, arguments = given, threads = count;
-    for (blockIdx.x = 0; int(blockIdx.x) < blocks; blockIdx.x++) {
-        for (int n = 0; n < count; n++) {
-            getcontext(&fibers[n]);
-            fibers[n].uc_stack = {.ss_sp = &stacks[n << 16], .ss_flags = 0, .ss_size = 1 << 16}, fibers[n].uc_link = &scheduler;
-            makecontext(&fibers[n], [] { function(*arguments), finished[threadIdx.x] = true; }, 0);
-            finished[n] = false;
-        }
+    static char stacks[LARGEST][1 << 16];
+    static int made;
+    function = kernel, arguments = given, threads = count, gridDim.x = blocks;
+    for (; made < count; made++) {
+        static ucontext_t fresh;
+        getcontext(&fresh);
+        fresh.uc_stack.ss_sp = stacks[made], fresh.uc_stack.ss_size = sizeof stacks[made], threadIdx.x = made;
+        makecontext(&fresh, [] {
+            for (;;) pass(fibers[threadIdx.x], scheduler), function(*arguments), finished[threadIdx.x] = true;
+        }, 0);
+        if (!_setjmp(scheduler)) setcontext(&fresh);
+    }
+    for (int turn = 0; turn < blocks; turn++) {
+        blockIdx.x = (turn + 1LL) * 1000003 % blocks;  // A card keeps no order among them either.
+        memset(finished, 0, sizeof finished);
         for (int left = count; left;) {
             left = 0;
             for (threadIdx.x = 0; int(threadIdx.x) < count; threadIdx.x++)
-                if (!finished[threadIdx.x]) left++, swapcontext(&scheduler, &fibers[threadIdx.x]);
+                if (!finished[threadIdx.x]) left++, pass(scheduler, fibers[threadIdx.x]);
         }
     }
 }

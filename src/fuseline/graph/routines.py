@@ -22,11 +22,19 @@ the shape (batch, n, m). `info` has an int32 for each matrix, which is 0 on succ
 A back end may have source for these. Arrays are (batch, heads, positions, features), with a multiple of FEATURES dense
 features, and rows that start at multiples of ALIGNMENT bytes. The options are scale, causal, biased and shifted. With
 `causal`, query i sees the keys up to i + start. The float32 `bias` is (batch, heads, queries, keys), with any strides.
+With `dropped`, a share is zero if its random word under `state` is below the option `threshold`, and is otherwise
+multiplied by `boost`. The words are those that `nn.Dropout` draws for an array of the bias's shape.
 
 | Name | Reads | Writes |
 | --- | --- | --- |
-| attention | query, key, value, [bias], [start] | out, logs: two float32 for each query |
+| attention | query, key, value, [bias], [start], [state] | out, logs: two float32 for each query |
 | attention_backward | the same, out's gradient, logs, each query's sum of out times that | the gradients of the three |
+| attention_decoding | query, key, value, [bias], [start] | out, partials, tickets, [keys, values, length, fits] |
+
+Decoding is for few queries. Up to `parts` groups share each query's keys; `partials` has room for `features + 2` float32
+from each. If there are several, or a cache, `tickets` has an int32 zero for each query and one more, and is left so.
+With `boolean` the bias is a mask of bools. With `cached`, key and value have a position for each query. If those fit
+into `keys` and `values` at `length`, they are put there, `length` is the start, and it advances. Else those stay.
 """
 
 from typing import Any, NamedTuple
@@ -34,7 +42,7 @@ from typing import Any, NamedTuple
 from fuseline.graph.view import View
 
 SMALL_SIDE = 32
-FEATURES, ALIGNMENT = 16, 16
+FEATURES, ALIGNMENT, MOST_PARTS = 16, 16, 16
 
 
 class Routine(NamedTuple):

@@ -13,7 +13,7 @@ from fuseline.errors import ArgumentError, BoundsError
 from fuseline.graph import dtypes
 from fuseline.nn._arrays import array_of, counts, uniform
 from fuseline.nn._dropout import Dropout
-from fuseline.nn._fused_attention import fused_attention
+from fuseline.nn._fused_attention import FEW_QUERIES, fused_attention, fused_step
 from fuseline.nn._layers import Linear, affine
 from fuseline.nn._module import Module
 from fuseline.numpy._composing import require
@@ -26,17 +26,26 @@ def _places(count: int) -> Any:
     return positions((count,), (1,), dtypes.INT32)
 
 
-def _attend(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float | None, dropout: Dropout | None) -> Any:
+def _checked_mask(mask: Any, q: Any, k: Any) -> Any:
+    if mask is None:
+        return None
+    mask = array_of(mask, "bf", "an attention mask, unless it is bools,")
+    shape = (*broadcast_shape([q.shape[:-2], k.shape[:-2]]), q.shape[-2], k.shape[-2])
+    if mask.ndim > len(shape) or any(m not in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1], strict=False)):
+        raise ArgumentError(f"an attention mask of shape {mask.shape} does not broadcast to the scores, {shape}")
+    return mask
+
+
+def _usual_scale(q: Any) -> float:
+    return 1 / math.sqrt(max(q.shape[-1], 1))
+
+
+def _attend(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: Any, dropout: Dropout | None) -> Any:
     """Unless `start` is None, query i sees the keys up to `start + i`."""
-    scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
-    if mask is not None:
-        mask = array_of(mask, "bf", "an attention mask, unless it is bools,")
-        shape = (*broadcast_shape([q.shape[:-2], k.shape[:-2]]), q.shape[-2], k.shape[-2])
-        if mask.ndim > len(shape) or any(m not in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1], strict=False)):
-            raise ArgumentError(f"an attention mask of shape {mask.shape} does not broadcast to the scores, {shape}")
-    plain = (dropout is None or not dropout.training) and not isinstance(scale, Lazy)
-    if plain and (result := fused_attention(q, k, v, mask, start, float(scale))) is not None:
-        return result
+    if not isinstance(scale, Lazy):
+        result = fused_attention(q, k, v, mask, start, float(scale), dropout)
+        if result is not None:
+            return result
     scores = product(q, k.mT).astype(dtypes.widened(q.dtype), copy=False) * scale
     if mask is not None:
         scores = xp.where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
@@ -58,7 +67,8 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
     q, k, v = (array_of(x, "f", "the input of attention") for x in (query, key, value))
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ArgumentError(f"attention's query, key and value do not fit: {q.shape}, {k.shape} and {v.shape}")
-    return _attend(q, k, v, mask, 0 if causal else None, scale, None)
+    scale = _usual_scale(q) if scale is None else scale
+    return _attend(q, k, v, _checked_mask(mask, q, k), 0 if causal else None, scale, None)
 
 
 class KeyValueCache:
@@ -67,24 +77,37 @@ class KeyValueCache:
     def __init__(self, shape: tuple[int, int, int, int], dtype: Any) -> None:
         self._keys, self._values = xp.zeros(shape, dtype), xp.zeros(shape, dtype)
         self.length = xp.zeros((), np.int32)
+        self._tickets = xp.zeros(shape[0] * shape[1] * FEW_QUERIES + 1, np.int32)
 
     def clear(self) -> None:
-        for array in (self._keys, self._values, self.length):
+        for array in (self._keys, self._values, self.length, self._tickets):
             array[...] = 0
 
-    def _extended(self, keys: Any, values: Any) -> tuple[Any, Any, Any, Any]:
-        """All the keys and values, where these start, and whether they fitted. If not, nothing is changed."""
-        if keys.shape[:2] + keys.shape[3:] != (own := self._keys.shape)[:2] + own[3:]:
-            raise ArgumentError(f"this cache has the shape {own}, and cannot take keys of shape {keys.shape}")
-        start, count, capacity = alias(self.length), keys.shape[2], own[2]
-        if count > capacity:
-            raise BoundsError(f"a cache for {capacity} positions cannot take {count}")
-        fits = start <= capacity - count
+    def _attended(self, q: Any, k: Any, v: Any, mask: Any, dropout: Dropout | None) -> Any:
+        """Take these keys and values, and attend to all. If they do not fit, the cache is not changed."""
+        if k.shape[:2] + k.shape[3:] != (own := self._keys.shape)[:2] + own[3:]:
+            raise ArgumentError(f"this cache has the shape {own}, and cannot take keys of shape {k.shape}")
+        if k.shape[2] > own[2]:
+            raise BoundsError(f"a cache for {own[2]} positions cannot take {k.shape[2]}")
+        mask, scale = _checked_mask(mask, q, self._keys), _usual_scale(q)
+        arrays = self._tickets, self._keys, self._values, self.length
+        if dropout is None and (step := fused_step(q, k, v, mask, scale, arrays)):
+            heads, fits = step
+        else:
+            start, fits = self._extend(k, v)
+            heads = _attend(q, self._keys, self._values, mask, start, scale, dropout)
+        require(fits, BoundsError, f"the cache is full: it has room for {own[2]} positions", heads)
+        return heads
+
+    def _extend(self, keys: Any, values: Any) -> tuple[Any, Any]:
+        """Where these start, and whether they fitted."""
+        start, count, capacity = alias(self.length), keys.shape[2], self._keys.shape[2]
+        fits = (start >= 0) & (start <= capacity - count)
         self.length[...] = xp.where(fits, start + count, start)
         shift = xp.where(fits, start, 0).astype(np.int64)
         for kept, new in ((self._keys, keys), (self._values, values)):
             write_from(kept, 2, shift, new, as_array(fits))
-        return self._keys, self._values, start, as_array(fits)
+        return start, as_array(fits)
 
 
 class MultiheadAttention(Module):
@@ -144,10 +167,9 @@ class MultiheadAttention(Module):
             q, k, v = (self._projected(x, part, 1)[0] for part, x in enumerate(given))
             if k.shape != v.shape or len(q) != len(k):
                 raise ArgumentError(f"the query, key and value do not fit: {', '.join(str(x.shape) for x in given)}")
-        start = 0 if causal else None
-        if cache is not None:
-            k, v, start, fits = cache._extended(k, v)
-        heads = _attend(q, k, v, mask, start, None, self.dropout)
-        if cache is not None:
-            require(fits, BoundsError, f"the cache is full: it has room for {k.shape[2]} positions", heads)
+        dropout = self.dropout if self.dropout is not None and self.dropout.training and self.dropout.p else None
+        if cache is None:
+            heads = _attend(q, k, v, _checked_mask(mask, q, k), 0 if causal else None, _usual_scale(q), dropout)
+        else:
+            heads = cache._attended(q, k, v, mask, dropout)
         return self.out_proj(heads.transpose(0, 2, 1, 3).reshape(len(q), q.shape[2], self.in_proj_weight.shape[1]))

@@ -35,6 +35,15 @@ class Dropout(Module):
         self.p = p
         self.random_state = xp.asarray(np.random.randint(0, 1 << 32, KEY_WORDS, _WORD))
 
+    def _rule(self) -> tuple[int, float]:
+        """The least random word that keeps an element, and the factor for those that are kept."""
+        return int(self.p * 2**32), 1 / (1 - self.p) if self.p < 1 else 0
+
+    def _advance(self, key: Any) -> None:
+        """After a draw from `key`, which is a copy of the state."""
+        if self.p < 1:
+            self.random_state[...] = key + 1
+
     def forward(self, x: Any) -> Any:
         x = array_of(x, "f", "the input of Dropout")
         if not self.training or not self.p:
@@ -42,9 +51,12 @@ class Dropout(Module):
         if self.p == 1:
             return xp.where(False, x, 0)
         key, counter = alias(self.random_state), _WORD if x.size <= 1 << 32 else dtypes.UINT64
-        place = Arg(Kind.POSITION, View.of(0, x.shape, dense_strides(x.shape), counter))
-        operands = [*(key[n, ...] for n in range(KEY_WORDS)), place, int(self.p * 2**32)]
+        place, (threshold, boost) = (
+            Arg(Kind.POSITION, View.of(0, x.shape, dense_strides(x.shape), counter)),
+            self._rule(),
+        )
+        operands = [*(key[n, ...] for n in range(KEY_WORDS)), place, threshold]
         loop, op = (*[_WORD] * KEY_WORDS, counter, _WORD), random_op(_survives, UNIFORM_COST, False)
         kept = record_map(op, operands, loop, x.shape, dtypes.BOOL, x._view.memory_order())
-        self.random_state[...] = key + 1
-        return xp.where(kept, (x.astype(dtypes.widened(x.dtype)) * (1 / (1 - self.p))).astype(x.dtype), 0)
+        self._advance(key)
+        return xp.where(kept, (x.astype(dtypes.widened(x.dtype)) * boost).astype(x.dtype), 0)

@@ -1,20 +1,25 @@
 """Attention as one routine that stores no scores, where the device has it."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, viewed
-from fuseline.arrays.tracking import is_tracked, with_gradient
-from fuseline.arrays.writing import blank, copied
+from fuseline.arrays.drift import steadied
+from fuseline.arrays.tracking import alias, is_tracked, with_gradient
+from fuseline.arrays.writing import blank, copied, zeros
 from fuseline.codegen.printer import Lacking
 from fuseline.graph import dtypes
-from fuseline.graph.routines import ALIGNMENT, FEATURES, Routine
+from fuseline.graph.routines import ALIGNMENT, FEATURES, MOST_PARTS, Routine
 from fuseline.graph.view import View
+from fuseline.nn._dropout import Dropout
 from fuseline.numpy._routines import on_device
 from fuseline.runtime import routines
 from fuseline.runtime.log import log
 
-_FEW_QUERIES = 4  # Their scores are smaller than the keys, and would leave a tile all but idle.
+FEW_QUERIES = 4  # They would leave a tile all but idle.
+_PART, _GROUPS = 128, 256  # A query's keys are shared out in parts of at least so many, until there are so many groups.
 _BY_POSITION = (0, 2, 1, 3)  # Heads side by side, so that joining them is a view.
 
 
@@ -25,20 +30,36 @@ def _aligned(x: Lazy) -> Any:
     return copied(x, order=_BY_POSITION, recorded=True)
 
 
-def _forward(q: Lazy, k: Lazy, v: Lazy, bias: Any, start: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-    reads = [*map(_aligned, (q, k, v)), *(x for x in (bias, start) if x is not None)]
+def _reads(q: Lazy, k: Lazy, v: Lazy, *optional: Any) -> list[Any]:
+    return [*map(_aligned, (q, k, v)), *(x for x in optional if x is not None)]
+
+
+def _forward(q: Lazy, k: Lazy, v: Lazy, bias: Any, start: Any, state: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    reads = _reads(q, k, v, bias, start, state)
     results = blank(reads, q.shape, q.dtype, _BY_POSITION), blank(reads, (*q.shape[:3], 2), dtypes.FLOAT32)
     on_device("attention", reads, results, **options)
     return results
 
 
 def _backward(gradients: Any, results: Any, q: Lazy, k: Lazy, v: Lazy, *rest: Any) -> tuple[Any, ...]:
-    g, (out, logs), (bias, start, options) = gradients[0], results, rest
+    g, (out, logs), (*optional, options) = gradients[0], results, rest
     delta = xp.ascontiguousarray((g.astype(dtypes.FLOAT32) * out.astype(dtypes.FLOAT32)).sum(-1))
-    reads = [*map(_aligned, (q, k, v)), *(x for x in (bias, start) if x is not None), _aligned(g), logs, delta]
+    reads = [*_reads(q, k, v, *optional), _aligned(g), logs, delta]
     found = [blank(reads, x.shape, x.dtype, _BY_POSITION) for x in (q, k, v)]
     on_device("attention_backward", reads, found, **options)
-    return *found, None, None, None
+    return *found, None, None, None, None
+
+
+def _decoded(reads: Sequence[Lazy], keys: int, cache: Sequence[Lazy], options: dict[str, Any]) -> Any:
+    """`cache` is empty, or has the operands from the tickets on."""
+    *rows, width = shape = reads[0].shape
+    count = math.prod(rows)
+    parts = max(min(-(-keys // _PART), _GROUPS // count, MOST_PARTS), 1)
+    out = blank(reads, shape, reads[0].dtype, _BY_POSITION)
+    partials = blank(reads, (*rows, parts * (width + 2)), dtypes.FLOAT32)
+    rest = cache or [zeros((count + 1,), dtypes.INT32) if parts > 1 else blank(reads, (1,), dtypes.INT32)]
+    on_device("attention_decoding", reads, [out, partials, *rest], **options, parts=parts, cached=bool(cache))
+    return out
 
 
 def _in_four_axes(x: Any, batch: tuple[int, ...], last: tuple[int, ...]) -> Any:
@@ -46,32 +67,70 @@ def _in_four_axes(x: Any, batch: tuple[int, ...], last: tuple[int, ...]) -> Any:
     return x.reshape(-1, batch[-1] if batch else 1, *last)
 
 
-def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float) -> Any:
+def _offered(name: str, width: int, *arrays: Lazy) -> bool:
+    if any(x.dtype != arrays[0].dtype or not x.size for x in arrays):
+        return False
+    sample = Routine(name, (View.dense((1, 1, 1, width), arrays[0].dtype),), 1)
+    return routines.backend_of([x._storage for x in arrays]).source_of(sample) is not None
+
+
+def _bias(mask: Any, batch: tuple[int, ...], last: tuple[int, int], bools: bool) -> tuple[Any, dict[str, Any]]:
+    """The mask as an operand, and the options that describe it. `bools` is whether the routine takes those."""
+    if mask is None:
+        return None, {}
+    if mask.dtype != bool:
+        mask = mask.astype(dtypes.FLOAT32, copy=False)
+    elif not bools:
+        mask = xp.where(mask, xp.float32(0), -xp.inf)
+    return _in_four_axes(steadied(mask), batch, last), {"biased": True, "boolean": mask.dtype == bool}
+
+
+def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float, dropout: Dropout | None) -> Any:
     """None where it does not apply, as for a second derivative, or a mask that needs a gradient."""
     width = -(-max(q.shape[-1], v.shape[-1]) // FEATURES) * FEATURES
-    options = {
-        "scale": scale,
-        "causal": start is not None,
-        "biased": mask is not None,
-        "shifted": isinstance(start, Lazy),
-    }
-    if q.shape[-2] <= _FEW_QUERIES or not q.dtype == k.dtype == v.dtype or not (q.size and k.size and v.size):
-        return None
-    sample = Routine("attention", (View.dense((1, 1, 1, width), q.dtype),), 1, tuple(options.items()))
-    backend = routines.backend_of([x._storage for x in (q, k, v)])
-    if backend.source_of(sample) is None or len(log.tapes) > 1 or is_tracked(mask):
+    decoding = q.shape[-2] <= FEW_QUERIES and dropout is None and not is_tracked(q, k, v)
+    name = "attention_decoding" if decoding else "attention"
+    if not _offered(name, width, q, k, v) or len(log.tapes) > 1 or is_tracked(mask):
         return None
     batch = xp.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
     arrays = []
     for x in (q, k, v):
         x = xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) if x.shape[-1] < width else x
         arrays.append(_in_four_axes(x, batch, x.shape[-2:]))
-    if mask is not None:
-        mask = xp.where(mask, xp.float32(0), -xp.inf) if mask.dtype == bool else mask.astype(dtypes.FLOAT32, copy=False)
-        mask = _in_four_axes(mask, batch, (q.shape[-2], k.shape[-2]))
-    args: tuple[Any, ...] = (*arrays, mask, start if options["shifted"] else None, options)
+    bias, options = _bias(mask, batch, (q.shape[-2], k.shape[-2]), decoding)
+    options |= {"scale": scale, "causal": start is not None, "shifted": isinstance(start, Lazy)}
+    state = None
+    if dropout is not None:
+        state, (threshold, boost) = alias(dropout.random_state), dropout._rule()
+        options |= {"dropped": True, "threshold": threshold, "boost": float(boost)}
+    args: tuple[Any, ...] = (*arrays, bias, start if options["shifted"] else None, state, options)
     try:
-        out = (with_gradient("attention", _forward, _backward, args) if is_tracked(*arrays) else _forward(*args))[0]
+        if decoding:
+            out = _decoded(_reads(*args[:-1]), k.shape[-2], (), options)
+        else:
+            out = (with_gradient(name, _forward, _backward, args) if is_tracked(*arrays) else _forward(*args))[0]
     except Lacking:  # It does not fit the budget whole.
         return None
+    if dropout is not None:
+        dropout._advance(state)
     return out[..., : v.shape[-1]].reshape(*batch, q.shape[-2], v.shape[-1])
+
+
+def fused_step(q: Any, k: Any, v: Any, mask: Any, scale: float, cache: Sequence[Lazy]) -> tuple[Any, Any] | None:
+    """Extend a cache and attend to it in one launch. It gives the result and whether they fitted, or else None.
+
+    `cache` has the tickets, keys, values and length.
+    """
+    (_, keys, values, _), (*batch, count, width) = cache, q.shape
+    if count > FEW_QUERIES or width % FEATURES or q.shape != k.shape or is_tracked(q, k, v, mask, keys, values):
+        return None
+    if not _offered("attention_decoding", width, q, k, v, keys):
+        return None
+    bias, options = _bias(mask, tuple(batch), (count, keys.shape[2]), True)
+    reads = _reads(q, k, v, bias)
+    fits = blank(reads, (), dtypes.BOOL)
+    try:
+        out = _decoded(reads, keys.shape[2], [*cache, fits], options | {"scale": scale, "causal": True})
+    except Lacking:
+        return None
+    return alias(out), fits  # An error for a full cache then marks what is made from this copy, and not the cache.

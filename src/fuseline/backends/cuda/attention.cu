@@ -4,27 +4,11 @@
 // each 16 x 8 piece of a product, a lane holds two neighbouring columns of rows `lane / 4` and `lane / 4 + 8`, which
 // is how tensor cores lay it out.
 //
-// Defined before this: ELEMENT, WIDTH (features, a multiple of 16), ROWS, CAUSAL, BIASED, SHIFTED, BACKWARD, and for
-// 16-bit floats HALF, which is PTX's name for the type.
+// With DROPPED, each kernel draws the mask of its tile again from the random state, so that is not stored either.
 
-typedef ELEMENT Element;
-enum { QUERY, KEY, VALUE, BIAS, START, OUT, LOGS, DELTA, D_QUERY, D_KEY, D_VALUE, OPERANDS };
-struct Layout { long long offset, batch, head, row, column; };  // in bytes
-struct Arguments {
-    char* base[OPERANDS];
-    Layout layout[OPERANDS];
-    int heads, queries, keys;
-    float scale;
-};
-
-constexpr int THREADS = 2 * ROWS, PACK = 16 / sizeof(Element);
+constexpr int ROWS = THREADS / 2;
 constexpr int PITCH = WIDTH + PACK;  // The padding puts eight rows in different banks.
-constexpr float LOG2_E = 1.4426950408889634f;
-#define INFINITE __int_as_float(0x7f800000)
-#define UNROLLED _Pragma("unroll")
-#define INLINE static __device__ __forceinline__
 
-struct __align__(16) Pack { unsigned words[4]; };
 struct __align__(16) Tile { Element at[ROWS][PITCH]; };
 struct Logs { float top, rest; };
 typedef float Scores[ROWS / 8][4];
@@ -34,6 +18,23 @@ INLINE int lane() { return threadIdx.x % 32; }
 INLINE int first_row() { return threadIdx.x / 32 * 16; }
 INLINE int row_of(int i) { return first_row() + lane() / 4 + i / 2 * 8; }
 INLINE int column_of(int piece, int i) { return 8 * piece + lane() % 4 * 2 + i % 2; }
+
+// The first word of Threefry-2x32, as numpy/_topics/random_bits.py draws it for an element at this position.
+INLINE unsigned random_word(const unsigned (&state)[3], unsigned long long position) {
+    const unsigned keys[3] = {state[0], state[1], state[0] ^ state[1] ^ 0x1BD11BDA};
+    constexpr int rotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
+    unsigned a = unsigned(position) + keys[0], b = state[2] + unsigned(position >> 32) + keys[1];
+    UNROLLED for (int group = 1; group < 6; group++) {
+        UNROLLED for (int n = 0; n < 4; n++) {
+            const int by = rotations[(group - 1) % 2][n];
+            a += b, b = (b << by | b >> (32 - by)) ^ a;
+        }
+        a += keys[group % 3], b += keys[(group + 1) % 3] + group;
+    }
+    return a;
+}
+
+INLINE float if_kept(unsigned kept, int piece, int i, float x) { return !DROPPED || kept >> (4 * piece + i) & 1 ? x : 0; }
 
 #ifdef HALF
 #ifndef EMULATED
@@ -117,18 +118,31 @@ INLINE void store_pair(Element* to, float low, float high) { to[0] = low, to[1] 
 struct Work {
     const Arguments& given;
     int batch, head, first, start;
+    unsigned state[3];
 
     // Under a causal mask the last queries have the most to do, so they go first.
     __device__ Work(const Arguments& given, int length, bool from_the_end) : given(given) {
         const int tiles = (length + ROWS - 1) / ROWS, tile = blockIdx.x % tiles, pair = blockIdx.x / tiles;
         batch = pair / given.heads, head = pair % given.heads, first = (from_the_end ? tiles - 1 - tile : tile) * ROWS;
-        start = SHIFTED ? *row<int>(START, 0) : 0;
+        start = SHIFTED ? *given.at<int>(START) : 0;
+        UNROLLED for (int n = 0; n < 3; n++) state[n] = DROPPED ? given.at<unsigned>(STATE)[n] : 0;
     }
 
-    template <class T> __device__ T* row(int operand, int number) const {
-        const Layout& at = given.layout[operand];
-        return (T*)(given.base[operand] + (at.offset + batch * at.batch + head * at.head + number * at.row));
+    template <class T> __device__ T* row(int operand, int number) const { return given.at<T>(operand, batch, head, number); }
+
+    // A bit for each of this lane's scores in the tile whose columns start at `from`: whether dropout keeps it.
+    __device__ unsigned survivors(int from, bool transposed) const {
+        const unsigned long long earlier = (unsigned long long)(batch * given.heads + head) * given.queries;
+        unsigned kept = 0;
+        _Pragma("unroll 1") for (int n = 0; DROPPED && n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
+            const int own = first + row_of(i), other = from + column_of(n, i);
+            const unsigned long long position = (earlier + (transposed ? other : own)) * given.keys + (transposed ? own : other);
+            kept |= unsigned(random_word(state, position) >= given.threshold) << (4 * n + i);
+        }
+        return kept;
     }
+
+    __device__ float boost() const { return DROPPED ? given.boost : 1; }
 
     __device__ void load(Tile& tile, int operand, int from, int length) const {
         constexpr int EACH = WIDTH / PACK;
@@ -170,6 +184,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) forward(const Arguments gi
         __syncthreads();
         work.load(keys, KEY, from, given.keys);
         work.load(values, VALUE, from, given.keys);
+        const unsigned kept = work.survivors(from, false);
         __syncthreads();
         Scores s;
         compare(s, queries, keys);
@@ -184,7 +199,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) forward(const Arguments gi
             top[r] = peak[r], peak[r] = peak[r] == -INFINITE ? 0 : peak[r];
             shrink[r] = exp2f(before - peak[r]), sum[r] *= shrink[r];
         }
-        UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) sum[i / 2] += s[n][i] = exp2f(s[n][i] - peak[i / 2]);
+        UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
+            const float power = exp2f(s[n][i] - peak[i / 2]);
+            sum[i / 2] += power, s[n][i] = if_kept(kept, n, i, power);
+        }
         UNROLLED for (int n = 0; n < WIDTH / 8; n++) UNROLLED for (int i = 0; i < 4; i++) total[n][i] *= shrink[i / 2];
         mix(total, s, values);
     }
@@ -193,7 +211,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) forward(const Arguments gi
         const int query = work.first + row_of(2 * r);
         if (query < given.queries && lane() % 4 == 0)
             *work.row<Logs>(LOGS, query) = sum[r] == 0 ? Logs{} : Logs{top[r], log2f(sum[r])};
-        sum[r] = sum[r] == 0 ? 0 : 1 / sum[r];
+        sum[r] = sum[r] == 0 ? 0 : work.boost() / sum[r];
     }
     work.store(OUT, total, given.queries, sum[0], sum[1]);
 }
@@ -216,13 +234,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) of_queries(const Arguments
         __syncthreads();
         work.load(keys, KEY, from, given.keys);
         work.load(values, VALUE, from, given.keys);
+        const unsigned kept = work.survivors(from, false);
         __syncthreads();
         Scores s, slope;
         compare(s, queries, keys);
         compare(slope, gradients, values);
         UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
             const float share = share_of(work.score(s[n][i], work.first + row_of(i), from + column_of(n, i)), logs[i / 2]);
-            slope[n][i] = share * (slope[n][i] - delta[i / 2]);
+            slope[n][i] = share * (if_kept(kept, n, i, slope[n][i] * work.boost()) - delta[i / 2]);
         }
         mix(total, slope, keys);
     }
@@ -246,19 +265,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) of_keys(const Arguments gi
             logs[r] = from + r < given.queries ? *work.row<Logs>(LOGS, from + r) : Logs{};
             delta[r] = from + r < given.queries ? *work.row<float>(DELTA, from + r) : 0;
         }
+        const unsigned kept = work.survivors(from, true);
         __syncthreads();
         Scores s, slope;
         compare(s, keys, queries);
         compare(slope, values, gradients);
         UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
             const int c = column_of(n, i);
-            s[n][i] = share_of(work.score(s[n][i], from + c, work.first + row_of(i)), logs[c]);
-            slope[n][i] = s[n][i] * (slope[n][i] - delta[c]);
+            const float share = share_of(work.score(s[n][i], from + c, work.first + row_of(i)), logs[c]);
+            s[n][i] = if_kept(kept, n, i, share);
+            slope[n][i] = share * (if_kept(kept, n, i, slope[n][i] * work.boost()) - delta[c]);
         }
         mix(of_value, s, gradients);
         mix(of_key, slope, queries);
     }
     work.store(D_KEY, of_key, given.keys, given.scale, given.scale);
-    work.store(D_VALUE, of_value, given.keys, 1, 1);
+    work.store(D_VALUE, of_value, given.keys, work.boost(), work.boost());
 }
 #endif

@@ -1,0 +1,165 @@
+// Attention for few queries, where the time goes in waiting for memory. So a thread asks for several keys and their
+// values before it uses any, and a long row of scores is shared among blocks (Dao and others, 2023: Flash-Decoding).
+//
+// A block has one query and every `parts`th round of keys, and a team of lanes has one key at a time. The last of a
+// query's blocks to finish adds up their results, in the order of their numbers, so no run differs and none waits.
+//
+// With CACHED, KEY and VALUE are the new positions. They are read from there, and the cache only before them, so it
+// does not matter when they are stored in it. The last block to have read LENGTH advances it.
+
+constexpr int PACKS = WIDTH / PACK, WARPS = THREADS / 32;
+constexpr int TEAM = PACKS > 16 ? 32 : PACKS > 8 ? 16 : PACKS > 4 ? 8 : PACKS > 2 ? 4 : 2, TEAMS = THREADS / TEAM;
+constexpr int EACH = (PACKS + TEAM - 1) / TEAM, DEPTH = 4 / EACH, ROUND = TEAMS * DEPTH;
+
+// A sum of weights and of weighted values, where a score of `top` weighs 1.
+struct Partial { float top, sum, total; };
+
+#ifndef HALF
+INLINE float element(const Pack& pack, int i) { return __int_as_float(pack.words[i]); }
+INLINE Element narrowed(float x) { return x; }
+#elif BFLOAT
+INLINE float element(const Pack& pack, int i) { return __int_as_float(pack.words[i / 2] >> i % 2 * 16 << 16); }
+INLINE Element narrowed(float x) {
+    const unsigned bits = __float_as_int(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#else
+INLINE float element(const Pack& pack, int i) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(Element(pack.words[i / 2] >> i % 2 * 16)));
+    return x;
+}
+INLINE Element narrowed(float x) {
+    Element half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+}
+#endif
+
+INLINE float weight(float score, float top) { return exp2f((score - (top == -INFINITE ? 0 : top)) * LOG2_E); }
+
+template <int COUNT> INLINE Partial merged(const Partial (&parts)[COUNT]) {
+    Partial all = {-INFINITE, 0, 0};
+    UNROLLED for (int n = 0; n < COUNT; n++) all.top = fmaxf(all.top, parts[n].top);
+    UNROLLED for (int n = 0; n < COUNT; n++) {
+        const float factor = weight(parts[n].top, all.top);
+        all.sum = fmaf(parts[n].sum, factor, all.sum), all.total = fmaf(parts[n].total, factor, all.total);
+    }
+    return all;
+}
+
+INLINE Element finished_from(Partial all) { return narrowed(all.sum == 0 ? 0 : all.total / all.sum); }
+
+extern "C" __global__ void __launch_bounds__(THREADS) decode(const Arguments given) {
+    __shared__ float tops[WARPS], sums[WARPS], totals[WARPS][WIDTH];
+    __shared__ int length;
+    __shared__ bool last;
+    const int thread = threadIdx.x, team = thread / TEAM, member = thread % TEAM;
+    if (CACHED && thread == 0) length = *given.at<int>(LENGTH);
+    int start = SHIFTED ? *given.at<int>(START) : 0;
+    const unsigned row = blockIdx.x / given.parts, pair = row / given.queries;
+    const int part = blockIdx.x % given.parts, query = row % given.queries, batch = pair / given.heads, head = pair % given.heads;
+    const auto load = [&](Pack (&to)[EACH], const Pack* from, bool wanted) {
+        UNROLLED for (int e = 0; e < EACH; e++) {
+            to[e] = Pack{};
+            if (wanted && e * TEAM + member < PACKS) to[e] = from[e * TEAM + member];
+        }
+    };
+    Pack own[EACH];
+    load(own, given.at<Pack>(QUERY, batch, head, query), true);
+
+    unsigned* const tickets = given.at<unsigned>(TICKETS);
+    unsigned ticket = ~0u;
+    if (CACHED) {
+        __syncthreads();
+        start = length;
+        if (thread == THREADS - 1) ticket = atomicInc(tickets, gridDim.x - 1);
+    }
+    const bool fits = !CACHED || (start >= 0 && start <= given.keys - given.queries);
+    const int seen = !fits ? 0 : CAUSAL && start < given.keys - query ? start + query + 1 : given.keys;
+
+    float top = -INFINITE, sum = 0, total[EACH][PACK] = {};
+    for (int from = part * ROUND; from < seen; from += given.parts * ROUND) {
+        Pack keys[DEPTH][EACH], values[DEPTH][EACH];
+        float scores[DEPTH];
+        UNROLLED for (int d = 0; d < DEPTH; d++) {
+            const int key = from + d * TEAMS + team;
+            const bool old = CACHED && key < start;
+            const int place = CACHED ? key - start : key;
+            load(keys[d], old ? given.at<Pack>(KEYS, batch, head, key) : given.at<Pack>(KEY, batch, head, place), key < seen);
+            load(values[d], old ? given.at<Pack>(VALUES, batch, head, key) : given.at<Pack>(VALUE, batch, head, place), key < seen);
+            scores[d] = key < seen ? 0 : -INFINITE;
+            if (BIASED && key < seen) {
+                const char* bias = given.at<char>(BIAS, batch, head, query) + key * given.layout[BIAS].column;
+                scores[d] = !BOOLEAN ? *(const float*)bias : *bias ? 0 : -INFINITE;
+            }
+        }
+        const float before = top;
+        UNROLLED for (int d = 0; d < DEPTH; d++) {
+            float product = 0;
+            UNROLLED for (int e = 0; e < EACH; e++) UNROLLED for (int i = 0; i < PACK; i++)
+                product = fmaf(element(own[e], i), element(keys[d][e], i), product);
+            UNROLLED for (int gap = 1; gap < TEAM; gap *= 2) product += __shfl_xor_sync(~0u, product, gap);
+            scores[d] = scores[d] == -INFINITE ? scores[d] : fmaf(product, given.scale, scores[d]);
+            top = fmaxf(top, scores[d]);
+        }
+        UNROLLED for (int gap = TEAM; gap < 32; gap *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, gap));
+        const float shrink = weight(before, top);
+        sum *= shrink;
+        UNROLLED for (int d = 0; d < DEPTH; d++) sum += scores[d] = weight(scores[d], top);
+        UNROLLED for (int e = 0; e < EACH; e++) UNROLLED for (int i = 0; i < PACK; i++) {
+            total[e][i] *= shrink;
+            UNROLLED for (int d = 0; d < DEPTH; d++) total[e][i] = fmaf(scores[d], element(values[d][e], i), total[e][i]);
+        }
+        UNROLLED for (int d = 0; d < DEPTH; d++) UNROLLED for (int e = 0; e < EACH; e++)
+            if (CACHED && from + d * TEAMS + team == seen - 1 && e * TEAM + member < PACKS) {
+                given.at<Pack>(KEYS, batch, head, seen - 1)[e * TEAM + member] = keys[d][e];
+                given.at<Pack>(VALUES, batch, head, seen - 1)[e * TEAM + member] = values[d][e];
+            }
+    }
+    if (CACHED && ticket == gridDim.x - 1) *given.at<int>(LENGTH) = fits ? start + given.queries : start, *given.at<bool>(FITS) = fits;
+    const int rounds = seen > 0 ? (seen - 1) / ROUND + 1 : 1, busy = rounds < given.parts ? rounds : given.parts;
+    if (part >= busy) return;
+
+    UNROLLED for (int gap = TEAM; gap < 32; gap *= 2) {
+        sum += __shfl_xor_sync(~0u, sum, gap);
+        UNROLLED for (int e = 0; e < EACH; e++) UNROLLED for (int i = 0; i < PACK; i++) total[e][i] += __shfl_xor_sync(~0u, total[e][i], gap);
+    }
+    if (thread % 32 == 0) tops[thread / 32] = top, sums[thread / 32] = sum;
+    UNROLLED for (int e = 0; e < EACH; e++) if (thread % 32 < TEAM && e * TEAM + member < PACKS)
+        UNROLLED for (int i = 0; i < PACK; i++) totals[thread / 32][(e * TEAM + member) * PACK + i] = total[e][i];
+    __syncthreads();
+
+    Element* const out = given.at<Element>(OUT, batch, head, query);
+    volatile float* const partials = given.at<float>(PARTIALS, batch, head, query);
+    for (int feature = thread; feature < WIDTH; feature += THREADS) {
+        Partial warps[WARPS];
+        UNROLLED for (int n = 0; n < WARPS; n++) warps[n] = {tops[n], sums[n], totals[n][feature]};
+        const Partial all = merged(warps);
+        if (busy == 1) {
+            out[feature] = finished_from(all);
+            continue;
+        }
+        volatile float* const to = partials + part * (WIDTH + 2);
+        to[feature] = all.total;
+        if (feature == 0) to[WIDTH] = all.top, to[WIDTH + 1] = all.sum;
+        __threadfence();
+    }
+    if (busy == 1) return;
+
+    __syncthreads();
+    if (thread == 0) {
+        last = atomicInc(tickets + 1 + row, busy - 1) == unsigned(busy - 1);
+        __threadfence();
+    }
+    __syncthreads();
+    if (last) for (int feature = thread; feature < WIDTH; feature += THREADS) {
+        Partial blocks[MOST_PARTS];
+        UNROLLED for (int n = 0; n < MOST_PARTS; n++) {
+            const volatile float* const from = partials + n * (WIDTH + 2);
+            blocks[n] = {-INFINITE, 0, 0};
+            if (n < busy) blocks[n] = {from[WIDTH], from[WIDTH + 1], from[feature]};
+        }
+        out[feature] = finished_from(merged(blocks));
+    }
+}
