@@ -173,7 +173,7 @@ FEW = {
     "parts of several rounds": ((1, 1, 1, 64), (1, 1, 2200, 64), 64, None, False),
     "masked, padded and shared between heads": ((2, 2, 3, 40), (2, 1, 300, 40), 6, "bool", False),
     "wide and causal, with a bias": ((4, 208), (70, 208), 208, "float", True),
-    "many sequences": ((128, 2, 4, 16), (128, 2, 5, 16), 16, None, False),
+    "many sequences": ((65, 2, 4, 16), (65, 2, 5, 16), 16, None, False),
 }
 
 

@@ -31,10 +31,10 @@ multiplied by `boost`. The words are those that `nn.Dropout` draws for an array 
 | attention_backward | the same, out's gradient, logs, each query's sum of out times that | the gradients of the three |
 | attention_decoding | query, key, value, [bias], [start] | out, partials, tickets, [keys, values, length, fits] |
 
-Decoding is for few queries. Up to `parts` groups share each query's keys; `partials` has room for `features + 2` float32
-from each. If there are several, or a cache, `tickets` has an int32 zero for each query and one more, and is left so.
+Decoding is for few queries. Up to `parts` groups share each query's keys, and each has `features + 2` float32 in
+`partials`. If there are several, or a cache, `tickets` has an int32 zero for each query and one more, and is left so.
 With `boolean` the bias is a mask of bools. With `cached`, key and value have a position for each query. If those fit
-into `keys` and `values` at `length`, they are put there, `length` is the start, and it advances. Else those stay.
+into the dense `keys` and `values` at `length`, that is the start, they are put there, and it advances.
 """
 
 from typing import Any, NamedTuple

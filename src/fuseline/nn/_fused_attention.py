@@ -19,7 +19,7 @@ from fuseline.runtime import routines
 from fuseline.runtime.log import log
 
 FEW_QUERIES = 4  # They would leave a tile all but idle.
-_PART, _GROUPS = 128, 256  # A query's keys are shared out in parts of at least so many, until there are so many groups.
+_PART, _GROUPS = 128, 128  # A query's keys are shared out in parts of at least so many, until there are so many groups.
 _BY_POSITION = (0, 2, 1, 3)  # Heads side by side, so that joining them is a view.
 
 

@@ -173,8 +173,11 @@ struct Work {
 };
 
 #if !BACKWARD
+// Blocks on a multiprocessor, or 0 for ptxas's choice, which here just misses four, or with dropout spills to reach it.
+constexpr int RESIDENT = ARCHITECTURE >= 90 && sizeof(Element) == 2 && WIDTH <= 64 && !BIASED ? 4 - DROPPED : DROPPED;
+
 // LOGS gets the logarithm of each row's total in two terms, since a large bias would swallow the second.
-extern "C" __global__ void __launch_bounds__(THREADS) forward(const Arguments given) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) forward(const Arguments given) {
     __shared__ Tile queries, keys, values;
     const Work work(given, given.queries, true);
     Features total = {};

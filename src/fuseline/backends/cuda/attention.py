@@ -21,7 +21,7 @@ _HALVES = {"bfloat16": "bf16", "float16": "f16"}
 _TENSOR_CORES_FROM = 80  # the first architecture with both of those
 _SHARED_BYTES = 48 << 10
 _WIDEST_DECODED = 256  # two packs of float32 for each lane of a warp
-_MANY_QUERIES = 1024  # They fill a card with small blocks, which have fewer warps to add up.
+_BLOCKS = ((128, 512), (512, 256))  # Threads for up to so many queries. More fill a card with smaller blocks.
 
 
 @cache
@@ -47,7 +47,7 @@ def _threads(routine: Routine) -> int:
     if routine.name != _DECODING:
         return 2 * _rows(routine)
     *queries, width = routine.views[0].shape
-    return 0 if width > _WIDEST_DECODED else 128 if math.prod(queries) >= _MANY_QUERIES else 512
+    return 0 if width > _WIDEST_DECODED else next((n for most, n in _BLOCKS if math.prod(queries) <= most), 128)
 
 
 def source(routine: Routine, architecture: int) -> str | None:
@@ -61,7 +61,7 @@ def source(routine: Routine, architecture: int) -> str | None:
     defined |= {"ELEMENT": "unsigned short", "HALF": f'"{half}"'} if half else {"ELEMENT": "float"}
     defined |= {name.upper(): int(options.get(name, False)) for name in _FLAGS}
     defined |= {"BACKWARD": int(routine.name == "attention_backward"), "BFLOAT": int(half == "bf16")}
-    defined |= {"MOST_PARTS": MOST_PARTS}
+    defined |= {"MOST_PARTS": MOST_PARTS, "ARCHITECTURE": architecture}
     text = _text(_DECODING if decoding else "attention")
     return "".join(f"#define {name} {value}\n" for name, value in defined.items()) + text
 

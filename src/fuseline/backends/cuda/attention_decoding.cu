@@ -50,7 +50,16 @@ template <int COUNT> INLINE Partial merged(const Partial (&parts)[COUNT]) {
 
 INLINE Element finished_from(Partial all) { return narrowed(all.sum == 0 ? 0 : all.total / all.sum); }
 
-extern "C" __global__ void __launch_bounds__(THREADS) decode(const Arguments given) {
+// One team's view of a head's rows: `first` is this lane's first pack in row 0.
+struct Rows {
+    Pack* first;
+    long long step;
+
+    __device__ Pack* operator[](int row) const { return (Pack*)((char*)first + row * step); }
+};
+
+// With no second bound, ptxas saves registers by putting off some loads until others have arrived.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const Arguments given) {
     __shared__ float tops[WARPS], sums[WARPS], totals[WARPS][WIDTH];
     __shared__ int length;
     __shared__ bool last;
@@ -59,14 +68,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(const Arguments giv
     int start = SHIFTED ? *given.at<int>(START) : 0;
     const unsigned row = blockIdx.x / given.parts, pair = row / given.queries;
     const int part = blockIdx.x % given.parts, query = row % given.queries, batch = pair / given.heads, head = pair % given.heads;
+    const auto rows = [&](int operand) { return Rows{given.at<Pack>(operand, batch, head) + member, given.layout[operand].row}; };
+    const auto exists = [&](int e) { return PACKS % TEAM == 0 || e * TEAM + member < PACKS; };
     const auto load = [&](Pack (&to)[EACH], const Pack* from, bool wanted) {
         UNROLLED for (int e = 0; e < EACH; e++) {
             to[e] = Pack{};
-            if (wanted && e * TEAM + member < PACKS) to[e] = from[e * TEAM + member];
+            if (wanted && exists(e)) to[e] = from[e * TEAM];
         }
     };
-    Pack own[EACH];
-    load(own, given.at<Pack>(QUERY, batch, head, query), true);
+    const Rows new_keys = rows(KEY), new_values = rows(VALUE);
+    const Rows old_keys = {rows(KEYS).first, PACKS * 16}, old_values = {rows(VALUES).first, PACKS * 16};
+    const bool stores = CACHED && part == 0 && team == 0;
+    Pack own[EACH], own_key[EACH], own_value[EACH];
+    load(own, rows(QUERY)[query], true);
+    load(own_key, new_keys[query], stores);
+    load(own_value, new_values[query], stores);
 
     unsigned* const tickets = given.at<unsigned>(TICKETS);
     unsigned ticket = ~0u;
@@ -86,8 +102,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(const Arguments giv
             const int key = from + d * TEAMS + team;
             const bool old = CACHED && key < start;
             const int place = CACHED ? key - start : key;
-            load(keys[d], old ? given.at<Pack>(KEYS, batch, head, key) : given.at<Pack>(KEY, batch, head, place), key < seen);
-            load(values[d], old ? given.at<Pack>(VALUES, batch, head, key) : given.at<Pack>(VALUE, batch, head, place), key < seen);
+            load(keys[d], old ? old_keys[key] : new_keys[place], key < seen);
+            load(values[d], old ? old_values[key] : new_values[place], key < seen);
             scores[d] = key < seen ? 0 : -INFINITE;
             if (BIASED && key < seen) {
                 const char* bias = given.at<char>(BIAS, batch, head, query) + key * given.layout[BIAS].column;
@@ -111,12 +127,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(const Arguments giv
             total[e][i] *= shrink;
             UNROLLED for (int d = 0; d < DEPTH; d++) total[e][i] = fmaf(scores[d], element(values[d][e], i), total[e][i]);
         }
-        UNROLLED for (int d = 0; d < DEPTH; d++) UNROLLED for (int e = 0; e < EACH; e++)
-            if (CACHED && from + d * TEAMS + team == seen - 1 && e * TEAM + member < PACKS) {
-                given.at<Pack>(KEYS, batch, head, seen - 1)[e * TEAM + member] = keys[d][e];
-                given.at<Pack>(VALUES, batch, head, seen - 1)[e * TEAM + member] = values[d][e];
-            }
     }
+    UNROLLED for (int e = 0; e < EACH; e++) if (stores && fits && exists(e))
+        old_keys[start + query][e * TEAM] = own_key[e], old_values[start + query][e * TEAM] = own_value[e];
     if (CACHED && ticket == gridDim.x - 1) *given.at<int>(LENGTH) = fits ? start + given.queries : start, *given.at<bool>(FITS) = fits;
     const int rounds = seen > 0 ? (seen - 1) / ROUND + 1 : 1, busy = rounds < given.parts ? rounds : given.parts;
     if (part >= busy) return;
@@ -126,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(const Arguments giv
         UNROLLED for (int e = 0; e < EACH; e++) UNROLLED for (int i = 0; i < PACK; i++) total[e][i] += __shfl_xor_sync(~0u, total[e][i], gap);
     }
     if (thread % 32 == 0) tops[thread / 32] = top, sums[thread / 32] = sum;
-    UNROLLED for (int e = 0; e < EACH; e++) if (thread % 32 < TEAM && e * TEAM + member < PACKS)
+    UNROLLED for (int e = 0; e < EACH; e++) if (thread % 32 < TEAM && exists(e))
         UNROLLED for (int i = 0; i < PACK; i++) totals[thread / 32][(e * TEAM + member) * PACK + i] = total[e][i];
     __syncthreads();
 
@@ -142,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(const Arguments giv
         }
         volatile float* const to = partials + part * (WIDTH + 2);
         to[feature] = all.total;
-        if (feature == 0) to[WIDTH] = all.top, to[WIDTH + 1] = all.sum;
+        if (feature < 2) to[WIDTH + feature] = feature ? all.sum : all.top;
         __threadfence();
     }
     if (busy == 1) return;

@@ -1,7 +1,7 @@
 // What comes before both attention.cu and attention_decoding.cu.
 //
-// Defined before this: SLOTS (the operands' names), ELEMENT, WIDTH (features, a multiple of 16), THREADS, each of the
-// routine's flags in capitals, and for 16-bit floats HALF, which is PTX's name for the type.
+// Defined before this: SLOTS (the operands' names), ELEMENT, WIDTH (features, a multiple of 16), THREADS, ARCHITECTURE,
+// MOST_PARTS, BACKWARD, BFLOAT, the routine's flags in capitals, and for 16-bit floats HALF, PTX's name for the type.
 
 typedef ELEMENT Element;
 enum { SLOTS, OPERANDS };
