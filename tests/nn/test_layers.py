@@ -302,3 +302,8 @@ def test_numpy_scalars_as_options_widen_nothing_and_softmax_takes_no_classes():
     results = nn.leaky_relu(x, half), nn.huber_loss(x, -x, delta=half), fl.optim.clip_by_value(x, half)
     assert [result.dtype for result in results] == [np.float32] * 3
     assert nn.softmax(np.ones((2, 0))).shape == (2, 0)
+
+
+def test_attention_to_no_keys_gives_zeros(device):
+    arrays = np.ones((2, 3), "f4"), np.ones((0, 3), "f4"), np.ones((0, 4), "f4")
+    assert_same(nn.attention(*arrays, causal=True), np.zeros((2, 4), "f4"))

@@ -51,7 +51,7 @@ def _attend(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: Any, dropout: 
         scores = xp.where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
     if start is not None:
         scores = xp.where(_places(k.shape[-2]) <= _places(q.shape[-2])[:, None] + start, scores, -math.inf)
-    top = untracked(scores.max(-1, keepdims=True))
+    top = untracked(scores.max(-1, keepdims=True)) if k.shape[-2] else scores
     powers = xp.exp(scores - xp.where(top == -math.inf, 0, top))
     total = powers.sum(-1, keepdims=True)
     shares = (powers / xp.where(total == 0, 1, total)).astype(v.dtype, copy=False)
