@@ -109,6 +109,11 @@ CASES = [(case, dtype) for case in LAYERS for dtype in ("float32", "bfloat16")]
 CASES += [("usual", "float16"), ("usual", "float64"), ("groups", "float64")]
 
 
+def expected(case, dtype):
+    """A long sum in float32 is left to the matrix product."""
+    return ALL - {"convolution_to_filters"} if case.startswith("large") and dtype == "float32" else ALL
+
+
 def layer_and_images(case="usual", dtype="float32"):
     if case.startswith("large") and backend().info.platform != "cuda":
         pytest.skip("too much work for the emulator")
@@ -121,7 +126,7 @@ def test_values_and_gradients(torch, ran, case, dtype):
     layer, x = layer_and_images(case, dtype)
     got = outcomes(layer, x)
     assert_as_in_pytorch(torch, layer, x, got)
-    assert set(ran) == ALL
+    assert set(ran) == expected(case, dtype)
     assert got["y"].transpose(0, 2, 3, 1).flags.c_contiguous and got["weight"].transpose(0, 2, 3, 1).flags.c_contiguous
 
 
@@ -160,7 +165,7 @@ def test_a_step_replays_as_a_graph_with_the_same_bits(torch, ran, case, dtype):
     step, batches = fl.jit(lambda x: outcomes(layer, x)), [x, fnp.asarray(normal(*x.shape, seed=2, dtype=x.dtype))]
     with counted() as grown:
         got = [{name: np.array(a) for name, a in step(batches[turn % 2]).items()} for turn in range(10)]
-    assert grown["graph_replays"] and set(ran) == ALL
+    assert grown["graph_replays"] and set(ran) == expected(case, dtype)
     for turn, found in enumerate(got):
         for name, array in found.items():
             assert array.tobytes() == got[turn % 2][name].tobytes()
@@ -203,15 +208,25 @@ def test_fast_math(torch, ran, monkeypatch, case):
     assert set(ran) == ALL
 
 
-def test_a_plain_product_and_small_work_are_not_the_librarys(ran, monkeypatch):
+def test_the_library_is_asked_only_where_it_pays(ran, monkeypatch):
+    def asked(*args, dtype=bfloat16, **settings):
+        ran.clear()
+        with fl.settings(**settings):
+            fl.evaluate(nn.Conv2d(*args, dtype=dtype)(fnp.zeros((1, args[0], 4, 4), dtype)))
+        return ran == ["convolution"]
+
     monkeypatch.setattr(_library_convolution, "_pays", RULE)
+    assert asked(8, 8, 3) and asked(8, 8, 3, dtype="f4", fast_math=True) and asked(8, 8, 3, 1, 0, 1, 2, dtype="f4")
+    assert not (asked(8, 4, 1) or asked(3, 8, 3) or asked(8, 8, 3, dtype="f4") or asked(8, 8, 3, min_gpu_elements=4096))
+    monkeypatch.setattr(_library_convolution, "_LARGEST_WINDOWS", 4096)
+    assert asked(8, 8, 3, dtype="f4")
+
+
+def test_a_long_sum_in_float32_is_not_the_librarys(torch, ran, monkeypatch):
+    monkeypatch.setattr(_library_convolution, "_LONGEST_SUM", 59)
     layer, x = layer_and_images()
-    fl.evaluate(nn.Conv2d(8, 4, 1)(x))
-    with fl.settings(min_gpu_elements=4096):
-        fl.evaluate(layer(x))
-    assert not ran
-    fl.evaluate(nn.Conv2d(64, 64, 3, padding=1)(fnp.zeros((1, 64, 8, 8), "f4")))
-    assert ran == ["convolution"]
+    assert_as_in_pytorch(torch, layer, x, outcomes(layer, x))
+    assert set(ran) == ALL - {"convolution_to_filters"}
 
 
 def test_the_engine_is_the_first_that_the_rules_allow(mock):

@@ -3,7 +3,9 @@
 The library may refuse any of the three. Each is then done by the caller's own function, or by that one's gradient.
 """
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.arrays.array import Lazy
@@ -19,6 +21,8 @@ from fuseline.runtime.log import log
 from fuseline.transforms.grad import grad
 
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 1, 2, 3)
+_LARGEST_WINDOWS = 1 << 30  # bytes
+_TENSOR_CHANNELS, _LONGEST_SUM = 8, 4096
 _Composed: TypeAlias = Callable[[Any, Any], Any]
 
 
@@ -29,9 +33,23 @@ class Geometry(NamedTuple):
 
 
 def _pays(x: Lazy, weight: Lazy, geometry: Geometry) -> bool:
-    """Whether to ask the library. Where a window is one pixel and none is skipped, the images are the windows."""
-    pointwise = weight.shape[1:] == (x.shape[1], 1, 1) and geometry[:2] == ((1, 1), (0, 0))
-    return not pointwise and max(x.size, weight.size) >= get_config().min_gpu_elements
+    """Whether to ask the library. Where a window is one pixel, the windows are no larger than the images.
+
+    On an H100, ResNet-18 in exact float32 took 18% longer with cuDNN at batch 64, and 140% longer at batch 1. On tensor
+    cores its 3 x 3 layers trained up to four times faster, unless they had as few channels as a photo.
+    """
+    (_, inputs, *window), config = weight.shape, get_config()
+    grouped, pointwise = inputs != x.shape[1], window == [1, 1]
+    if max(x.size, weight.size) < config.min_gpu_elements or (pointwise and not grouped):
+        return False
+    tensor_cores = x.itemsize == 2 or (config.fast_math and x.dtype == dtypes.FLOAT32)
+    stored = x.nbytes * math.prod(window) // math.prod(geometry.stride)
+    return grouped or stored > _LARGEST_WINDOWS or (tensor_cores and inputs % _TENSOR_CHANNELS == 0)
+
+
+def _keeps_its_digits(g: Lazy) -> bool:
+    """cuDNN's deterministic engines add the pixels of a filter's gradient one after another, which float32 shows."""
+    return g.dtype != dtypes.FLOAT32 or g.size <= _LONGEST_SUM * g.shape[1] or get_config().fast_math
 
 
 def _order(x: Lazy) -> Shape:
@@ -69,10 +87,10 @@ def library_convolution(x: Any, weight: Any, shape: Shape, geometry: Geometry, c
         g = _dense(g, _order(g))
 
         def gradient(place: int, name: str, first: Lazy, second: Lazy) -> Any:
-            try:
-                return _routine(name, first, second, (x, weight)[place].shape, geometry)
-            except Lacking:
-                return grad(lambda *given: (composed(*given) * g).sum(), place)(x, weight)
+            if place == 0 or _keeps_its_digits(g):
+                with suppress(Lacking):
+                    return _routine(name, first, second, (x, weight)[place].shape, geometry)
+            return grad(lambda *given: (composed(*given) * g).sum(), place)(x, weight)
 
         calls = ("convolution_to_images", g, weight), ("convolution_to_filters", x, g)
         return tuple(gradient(place, *call) if wanted[place] else None for place, call in enumerate(calls))

@@ -5,7 +5,7 @@ it had before wherever it can: its temporaries from an arena, and its results as
 still holds the last run's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +17,7 @@ from fuseline.runtime.residency import Residency
 from fuseline.runtime.storage import Data, Storage
 
 _LARGEST_ARENA = 64 << 20  # a plan with more temporaries than this is not bound by its launches
-_address = attrgetter("memory.handle")
+_address, _buffer, _pool = attrgetter("memory.handle"), attrgetter("buffer"), attrgetter("pool")
 
 
 def bind(
@@ -27,44 +27,43 @@ def bind(
     placed: dict[int, Any],
     residency: Residency,
     config: Config,
-) -> list[Buffer] | None:
+) -> Sequence[Buffer] | None:
     """`placed` has the blocks whose buffers are settled already. None if they do not all fit."""
     executable, pool, needed = replay.executable, residency.pool, inputs.values()
     if executable.lacks or (executable.footprint > pool.budget and not residency.backend.host_memory):
         return None
-    buffers: list[Any] = [None] * executable.blocks
-    given, fresh = executable.plan.inputs, executable.fresh
-    if unusual := bool(residency.anchors or placed):
-        placed.update(blocks_in_place(executable.plan, dict(fresh), inputs, storages, residency.pinned))
-        for block, place in placed.items():
-            buffers[block] = place
-        given, fresh = tuple(p for p in given if buffers[p[0]] is None), [p for p in fresh if buffers[p[0]] is None]
-    for block, slot in given:
-        buffer = inputs[slot].buffer
-        if (buffer is None or buffer.pool is not pool) and (buffer := residency.bring(inputs[slot], needed)) is None:
-            return None
-        buffers[block] = buffer
+    plan, unusual = executable.plan, bool(residency.anchors or placed)
+    if unusual:
+        placed.update(blocks_in_place(plan, dict(executable.fresh), inputs, storages, residency.pinned))
+    found = list(map(_buffer, executable.pick_inputs(inputs)))
+    buffers: dict[int, Any] = dict(zip(executable.input_blocks, found, strict=True))
+    if unusual or None in found or not {pool}.issuperset(map(_pool, found)):
+        buffers = placed
+        for block, slot in plan.inputs:
+            if block not in buffers and not buffers.setdefault(block, residency.bring(inputs[slot], needed)):
+                return None
 
     steady = replay.is_due(residency.backend, config) and config.memory_pool
     keep = steady and executable.temporary_bytes <= _LARGEST_ARENA
     arena = residency.arena(replay) if keep else {}
-    for block, buffer in arena.items():
-        buffers[block] = buffer
+    buffers |= arena
     if steady and not unusual and len(replay.recent) == replay.recent.maxlen:
         pool.reclaim(replay.recent[0], buffers)
+        if len(buffers) == executable.blocks:
+            replay.recent.rotate()
+            return executable.in_order(buffers)
     missing: dict[int, list[int]] = {}  # by size
-    for block, size in fresh:
-        if buffers[block] is None:
+    for block, size in executable.fresh:
+        if block not in buffers:
             buffers[block] = buffer = residency.obtain(size, needed)
             if buffer is None:
                 return None
-            if keep and block not in executable.plan.lasting:
+            if keep and block not in plan.lasting:
                 arena[block] = buffer
             else:
                 missing.setdefault(size, []).append(block)
     if steady and not unusual:
         for alike in missing.values():  # In order, so that a longer cycle of addresses comes round soon too.
-            for block, buffer in zip(alike, sorted([buffers[b] for b in alike], key=_address), strict=True):
-                buffers[block] = buffer
-        replay.recent.append([(block, buffers[block].memory) for block, _ in fresh if block not in arena])
-    return buffers
+            buffers.update(zip(alike, sorted([buffers[block] for block in alike], key=_address), strict=True))
+        replay.recent.append({block: buffers[block].memory for block, _ in executable.fresh if block not in arena})
+    return executable.in_order(buffers)

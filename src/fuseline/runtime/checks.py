@@ -13,7 +13,7 @@ from fuseline.config import Config, get_config
 from fuseline.graph.entries import Entry, tainted
 from fuseline.runtime.log import Check
 from fuseline.runtime.residency import fetch_small, to_host
-from fuseline.runtime.storage import Data
+from fuseline.runtime.storage import Data, error_of
 
 
 @dataclass(slots=True)
@@ -22,13 +22,13 @@ class Batch:
 
     checks: Sequence[Check]
     entries: Sequence[Entry]
-    results: Sequence[tuple[int, Callable[[], Data | None]]]  # by slot, held weakly
+    results: Mapping[int, Callable[[], Data | None]]  # by slot, held weakly
     behind: "tuple[Batch, Mapping[int, Data]] | None" = None  # an earlier one that is still to be made, and the inputs
 
     def spoil(self, sources: Iterable[int], error: Exception) -> None:
         """Shared evidence stays, for the tests that the fault does not reach."""
         wrong, shared = tainted(self.entries, sources), {c.evidence.data for c in self.checks if c.place is not None}
-        for slot, result in self.results:
+        for slot, result in self.results.items():
             if slot in wrong and (data := result()) is not None and data.error is None and data not in shared:
                 data.fail(error)
 
@@ -56,8 +56,9 @@ class Pending:
 
     def _catch_up(self, batch: Batch, config: Config) -> None:
         if batch.behind is not None:
-            self._test(batch.behind[0], config)
-            for slot, data in batch.behind[1].items():
+            earlier, inputs = batch.behind
+            self._test(earlier, config)
+            for slot, data in inputs.items() if any(map(error_of, inputs.values())) else ():
                 if data.error is not None:
                     batch.spoil([slot], data.error)
             batch.behind = None

@@ -17,18 +17,17 @@ from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.memory import size_class
 from fuseline.runtime.order import Order
 
-Pick = Callable[[Sequence[Any]], Sequence[Any]]
+Pick = Callable[[Any], Sequence[Any]]
 
 
-def _picker(places: Sequence[int]) -> Pick:
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+def picker(places: Sequence[int]) -> Pick:
+    """From a sequence or a dict."""
+    return itemgetter(*places) if len(places) > 1 else lambda table: [table[place] for place in places]
 
 
 def _scalar_picker(step: Step) -> Pick:
     if not isinstance(step.work, Spec) or all(dtype.kind != "c" for dtype in step.work.scalars):
-        return _picker(step.scalars)
+        return picker(step.scalars)
     pairs = [(at, dtype.kind == "c") for at, dtype in zip(step.scalars, step.work.scalars, strict=True)]
     return lambda table: [x for at, both in pairs for x in ((table[at].real, table[at].imag) if both else (table[at],))]
 
@@ -118,10 +117,12 @@ class Executable:
                 sizes[blocks[-1] : blocks[-1] + 1] = [max(nbytes, *sizes[blocks[-1] : blocks[-1] + 1], 0)]
             for block in blocks:
                 self.users.setdefault(block, []).append(len(self.calls))
-            self.calls.append((prepared.launch, _picker(blocks), _scalar_picker(step)))
+            self.calls.append((prepared.launch, picker(blocks), _scalar_picker(step)))
             self.library_blocks.update(blocks if prepared.library else ())
         inputs = dict(plan.inputs)
         self.blocks, self.launches = len(sizes), sum(prepared.launches for prepared in self.prepared)
+        self.input_blocks, self.pick_inputs = list(inputs), picker(list(inputs.values()))
+        self.in_order = picker(range(self.blocks))
         self.capturable = all(prepared.capturable for prepared in self.prepared)
         self.fresh = [(block, size_class(size)) for block, size in enumerate(sizes) if block not in inputs]
         self.temporary_bytes = sum(size for block, size in self.fresh if block not in plan.lasting)

@@ -8,6 +8,7 @@ the arrays that depend on it.
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -20,13 +21,15 @@ from fuseline.runtime import sharing, takeover
 from fuseline.runtime.binding import bind
 from fuseline.runtime.checks import Batch, pending
 from fuseline.runtime.device import Device
-from fuseline.runtime.log import Check, Site, SourceLine, nobody
+from fuseline.runtime.log import Check, Site, SourceLine
 from fuseline.runtime.memory import Buffer
 from fuseline.runtime.order import Lane
 from fuseline.runtime.paging import Paging, footprint
 from fuseline.runtime.replay import Replay
-from fuseline.runtime.storage import Data, Lent, Storage, Tracked, epochs
+from fuseline.runtime.storage import Data, Lent, Storage, Tracked, epochs, error_of
 from fuseline.runtime.weights import weights
+
+_memory = attrgetter("memory")
 
 
 @dataclass(slots=True)
@@ -41,15 +44,16 @@ class Job:
     replay: Replay | None = None  # the plan, if the caller knows it already
     lane: Lane | None = None
     shared: dict[int, sharing.Pin] | None = None  # by slot
+    logged: bool = True  # its storages have slots in the log
 
 
-def _bind(job: Job, replay: Replay, device: Device, config: Config) -> list[Buffer] | None:
+def _bind(job: Job, replay: Replay, device: Device, config: Config) -> Sequence[Buffer] | None:
     placed = sharing.protect(replay.executable.plan, job.shared, job.inputs, device) if job.shared else {}
     return bind(replay, job.inputs, job.storages, placed, device.residency, config)
 
 
 def _launch(replay: Replay, buffers: Sequence[Buffer], scalars: Sequence[Any], device: Device, config: Config) -> None:
-    order, memories = device.residency.order, [buffer.memory for buffer in buffers]
+    order, memories = device.residency.order, list(map(_memory, buffers))
     counters.launches += replay.executable.launches
     order.before(order.main, memories)
     try:
@@ -103,14 +107,14 @@ def mark_lost(job: Job, cause: BaseException) -> None:
 
 class _Ready(NamedTuple):
     replay: Replay
-    memory: list[Buffer] | Paging
+    memory: Sequence[Buffer] | Paging
     failed: dict[int, Exception]  # by slot
 
 
 def _prepare(job: Job, device: Device, config: Config) -> _Ready:
     """Find a plan that can run, leaving out as little as it must."""
     failed: dict[int, Exception] = {}
-    for slot, data in job.inputs.items():
+    for slot, data in job.inputs.items() if any(map(error_of, job.inputs.values())) else ():
         if data.error is not None:
             if type(data) is Lent:
                 data.check()
@@ -149,7 +153,7 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
         _launch(replay, memory, job.scalars, device, config)
         pages = {block: Data.computed(whole, memory[block]) for _, block, whole in plan.outputs}
     replay.runs += 1
-    for storage in storages.values():
+    for storage in storages.values() if job.logged else ():
         storage.slot = -1
     for slot in storages.keys() - {output[0] for output in plan.outputs} if failed else ():
         whole = job.entries[slot][0].out  # An input whose writes were all left out is as it was.
@@ -207,16 +211,18 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
         _abandon(job, cause, commit)
         raise
     if job.checks or pending.batch:
-        pending.follow(_batch(job, ready, ingredients), job.inputs, config)
-        if job.shared:  # Nothing keeps their data for a later test to mark.
+        results = _results(job, plan, ingredients)  # A shared storage's data lives only as long as this.
+        batch = Batch(job.checks, job.entries, dict(zip(results, map(ref, results.values()), strict=True)))
+        pending.follow(batch, job.inputs, config)
+        if job.shared:
             pending.settle(config)
     return plan, ingredients
 
 
-def _batch(job: Job, ready: _Ready, ingredients: Sequence[Storage]) -> Batch:
-    """Only what the job has made, or a test suspects, can turn out wrong."""
-    plan, storages = ready.replay.executable.plan, job.storages
-    results = [(slot, storages[slot].data) for slot, _, _ in plan.outputs]
-    results += [(c.suspect, storages[c.suspect].data) for c in job.checks if c.suspect in storages]
-    results += [(slots_of(job.entries, i.entry)[0], s.data) for i, s in zip(plan.ingredients, ingredients, strict=True)]
-    return Batch(job.checks, job.entries, [(slot, ref(data) if data else nobody) for slot, data in results])
+def _results(job: Job, plan: Plan, ingredients: Sequence[Storage]) -> dict[int, Any]:
+    """By slot, the data that can turn out wrong: what the job has made, and what a test suspects."""
+    others = [(check.suspect, job.storages[check.suspect]) for check in job.checks if check.suspect in job.storages]
+    if ingredients:
+        others += zip([slots_of(job.entries, each.entry)[0] for each in plan.ingredients], ingredients, strict=True)
+    results = {slot: job.storages[slot].data for slot, _, _ in plan.outputs}
+    return results | {slot: data for slot, storage in others if (data := storage.data)}

@@ -4,7 +4,7 @@ A buffer's finaliser only appends to a queue, which is safe from any thread and 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fuseline.backends.protocol import Memory
@@ -150,14 +150,14 @@ class Pool:
         self._account(cost := self._cost(memory), -cost * was_idle)
         return Buffer(self, memory, self._returns)
 
-    def reclaim(self, wanted: Iterable[tuple[int, Memory]], buffers: list[Any]) -> None:
+    def reclaim(self, wanted: Mapping[int, Memory], buffers: dict[int, Any]) -> None:
         """Put each of these very blocks at its place among the buffers, if that is empty and the block is idle."""
         if self.order.lanes or self._padded or self._alignment > _SMALLEST or self.used + self.idle > self.budget:
             return
         idle, returns, cost = self._idle, self._returns, 0
         try:
-            for place, memory in wanted:
-                if buffers[place] is None and memory in (blocks := idle.get(size := memory.nbytes, ())):
+            for place, memory in wanted.items():
+                if place not in buffers and memory in (blocks := idle.get(size := memory.nbytes, ())):
                     idle[size].remove(memory)
                     cost += size
                     buffers[place] = Buffer(self, memory, returns)

@@ -6,13 +6,17 @@ A plan forks from the main stream and joins it again, so between plans that one 
 import itertools
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import NamedTuple
+from dataclasses import dataclass
+from operator import attrgetter
 
 from fuseline.backends.protocol import Backend, Event, Memory, Stream
 from fuseline.config import Config
 
+_fence = attrgetter("fence")
 
-class Fence(NamedTuple):
+
+@dataclass(eq=False, slots=True)
+class Fence:
     stream: Stream
     event: Event
     number: int  # later fences have larger numbers
@@ -72,8 +76,7 @@ class Order:
 
     def before(self, stream: Stream, blocks: Iterable[Memory]) -> None:
         """Make the stream wait for the last work on these blocks."""
-        for block in blocks:
-            fence = block.fence
+        for fence in set(map(_fence, blocks)):
             if fence is not None and fence.stream is not stream:
                 self.backend.wait(stream, fence.event)
 

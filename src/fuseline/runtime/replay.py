@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress, count
-from operator import ne
+from operator import attrgetter, ne
 from typing import Any
 
 from fuseline.backends.protocol import Backend, Graph, Memory
@@ -21,6 +21,7 @@ _VARIANTS = 4
 _PATCHES = 3  # of each step, which cost about as much as a capture
 _WORTH_A_GRAPH = 2  # launches
 _CAPTURE_FROM = 2  # runs before the first capture, which costs several of them
+_address = attrgetter("handle")
 
 
 def _exact(scalars: Any) -> bytes:
@@ -40,7 +41,7 @@ class Replay:
         self.executable, self.runs = executable, 0
         self.capturable = executable.capturable and executable.launches >= _WORTH_A_GRAPH
         self._variants: dict[tuple[int, ...], _Variant] = {}  # least recently used first
-        self.recent = deque[Sequence[tuple[int, Memory]]](maxlen=2)  # the last runs' blocks from the pool
+        self.recent = deque[dict[int, Memory]](maxlen=2)  # the last runs' blocks from the pool
         self._captures = self._patched = 0  # steps, since the last capture
         self._seen = deque[int](maxlen=_VARIANTS * _PATCHES)
 
@@ -63,7 +64,7 @@ class Replay:
 
     def launch_graph(self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order) -> bool:
         """False if the steps must be launched one by one."""
-        addresses, exact, calls = tuple([block.handle for block in blocks]), _exact(scalars), self.executable.calls
+        addresses, exact, calls = tuple(map(_address, blocks)), _exact(scalars), self.executable.calls
         # While it is out of the table, an interrupted update cannot leave a graph that differs from its record.
         variant, stale = self._variants.pop(addresses, None), set[int]()
         if variant is None:

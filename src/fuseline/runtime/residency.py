@@ -321,7 +321,7 @@ def download(data: Data, start: int, host: NDArray[Any], config: Config) -> NDAr
 def fetch_small(wanted: Collection[Data], config: Config) -> None:
     """`to_host` for those of them that only one device's own memory holds."""
     away = {data: data.buffer for data in wanted if data.buffer and data.host is None and data.parked is None}
-    if len(pools := {buffer.pool for buffer in away.values()}) == 1 < len(away):
+    if len(pools := {buffer.pool for buffer in away.values()}) == 1:
         owner, hosts = _owners[pools.pop()], {data: np.empty(data.whole.shape, data.whole.dtype) for data in away}
         with owner.backend.active():
             owner.backend.configure(config)  # for its timeouts

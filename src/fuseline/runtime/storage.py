@@ -6,6 +6,7 @@ storage has gone or has been written to, a plan may write over that Data.
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -41,6 +42,8 @@ class Epochs:
 
 
 epochs = Epochs()
+_new = object.__new__
+error_of = attrgetter("error")
 
 
 class Data:
@@ -60,9 +63,12 @@ class Data:
     @staticmethod
     def computed(whole: View, buffer: Buffer) -> Data:
         shared = buffer.memory.host
-        if shared is None:  # `hold`, inlined for the many results of a training step
-            data = Data(whole, None)
-            data.buffer, buffer.pool.holders[buffer.memory], epochs.current.open = buffer, ref(data), False
+        if shared is None:  # Inlined, for the many results of a training step
+            data = _new(Data)
+            data.whole, data.buffer = whole, buffer
+            data.host = data.parked = data.error = None
+            buffer.pool.holders[buffer.memory] = ref(data)
+            epochs.current.open = False
             return data
         if type(buffer) is Anchor:
             return Data.anchored(whole, buffer)

@@ -133,7 +133,7 @@ class Transfers:
         backend = self._backend
         with self._lock:
             stream = self._order.for_download(config)
-            self._order.before(stream, {id(memory.fence): memory for memory, _ in pairs}.values())
+            self._order.before(stream, [memory for memory, _ in pairs])
             for memory, host in pairs:
                 backend.download(backend.part(memory, 0, host.nbytes), host, stream)
             backend.finish(backend.record(stream))

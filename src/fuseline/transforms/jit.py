@@ -20,6 +20,7 @@ from fuseline.config import get_config, settings
 from fuseline.errors import JitWarning
 from fuseline.numpy._images import mapped
 from fuseline.runtime import facts, sharing
+from fuseline.runtime.checks import pending
 from fuseline.runtime.flush import flush
 from fuseline.runtime.log import lock, log
 from fuseline.runtime.placement import on_device
@@ -105,6 +106,8 @@ class Jitted:
                 flush(snapshot.storages)
                 if any(storage.slot >= 0 for storage in snapshot.storages):  # A recipe reads it.
                     flush(log.reachable().values())
+            if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a spoilt write.
+                pending.settle(config)
             try:
                 wholes: list[Any] = list(map(_state, snapshot.storages))
             except AttributeError:  # One has no data.

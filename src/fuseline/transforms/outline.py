@@ -4,10 +4,11 @@ It holds while every dict and list in it has the very same items. It has no refe
 the weights until a collection.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, count
 from operator import attrgetter, is_
+from types import FunctionType, ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -41,11 +42,19 @@ def aliases(arrays: Sequence[Any]) -> Iterator[int | None]:
     return map(dict(zip(identities, count())).get, identities)
 
 
-@lru_cache(maxsize=1024)
-def has_outline(kind: type) -> bool:
+def _has_outline(kind: type) -> bool:
+    if issubclass(kind, dict | type | ModuleType):
+        return False
     if issubclass(kind, HasParameters):
         return not any(vars(base).get("__slots__") for base in kind.__mro__)
     return kind.__module__.startswith(OURS)
+
+
+has_outline: Callable[[type], bool] = lru_cache(maxsize=1024)(_has_outline)
+
+
+def _is_our_function(value: Any) -> bool:
+    return type(value) is FunctionType and value.__module__.startswith(OURS) and not value.__closure__
 
 
 class Outline:
@@ -95,7 +104,7 @@ class Outline:
         if kind is ndarray or kind is Scalar:
             self.arrays.append(value)
             self.homes.append((home, name))
-        elif kind in _BY_VALUE or isinstance(value, np.dtype):
+        elif kind in _BY_VALUE or isinstance(value, np.dtype) or _is_our_function(value):
             words.append(value)
         elif kind is float:
             words.append(repr(value))
@@ -110,7 +119,7 @@ class Outline:
             words.append(tuple(value) if kind is dict else len(value))
             for key, item in value.items() if kind is dict else enumerate(value):
                 self._take(item, None if kind is tuple else value, key, words, seen)
-        elif has_outline(kind):  # type: ignore[arg-type]
+        elif has_outline(kind):
             self._enter(value, seen)
             self._objects.append(value)
             self._attributes(value, vars(value), words, seen)

@@ -138,7 +138,10 @@ class Snapshot:
                 raise Opaque(f"more than {_MAX_WORDS:,} objects")
             self._seen[id(value)] = len(self.containers)
             self.containers.append(value)
-            self._open(value, kind)
+            if has_outline(kind):
+                self._outlined(value)
+            else:
+                self._open(value, kind)
 
     def _items(self, mapping: Any) -> None:
         if _BY_VALUE.issuperset(kinds := tuple(map(type, mapping))):
@@ -183,8 +186,6 @@ class Snapshot:
             self._walk((kind, *value), None, None)
         elif isinstance(value, type):
             self._class(value)
-        elif has_outline(kind):
-            self._outlined(value)
         else:
             self._object(value, kind)
 
@@ -194,7 +195,9 @@ class Snapshot:
         if storages.keys().isdisjoint(outline.storages):
             storages.update(zip(outline.storages, itertools.count(len(storages))))
         else:
-            numbers = tuple([storages.setdefault(storage, len(storages)) for storage in outline.storages])
+            new = list(itertools.filterfalse(storages.__contains__, outline.storages))
+            storages.update(zip(new, itertools.count(len(storages))))
+            numbers = tuple(map(storages.__getitem__, outline.storages))
         self._known_twins += len(outline.arrays) - len(outline.storages)
         self.key += outline.token, ndarray, outline.layout, None, numbers  # The last four are as for one array.
         self.containers += outline.containers

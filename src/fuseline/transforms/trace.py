@@ -6,6 +6,7 @@ import gc
 import itertools
 import threading
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from types import CellType
 from typing import Any
 
@@ -19,6 +20,7 @@ from fuseline.numpy._redraws import Recording
 from fuseline.runtime import facts, sharing
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import device_for
+from fuseline.runtime.executable import picker
 from fuseline.runtime.flush import current_job, flush, flush_all
 from fuseline.runtime.job import Job, run
 from fuseline.runtime.log import Check, Site, lock, log, reentered
@@ -32,6 +34,7 @@ _PLAIN = (int, float, complex, bool, str, bytes, type(None))
 # What a replay has: this call's snapshot, its storages by slot, the tape's cells, and the arrays made so far.
 _Call = tuple[Snapshot, dict[int, Storage], Sequence[float], dict[int, Any]]
 _Maker = Callable[[_Call], Any]
+_data = attrgetter("data")
 
 
 class Refused(Exception):
@@ -84,11 +87,12 @@ class Trace:
 
         if log.device is not None and not log.device.backend.host_memory:
             pack_evidence()
-        self._inputs = [(storage.slot, number) for storage, number in before.storages.items() if storage.slot >= 0]
+        numbers = {storage.slot: number for storage, number in before.storages.items() if storage.slot >= 0}
+        self._inputs, self._pick_given = list(numbers), picker(list(numbers.values()))
         self._constants = {storage.slot: storage.data for storage in tracer.constants if storage.slot >= 0}
         self._checks = [(check.evidence.slot, check.judge, check.suspect, check.place) for check in log.checks]
         self._made.update(slot for slot, *_ in self._checks)
-        given = {slot for slot, _ in self._inputs} | self._constants.keys()
+        given = numbers.keys() | self._constants.keys()
         if log.inputs.keys() - given:
             raise Refused("it reads an array that it reaches in a way that cannot be followed")
         if (
@@ -100,7 +104,7 @@ class Trace:
 
         job = current_job(()) if log.records else Job((), (), [], {}, {}, frozenset(), ())
         self._entries, self._sites, self._scalars, self._slots = job.entries, job.sites, job.scalars, list(job.storages)
-        self._written = given & {
+        written = given & {
             slot for n, entry in enumerate(job.entries) if len(entry) > 1 for slot in slots_of(job.entries, n)
         }
         self._device, self._homes = (
@@ -108,7 +112,7 @@ class Trace:
             {slot: (job.storages[slot].home, job.storages[slot].firm) for slot in self._made},
         )
         self._blank = dict.fromkeys(self._slots, _NO_STORAGE)
-        self._wanted = frozenset(self._made | self._written)
+        self._wanted, self._pick_written = frozenset(self._made | written), picker(list(written))
         tape = tracer.tape
         self._floats = [(at, tape.handed_out[id(x)][1]) for at, x in enumerate(job.scalars) if id(x) in tape.handed_out]
         self.pinned = tape.pinned or bool(tape.handed_out.keys() - set(map(id, job.scalars)))
@@ -192,16 +196,14 @@ class Trace:
 
     def replay(self, snapshot: Snapshot, cells: Sequence[Any], config: Config) -> Any:
         """The caller holds the lock, and none of the snapshot's storages is in the log."""
-        scalars, given = self._scalars, list(snapshot.storages)
+        scalars, given = self._scalars, self._pick_given(list(snapshot.storages))
         if self._floats:
             scalars = list(scalars)
             for place, cell in self._floats:
                 scalars[place] = cells[cell]
         storages = self._blank.copy()
-        inputs: dict[int, Any] = {}
-        for slot, number in self._inputs:
-            storages[slot] = storage = given[number]
-            inputs[slot] = storage.data
+        storages.update(zip(self._inputs, given, strict=True))
+        inputs: dict[int, Any] = dict(zip(self._inputs, map(_data, given), strict=True))
         for slot, data in self._constants.items():
             if data is not None and slot in self._drawn:
                 data = Data(data.whole, cells[self._drawn[slot]])
@@ -212,9 +214,8 @@ class Trace:
         if self._entries:
             thread = threading.current_thread()
             checks = [Check(storages[s], judge, suspect, thread, place) for s, judge, suspect, place in self._checks]
-            self._run(
-                Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks, self._replay), config
-            )
+            job = Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks, self._replay)
+            self._run(job, config)
         call: _Call = (snapshot, storages, cells, {})
         for number, make in self._updates:
             home, name = snapshot.homes[number]
@@ -226,17 +227,15 @@ class Trace:
 
     def _run(self, job: Job, config: Config) -> None:
         def commit() -> None:
-            for slot in self._written:
-                job.storages[slot].data = job.storages[slot].facts = None
+            for storage in self._pick_written(job.storages):
+                storage.data = storage.facts = None
 
         if log.busy:
             raise reentered()
-        device, job.lane = self._device, chosen_lane.get()
+        device, job.lane, job.logged = self._device, chosen_lane.get(), False
         assert device is not None
         try:
             log.busy = True
-            if sharing.pins or device.backend.host_memory:  # Others may see its results before a later test.
-                pending.settle(config)
             run(job, device, config, commit)
             if job.checks and device.backend.host_memory:
                 pending.settle(config)
@@ -279,6 +278,7 @@ def record_call(
             if log.tracer is None:
                 device = device_for(tracing)
                 flush_all()
+                pending.settle(config)  # An input that failed later would take shared evidence with it.
                 log.trace(tracer := Recording(tracing, tape))
                 log.config, log.eager, log.default, log.device = tracing, False, device, device
                 log.loose_home = None if device.backend.host_memory else device
