@@ -90,14 +90,14 @@ def blocked(device, stream):
     """Nothing on the stream runs until the end of the block."""
     gate = cl.UserEvent(device.context)
     try:
-        device.queues.submit(stream, None, "gate", lambda queue, after: cl.enqueue_marker(queue, [gate, *after]))
+        device.queues.submit(stream, "gate", lambda queue, after: cl.enqueue_marker(queue, [gate, *after]))
         yield
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)
 
 
 def mark(device, stream):
-    device.queues.submit(stream, None, "mark", cl.enqueue_marker)
+    device.queues.submit(stream, "mark", cl.enqueue_marker)
 
 
 def with_features(device, **features):
@@ -173,7 +173,7 @@ def test_a_process_with_a_copy_that_never_ends_still_exits(pocl):
         config = fl.Config(opencl={"operation_timeout": 0.5, "zero_copy": False})
         device = opencl.open_device(platforms.named("opencl", lambda info: info.kind == "software"), config)
         stream, memory, gate = device.stream(), device.allocate(256), cl.UserEvent(device.context)
-        device.queues.submit(stream, None, "gate", lambda queue, after: cl.enqueue_marker(queue, [gate]))
+        device.queues.submit(stream, "gate", lambda queue, after: cl.enqueue_marker(queue, [gate]))
         device.upload(np.zeros(256, np.uint8), memory, stream)
         print(device.queues.in_flight)
     """
@@ -225,7 +225,7 @@ def test_a_command_cut_off_by_ctrl_c_is_still_waited_for(opened):
 
     try:
         with pytest.raises(KeyboardInterrupt):
-            device.queues.submit(stream, None, "cut off", interrupted)
+            device.queues.submit(stream, "cut off", interrupted)
         assert device.record(stream)
         assert not device.done(device.record(stream))
     finally:
@@ -347,10 +347,10 @@ def test_a_refused_call_names_its_cause_and_a_lost_device_fails_from_then_on(ope
     device = opened()
     stream = device.stream()
     with pytest.raises(fl.DeviceError, match=r"could not start 'work'.*INVALID_VALUE"):
-        device.queues.submit(stream, None, "work", refusal(cl.status_code.INVALID_VALUE))
+        device.queues.submit(stream, "work", refusal(cl.status_code.INVALID_VALUE))
     mark(device, stream)
     with pytest.raises(fl.DeviceLostError, match="DEVICE_NOT_AVAILABLE"):
-        device.queues.submit(stream, None, "work", refusal(cl.status_code.DEVICE_NOT_AVAILABLE))
+        device.queues.submit(stream, "work", refusal(cl.status_code.DEVICE_NOT_AVAILABLE))
     for use in (device.active().__enter__, lambda: device.allocate(256), lambda: mark(device, stream)):
         with pytest.raises(fl.DeviceLostError, match="DEVICE_NOT_AVAILABLE"):
             use()
@@ -363,7 +363,7 @@ def test_a_failed_event_loses_the_device_and_the_program_goes_on_with_another():
         from fuseline.runtime.device import device_for
         device = device_for(fl.get_config())
         event = cl.UserEvent(device.backend.context)
-        device.backend.queues.submit(device.residency.order.main, None, "work", lambda queue, after: event)
+        device.backend.queues.submit(device.residency.order.main, "work", lambda queue, after: event)
         event.set_status(cl.status_code.OUT_OF_RESOURCES)
         for use in (lambda: device.residency.order.drain(), lambda: float(xp.arange(9000).sum())):
             try:

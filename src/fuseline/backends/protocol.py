@@ -6,7 +6,7 @@ import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
@@ -114,15 +114,6 @@ class Graph(Protocol):
         """Give a captured kernel, but not a library call, new arguments for the launches to come."""
 
 
-class Timing(NamedTuple):
-    """A finished command, by the device's clock."""
-
-    kind: str  # kernel, upload or download
-    name: str
-    start: float  # seconds
-    stop: float
-
-
 class Backend(ABC):
     info: DeviceInfo
     target: Target
@@ -132,6 +123,8 @@ class Backend(ABC):
     has_routines = False  # it has libraries for the routines on dense views that `graph.routines` lists
     has_convolutions = False  # it has one for the convolutions there
     priorities = False  # a stream can be urgent
+    marks_in_graphs = False
+    watched = False  # The runtime sets it before `configure`, to have commands timed whatever `profiling` says.
 
     def configure(self, config: Config) -> None:  # noqa: B027
         """Called before any work, so it must be quick if nothing has changed. It may replace `target` and `compiler`.
@@ -234,6 +227,10 @@ class Backend(ABC):
         """Like `done`, but it is sure to become true even if nothing waits."""
         return self.done(event)
 
+    def is_timing(self, config: Config) -> bool:
+        """Whether its commands are to be timed. It has been configured."""
+        return self.watched or config.profiling
+
     def mark(self, stream: Stream) -> Event:
         """Like `record`, but with the time, where the device can tell it."""
         return self.record(stream)
@@ -242,10 +239,17 @@ class Backend(ABC):
         """Seconds between two marks that are done."""
         raise DeviceError(f"{self.info} cannot time events")
 
+    def elapsed_to_each(self, start: Event, stops: Sequence[Event]) -> Sequence[float]:
+        return [self.elapsed(start, stop) for stop in stops]
+
     def capture(self, stream: Stream, issue: Callable[[], None]) -> Graph | None:
         """What `issue` puts on the stream, and on those that fork from it, as a graph. None if that fails."""
         return None
 
-    def timings(self) -> Sequence[Timing]:
-        """Under `profiling`, the commands that have finished since the last call."""
-        return ()
+    def mark_in_graph(self, stream: Stream) -> Event:
+        """With `marks_in_graphs`, during a capture. Each launch of the graph sets its time."""
+        raise NotImplementedError
+
+    def labelled(self, name: str) -> AbstractContextManager[object]:
+        """Name the launches inside it for the vendor's own profiler."""
+        return nullcontext()

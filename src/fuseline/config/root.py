@@ -68,6 +68,7 @@ class Config:
     translate_languages: bool = setting(True, SWITCH)
     validation: bool = setting(True, SWITCH)
     profiling: bool = setting(False, SWITCH)
+    verbose: bool = setting(False, SWITCH)
     cuda: CudaConfig = setting(CudaConfig(), table_rule(CudaConfig))
     opencl: OpenCLConfig = setting(OpenCLConfig(), table_rule(OpenCLConfig))
 

@@ -11,7 +11,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 from weakref import ref
 
@@ -20,6 +19,8 @@ from fuseline.errors import ReentryError
 from fuseline.graph.entries import LOG_BOUND, Entry
 from fuseline.graph.signature import Signature, existing
 from fuseline.graph.view import View
+from fuseline.observe.lines import Site as Site
+from fuseline.observe.lines import number_at
 from fuseline.runtime.order import Lane
 from fuseline.runtime.stepping import steps
 from fuseline.runtime.storage import Data, Storage, epochs
@@ -27,7 +28,6 @@ from fuseline.runtime.storage import Data, Storage, epochs
 if TYPE_CHECKING:
     from fuseline.runtime.device import Device
 
-Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the instruction in it
 Record: TypeAlias = tuple[Entry, Callable[[], Storage | None], tuple[Any, ...], Site | None]
 
 _ABOVE = "accelerator arrays kernels kernels.raw nn numpy numpy._primitives numpy._topics optim runtime transforms"
@@ -44,9 +44,7 @@ class SourceLine(NamedTuple):
 
     @staticmethod
     def at(site: Site) -> SourceLine:
-        code, offset = site
-        lines = (line for start, stop, line in code.co_lines() if start <= offset < stop and line)
-        return SourceLine(code.co_filename, next(lines, code.co_firstlineno))
+        return SourceLine(site[0].co_filename, number_at(site))
 
     @property
     def text(self) -> str:

@@ -11,6 +11,7 @@ from operator import attrgetter
 
 from fuseline.backends.protocol import Backend, Event, Memory, Stream
 from fuseline.config import Config
+from fuseline.runtime.clock import Clock
 
 _fence = attrgetter("fence")
 
@@ -47,6 +48,7 @@ class Order:
         self.lanes, self.spare_lanes = 0, (list[int](), list[int]())  # by urgency
         self.lane: Lane | None = None
         self.usually_urgent = False
+        self.clock = Clock(backend, lambda: self._stream("clock", 0), self._track_of)
         with backend.active():
             self.main = self.compute(0)
 
@@ -54,6 +56,13 @@ class Order:
         if (purpose, number) not in self._streams:
             self._streams[purpose, number] = self.backend.urgent_stream() if urgent else self.backend.stream()
         return self._streams[purpose, number]
+
+    def _track_of(self, stream: Stream) -> str:
+        """A name for people."""
+        purpose, number = next(key for key, own in list(self._streams.items()) if own is stream)
+        if not isinstance(purpose, tuple):
+            return f"{purpose} {number}"
+        return f"{f'stream {purpose[0]}, ' * bool(purpose[0])}compute {number}"
 
     def of_lane(self, lane: Lane | None, number: int = 0) -> Stream:
         """Work of no lane, or of another device's, has the usual one."""
@@ -92,12 +101,11 @@ class Order:
 
     def finish(self, block: Memory) -> None:
         if block.fence is not None:
-            self.backend.finish(block.fence.event)
+            self.clock.wait((block.fence.event,))
 
     def ends(self) -> list[Event]:
         """Events that together follow all work so far."""
         return [self.backend.record(stream) for stream in list(self._streams.values())]
 
     def drain(self) -> None:
-        for event in self.ends():
-            self.backend.finish(event)
+        self.clock.wait(self.ends())

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from fuseline.config import Config, get_config
 from fuseline.errors import MixedDevicesError
 from fuseline.observe.counters import counters
+from fuseline.observe.figures import PEER_COPY
 from fuseline.runtime.device import Device, device_for, host
 from fuseline.runtime.log import lock, log
 from fuseline.runtime.memory import Buffer, size_class
@@ -73,9 +74,11 @@ def _from_peer(data: Data, device: Device, config: Config) -> Buffer | None:
         if (buffer := device.residency.obtain(size_class(nbytes), ())) is None:
             return None
         order.before(stream := order.for_upload(config), (buffer.memory,))
+        marks = order.clock.before_copy(stream)
         if not device.backend.copy_from_peer(peer.backend, data.buffer.memory, buffer.memory, nbytes, stream):
             return None
         order.after(stream, (buffer.memory,))
+        order.clock.after_copy(marks, PEER_COPY, nbytes, stream)
         order.finish(buffer.memory)  # The peer's fences cannot wait for this, and it may reuse the source.
     counters.bytes_to_peers += nbytes
     return buffer

@@ -224,10 +224,10 @@ def synchronize() -> None:
             try:
                 with device.backend.active():
                     with contextlib.suppress(ConfigError):  # An operation that uses this device raises it.
-                        device.backend.configure(get_config())  # for its timeouts
+                        device.residency.order.clock.configure(get_config())  # and the back end, for its timeouts
                     device.residency.order.drain()
                     device.residency.pool.trim()
-                    device.residency.count_timings()
+                    device.residency.order.clock.read()
             except DeviceLostError:
                 if device is device_for(get_config()):  # A program that has moved on to another is not held up.
                     raise

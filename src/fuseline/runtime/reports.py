@@ -11,6 +11,7 @@ from fuseline.graph.calls import Call
 from fuseline.graph.entries import slots_of
 from fuseline.graph.plan import Product, Step, make_plan
 from fuseline.observe.counters import Stats, counters
+from fuseline.runtime.attribution import StepCode, template_of
 from fuseline.runtime.device import opened
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.log import SourceLine, lock, log
@@ -50,27 +51,10 @@ class Explanation:
         return "\n".join(text)
 
 
-def _source(step: Step, kernels: KernelCache, config: Config) -> str:
-    work = step.work
-    if isinstance(work, Product) and kernels.backend.target.blas:
-        left, right = work.left, work.right
-        text = f"BLAS: {left.dtype}{list(left.shape)} @ {right.dtype}{list(right.shape)}"
-        return text + " + bias" * work.bias + ", ReLU" * work.relu
-    try:
-        if isinstance(work, Call):
-            return str(work.code.source(kernels, config))
-        return kernels.printed(templates.arrange(work, step.sizes, kernels.target(config))[0], config)[1]
-    except Lacking as lack:
-        return f"Runs on the CPU, because {kernels.backend.info} lacks {lack}."
-
-
 def _report(step: Step, kernels: KernelCache, config: Config) -> KernelReport:
-    work = step.work
-    template = "matmul" if isinstance(work, Product) else work.name if isinstance(work, Call) else work.template
-    source = _source(step, kernels, config)
     return KernelReport(
-        template,
-        source,
+        template_of(step),
+        StepCode(step, kernels, config).source(),
         lines=tuple(dict.fromkeys(filter(None, map(log.line, step.entries)))),
         bytes_read=sum(read.nbytes for read in step.reads),
         bytes_written=sum(write.nbytes for write in step.writes),

@@ -19,6 +19,7 @@ from fuseline.config import Config
 from fuseline.errors import OutOfMemoryError
 from fuseline.graph.view import View
 from fuseline.observe.counters import Stats, counters
+from fuseline.observe.figures import DOWNLOAD, SPILL, UPLOAD
 from fuseline.runtime.memory import Anchor, Buffer, Pool, size_class
 from fuseline.runtime.order import Order
 from fuseline.runtime.storage import Data
@@ -80,7 +81,7 @@ class Residency:
 
     def configure(self, config: Config) -> None:
         """Call it before any work, inside `backend.active()`."""
-        self.backend.configure(config)
+        self.order.clock.configure(config)
         if config is not self.config:
             self.config = config
             self._apply(config)
@@ -88,7 +89,6 @@ class Residency:
             self._free_anchors()
         if self.ended_exports:
             self.end_exports()
-        self.count_timings()
         self.pool.trim()
         while self.pool.used > self.pool.budget and self._give_up(()):
             self.pool.trim()
@@ -181,11 +181,6 @@ class Residency:
         self.transfers.copy(view_of(copy.memory, 0, nbytes), view_of(space.memory, 0, nbytes))
         return copy
 
-    def count_timings(self) -> None:
-        for timing in self.backend.timings():
-            counters.timed_commands += 1
-            counters.timed_seconds += timing.stop - timing.start
-
     def release(self) -> None:
         """Give the driver back everything that no array needs."""
         self._arenas.clear()
@@ -252,7 +247,7 @@ class Residency:
         if data.parked is None:
             space = self.parking_space(data.whole.nbytes, spilled)
             if data.buffer is not None:
-                self.copy_out(data.buffer.memory, space.memory, data.whole.nbytes)
+                self.copy_out(data.buffer.memory, space.memory, data.whole.nbytes, SPILL if spilled else DOWNLOAD)
             elif data.host is not None:
                 self.order.finish(space.memory)
                 self.transfers.copy(view_of(space.memory, 0, data.whole.nbytes), data.host)
@@ -261,11 +256,13 @@ class Residency:
                 data.host = None
         return data.parked.memory
 
-    def copy_out(self, memory: Memory, space: Memory, nbytes: int) -> None:
+    def copy_out(self, memory: Memory, space: Memory, nbytes: int, kind: str = DOWNLOAD) -> None:
         stream = self.order.for_download(self.config)
         self.order.before(stream, (memory, space))
+        marks = self.order.clock.before_copy(stream)
         self.backend.download(memory, view_of(space, 0, nbytes), stream)
         self.order.after(stream, (memory, space))
+        self.order.clock.after_copy(marks, kind, nbytes, stream)
         counters.bytes_to_host += nbytes
 
     def bring(self, data: Data, needed: Collection[Data]) -> Buffer | None:
@@ -287,10 +284,12 @@ class Residency:
             self.order.before(stream, blocks)
             if not data.parked.pooled:  # The driver reads ordinary memory at the call.
                 self.order.finish(data.parked.memory)
+            marks = self.order.clock.before_copy(stream)
             self.backend.upload(view_of(data.parked.memory, 0, nbytes), buffer.memory, stream)
             self.order.after(stream, blocks)
+            self.order.clock.after_copy(marks, UPLOAD, nbytes, stream, data)
         elif data.host is not None:
-            self.transfers.upload(data.host, buffer.memory, self.config)
+            self.transfers.upload(data.host, buffer.memory, self.config, data)
         counters.bytes_to_device += nbytes * (data.parked is not None or data.host is not None)
         data.hold(buffer)
         if data.whole.size >= self.config.min_gpu_elements:
@@ -308,7 +307,7 @@ def download(data: Data, start: int, host: NDArray[Any], config: Config) -> NDAr
     assert source is not None
     owner = _owners[source.pool]
     with owner.backend.active():
-        owner.backend.configure(config)  # for its timeouts
+        owner.order.clock.configure(config)  # and the back end, for its timeouts
         if source is data.parked:
             owner.order.finish(source.memory)
             owner.transfers.copy(as_bytes(host), view_of(source.memory, start, host.nbytes))
@@ -324,7 +323,7 @@ def fetch_small(wanted: Collection[Data], config: Config) -> None:
     if len(pools := {buffer.pool for buffer in away.values()}) == 1:
         owner, hosts = _owners[pools.pop()], {data: np.empty(data.whole.shape, data.whole.dtype) for data in away}
         with owner.backend.active():
-            owner.backend.configure(config)  # for its timeouts
+            owner.order.clock.configure(config)  # and the back end, for its timeouts
             owner.transfers.download_small([(away[data].memory, host) for data, host in hosts.items()], config)
         for data, host in hosts.items():
             data.host = host

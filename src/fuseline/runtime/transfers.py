@@ -17,8 +17,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.backends.protocol import Memory
+from fuseline.backends.protocol import Memory, Stream
 from fuseline.config import Config
+from fuseline.observe.figures import DOWNLOAD, UPLOAD
+from fuseline.runtime.clock import Marks
 from fuseline.runtime.order import Order
 
 if TYPE_CHECKING:
@@ -107,12 +109,17 @@ class Transfers:
             for wait, *_ in started:
                 wait()
 
-    def upload(self, host: NDArray[Any], memory: Memory, config: Config) -> None:
-        """The array may change once this returns."""
+    def _reusable(self, block: Memory) -> None:
+        """This wait is part of the copy, so a profile does not show it."""
+        if block.fence is not None:
+            self._backend.finish(block.fence.event)
+
+    def upload(self, host: NDArray[Any], memory: Memory, config: Config, data: object = None) -> None:
+        """The array may change once this returns. `data` is what it holds, for a profile."""
         order, backend = self._order, self._backend
 
         def begin(block: Memory, start: int, piece: NDArray[np.uint8]) -> Callable[[], None]:
-            order.finish(block)
+            self._reusable(block)
             return self._start(_move, block.host, piece, piece.size)
 
         def end(block: Memory, start: int, nbytes: int) -> None:
@@ -122,21 +129,31 @@ class Transfers:
         with self._lock:
             stream = order.for_upload(config)
             order.before(stream, (memory,))
-            if self._staged(host.nbytes, config):
+            staged, marks = self._staged(host.nbytes, config), order.clock.before_copy(stream)
+            if staged:
                 self._pipeline(host, begin, end)
             else:
                 backend.upload(host, memory, stream)
                 order.after(stream, (memory,))
+            order.clock.after_copy(marks, UPLOAD, host.nbytes, stream, data)
 
     def download_small(self, pairs: Sequence[tuple[Memory, NDArray[Any]]], config: Config) -> None:
         """Fill each array from the start of its block, with one wait for all of them."""
-        backend = self._backend
+        order, backend, nbytes = self._order, self._backend, 0
         with self._lock:
-            stream = self._order.for_download(config)
-            self._order.before(stream, [memory for memory, _ in pairs])
+            marks = self._before_download([memory for memory, _ in pairs], stream := order.for_download(config))
             for memory, host in pairs:
                 backend.download(backend.part(memory, 0, host.nbytes), host, stream)
+                nbytes += host.nbytes
+            order.clock.after_copy(marks, DOWNLOAD, nbytes, stream)
             backend.finish(backend.record(stream))
+
+    def _before_download(self, blocks: Sequence[Memory], stream: Stream) -> Marks | None:
+        """A profile tells the wait for the values from their copy."""
+        for block in blocks if self._order.clock.on else ():
+            self._order.finish(block)
+        self._order.before(stream, blocks)
+        return self._order.clock.before_copy(stream)
 
     def download(self, memory: Memory, first: int, host: NDArray[Any], config: Config) -> None:
         """Fill a contiguous array from the byte `first` on, and wait for that."""
@@ -144,7 +161,7 @@ class Transfers:
 
         def drain(block: Memory, piece: NDArray[np.uint8]) -> None:
             with backend.active():
-                order.finish(block)
+                self._reusable(block)
             _move(piece, view_of(block, 0, piece.size), piece.size)
 
         def begin(block: Memory, start: int, piece: NDArray[np.uint8]) -> Callable[[], None]:
@@ -154,10 +171,11 @@ class Transfers:
             return self._start(drain, block, piece)
 
         with self._lock:
-            stream = order.for_download(config)
-            order.before(stream, (memory,))
-            if self._staged(host.nbytes, config):
+            stream, staged = order.for_download(config), self._staged(host.nbytes, config)
+            marks = self._before_download((memory,), stream)
+            if staged:
                 self._pipeline(host, begin, lambda *piece: None)
             else:
                 backend.download(backend.part(memory, first, host.nbytes), host, stream)
                 backend.finish(backend.record(stream))
+            order.clock.after_copy(marks, DOWNLOAD, host.nbytes, stream)

@@ -1,6 +1,7 @@
 """One NVIDIA GPU. It uses the primary context, so its addresses are valid for PyTorch and CuPy too."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -32,7 +33,7 @@ class _Module:
 
 
 class CudaBackend(DriverBackend):
-    has_routines = True
+    has_routines = marks_in_graphs = True
 
     def __init__(self, info: DeviceInfo) -> None:
         CUDA.forks.check()
@@ -102,3 +103,10 @@ class CudaBackend(DriverBackend):
 
     def capture(self, stream: Any, issue: Callable[[], None]) -> graphs.Graph | None:
         return graphs.capture(self, stream, issue)
+
+    def mark_in_graph(self, stream: Any) -> Any:
+        graphs.record_as_node(self.active(), (event := self._timed_event()).handle, stream)
+        return event
+
+    def labelled(self, name: str) -> AbstractContextManager[object]:
+        return libraries.nvtx_range(name)

@@ -42,6 +42,12 @@ class Graph:
             self._check(cuda.cuGraphExecKernelNodeSetParams(self._instance, node, parameters), "update a graph")
 
 
+def record_as_node(context: Context, event: Any, stream: Any) -> None:
+    """An ordinary record only orders the streams of a capture."""
+    flag = int(cuda.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+    context.check(cuda.cuEventRecordWithFlags(event, stream, flag), "record an event")
+
+
 def capture(backend: DriverBackend, stream: Any, issue: Callable[[], None]) -> Graph | None:
     context, nodes = backend.active(), _Nodes()
 

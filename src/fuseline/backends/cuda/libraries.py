@@ -2,7 +2,8 @@
 
 import ctypes
 from contextlib import suppress
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, lru_cache
 from importlib import metadata
 
 from fuseline.backends.cuda.driver import MAJOR
@@ -62,4 +63,15 @@ def optional(title: str) -> ctypes.CDLL:
     """A library, such as "cuFFT", whose work the CPU can do if it is missing."""
     if (found := _loaded(title.lower())) is None:
         raise Lacking(f"{title} (it comes with {extra('cuda12' if MAJOR == 12 else 'cuda')})")
+    return found
+
+
+@lru_cache(maxsize=4096)
+def nvtx_range(name: str) -> AbstractContextManager[object]:
+    """It can be entered again and again. Without the package it does nothing."""
+    try:
+        import nvtx
+    except ImportError:
+        return nullcontext()
+    found: AbstractContextManager[object] = nvtx.annotate(name.encode(errors="replace").decode(), domain="fuseline")
     return found

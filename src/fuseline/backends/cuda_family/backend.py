@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -185,14 +186,23 @@ class DriverBackend(Backend):
         self._check(self._driver.record(handle, stream), "record an event")
         return _Event(handle, self._spare_events)
 
+    def _timed_event(self) -> _Event:
+        try:
+            return _Event(self._spare_marks.pop(), self._spare_marks)
+        except IndexError:
+            return _Event(self._check(self._driver.create_event(0), "create an event"), self._spare_marks)
+
     def mark(self, stream: Any) -> _Event:
-        spares = self._spare_marks
-        handle = spares.pop() if spares else self._check(self._driver.create_event(0), "create an event")
-        self._check(self._driver.record(handle, stream), "record an event")
-        return _Event(handle, spares)
+        self._check(self._driver.record((event := self._timed_event()).handle, stream), "record an event")
+        return event
 
     def elapsed(self, start: _Event, stop: _Event) -> float:
         return float(self._check(self._driver.elapsed(start.handle, stop.handle), "time two events")) / 1000
+
+    def elapsed_to_each(self, start: _Event, stops: Sequence[_Event]) -> list[float]:
+        elapsed, first = self._driver.elapsed, start.handle
+        found = [elapsed(first, stop.handle) for stop in stops]
+        return [(self._check(each, "time two events") if each[0] else each[1]) / 1000 for each in found]
 
     def wait(self, stream: Any, event: _Event) -> None:
         self._check(self._driver.wait(stream, event.handle, 0), "order two streams")

@@ -13,7 +13,7 @@ from fuseline.backends.opencl.driver import Guard, cl
 from fuseline.backends.opencl.launching import Program
 from fuseline.backends.opencl.queues import Event, Mark, Queues, Stream
 from fuseline.backends.opencl.vendors import settings_for, target_for
-from fuseline.backends.protocol import Backend, Memory, Timing
+from fuseline.backends.protocol import Backend, Memory
 from fuseline.codegen.ir import Kernel
 from fuseline.config import Config
 from fuseline.errors import DeviceError
@@ -31,16 +31,17 @@ class OpenCLBackend(Backend):
         self.target, self.compiler = target_for(device, settings), self._compiler_with(settings.build_options)
         self.queues = Queues(self.context, self._guard, settings)
         self._buffers, self._config = Buffers(self.context, self._guard, self.queues), config
+        self._timing = config.profiling
 
     def configure(self, config: Config) -> None:
-        old = self._config
+        old, timing = self._config, config.profiling or self.watched
         # Equal tables can differ in which settings were given, and so in which vendor defaults apply.
-        if config.opencl is old.opencl and (config.profiling, config.validation) == (old.profiling, old.validation):
+        if config.opencl is old.opencl and (timing, config.validation) == (self._timing, old.validation):
             return
-        settings = settings_for(self.device, config)
+        settings = settings_for(self.device, config if timing == config.profiling else config.replace(profiling=True))
         target, compiler = target_for(self.device, settings), self._compiler_with(settings.build_options)
         self.queues.configure(settings)
-        self.target, self.compiler, self._config = target, compiler, config
+        self.target, self.compiler, self._config, self._timing = target, compiler, config, timing
 
     def active(self) -> Guard:
         return self._guard
@@ -102,5 +103,5 @@ class OpenCLBackend(Backend):
         with self._guard.doing("time two events"):
             return float(stop.marker.profile.end - start.marker.profile.end) * 1e-9
 
-    def timings(self) -> Sequence[Timing]:
-        return self.queues.timings()
+    def is_timing(self, config: Config) -> bool:
+        return bool(self.queues.settings.profiling)

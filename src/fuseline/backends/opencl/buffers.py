@@ -143,12 +143,12 @@ class Buffers:
             return mapped[1]
 
         queues.drain(stream)  # so that a timeout leaves nothing mapped
-        queues.submit(stream, None if uploading else kind, kind, map_range)
+        queues.submit(stream, kind, map_range)
         try:
             queues.drain(stream)
             np.copyto(*((mapped[0], host) if uploading else (host, mapped[0])))
         finally:
-            queues.submit(stream, kind if uploading else None, kind, mapped[0].base.release)
+            queues.submit(stream, kind, mapped[0].base.release)
 
     def copy(self, kind: str, memory: Memory, host: NDArray[Any], stream: Stream) -> None:
         """An upload or a download."""
@@ -163,6 +163,6 @@ class Buffers:
         if not detached:  # With ordinary memory a driver may block in the call, where no time limit reaches.
             queues.drain(stream)
         enqueue = cl._cl._enqueue_write_buffer if kind == "upload" else cl._cl._enqueue_read_buffer
-        queues.submit(stream, kind, kind, lambda queue, after: enqueue(queue, buffer, flat, offset, after, False))
+        queues.submit(stream, kind, lambda queue, after: enqueue(queue, buffer, flat, offset, after, False))
         if kind == "upload" and not detached:
             queues.drain(stream)

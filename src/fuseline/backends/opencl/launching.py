@@ -65,7 +65,7 @@ class Program:
             blocks = cast("Sequence[Block]", buffers)
             block.fill([memory.within for memory in blocks], scalars)
             for function, count in calls:
-                queues.submit(stream, "kernel", function.name, partial(function.enqueue, count, blocks, view.raw))
+                queues.submit(stream, function.name, partial(function.enqueue, count, blocks, view.raw))
 
         return launch
 

@@ -21,14 +21,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from fuseline.backends.opencl.driver import Guard, cl, status_name
-from fuseline.backends.protocol import Timing
 from fuseline.config import OpenCLConfig
 from fuseline.errors import DeviceError, DeviceTimeoutError
 
 STATUS = cl.event_info.COMMAND_EXECUTION_STATUS  # 0 when complete, and negative after a failure
 _PROPERTIES, _PRIORITY, _HIGH = 0x1093, 0x1096, 1  # the last two of cl_khr_priority_hints
 _SPIN, _LONGEST_SLEEP = 1e-3, 2e-3  # seconds
-_MOST_TIMINGS = 1 << 16
 
 # It lets other threads have the interpreter. On Linux even sleep(0) takes a timer's slack, some 50 microseconds.
 _give_way: Callable[[], object] = ctypes.CDLL(None).sched_yield if os.name == "posix" else lambda: time.sleep(0)
@@ -38,7 +36,6 @@ _give_way: Callable[[], object] = ctypes.CDLL(None).sched_yield if os.name == "p
 class Command:
     stream: Stream
     number: int  # later commands have larger numbers
-    kind: str | None  # of its Timing, if it gets one
     name: str
     queue: Any
     event: Any  # None once it is done
@@ -83,7 +80,6 @@ class Queues:
         self._lock = threading.Lock()
         self._streams: list[Stream] = []
         self._submitted = 0
-        self._timings: deque[Timing] = deque(maxlen=_MOST_TIMINGS)
         self._free = self._create(settings, settings.min_queues)
         atexit.register(self._leave)
 
@@ -133,9 +129,6 @@ class Queues:
                     if status < 0:
                         raise self._guard.lose(f"{command.name!r} failed with {status_name(status)}")
                     command.event = command.queue = None
-                    if command.kind:
-                        start, stop = event.profile.start * 1e-9, event.profile.end * 1e-9
-                        self._timings.append(Timing(command.kind, command.name, start, stop))
                 stream.in_flight.popleft()
         except cl.Error as error:
             raise self._guard.lose(f"it cannot tell how its work ended ({error})") from None
@@ -179,12 +172,12 @@ class Queues:
         with self._lock:
             return test(*args)
 
-    def submit(self, stream: Stream, kind: str | None, name: str, enqueue: Enqueue) -> None:
+    def submit(self, stream: Stream, name: str, enqueue: Enqueue) -> None:
         self._guard.check()
         while True:
             with self._lock:
                 if (room := self._has_room()) and self._lease(stream):
-                    return self._enqueue(stream, kind, name, enqueue)
+                    return self._enqueue(stream, name, enqueue)
             if room:
                 what = f"a queue, with all busy and max_queues at {self.settings.max_queues}"
                 self.wait_until(lambda: self._locked(self._lease, stream), what, "queue_timeout")
@@ -192,24 +185,24 @@ class Queues:
                 what = f"a command to finish, with max_pending_events ({self.settings.max_pending_events}) in flight"
                 self.wait_until(lambda: self._locked(self._has_room), what)
 
-    def _enqueue(self, stream: Stream, kind: str | None, name: str, enqueue: Enqueue) -> None:
+    def _enqueue(self, stream: Stream, name: str, enqueue: Enqueue) -> None:
         queue, unordered = stream.queue, self.settings.out_of_order
         after = [c.event for c in stream.after.values() if c.event is not None and (unordered or c.queue is not queue)]
         try:
-            self._append(stream, kind if self.settings.profiling else None, name, enqueue(queue, after))
+            self._append(stream, name, enqueue(queue, after))
         except cl.Error as error:
             self._retire_all()  # An earlier command's failure is the better explanation.
             raise self._guard.failure(error, f"start {name!r}") from None
         except KeyboardInterrupt:  # The command may be in the queue without a record, and a marker follows all there.
             with contextlib.suppress(cl.Error):
-                self._append(stream, None, name, cl.enqueue_marker(queue))
-                self._append(stream, None, name, cl.enqueue_marker(queue, [*after, stream.in_flight[-1].event]))
+                self._append(stream, name, cl.enqueue_marker(queue))
+                self._append(stream, name, cl.enqueue_marker(queue, [*after, stream.in_flight[-1].event]))
             raise
 
-    def _append(self, stream: Stream, kind: str | None, name: str, event: Any) -> None:
+    def _append(self, stream: Stream, name: str, event: Any) -> None:
         self._submitted += 1
         stream.flushed = False
-        stream.in_flight.append(command := Command(stream, self._submitted, kind, name, stream.queue, event))
+        stream.in_flight.append(command := Command(stream, self._submitted, name, stream.queue, event))
         stream.after = {stream: command}
 
     def record(self, stream: Stream) -> Event:
@@ -227,7 +220,7 @@ class Queues:
             markers.append(cl.enqueue_marker(queue, after))
             return markers[0]
 
-        self.submit(stream, None, "an event", enqueue)
+        self.submit(stream, "an event", enqueue)
         mark = Mark(self.record(stream))
         (mark.marker,) = markers
         return mark
@@ -254,15 +247,6 @@ class Queues:
 
     def drain(self, stream: Stream) -> None:
         self.finish(self.record(stream))
-
-    def timings(self) -> Sequence[Timing]:
-        if not (self.settings.profiling or self._timings):
-            return ()
-        with self._lock:
-            self._retire_all()
-            timings = list(self._timings)
-            self._timings.clear()
-        return timings
 
     def _leave(self) -> None:
         """A driver may crash if it is unloaded while it works. What does not finish must never be destroyed."""

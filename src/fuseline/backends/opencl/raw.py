@@ -92,7 +92,7 @@ class _Launch:
         def enqueue(queue: Any, after: list[Any]) -> Any:
             return cl.enqueue_copy(queue, target, source, wait_for=after, **places)
 
-        self._backend.queues.submit(stream, None, f"a copy for {self._function.name}", enqueue)
+        self._backend.queues.submit(stream, f"a copy for {self._function.name}", enqueue)
 
     def _image(self, block: Block, written: bool, view: View, format: Any, stream: Stream, back: list[Any]) -> Any:
         size, buffer = view.shape[1::-1], block.allocation.buffer
@@ -144,7 +144,7 @@ class _Launch:
                 handle._set_arg_buf(place, packed)
             return cl.enqueue_nd_range_kernel(queue, handle, self._threads, self._group, None, after)
 
-        self._backend.queues.submit(stream, "kernel", self._function.name, enqueue)
+        self._backend.queues.submit(stream, self._function.name, enqueue)
         for target, source, places in back:
             self._copy(stream, target, source, **places)
 

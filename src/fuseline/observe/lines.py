@@ -1,0 +1,39 @@
+"""Find the program's line that is behind some work."""
+
+import linecache
+import sys
+from functools import lru_cache
+from types import CodeType
+from typing import TypeAlias
+
+from fuseline.observe.figures import Line
+
+Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the instruction in it
+
+_NOT_THE_PROGRAM = frozenset(("fuseline", "asyncio", "concurrent", "contextlib", "functools", "threading"))
+
+
+def number_at(site: Site) -> int:
+    code, offset = site
+    lines = (line for start, stop, line in code.co_lines() if start <= offset < stop and line)
+    return next(lines, code.co_firstlineno)
+
+
+@lru_cache(maxsize=4096)
+def _line(site: Site, file: str) -> Line:
+    """Code from two files can be equal."""
+    return Line(file, number := number_at(site), linecache.getline(file, number).strip())
+
+
+def line_at(site: Site) -> Line:
+    return _line(site, site[0].co_filename)
+
+
+def running_site() -> Site | None:
+    """Where this thread is in the program. None in a thread of ours."""
+    frame = sys._getframe(1)
+    while str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_PROGRAM:
+        if frame.f_back is None:
+            return None
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti

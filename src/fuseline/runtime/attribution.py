@@ -1,0 +1,125 @@
+"""Which of the program's lines each step of a plan works for. A plan is the same from wherever it was recorded."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from fuseline.codegen import templates
+from fuseline.codegen.printer import Lacking
+from fuseline.config import Config
+from fuseline.graph.calls import Call
+from fuseline.graph.entries import Entry
+from fuseline.graph.plan import Plan, Product, Step
+from fuseline.graph.signature import Kind, Signature
+from fuseline.observe import figures
+from fuseline.observe.figures import Line
+from fuseline.observe.history import Command, Work, kernel_for
+from fuseline.observe.lines import Site, line_at
+from fuseline.runtime.kernels import KernelCache
+
+
+def template_of(step: Step) -> str:
+    work = step.work
+    return "matmul" if isinstance(work, Product) else work.name if isinstance(work, Call) else work.template
+
+
+class StepCode(NamedTuple):
+    step: Step
+    kernels: KernelCache
+    config: Config
+
+    def source(self) -> str:
+        (step, kernels, config), work = self, self.step.work
+        if isinstance(work, Product) and kernels.backend.target.blas:
+            left, right = work.left, work.right
+            text = f"BLAS: {left.dtype}{list(left.shape)} @ {right.dtype}{list(right.shape)}"
+            return text + " + bias" * work.bias + ", ReLU" * work.relu
+        try:
+            if isinstance(work, Call):
+                return str(work.code.source(kernels, config))
+            return kernels.printed(templates.arrange(work, step.sizes, kernels.target(config))[0], config)[1]
+        except Lacking as lack:
+            return f"Runs on the CPU, because {kernels.backend.info} lacks {lack}."
+
+
+def _cost(signature: Signature) -> float:
+    """Roughly, its instructions."""
+    if signature.kind is Kind.PRODUCT:
+        return math.prod(signature.args[0].view.shape) * signature.out.shape[-1]
+    size = signature.args[0].view.size if signature.kind is Kind.REDUCE else signature.out.size
+    return max(size, 1) * max(signature.op.cost, 1)
+
+
+def _traffic(step: Step) -> int:
+    """A write in place reads no more of its old value than it writes."""
+    in_place = {write.block: write.nbytes for write in step.writes if write.nbytes < write.whole.nbytes}
+    return sum(in_place.get(each.block, each.nbytes) for each in (*step.reads, *step.writes))
+
+
+class PlanWork(Work):
+    """Some steps of a plan, as recorded at these sites, each on its stream."""
+
+    kind = figures.KERNEL
+
+    def __init__(
+        self,
+        plan: Plan,
+        entries: Sequence[Entry],
+        sites: Sequence[Site | None],
+        tracks: Mapping[int, str],
+        kernels: KernelCache,
+        config: Config,
+    ) -> None:
+        """`tracks` is by step."""
+        self.plan, self.sites, self.tracks, self.size = plan, sites, tracks, len(tracks)
+        self._entries, self._kernels, self._config = entries, kernels, config
+
+    def part(self, step: int) -> PlanWork:
+        return PlanWork(self.plan, self._entries, self.sites, {step: self.tracks[step]}, self._kernels, self._config)
+
+    def _weights(self, step: Step) -> dict[Line, float]:
+        entries = list(step.entries)
+        if isinstance(step.work, Product):  # With an epilogue, the step stands where that was recorded.
+            for entry in entries:
+                if self._entries[entry][0].kind is not Kind.PRODUCT:
+                    operands = self._entries[entry][1:]
+                    entries += [max(operands, key=lambda slot: _cost(self._entries[slot][0]) * (slot in self._fused))]
+        weights: dict[Line, float] = defaultdict(float)
+        for entry in entries:
+            if (site := self.sites[entry]) is not None:
+                weights[line_at(site)] += _cost(self._entries[entry][0])
+        return weights
+
+    @cached_property
+    def _fused(self) -> set[int]:
+        """The entries that are in no step under their own number."""
+        made = {entry for step in self.plan.steps for entry in step.entries}
+        return {n for n, entry in enumerate(self._entries) if n not in made and len(entry) > 1}
+
+    def site_of(self, step: int) -> Site | None:
+        entries = [entry for entry in self.plan.steps[step].entries if self.sites[entry]]
+        return self.sites[max(entries, key=lambda entry: _cost(self._entries[entry][0]))] if entries else None
+
+    def site_that_reads(self, slot: int) -> Site | None:
+        return next((site for entry, site in zip(self._entries, self.sites, strict=True) if slot in entry[1:]), None)
+
+    def command_of(self, entry: int | None) -> int:
+        steps = self.plan.steps
+        return next((place for place, step in enumerate(self.tracks) if entry in steps[step].entries), -1)
+
+    @cached_property
+    def commands(self) -> Sequence[Command]:
+        found, device = [], str(self._kernels.backend.info)
+        for number, track in self.tracks.items():
+            weights = self._weights(step := self.plan.steps[number])
+            lines, total = tuple(sorted(weights, key=lambda line: -weights[line])), sum(weights.values())
+            name = template_of(step) + "".join(f" at {line}" for line in lines[:1])
+            identity = step.work.code if isinstance(step.work, Call) else step.work
+            kernel = kernel_for(identity, name, device, lines, StepCode(step, self._kernels, self._config))
+            shares = tuple((line, weights[line] / total) for line in lines)
+            found.append(Command(figures.KERNEL, name, device, track, shares, kernel, _traffic(step)))
+        return found

@@ -1,0 +1,173 @@
+"""Tell a device's history what it does, with the times of its own events while someone is profiling.
+
+Marks are read once their work is seen to be done, so timing makes nothing wait. Any thread may call a clock, inside
+`backend.active()`.
+"""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from operator import sub
+from time import perf_counter
+from typing import NamedTuple
+
+from fuseline.backends.protocol import Backend, Event, Stream
+from fuseline.config import Config
+from fuseline.errors import DeviceError, DeviceLostError, DeviceTimeoutError
+from fuseline.observe import figures, history, verbose
+from fuseline.observe.counters import counters
+from fuseline.observe.history import HOST, History, Record, Work, single
+from fuseline.observe.lines import Site, line_at, running_site
+
+_UNREAD = 2048  # marks; with more, the host waits
+_ORIGIN_LASTS = 4.0  # seconds; CUDA tells an interval in float32, which is then good to a microsecond
+
+blamed: ContextVar[Callable[[object], Site | None] | None] = ContextVar("fuseline.blamed", default=None)
+"""While a plan runs: the line for which some data, or None, is moved. The line that is running only flushed it."""
+
+
+class _Origin(NamedTuple):
+    mark: Event
+    time: float
+
+
+class Marks:
+    """For each command of some work, the places of its two marks."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.starts: list[int] = []
+        self.stops: list[int] = []
+
+
+@dataclass(eq=False, slots=True)
+class Reading:
+    record: Record
+    marks: Marks
+    end: Event
+    origin: _Origin
+    verbose: bool
+
+
+def on_host(kind: str, name: str, site: Site | None, start: float, stop: float, thread: str = "") -> Record:
+    work = single(kind, name, HOST, thread or threading.current_thread().name, site and line_at(site))
+    return Record(work, start, (0.0,), (stop - start,))
+
+
+class Clock:
+    def __init__(self, backend: Backend, own_stream: Callable[[], Stream], track_of: Callable[[Stream], str]) -> None:
+        self.backend, self.history, self.track_of = backend, History(), track_of
+        self.on = self.verbose = False
+        self._own_stream, self._name, self._lock = own_stream, str(backend.info), threading.RLock()
+        self._unread: deque[Reading] = deque()
+        self._marks, self._able = 0, True
+        self._origin: _Origin | None = None
+        self._untimed = {kind: single(kind, kind, self._name, "", None) for kind in figures.COPIES}
+
+    def configure(self, config: Config) -> None:
+        """It configures the back end too."""
+        backend, self.verbose = self.backend, config.verbose
+        backend.watched = config.verbose or bool(history.listeners)
+        backend.configure(config)
+        self.on = backend.is_timing(config) and self._able and self._has_origin()
+        if self._unread:
+            self.read_if_free()
+
+    def _has_origin(self) -> bool:
+        """Pair a mark with the host's time, on a stream that has no other work."""
+        if self._origin is None or perf_counter() - self._origin.time > _ORIGIN_LASTS:
+            try:
+                self.backend.finish(mark := self.backend.mark(self._own_stream()))
+                self._origin = _Origin(mark, perf_counter())
+                self.backend.elapsed(mark, mark)
+            except (DeviceLostError, DeviceTimeoutError):
+                raise
+            except DeviceError:
+                self._able = False
+        return self._able
+
+    def add(self, record: Record) -> None:
+        self.history.add(record)
+        if self.verbose and record.failed is None:
+            verbose.say(verbose.described(record))
+
+    def expect(self, record: Record, marks: Marks, end: Event) -> Reading:
+        """Add the record, with its times, once the event is done."""
+        assert self._origin is not None
+        with self._lock:
+            self._unread.append(reading := Reading(record, marks, end, self._origin, self.verbose))
+            self._marks += len(marks.events)
+            while self._marks > _UNREAD and len(self._unread) > 1:
+                self.read(through=self._unread[0])
+        return reading
+
+    def read(self, through: Reading | None = None) -> None:
+        """What is done, in order. It waits for all up to `through`."""
+        backend = self.backend
+        with self._lock:
+            waiting = through is not None and through in self._unread
+            while self._unread and (waiting or backend.done(self._unread[0].end)):
+                record, marks = (reading := self._unread[0]).record, reading.marks
+                backend.finish(reading.end)
+                times = backend.elapsed_to_each(marks.events[0], marks.events)
+                record.start = reading.origin.time + backend.elapsed(reading.origin.mark, marks.events[0])
+                record.offsets = array("d", map(times.__getitem__, marks.starts))
+                record.seconds = array("d", map(abs, map(sub, map(times.__getitem__, marks.stops), record.offsets)))
+                self._unread.popleft()
+                self._marks, waiting = self._marks - len(marks.events), waiting and reading is not through
+                counters.timed_commands += len(record.seconds)
+                counters.timed_seconds += sum(record.seconds)
+                self.history.add(record)
+                if reading.verbose:
+                    verbose.say(verbose.described(record))
+
+    def read_if_free(self) -> None:
+        """Another thread may be waiting for its marks."""
+        if self._unread and self._lock.acquire(blocking=False):
+            try:
+                self.read()
+            finally:
+                self._lock.release()
+
+    def read_all(self) -> None:
+        with self._lock:
+            self.read(through=self._unread[-1] if self._unread else None)
+
+    def forget_marks(self) -> None:
+        """Of a device that is lost or is being reset. Their work counts as not timed."""
+        with self._lock:
+            while self._unread:
+                self.history.add(self._unread.popleft().record)
+            self._marks, self._origin, self.on = 0, None, False
+
+    def before_copy(self, stream: Stream) -> Marks | None:
+        if not self.on:
+            return None
+        marks = Marks()
+        marks.events, marks.starts, marks.stops = [self.backend.mark(stream)], [0], [1]
+        return marks
+
+    def after_copy(self, marks: Marks | None, kind: str, nbytes: int, stream: Stream, data: object = None) -> None:
+        if marks is None:
+            return self.add(Record(self._untimed[kind], perf_counter(), None, None, nbytes))
+        marks.events.append(self.backend.mark(stream))
+        site = blame(data) if (blame := blamed.get()) else running_site()
+        work = single(kind, kind, self._name, self.track_of(stream), site and line_at(site))
+        self.expect(Record(work, perf_counter(), nbytes=nbytes), marks, marks.events[-1])
+
+    def wait(self, events: Sequence[Event]) -> None:
+        """Block until they are done."""
+        start = perf_counter() if self.on and not all(map(self.backend.done, events)) else None
+        for event in events:
+            self.backend.finish(event)
+        if start is not None and (site := running_site()):
+            self.add(on_host(figures.WAIT, self._name, site, start, perf_counter()))
+
+    def failed(self, work: Work, command: int) -> None:
+        """-1 stands for a command that is not known."""
+        self.history.add(Record(work, perf_counter(), failed=command))
