@@ -5,9 +5,13 @@ import random
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from rich.cells import cell_len
+from typer.testing import CliRunner
 
+import fuseline.numpy as fnp
+from fuseline.cli.commands import app
 from fuseline.observe.figures import (
     Bottleneck,
     DeviceFigures,
@@ -23,7 +27,9 @@ from fuseline.observe.reports.page import embedded, page
 from fuseline.observe.reports.table import table
 from fuseline.observe.reports.trace import chrome_trace
 from fuseline.observe.reports.wording import duration, percent, rate
+from fuseline.runtime import profiling
 
+from support import run_python
 from support.browser import CHROMIUM, TWO_FRAMES, Browser
 
 SLOW, COPY = Line("/home/a/fit.py", 14, "y = np.exp(x) * w"), Line("/home/a/fit.py", 9, "x = np.asarray(batch)")
@@ -300,3 +306,48 @@ def test_in_a_notebook_the_page_runs_apart_from_what_is_around_it(browser):
     assert painted(browser, contextId=browser.seen("Runtime.executionContextCreated")[-1]["context"]["id"]) == 1
     assert browser.value("[document.styleSheets.length, document.querySelector('iframe').contentDocument]") == [0, None]
     assert texts(browser, "pre") == [table(named(HOSTILE))]
+
+
+def test_a_profile_prints_saves_and_shows_itself(device, browser, tmp_path):
+    x = fnp.arange(256, dtype=np.float32)
+    with profiling.profile() as profile:
+        result = np.asarray(x * 3 + 1)
+    assert np.array_equal(result, np.arange(256) * 3 + 1)
+    assert "result = np.asarray(x * 3 + 1)" in str(profile) and profile._repr_html_() == embedded(profile)
+    for name in "a.json", "a.html":
+        profile.save(tmp_path / name)
+    assert sum(e["ph"] == "X" for e in strict((tmp_path / "a.json").read_text())["traceEvents"]) == len(profile.spans)
+    browser.open((tmp_path / "a.html").read_text("utf-8"))
+    assert texts(browser, ".kernel summary code") == [kernel.name for kernel in profile.kernels] != []
+
+
+def run(folder, ending, *flags):
+    (folder / "main.py").write_text(f"import os, numpy as np\nprint((np.arange(9000.0) * 2).sum())\n{ending}\n")
+    return run_python("-m", "fuseline", "run", *flags, "main.py", cwd=folder, check=False, FUSELINE_MIN_GPU_ELEMENTS=0)
+
+
+def test_the_command_reports_after_an_error_too(tmp_path):
+    unfinished = "from fuseline.runtime import profiling; profiling.flush = lambda: [][0]"  # so its end fails as well
+    done = run(
+        tmp_path, f"os.chdir('..'); {unfinished}; 1 / 0", "--profile", "--profile-to=a.txt", "--profile-to=a.json"
+    )
+    error, _, report = done.stderr.partition("ZeroDivisionError: division by zero\n")
+    assert (done.returncode, float(done.stdout)) == (1, (np.arange(9000.0) * 2).sum()) and error.count("File ") == 1
+    assert report == (tmp_path / "a.txt").read_text("utf-8") and row_of(report, "main.py:2")
+    assert "kernel" in {event.get("cat") for event in strict((tmp_path / "a.json").read_text())["traceEvents"]}
+
+
+def test_the_command_prints_a_profile_that_it_could_not_save(tmp_path):
+    (tmp_path / "out").mkdir()
+    done = run(tmp_path, "os.rmdir('out')", "--profile-to", "out/a.html")
+    assert done.returncode == 1 and row_of(done.stderr, "main.py:2") and "not saved" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("--profile-to a.pdf", ".json"), ("--profile-to absent/a.txt", "folder"), ("--profile --compare", "distort")],
+)
+def test_the_command_refuses_bad_flags_before_the_script_runs(flags, cause, tmp_path):
+    (tmp_path / "main.py").touch()
+    done = CliRunner().invoke(app, ["run", *flags.split(), str(tmp_path / "main.py")])
+    assert done.exit_code == 2 and cause in done.output

@@ -11,7 +11,7 @@ import typer
 import fuseline as fl
 from fuseline.backends import platforms
 from fuseline.cli import compare as comparing
-from fuseline.cli.script import run_script
+from fuseline.cli.script import profile_script, run_script
 from fuseline.observe.units import readable_size
 from fuseline.runtime.disk_cache import DiskCache
 
@@ -28,6 +28,17 @@ def main(version: Annotated[bool, typer.Option("--version", help="Print the vers
         raise typer.Exit
 
 
+def _destinations(paths: list[Path] | None) -> list[Path] | None:
+    for path in paths or ():
+        from fuseline.observe.reports.files import check_destination
+
+        try:
+            check_destination(path)
+        except (ValueError, OSError) as error:
+            raise typer.BadParameter(str(error)) from None
+    return paths
+
+
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that uses NumPy.")],
@@ -38,14 +49,23 @@ def run(
     device: Annotated[
         str | None, typer.Option(help="auto, or a platform such as cuda, with an optional :index.")
     ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Print where the time went, on stderr.")] = False,
+    profile_to: Annotated[
+        list[Path] | None,
+        typer.Option(callback=_destinations, help="Save a profile: a .html report, a .json trace or a .txt table."),
+    ] = None,
 ) -> None:
     """Run an unchanged NumPy script. Flags for fuseline go before the script's name."""
+    if compare and (profile or profile_to):
+        raise typer.BadParameter("profiling would distort its times; run the two apart", param_hint="--compare")
     if device is not None:
         fl.configure(device=device)
     config = fl.get_config()
     if config.device != "auto" or config.usage_level == "always_gpu":
         platforms.choose(config, str)  # Fail before the script has done half its work.
     argv = [str(script), *(arguments or ())]
+    if profile or profile_to:
+        sys.exit(profile_script(argv, profile, profile_to or ()))
     sys.exit(comparing.compare(argv) if compare else run_script(argv))
 
 

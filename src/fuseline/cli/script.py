@@ -15,6 +15,7 @@ import sys
 import types
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
 from typing import Any
 
 import fuseline.numpy
@@ -23,7 +24,8 @@ from fuseline.cli.report import fallback_report
 from fuseline.numpy._fallback import is_installed
 from fuseline.numpy._namespace import SUBMODULES
 from fuseline.observe.fallbacks import tally
-from fuseline.runtime import recorder
+from fuseline.observe.profile import Profile
+from fuseline.runtime import profiling, recorder
 
 _OUR_FOLDER = os.path.dirname(fuseline.__file__) + os.sep
 
@@ -107,12 +109,44 @@ def _report(error: BaseException) -> int:
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
+def _say(text: str) -> None:
+    with contextlib.suppress(ValueError, OSError, AttributeError):  # The script may have closed either stream.
+        sys.stdout.flush()
+    with contextlib.suppress(ValueError, OSError):
+        print(text, end="", file=sys.__stderr__)
+
+
 def _report_fallbacks(process: int) -> None:
     if os.getpid() == process and (report := fallback_report(tally)):
-        with contextlib.suppress(ValueError, OSError, AttributeError):  # The script may have closed either stream.
-            sys.stdout.flush()
-        with contextlib.suppress(ValueError, OSError):
-            print(report, end="", file=sys.__stderr__)
+        _say(report)
+
+
+def _report_profile(profile: Profile, show: bool, paths: Sequence[Path]) -> bool:
+    """Returns whether every file was written. If one was not, the table is shown, so that the run is not lost."""
+    failures = ""
+    for path in paths:
+        try:
+            profile.save(path)
+        except OSError as error:
+            failures += f"fuseline: the profile was not saved: {error}\n"
+    if show or failures:
+        _say(f"{profile}\n{failures}")
+    return not failures
+
+
+def profile_script(argv: Sequence[str], show: bool, paths: Sequence[Path]) -> int | str:
+    """As `run_script`, and however the script ends its profile is shown or saved."""
+    process, paths = os.getpid(), [path.absolute() for path in paths]  # It may fork, or change folder.
+    block = contextlib.ExitStack()
+    profile = block.enter_context(profiling.profile())
+    status = run_script(argv)
+    try:
+        block.close()
+    except Exception as error:  # From work that the script left pending. Its own error is the one to show.
+        status = status or _report(error)
+    if os.getpid() != process or _report_profile(profile, show, paths):
+        return status
+    return status or 1
 
 
 def run_script(argv: Sequence[str]) -> int | str:

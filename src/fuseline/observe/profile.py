@@ -1,5 +1,6 @@
 """A profile: some records, and their figures, each worked out when it is first asked for."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -143,3 +144,19 @@ class Profile:
         if self._dropped:
             notes.append(f"The first {self._dropped:,} commands count only in the lines' totals.")
         return notes
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a report (.html), a Chrome trace that Perfetto opens (.json) or the table that `print` shows (.txt)."""
+        from fuseline.observe.reports.files import save
+
+        save(self, path)
+
+    def __str__(self) -> str:
+        from fuseline.observe.reports.table import table
+
+        return table(self)
+
+    def _repr_html_(self) -> str:
+        from fuseline.observe.reports.page import embedded
+
+        return embedded(self)

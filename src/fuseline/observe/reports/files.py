@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
+from fuseline.errors import ArgumentError
 from fuseline.observe.figures import Figures
 from fuseline.observe.reports.page import page
 from fuseline.observe.reports.table import table
@@ -15,7 +16,7 @@ _FORMATS: dict[str, Callable[[Figures], str]] = {".html": page, ".json": chrome_
 
 def check_destination(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
-        raise ValueError(
+        raise ArgumentError(
             f"cannot save a profile as {str(path)!r}: "
             "end the name in .html for a report, .json for a Chrome trace or .txt for a table"
         )
