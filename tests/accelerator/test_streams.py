@@ -112,10 +112,10 @@ def test_elapsed_time_is_told_or_refused(accelerator, device):
         fl.evaluate(xp.asarray(sample(100)) + 1)
         return accelerator.record().elapsed_since(start)
 
-    if device not in ("cpu", "cuda", "hip"):
+    if device in ("emulated", "opencl"):
         with pytest.raises(fl.DeviceError, match=r"cannot time events|`profiling`"):
             measure()
-    if device in ("cpu", "cuda", "hip", "opencl"):
+    if device != "emulated":
         with fl.settings(profiling=device == "opencl"):
             assert measure() >= 0
 

@@ -14,6 +14,7 @@ from fuseline.backends.protocol import Backend, Compiler, DeviceInfo, Memory
 from fuseline.backends.webgpu import probe
 from fuseline.backends.webgpu.adapters import adapters, forks
 from fuseline.backends.webgpu.launching import Block, Program
+from fuseline.backends.webgpu.marks import INSIDE_PASSES, TIMESTAMPS, Mark, Marks
 from fuseline.backends.webgpu.queue import Queue
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.wgsl_expressions import Abilities
@@ -25,6 +26,7 @@ _SPACING = 2 << 20  # of addresses: the largest alignment that can be asked for
 # wgpu does not say how large a GPU is. Too high a guess only splits small work more finely than it need be.
 _THREADS = {"discrete": 1 << 17, "integrated": 1 << 15, "software": 1 << 12}
 _SOFTWARE_BINDINGS = 16
+_FEATURES = ("shader-int64", "shader-f64", TIMESTAMPS, INSIDE_PASSES)
 
 
 class WgslCompiler(Compiler):
@@ -57,7 +59,7 @@ class WebGpuBackend(Backend):
         """It can be held to lower limits and fewer features than the adapter's."""
         forks.check()
         adapter = adapters()[info]
-        features = [name for name in ("shader-int64", "shader-f64") if name in adapter.features and name not in without]
+        features = [name for name in _FEATURES if name in adapter.features and name not in without]
         try:
             device = adapter.request_device_sync(required_features=features, required_limits=dict(limits or {}))
         except (RuntimeError, wgpu.GPUError) as error:
@@ -93,6 +95,7 @@ class WebGpuBackend(Backend):
         try:
             with self._queue:
                 self._abilities = probe.probe(self._try, offered)
+                self._marks = Marks(self._queue) if TIMESTAMPS in features else None
         except CompileError as error:
             raise DeviceError(f"{info} ({info.name}) cannot compile a simple kernel: {error}") from None
         self.compiler = WgslCompiler(self._abilities)
@@ -158,6 +161,7 @@ class WebGpuBackend(Backend):
 
     def poll(self, event: int) -> bool:
         """wgpu can only wait, so a thread does that."""
+        self._queue.start(event)
         if not self.done(event) and self._watching.acquire(blocking=False):
             threading.Thread(target=self._watch, name="fuseline-watch", daemon=True).start()
         return self.done(event)
@@ -177,3 +181,12 @@ class WebGpuBackend(Backend):
 
     def finish(self, event: int) -> None:
         self._queue.finish(event)
+
+    def mark(self, stream: None) -> int:
+        """Unlike `record`, it starts no work. Waiting for it or polling it does."""
+        return self.record(stream) if self._marks is None else self._marks.mark()
+
+    def elapsed(self, start: int, stop: int) -> float:
+        if self._marks is None or not (isinstance(start, Mark) and isinstance(stop, Mark)):
+            raise DeviceError(f"{self.info} cannot time events without timestamp queries")
+        return self._marks.elapsed(start, stop)

@@ -56,7 +56,7 @@ class Queue:
         kind = OutOfMemoryError if isinstance(error, wgpu.GPUOutOfMemoryError) else DeviceError
         return kind(f"wgpu refused a call on {self.info}: {cause}")
 
-    def _commands(self) -> Any:
+    def commands(self) -> Any:
         """The batch, outside any pass."""
         if self._pass is not None:
             current, self._pass, self._pipeline = self._pass, None, None
@@ -65,13 +65,17 @@ class Queue:
             self._encoder = self.device.create_command_encoder()
         return self._encoder
 
+    def compute_pass(self) -> Any:
+        if self._pass is None:
+            self._pass = self.commands().begin_compute_pass()
+        return self._pass
+
     def dispatch(self, arguments: bytes, bound: Sequence[tuple[Any, int]], calls: Sequence[tuple[Any, ...]]) -> None:
         """Each bind group comes with how many of its bindings are arguments, and each pipeline with its grid."""
         with self.lock:
             if len(self._arguments) + len(arguments) + ARGUMENT_ALIGNMENT > _ARGUMENT_BYTES:
                 self.submit()
-            if self._pass is None:
-                self._pass = self._commands().begin_compute_pass()
+            self.compute_pass()
             for number, (group, uniforms) in enumerate(bound):
                 self._pass.set_bind_group(number, group, (len(self._arguments),) * uniforms)
             self._arguments += arguments + bytes(-len(arguments) % ARGUMENT_ALIGNMENT)
@@ -85,7 +89,7 @@ class Queue:
         """Start the batch, if there is one, and return a number that stands for all work so far."""
         with self.lock:
             if self._encoder is not None:
-                encoder, arguments = self._commands(), self._arguments
+                encoder, arguments = self.commands(), self._arguments
                 self._encoder, self._arguments = None, bytearray()
                 if arguments:
                     self.device.queue.write_buffer(self.arguments, 0, arguments)
@@ -105,8 +109,14 @@ class Queue:
         self._waits.clear()
         self.finished, self._staged = submitted, 0
 
+    def start(self, number: int) -> None:
+        """Make sure that this submit has been made."""
+        if number > self.submitted:
+            self.submit()
+
     def finish(self, number: int) -> None:
         with self.lock:
+            self.start(number)
             if number > self.finished:
                 self._wait(self.device.queue.on_submitted_work_done_async())
 
@@ -120,7 +130,7 @@ class Queue:
                     piece = np.concatenate([piece, np.zeros(-piece.size % 4, np.uint8)])
                 self.device.queue.write_buffer(buffer, start + done, piece)
                 self._staged += piece.size
-                self._commands()
+                self.commands()
 
     def witness(self) -> Any:
         """A word that a kernel sets if the driver has cut its loops short. Every read looks at it first."""
@@ -146,7 +156,7 @@ class Queue:
                 readback, self._readback = self._readback, None  # Ctrl-C may leave it half mapped.
                 if readback is None or readback.size < nbytes:
                     readback = self.device.create_buffer(size=max(nbytes, 1 << 16), usage="MAP_READ|COPY_DST")
-                self._commands().copy_buffer_to_buffer(buffer, start + done - skipped, readback, 0, nbytes)
+                self.commands().copy_buffer_to_buffer(buffer, start + done - skipped, readback, 0, nbytes)
                 self.submit()
                 self._wait(readback.map_async("READ_NOSYNC", 0, nbytes))
                 piece[:] = np.frombuffer(readback.read_mapped(0, nbytes, copy=False), np.uint8, piece.size, skipped)

@@ -1,0 +1,78 @@
+"""Events with a time, on timestamp queries. A mark joins the open batch, and its time is fetched when it is asked for.
+
+Vulkan waits for each query that it is to resolve, so one that was never written would hang the device. A page of
+queries is therefore filled in order, and is used again only when all of its marks have gone.
+"""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+from wgpu.backends.wgpu_native._ffi import lib
+from wgpu.backends.wgpu_native.extras import write_timestamp
+
+from fuseline.backends.webgpu.queue import Queue
+
+TIMESTAMPS, INSIDE_PASSES = "timestamp-query", "timestamp-query-inside-passes"
+_PAGE = 512  # queries
+_SPARE_PAGES = 16
+
+
+class _Page:
+    def __init__(self, queries: Any, spares: deque[Any]) -> None:
+        self.queries, self._spares, self.used = queries, spares, 0
+        self.ticks: list[int] = []  # of the first few, as last fetched
+
+    def __del__(self) -> None:
+        self._spares.append(self.queries)
+
+
+class Mark(int):
+    """Like any event, it is the number of a submit, but that may still be to come."""
+
+    page: _Page
+    place: int
+
+
+class Marks:
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._inside = queue, INSIDE_PASSES in queue.device.features
+        self._tick = 1e-9 * float(lib.wgpuQueueGetTimestampPeriod(queue.device.queue._internal))  # wgpu has no wrapper
+        self._resolved = queue.device.create_buffer(size=8 * _PAGE, usage="QUERY_RESOLVE|COPY_SRC")
+        self._spares: deque[Any] = deque(maxlen=_SPARE_PAGES)
+        self._page: _Page | None = None
+
+    def _with_room(self) -> _Page:
+        if self._page is not None and self._page.used == _PAGE:
+            self._queue.submit()  # so that marks alone cannot grow a batch without limit
+            self._page = None
+        if self._page is None:
+            spares, create = self._spares, self._queue.device.create_query_set
+            self._page = _Page(spares.popleft() if spares else create(type="timestamp", count=_PAGE), spares)
+        return self._page
+
+    def mark(self) -> Mark:
+        queue = self._queue
+        with queue.lock:
+            page = self._with_room()
+            if self._inside:
+                write_timestamp(queue.compute_pass(), page.queries, page.used)
+            else:
+                writes = {"query_set": page.queries, "beginning_of_pass_write_index": page.used}
+                queue.commands().begin_compute_pass(timestamp_writes=writes).end()
+            mark = Mark(queue.submitted + 1)
+            mark.page, mark.place, page.used = page, page.used, page.used + 1
+            return mark
+
+    def _ticks(self, mark: Mark) -> int:
+        queue, page = self._queue, mark.page
+        with queue.lock:
+            if mark.place >= len(page.ticks):
+                fetched = np.empty(page.used, np.uint64)
+                queue.commands().resolve_query_set(page.queries, 0, page.used, self._resolved, 0)
+                queue.read(self._resolved, 0, fetched.view(np.uint8))
+                page.ticks = fetched.tolist()
+            return page.ticks[mark.place]
+
+    def elapsed(self, start: Mark, stop: Mark) -> float:
+        return (self._ticks(stop) - self._ticks(start)) * self._tick
