@@ -85,3 +85,19 @@ def test_an_illegal_address_loses_the_card(card):
             assert int(xp.arange(5).sum()) == 10
     """
     run_python(code=code, cwd=TESTS)
+
+
+def test_after_a_kernel_faults_everything_says_so(card):
+    code = """
+        import fuseline as fl, fuseline.numpy as xp
+        from support.mock_cuda import check_permanent_fault
+
+        wild = fl.RawKernel("__global__ void wild(float* x, long long at) { x[0] = *(volatile float*)at; }", "wild")
+
+        def fault():
+            wild.launch(1, x := xp.zeros(4, "f4"), 256)
+            fl.evaluate(x)
+
+        check_permanent_fault("cuda:0", fault)
+    """
+    run_python(code=code, cwd=TESTS)

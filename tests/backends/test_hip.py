@@ -284,6 +284,17 @@ def test_a_lost_card_fails_with_the_first_cause_and_the_other_works_on(mock):
         assert_same(xp.arange(5) + 1, np.arange(5) + 1)
 
 
+def test_nothing_uses_what_a_hard_reset_has_destroyed(mock):
+    step, x = fl.jit(lambda x: x - x.sum(0) - x.sum(1)), sample((16, 16))
+    with Accelerator() as card:
+        stream, kept = card.stream(), xp.asarray(x)
+        for _ in range(2):
+            with stream:
+                result = [step(kept) for _ in range(5)][-1]
+            assert card.reset("hard").streams
+            assert_same(result, x - x.sum(0) - x.sum(1))
+
+
 def test_a_forked_child_is_told_to_spawn(mock, monkeypatch):
     card = backend()
     monkeypatch.setattr(driver.forks, "_inherited", False)

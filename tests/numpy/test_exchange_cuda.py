@@ -223,3 +223,19 @@ def test_pytorch_on_the_cpu():
     theirs += 1
     fnp.from_dlpack(theirs[::2])[...] *= -1
     assert_same(ours, (np.arange(5000.0) * 2 + 1) * np.tile([-1, 1], 2500))
+
+
+def test_a_hard_reset_leaves_pytorch_and_shared_arrays_alone(torch):
+    x = sample(1 << 20)
+    own, theirs = torch.from_numpy(x).cuda(), torch.from_numpy(x).cuda()
+    imported, exported, private = fnp.from_dlpack(theirs), fnp.asarray(x) + 1, fnp.asarray(x) + 2
+    view, described = torch.from_dlpack(exported), fnp.asarray(x) + 3
+    stream = torch.cuda.ExternalStream(described.__cuda_array_interface__["stream"])
+    with fl.Accelerator("cuda:0") as accelerator:
+        result = accelerator.reset("hard")
+    assert result.kept_bytes >= 2 * x.nbytes and result.freed_bytes >= x.nbytes
+    stream.synchronize()
+    imported += 1
+    view += 1
+    assert_same([imported, exported, private, described], [x + 1, x + 2, x + 2, x + 3])
+    assert all(np.array_equal(tensor.cpu().numpy(), x + n) for n, tensor in enumerate([own * 1, theirs, view]))

@@ -177,11 +177,11 @@ class Emulator(Backend):
     def launcher(self, run, updatable=True):
         def launch(buffers, scalars, stream):
             if self.captured is not None:
-                return self.captured.append([stream, "launch", launch, list(buffers), list(scalars)])
+                return self.captured.append([stream, "launch", itself(), list(buffers), list(scalars)])
             self.history.append(("launch", stream, None))
             stream.append(functools.partial(run, [memory.hidden for memory in buffers], list(scalars)))
 
-        launch.updatable = updatable
+        launch.updatable, itself = updatable, weakref.ref(launch)  # With no cycle, its program goes when it does.
         return launch
 
     def prepare_product(self, product):
@@ -226,6 +226,11 @@ class Emulator(Backend):
     def urgent_stream(self):
         self.stream().urgent = True
         return self.streams[-1]
+
+    def release_streams(self, streams):
+        """Work that is given to one of them later never runs."""
+        assert not any(streams)
+        self.streams = [stream for stream in self.streams if stream not in streams]
 
     def record(self, stream):
         event = Event()

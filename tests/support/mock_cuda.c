@@ -6,12 +6,17 @@
 
 int version = 13000, major = 9, peers = 1, query_status, launches, graph_launches, peer_copies;
 int concurrent_access = 1, contexts, priority, frees, host_frees;
+int fault, handles, blocks, context_resets;  // what waits return; how many are alive; calls that must not come
 uint64_t updated_node, updated_argument;
 static uint64_t last_node = 100;
 
 int cuDriverGetVersion(int *out) { *out = version; return 0; }
 static int succeed(void) { return 0; }
 static int make(uint64_t *out) { static uint64_t next = 1000; *out = ++next; return 0; }
+static int create(uint64_t *out) { handles++; return make(out); }
+static int destroy(void) { handles--; return 0; }
+static int reset_context(void) { context_resets++; return 0; }
+static int finish(void) { return fault; }
 static int retain(uint64_t *out) { contexts++; return make(out); }
 static int count(int *out) { *out = 2; return 0; }
 static int device(int *out, int index) { *out = index; return 0; }
@@ -25,12 +30,12 @@ static int attribute(int *out, int which, int card) {
     *out = values[which];
     return 0;
 }
-static int allocate(void **out, size_t size) { return (*out = size >> 32 ? NULL : aligned_alloc(256, size)) ? 0 : 2; }
-static int release(void *address) { frees++; free(address); return 0; }
-static int release_host(void *address) { host_frees++; free(address); return 0; }
+static int allocate(void **out, size_t size) { return (*out = size >> 32 ? NULL : aligned_alloc(256, size)) ? !++blocks : 2; }
+static int release(void *address) { frees++, blocks--; free(address); return 0; }
+static int release_host(void *address) { host_frees++, blocks--; free(address); return 0; }
 static int mapped(void **out, void *address) { *out = address; return 0; }
 static int memory_info(size_t *spare, size_t *whole) { *spare = 16 << 20; return total(whole); }
-static int urgent_stream(uint64_t *out, unsigned flags, int asked) { priority = asked; return make(out); }
+static int urgent_stream(uint64_t *out, unsigned flags, int asked) { priority = asked; return create(out); }
 static int elapsed(float *out) { *out = 250; return 0; }
 static int copy(void *to, void *from, size_t size) { memcpy(to, from, size); return 0; }
 static int can_access(int *out) { *out = peers; return 0; }
@@ -38,10 +43,10 @@ static int copy_peer(void *to, void *here, void *from, void *there, size_t size)
     peer_copies++;
     return copy(to, from, size);
 }
-static int query(void) { return query_status; }
+static int query(void) { return fault ? fault : query_status; }
 static int launch(void) { launches++, last_node++; return 0; }
 static int launch_graph(void) { graph_launches++; return 0; }
-static int end_capture(void *stream, uint64_t *out) { return make(out); }
+static int end_capture(void *stream, uint64_t *out) { return create(out); }
 static int capture_info_12(void *stream, int *status, void *id, void *graph, uint64_t **nodes, size_t *size) {
     *status = 1, *nodes = &last_node, *size = 1;
     return 0;
@@ -60,15 +65,18 @@ int cuGetProcAddress_v2(const char *symbol, void **out, int since, uint64_t flag
     const struct { const char *symbol; void *function; } table[] = {
         {"cuDriverGetVersion", cuDriverGetVersion}, {"cuDeviceGetCount", count}, {"cuDeviceGet", device},
         {"cuDeviceGetName", name}, {"cuDeviceTotalMem", total}, {"cuDeviceGetAttribute", attribute},
-        {"cuDevicePrimaryCtxRetain", retain}, {"cuStreamCreate", make}, {"cuEventCreate", make},
-        {"cuModuleLoadData", make}, {"cuModuleGetFunction", make}, {"cuGraphInstantiateWithFlags", make},
+        {"cuDevicePrimaryCtxRetain", retain}, {"cuStreamCreate", create}, {"cuEventCreate", create},
+        {"cuModuleLoadData", create}, {"cuModuleGetFunction", make}, {"cuGraphInstantiateWithFlags", create},
         {"cuMemAlloc", allocate}, {"cuMemHostAlloc", allocate}, {"cuMemcpyHtoDAsync", copy}, {"cuMemcpyDtoHAsync", copy},
         {"cuDeviceCanAccessPeer", can_access}, {"cuMemcpyPeerAsync", copy_peer}, {"cuEventQuery", query},
         {"cuLaunchKernel", launch}, {"cuGraphLaunch", launch_graph}, {"cuStreamEndCapture", end_capture},
         {"cuStreamGetCaptureInfo", since < 12030 ? (void *)capture_info_12 : (void *)capture_info_13},
         {"cuGraphExecKernelNodeSetParams", update}, {"cuMemAllocManaged", allocate}, {"cuMemFree", release},
         {"cuMemFreeHost", release_host}, {"cuMemHostGetDevicePointer", mapped}, {"cuMemGetInfo", memory_info},
-        {"cuStreamCreateWithPriority", urgent_stream}, {"cuEventElapsedTime", elapsed},
+        {"cuStreamCreateWithPriority", urgent_stream}, {"cuEventElapsedTime", elapsed}, {"cuEventSynchronize", finish},
+        {"cuStreamDestroy", destroy}, {"cuEventDestroy", destroy}, {"cuModuleUnload", destroy}, {"cuGraphDestroy", destroy},
+        {"cuGraphExecDestroy", destroy}, {"cuDevicePrimaryCtxReset", reset_context}, {"cuCtxDestroy", reset_context},
+        {"cuDevicePrimaryCtxRelease", reset_context},
     };
     *out = succeed;
     for (size_t n = 0; n < sizeof table / sizeof *table; n++)

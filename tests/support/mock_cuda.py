@@ -1,8 +1,10 @@
 """Drive the CUDA back end against mock_cuda.c. It needs a process of its own: `python -m support.mock_cuda`."""
 
+import contextlib
 import ctypes
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +91,68 @@ def _check_accelerator(variable):
         assert stream.record().elapsed_since(start) == 0.25
 
 
+def _check_reset(variable):
+    """Its kernels do nothing, so this counts what the driver still has."""
+    step, alive = fl.jit(lambda x: x[::-1] * 2 - x.sum()), []
+    with fl.settings(min_gpu_elements=0), Accelerator("cuda:1") as card:
+        card.reset("hard")
+        alive.append((variable("handles").value, variable("blocks").value))
+        kept, stream = xp.asarray(sample(1 << 19)), card.stream("high")
+        for _ in range(2):
+            with stream:
+                fl.evaluate([step(kept) for _ in range(5)][-1])
+            stream.record()
+            variable("query_status").value = 600
+            with pytest.raises(fl.DeviceTimeoutError):
+                card.reset("hard", timeout=0.01)
+            variable("query_status").value = 0
+            result = card.reset("hard")
+            assert result.graphs and result.kernels and result.freed_pinned_bytes and not result.kept_bytes
+            alive.append((variable("handles").value, variable("blocks").value))
+        assert np.array_equal(np.asarray(kept), sample(1 << 19))
+    assert len(set(alive)) == 1 and not variable("context_resets").value, alive
+
+
+def check_permanent_fault(name, fault):
+    """`fault` makes an illegal access on the named card, which the process can then never use again."""
+    fl.configure(device=name, min_gpu_elements=0)
+    card, x = Accelerator(name), sample(1000)
+    stream, pinned, on_host = card.stream(), card.allocate(1000, "f4", kind="pinned"), xp.asarray(x)
+    with card.view(pinned) as view:
+        view[...] = x
+    with fl.settings(min_gpu_elements=2000):  # A small array keeps its copy on the host.
+        in_both = xp.asarray(x).to_device(name)
+    fl.evaluate(gone := xp.arange(1000) + 1)
+    event = card.record()
+    card.synchronize()
+    with contextlib.suppress(fl.DeviceLostError):  # A real driver may report it at any call.
+        fault()
+        fl.evaluate(_unchecked := gone[xp.arange(1000) // 2])
+    uses = [partial(card.reset, level) for level in ("hard", "context", "soft")]
+    uses += [card.synchronize, card.stream, card.record, stream.synchronize, stream.__enter__, event.query]
+    uses += [partial(card.allocate, 4), lambda: card.info, partial(Accelerator, name), fl.synchronize]
+    for use in [*uses, lambda: np.asarray(gone), lambda: np.asarray(xp.arange(9) * 2)]:
+        with pytest.raises(fl.DeviceLostError, match=f"{name} is lost.*ILLEGAL_ADDRESS.*start a new process") as caught:
+            use()
+        assert ("No reset can mend" in str(caught.value)) == (use in uses[:3])
+    for array in (pinned, on_host, in_both):
+        assert np.array_equal(np.asarray(array), x) and np.array_equal(np.asarray(array.to_device("cpu")), x)
+    with Accelerator("cpu"):
+        assert int(xp.arange(5).sum()) == 10
+    with pytest.raises(fl.DeviceLostError):
+        card.close()
+    assert "closed" in repr(card)
+
+
+def _check_fault(variable):
+    def fault():
+        variable("fault").value = 700
+
+    fl.configure(disk_cache=False)
+    check_permanent_fault("cuda:1", fault)
+    variable("fault").value = 0
+
+
 def _check_loss(backend, variable):
     with backend.active():
         event = backend.record(backend.stream())
@@ -123,6 +187,9 @@ def main():
     assert not copy_between(*opened()) and copy_between(first, opened()[0])
     _check_graphs(first, variable)
     _check_accelerator(variable)
+    with fl.settings(disk_cache=False):
+        _check_reset(variable)
+    _check_fault(variable)
     variable("concurrent_access").value = 0
     with pytest.raises(fl.DeviceError, match="no unified memory"):
         opened()[0].allocate_visible(256, "unified")

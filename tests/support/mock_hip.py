@@ -210,6 +210,12 @@ class MockHip:
     def hipEventCreateWithFlags(self, out, flags):
         self._make(out, "event", flags)
 
+    def hipStreamDestroy(self, stream):
+        self._drop(stream, "stream")
+
+    def hipEventDestroy(self, event):
+        self._drop(event, "event")
+
     def hipEventRecord(self, event, stream):
         self._get(event, "event"), self._get(stream, "stream")
 

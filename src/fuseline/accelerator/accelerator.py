@@ -14,17 +14,19 @@ from numpy.typing import DTypeLike, NDArray
 from fuseline.accelerator import memory, scopes, waits
 from fuseline.accelerator.graphs import Graphs
 from fuseline.accelerator.lease import Lease
+from fuseline.accelerator.reset import Reset
 from fuseline.accelerator.streams import Event, Stream
 from fuseline.accelerator.waits import Steps, Wait
 from fuseline.arrays.array import ndarray
 from fuseline.backends import platforms
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import get_config
-from fuseline.errors import DeviceError, DeviceTimeoutError
+from fuseline.errors import DeviceError, DeviceLostError, DeviceTimeoutError
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device, device_named, opened
 from fuseline.runtime.log import lock
 from fuseline.runtime.order import chosen_lane
+from fuseline.runtime.reset import ResetResult
 from fuseline.runtime.storage import Anchored
 
 if TYPE_CHECKING:
@@ -60,8 +62,9 @@ class Accelerator:
     def __new__(cls, name: str | DeviceInfo = "auto") -> Accelerator:
         with lock:
             device = _device(name)
-            with device.backend.active():  # It raises if the device is lost.
-                device.residency.configure(get_config())
+            if not (device.backend.loss() and device.backend.can_reopen()):  # That takes an accelerator's reset.
+                with device.backend.active():  # It raises if the device is lost.
+                    device.residency.configure(get_config())
             if device not in _open:
                 new = _open[device] = super().__new__(cls)
                 new._lease, new._arrays, new._holders, new._blocks = Lease(device), WeakSet(), 0, 0
@@ -161,8 +164,10 @@ class Accelerator:
         yield from waits.started()
         with device.backend.active():
             device.backend.configure(get_config())  # for its timeouts
-            ends = device.residency.order.ends()
+            order = device.residency.order
+            ticket, ends = order.ticket(), order.ends()
         yield Wait(device.backend, ends)
+        order.passed(ticket)
         yield from waits.checked()
         pending.raise_known()
 
@@ -172,6 +177,25 @@ class Accelerator:
 
     async def synchronize_async(self) -> None:
         await waits.run_async(self._drained())
+
+    def reset(self, level: str = "soft", *, timeout: float | None = 30.0) -> ResetResult:
+        """Finish the device's work. `context` also drops its kernels and graphs, and `hard` its memory and streams.
+
+        Arrays keep their values, and what the program holds keeps working. After `timeout` seconds of waiting it
+        raises DeviceTimeoutError, and has released nothing.
+        """
+        reset = Reset(self._lease, self._arrays, level, timeout)
+        try:
+            return waits.run(reset.steps(), reset.deadline)
+        except DeviceLostError as loss:
+            return waits.run(reset.recovery(loss), reset.deadline)
+
+    async def reset_async(self, level: str = "soft", *, timeout: float | None = 30.0) -> ResetResult:
+        reset = Reset(self._lease, self._arrays, level, timeout)
+        try:
+            return await waits.run_async(reset.steps(), reset.deadline)
+        except DeviceLostError as loss:
+            return await waits.run_async(reset.recovery(loss), reset.deadline)
 
     def _release(self) -> None:
         if self._lease.ended:

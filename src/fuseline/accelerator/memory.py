@@ -125,7 +125,7 @@ def borrow(lease: Lease, array: Any) -> Steps[Loan]:
                 view.flags.writeable = array._writeable
                 lent = Lent(data.whole, None)
                 lent.error = ArgumentError("the host has a view of this array; use the array after that `with` block")
-                storage.data = lent
+                storage.data, anchor.memory.fence = lent, None
                 return Loan(storage, anchor, data.whole, view)
 
 

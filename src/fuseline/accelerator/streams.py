@@ -8,7 +8,7 @@ from fuseline.accelerator import scopes, waits
 from fuseline.accelerator.lease import Lease
 from fuseline.accelerator.waits import Steps, Wait
 from fuseline.config import get_config
-from fuseline.errors import ArgumentError, ArgumentTypeError, MixedDevicesError
+from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError, MixedDevicesError
 from fuseline.runtime.flush import flush
 from fuseline.runtime.log import lock
 from fuseline.runtime.order import Lane
@@ -23,12 +23,15 @@ class Event:
             flush()
             with device.backend.active():
                 device.residency.configure(get_config())
+                self._backend = device.backend
                 self._mark = device.backend.mark(device.residency.order.of_lane(lane))
 
     def _beside(self, lease: Lease) -> Wait:
         backend = self._lease.device().backend
         if lease.device().backend is not backend:
             raise MixedDevicesError(f"this event is of {self._lease.name}, and {lease.name} cannot use it")
+        if backend is not self._backend:
+            raise DeviceError(f"this event is from before {lease.name} was lost and opened again; record another")
         return Wait(backend, [self._mark])
 
     def _reached(self) -> Steps[None]:
@@ -77,6 +80,15 @@ class Stream:
         with lock:
             device, self._lease = lease.device(), lease
             self._lane = Lane(device.residency.order, urgent=priority == "high" and device.backend.priorities)
+            self._usable_lane()
+
+    def _usable_lane(self) -> Lane:
+        """It raises if the device is lost, and follows one that has been opened again. The caller holds the lock."""
+        device = self._lease.device()
+        with device.backend.active():
+            if self._lane.order is not device.residency.order:
+                self._lane = Lane(device.residency.order, self._lane.urgent)
+        return self._lane
 
     def __repr__(self) -> str:
         return f"<Stream on {self._lease.name}, {self.priority} priority>"
@@ -88,7 +100,7 @@ class Stream:
 
     def __enter__(self) -> Self:
         with lock:
-            scopes.enter(self._lease.device(), self._lane)
+            scopes.enter(self._lease.device(), self._usable_lane())
         return self
 
     def __exit__(self, kind: object, *rest: object) -> None:
@@ -99,21 +111,24 @@ class Stream:
 
     def record(self) -> Event:
         """An event after the stream's work so far."""
-        return Event(self._lease, self._lane)
+        with lock:
+            return Event(self._lease, self._usable_lane())
 
     def wait(self, event: Event) -> None:
         """Hold the stream's later work back until the event. The host does not wait."""
         with lock:
             backend, (mark,) = _event(event)._beside(self._lease)
+            lane = self._usable_lane()
             flush()
             with backend.active():
-                backend.wait(self._lane.order.of_lane(self._lane), mark)
+                backend.wait(lane.order.of_lane(lane), mark)
 
     def _drained(self) -> Steps[None]:
-        backend = self._lease.device().backend
+        self._usable_lane()
         yield from waits.started()
-        with backend.active():
-            end = backend.record(self._lane.order.of_lane(self._lane))
+        lane = self._usable_lane()
+        with (backend := lane.order.backend).active():
+            end = backend.record(lane.order.of_lane(lane))
         yield Wait(backend, [end])
 
     def synchronize(self) -> None:

@@ -4,9 +4,10 @@ The generator runs under the runtime's lock, and no step does. It may be dropped
 cancelling does, so it must leave nothing half done at a `yield`.
 """
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from fuseline.backends.protocol import Backend, Event
@@ -40,34 +41,67 @@ Steps: TypeAlias = Generator[Wait | Callable[[], object], None, _T]
 """A step is a wait for a device, or slow work on the host, which gets a thread if there is an event loop."""
 
 
-def run(steps: Steps[_T]) -> _T:
+class Deadline(NamedTuple):
+    """A limit on all the waits of a call, those for the lock too. Drivers' own waits have none, so these poll."""
+
+    end: float  # by time.monotonic
+    message: str
+
+    def check(self) -> None:
+        if time.monotonic() > self.end:
+            raise DeviceTimeoutError(self.message)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        while not lock.acquire(timeout=_LONGEST_SLEEP):
+            self.check()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def wait(self, wait: Wait) -> None:
+        start = time.monotonic()
+        while not wait.done():
+            self.check()
+            time.sleep(min((time.monotonic() - start) / 16, _LONGEST_SLEEP))
+
+
+def run(steps: Steps[_T], deadline: Deadline | None = None) -> _T:
     while True:
-        with lock:
+        with deadline.locked() if deadline else lock:
             try:
                 step = next(steps)
             except StopIteration as end:
                 result: _T = end.value
                 return result
-        (step.block if isinstance(step, Wait) else step)()
+        if not isinstance(step, Wait):
+            step()
+        elif deadline:
+            deadline.wait(step)
+        else:
+            step.block()
 
 
-async def _until(ready: Callable[[], bool], patience: float | None = None) -> bool:
+async def _until(ready: Callable[[], bool], deadline: Deadline | None, patience: float | None = None) -> bool:
     import asyncio
 
     start = time.monotonic()
     while not ready():
         waited = time.monotonic() - start
-        if patience is not None and waited > patience:
+        if deadline:
+            deadline.check()
+        elif patience is not None and waited > patience:
             return False
         await asyncio.sleep(0 if waited < _SPIN else min(waited / 16, _LONGEST_SLEEP))
     return True
 
 
-async def run_async(steps: Steps[_T]) -> _T:
+async def run_async(steps: Steps[_T], deadline: Deadline | None = None) -> _T:
     import asyncio
 
     while True:
-        await _until(lambda: lock.acquire(blocking=False))
+        await _until(lambda: lock.acquire(blocking=False), deadline)
         try:
             step = next(steps)
         except StopIteration as end:
@@ -77,7 +111,7 @@ async def run_async(steps: Steps[_T]) -> _T:
             lock.release()
         if not isinstance(step, Wait):
             await asyncio.to_thread(step)
-        elif not await _until(step.done, patience := step.backend.wait_limit()):
+        elif not await _until(step.done, deadline, patience := step.backend.wait_limit()):
             raise DeviceTimeoutError(f"{step.backend.info} waited {patience:g} s for its work, which may still finish")
 
 
@@ -110,7 +144,8 @@ def checked() -> Steps[None]:
             pending.settle(config)
 
     if batch is not None:
-        yield from finished(*(data.buffer or data.parked for check in batch.checks if (data := check.evidence.data)))
+        evidence = [data.buffer or data.parked for check in batch.checks if (data := check.evidence.data)]
+        yield from finished(*(buffer for buffer in evidence if buffer and not owner_of(buffer).backend.loss()))
         yield locked(settle)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
-from fuseline.errors import DeviceError
+from fuseline.errors import DeviceError, DeviceLostError
 from fuseline.graph.plan import Product
 from fuseline.graph.routines import Routine
 from fuseline.graph.target import Target
@@ -245,6 +245,31 @@ class Backend(ABC):
     def capture(self, stream: Stream, issue: Callable[[], None]) -> Graph | None:
         """What `issue` puts on the stream, and on those that fork from it, as a graph. None if that fails."""
         return None
+
+    def release_kernels(self) -> None:  # noqa: B027
+        """All work is done, and no launch that was prepared will run again. Destroy what only those needed."""
+
+    def release_streams(self, streams: Sequence[Stream]) -> None:  # noqa: B027
+        """All work is done. Destroy these, and whatever it keeps for reuse. Their events stay valid."""
+
+    def loss(self) -> DeviceLostError | None:
+        """What every use raises, if the device is known to be lost. This and the next three need no `active`."""
+        try:
+            with self.active():
+                return None
+        except DeviceLostError as error:
+            return error
+
+    def can_reopen(self) -> bool:
+        """Whether a loss may end with this back end, and not only with the process."""
+        return False
+
+    def reopened(self, config: Config) -> Backend:
+        """With `can_reopen`: a new back end on the same device."""
+        raise NotImplementedError
+
+    def abandon(self) -> None:  # noqa: B027
+        """It is lost, and another has taken its place."""
 
     def timings(self) -> Sequence[Timing]:
         """Under `profiling`, the commands that have finished since the last call."""

@@ -136,7 +136,7 @@ def cuda_array_interface(array: Lazy) -> dict[str, Any]:
             pin = _pinned(array, device, array, "__cuda_array_interface__")
             order.before(order.main, (pin.buffer.memory,))
             pin.precede_peers()  # PyTorch does not look at the stream.
-        stream = peers.number(order.main)
+        stream = peers.number(order.publish())
     return {
         "version": 3,
         "shape": array.shape,

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fuseline.config import Config, get_config
+from fuseline.errors import DeviceLostError
 from fuseline.graph.entries import Entry, tainted
 from fuseline.runtime.log import Check
 from fuseline.runtime.residency import fetch_small, to_host
@@ -64,6 +65,12 @@ class Pending:
 
     def _test(self, batch: Batch, config: Config) -> None:
         self._catch_up(batch, config)
+        try:
+            self._judge(batch, config)
+        except DeviceLostError as loss:  # No test can be made now, and other devices must not wait for one.
+            batch.spoil([check.suspect for check in batch.checks if check.suspect is not None], loss)
+
+    def _judge(self, batch: Batch, config: Config) -> None:
         if len(batch.checks) > 1:
             fetch_small({check.evidence.data for check in batch.checks if check.evidence.data}, config)
         for check in batch.checks:

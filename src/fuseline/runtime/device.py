@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 from fuseline.backends import platforms
 from fuseline.backends.protocol import Backend, DeviceInfo
@@ -28,6 +29,7 @@ class Device:
         self.backend, self.residency, self.kernels = backend, Residency(backend, config), KernelCache(backend)
         self._plans: OrderedDict[_PlanKey, Replay] = OrderedDict()
         self._entries = 0
+        self.replays: WeakKeyDictionary[object, Replay] = WeakKeyDictionary()  # of traces, which outlast the cache
 
     def __str__(self) -> str:
         return str(self.backend.info)
@@ -57,6 +59,15 @@ class Device:
                 self._entries -= len(dropped[0])
                 self.residency.drop_arena(replay)
         return found
+
+    def drop_plans(self) -> tuple[int, int]:
+        """With their kernels and graphs. Returns how many of each have gone."""
+        graphs = sum(replay.graphs for replay in {*self._plans.values(), *self.replays.values()})
+        kernels, self._entries = self.kernels.drop(), 0
+        self._plans.clear()
+        self.replays.clear()
+        self.residency.drop_arenas()
+        return sum(kernel() is None for kernel in kernels), graphs
 
 
 # The callers of what follows hold the runtime's lock.

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import TypeAlias
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from fuseline.backends.protocol import Backend, Program
+from fuseline.backends.raw import Function
 from fuseline.codegen import templates
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printer import Lacking
@@ -32,6 +33,14 @@ class KernelCache:
         self._recent: OrderedDict[_Key, Program | Lacking] = OrderedDict()
         self._loaded: WeakValueDictionary[_Key, Program | Lacking] = WeakValueDictionary()  # also what plans hold
         self._routines: dict[tuple[str, Tuning], bytes] = {}
+        self.raw: WeakKeyDictionary[object, Function] = WeakKeyDictionary()  # by the program's own kernel
+
+    def drop(self) -> list[Callable[[], object]]:
+        """Forget every kernel. Returns weak references to them."""
+        dropped: list[object] = [*self._loaded.values(), *self.raw.values()]
+        for cache in (self._recent, self._loaded, self._routines, self.raw):
+            cache.clear()
+        return [ref(kernel) for kernel in dropped if not isinstance(kernel, Lacking)]
 
     def target(self, config: Config) -> Target:
         """The device's, as the templates should see it under these settings."""

@@ -129,6 +129,12 @@ class Pool:
             self._account(0, -self.idle)
             self._reserve, self._reserve_left, self._carved, self._idle = None, 0, set(), {}
 
+    def abandon(self) -> None:
+        """Forget the blocks of a lost device, which go with its context."""
+        self._account(-self.used, -self.idle)
+        self._reserve, self._idle, self._padded, self._carved, self.holders = None, {}, {}, set(), {}
+        self._returns.clear()
+
     def align_to(self, alignment: int) -> None:
         self._alignment = max(alignment, _SMALLEST)
 

@@ -43,6 +43,8 @@ class Order:
         self.lanes, self.spare_lanes = 0, (list[int](), list[int]())  # by urgency
         self.lane: Lane | None = None
         self.usually_urgent = False
+        self._reached = 0  # Fences with smaller numbers are known to be done.
+        self._published: list[Stream] = []
         with backend.active():
             self.main = self.compute(0)
 
@@ -96,5 +98,33 @@ class Order:
         return [self.backend.record(stream) for stream in list(self._streams.values())]
 
     def drain(self) -> None:
+        ticket = self.ticket()
         for event in self.ends():
             self.backend.finish(event)
+        self.passed(ticket)
+
+    def ticket(self) -> int:
+        """Take it before `ends`, and give it to `passed` once those are done."""
+        return next(self._numbers)
+
+    def passed(self, ticket: int) -> None:
+        self._reached = max(self._reached, ticket)
+
+    def known_idle(self, block: Memory) -> bool:
+        """It does not ask the device."""
+        return (fence := block.fence) is None or fence.number < self._reached
+
+    def publish(self) -> Stream:
+        """The main stream, for another library to remember. It is never destroyed."""
+        self._published += [self.main] * all(stream is not self.main for stream in self._published)
+        return self.main
+
+    def release(self) -> int:
+        """Destroy the streams, and tell how many. Lanes get new ones as they need them."""
+        self.drain()
+        old, published = self._streams, set(map(id, self._published))
+        self._streams = {key: stream for key, stream in old.items() if id(stream) in published}
+        gone = [stream for key, stream in old.items() if key not in self._streams and stream is not None]
+        self.switch(self.lane)
+        self.backend.release_streams(gone)
+        return len(gone)

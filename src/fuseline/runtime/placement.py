@@ -65,6 +65,8 @@ def settle(storage: Storage, size: int) -> None:
 def _from_peer(data: Data, device: Device, config: Config) -> Buffer | None:
     if data.buffer is None or not config.peer_access or (peer := owner_of(data.buffer)) is device.residency:
         return None
+    if peer.backend.loss():  # The host may have the values too.
+        return None
     with peer.backend.active():
         peer.backend.configure(config)  # for its timeouts
         peer.order.finish(data.buffer.memory)

@@ -1,12 +1,13 @@
 """Get a storage's values on the host: at once where they are there already, or else by running the log."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.config import get_config
-from fuseline.errors import GradientError
+from fuseline.errors import DeviceLostError, GradientError
 from fuseline.graph.view import View
 from fuseline.runtime.checks import pending
 from fuseline.runtime.facts import forget
@@ -104,8 +105,11 @@ def checked_data(storage: Storage) -> Data:
             f"a value that is being differentiated leaves fuseline at {SourceLine.at(caller())}, so its gradient "
             "would be lost. If that is meant, pass it through stop_gradient first"
         )
-    if storage.data is None or log.checks:
+    if storage.data is None:
         flush([storage])
+    elif log.checks:
+        with contextlib.suppress(DeviceLostError):  # These values do not come from that work.
+            flush([storage])
     pending.raise_first()
     assert storage.data is not None
     storage.data.check()

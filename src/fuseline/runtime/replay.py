@@ -44,6 +44,10 @@ class Replay:
         self._captures = self._patched = 0  # steps, since the last capture
         self._seen = deque[int](maxlen=_VARIANTS * _PATCHES)
 
+    @property
+    def graphs(self) -> int:
+        return len(self._variants)
+
     def is_due(self, backend: Backend, config: Config) -> bool:
         """Whether its next run is to be a graph."""
         return self.capturable and self.runs >= _CAPTURE_FROM and config.cuda.graphs and not backend.host_memory

@@ -6,6 +6,7 @@ host's memory and comes back on use. Data that the running plan needs again goes
 
 from __future__ import annotations
 
+import os
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -63,6 +64,7 @@ class Residency:
         self.ended_exports: deque[Pin] = deque()  # Consumers add to it, from any thread.
         self._unified = 0  # bytes, which are taken off the pool's budget since they cannot be spilled
         _owners[self.pool] = _owners[self.pinned] = self
+        self._process = os.getpid()
         self.config = config
         self._apply(config)
 
@@ -95,7 +97,7 @@ class Residency:
 
     def out_of_memory(self, what: str, nbytes: int) -> OutOfMemoryError:
         self.pool.collect()
-        held = sorted((data.whole for data in self._resident()), key=lambda whole: -whole.nbytes)[:3]
+        held = sorted((data.whole for data in self.resident()), key=lambda whole: -whole.nbytes)[:3]
         holders = "; ".join(map(_described, held))
         lent = sorted((pin for pin in self.exported if pin.producer is None), key=lambda pin: -pin.whole.nbytes)[:3]
         fixed = "; ".join(f"{_described(pin.whole)} (exported through {self.exported[pin]})" for pin in lent)
@@ -112,7 +114,7 @@ class Residency:
             if not (pin := self.ended_exports.popleft()).end_export():
                 self.ended_exports.append(pin)
 
-    def _resident(self) -> list[Data]:
+    def resident(self) -> list[Data]:
         pairs = [(memory, holder()) for memory, holder in self.pool.holders.items()]
         return [data for memory, data in pairs if data and data.buffer and data.buffer.memory is memory]
 
@@ -195,6 +197,30 @@ class Residency:
             pool.collect()
             pool.shrink(0)
 
+    def drop_arenas(self) -> None:
+        self._arenas.clear()
+
+    def held(self) -> tuple[int, int]:
+        """Bytes that it has from the driver: on the device, and page-locked on the host."""
+        locked = sum(memory.nbytes for memory, unified in self.anchors.items() if not unified)
+        locked += self.pinned.used + self.pinned.idle + self.transfers.pinned_bytes
+        return self.pool.used + self.pool.idle + self._unified, locked
+
+    def abandon(self) -> int:
+        """The device is lost. Returns the bytes that were on it."""
+        held = self.held()[0]
+        counters.device_bytes -= self._unified
+        self.pool.abandon()
+        self.pinned.abandon()
+        return held
+
+    def readable_alone(self, space: Memory) -> bool:
+        """Whether the host can read this parking space without the device, which may be lost.
+
+        Unified pages may be on the device, and a forked child does not inherit page-locked memory.
+        """
+        return self.order.known_idle(space) and not self.anchors.get(space) and os.getpid() == self._process
+
     def _give_up(self, needed: Collection[Data]) -> bool:
         if self._arenas:
             self._arenas.popitem(last=False)
@@ -205,7 +231,7 @@ class Residency:
             fence = data.buffer.memory.fence if data.buffer else None
             return -upcoming.get(data, _NEVER), data in of_models, fence.number if fence else 0
 
-        victim = min((data for data in self._resident() if data not in needed), key=rank, default=None)
+        victim = min((data for data in self.resident() if data not in needed), key=rank, default=None)
         if victim is not None:
             self.spill(victim)
         return victim is not None
@@ -307,6 +333,9 @@ def download(data: Data, start: int, host: NDArray[Any], config: Config) -> NDAr
     source = data.parked or data.buffer
     assert source is not None
     owner = _owners[source.pool]
+    if source is data.parked and owner.readable_alone(source.memory):
+        owner.transfers.copy(as_bytes(host), view_of(source.memory, start, host.nbytes))
+        return host
     with owner.backend.active():
         owner.backend.configure(config)  # for its timeouts
         if source is data.parked:

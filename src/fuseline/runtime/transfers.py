@@ -6,6 +6,7 @@ chunks into a ring of pinned blocks, and the device takes each as it is ready.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -84,6 +85,19 @@ class Transfers:
                 break
             self._ring.append(block)
         return config.pinned_memory and nbytes >= _STAGED_FROM and bool(self._ring)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return CHUNK * len(self._ring)
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Free the ring, and keep other threads' copies out for the block."""
+        with self._lock:
+            while self._ring:
+                self._order.finish(self._ring[-1])
+                self._backend.free(self._ring.pop())
+            yield
 
     def _pipeline(self, host: NDArray[Any], begin: Callable[..., Callable[[], None]], end: Callable[..., None]) -> None:
         """Each piece gets a pinned block. Half the ring is between `begin` and `end`, while the device has the rest."""

@@ -23,7 +23,6 @@ from fuseline.runtime.flush import current_job, flush, flush_all
 from fuseline.runtime.job import Job, run
 from fuseline.runtime.log import Check, Site, lock, log, reentered
 from fuseline.runtime.order import chosen_lane
-from fuseline.runtime.replay import Replay
 from fuseline.runtime.storage import Data, Storage
 from fuseline.transforms.evidence import pack_evidence
 from fuseline.transforms.snapshot import Opaque, Snapshot
@@ -112,10 +111,8 @@ class Trace:
         tape = tracer.tape
         self._floats = [(at, tape.handed_out[id(x)][1]) for at, x in enumerate(job.scalars) if id(x) in tape.handed_out]
         self.pinned = tape.pinned or bool(tape.handed_out.keys() - set(map(id, job.scalars)))
-        self._tape, self._replay = tape, None
+        self._tape = tape
         self._keep_draws(tracer, before)
-
-    _replay: Replay | None
 
     def _keep_draws(self, tracer: Recording, before: Snapshot) -> None:
         if tracer.has_floats and (self.pinned or "type" in before.builtins):
@@ -212,9 +209,7 @@ class Trace:
         if self._entries:
             thread = threading.current_thread()
             checks = [Check(storages[s], judge, suspect, thread, place) for s, judge, suspect, place in self._checks]
-            self._run(
-                Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks, self._replay), config
-            )
+            self._run(Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks), config)
         call: _Call = (snapshot, storages, cells, {})
         for number, make in self._updates:
             home, name = snapshot.homes[number]
@@ -233,6 +228,7 @@ class Trace:
             raise reentered()
         device, job.lane = self._device, chosen_lane.get()
         assert device is not None
+        job.replay = known = device.replays.get(self)
         try:
             log.busy = True
             if sharing.pins or device.backend.host_memory:  # Others may see its results before a later test.
@@ -242,7 +238,10 @@ class Trace:
                 pending.settle(config)
         finally:
             log.busy = False
-        self._replay = job.replay if config.cache_graphs else None
+        if job.replay is None or not config.cache_graphs:
+            device.replays.pop(self, None)
+        elif job.replay is not known:
+            device.replays[self] = job.replay
 
 
 _NO_STORAGE = Storage(None)

@@ -100,5 +100,14 @@ class CudaBackend(DriverBackend):
             calls.append(Dispatch(function, (blocks, 1, 1), (threads, 1, 1)))
         return KernelLaunch(module, self._context, calls, arguments, [arguments.address]), len(calls)
 
+    def release_kernels(self) -> None:
+        """Libraries' handles go too: they hold memory, and remember a stream that may be about to go."""
+        fourier, solver, convolutions = (vars(self).pop(n, None) for n in ("_fourier", "_solver", "_convolutions"))
+        for library in filter(None, (fourier, convolutions)):
+            library.drop_plans()
+        super().release_kernels()
+        for library in filter(None, (solver, convolutions)):
+            library.close()
+
     def capture(self, stream: Any, issue: Callable[[], None]) -> graphs.Graph | None:
         return graphs.capture(self, stream, issue)

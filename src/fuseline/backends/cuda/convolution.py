@@ -166,6 +166,13 @@ class Convolutions:
         _Descriptors(self._library).call("cudnnCreate", byref(handle := c_void_p()))
         return handle
 
+    def drop_plans(self) -> None:
+        self._plan.cache_clear()
+
+    def close(self) -> None:
+        if (handle := vars(self).pop("_handle", None)) is not None:
+            _Descriptors(self._library).call("cudnnDestroy", handle)
+
     def _choose(self, made: _Descriptors, routine: Routine) -> _Plan:
         if max(view.size for view in routine.views) > _MOST_ELEMENTS:
             raise DeviceError("an operand is too large")

@@ -67,6 +67,9 @@ class Fourier:
         self._plans.move_to_end(layout)
         return self._plans[layout]
 
+    def drop_plans(self) -> None:
+        self._plans.clear()
+
     def prepare(self, routine: Routine) -> LibraryCall:
         (source, result), library = routine.views, self._library
         name, kind = _KINDS[source.dtype.char + result.dtype.char]

@@ -92,6 +92,13 @@ class Solver:
     def _settings(self) -> c_void_p:
         return self._create("cusolverDnCreateParams")
 
+    def close(self) -> None:
+        for name, kind in (("_eigh_settings", "SyevjInfo"), ("_svd_settings", "GesvdjInfo"), ("_settings", "Params")):
+            if name in vars(self):
+                self._call(f"cusolverDnDestroy{kind}", vars(self).pop(name))
+        self._solver("Destroy")
+        self._blas("Destroy_v2")
+
     def _lu(self, letter: str, a: View, *_: View) -> _Work:
         n, at_once = a.shape[1], _at_once(a)
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -157,9 +158,22 @@ class DriverBackend(Backend):
     def destroy_unused(self) -> None:
         if len(self._unused) >= _UNUSED_KEPT:
             self.synchronize()
-            while self._unused:
-                destroy, handle, _needed = self._unused.popleft()
-                self._check(destroy(handle), "drop a kernel or a graph")
+            self._destroy_all_unused()
+
+    def _destroy_all_unused(self) -> None:
+        while self._unused:
+            destroy, handle, _needed = self._unused.popleft()
+            self._check(destroy(handle), "drop a kernel or a graph")
+
+    def release_kernels(self) -> None:
+        self._destroy_all_unused()
+
+    def release_streams(self, streams: Sequence[Any]) -> None:
+        for stream in streams:
+            self._check(self._driver.destroy_stream(stream), "destroy a stream")
+        for spares in (self._spare_events, self._spare_marks):
+            while spares:
+                self._check(self._driver.destroy_event(spares.pop()), "destroy an event")
 
     def load(self, kernel: Kernel, binary: bytes) -> Program:
         self.destroy_unused()

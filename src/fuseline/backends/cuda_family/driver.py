@@ -53,7 +53,9 @@ class Driver:
 
     create_stream: Call
     create_stream_with_priority: Call
+    destroy_stream: Call
     create_event: Call
+    destroy_event: Call
     record: Call
     wait: Call
     query: Call

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fuseline.backends.opencl.buffers import Buffers, part
 from fuseline.backends.opencl.compiler import OpenCLCompiler
 from fuseline.backends.opencl.devices import Device
-from fuseline.backends.opencl.driver import Guard, cl
+from fuseline.backends.opencl.driver import Guard, cl, forks
 from fuseline.backends.opencl.launching import Program
 from fuseline.backends.opencl.queues import Event, Mark, Queues, Stream
 from fuseline.backends.opencl.vendors import settings_for, target_for
@@ -101,6 +101,16 @@ class OpenCLBackend(Backend):
             raise DeviceError(f"{self.info} times only events that are recorded with the setting `profiling` on")
         with self._guard.doing("time two events"):
             return float(stop.marker.profile.end - start.marker.profile.end) * 1e-9
+
+    def release_streams(self, streams: Sequence[Stream]) -> None:
+        self.queues.release(streams)
+
+    def can_reopen(self) -> bool:
+        forks.check()
+        return True
+
+    def reopened(self, config: Config) -> Backend:
+        return OpenCLBackend(self.device, config)
 
     def timings(self) -> Sequence[Timing]:
         return self.queues.timings()

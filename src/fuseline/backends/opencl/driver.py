@@ -54,7 +54,8 @@ class Guard:
         pass
 
     def lose(self, cause: str) -> DeviceLostError:
-        self._lost = self._lost or f"{self.device} is lost: {cause}. Use another device, or start a new process"
+        advice = 'Use another device, call its Accelerator\'s reset("hard"), or start a new process'
+        self._lost = self._lost or f"{self.device} is lost: {cause}. {advice}"
         return DeviceLostError(self._lost)
 
     def failure(self, error: Any, doing: str) -> DeviceError:

@@ -114,6 +114,15 @@ class Queues:
             self._streams.append(stream := Stream())
         return stream
 
+    def release(self, streams: Sequence[Stream]) -> None:
+        """Forget streams that have finished, and start the pool afresh."""
+        with self._lock:
+            self._retire_all()
+            self._free = self._create(self.settings, self.settings.min_queues)
+            for stream in self._streams:
+                stream.queue = None
+            self._streams = [stream for stream in self._streams if stream not in streams]
+
     def _flush(self, stream: Stream) -> None:
         if not stream.flushed:
             try:

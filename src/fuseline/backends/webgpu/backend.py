@@ -1,7 +1,7 @@
 """One adapter. It has one queue, so streams are None, and an event is the number of a submit."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from fuseline.backends.webgpu.queue import Queue
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.wgsl_expressions import Abilities
 from fuseline.codegen.wgsl_printer import print_wgsl
+from fuseline.config import Config
 from fuseline.errors import CompileError, DeviceError
 from fuseline.graph.target import Target
 
@@ -58,7 +59,7 @@ class WebGpuBackend(Backend):
     ) -> None:
         """It can be held to lower limits and fewer features than the adapter's."""
         forks.check()
-        adapter = adapters()[info]
+        adapter, self._opened_with = adapters()[info], (info, limits, without)
         features = [name for name in _FEATURES if name in adapter.features and name not in without]
         try:
             device = adapter.request_device_sync(required_features=features, required_limits=dict(limits or {}))
@@ -190,3 +191,16 @@ class WebGpuBackend(Backend):
         if self._marks is None or not (isinstance(start, Mark) and isinstance(stop, Mark)):
             raise DeviceError(f"{self.info} cannot time events without timestamp queries")
         return self._marks.elapsed(start, stop)
+
+    def release_streams(self, streams: Sequence[None]) -> None:
+        self._queue.release()
+
+    def can_reopen(self) -> bool:
+        forks.check()
+        return True
+
+    def reopened(self, config: Config) -> Backend:
+        return WebGpuBackend(*self._opened_with)
+
+    def abandon(self) -> None:
+        self._queue.device.destroy()

@@ -51,7 +51,8 @@ class Queue:
     def translated(self, error: Exception) -> FuselineError:
         cause = " ".join(str(error).split())
         if "device is lost" in cause.lower() or isinstance(error, RuntimeError):
-            self._lost = self._lost or f"{self.info} ({self.info.name}) was lost; restart the program. wgpu: {cause}"
+            advice = 'call its Accelerator\'s reset("hard"), or restart the program'
+            self._lost = self._lost or f"{self.info} ({self.info.name}) was lost; {advice}. wgpu: {cause}"
             return DeviceLostError(self._lost)
         kind = OutOfMemoryError if isinstance(error, wgpu.GPUOutOfMemoryError) else DeviceError
         return kind(f"wgpu refused a call on {self.info}: {cause}")
@@ -131,6 +132,10 @@ class Queue:
                 self.device.queue.write_buffer(buffer, start + done, piece)
                 self._staged += piece.size
                 self.commands()
+
+    def release(self) -> None:
+        with self.lock:
+            self._readback = None
 
     def witness(self) -> Any:
         """A word that a kernel sets if the driver has cut its loops short. Every read looks at it first."""

@@ -1,7 +1,7 @@
 """From a kernel's sources to a loaded function: choose a language, translate it if need be, compile, and read it."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from fuseline.backends.raw import Compiled, Dialect, Function, raw_platform
 from fuseline.config import Config
@@ -14,16 +14,35 @@ from fuseline.kernels.raw.ptx import read_ptx
 from fuseline.kernels.raw.translation.constants import COMMON
 from fuseline.kernels.raw.wgsl import read_wgsl, with_defines
 from fuseline.runtime.kernels import KernelCache
+from fuseline.runtime.log import lock
 
 _ENDINGS = {"cuda": "cu", "opencl": "cl", "ptx": "ptx", "wgsl": "wgsl"}
 _TRANSLATED = ("cuda", "opencl")
 
 
-class Built(NamedTuple):
-    function: Function
+@dataclass(frozen=True, eq=False)
+class Built:
+    compiled: Compiled
     declared: Declared
-    source: str  # as the compiler got it
     aliases: bool
+    kernels: KernelCache
+    config: Config
+
+    @property
+    def source(self) -> str:
+        """As the compiler got it."""
+        return self.compiled.source
+
+    @property
+    def function(self) -> Function:
+        """The device holds it, so after a reset it is loaded again."""
+        with lock:
+            if (function := self.kernels.raw.get(self)) is None:
+                platform = raw_platform(backend := self.kernels.backend)
+                assert platform is not None
+                with backend.active():
+                    function = self.kernels.raw[self] = platform.load_raw(backend, self.compiled, self.config)
+            return function
 
 
 def _language(sources: Mapping[str, str], name: str, dialect: Dialect, device: object, config: Config) -> str:
@@ -90,4 +109,6 @@ def build(sources: Mapping[str, str], name: str, kernels: KernelCache, config: C
             compiled = Compiled(name, language, text, kernels.binaries([text], config)[text], found.parameters)
     except RecursionError:
         raise CompileError(f"the source of {name!r} nests too deeply to be read") from None
-    return Built(platform.load_raw(backend, compiled, config), found, compiled.source, dialect.aliases)
+    built = Built(compiled, found, dialect.aliases, kernels, config)
+    kernels.raw[built] = platform.load_raw(backend, compiled, config)
+    return built
