@@ -37,11 +37,14 @@ if _typing.TYPE_CHECKING:
     from fuseline.kernels.kernel import kernel
     from fuseline.kernels.raw import RawKernel
     from fuseline.kernels.vectorize import vectorize
+    from fuseline.observe.profile import Profile
+    from fuseline.runtime.profiling import profile
     from fuseline.transforms.grad import custom_gradient, grad, stop_gradient, value_and_grad
 
 # These take a third of the time of an import, so each comes in when it is first used.
 _LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "kernels.lang"}
 _LATER |= {"kernel": "kernels.kernel", "vectorize": "kernels.vectorize", "nn": "nn", "optim": "optim"}
+_LATER |= {"Profile": "observe.profile", "profile": "runtime.profiling"}
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")
 
 __version__ = "0.1.0.dev0"
@@ -64,6 +67,7 @@ __all__ = [
     "MixedDevicesError",
     "OpenCLConfig",
     "OutOfMemoryError",
+    "Profile",
     "RawKernel",
     "WeightsError",
     "configure",
@@ -80,6 +84,7 @@ __all__ = [
     "nn",
     "optim",
     "prefetch",
+    "profile",
     "release_memory",
     "settings",
     "stats",

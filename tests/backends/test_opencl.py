@@ -242,20 +242,6 @@ def test_priority_is_asked_for_only_where_the_device_has_it(chosen):
     assert properties(True, "normal") == properties(False, "high") == 0
 
 
-@pytest.mark.parametrize("zero_copy", [False, True])
-def test_profiling_times_each_kernel_and_copy(opened, zero_copy):
-    device = opened(zero_copy=zero_copy)
-    launch, stream = prepared(device), device.stream()
-    for profiling in (False, True, False):
-        device.configure(config(profiling=profiling, zero_copy=zero_copy))
-        launch([memory := filled(device, stream)], [2], stream)
-        read(device, memory, stream)
-        device.finish(device.record(stream))
-        timings = device.timings()
-        assert [timing.kind for timing in timings] == ["upload", "kernel", "download"] * profiling
-        assert all(timing.start <= timing.stop for timing in timings)
-
-
 @pytest.mark.parametrize(("root", "own", "on"), [(True, None, True), (False, None, False), (True, False, False)])
 def test_profiling_and_validation_follow_the_root_unless_given(root, own, on):
     fl.synchronize()

@@ -9,12 +9,17 @@ class Lease:
     def __init__(self, device: Device) -> None:
         self._device, self.name, self.ended = device, str(device), False
 
-    def device(self) -> Device:
-        """The caller holds the lock."""
+    def observed(self) -> Device:
+        """For what only looks, and needs no lock."""
         if self.ended:
             raise DeviceError(f"the accelerator on {self.name} is closed; open another with Accelerator({self.name!r})")
+        return self._device
+
+    def device(self) -> Device:
+        """The caller holds the lock."""
+        device = self.observed()
         if log.busy:
             raise reentered()
         if log.tracer is not None and log.tracer.is_mine():
             log.tracer.refuse("it uses an accelerator, a stream or an event")
-        return self._device
+        return device

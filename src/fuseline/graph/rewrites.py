@@ -73,5 +73,6 @@ def absorb_epilogues(values: Sequence[Value], kept: Collection[Value]) -> None:
             others = value.operands[:place] + value.operands[place + 1 :]
             if value.op is RELU or (len(product.operands) == 2 and others and _bias(value, others[0], product)):
                 value.kind, value.operands = Kind.PRODUCT, product.operands + others
+                value.absorbed = (*product.absorbed, product.entry)
                 value.view, value.op = product.view, RELU if value.op is RELU else COPY
                 break

@@ -41,6 +41,7 @@ class Value:
     region: View | None = None  # None for a WRITE by a CALL, whose operands are that and the old value
     call: Call | None = None
     results: Sequence[Value] = ()  # of a CALL: its writes
+    absorbed: tuple[int, ...] = ()  # of a PRODUCT with an epilogue: the earlier entries whose work it does
     staged: str = ""  # why it is computed as a step of its own and not inside each reader
 
     @property

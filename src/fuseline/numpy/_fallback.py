@@ -10,6 +10,7 @@ import functools
 import sys
 import sysconfig
 from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -28,7 +29,11 @@ from fuseline.numpy._shortcuts import shortcut_for
 from fuseline.numpy._small import LONG_WAY, call_directly
 from fuseline.observe.counters import counters
 from fuseline.observe.fallbacks import tally
+from fuseline.observe.figures import FALLBACK
+from fuseline.observe.lines import running_site
 from fuseline.runtime import placement, recorder
+from fuseline.runtime.clock import host_record
+from fuseline.runtime.device import device_for
 from fuseline.runtime.log import SourceLine, caller, lock, log
 from fuseline.runtime.stepping import steps
 
@@ -80,18 +85,31 @@ def small_and_on_host(array: Lazy, threshold: int) -> bool:
     return array.size < threshold and on_host(array) is not None
 
 
-def _run(function: Any, args: Sequence[Any], options: Mapping[str, Any], writeable: bool, whole: bool) -> Any:
+def _timed(function: Any, /, *args: Any, **options: Any) -> Any:
+    """The copies before and after it are timed apart."""
+    start = perf_counter()
+    try:
+        return function(*args, **options)
+    finally:
+        record = host_record(FALLBACK, _name(function), running_site(), start, perf_counter())
+        with lock:
+            device_for(get_config()).kernels.clock.add(record)
+
+
+def _run(
+    function: Any, args: Sequence[Any], options: Mapping[str, Any], writeable: bool, whole: bool, timed: bool = False
+) -> Any:
     images = Images(writeable, whole)
     try:
-        result = images.call(function, args, options)
+        result = images.call(functools.partial(_timed, function) if timed else function, args, options)
     except ValueError as error:
         if writeable or not any(word in str(error) for word in ("read-only", "writeable", "writable")):
             raise
-        return _run(function, args, options, True, whole)
+        return _run(function, args, options, True, whole, timed)
     try:
         return mapped(result, images.adopted)
     except Compacted:
-        return _run(function, args, options, writeable, True)
+        return _run(function, args, options, writeable, True, timed)
 
 
 def _constant_if_empty(value: Any) -> Any:
@@ -133,7 +151,7 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -
     recorder.evaluate(array._storage for array in ours)
     # `ufunc.at` does not look at the flag, and a function that calls the program back must not be run twice.
     writes = name in ("at", "__setitem__") or options.get("out") is not None or any(map(callable, given)) or not ours
-    result = _run(function, args, options, writes, whole=name == "as_strided")
+    result = _run(function, args, options, writes, whole=name == "as_strided", timed=moves)
     for made in ours_in([result]):
         if made._storage.home is None and not any(made._storage is array._storage for array in ours):
             made._storage.home, made._storage.firm = home, any(array._storage.firm for array in ours)

@@ -32,7 +32,11 @@ class Profile:
         if self._commands > _KEPT:
             older, self._added = self._added[: (half := len(self._added) // 2)], self._added[half:]
             count, self._older = sum(record.work.size for record in older), line_costs(older, self._older)
-            self._commands, self._dropped, self._began = self._commands - count, self._dropped + count, self._added[0].start
+            self._commands, self._dropped, self._began = (
+                self._commands - count,
+                self._dropped + count,
+                self._added[0].start,
+            )
 
     def _close(self, ended: float, infos: Sequence[DeviceInfo], records: Sequence[Record] = ()) -> None:
         self._ended, self._infos, self._added = ended, infos, [*self._added, *records]

@@ -77,28 +77,32 @@ class PlanWork(Work):
         """`tracks` is by step."""
         self.plan, self.sites, self.tracks, self.size = plan, sites, tracks, len(tracks)
         self._entries, self._kernels, self._config = entries, kernels, config
+        self._parts: dict[int, PlanWork] = {}
+
+    def like(self, sites: Sequence[Site | None], tracks: Mapping[int, str]) -> PlanWork:
+        return PlanWork(self.plan, self._entries, sites, tracks, self._kernels, self._config)
 
     def part(self, step: int) -> PlanWork:
-        return PlanWork(self.plan, self._entries, self.sites, {step: self.tracks[step]}, self._kernels, self._config)
+        if step not in self._parts:
+            self._parts[step] = self.like(self.sites, {step: self.tracks[step]})
+        return self._parts[step]
+
+    @cached_property
+    def main_site(self) -> Site | None:
+        """Of the step that makes the most."""
+        sizes = [sum(write.nbytes for write in step.writes) for step in self.plan.steps]
+        return self.site_of(sizes.index(max(sizes))) if sizes else None
 
     def _weights(self, step: Step) -> dict[Line, float]:
-        entries = list(step.entries)
-        if isinstance(step.work, Product):  # With an epilogue, the step stands where that was recorded.
-            for entry in entries:
-                if self._entries[entry][0].kind is not Kind.PRODUCT:
-                    operands = self._entries[entry][1:]
-                    entries += [max(operands, key=lambda slot: _cost(self._entries[slot][0]) * (slot in self._fused))]
         weights: dict[Line, float] = defaultdict(float)
-        for entry in entries:
+        for entry in step.entries:
             if (site := self.sites[entry]) is not None:
                 weights[line_at(site)] += _cost(self._entries[entry][0])
         return weights
 
     @cached_property
-    def _fused(self) -> set[int]:
-        """The entries that are in no step under their own number."""
-        made = {entry for step in self.plan.steps for entry in step.entries}
-        return {n for n, entry in enumerate(self._entries) if n not in made and len(entry) > 1}
+    def label(self) -> str:
+        return "plan" if self.main_site is None else f"plan at {line_at(self.main_site)}"
 
     def site_of(self, step: int) -> Site | None:
         entries = [entry for entry in self.plan.steps[step].entries if self.sites[entry]]
@@ -118,7 +122,7 @@ class PlanWork(Work):
             weights = self._weights(step := self.plan.steps[number])
             lines, total = tuple(sorted(weights, key=lambda line: -weights[line])), sum(weights.values())
             name = template_of(step) + "".join(f" at {line}" for line in lines[:1])
-            identity = step.work.code if isinstance(step.work, Call) else step.work
+            identity = None if isinstance(step.work, Call) else step.work
             kernel = kernel_for(identity, name, device, lines, StepCode(step, self._kernels, self._config))
             shares = tuple((line, weights[line] / total) for line in lines)
             found.append(Command(figures.KERNEL, name, device, track, shares, kernel, _traffic(step)))

@@ -54,7 +54,7 @@ class Reading:
     verbose: bool
 
 
-def on_host(kind: str, name: str, site: Site | None, start: float, stop: float, thread: str = "") -> Record:
+def host_record(kind: str, name: str, site: Site | None, start: float, stop: float, thread: str = "") -> Record:
     work = single(kind, name, HOST, thread or threading.current_thread().name, site and line_at(site))
     return Record(work, start, (0.0,), (stop - start,))
 
@@ -104,6 +104,8 @@ class Clock:
             self._marks += len(marks.events)
             while self._marks > _UNREAD and len(self._unread) > 1:
                 self.read(through=self._unread[0])
+            if self.verbose:
+                self.read()
         return reading
 
     def read(self, through: Reading | None = None) -> None:
@@ -145,20 +147,26 @@ class Clock:
                 self.history.add(self._unread.popleft().record)
             self._marks, self._origin, self.on = 0, None, False
 
-    def before_copy(self, stream: Stream) -> Marks | None:
+    def begin(self, stream: Stream) -> Marks | None:
+        """Before one command. Give what it returns to `end` or `after_copy`."""
         if not self.on:
             return None
         marks = Marks()
         marks.events, marks.starts, marks.stops = [self.backend.mark(stream)], [0], [1]
         return marks
 
-    def after_copy(self, marks: Marks | None, kind: str, nbytes: int, stream: Stream, data: object = None) -> None:
+    def end(self, marks: Marks | None, record: Record, stream: Stream) -> None:
         if marks is None:
-            return self.add(Record(self._untimed[kind], perf_counter(), None, None, nbytes))
+            return self.add(record)
         marks.events.append(self.backend.mark(stream))
-        site = blame(data) if (blame := blamed.get()) else running_site()
-        work = single(kind, kind, self._name, self.track_of(stream), site and line_at(site))
-        self.expect(Record(work, perf_counter(), nbytes=nbytes), marks, marks.events[-1])
+        self.expect(record, marks, self.backend.record(stream))
+
+    def after_copy(self, marks: Marks | None, kind: str, nbytes: int, stream: Stream, data: object = None) -> None:
+        work = self._untimed[kind]
+        if marks is not None:
+            site = blame(data) if (blame := blamed.get()) else running_site()
+            work = single(kind, kind, self._name, self.track_of(stream), site and line_at(site))
+        self.end(marks, Record(work, perf_counter(), None, None, nbytes), stream)
 
     def wait(self, events: Sequence[Event]) -> None:
         """Block until they are done."""
@@ -166,7 +174,7 @@ class Clock:
         for event in events:
             self.backend.finish(event)
         if start is not None and (site := running_site()):
-            self.add(on_host(figures.WAIT, self._name, site, start, perf_counter()))
+            self.add(host_record(figures.WAIT, self._name, site, start, perf_counter()))
 
     def failed(self, work: Work, command: int) -> None:
         """-1 stands for a command that is not known."""

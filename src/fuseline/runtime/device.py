@@ -1,7 +1,10 @@
 """An opened device, with its memory and its caches. Each is opened on first use and stays open."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
+from time import perf_counter
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 from fuseline.backends import platforms
 from fuseline.backends.protocol import Backend, DeviceInfo
@@ -10,7 +13,12 @@ from fuseline.config import Config
 from fuseline.graph.entries import Entry
 from fuseline.graph.plan import Options, make_plan
 from fuseline.graph.target import Target
+from fuseline.observe import verbose
 from fuseline.observe.counters import counters
+from fuseline.observe.figures import PLAN
+from fuseline.observe.lines import Site
+from fuseline.runtime.attribution import PlanWork
+from fuseline.runtime.clock import host_record
 from fuseline.runtime.executable import Executable
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.replay import Replay
@@ -25,9 +33,11 @@ _PlanKey: TypeAlias = tuple[tuple[Entry, ...], tuple[int, ...], frozenset[int], 
 
 class Device:
     def __init__(self, backend: Backend, config: Config) -> None:
-        self.backend, self.residency, self.kernels = backend, Residency(backend, config), KernelCache(backend)
+        self.backend, self.residency = backend, Residency(backend, config)
+        self.kernels = KernelCache(backend, self.residency.order.clock)
         self._plans: OrderedDict[_PlanKey, Replay] = OrderedDict()
         self._entries = 0
+        self.replays: WeakKeyDictionary[object, Replay] = WeakKeyDictionary()  # of traces, which outlast the cache
 
     def __str__(self) -> str:
         return str(self.backend.info)
@@ -37,7 +47,12 @@ class Device:
         return Options(config.graph_compilation, config.fusion, streams, config.fast_math)
 
     def plan(
-        self, entries: tuple[Entry, ...], reachable: tuple[int, ...], wanted: frozenset[int], config: Config
+        self,
+        entries: tuple[Entry, ...],
+        sites: Sequence[Site | None],
+        reachable: tuple[int, ...],
+        wanted: frozenset[int],
+        config: Config,
     ) -> Replay:
         """The device has been configured."""
         options, target = self.options(config), self.backend.target
@@ -47,8 +62,13 @@ class Device:
             self._plans.move_to_end(key)
             return found
         counters.plans += 1
-        plan = make_plan(entries, reachable, wanted, target, options)
-        found = Replay(Executable(plan, self.kernels, lambda: host(config).kernels, config, options.streams))
+        start, plan = perf_counter(), make_plan(entries, reachable, wanted, target, options)
+        work = PlanWork(plan, entries, sites, dict.fromkeys(range(len(plan.steps)), ""), self.kernels, config)
+        built = Executable(plan, self.kernels, lambda: host(config).kernels, config, options.streams, work.site_of)
+        found, compiling = Replay(built, work), self.kernels.began_compiling
+        if plan.steps:
+            stop, name = compiling if compiling > start else perf_counter(), f"of {len(plan.steps)} steps for {self}"
+            self.kernels.clock.add(host_record(PLAN, name, work.main_site, start, stop))
         if config.cache_graphs:
             self._plans[key] = found
             self._entries += len(entries)
@@ -57,6 +77,15 @@ class Device:
                 self._entries -= len(dropped[0])
                 self.residency.drop_arena(replay)
         return found
+
+    def drop_plans(self) -> tuple[int, int]:
+        """With their kernels and graphs. Returns how many of each have gone."""
+        graphs = sum(replay.graphs for replay in {*self._plans.values(), *self.replays.values()})
+        kernels, self._entries = self.kernels.drop(), 0
+        self._plans.clear()
+        self.replays.clear()
+        self.residency.drop_arenas()
+        return sum(kernel() is None for kernel in kernels), graphs
 
 
 # The callers of what follows hold the runtime's lock.
@@ -83,11 +112,15 @@ def device_named(name: str, config: Config) -> Device:
 
 def device_for(config: Config) -> Device:
     """Where these settings put new arrays."""
-    choice = (config.device, config.usage_level, config.preferred_platforms, config.device_filter)
+    choice = (config.device, config.usage_level, config.preferred_platforms, config.device_filter, config.verbose)
     if choice not in _chosen:
         if len(_chosen) >= _MAX_CHOICES:
             _chosen.clear()
         plain = config.device_filter is None and not config.usage_level.startswith("always")
         found = opened.get(config.device) if plain else None
         _chosen[choice] = found or platforms.choose(config, lambda info: _open(info, config))
+        if config.verbose:
+            info = _chosen[choice].backend.info
+            small = f"; work under {config.min_gpu_elements:,} elements stays in NumPy" * bool(config.min_gpu_elements)
+            verbose.say(f"device={config.device!r} is {info} ({info.name}){small}")
     return _chosen[choice]

@@ -4,7 +4,9 @@ It goes step by step: tile by tile where a step is over the budget, and on the C
 """
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,11 @@ from fuseline.graph.plan import Step
 from fuseline.graph.spec import Spec
 from fuseline.graph.tiles import Tile, Tiling, cut_into_tiles, window_bytes
 from fuseline.observe.counters import counters
+from fuseline.observe.figures import FALLBACK, SPILL, UPLOAD
+from fuseline.observe.history import Record
+from fuseline.observe.lines import Site
+from fuseline.runtime.attribution import PlanWork
+from fuseline.runtime.clock import blamed, host_record
 from fuseline.runtime.executable import Executable, Prepared, prepare_each
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.memory import Buffer, size_class
@@ -32,6 +39,9 @@ def footprint(step: Step, prepared: Prepared) -> int:
 
 class Paging:
     """Everything that can be refused is refused when this is built. `misfit` is then the step at fault."""
+
+    _work: PlanWork  # the step that is running
+    _site: Callable[[], Site | None]
 
     def __init__(self, executable: Executable, residency: Residency, kernels: KernelCache) -> None:
         self._executable, self._residency, self._steps = executable, residency, executable.plan.steps
@@ -59,7 +69,7 @@ class Paging:
             raise self._residency.out_of_memory("a step, with other programs on the device,", nbytes)
         return buffer
 
-    def run(self, pages: dict[int, Data], scalars: Sequence[Any]) -> None:
+    def run(self, pages: dict[int, Data], scalars: Sequence[Any], work: PlanWork) -> None:
         """`pages` has the inputs by block, and gets the results."""
         residency, lasting = self._residency, self._executable.plan.lasting
         uses: dict[int, deque[tuple[int, bool]]] = defaultdict(deque)  # each step, and whether it reads the block
@@ -74,6 +84,9 @@ class Paging:
         before, residency.upcoming = residency.upcoming, upcoming
         try:
             for number, step in enumerate(self._steps):
+                self._work, self._site = work.part(number), partial(work.site_of, number)
+                if residency.order.clock.on:
+                    blamed.set(lambda _: self._site())
                 for read in step.reads:  # Blank memory may have the block of an earlier, smaller value.
                     if read.block not in pages or pages[read.block].whole.nbytes != read.whole.nbytes:
                         pages[read.block] = Data(read.whole, None)
@@ -119,8 +132,11 @@ class Paging:
     def _launch(self, prepared: Prepared, memories: Sequence[Memory], scalars: Sequence[Any]) -> None:
         order = self._residency.order
         order.before(order.main, memories)
+        marks = order.clock.begin(order.main)
         prepared.launch(memories, scalars, order.main)
         order.after(order.main, memories)
+        pool = self._residency.pool
+        order.clock.end(marks, Record(self._work, perf_counter(), memory=(pool.used, pool.idle)), order.main)
         counters.launches += prepared.launches
 
     def _parked(self, step: Step, pages: dict[int, Data], spilled: bool) -> dict[int, Buffer]:
@@ -147,7 +163,9 @@ class Paging:
         hosts = [view_of(spaces[block].memory, 0, spaces[block].memory.nbytes) for block in step.blocks]
         hosts += [np.empty(nbytes, np.uint8) for nbytes in prepared.scratch]
         memories = [Memory(host.ctypes.data, host.nbytes, host) for host in hosts]
+        start, name = perf_counter(), f"for lack of {self._executable.lacks[number]}"
         prepared.launch(memories, self._executable.calls[number][2](scalars), None)
+        self._residency.order.clock.add(host_record(FALLBACK, name, self._site(), start, perf_counter()))
         counters.launches += prepared.launches
         counters.host_fallbacks += 1
 
@@ -195,7 +213,9 @@ class Paging:
                 for window, memory, width in placed:
                     if window.read:
                         host = view_of(homes[window.buffer], window.start * width, (window.stop - window.start) * width)
+                        marks = order.clock.begin(up)
                         backend.upload(host, memory, up)
+                        order.clock.after_copy(marks, UPLOAD, host.nbytes, up)
                         counters.bytes_to_device += host.nbytes
                 order.after(up, memories)
                 bound = {window.buffer: memory for window, memory, _ in placed}
@@ -207,9 +227,10 @@ class Paging:
                 for window, memory, width in placed:
                     if window.written:
                         host = view_of(homes[window.buffer], window.first * width, (window.stop - window.first) * width)
-                        backend.download(
-                            backend.part(memory, (window.first - window.start) * width, host.nbytes), host, down
-                        )
+                        part = backend.part(memory, (window.first - window.start) * width, host.nbytes)
+                        marks = order.clock.begin(down)
+                        backend.download(part, host, down)
+                        order.clock.after_copy(marks, SPILL, host.nbytes, down)
                         counters.bytes_to_host += host.nbytes
                 order.after(down, memories)
         finally:

@@ -70,7 +70,9 @@ def snapshot(device: Device) -> Profile:
 def metrics(device: Device, latest: Profile) -> dict[str, float]:
     """A name that ends in `_total` counts from the opening of the device, and any other is of the present."""
     pool, found = device.residency.pool, dict[str, float]()
-    totals = {(kind, unit): 0.0 for kind in (figures.UPLOAD, figures.DOWNLOAD, figures.SPILL) for unit in ("count", "bytes")}
+    totals = {
+        (kind, unit): 0.0 for kind in (figures.UPLOAD, figures.DOWNLOAD, figures.SPILL) for unit in ("count", "bytes")
+    }
     totals |= {(figures.COMPILE, "count"): 0, (figures.FALLBACK, "count"): 0}
     for (kind, unit), value in (totals | device.residency.order.clock.history.totals()).items():
         name = _NAMES.get(kind, f"{kind}s") if unit == "count" else f"{kind.replace(' ', '_')}_{unit}"

@@ -4,12 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fuseline.codegen import templates
-from fuseline.codegen.printer import Lacking
 from fuseline.config import Config
-from fuseline.graph.calls import Call
 from fuseline.graph.entries import slots_of
-from fuseline.graph.plan import Product, Step, make_plan
+from fuseline.graph.plan import Step, make_plan
 from fuseline.observe.counters import Stats, counters
 from fuseline.runtime.attribution import StepCode, template_of
 from fuseline.runtime.device import opened

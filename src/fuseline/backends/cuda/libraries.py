@@ -1,8 +1,7 @@
 """Find NVIDIA's libraries where wheels of both major versions are installed, as they are beside PyTorch."""
 
 import ctypes
-from contextlib import suppress
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, lru_cache
 from importlib import metadata
 

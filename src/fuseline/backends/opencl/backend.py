@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fuseline.backends.opencl.buffers import Buffers, part
 from fuseline.backends.opencl.compiler import OpenCLCompiler
 from fuseline.backends.opencl.devices import Device
-from fuseline.backends.opencl.driver import Guard, cl
+from fuseline.backends.opencl.driver import Guard, cl, forks
 from fuseline.backends.opencl.launching import Program
 from fuseline.backends.opencl.queues import Event, Mark, Queues, Stream
 from fuseline.backends.opencl.vendors import settings_for, target_for
@@ -105,3 +105,13 @@ class OpenCLBackend(Backend):
 
     def is_timing(self, config: Config) -> bool:
         return bool(self.queues.settings.profiling)
+
+    def release_streams(self, streams: Sequence[Stream]) -> None:
+        self.queues.release(streams)
+
+    def can_reopen(self) -> bool:
+        forks.check()
+        return True
+
+    def reopened(self, config: Config) -> Backend:
+        return OpenCLBackend(self.device, config)
