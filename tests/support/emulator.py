@@ -44,7 +44,7 @@ class Program:
                 for batch in np.array_split(np.arange(count), max(min(count, 2), count // 256))[::-1]:
                     Threads(function, batch, sizes, buffers, scalars).run(function.body)
 
-        return self.device.launcher(run)
+        return self.device.launcher(run, seconds=sum(groups) * 1e-7)
 
 
 class Compiler(protocol.Compiler):
@@ -82,6 +82,7 @@ class Stream(deque):
 
 class Event:
     done = polled = False
+    time = None
 
 
 class Graph:
@@ -100,6 +101,8 @@ class Graph:
             on = stream if on is self.origin else on
             if action == "record":
                 events[what] = self.device.record(on)
+            elif action == "mark":
+                self.device.mark(on, what)
             elif action == "wait":
                 self.device.wait(on, events[what])
             else:
@@ -107,7 +110,8 @@ class Graph:
 
 
 class Emulator(Backend):
-    priorities = True
+    priorities = marks_in_graphs = True
+    now = 0.0  # Its clock moves only with its work.
 
     def __init__(self, index, lacks=(), **figures):
         """`figures` are the target's. It refuses kernels with the types in `lacks`."""
@@ -156,7 +160,7 @@ class Emulator(Backend):
         """As with CUDA, a copy to or from ordinary memory is over when its call returns."""
         pinned = id(host.base) in self.pinned
         self.history.append((kind, stream, pinned))
-        stream.append(work)
+        stream.extend([work, functools.partial(self._spend, host.nbytes * 1e-10)])
         if not pinned:
             self.finish(self.record(stream))
 
@@ -174,14 +178,15 @@ class Emulator(Backend):
     def load(self, kernel, binary):
         return Program(kernel, self)
 
-    def launcher(self, run, updatable=True):
+    def launcher(self, run, updatable=True, seconds=1e-6):
         def launch(buffers, scalars, stream):
             if self.captured is not None:
-                return self.captured.append([stream, "launch", launch, list(buffers), list(scalars)])
+                return self.captured.append([stream, "launch", itself(), list(buffers), list(scalars)])
             self.history.append(("launch", stream, None))
             stream.append(functools.partial(run, [memory.hidden for memory in buffers], list(scalars)))
+            stream.append(functools.partial(self._spend, seconds))
 
-        launch.updatable = updatable
+        launch.updatable, itself = updatable, weakref.ref(launch)  # With no cycle, its program goes when it does.
         return launch
 
     def prepare_product(self, product):
@@ -227,6 +232,11 @@ class Emulator(Backend):
         self.stream().urgent = True
         return self.streams[-1]
 
+    def release_streams(self, streams):
+        """Work that is given to one of them later never runs."""
+        assert not any(streams)
+        self.streams = [stream for stream in self.streams if stream not in streams]
+
     def record(self, stream):
         event = Event()
         if self.captured is not None and threading.get_ident() == self.capturer:
@@ -234,6 +244,22 @@ class Emulator(Backend):
         else:
             stream.append(lambda: setattr(event, "done", True))
         return event
+
+    def _spend(self, seconds):
+        self.now += seconds
+
+    def mark(self, stream, event=None):
+        event = event or Event()
+        event.done, event.time = False, None
+        stream.append(lambda: vars(event).update(done=True, time=self.now))
+        return event
+
+    def mark_in_graph(self, stream):
+        self.captured.append([stream, "mark", event := Event()])
+        return event
+
+    def elapsed(self, start, stop):
+        return stop.time - start.time
 
     def wait(self, stream, event):
         if self.captured is not None and threading.get_ident() == self.capturer:

@@ -112,7 +112,7 @@ def _preimage(location: Location, shape: Shape, box: Box, frame: Shape) -> Box |
 
 class _Builder:
     def __init__(self, value: Value) -> None:
-        self.stage = Stage(value, entries={value.entry})
+        self.stage = Stage(value, entries={value.entry, *value.absorbed})
         self.terms: dict[tuple[Value, View, Window], Term] = {}
 
     def term(self, kind: str, dtype: DType, *args: Term, detail: Any = None) -> Term:

@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fuseline.config import Config, get_config
+from fuseline.errors import DeviceLostError
 from fuseline.graph.entries import Entry, tainted
+from fuseline.runtime.attribution import PlanWork
+from fuseline.runtime.clock import Clock
 from fuseline.runtime.log import Check
 from fuseline.runtime.residency import fetch_small, to_host
 from fuseline.runtime.storage import Data, error_of
@@ -23,7 +26,14 @@ class Batch:
     checks: Sequence[Check]
     entries: Sequence[Entry]
     results: Mapping[int, Callable[[], Data | None]]  # by slot, held weakly
+    work: PlanWork
+    clock: Clock
     behind: "tuple[Batch, Mapping[int, Data]] | None" = None  # an earlier one that is still to be made, and the inputs
+
+    def count_failure(self, check: Check) -> None:
+        made = (slot for slot, result in self.results.items() if result() is check.evidence.data)
+        entry = next(made, None) if check.suspect is None else check.suspect
+        self.clock.failed(self.work, self.work.command_of(entry))
 
     def spoil(self, sources: Iterable[int], error: Exception) -> None:
         """Shared evidence stays, for the tests that the fault does not reach."""
@@ -65,10 +75,20 @@ class Pending:
 
     def _test(self, batch: Batch, config: Config) -> None:
         self._catch_up(batch, config)
+        try:
+            self._judge(batch, config)
+        except DeviceLostError as loss:  # No test can be made now, and other devices must not wait for one.
+            batch.spoil([check.suspect for check in batch.checks if check.suspect is not None], loss)
+
+    def _judge(self, batch: Batch, config: Config) -> None:
         if len(batch.checks) > 1:
             fetch_small({check.evidence.data for check in batch.checks if check.evidence.data}, config)
+        counted = set()
         for check in batch.checks:
             if (error := _verdict(check, config)) is not None:
+                if (check.evidence, check.place) not in counted:
+                    counted.add((check.evidence, check.place))
+                    batch.count_failure(check)
                 self.errors.setdefault(check.thread, error)
                 batch.spoil([] if check.suspect is None else [check.suspect], error)
 

@@ -1,7 +1,7 @@
 """A plan bound to a device: its kernels loaded, and every argument but addresses and scalars filled in."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -9,15 +9,17 @@ from fuseline.backends.protocol import Event, Launch, Memory
 from fuseline.codegen import templates
 from fuseline.codegen.printer import Lacking
 from fuseline.config import Config
+from fuseline.errors import DeviceError
 from fuseline.graph.calls import Call
 from fuseline.graph.plan import Plan, Product, Step
 from fuseline.graph.spec import Spec
 from fuseline.graph.streams import place_steps
-from fuseline.runtime.kernels import KernelCache
+from fuseline.runtime.kernels import Blame, KernelCache, here
 from fuseline.runtime.memory import size_class
 from fuseline.runtime.order import Order
 
 Pick = Callable[[Any], Sequence[Any]]
+Calls = Sequence[tuple[Launch, Pick, Pick]]  # for each step: its launch, and what picks its blocks and its scalars
 
 
 def picker(places: Sequence[int]) -> Pick:
@@ -50,9 +52,12 @@ class Code(Protocol):
 
 
 def prepare_all(
-    work: Sequence[tuple[Spec | Product | Call, tuple[int, ...]]], kernels: KernelCache, config: Config
+    work: Sequence[tuple[Spec | Product | Call, tuple[int, ...]]],
+    kernels: KernelCache,
+    config: Config,
+    blame: Blame = here,
 ) -> list[Prepared | Lacking]:
-    """For each piece of work and its sizes. Whatever must be compiled is compiled together."""
+    """For each piece of work and its sizes. `blame` takes its place. Whatever must be compiled is compiled together."""
     backend = kernels.backend
     found: dict[int, Prepared | Lacking] = {}
     for number, (what, sizes) in enumerate(work):
@@ -67,7 +72,8 @@ def prepare_all(
         for number, (what, sizes) in enumerate(work)
         if number not in found and not isinstance(what, Call)
     }
-    programs = kernels.programs([key for key, _ in arranged.values()], config)
+    places = {key: number for number, (key, _) in reversed(arranged.items())}
+    programs = kernels.programs(reversed(places), config, lambda key: blame(places[key]))
     for number, (key, (_, groups, extras, scratch)) in arranged.items():
         program, sizes = programs[key], work[number][1] + extras
         found[number] = (
@@ -87,11 +93,17 @@ def prepare_each(
 
 class Executable:
     def __init__(
-        self, plan: Plan, kernels: KernelCache, host: Callable[[], KernelCache], config: Config, streams: int
+        self,
+        plan: Plan,
+        kernels: KernelCache,
+        host: Callable[[], KernelCache],
+        config: Config,
+        streams: int,
+        blame: Blame,
     ) -> None:
         self.plan, target = plan, kernels.backend.target
         work = [(step.work, step.sizes) for step in plan.steps]
-        found = dict(enumerate(prepare_all(work, kernels, config)))
+        found = dict(enumerate(prepare_all(work, kernels, config, blame)))
         self.lacks: dict[int, str] = {}  # by step: why the CPU takes it over
         for number, (step, own) in enumerate(zip(plan.steps, found.values(), strict=True)):
             if isinstance(own, Lacking):
@@ -103,14 +115,15 @@ class Executable:
         self.prepared = [own for own in found.values() if isinstance(own, Prepared)]
 
         accesses = [([read.block for read in s.reads], [write.block for write in s.writes]) for s in plan.steps]
-        self._placements = place_steps(accesses, streams)
-        self._awaited = {other for placement in self._placements for other in placement.after}
-        self.streams = 1 + max((placement.stream for placement in self._placements), default=0)
+        self.placements = place_steps(accesses, streams)
+        self._awaited = {other for placement in self.placements for other in placement.after}
+        self.streams = 1 + max((placement.stream for placement in self.placements), default=0)
         sizes, scratch = list(plan.block_sizes), dict[tuple[int, int], int]()  # each stream has its own
         self.calls: list[tuple[Launch, Pick, Pick]] = []
+        self.refused = -1  # the step whose launch last raised
         self.library_blocks: set[int] = set()
         self.users: dict[int, list[int]] = {}  # by block: the steps that take it
-        for step, prepared, placement in zip(plan.steps, self.prepared, self._placements, strict=True):
+        for step, prepared, placement in zip(plan.steps, self.prepared, self.placements, strict=True):
             blocks = list(step.blocks)
             for place, nbytes in enumerate(prepared.scratch):
                 blocks.append(scratch.setdefault((placement.stream, place), len(sizes)))
@@ -128,19 +141,30 @@ class Executable:
         self.temporary_bytes = sum(size for block, size in self.fresh if block not in plan.lasting)
         self.footprint = sum(map(size_class, sizes))
 
-    def issue(self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order, spread: bool) -> None:
+    def issue(
+        self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order, spread: bool, calls: Calls | None = None
+    ) -> None:
         """Launch every step, on the main stream or spread over streams that fork from it and join it."""
-        if not spread or self.streams == 1:
-            for launch, pick_blocks, pick_scalars in self.calls:
+        steps: Iterator[tuple[Launch, Pick, Pick]] = iter(calls or self.calls)
+        try:
+            if spread and self.streams > 1:
+                return self._spread(steps, blocks, scalars, order)
+            for launch, pick_blocks, pick_scalars in steps:
                 launch(pick_blocks(blocks), pick_scalars(scalars), order.main)
-            return
+        except DeviceError:
+            self.refused = len(self.calls) - len(list(steps)) - 1
+            raise
+
+    def _spread(
+        self, steps: Iterator[tuple[Launch, Pick, Pick]], blocks: Sequence[Memory], scalars: Sequence[Any], order: Order
+    ) -> None:
         backend, streams = order.backend, [order.compute(number) for number in range(self.streams)]
         start, events = backend.record(order.main), dict[int, Event]()
         for stream in streams[1:]:
             backend.wait(stream, start)
         try:
             for step, ((launch, pick_blocks, pick_scalars), placement) in enumerate(
-                zip(self.calls, self._placements, strict=True)
+                zip(steps, self.placements, strict=True)
             ):
                 stream = streams[placement.stream]
                 for other in placement.after:

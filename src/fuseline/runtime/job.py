@@ -8,6 +8,7 @@ the arrays that depend on it.
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import ref
@@ -20,6 +21,7 @@ from fuseline.observe.counters import counters
 from fuseline.runtime import sharing, takeover
 from fuseline.runtime.binding import bind
 from fuseline.runtime.checks import Batch, pending
+from fuseline.runtime.clock import blamed
 from fuseline.runtime.device import Device
 from fuseline.runtime.log import Check, Site, SourceLine
 from fuseline.runtime.memory import Buffer
@@ -52,21 +54,16 @@ def _bind(job: Job, replay: Replay, device: Device, config: Config) -> Sequence[
     return bind(replay, job.inputs, job.storages, placed, device.residency, config)
 
 
-def _launch(replay: Replay, buffers: Sequence[Buffer], scalars: Sequence[Any], device: Device, config: Config) -> None:
-    order, memories = device.residency.order, list(map(_memory, buffers))
-    counters.launches += replay.executable.launches
-    order.before(order.main, memories)
-    try:
-        if not (replay.is_due(device.backend, config) and replay.launch_graph(memories, scalars, order)):
-            # Events cost more than they gain in a plan that runs once, or that is about to become a graph.
-            spread = replay.runs > 0 and not (replay.capturable and config.cuda.graphs)
-            replay.executable.issue(memories, scalars, order, spread)
-    finally:
-        order.after(order.main, memories)
+def _blame(job: Job, replay: Replay, device: Device, data: object) -> Site | None:
+    """An input is uploaded for the line that first reads it, and room is made for the largest result."""
+    work = replay.work_at(job.sites, device.residency.order)
+    slot = next((slot for slot, given in job.inputs.items() if given is data), None)
+    return work.main_site if slot is None else work.site_that_reads(slot)
 
 
-def _leave_out(job: Job, step: Step, error: Exception) -> dict[int, Exception]:
-    job.entries, lost, skipped = without(job.entries, _main_write(step))
+def _leave_out(job: Job, replay: Replay, number: int, error: Exception, device: Device) -> dict[int, Exception]:
+    device.kernels.clock.failed(replay.work, number)
+    job.entries, lost, skipped = without(job.entries, _main_write(replay.executable.plan.steps[number]))
     if skipped:  # No array will show that a write is missing.
         pending.errors.setdefault(threading.current_thread(), error)
     return dict.fromkeys(lost, error)
@@ -85,7 +82,7 @@ def _give_up(job: Job, replay: Replay, misfit: int | None, device: Device) -> di
     out, site = job.entries[entry][0].result, job.sites[entry]
     what = f"{out.dtype}{list(out.shape)} at {site and SourceLine.at(site)}"
     error = device.residency.out_of_memory(what, footprint(steps[misfit], replay.executable.prepared[misfit]))
-    return _leave_out(job, steps[misfit], error)
+    return _leave_out(job, replay, misfit, error, device)
 
 
 def _refuse_takeover(job: Job, replay: Replay, device: Device, config: Config) -> dict[int, Exception] | None:
@@ -93,7 +90,7 @@ def _refuse_takeover(job: Job, replay: Replay, device: Device, config: Config) -
     for number, lack in replay.executable.lacks.items():
         step = replay.executable.plan.steps[number]
         if error := takeover.report(str(device), lack, [job.sites[entry] for entry in step.entries], config):
-            return _leave_out(job, step, error)
+            return _leave_out(job, replay, number, error, device)
     return None
 
 
@@ -127,9 +124,13 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
         if failed:  # Only a plan of the whole graph leaves out the work that nothing can use any more.
             config = config.replace(graph_compilation=True)
         if replay is None:
-            replay = device.plan(job.entries, tuple(s for s in job.storages if s not in failed), job.wanted, config)
+            replay = device.plan(
+                job.entries, job.sites, tuple(s for s in job.storages if s not in failed), job.wanted, config
+            )
         lost = _refuse_takeover(job, replay, device, config) if replay.executable.lacks else None
         if lost is None:
+            if device.kernels.clock.on:
+                blamed.set(partial(_blame, job, replay, device))
             if (buffers := _bind(job, replay, device, config)) is not None:
                 return _Ready(replay, buffers, failed)
             paging = None if device.backend.host_memory else Paging(replay.executable, device.residency, device.kernels)
@@ -148,9 +149,12 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
     plan = replay.executable.plan
     counters.graph_replays += replay.runs > 0
     if isinstance(memory, Paging):
-        memory.run(pages := {block: job.inputs[slot] for block, slot in plan.inputs}, job.scalars)
+        pages = {block: job.inputs[slot] for block, slot in plan.inputs}
+        order = device.residency.order
+        memory.run(pages, job.scalars, replay.work_at(job.sites, order) if order.clock.on else replay.work)
     else:
-        _launch(replay, memory, job.scalars, device, config)
+        counters.launches += replay.executable.launches
+        replay.launch(list(map(_memory, memory)), job.scalars, job.sites, device.residency)
         pages = {block: Data.computed(whole, memory[block]) for _, block, whole in plan.outputs}
     replay.runs += 1
     for storage in storages.values() if job.logged else ():
@@ -210,9 +214,13 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
     except DeviceLostError as cause:  # Work that waited for it would keep all other devices waiting too.
         _abandon(job, cause, commit)
         raise
+    finally:
+        if blamed.get():
+            blamed.set(None)
     if job.checks or pending.batch:
         results = _results(job, plan, ingredients)  # A shared storage's data lives only as long as this.
-        batch = Batch(job.checks, job.entries, dict(zip(results, map(ref, results.values()), strict=True)))
+        weakly = dict(zip(results, map(ref, results.values()), strict=True))
+        batch = Batch(job.checks, job.entries, weakly, ready.replay.work, device.kernels.clock)
         pending.follow(batch, job.inputs, config)
         if job.shared:
             pending.settle(config)

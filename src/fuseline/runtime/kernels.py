@@ -1,13 +1,16 @@
 """From a spec and its schedule to a loaded program: from memory, else from disk, else from the compiler."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import TypeAlias
-from weakref import WeakValueDictionary
+from time import perf_counter
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from fuseline.backends.protocol import Backend, Program
+from fuseline.backends.raw import Function
 from fuseline.codegen import templates
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printer import Lacking
@@ -17,21 +20,39 @@ from fuseline.config import Config
 from fuseline.errors import CompileError
 from fuseline.graph.target import Target
 from fuseline.observe.counters import counters
+from fuseline.observe.figures import COMPILE
+from fuseline.observe.lines import Site, running_site
+from fuseline.runtime.clock import Clock, host_record
 from fuseline.runtime.disk_cache import DiskCache
 
 _Key: TypeAlias = tuple[KernelKey, str, Tuning]  # with the untuned compiler's fingerprint
+_Compiled: TypeAlias = tuple[bytes, float, float, str]  # with when and in which thread
+Blame: TypeAlias = Callable[[Any], Site | None]  # the line that a kernel is compiled for
 
 REFUSED = "a compiler that accepts this kernel"
 _ROUTINES = 16
 _disk_cache = lru_cache(maxsize=8)(DiskCache)
 
 
+def here(_: object) -> Site | None:
+    return running_site()
+
+
 class KernelCache:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, clock: Clock) -> None:
+        self.backend, self.clock = backend, clock
+        self.began_compiling = 0.0  # the last time
         self._recent: OrderedDict[_Key, Program | Lacking] = OrderedDict()
         self._loaded: WeakValueDictionary[_Key, Program | Lacking] = WeakValueDictionary()  # also what plans hold
         self._routines: dict[tuple[str, Tuning], bytes] = {}
+        self.raw: WeakKeyDictionary[object, Function] = WeakKeyDictionary()  # by the program's own kernel
+
+    def drop(self) -> list[Callable[[], object]]:
+        """Forget every kernel. Returns weak references to them."""
+        dropped: list[object] = [*self._loaded.values(), *self.raw.values()]
+        for cache in (self._recent, self._loaded, self._routines, self.raw):
+            cache.clear()
+        return [ref(kernel) for kernel in dropped if not isinstance(kernel, Lacking)]
 
     def target(self, config: Config) -> Target:
         """The device's, as the templates should see it under these settings."""
@@ -43,7 +64,9 @@ class KernelCache:
             kernel = replace(kernel, functions=[replace(function, exact=False) for function in kernel.functions])
         return kernel, self.backend.compiler.source(kernel)
 
-    def programs(self, keys: Iterable[KernelKey], config: Config) -> dict[KernelKey, Program | Lacking]:
+    def programs(
+        self, keys: Iterable[KernelKey], config: Config, blame: Blame = here
+    ) -> dict[KernelKey, Program | Lacking]:
         """Each program, or what the device lacks for it."""
         fingerprint = self.backend.compiler.fingerprint, Tuning.of(config)
         known = {key: self._loaded.get((key, *fingerprint)) if config.kernel_cache else None for key in keys}
@@ -54,7 +77,7 @@ class KernelCache:
                 printed[key] = self.printed(key, config)
             except Lacking as lack:
                 programs[key] = Lacking(*lack.args)
-        programs |= self._loaded_from(printed, config)
+        programs |= self._loaded_from(printed, config, blame)
         if config.kernel_cache:
             for key, program in programs.items():
                 self._loaded[key, *fingerprint] = self._recent[key, *fingerprint] = program
@@ -64,18 +87,19 @@ class KernelCache:
         return programs
 
     def _loaded_from(
-        self, printed: dict[KernelKey, tuple[Kernel, str]], config: Config
+        self, printed: dict[KernelKey, tuple[Kernel, str]], config: Config, blame: Blame
     ) -> dict[KernelKey, Program | Lacking]:
         """A GPU's compiler that refuses valid code would refuse it again, so the CPU gets that kernel."""
         try:
-            binaries = self.binaries([source for _, source in printed.values()], config)
+            owners = {source: key for key, (_, source) in printed.items()}
+            binaries = self.binaries(owners, config, lambda source: blame(owners[source]))
             return {key: self.backend.load(kernel, binaries[source]) for key, (kernel, source) in printed.items()}
         except CompileError as error:
             if self.backend.host_memory:
                 raise
             if len(printed) == 1:
                 return dict.fromkeys(printed, Lacking(f"{REFUSED} ({str(error)[:1000]})"))
-        return {key: self._loaded_from({key: own}, config)[key] for key, own in printed.items()}
+        return {key: self._loaded_from({key: own}, config, blame)[key] for key, own in printed.items()}
 
     def binary(self, source: str, config: Config) -> bytes:
         """Of a routine. The last few are kept, since each layer of a network asks again."""
@@ -84,7 +108,7 @@ class KernelCache:
         self._routines = dict([*self._routines.items()][-_ROUTINES:]) | {key: binary}
         return binary
 
-    def binaries(self, sources: Iterable[str], config: Config) -> dict[str, bytes]:
+    def binaries(self, sources: Iterable[str], config: Config, blame: Blame = here) -> dict[str, bytes]:
         """By source, from the disk or else from the compiler."""
         compiler = self.backend.compiler.tuned(Tuning.of(config))
         names = {source: DiskCache.name(compiler.fingerprint, source) for source in sources}
@@ -96,16 +120,24 @@ class KernelCache:
         binaries = {source: binary for source, name in names.items() if disk and (binary := disk.read(name))}
         counters.disk_cache_hits += len(binaries)
         missing = [source for source in names if source not in binaries]
-        compiled = self._compile(compiler.compile, missing, config.max_concurrent_compilations)
-        for source, binary in zip(missing, compiled, strict=True):
+        self.began_compiling = began = perf_counter() if missing else self.began_compiling
+
+        def timed(source: str) -> _Compiled:
+            start = perf_counter()
+            return compiler.compile(source), start, perf_counter(), threading.current_thread().name
+
+        compiled = self._compile(timed, missing, config.max_concurrent_compilations)
+        for source, (binary, start, stop, thread) in zip(missing, compiled, strict=True):
             counters.compiles += 1
+            record = host_record(COMPILE, f"a kernel of {self.backend.info}", blame(source), start, stop, thread)
+            self.clock.add(replace(record, start=began, offsets=(start - began,)))
             binaries[source] = binary
             if disk:
                 disk.write(names[source], binary)
         return binaries
 
     @staticmethod
-    def _compile(compile: Callable[[str], bytes], sources: list[str], threads: int) -> list[bytes]:
+    def _compile(compile: Callable[[str], _Compiled], sources: list[str], threads: int) -> list[_Compiled]:
         if min(len(sources), threads) > 1:
             try:
                 from concurrent.futures import ThreadPoolExecutor

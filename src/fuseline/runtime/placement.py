@@ -66,6 +66,8 @@ def settle(storage: Storage, size: int) -> None:
 def _from_peer(data: Data, device: Device, config: Config) -> Buffer | None:
     if data.buffer is None or not config.peer_access or (peer := owner_of(data.buffer)) is device.residency:
         return None
+    if peer.backend.loss():  # The host may have the values too.
+        return None
     with peer.backend.active():
         peer.backend.configure(config)  # for its timeouts
         peer.order.finish(data.buffer.memory)
@@ -74,7 +76,7 @@ def _from_peer(data: Data, device: Device, config: Config) -> Buffer | None:
         if (buffer := device.residency.obtain(size_class(nbytes), ())) is None:
             return None
         order.before(stream := order.for_upload(config), (buffer.memory,))
-        marks = order.clock.before_copy(stream)
+        marks = order.clock.begin(stream)
         if not device.backend.copy_from_peer(peer.backend, data.buffer.memory, buffer.memory, nbytes, stream):
             return None
         order.after(stream, (buffer.memory,))

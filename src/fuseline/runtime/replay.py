@@ -1,95 +1,100 @@
-"""Run a repeated plan as a device's graph.
+"""A plan that may run again: as a list of launches at first, and then as a device's graph."""
 
-A graph holds addresses and scalars, so before each launch it is compared with those of this run. Kernels
-are patched where they differ. A library call cannot be, so a few graphs are kept, one for each set of addresses.
-"""
-
-import marshal
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import compress, count
-from operator import attrgetter, ne
+from time import perf_counter
 from typing import Any
 
-from fuseline.backends.protocol import Backend, Graph, Memory
+from fuseline.backends.protocol import Backend, Memory
 from fuseline.config import Config
+from fuseline.errors import DeviceError
+from fuseline.observe.history import Record
+from fuseline.observe.lines import Site
+from fuseline.runtime.attribution import PlanWork
+from fuseline.runtime.clock import Marks, Reading
 from fuseline.runtime.executable import Executable
+from fuseline.runtime.graphs import Graphs
 from fuseline.runtime.order import Order
+from fuseline.runtime.residency import Residency
+from fuseline.runtime.stopwatch import with_marks
 
-_VARIANTS = 4
-_PATCHES = 3  # of each step, which cost about as much as a capture
 _WORTH_A_GRAPH = 2  # launches
 _CAPTURE_FROM = 2  # runs before the first capture, which costs several of them
-_address = attrgetter("handle")
-
-
-def _exact(scalars: Any) -> bytes:
-    """Equal only for equal bits: 0.0 is not -0.0."""
-    return marshal.dumps(scalars, 2)
-
-
-@dataclass(slots=True)
-class _Variant:
-    graph: Graph
-    scalars: Sequence[Any]
-    exact: bytes
+_PLACES = 8  # in the program from which one plan is recorded
 
 
 class Replay:
-    def __init__(self, executable: Executable) -> None:
-        self.executable, self.runs = executable, 0
+    def __init__(self, executable: Executable, work: PlanWork) -> None:
+        """Unless it is timed, each run counts for the lines of `work`, which first recorded it."""
+        self.executable, self.work, self.runs = executable, work, 0
         self.capturable = executable.capturable and executable.launches >= _WORTH_A_GRAPH
-        self._variants: dict[tuple[int, ...], _Variant] = {}  # least recently used first
         self.recent = deque[dict[int, Memory]](maxlen=2)  # the last runs' blocks from the pool
-        self._captures = self._patched = 0  # steps, since the last capture
-        self._seen = deque[int](maxlen=_VARIANTS * _PATCHES)
+        self._graphs = Graphs(executable)
+        # A launch sets a graph's marks anew, so two take turns, and the host need not wait for the last.
+        self._timed = deque[tuple[Graphs, Reading | None]]()
+        self._works = deque[tuple[object, PlanWork]](maxlen=_PLACES)
+
+    @property
+    def graphs(self) -> int:
+        return len(self._graphs) + sum(len(graphs) for graphs, _ in self._timed)
 
     def is_due(self, backend: Backend, config: Config) -> bool:
         """Whether its next run is to be a graph."""
         return self.capturable and self.runs >= _CAPTURE_FROM and config.cuda.graphs and not backend.host_memory
 
-    def _nearest(self, addresses: tuple[int, ...]) -> tuple[tuple[int, ...], Sequence[int]]:
-        """The graph that takes the fewest patches, and the blocks that differ. Or the addresses, for a new graph.
+    def _spreads(self, config: Config) -> bool:
+        """Events cost more than they gain in a plan that runs once, or that is about to become a graph."""
+        return self.runs > 0 and not (self.capturable and config.cuda.graphs)
 
-        They earn one by coming again and again, or once patches have cost as much as it would.
-        """
-        self._seen.append(key := hash(addresses))
-        earned = self._seen.count(key) >= _PATCHES or self._patched >= _PATCHES * len(self.executable.calls)
-        if earned and len(self._variants) < _VARIANTS:
-            return addresses, ()
-        gaps = [(known, list(compress(count(), map(ne, known, addresses)))) for known in self._variants]
-        usable = [gap for gap in gaps if self.executable.library_blocks.isdisjoint(gap[1])]
-        return min(usable, key=lambda gap: len(gap[1]), default=(addresses, ()))
+    def work_at(self, sites: Sequence[Site | None], order: Order, spread: bool = False) -> PlanWork:
+        for where, work in self._works:
+            if where == (spread, order.main) and (work.sites is sites or work.sites == sites):
+                return work
+        names = [order.clock.track_of(order.compute(n)) for n in range(self.executable.streams if spread else 1)]
+        tracks = {step: names[placed.stream * spread] for step, placed in enumerate(self.executable.placements)}
+        self._works.append(((spread, order.main), work := self.work.like(sites, tracks)))
+        return work
 
-    def launch_graph(self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order) -> bool:
-        """False if the steps must be launched one by one."""
-        addresses, exact, calls = tuple(map(_address, blocks)), _exact(scalars), self.executable.calls
-        # While it is out of the table, an interrupted update cannot leave a graph that differs from its record.
-        variant, stale = self._variants.pop(addresses, None), set[int]()
-        if variant is None:
-            old, moved = self._nearest(addresses)
-            variant, users = self._variants.pop(old, None), self.executable.users
-            stale.update(*[users.get(block, ()) for block in moved])
-            self._patched += len(stale)
-        if variant is None:
-            if self._captures > 2 * _VARIANTS + self.runs // 64:
-                return False  # The addresses never repeat.
-            self._captures, self._patched = self._captures + 1, 0
-            graph = order.backend.capture(order.main, lambda: self.executable.issue(blocks, scalars, order, True))
-            if graph is None:
-                self.capturable = False
-                return False
-            if len(self._variants) >= _VARIANTS:
-                del self._variants[next(iter(self._variants))]
-            variant = _Variant(graph, scalars, exact)
-        elif exact != variant.exact:
-            was = variant.scalars
-            stale.update([n for n, (_, _, pick) in enumerate(calls) if _exact(pick(scalars)) != _exact(pick(was))])
-            variant.scalars, variant.exact = scalars, exact
-        for step in stale:
-            launch, pick_blocks, pick_scalars = calls[step]
-            variant.graph.update(launch, pick_blocks(blocks), pick_scalars(scalars))
-        self._variants[addresses] = variant
-        variant.graph.launch(order.main)
-        return True
+    def launch(
+        self, blocks: Sequence[Memory], scalars: Sequence[Any], sites: Sequence[Site | None], on: Residency
+    ) -> None:
+        order, config = on.order, on.config
+        order.before(order.main, blocks)
+        try:
+            if order.clock.on and self.work.size:
+                return self._launch_timed(blocks, scalars, sites, on)
+            if not (self.is_due(order.backend, config) and self._graphs.launch(blocks, scalars, order)):
+                self.capturable &= not self._graphs.failed
+                self.executable.issue(blocks, scalars, order, self._spreads(config))
+            if self.work.size:
+                order.clock.history.add(Record(self.work, perf_counter()))
+        except DeviceError:
+            order.clock.failed(self.work, self.executable.refused)
+            self.executable.refused = -1
+            raise
+        finally:
+            order.after(order.main, blocks)
+
+    def _launch_timed(
+        self, blocks: Sequence[Memory], scalars: Sequence[Any], sites: Sequence[Site | None], on: Residency
+    ) -> None:
+        order, backend, clock = on.order, on.backend, on.order.clock
+
+        def expect(work: PlanWork, marks: Marks) -> Reading:
+            record = Record(work, perf_counter(), memory=(on.pool.used, on.pool.idle))
+            return clock.expect(record, marks, backend.record(order.main))
+
+        if self.is_due(backend, on.config) and backend.marks_in_graphs:
+            graphs, unread = self._timed.popleft() if len(self._timed) == 2 else (Graphs(self.executable), None)
+            clock.read(through=unread)
+            with backend.labelled((work := self.work_at(sites, order, spread=True)).label):
+                marks = graphs.launch(blocks, scalars, order, work)
+            self._timed.append((graphs, expect(work, marks) if marks else None))
+            self.capturable &= not graphs.failed
+            if marks:
+                return
+        work = self.work_at(sites, order, spread := self._spreads(on.config))
+        calls, marks = with_marks(self.executable, work, backend, in_graph=False)
+        with backend.labelled(work.label):
+            self.executable.issue(blocks, scalars, order, spread, calls)
+        expect(work, marks)

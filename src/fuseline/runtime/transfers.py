@@ -6,6 +6,7 @@ chunks into a ring of pinned blocks, and the device takes each as it is ready.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -87,6 +88,19 @@ class Transfers:
             self._ring.append(block)
         return config.pinned_memory and nbytes >= _STAGED_FROM and bool(self._ring)
 
+    @property
+    def pinned_bytes(self) -> int:
+        return CHUNK * len(self._ring)
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Free the ring, and keep other threads' copies out for the block."""
+        with self._lock:
+            while self._ring:
+                self._order.finish(self._ring[-1])
+                self._backend.free(self._ring.pop())
+            yield
+
     def _pipeline(self, host: NDArray[Any], begin: Callable[..., Callable[[], None]], end: Callable[..., None]) -> None:
         """Each piece gets a pinned block. Half the ring is between `begin` and `end`, while the device has the rest."""
         started: deque[tuple[Callable[[], None], Memory, int, int]] = deque()
@@ -129,7 +143,7 @@ class Transfers:
         with self._lock:
             stream = order.for_upload(config)
             order.before(stream, (memory,))
-            staged, marks = self._staged(host.nbytes, config), order.clock.before_copy(stream)
+            staged, marks = self._staged(host.nbytes, config), order.clock.begin(stream)
             if staged:
                 self._pipeline(host, begin, end)
             else:
@@ -153,7 +167,7 @@ class Transfers:
         for block in blocks if self._order.clock.on else ():
             self._order.finish(block)
         self._order.before(stream, blocks)
-        return self._order.clock.before_copy(stream)
+        return self._order.clock.begin(stream)
 
     def download(self, memory: Memory, first: int, host: NDArray[Any], config: Config) -> None:
         """Fill a contiguous array from the byte `first` on, and wait for that."""
