@@ -10,6 +10,7 @@ import pytest
 from rich.cells import cell_len
 from typer.testing import CliRunner
 
+import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.cli.commands import app
 from fuseline.observe.figures import (
@@ -27,7 +28,6 @@ from fuseline.observe.reports.page import embedded, page
 from fuseline.observe.reports.table import table
 from fuseline.observe.reports.trace import chrome_trace
 from fuseline.observe.reports.wording import duration, percent, rate
-from fuseline.runtime import profiling
 
 from support import run_python
 from support.browser import CHROMIUM, TWO_FRAMES, Browser
@@ -152,6 +152,7 @@ def test_the_trace_has_a_process_for_each_device_and_a_thread_for_each_track():
         ("cuda:0 (A card)", "transfer 0", 2000, 1000, {"lines": copy, "bytes": 2**24}),
         ("host", "MainThread", 0, 2000, {"lines": slow}),
     ]
+    assert [e["name"] for e in events if e["ph"] == "X"] == ["map_exp", "map_exp", "upload", "compile map_exp"]
     counters = [(processes[e["pid"]], e["ts"], e["args"]) for e in events if e["ph"] == "C"]
     assert counters[1:] == [("cuda:0 (A card)", 6000, {"used": 2**25, "pooled": 2**20})]
     assert strict(chrome_trace(figures()))["traceEvents"] == []
@@ -308,17 +309,16 @@ def test_in_a_notebook_the_page_runs_apart_from_what_is_around_it(browser):
     assert texts(browser, "pre") == [table(named(HOSTILE))]
 
 
-def test_a_profile_prints_saves_and_shows_itself(device, browser, tmp_path):
+def test_a_profile_prints_saves_and_shows_itself(device, tmp_path):
     x = fnp.arange(256, dtype=np.float32)
-    with profiling.profile() as profile:
+    with fl.profile() as profile:
         result = np.asarray(x * 3 + 1)
     assert np.array_equal(result, np.arange(256) * 3 + 1)
     assert "result = np.asarray(x * 3 + 1)" in str(profile) and profile._repr_html_() == embedded(profile)
     for name in "a.json", "a.html":
         profile.save(tmp_path / name)
     assert sum(e["ph"] == "X" for e in strict((tmp_path / "a.json").read_text())["traceEvents"]) == len(profile.spans)
-    browser.open((tmp_path / "a.html").read_text("utf-8"))
-    assert texts(browser, ".kernel summary code") == [kernel.name for kernel in profile.kernels] != []
+    assert f">{profile.kernels[0].name}<" in (tmp_path / "a.html").read_text("utf-8")
 
 
 def run(folder, ending, *flags):

@@ -16,6 +16,7 @@ from fuseline.observe.reports.lanes import lanes, nanoseconds
 from fuseline.observe.reports.table import table
 from fuseline.observe.reports.wording import (
     ABSENT,
+    caption,
     counted,
     duration,
     line_time,
@@ -27,7 +28,7 @@ from fuseline.observe.reports.wording import (
     size,
 )
 
-_ROWS = 10  # the others are folded away
+_ROWS = 6  # the others are folded away
 
 
 class _Markup(str):
@@ -220,7 +221,7 @@ def _timeline_data(figures: Figures, costs: Sequence[LineCost]) -> str:
         "lanes": rows,
         "memory": [*memory.items()],
         "labels": [
-            [kind, printable(name), nbytes, [lines.setdefault(line, len(lines)) for line in cited]]
+            [kind, caption(kind, name), nbytes, [lines.setdefault(line, len(lines)) for line in cited]]
             for kind, name, nbytes, cited in labels
         ],
         "lines": [[printable(str(line)), printable(line.text)] for line in lines],

@@ -5,7 +5,7 @@ import math
 
 from fuseline.observe.figures import Figures, Line
 from fuseline.observe.reports.lanes import lanes, nanoseconds
-from fuseline.observe.reports.wording import printable
+from fuseline.observe.reports.wording import caption, printable
 
 
 def _microseconds(whole: int) -> float:
@@ -42,7 +42,7 @@ def chrome_trace(figures: Figures) -> str:
             events.append(
                 {
                     "ph": "X",
-                    "name": printable(span.name),
+                    "name": caption(span.kind, span.name),
                     "cat": span.kind,
                     "pid": pid,
                     "tid": tid,

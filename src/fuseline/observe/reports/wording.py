@@ -1,6 +1,6 @@
 """How the reports write figures and names. A figure that was not measured is a dash, never a zero."""
 
-from fuseline.observe.figures import KINDS, LineCost
+from fuseline.observe.figures import KERNEL, KINDS, LineCost
 from fuseline.observe.units import readable_size
 
 ABSENT = "-"
@@ -44,6 +44,11 @@ def counted(count: int, noun: str) -> str:
     if count != 1:
         noun = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}es" if noun.endswith("ch") else f"{noun}s"
     return f"{count:,} {noun}"
+
+
+def caption(kind: str, name: str) -> str:
+    """What a span is called. The name of one that is no kernel follows its kind, as in "plan of 3 steps"."""
+    return printable(name if kind == KERNEL or name.startswith(kind) else f"{kind} {name}".rstrip())
 
 
 def line_time(cost: LineCost) -> str:
