@@ -33,16 +33,19 @@ from fuseline.transforms.jit import jit
 if _typing.TYPE_CHECKING:
     from fuseline import nn, optim
     from fuseline.accelerator import Accelerator
+    from fuseline.backends.sensors.readings import Reading, Sensors
     from fuseline.kernels import lang
     from fuseline.kernels.kernel import kernel
     from fuseline.kernels.raw import RawKernel
     from fuseline.kernels.vectorize import vectorize
+    from fuseline.observe.health import Health
     from fuseline.transforms.grad import custom_gradient, grad, stop_gradient, value_and_grad
 
 # These take a third of the time of an import, so each comes in when it is first used.
 _LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "kernels.lang"}
 _LATER |= {"kernel": "kernels.kernel", "vectorize": "kernels.vectorize", "nn": "nn", "optim": "optim"}
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")
+_LATER |= {"Health": "observe.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
 
 __version__ = "0.1.0.dev0"
 
@@ -58,6 +61,7 @@ __all__ = [
     "DeviceTimeoutError",
     "FuselineError",
     "GradientError",
+    "Health",
     "HostFallbackError",
     "HostFallbackWarning",
     "JitWarning",
@@ -65,6 +69,8 @@ __all__ = [
     "OpenCLConfig",
     "OutOfMemoryError",
     "RawKernel",
+    "Reading",
+    "Sensors",
     "WeightsError",
     "configure",
     "custom_gradient",

@@ -16,6 +16,7 @@ static int retain(uint64_t *out) { contexts++; return make(out); }
 static int count(int *out) { *out = 2; return 0; }
 static int device(int *out, int index) { *out = index; return 0; }
 static int name(char *out) { strcpy(out, "Mock GPU"); return 0; }
+static int uuid(char *out, int card) { for (int n = 0; n < 16; n++) out[n] = 16 * n + card; return 0; }
 static int total(size_t *out) { *out = 1ull << 33; return 0; }
 static int attribute(int *out, int which, int card) {
     const int values[128] = {
@@ -68,7 +69,7 @@ int cuGetProcAddress_v2(const char *symbol, void **out, int since, uint64_t flag
         {"cuStreamGetCaptureInfo", since < 12030 ? (void *)capture_info_12 : (void *)capture_info_13},
         {"cuGraphExecKernelNodeSetParams", update}, {"cuMemAllocManaged", allocate}, {"cuMemFree", release},
         {"cuMemFreeHost", release_host}, {"cuMemHostGetDevicePointer", mapped}, {"cuMemGetInfo", memory_info},
-        {"cuStreamCreateWithPriority", urgent_stream}, {"cuEventElapsedTime", elapsed},
+        {"cuStreamCreateWithPriority", urgent_stream}, {"cuEventElapsedTime", elapsed}, {"cuDeviceGetUuid", uuid},
     };
     *out = succeed;
     for (size_t n = 0; n < sizeof table / sizeof *table; n++)

@@ -17,6 +17,7 @@ from fuseline.codegen.printer import Lacking
 from fuseline.graph.plan import Product
 from fuseline.graph.scalar import F32, INDEX32, constant
 from fuseline.graph.view import View
+from fuseline.observe.health import examine
 
 from support import FLOATS, sample
 
@@ -63,6 +64,7 @@ def _check_graphs(backend, variable):
 
 
 def _check_description(info, variable):
+    assert examine(info).device == "cuda:0" and info.uuid == "00102030-4050-6070-8090-a0b0c0d0e0f0"
     assert not variable("contexts").value
     assert (info.architecture, info.estimated_cores, info.bandwidth) == ("Hopper", 256, 3_352_320_000_000)
     assert (info.l2_size, info.shared_memory_per_block, info.threads_per_block) == (50 << 20, 227 << 10, 1024)

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from numpy.typing import DTypeLike, NDArray
 
-from fuseline.accelerator import memory, scopes, waits
+from fuseline.accelerator import checkup, memory, scopes, waits
 from fuseline.accelerator.graphs import Graphs
 from fuseline.accelerator.lease import Lease
 from fuseline.accelerator.streams import Event, Stream
@@ -19,8 +19,10 @@ from fuseline.accelerator.waits import Steps, Wait
 from fuseline.arrays.array import ndarray
 from fuseline.backends import platforms
 from fuseline.backends.protocol import DeviceInfo
+from fuseline.backends.sensors.readings import Sensors
 from fuseline.config import get_config
-from fuseline.errors import DeviceError, DeviceTimeoutError
+from fuseline.errors import DeviceError, DeviceLostError, DeviceTimeoutError
+from fuseline.observe.health import Health
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device, device_named, opened
 from fuseline.runtime.log import lock
@@ -112,6 +114,25 @@ class Accelerator:
         with lock:
             self._lease.device()
         return self._graphs
+
+    def sensors(self) -> Sensors:
+        """What the device's sensors say now. It waits for no work, in any thread."""
+        return checkup.sensors(self._lease.watched())
+
+    def health(self, probe: bool = False) -> Health:
+        """The sensors with a verdict. With `probe` it synchronizes, and then runs a kernel and checks the result."""
+        if probe:
+            with contextlib.suppress(DeviceLostError, DeviceTimeoutError):  # The verdict tells of these.
+                self.synchronize()
+        return checkup.health(self._lease.watched(), probe)
+
+    async def health_async(self, probe: bool = False) -> Health:
+        import asyncio
+
+        if probe:
+            with contextlib.suppress(DeviceLostError, DeviceTimeoutError):
+                await self.synchronize_async()
+        return await asyncio.to_thread(checkup.health, self._lease.watched(), probe)
 
     def allocate(self, shape: Any, dtype: DTypeLike = float, *, kind: str = "device") -> ndarray:
         """An array in device, pinned, mapped or unified memory. As with `numpy.empty`, it holds anything."""

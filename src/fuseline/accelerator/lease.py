@@ -9,10 +9,15 @@ class Lease:
     def __init__(self, device: Device) -> None:
         self._device, self.name, self.ended = device, str(device), False
 
-    def device(self) -> Device:
-        """The caller holds the lock."""
+    def watched(self) -> Device:
+        """Only to look at, which needs no lock."""
         if self.ended:
             raise DeviceError(f"the accelerator on {self.name} is closed; open another with Accelerator({self.name!r})")
+        return self._device
+
+    def device(self) -> Device:
+        """The caller holds the lock."""
+        self.watched()
         if log.busy:
             raise reentered()
         if log.tracer is not None and log.tracer.is_mine():

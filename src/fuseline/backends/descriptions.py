@@ -1,6 +1,7 @@
 """Facts for a DeviceInfo that follow from what a driver tells. They are for people: no tuning reads them."""
 
 from typing import Any
+from uuid import UUID
 
 _ALWAYS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "float16", "bfloat16", "float32", "complex64")
 
@@ -23,6 +24,10 @@ _NVIDIA = {
 
 def switch(told: int | None) -> bool | None:
     return None if told is None else bool(told)
+
+
+def uuid_text(told: bytes) -> str | None:
+    return str(UUID(bytes=told)) if any(told) else None
 
 
 def dtype_names(int64: bool = True, float64: bool = True) -> tuple[str, ...]:

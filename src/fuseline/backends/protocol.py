@@ -37,6 +37,7 @@ class DeviceInfo:
     multiprocessors: int | None  # on a CPU, the cores that this process may use
     compute_capability: tuple[int, int] | None = None
     bus_id: str | None = None  # its place on the PCI bus, as in 0000:3b:00.0
+    uuid: str | None = None  # of the card, or under MIG of its part
     architecture: str | None = None
     estimated_cores: int | None = None
     bandwidth: int | None = None  # bytes a second, in theory

@@ -73,6 +73,22 @@ def doctor() -> None:
     raise typer.Exit(0 if doctor() else 1)
 
 
+@app.command()
+def health(
+    device: Annotated[str | None, typer.Argument(help="Such as cuda:0. Without it, each GPU and the CPU.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON; with --watch, a line each time.")] = False,
+    probe: Annotated[bool, typer.Option("--probe", help="Also run a kernel and check its result.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Repeat until Ctrl-C.")] = False,
+    interval: Annotated[float, typer.Option(help="Seconds between the rounds of --watch.")] = 2.0,
+    serve: Annotated[int | None, typer.Option(metavar="PORT", help="Serve Prometheus metrics until Ctrl-C.")] = None,
+    address: Annotated[str, typer.Option(help="Where --serve listens.")] = "127.0.0.1",
+) -> None:
+    """Say whether the devices are sound. The exit status is 0 for healthy, 1 warning, 2 critical, 3 unavailable."""
+    from fuseline.cli.health import health
+
+    raise typer.Exit(health(device, as_json, probe, watch, interval, serve, address))
+
+
 def _disk_cache() -> DiskCache:
     return DiskCache(fl.get_config().cache_dir, fl.get_config().disk_cache_limit)
 

@@ -6,7 +6,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from fuseline.backends.cuda_family.driver import NO_DEVICE, Driver
-from fuseline.backends.descriptions import dtype_names, nvidia_generation, switch
+from fuseline.backends.descriptions import dtype_names, nvidia_generation, switch, uuid_text
 from fuseline.backends.forks import ForkGuard
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.errors import DeviceError
@@ -74,6 +74,12 @@ def _told(index: int, name: str) -> int | None:
         return None
 
 
+def _uuid(index: int) -> str | None:
+    # In CUDA 12 only the second version tells the parts of a card apart under MIG.
+    status, found = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)(_handle(index))
+    return None if status else uuid_text(found.bytes)
+
+
 def _describe(index: int) -> DeviceInfo:
     told = partial(_told, index)
     name = CUDA.check(cuda.cuDeviceGetName(256, _handle(index)), "name a device")
@@ -91,6 +97,7 @@ def _describe(index: int) -> DeviceInfo:
         multiprocessors=multiprocessors,
         compute_capability=capability,
         bus_id=f"{domain:04x}:{bus:02x}:{slot:02x}.0",
+        uuid=_uuid(index),
         **nvidia_generation(capability, multiprocessors),
         bandwidth=2 * kilohertz * 1000 * bits // 8 if kilohertz and bits else None,  # two transfers a cycle
         l2_size=told("L2_CACHE_SIZE") or None,

@@ -3,12 +3,13 @@
 import ctypes
 import re
 import shutil
+import struct
 import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from fuseline.backends.descriptions import dtype_names, nvidia_generation, switch
+from fuseline.backends.descriptions import dtype_names, nvidia_generation, switch, uuid_text
 from fuseline.backends.installation import vendor_name
 from fuseline.backends.opencl.driver import cl, forks
 from fuseline.backends.platforms import problems
@@ -17,6 +18,7 @@ from fuseline.codegen.opencl_printer import Features
 from fuseline.errors import DeviceError
 
 _PCI_BUS_INFO = 0x410F  # of cl_khr_pci_bus_info
+_UUID = 0x106A  # of cl_khr_device_uuid
 _FINE_GRAIN_BUFFER = 2  # shared virtual memory that the host may use without mapping it
 
 
@@ -63,6 +65,11 @@ def _bus_id(handle: Any, extensions: set[str]) -> str | None:
     return "{:04x}:{:02x}:{:02x}.{:x}".format(*place) if place else None
 
 
+def _uuid(handle: Any, extensions: set[str]) -> str | None:
+    words = _words(handle, _UUID, 4) if "cl_khr_device_uuid" in extensions else None
+    return uuid_text(struct.pack("=4I", *words)) if words else None
+
+
 def _version(text: str) -> tuple[int, ...]:
     found = re.search(r"(\d+)\.(\d+)", text)
     return tuple(map(int, found.groups())) if found else ()
@@ -101,6 +108,7 @@ def _describe(handle: Any, index: int) -> Device:
         multiprocessors=handle.max_compute_units,
         compute_capability=capability,
         bus_id=_bus_id(handle, extensions),
+        uuid=_uuid(handle, extensions),
         **nvidia_generation(capability, handle.max_compute_units),
         threads_per_block=handle.max_work_group_size,
         shared_memory_per_block=handle.local_mem_size,
