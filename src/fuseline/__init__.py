@@ -33,10 +33,12 @@ from fuseline.transforms.jit import jit
 if _typing.TYPE_CHECKING:
     from fuseline import nn, optim
     from fuseline.accelerator import Accelerator
+    from fuseline.backends.sensors.readings import Reading, Sensors
     from fuseline.kernels import lang
     from fuseline.kernels.kernel import kernel
     from fuseline.kernels.raw import RawKernel
     from fuseline.kernels.vectorize import vectorize
+    from fuseline.observe.health import Health
     from fuseline.observe.profile import Profile
     from fuseline.runtime.profiling import profile
     from fuseline.transforms.grad import custom_gradient, grad, stop_gradient, value_and_grad
@@ -46,6 +48,7 @@ _LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "ker
 _LATER |= {"kernel": "kernels.kernel", "vectorize": "kernels.vectorize", "nn": "nn", "optim": "optim"}
 _LATER |= {"Profile": "observe.profile", "profile": "runtime.profiling"}
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")
+_LATER |= {"Health": "observe.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
 
 __version__ = "0.1.0.dev0"
 
@@ -61,6 +64,7 @@ __all__ = [
     "DeviceTimeoutError",
     "FuselineError",
     "GradientError",
+    "Health",
     "HostFallbackError",
     "HostFallbackWarning",
     "JitWarning",
@@ -69,6 +73,8 @@ __all__ = [
     "OutOfMemoryError",
     "Profile",
     "RawKernel",
+    "Reading",
+    "Sensors",
     "WeightsError",
     "configure",
     "custom_gradient",

@@ -183,6 +183,7 @@ def test_a_timeout_or_a_cancellation_takes_nothing_away(accelerator, level, monk
         await asyncio.wait_for(accelerator.reset_async(level, timeout=None), 0.01)
 
     kept = computed(X)
+    gc.collect()  # An earlier test's arrays must not go meanwhile.
     with monkeypatch.context() as patch, counted() as grown:
         patch.setattr(backend(), "poll", lambda event: False)
         with pytest.raises(fl.DeviceTimeoutError, match="nothing was reset"):

@@ -51,7 +51,7 @@ def test_each_launch_is_timed_and_the_answers_stay(device, wrap):
     )
     moved = {kind: stats.nbytes for kind, stats in found.transfers.items()}
     assert (moved.get("upload", 0), moved.get("download", 0)) == (grown["bytes_to_device"], grown["bytes_to_host"])
-    assert (found.compiles, len(found.memory)) == (grown["compiles"], 9) and 0 <= found.utilisation <= 1
+    assert (found.compiles, len(found.memory)) == (grown["compiles"], 9) and 0 <= found.utilization <= 1
 
 
 @emulated_only
@@ -168,7 +168,7 @@ def test_an_accelerators_profile_has_times_only_if_they_were_taken(device, profi
     (kernel,) = latest.kernels
     assert history.WINDOW - 8 <= kernel.count <= history.WINDOW and kernel.nbytes == 4000
     assert metrics["kernels_total"] - before["kernels_total"] == history.WINDOW
-    assert {kernel.median is not None, latest.utilisation is not None, "utilisation" in metrics} == {profiling}
+    assert {kernel.median is not None, latest.utilization is not None, "utilization" in metrics} == {profiling}
     assert bool(latest.notes) != profiling
     with pytest.raises(fl.DeviceError, match="closed"):
         accelerator.profile()
@@ -198,7 +198,7 @@ def test_a_device_with_no_clock_still_counts(device, monkeypatch):
     with fl.profile() as found:
         assert_same(xp.asarray(sample(50)) + 1, sample(50) + 1)
     (kernel,) = found.kernels
-    assert (kernel.count, kernel.mean, found.utilisation, found.transfers["upload"].seconds) == (1, None, None, None)
+    assert (kernel.count, kernel.mean, found.utilization, found.transfers["upload"].seconds) == (1, None, None, None)
     assert "1 launches were not timed" in found.notes[0]
 
 

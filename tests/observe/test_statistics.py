@@ -48,8 +48,8 @@ def test_statistics_match_numpys():
 def test_work_side_by_side_counts_once():
     spans = [(0.1, 0.2), (0.15, 0.05), (0.25, 0.15), (0.7, 0.1)]
     found = profile_of([timed(work, *span) for work in (kernel(), "compile") for span in spans])
-    assert (found.utilisation, found.compile_seconds) == pytest.approx((0.4, 0.4))
-    assert profile_of([timed(kernel(), 0, 0.1), Record(kernel(), 0.5)]).utilisation is None
+    assert (found.utilization, found.compile_seconds) == pytest.approx((0.4, 0.4))
+    assert profile_of([timed(kernel(), 0, 0.1), Record(kernel(), 0.5)]).utilization is None
 
 
 @pytest.mark.parametrize(
@@ -85,4 +85,4 @@ def test_short_kernels_are_a_fault_only_if_the_device_idles(seconds, names):
 def test_an_empty_profile_has_no_figures():
     found = profile_of([])
     assert not (found.kernels or found.lines or found.transfers or found.spans or found.bottlenecks or found.notes)
-    assert (found.utilisation, found.trend, found.compiles) == (None, None, 0)
+    assert (found.utilization, found.trend, found.compiles) == (None, None, 0)

@@ -98,7 +98,7 @@ class DeviceFigures(NamedTuple):
     name: str  # such as cuda:0
     title: str  # such as NVIDIA H100 80GB HBM3
     bandwidth: int | None  # bytes a second, in theory
-    utilisation: float | None  # the share of the profile's time in which a kernel of ours was running
+    utilization: float | None  # the share of the profile's time in which a kernel of ours was running
 
 
 class Figures(Protocol):

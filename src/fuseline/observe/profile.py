@@ -69,16 +69,16 @@ class Profile:
     @cached_property
     def devices(self) -> Sequence[DeviceFigures]:
         used, found = {work.commands[0].device for work in {r.work: None for r in self._records} if work.size}, []
-        for info in [info for info in self._infos if str(info) in used] or self._infos[:1]:
+        for info in [info for info in self._infos if str(info) in used or len(self._infos) == 1]:
             busy = self._launches.busy(str(info))
             share = None if busy is None else min(busy / self.seconds, 1)
             found.append(DeviceFigures(str(info), info.name, info.bandwidth, share))
         return found
 
     @property
-    def utilisation(self) -> float | None:
+    def utilization(self) -> float | None:
         """The share of its time in which a kernel of ours ran on the busiest device."""
-        return max((device.utilisation for device in self.devices if device.utilisation is not None), default=None)
+        return max((device.utilization for device in self.devices if device.utilization is not None), default=None)
 
     @cached_property
     def lines(self) -> Sequence[LineCost]:

@@ -27,6 +27,6 @@ def described(record: Record) -> str:
         more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
         count = f"{len(commands)} kernel{'s' * (len(commands) != 1)}"
         return f"{commands[0].device} ran {count}: {', '.join(names[:_NAMED])}{more}{took}"
-    (kind, name, device, _, shares, *_), size = commands[0], f" of {record.nbytes:,} bytes" * bool(record.nbytes)
-    where = "".join(f" for {line}" for line, _ in shares)
-    return f"{kind}{f' {name}' * (name != kind)}{size} on {device}{where}{took}"
+    kind, name, device, _, shares, *_ = commands[0]
+    what = f"{kind} of {record.nbytes:,} bytes on {device}" if kind in figures.COPIES else f"{kind}: {name}"
+    return f"{what}{''.join(f' ({line})' for line, _ in shares)}{took}"

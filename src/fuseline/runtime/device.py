@@ -67,7 +67,10 @@ class Device:
         built = Executable(plan, self.kernels, lambda: host(config).kernels, config, options.streams, work.site_of)
         found, compiling = Replay(built, work), self.kernels.began_compiling
         if plan.steps:
-            stop, name = compiling if compiling > start else perf_counter(), f"of {len(plan.steps)} steps for {self}"
+            stop, name = (
+                compiling if compiling > start else perf_counter(),
+                f"{len(plan.steps)} step{'s' * (len(plan.steps) > 1)} on {self}",
+            )
             self.kernels.clock.add(host_record(PLAN, name, work.main_site, start, stop))
         if config.cache_graphs:
             self._plans[key] = found

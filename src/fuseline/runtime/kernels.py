@@ -129,7 +129,7 @@ class KernelCache:
         compiled = self._compile(timed, missing, config.max_concurrent_compilations)
         for source, (binary, start, stop, thread) in zip(missing, compiled, strict=True):
             counters.compiles += 1
-            record = host_record(COMPILE, f"a kernel of {self.backend.info}", blame(source), start, stop, thread)
+            record = host_record(COMPILE, f"a kernel for {self.backend.info}", blame(source), start, stop, thread)
             self.clock.add(replace(record, start=began, offsets=(start - began,)))
             binaries[source] = binary
             if disk:

@@ -78,7 +78,7 @@ def metrics(device: Device, latest: Profile) -> dict[str, float]:
         name = _NAMES.get(kind, f"{kind}s") if unit == "count" else f"{kind.replace(' ', '_')}_{unit}"
         found[f"{name}_total"] = value
     found |= {"used_bytes": pool.used, "pooled_bytes": pool.idle, "budget_bytes": pool.budget}
-    measured = {"utilisation": latest.utilisation}
+    measured = {"utilization": latest.utilization}
     for kind, stats in latest.transfers.items():
         measured[f"{kind.replace(' ', '_')}_bytes_per_second"] = stats.bandwidth
     return found | {name: value for name, value in measured.items() if value is not None}

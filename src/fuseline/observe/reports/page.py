@@ -98,7 +98,7 @@ def _summary(figures: Figures) -> _Markup:
         "div.tiles",
         tile("Elapsed", duration(figures.seconds), f"kernel times {figures.trend}" if figures.trend else ""),
         tile("In kernels", duration(sum(timed) if timed else None), launches),
-        *(tile("Busy", percent(one.utilisation), f"of the time on {one.name}") for one in figures.devices),
+        *(tile("Busy", percent(one.utilization), f"of the time on {one.name}") for one in figures.devices),
         tile("Transferred", size(sum(one.nbytes for one in moved)), copies),
         tile("Compiling", duration(figures.compile_seconds), counted(figures.compiles, "compile")),
         tile("Peak memory", size(fullest.used if fullest else None), f"used on {fullest.device}" if fullest else ""),

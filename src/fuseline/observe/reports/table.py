@@ -61,8 +61,8 @@ def _summary(figures: Figures) -> list[str]:
     rows = _paragraph(f"Profile: {', '.join(facts)}")
     for device in figures.devices:
         facts = [device.title]
-        if device.utilisation is not None:
-            facts.append(f"running kernels {percent(device.utilisation)} of the time")
+        if device.utilization is not None:
+            facts.append(f"running kernels {percent(device.utilization)} of the time")
         if device.bandwidth is not None:
             facts.append(f"peak bandwidth {rate(device.bandwidth)}")
         if used := [sample.used for sample in figures.memory if sample.device == device.name]:
