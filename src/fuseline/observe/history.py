@@ -19,7 +19,7 @@ from fuseline.observe import figures
 from fuseline.observe.figures import Code, Line
 
 HOST = "host"
-WINDOW = 256  # records that a device keeps
+WINDOW = 128  # records that a device keeps
 
 
 @dataclass(eq=False)

@@ -36,7 +36,8 @@ class Launches:
         ran = [record for record in own if record.failed is None]
         timed = [record for record in ran if record.seconds is not None]
         self._numbers = np.array(sorted(self.kernels), np.int64)
-        self._all, self._timed = (self._places(each) for each in (ran, timed))
+        self._all = self._places(ran)
+        self._timed = self._all if len(timed) == len(ran) else self._places(timed)
         self._nbytes = _joined([record.work.columns[1] for record in ran], np.int64)
         self.seconds = _joined([record.seconds for record in timed], np.float64)
         self._starts = _joined([record.offsets for record in timed], np.float64)

@@ -11,7 +11,7 @@ from fuseline.runtime.device import Device, opened
 from fuseline.runtime.flush import flush
 from fuseline.runtime.log import lock, log
 
-_WINDOW = 8192  # commands
+_WINDOW = 4096  # commands
 _NAMES = {figures.PEER_COPY: "peer_copies"}  # the plurals that are not regular
 
 
