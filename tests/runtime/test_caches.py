@@ -157,3 +157,19 @@ def test_a_long_loop_is_cut_where_it_repeats(fresh, period):
         result, longest = program(xp)
         assert_same(result, program(np)[0])
     assert grown["plans"] <= 4 and longest < 2 * LOG_BOUND
+
+
+@pytest.mark.large
+def test_a_recipe_does_not_move_the_cut(fresh, monkeypatch):
+    monkeypatch.setattr("fuseline.runtime.log.LOG_BOUND", 100)
+    monkeypatch.setattr(log, "limit", 100)
+
+    def program(xp):
+        held, x = xp.arange(300)[:, None] * 2 + xp.arange(300), xp.zeros(8, int)
+        for step in itertools.islice(itertools.cycle(range(7)), 900):
+            x = x + step if step else x ^ 5
+        return x, held
+
+    with counted() as grown:
+        assert_same(program(xp)[0], program(np)[0])
+    assert grown["plans"] <= 4

@@ -59,7 +59,8 @@ def make_room(config: Config, home: Device | None) -> None:
     if log.tracer is not None and not (log.tracer.refusal or log.tracer.disturbed):
         log.limit, log.limit_is_final = _LONGEST_TRACE, True
     if len(log.records) >= log.limit and not log.limit_is_final:
-        log.limit, log.limit_is_final = cut_point([record[0] for record in log.records]), True
+        own = [record[0] for record in log.records[log.carried :]]  # Recipes are no part of a loop's period.
+        log.limit, log.limit_is_final = log.carried + cut_point(own), True
     if len(log.records) >= log.limit:
         flush()
 
