@@ -5,7 +5,9 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.runtime import checks
+from fuseline.runtime import checks, recorder
+from fuseline.runtime.log import log
+from fuseline.transforms import evidence, trace
 
 from support import assert_same, counted
 
@@ -72,3 +74,17 @@ def test_an_interrupted_wait_loses_no_test_and_no_value(device, monkeypatch):
         look_up(table, good)
     raises_for_good(first[1], 11)
     assert_same([first[0], table], [TABLE[[0, 2]], TABLE])
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_a_trace_with_no_room_to_pack_its_evidence_is_refused(device, monkeypatch):
+    def pack_into_a_full_log():
+        monkeypatch.setattr(recorder, "_LONGEST_TRACE", len(log.records))
+        log.limit = len(log.records)
+        evidence.pack_evidence()
+
+    monkeypatch.setattr(trace, "pack_evidence", pack_into_a_full_log)
+    table, step = xp.asarray(TABLE), fl.jit(look_up.__wrapped__)
+    with pytest.warns(fl.JitWarning, match="too many operations"):
+        for _ in range(2):
+            assert_same(step(table, indices()), [TABLE[[n, 2]] for n in range(COUNT)])

@@ -11,7 +11,6 @@ _WORTH_PACKING = 3  # arrays; it may take a launch
 
 
 def pack_evidence() -> None:
-    """The log is being traced, so this makes no work run."""
     alike: dict[DType, dict[Storage, None]] = {}
     for check in log.checks:
         if (whole := log.whole(check.evidence)).size == 1:

@@ -86,6 +86,8 @@ class Trace:
 
         if log.device is not None and not log.device.backend.host_memory:
             pack_evidence()
+            if tracer.refusal:  # That filled the log, which has run.
+                raise Refused(tracer.refusal)
         numbers = {storage.slot: number for storage, number in before.storages.items() if storage.slot >= 0}
         self._inputs, self._pick_given = list(numbers), picker(list(numbers.values()))
         self._constants = {storage.slot: storage.data for storage in tracer.constants if storage.slot >= 0}
