@@ -12,6 +12,7 @@ from fuseline.codegen import portable_math
 from fuseline.codegen.wgsl_expressions import Expressions
 from fuseline.graph.scalar import F32, F64
 from fuseline.runtime import device as devices
+from fuseline.runtime import profiling
 
 import workloads
 from support import assert_same, counted, sample
@@ -181,3 +182,19 @@ def test_a_long_loop_is_right_or_an_error(adapter):
         assert_same(scrambled(x, 70_000), scrambled.__wrapped__(x, 70_000))
     except fl.DeviceLostError as error:
         assert software and "65,535 turns" in str(error)
+
+
+def test_a_snapshot_waits_for_no_work_and_gives_no_time_to_compiling(adapter, monkeypatch):
+    backend, a = adapter(), fnp.asarray(sample(60))
+    with fl.settings(profiling=True):
+        fl.evaluate(a - a)
+        backend.finish(backend.record(None))
+        fl.evaluate(a - a)
+        device, waits = devices.opened[fl.get_config().device], []
+        with monkeypatch.context() as patch:
+            patch.setattr(backend._queue, "_wait", waits.append)
+            device.kernels.clock.read_if_free()
+        fl.synchronize()
+    found = profiling.snapshot(device)
+    assert not waits and sum(kernel.count for kernel in found.kernels) == 2
+    assert (found.compiles, found.compile_seconds) == (1, None) and "1 compilations were not timed" in str(found)

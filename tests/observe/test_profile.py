@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import threading
 
 import numpy as np
@@ -12,7 +13,7 @@ import fuseline.numpy as xp
 from fuseline.observe import history, profile
 from fuseline.runtime import clock
 
-from support import assert_same, backend, budget_of, counted, run_python, sample
+from support import assert_same, backend, budget_of, counted, quiet, run_python, sample
 
 emulated_only = pytest.mark.parametrize("device", ["emulated"], indirect=True)
 
@@ -41,7 +42,7 @@ def test_each_launch_is_timed_and_the_answers_stay(device, wrap):
     with counted() as grown, fl.profile() as found:
         for _ in range(9):
             assert_same(step(*arrays), np.roll(hosts[0] - hosts[0].sum(0), 1, 0) + hosts[1])
-    assert [kernel.count for kernel in found.kernels] == [9, 9] and not found.notes
+    assert [kernel.count for kernel in found.kernels] == [9, 9] and not [n for n in found.notes if "launches" in n]
     for kernel in found.kernels:
         assert 0 <= kernel.min <= kernel.median <= kernel.p95 <= kernel.p99 <= kernel.max
         assert kernel.mean * 9 == pytest.approx(kernel.seconds) and kernel.source and not kernel.failures
@@ -140,6 +141,87 @@ def test_compiles_waits_fallbacks_and_products_have_their_lines(device):
 
 
 @emulated_only
+def test_no_work_counts_for_a_librarys_line(device):
+    a = xp.asarray(sample(60))
+
+    def program():
+        fl.evaluate(fl.grad(lambda x: (x * x).sum())(a))
+        np.testing.assert_allclose(a - a, 0)
+        list(fl.prefetch([sample(60)]))  # ahead
+
+    with fl.profile() as found:
+        program()
+    assert {cost.line.file for cost in found.lines} == {__file__} and all(span.lines for span in found.spans)
+    assert cost_of(found, program, "ahead").counts["upload"] == 1
+
+
+def test_a_profile_under_jit_names_its_line(device):
+    @fl.jit
+    def timed(x):
+        with fl.profile():
+            return x - x
+
+    with pytest.warns(fl.JitWarning, match=r"takes a profile at test_profile\.py"):
+        assert_same(timed(xp.asarray(sample(60))), np.zeros(60, "f4"))
+
+
+@emulated_only
+def test_plans_count_for_all_their_lines(device):
+    a = xp.asarray(sample(60))
+
+    def program(size):
+        b = a[: 30 + size] + 1  # first
+        fl.evaluate(b * b, a[: 30 - size] * 2)  # second
+
+    with fl.profile() as found:
+        for size in range(-3, 4):
+            program(size)
+    assert [cost_of(found, program, mark).counts["plan"] for mark in ("first", "second")] == [7, 7]
+
+
+@emulated_only
+def test_a_fallback_that_writes_counts_once(device):
+    a = xp.asarray(sample(60))
+    with quiet(), counted() as grown, fl.profile() as found:
+        a.byteswap(True)
+    assert_same(a, sample(60).byteswap())
+    assert grown["host_fallbacks"] == 1 == sum(span.kind == "fallback" for span in found.spans)
+
+
+@emulated_only
+def test_a_copy_whose_marks_were_forgotten_still_counts(device, monkeypatch):
+    own, upload = fl.runtime.device.opened[str(backend().info)].residency.order.clock, backend().upload
+    monkeypatch.setattr(backend(), "upload", lambda *args: (upload(*args), own.forget_marks()))
+    with fl.profile() as found:
+        (a,) = fl.prefetch([sample(60)])
+    assert_same(a, sample(60))
+    assert (found.transfers["upload"].count, found.transfers["upload"].seconds) == (1, None)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_fork_during_a_snapshot_leaves_no_lock_held(device):
+    a, held, done = xp.asarray(sample(60)), threading.Event(), threading.Event()
+    fl.evaluate(a - a)
+    own = fl.runtime.device.opened[str(backend().info)].residency.order.clock
+
+    def snapshot():
+        with own._lock, history._lock:
+            held.set()
+            done.wait()
+
+    (thread := threading.Thread(target=snapshot)).start()
+    held.wait()
+    with quiet():
+        child = os.fork()
+    if not child:
+        os._exit(not (own._lock.acquire(blocking=False) and history._lock.acquire(blocking=False)))
+    done.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@emulated_only
 @pytest.mark.parametrize("elements", [1 << 14, 1 << 17], ids=["whole", "tiles"])
 def test_spills_are_told(device, elements):
     hosts = [sample(elements, seed=n) for n in range(8 if elements < 1 << 17 else 1)]
@@ -169,7 +251,7 @@ def test_an_accelerators_profile_has_times_only_if_they_were_taken(device, profi
     assert history.WINDOW - 8 <= kernel.count <= history.WINDOW and kernel.nbytes == 4000
     assert metrics["kernels_total"] - before["kernels_total"] == history.WINDOW
     assert {kernel.median is not None, latest.utilization is not None, "utilization" in metrics} == {profiling}
-    assert bool(latest.notes) != profiling
+    assert any("launches" in note for note in latest.notes) != profiling
     with pytest.raises(fl.DeviceError, match="closed"):
         accelerator.profile()
 

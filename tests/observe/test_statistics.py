@@ -75,6 +75,16 @@ def test_advice(others, name, line):
     assert [(each.name, each.line) for each in found.bottlenecks] == [(name, line)] * bool(name)
 
 
+def test_plans_that_share_a_line_are_a_fault_whichever_line_leads():
+    def plan(lead):
+        work, shares = Work(), ((Line("a.py", 10 + lead, "c"), 0.6), (SECOND, 0.4))
+        work.kind, work.commands = "plan", [Command("plan", "plan", "host", "main", shares)]
+        return work
+
+    (found,) = profile_of([timed(plan(n), n / 10, 0.05) for n in range(7)]).bottlenecks
+    assert (found.name, found.line) == ("recompiling", SECOND) and "planned 7 times" in found.evidence
+
+
 @pytest.mark.parametrize(("seconds", "names"), [(1.0, ["launch-bound"]), (0.0012, [])])
 def test_short_kernels_are_a_fault_only_if_the_device_idles(seconds, names):
     work = kernel()

@@ -119,7 +119,7 @@ class Backend(ABC):
     info: DeviceInfo
     target: Target
     compiler: Compiler
-    has_binaries = True  # what its compiler makes is worth keeping on disk
+    has_binaries = True  # else its driver compiles at the first launch, so there is nothing to keep or to time
     host_memory = False  # kernels work on the host's memory, and are done when their launch returns
     has_routines = False  # it has libraries for the routines on dense views that `graph.routines` lists
     has_convolutions = False  # it has one for the convolutions there
@@ -239,6 +239,10 @@ class Backend(ABC):
     def elapsed(self, start: Event, stop: Event) -> float:
         """Seconds between two marks that are done."""
         raise DeviceError(f"{self.info} cannot time events")
+
+    def marks_at_hand(self) -> bool:
+        """Whether marks that are done can be read now with no wait for later work."""
+        return True
 
     def elapsed_to_each(self, start: Event, stops: Sequence[Event]) -> Sequence[float]:
         return [self.elapsed(start, stop) for stop in stops]

@@ -86,14 +86,12 @@ def small_and_on_host(array: Lazy, threshold: int) -> bool:
 
 
 def _timed(function: Any, /, *args: Any, **options: Any) -> Any:
-    """The copies before and after it are timed apart."""
-    start = perf_counter()
-    try:
-        return function(*args, **options)
-    finally:
-        record = host_record(FALLBACK, _name(function), running_site(), start, perf_counter())
-        with lock:
-            device_for(get_config()).kernels.clock.add(record)
+    """The copies before and after it are timed apart. A try that refuses read-only arrays is not a second call."""
+    start, result = perf_counter(), function(*args, **options)
+    record = host_record(FALLBACK, _name(function), running_site(), start, perf_counter())
+    with lock:
+        device_for(get_config()).kernels.clock.add(record)
+    return result
 
 
 def _run(

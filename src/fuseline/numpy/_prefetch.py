@@ -11,6 +11,7 @@ import numpy as np
 
 from fuseline.arrays.array import as_array, ndarray, supported
 from fuseline.config import get_config
+from fuseline.observe.lines import Site, running_site, started_at
 from fuseline.runtime import uploads
 
 _AHEAD = 2
@@ -39,14 +40,15 @@ def prefetch(iterable: Iterable[Any]) -> Iterator[Any]:
     The iterable is run on another thread, up to two items ahead, unless the `prefetch` setting is off.
     """
     items = iter(iterable)
-    return _ahead(items) if get_config().prefetch else map(_uploaded, items)
+    return _ahead(items, running_site()) if get_config().prefetch else map(_uploaded, items)
 
 
-def _ahead(items: Iterator[Any]) -> Iterator[Any]:
+def _ahead(items: Iterator[Any], site: Site | None) -> Iterator[Any]:
     ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
     room, stopped = threading.Semaphore(_AHEAD), threading.Event()
 
     def produce() -> None:
+        started_at.set(site)
         try:
             while room.acquire() and not stopped.is_set():
                 ready.put((_uploaded(next(items)), None))

@@ -1,7 +1,7 @@
 """Name what holds a program back. A verdict rests only on what was measured, and gives that as its evidence."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 
 from fuseline.observe import figures
 from fuseline.observe.figures import Bottleneck, Figures, Line
@@ -10,32 +10,41 @@ from fuseline.observe.history import Record
 _NOTICEABLE = 0.1  # of the time that is not spent compiling or planning
 _COPIES_SHARE = 0.5  # of the kernels' time
 _MANY_LAUNCHES, _SHORT_KERNEL, _MOSTLY_IDLE = 100, 50e-6, 0.5
-_OFTEN = {figures.COMPILE: 4, figures.PLAN: 8}  # times for one line, where a steady loop needs two or three
+_OFTEN = {figures.COMPILE: 4, figures.PLAN: 6}  # times for one line, where a steady loop needs two or three
 
 
 def _seconds(records: Sequence[Record]) -> float:
     return sum(record.seconds[0] for record in records if record.seconds is not None)
 
 
-def _most_at_fault(records: Sequence[Record]) -> Line | None:
+def _most_at_fault(records: Sequence[Record], among: Collection[Line] = ()) -> Line | None:
     weights: dict[Line, float] = defaultdict(float)
     for record in records:
+        for line, share in record.work.commands[0].shares:
+            weights[line] += share * record.seconds[0] if record.seconds else 0
+    return max(sorted(among) or weights, key=weights.__getitem__, default=None)
+
+
+def _repeated(records: Sequence[Record], often: int) -> tuple[Line | None, int, float]:
+    """The costliest line with that many occasions, their number, and the seconds of all such lines' records.
+
+    The kernels of one plan are compiled on one occasion.
+    """
+    occasions: dict[Line, set[float]] = defaultdict(set)
+    for record in records:
         for line, _ in record.work.commands[0].shares:
-            weights[line] += record.seconds[0] if record.seconds else 0
-    return max(weights, key=weights.__getitem__, default=None)
-
-
-def _repeated(records: Sequence[Record]) -> tuple[Line | None, int]:
-    """The line with the most occasions, and their number. The kernels of one plan are compiled on one occasion."""
-    occasions = {(line, record.start) for record in records for line, _ in record.work.commands[0].shares}
-    return max(Counter(line for line, _ in occasions).items(), key=lambda pair: pair[1], default=(None, 0))
+            occasions[line].add(record.start)
+    lines = {line for line, starts in occasions.items() if len(starts) >= often}
+    own = [record for record in records if any(line in lines for line, _ in record.work.commands[0].shares)]
+    worst = _most_at_fault(own, lines)
+    return worst, len(occasions[worst]) if worst else 0, _seconds(own)
 
 
 def bottlenecks(profile: Figures, records: Sequence[Record], gpus: Sequence[str]) -> Iterator[Bottleneck]:
     of: dict[str, list[Record]] = defaultdict(list)
     for record in records:
         of[record.work.kind].append(record)
-    running = max(profile.seconds - profile.compile_seconds - _seconds(of[figures.PLAN]), 0)
+    running = max(profile.seconds - (profile.compile_seconds or 0) - _seconds(of[figures.PLAN]), 0)
     computing = sum(kernel.seconds or 0 for kernel in profile.kernels)
 
     copies = [*of[figures.UPLOAD], *of[figures.DOWNLOAD], *of[figures.PEER_COPY]]
@@ -57,8 +66,8 @@ def bottlenecks(profile: Figures, records: Sequence[Record], gpus: Sequence[str]
             next(iter(max(timed, key=lambda kernel: kernel.count).lines), None),
         )
     for kind, verb in ((figures.COMPILE, "compiled"), (figures.PLAN, "planned")):
-        line, times = _repeated(of[kind])
-        if times >= _OFTEN[kind] and _seconds(of[kind]) > _NOTICEABLE * running:
+        line, times, seconds = _repeated(of[kind], _OFTEN[kind])
+        if seconds > _NOTICEABLE * running:
             yield Bottleneck(
                 "recompiling",
                 f"the work of {line} was {verb} {times:,} times",

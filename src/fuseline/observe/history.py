@@ -90,10 +90,10 @@ listeners: list[Callable[[Record], None]] = []  # the profiles whose blocks are 
 _lock = threading.RLock()
 
 
-def publish(record: Record) -> None:
-    with _lock:
-        for listener in listeners:
-            listener(record)
+def unlock() -> None:
+    """In a forked child."""
+    global _lock
+    _lock = threading.RLock()
 
 
 def unsubscribe(listener: Callable[[Record], None]) -> None:
@@ -125,7 +125,8 @@ class History:
                 self._totals[work.kind, "bytes"] += record.nbytes
             if record.seconds is not None:
                 self._totals[work.kind, "seconds"] += sum(record.seconds)  # type: ignore[assignment]
-            publish(record)
+            for listener in listeners:
+                listener(record)
 
     def totals(self) -> dict[tuple[str, str], float]:
         with _lock:

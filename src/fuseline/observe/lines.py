@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType
 from typing import TypeAlias
@@ -10,7 +11,9 @@ from fuseline.observe.figures import Line
 
 Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the instruction in it
 
-_NOT_THE_PROGRAM = frozenset(("fuseline", "asyncio", "concurrent", "contextlib", "functools", "threading"))
+_NOT_THE_PROGRAM = sys.stdlib_module_names | {"fuseline", "numpy"}
+
+started_at: ContextVar[Site | None] = ContextVar("fuseline.started_at", default=None)  # of a thread of ours
 
 
 def number_at(site: Site) -> int:
@@ -30,10 +33,10 @@ def line_at(site: Site) -> Line:
 
 
 def running_site() -> Site | None:
-    """Where this thread is in the program. None in a thread of ours."""
+    """Where this thread is in the program. A thread of ours is where it was started, or nowhere."""
     frame = sys._getframe(1)
     while str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_PROGRAM:
         if frame.f_back is None:
-            return None
+            return started_at.get()
         frame = frame.f_back
     return frame.f_code, frame.f_lasti

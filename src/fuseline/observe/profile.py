@@ -97,11 +97,13 @@ class Profile:
 
     @property
     def compiles(self) -> int:
-        return len(self._compilations)
+        return sum(record.work.kind == figures.COMPILE for record in self._records)
 
     @cached_property
-    def compile_seconds(self) -> float:
+    def compile_seconds(self) -> float | None:
         """In which at least one kernel was being compiled."""
+        if self.compiles and not self._compilations:
+            return None
         total, reached = 0.0, float("-inf")
         for start, seconds in self._compilations:
             total, reached = total + max(start + seconds - max(start, reached), 0), max(reached, start + seconds)
@@ -145,6 +147,8 @@ class Profile:
             notes.append(
                 f"{self._launches.untimed:,} launches were not timed: `profiling` was off, or the device has no clock."
             )
+        if untimed := self.compiles - len(self._compilations):
+            notes.append(f"{untimed:,} compilations were not timed: the driver does them in a kernel's first launch.")
         if self._dropped:
             notes.append(f"The first {self._dropped:,} commands count only in the lines' totals.")
         return notes

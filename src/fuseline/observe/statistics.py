@@ -133,7 +133,7 @@ def line_costs(records: Iterable[Record], earlier: Iterable[LineCost] = ()) -> l
             for line, share in command.shares:
                 seconds[line][command.kind] = seconds[line].get(command.kind, 0) + total * share
                 counts[line][command.kind] += len(runs)
-                shared.update([line] * (share < 1))
+                shared.update([line] * (share < 1 and command.kind in _COSTS))
     costs = [
         LineCost(line, sum(own.get(kind, 0.0) for kind in _COSTS), own, dict(counts[line]), line in shared)
         for line, own in seconds.items()

@@ -29,4 +29,4 @@ def described(record: Record) -> str:
         return f"{commands[0].device} ran {count}: {', '.join(names[:_NAMED])}{more}{took}"
     kind, name, device, _, shares, *_ = commands[0]
     what = f"{kind} of {record.nbytes:,} bytes on {device}" if kind in figures.COPIES else f"{kind}: {name}"
-    return f"{what}{''.join(f' ({line})' for line, _ in shares)}{took}"
+    return f"{what}{''.join(f' ({line})' for line, _ in shares[:1])}{took}"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from fuseline.graph.plan import Plan, Product, Step
 from fuseline.graph.signature import Kind, Signature
 from fuseline.observe import figures
 from fuseline.observe.figures import Line
-from fuseline.observe.history import Command, Work, kernel_for
+from fuseline.observe.history import HOST, Command, Work, kernel_for
 from fuseline.observe.lines import Site, line_at
 from fuseline.runtime.kernels import KernelCache
 
@@ -127,3 +128,20 @@ class PlanWork(Work):
             shares = tuple((line, weights[line] / total) for line in lines)
             found.append(Command(figures.KERNEL, name, device, track, shares, kernel, _traffic(step)))
         return found
+
+
+class Planning(Work):
+    """The making of a plan. It takes about as long for each operation, so all the lines have a share."""
+
+    kind = figures.PLAN
+
+    def __init__(self, made: PlanWork, device: str) -> None:
+        self._made, self._thread = made, threading.current_thread().name
+        self._name = f"{made.size} step{'s' * (made.size > 1)} on {device}"
+
+    @cached_property
+    def commands(self) -> Sequence[Command]:
+        entries = {entry for step in self._made.plan.steps for entry in step.entries}
+        lines = Counter(line_at(site) for entry, site in enumerate(self._made.sites) if site and entry in entries)
+        shares = tuple((line, count / lines.total()) for line, count in lines.most_common())
+        return [Command(self.kind, self._name, HOST, self._thread, shares)]

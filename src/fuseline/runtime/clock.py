@@ -6,15 +6,18 @@ Marks are read once their work is seen to be done, so timing makes nothing wait.
 
 from __future__ import annotations
 
+import os
 import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import sub
 from time import perf_counter
 from typing import NamedTuple
+from weakref import WeakSet
 
 from fuseline.backends.protocol import Backend, Event, Stream
 from fuseline.config import Config
@@ -68,6 +71,7 @@ class Clock:
         self._marks, self._able = 0, True
         self._origin: _Origin | None = None
         self._untimed = {kind: single(kind, kind, self._name, "", None) for kind in figures.COPIES}
+        _clocks.add(self)
 
     def configure(self, config: Config) -> None:
         """It configures the back end too."""
@@ -129,8 +133,8 @@ class Clock:
                     verbose.say(verbose.described(record))
 
     def read_if_free(self) -> None:
-        """Another thread may be waiting for its marks."""
-        if self._unread and self._lock.acquire(blocking=False):
+        """It waits for nothing. Another thread may be waiting for its marks."""
+        if self._unread and self.backend.marks_at_hand() and self._lock.acquire(blocking=False):
             try:
                 self.read()
             finally:
@@ -156,10 +160,11 @@ class Clock:
         return marks
 
     def end(self, marks: Marks | None, record: Record, stream: Stream) -> None:
-        if marks is None:
-            return self.add(record)
-        marks.events.append(self.backend.mark(stream))
-        self.expect(record, marks, self.backend.record(stream))
+        with self._lock if marks else nullcontext():
+            if marks is None or self._origin is None:  # Another thread has had the marks forgotten.
+                return self.add(record)
+            marks.events.append(self.backend.mark(stream))
+            self.expect(record, marks, self.backend.record(stream))
 
     def after_copy(self, marks: Marks | None, kind: str, nbytes: int, stream: Stream, data: object = None) -> None:
         work = self._untimed[kind]
@@ -179,3 +184,17 @@ class Clock:
     def failed(self, work: Work, command: int) -> None:
         """-1 stands for a command that is not known."""
         self.history.add(Record(work, perf_counter(), failed=command))
+
+
+_clocks: WeakSet[Clock] = WeakSet()
+
+
+def _unlock_in_child() -> None:
+    """A thread that was taking a snapshot is not there to let go."""
+    history.unlock()
+    for clock in _clocks:
+        clock._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)

@@ -15,10 +15,9 @@ from fuseline.graph.plan import Options, make_plan
 from fuseline.graph.target import Target
 from fuseline.observe import verbose
 from fuseline.observe.counters import counters
-from fuseline.observe.figures import PLAN
+from fuseline.observe.history import Record
 from fuseline.observe.lines import Site
-from fuseline.runtime.attribution import PlanWork
-from fuseline.runtime.clock import host_record
+from fuseline.runtime.attribution import Planning, PlanWork
 from fuseline.runtime.executable import Executable
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.replay import Replay
@@ -67,11 +66,8 @@ class Device:
         built = Executable(plan, self.kernels, lambda: host(config).kernels, config, options.streams, work.site_of)
         found, compiling = Replay(built, work), self.kernels.began_compiling
         if plan.steps:
-            stop, name = (
-                compiling if compiling > start else perf_counter(),
-                f"{len(plan.steps)} step{'s' * (len(plan.steps) > 1)} on {self}",
-            )
-            self.kernels.clock.add(host_record(PLAN, name, work.main_site, start, stop))
+            stop = compiling if compiling > start else perf_counter()
+            self.kernels.clock.add(Record(Planning(work, str(self)), start, (0.0,), (stop - start,)))
         if config.cache_graphs:
             self._plans[key] = found
             self._entries += len(entries)

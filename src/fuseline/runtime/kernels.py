@@ -21,6 +21,7 @@ from fuseline.errors import CompileError
 from fuseline.graph.target import Target
 from fuseline.observe.counters import counters
 from fuseline.observe.figures import COMPILE
+from fuseline.observe.history import Record
 from fuseline.observe.lines import Site, running_site
 from fuseline.runtime.clock import Clock, host_record
 from fuseline.runtime.disk_cache import DiskCache
@@ -130,7 +131,8 @@ class KernelCache:
         for source, (binary, start, stop, thread) in zip(missing, compiled, strict=True):
             counters.compiles += 1
             record = host_record(COMPILE, f"a kernel for {self.backend.info}", blame(source), start, stop, thread)
-            self.clock.add(replace(record, start=began, offsets=(start - began,)))
+            record = replace(record, start=began, offsets=(start - began,))
+            self.clock.add(record if self.backend.has_binaries else Record(record.work, began))
             binaries[source] = binary
             if disk:
                 disk.write(names[source], binary)

@@ -95,11 +95,11 @@ class Tracer:
     def is_mine(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def refuse(self, what: str) -> None:
+    def refuse(self, what: str, site: Site | None = None) -> None:
         if not self.is_mine():
             self.disturbed = True
         elif self.refusal is None and not self.disturbed:
-            self.refusal = f"{what} at {SourceLine.at(caller())}"
+            self.refusal = f"{what} at {SourceLine.at(site or caller())}"
 
     def flushed(self) -> None:
         self.refuse("it makes its work run, changes a setting, or records too many operations")

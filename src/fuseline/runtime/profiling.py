@@ -6,6 +6,7 @@ from time import perf_counter
 
 from fuseline.errors import DeviceError
 from fuseline.observe import figures, history
+from fuseline.observe.lines import running_site
 from fuseline.observe.profile import Profile
 from fuseline.runtime.device import Device, opened
 from fuseline.runtime.flush import flush
@@ -18,7 +19,7 @@ _NAMES = {figures.PEER_COPY: "peer_copies"}  # the plurals that are not regular
 def _finish_recorded_work() -> None:
     with lock:
         if log.tracer is not None and log.tracer.is_mine():
-            log.tracer.refuse("it takes a profile")
+            log.tracer.refuse("it takes a profile", running_site())
         try:
             flush()
         finally:

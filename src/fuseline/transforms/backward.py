@@ -175,7 +175,6 @@ def _passable(node: Node) -> None:
         raise GradientError(f"{node.refusal}. {node.advice}")
 
 
-@np.errstate(all="ignore")  # NumPy may be given the slopes of small constants.
 def run_backward(tape: Tape, loss: Lazy, node: Node) -> Sums:
     """The tape is used up on the way, so that what it saved can be freed."""
     sums, refusing = Sums(), [node]

@@ -76,7 +76,8 @@ def _differentiated(
         with lock:
             node = tape.node_of(loss._storage)
             tape.stop()
-        sums = Sums() if node is None else run_backward(tape, loss, node)
+        with np.errstate(all="ignore"):  # NumPy may be given the slopes of small constants.
+            sums = Sums() if node is None else run_backward(tape, loss, node)
         for place, original, tree in zip(places, originals, inputs, strict=True):
             _require_use(place, original, tree, sums)
         return result, [map_leaves(lambda _, leaf: leaf.gradient(sums), tree) for tree in inputs]

@@ -192,6 +192,10 @@ class WebGpuBackend(Backend):
             raise DeviceError(f"{self.info} cannot time events without timestamp queries")
         return self._marks.elapsed(start, stop)
 
+    def marks_at_hand(self) -> bool:
+        """Their times come back behind all the work in the queue."""
+        return self.done(self._queue.submitted)
+
     def release_streams(self, streams: Sequence[None]) -> None:
         self._queue.release()
 

@@ -55,7 +55,8 @@ def _rest(total: int, noun: str) -> list[str]:
 def _summary(figures: Figures) -> list[str]:
     facts = [duration(figures.seconds), counted(sum(kernel.count for kernel in figures.kernels), "kernel launch")]
     if figures.compiles:
-        facts.append(f"{counted(figures.compiles, 'compile')} in {duration(figures.compile_seconds)}")
+        took = "" if figures.compile_seconds is None else f" in {duration(figures.compile_seconds)}"
+        facts.append(counted(figures.compiles, "compile") + took)
     if figures.trend:
         facts.append(f"kernel times {figures.trend}")
     rows = _paragraph(f"Profile: {', '.join(facts)}")
