@@ -144,9 +144,8 @@ class Profile:
     def notes(self) -> Sequence[str]:
         notes = []
         if self._launches.untimed:
-            notes.append(
-                f"{self._launches.untimed:,} launches were not timed: `profiling` was off, or the device has no clock."
-            )
+            why = "`profiling` was off, or the device has no clock or stopped answering"
+            notes.append(f"{self._launches.untimed:,} launches were not timed: {why}.")
         if untimed := self.compiles - len(self._compilations):
             notes.append(f"{untimed:,} compilations were not timed: the driver does them in a kernel's first launch.")
         if self._dropped:
