@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from fuseline.accelerator import checkup
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.jobs._service import services
 from fuseline.observe.counters import counters
 from fuseline.observe.health import STATUSES, Health, examine
 from fuseline.runtime import profiling
@@ -95,7 +96,25 @@ def _work(_: Sequence[DeviceInfo]) -> Iterator[_Sample]:
             yield _Sample("bottleneck", "1 for each in the latest work", 1, labels | {"kind": bottleneck.name})
 
 
-_SOURCES = (_counters, _health, _work)  # Each takes the devices that are watched besides the open ones.
+def _jobs(_: Sequence[DeviceInfo]) -> Iterator[_Sample]:
+    for now in [service.stats() for service in list(services)]:
+        labels = {"service": now.name}
+        for name in ("queued", "running"):
+            yield _Sample(f"jobs_{name}", f"Service.stats().{name}", getattr(now, name), labels)
+        for name in ("submitted", "retries", "batches"):
+            yield _Sample(f"jobs_{name}", f"Service.stats().{name}", getattr(now, name), labels, grows=True)
+        for name in ("succeeded", "failed", "timed_out", "cancelled", "refused"):
+            yield _Sample("jobs_ended", "By how they ended", getattr(now, name), labels | {"outcome": name}, grows=True)
+        for name, unit in (("batch_size", ""), ("queue_time", "_seconds"), ("latency", "_seconds")):
+            for quantile, value in getattr(now, name).items():
+                yield _Sample(f"jobs_{name}{unit}", "Of the latest", value, labels | {"quantile": str(quantile)})
+        for worker in now.workers:
+            own = labels | {"worker": worker.name}
+            yield _Sample("jobs_worker_up", "1 if it takes jobs", worker.state in ("idle", "busy"), own)
+            yield _Sample("jobs_worker_restarts", "How often it was replaced", worker.restarts, own, grows=True)
+
+
+_SOURCES = (_counters, _health, _work, _jobs)  # Each takes the devices that are watched besides the open ones.
 
 
 class Collector:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import marshal
+import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -47,6 +48,13 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._warned = function, False
         self._traces: OrderedDict[object, Trace | str] = OrderedDict()
+
+    def __reduce__(self) -> tuple[Any, ...] | str:
+        """By name where that finds it, since the name no longer finds its function. The traces stay behind."""
+        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        if self.__module__ != "__main__" and name and getattr(found, name, None) is self:
+            return name
+        return type(self), (self._function,)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -1,0 +1,60 @@
+"""Call a job in a worker, whether it is a function, a model or a kernel."""
+
+import pickle
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from fuseline.arrays.array import ndarray
+from fuseline.jobs._errors import JobError
+from fuseline.jobs._messages import Definition
+from fuseline.transforms.jit import Jitted
+
+_LAYOUTS = 64
+
+
+class _Quiet(Jitted):
+    """The job's author did not ask for `jit`, so what it cannot capture is no surprise."""
+
+    def _warn(self, refusal: str) -> None:
+        pass
+
+
+def is_kernel(job: Any) -> bool:
+    return type(job).__module__.startswith("fuseline.kernels") and hasattr(job, "launch")
+
+
+def _launcher(kernel: Any, batched: bool) -> Callable[..., Any]:
+    def launch(*args: Any, **options: Any) -> Any:
+        shape, *rest = (args[0].shape, *args) if batched else args
+        kernel.launch(shape, *rest, **options)
+        return tuple([arg for arg in rest if type(arg) is ndarray and arg.flags.writeable])
+
+    return launch
+
+
+class _Loaded:
+    def __init__(self, job: Definition) -> None:
+        try:
+            found = pickle.loads(job.pickled)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise JobError(
+                f"the worker could not load the job {job.name!r}: {error!r}. A function from a module goes by its "
+                "name, so the worker must be able to import that module"
+            ) from error
+        self.plain = _launcher(found, job.batched) if is_kernel(found) else found
+        self.jitted, self.seen = _Quiet(self.plain), dict[Hashable, None]()
+
+
+class Callables(dict[int, _Loaded]):
+    """By the jobs' keys."""
+
+    def call(self, job: Definition, args: Sequence[Any], options: dict[str, Any], layout: Hashable) -> Any:
+        """Arguments with a layout that has come before go through `jit`."""
+        loaded = self.get(job.key) or self.setdefault(job.key, _Loaded(job))
+        if layout in loaded.seen:
+            return loaded.jitted(*args, **options)
+        if layout is not None:
+            loaded.seen = dict.fromkeys([*loaded.seen, layout][-_LAYOUTS:])
+        return loaded.plain(*args, **options)

@@ -1,0 +1,182 @@
+"""Keep a worker at each post: start it, listen to it, and replace one that dies, hangs or loses its device."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from fuseline.config import Config
+from fuseline.jobs._engine import Engine
+from fuseline.jobs._futures import Request
+from fuseline.jobs._messages import Batch, Hello, Order, Report
+from fuseline.jobs._placement import DOWN, DYING, READY, STARTING, Member, Sent
+from fuseline.jobs._stats import WorkerStats
+
+if TYPE_CHECKING:
+    from fuseline.jobs._scheduler import Scheduler
+
+_GRACE = 1.0  # seconds past a job's timeout, since replacing a worker costs about as much
+_ASKED_EVERY = 2.0  # seconds, of an idle worker
+_STARTS_IN, _ANSWERS_IN = 120.0, 15.0  # seconds
+_TICK = 0.25
+_own = threading.local()
+
+
+class _Listener:
+    def __init__(self, crew: Crew, member: Member) -> None:
+        self._crew, self._member = crew, member
+
+    def report(self, report: Report) -> None:
+        _own.thread = True
+        with self._crew.scheduler.changing():
+            self._crew.heard(self._member, report)
+
+    def lost(self, cause: str) -> None:
+        _own.thread = True
+        with self._crew.scheduler.changing():
+            self._crew.bury(self._member, cause)
+
+
+class Crew:
+    scheduler: Scheduler
+
+    def __init__(self, engine: Engine, config: Config) -> None:
+        self.engine, self._config, self.lock = engine, config, threading.RLock()
+        self.members = [Member(post, since=monotonic()) for post in engine.posts]
+        self.dropped: deque[int] = deque()  # Finalisers add to it.
+        self._changed, self._due, self._ending = threading.Condition(self.lock), 0.0, False
+        self._alarm = threading.Condition(self.lock)
+        self._thread = threading.Thread(target=self._watch, name="fuseline-service", daemon=True)
+
+    @staticmethod
+    def is_own_thread() -> bool:
+        return hasattr(_own, "thread")
+
+    def begin(self, scheduler: Scheduler) -> list[Member]:
+        """Wait until each worker has started or failed to, and return the latter."""
+        self.scheduler = scheduler
+        self._thread.start()
+        with self.lock:
+            self._changed.wait_for(lambda: all(member.condition or member.cause for member in self.members))
+            return [member for member in self.members if not member.condition]
+
+    def requests(self) -> Iterator[Request]:
+        return (request for member in self.members for sent in member.sent for request in sent.requests)
+
+    def wake_by(self, time: float) -> None:
+        if time < self._due:
+            self._due = time
+            self._alarm.notify()
+
+    def _watch(self) -> None:
+        _own.thread = True
+        while not self._ending:
+            with self.scheduler.changing():
+                now = monotonic()
+                self._look_after(now)
+                self._due = min(self.scheduler.tick(now), now + _TICK)
+            with self.lock:
+                while not self._ending and (left := self._due - monotonic()) > 0:
+                    self._alarm.wait(left)
+
+    def _look_after(self, now: float) -> None:
+        while self.dropped:
+            key = self.dropped.popleft()
+            self.scheduler.forget(key)
+            for member in [member for member in self.members if key in member.has]:
+                member.has.remove(key)
+                member.dropped.append(key)
+        for member in self.members:
+            if member.state == DOWN and now >= member.rests_until and not self._ending:
+                self._start(member, now)
+            elif member.state in (STARTING, READY) and member.sent:
+                if now > max((first := member.sent[0]).deadline, first.began) + _GRACE:
+                    member.hung = True
+                    self._kill(member, "it passed a job's timeout" if first.requests else "it did not answer")
+            elif member.state == READY and (member.dropped or now - member.heard > _ASKED_EVERY):
+                self.send(member, (), lambda: None, now)
+
+    def _start(self, member: Member, now: float) -> None:
+        config = self._config.replace(device=member.post.device, device_filter=None, usage_level="default")
+        member.state, member.hung, member.restarts = STARTING, False, member.restarts + (member.link is not None)
+        member.sent.append(Sent((), now + _STARTS_IN, now))
+        member.link = self.engine.start(member.post, _Listener(self, member))
+        member.link.send(Hello(config.replace(min_gpu_elements=self._config.min_gpu_elements)))
+
+    def _kill(self, member: Member, cause: str) -> None:
+        if member.link is not None and member.state in (STARTING, READY):
+            member.state, member.cause = DYING, cause
+            member.link.kill()
+
+    def send(self, member: Member, requests: Sequence[Request], batch: Callable[[], Batch | None], now: float) -> None:
+        assert member.link is not None
+        deadline = min([request.deadline for request in requests], default=now + _ANSWERS_IN)
+        member.sent.append(Sent(requests, deadline, now))
+        try:
+            jobs = [request.job for request in requests[:1] if request.job.key not in member.has]
+            versions = [version for request in requests[:1] for version in request.route.residents]
+            residents = {version.key: version.kept for version in versions if version.key not in member.has}
+            member.has.update([job.key for job in jobs], residents)
+            dropped, member.dropped = member.dropped, []
+            member.link.send(Order(batch(), jobs, residents, dropped, len(member.sent) > 1))
+        except BaseException as cause:  # Such as Ctrl-C: the worker may have half of it.
+            self._kill(member, f"sending it a batch raised {cause!r}")
+            if not isinstance(cause, Exception):
+                raise
+
+    def heard(self, member: Member, report: Report) -> None:
+        if report.fault is not None:
+            return self._kill(member, report.fault)
+        sent, member.heard = member.sent.popleft(), monotonic()
+        member.condition = report.condition or member.condition
+        if member.sent:
+            member.sent[0].began = member.heard
+        if member.state == STARTING:
+            member.state = READY
+            self._changed.notify_all()
+        if sent.requests:
+            member.faults.clear()
+            member.rests = 0
+            self.scheduler.reported(member, sent.requests, report.parts)
+
+    def bury(self, member: Member, cause: str) -> None:
+        now, started = monotonic(), member.heard > member.since
+        cause = member.cause = (member.cause if member.state == DYING else None) or cause
+        running, *behind = [sent.requests for sent in member.sent] or [()]
+        member.state, member.since = DOWN, now if started else member.since
+        for held in (member.sent, member.has, member.dropped):
+            held.clear()
+        self._changed.notify_all()
+        if not self._ending:
+            logging.getLogger("fuseline").warning("the worker %s was lost: %s", member.post.name, cause)
+            if not member.hung or not running:  # A job that is too slow is no fault of the device's.
+                member.blame(running[0].future if running else object(), now)
+            self.scheduler.lost(member, running, [request for requests in behind for request in requests], cause)
+            self.wake_by(now)
+
+    def stats(self) -> list[WorkerStats]:
+        found = []
+        for member in self.members:
+            running, told = sum(len(sent.requests) for sent in member.sent), member.condition
+            state = "resting" if monotonic() < member.rests_until else "starting"
+            state = ("busy" if running else "idle") if member.state == READY else state
+            health, free = (told.status, told.free_bytes) if told else (None, None)
+            pid = told.pid if told and member.state == READY else None
+            found.append(
+                WorkerStats(member.post.name, member.device, state, health, free, running, member.restarts, pid)
+            )
+        return found
+
+    def end(self) -> None:
+        with self.lock:
+            self._ending = True
+            self._alarm.notify()
+            for member in self.members:
+                self._kill(member, "the service was closed")
+        self.engine.close()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()

@@ -1,0 +1,92 @@
+"""A job from its submission to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from fuseline.jobs._hints import Hints
+from fuseline.jobs._messages import Definition
+from fuseline.jobs._residents import Version
+
+
+class JobMetrics(NamedTuple):
+    """Of a job's last attempt. Times are in seconds."""
+
+    device: str  # where it ran, such as cuda:0
+    worker: str
+    batch_size: int  # jobs that ran together
+    queue_time: float  # from its submission until it went to that worker
+    run_time: float  # of its batch, in the worker
+    attempts: int
+    gpu_unavailable: bool  # it preferred a GPU, and ran on the CPU
+
+
+class JobFuture(Future[Any]):
+    """It can be awaited too. `metrics` is set just before it ends, if a worker gave its result or its exception."""
+
+    metrics: JobMetrics | None = None
+    _withdraw: Callable[[], None] | None = None
+
+    def cancel(self) -> bool:
+        """True if it had not gone to a worker. It then never runs."""
+        if (cancelled := super().cancel()) and (withdraw := self._withdraw):
+            withdraw()
+        return cancelled
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
+
+
+class Route(NamedTuple):
+    """What decides which workers may take a job."""
+
+    preferred_device: str | None
+    prefer_gpu: bool
+    residents: tuple[Version, ...]
+
+
+class Request:
+    __slots__ = (
+        *(
+            "arrays",
+            "attempts",
+            "deadline",
+            "ended",
+            "form",
+            "future",
+            "group",
+            "held",
+            "hints",
+            "job",
+            "retries",
+            "route",
+        ),
+        *("sent", "started", "submitted"),
+    )
+
+    def __init__(
+        self,
+        job: Definition,
+        held: Version,
+        hints: Hints,
+        form: Hashable,
+        arrays: Sequence[Any],
+        route: Route,
+        now: float,
+    ) -> None:
+        self.job, self.hints, self.form, self.arrays, self.route = job, hints, form, arrays, route
+        self.future, self.submitted, self.sent, self.deadline = JobFuture(), now, now, now + hints._seconds
+        self.held, self.attempts, self.retries = held, 0, 0  # Workers keep the job while its version is held.
+        self.started = self.ended = False
+        # Requests with equal groups can be one batch. It begins with the most that one may hold.
+        self.group: tuple[Any, ...] = (1, job.key)
+        if job.batched:
+            self.group = (*hints._batching, job.key, form, *[(array.shape, array.dtype) for array in arrays])
+
+    def alone(self) -> None:
+        """It was in a batch that took a worker down."""
+        self.group = (1, self.job.key)

@@ -1,0 +1,107 @@
+"""What a caller may ask for one job."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, ClassVar
+
+from fuseline.config import Config
+from fuseline.errors import ArgumentError, ArgumentTypeError, ConfigError
+
+_BATCH, _TIMEOUT = 1024, 30.0
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentTypeError(f"{name} is {value!r}, but must be a whole number")
+    if int(value) < least:
+        raise ArgumentError(f"{name} is {value!r}, but must be at least {least}")
+    return int(value)
+
+
+def seconds(name: str, value: Any, zero: bool = False) -> float:
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise ArgumentTypeError(f"{name} is {value!r}, but must be seconds or a timedelta")
+    if not (0 < float(number) < math.inf or (zero and number == 0)):
+        raise ArgumentError(f"{name} is {value!r}, but must be finite and {'at least' if zero else 'over'} 0 seconds")
+    return float(number)
+
+
+def device_name(name: str, value: Any) -> str:
+    try:
+        found = Config(device=value).device
+    except ConfigError:
+        found = "auto"
+    if found == "auto":
+        raise ArgumentError(f"{name} is {value!r}, but must name a device, as 'cuda', 'cuda:1' or 'cpu' do")
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    """Frozen and comparable. `to_dict` and `from_dict` serialise them."""
+
+    preferred_device: str | None = None
+    high_priority: bool = False
+    max_micro_batch: int | None = None
+    persistent: bool = True
+    prefer_gpu: bool = True
+    timeout: float | timedelta | None = None  # It is kept as seconds.
+    max_retries: int | None = None
+
+    DEFAULT: ClassVar[Hints]
+    CPU_ONLY: ClassVar[Hints]
+    HIGH_PRIORITY_GPU: ClassVar[Hints]
+
+    def __post_init__(self) -> None:
+        for name in ("high_priority", "persistent", "prefer_gpu"):
+            if type(getattr(self, name)) is not bool:
+                raise ArgumentTypeError(f"{name} is {getattr(self, name)!r}, but must be True or False")
+        rules: dict[str, Any] = {"preferred_device": (device_name,), "timeout": (seconds,)}
+        for name, (rule, *bounds) in (rules | {"max_micro_batch": (whole, 1), "max_retries": (whole, 0)}).items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, rule(name, value, *bounds))
+
+    @property
+    def preferred_batch_size(self) -> int:
+        return self.max_micro_batch or _BATCH
+
+    @property
+    def timeout_ms(self) -> int:
+        """The whole timeout, rounded up."""
+        return math.ceil(round(self._seconds * 1000, 6))
+
+    @cached_property
+    def _seconds(self) -> float:
+        return self.timeout if isinstance(self.timeout, float) else _TIMEOUT
+
+    @cached_property
+    def _batching(self) -> tuple[int, bool]:
+        """Jobs can share a batch only if these are equal."""
+        return self.preferred_batch_size, self.persistent
+
+    def replace(self, **changes: Any) -> Hints:
+        return dataclasses.replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Of values that JSON has."""
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Hints:
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in values if name not in known]:
+            raise ArgumentError(f"there is no hint {unknown[0]!r}; the hints are {', '.join(known)}")
+        return cls(**values)
+
+
+Hints.DEFAULT = Hints()
+Hints.CPU_ONLY = Hints(prefer_gpu=False, persistent=False)
+Hints.HIGH_PRIORITY_GPU = Hints(high_priority=True)

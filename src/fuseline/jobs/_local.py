@@ -1,0 +1,93 @@
+"""The engine for one machine: each worker is a new Python process, which never imports the program's `__main__`."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fuseline.errors import DeviceError
+from fuseline.jobs import _wire
+from fuseline.jobs._engine import Listener, Post
+from fuseline.jobs._messages import Hello, Order
+
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from fuseline.jobs._process import main; main()"
+
+
+def _ending(code: int) -> str:
+    return f"its process {f'got the signal {signal.Signals(-code).name}' if code < 0 else f'exited with {code}'}"
+
+
+class _Link:
+    def __init__(self, post: Post, listener: Listener) -> None:
+        self._listener, self._lock, self._killed = listener, threading.Lock(), False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._channel, self._theirs = _wire.pair()
+        # Linux ends a worker with the thread that started it, so that thread lives as long as the worker should.
+        self.thread = threading.Thread(target=self._run, name=f"fuseline-worker-{post.name}", daemon=True)
+        self.thread.start()
+
+    def _spawn(self) -> None:
+        path, end = json.dumps([entry for entry in sys.path if isinstance(entry, str)]), self._theirs.fileno()
+        command = [sys.executable, "-P", "-c", _START, path, str(end), str(os.getpid())]
+        with self._lock, self._theirs:
+            if not self._killed:  # A session of its own keeps Ctrl-C from it, and lets its children be ended too.
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=[end], start_new_session=True
+                )
+
+    def _run(self) -> None:
+        cause = None
+        try:
+            self._spawn()
+            while True:
+                self._listener.report(_wire.receive(self._channel))
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException as error:
+            cause = f"the service failed to serve it: {error!r}"
+        self.kill()
+        with self._lock:
+            process, self._process = self._process, None
+        code = process.wait() if process else 0
+        self._listener.lost(cause or _ending(code))
+        self._channel.close()
+
+    def send(self, message: Hello | Order) -> None:
+        with contextlib.suppress(ConnectionError):  # Its loss is about to be told.
+            _wire.send(self._channel, message)
+
+    def kill(self) -> None:
+        with self._lock:
+            self._killed = True
+            if self._process is not None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+
+
+class LocalEngine:
+    def __init__(self, posts: Sequence[Post]) -> None:
+        if os.name != "posix":
+            raise DeviceError('the local engine needs Linux or macOS; use Service(engine="ray")')
+        self.posts, self._links = posts, dict[Post, _Link]()
+
+    def start(self, post: Post, listener: Listener) -> _Link:
+        link = self._links[post] = _Link(post, listener)
+        return link
+
+    def keep(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values
+
+    def fetch(self, kept: NDArray[Any]) -> NDArray[Any]:
+        return kept.copy()
+
+    def close(self) -> None:
+        for link in self._links.values():
+            if link.thread is not threading.current_thread():
+                link.thread.join()

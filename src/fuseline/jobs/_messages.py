@@ -1,0 +1,65 @@
+"""What passes between the service and a worker. Each order gets one report, in the order of sending."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fuseline.config import Config
+
+
+class Definition(NamedTuple):
+    key: int  # Registering a name again gives another.
+    name: str
+    pickled: bytes
+    batched: bool
+
+
+class Hello(NamedTuple):
+    """A worker's first order."""
+
+    config: Config  # with the worker's device
+
+
+class Batch(NamedTuple):
+    job: int
+    form: Hashable
+    arrays: Sequence[Any]  # for a batched job, each stacked on a new first axis
+    most: int  # items that a launch may have, padding included
+    time_left: Sequence[float]  # for each item
+    high_priority: bool
+    persistent: bool
+
+
+class Order(NamedTuple):
+    """With no batch, it only asks how the worker is."""
+
+    batch: Batch | None = None
+    jobs: Sequence[Definition] = ()  # that this worker has not had yet
+    residents: Mapping[int, Any] = {}  # the same, by key, as the engine keeps them
+    dropped: Sequence[int] = ()  # keys of jobs and residents
+    behind: bool = False  # It was sent as the last order began, and has waited since.
+
+
+class Part(NamedTuple):
+    """What became of some of a batch's items."""
+
+    items: Sequence[int]
+    seconds: float
+    form: Hashable = None
+    arrays: Sequence[Any] = ()  # for a batched job, with a row for each item
+    error: bytes | None = None
+    retry: bool = False  # for lack of memory
+    expired: bool = False  # and so not run
+
+
+class Condition(NamedTuple):
+    device: str
+    status: str
+    score: float
+    free_bytes: int  # of its budget
+    pid: int
+
+
+class Report(NamedTuple):
+    parts: Sequence[Part] = ()
+    condition: Condition | None = None  # at most once a second, unless it was asked for
+    fault: str | None = None  # The worker is of no more use, and the batch has no other result.

@@ -1,0 +1,99 @@
+"""Take arguments and results apart into a hashable form and their arrays, so that items can be grouped and stacked."""
+
+import importlib
+import io
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Hashable, Iterator
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from fuseline.arrays.array import Lazy, as_array, ndarray, to_numpy
+from fuseline.jobs._errors import JobError
+from fuseline.jobs._residents import Resident, Version
+
+ARRAY = "array"
+ONE_ARRAY = ("tuple", (ARRAY,))
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is ndarray:  # A job's weights must not become real arrays, which would not stay on a device.
+            return as_array, (to_numpy(value),)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def pickled_job(function: Any) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(function)
+    return file.getvalue()
+
+
+def taken_apart(value: Any, arrays: list[Any], residents: list[Version], stacked: bool) -> Hashable:
+    """The arrays are copies. In what is `stacked`, numbers and lists of them are arrays too."""
+    kind = type(value)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        arrays.append(value.copy())
+    elif isinstance(value, Lazy) and (stacked or kind is ndarray):
+        arrays.append(to_numpy(value))
+    elif kind is Resident:
+        residents.append(version := value._current())
+        return "resident", version.key
+    elif stacked and (isinstance(value, _NUMBERS) or (kind is list and _holds_numbers(value))):
+        arrays.append(np.array(value))
+        if arrays[-1].dtype.hasobject:
+            raise OverflowError(f"{value!r} does not fit an array")
+    elif kind in (tuple, list):
+        return kind.__name__, tuple([taken_apart(item, arrays, residents, stacked) for item in value])
+    elif kind is dict and all(type(name) is str for name in value):
+        return "dict", tuple([taken_apart(item, arrays, residents, stacked) for item in value.values()]), tuple(value)
+    else:
+        return "value", cloudpickle.dumps(value)
+    return ARRAY
+
+
+def _holds_numbers(items: list[Any]) -> bool:
+    return bool(items) and all(isinstance(x, _NUMBERS) or (type(x) is list and _holds_numbers(x)) for x in items)
+
+
+def put_together(form: Any, arrays: Iterator[Any], resident: Callable[[int], Any] | None = None) -> Any:
+    if form == ARRAY:
+        return next(arrays)
+    if form[0] == "value":
+        return pickle.loads(form[1])
+    if form[0] == "resident":
+        assert resident is not None
+        return resident(form[1])
+    items = [put_together(item, arrays, resident) for item in form[1]]
+    return (
+        dict(zip(form[2], items, strict=True)) if form[0] == "dict" else tuple(items) if form[0] == "tuple" else items
+    )
+
+
+def pickled_error(error: BaseException, where: str) -> bytes:
+    """With its traceback as a note. One that is no Exception, or that cannot cross, becomes a JobError."""
+    told = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        twin = pickle.loads(cloudpickle.dumps(error))
+        if not isinstance(twin, Exception) or type(twin) is not type(error):
+            raise TypeError
+    except Exception:
+        twin = JobError(f"the job raised {traceback.format_exception_only(error)[0].strip()}")
+    twin.__dict__["__notes__"] = [*getattr(twin, "__notes__", ()), f"In {where}:\n{told}"]
+    return bytes(cloudpickle.dumps((twin, told)))
+
+
+def error_from(pickled: bytes) -> Exception:
+    try:
+        error, told = pickle.loads(pickled)
+    except Exception as cause:
+        return JobError(f"the job raised an exception that cannot be loaded here: {cause!r}")
+    if not any(told in note for note in getattr(error, "__notes__", ())):  # Some classes pickle only their arguments.
+        error.add_note(told)
+    return error if isinstance(error, Exception) else JobError(told)

@@ -1,0 +1,82 @@
+"""What the service knows of each worker, and which of them a job should go to."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fuseline.jobs._engine import Link, Post
+from fuseline.jobs._futures import Request, Route
+from fuseline.jobs._messages import Condition
+
+STARTING, READY, DYING, DOWN = "starting", "ready", "dying", "down"
+_WORTH_WAITING = 10.0  # seconds for a worker that is being replaced, before its jobs go elsewhere
+_FAULTS = 3  # of different jobs, with no success between
+_FIRST_REST, _LONGEST_REST = 5.0, 300.0
+
+
+@dataclass(slots=True)
+class Sent:
+    """An order that has not been reported on."""
+
+    requests: Sequence[Request]
+    deadline: float  # the first of theirs
+    began: float  # when the worker came to it
+
+
+@dataclass(eq=False)
+class Member:
+    post: Post
+    link: Link | None = None
+    state: str = DOWN
+    since: float = 0.0  # it was last ready, or the service began
+    condition: Condition | None = None
+    heard: float = 0.0
+    sent: deque[Sent] = field(default_factory=deque)
+    has: set[int] = field(default_factory=set)  # keys of jobs and residents
+    dropped: list[int] = field(default_factory=list)  # those that it is still to be told of
+    cause: str | None = None  # why it is being ended, or was last lost
+    hung: bool = False
+    faults: set[object] = field(default_factory=set)
+    rests: int = 0  # in a row
+    rests_until: float = 0.0
+    restarts: int = 0
+
+    @property
+    def device(self) -> str:
+        return self.post.device if self.condition is None else self.condition.device
+
+    def answers_to(self, name: str | None) -> bool:
+        return name in (self.device, self.device.partition(":")[0])
+
+    def is_sound(self, now: float) -> bool:
+        """It can take work now, or soon will."""
+        if now < self.rests_until or (self.state != READY and now - self.since > _WORTH_WAITING):
+            return False
+        return self.condition is None or self.condition.status in ("healthy", "warning")
+
+    def blame(self, suspect: object, now: float) -> None:
+        """One job that fails again and again says nothing of the device."""
+        self.faults.add(suspect)
+        if len(self.faults) >= _FAULTS:
+            self.rests_until = now + min(_FIRST_REST * 2**self.rests, _LONGEST_REST)
+            self.faults, self.rests = set(), min(self.rests + 1, 10)
+
+    def rank(self) -> tuple[float, ...]:
+        """The least is the best."""
+        score, free = (self.condition.score, self.condition.free_bytes) if self.condition else (0, 0)
+        return len(self.sent), -score, -free
+
+
+def candidates(route: Route, members: Sequence[Member], now: float) -> list[Member]:
+    """Those whose time a job waits for. With none that is sound, a CPU's worker does what it can."""
+    sound, name = [member for member in members if member.is_sound(now)], route.preferred_device
+    found = [member for member in sound if member.answers_to(name)] if name else []
+    found = found or [member for member in sound if member.post.gpu == route.prefer_gpu]
+    found = found or [member for member in sound if not member.post.gpu]
+    found = found or [member for member in members if not member.post.gpu]
+    if route.residents:
+        held = [sum(version.key in member.has for version in route.residents) for member in found]
+        found = [member for member, count in zip(found, held, strict=True) if count == max(held)]
+    return found

@@ -1,0 +1,269 @@
+"""The job service, as a program sees it."""
+
+from __future__ import annotations
+
+import atexit
+import difflib
+import itertools
+import os
+import threading
+import warnings
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from time import monotonic
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fuseline.backends import platforms
+from fuseline.backends.protocol import DeviceInfo
+from fuseline.config import Config, get_config
+from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
+from fuseline.graph import dtypes
+from fuseline.jobs._callables import is_kernel
+from fuseline.jobs._crew import Crew
+from fuseline.jobs._engine import Engine, Post
+from fuseline.jobs._errors import ServiceClosedError, UnknownJobError
+from fuseline.jobs._futures import JobFuture, Request, Route
+from fuseline.jobs._hints import Hints, device_name, seconds, whole
+from fuseline.jobs._local import LocalEngine
+from fuseline.jobs._messages import Definition
+from fuseline.jobs._packing import ONE_ARRAY, pickled_job, taken_apart
+from fuseline.jobs._residents import Resident, Version
+from fuseline.jobs._scheduler import Limits, Scheduler
+from fuseline.jobs._stats import ServiceStats
+
+_NO_OPTIONS = ("dict", (), ())
+_PLAIN_FORM: Hashable = (ONE_ARRAY, _NO_OPTIONS)
+_BATCHES_AHEAD = 3  # for each worker, in `map`: one running, one on its way and one filling
+_keys, _numbers = itertools.count(), itertools.count()
+services: dict[Service, None] = {}  # that are open
+
+
+def _posts(names: Sequence[str], config: Config) -> list[Post]:
+    """The CPU always has a worker."""
+    infos = [platforms.named(name) for name in names]
+    for name, info in zip(names, infos, strict=True):
+        if ":" in name and str(info) != name:
+            raise DeviceError(f"there is no device {name}")
+    infos += [platforms.host()] * all(info.platform != "cpu" for info in infos)
+    twins = [infos[:place].count(info) for place, info in enumerate(infos)]
+    return [
+        Post(f"{info}{f'/{n + 1}' * bool(n)}", str(info), info.platform != "cpu")
+        for info, n in zip(infos, twins, strict=True)
+    ]
+
+
+def _usual_devices(config: Config) -> list[str]:
+    first = platforms.choose(config, lambda info: info)
+    if config.device != "auto" or not platforms.is_gpu(first):
+        return [str(first)]
+    allowed = config.device_filter or (lambda info: True)
+    found = [info for info in platforms.devices() if platforms.is_gpu(info) and allowed(info)]
+    return [str(info) for info in found if info.platform in config.preferred_platforms]
+
+
+def _touch(*arrays: object) -> None:
+    """The job that brings a resident array to a worker."""
+
+
+class Service:
+    """Worker processes that run registered jobs. It waits until they have started.
+
+    They take the settings in force now. `devices` has a name for each worker; by default each GPU has one. There is
+    always one for the CPU.
+    """
+
+    def __init__(
+        self,
+        engine: str = "local",
+        *,
+        address: str | None = None,
+        devices: Sequence[str | DeviceInfo] | None = None,
+        max_queued: int = 16_384,
+        when_full: str = "block",
+        max_retries: int = 3,
+        batch_wait: float = 0.002,
+        name: str | None = None,
+    ) -> None:
+        if when_full not in ("block", "refuse"):
+            raise ArgumentError(f"when_full is {when_full!r}, but must be 'block' or 'refuse'")
+        if isinstance(devices, str | DeviceInfo):
+            raise ArgumentTypeError(f"devices is {devices!r}, but must be a list, with a name for each worker")
+        counts = whole("max_queued", max_queued, 1), whole("max_retries", max_retries, 0)
+        self._limits = Limits(counts[0], when_full == "block", counts[1], seconds("batch_wait", batch_wait, zero=True))
+        names = None if devices is None else [device_name("a device", str(device)) for device in devices]
+        self.name, config = f"service-{next(_numbers)}" if name is None else str(name), get_config()
+        self._jobs: dict[str, tuple[Definition, Version]] = {}
+        self._process, self._writing = os.getpid(), threading.RLock()
+        self._crew = Crew(self._engine(engine, address, names, config), config)
+        self._scheduler = Scheduler(self._crew, self._limits)
+        self._touch = self._define("put", _touch, False)
+        services[self] = None
+        try:
+            self._require_workers()
+        except BaseException:
+            self.close(cancel=True)
+            raise
+
+    @staticmethod
+    def _engine(engine: str, address: str | None, names: Sequence[str] | None, config: Config) -> Engine:
+        if engine == "ray":
+            from fuseline.jobs._ray import RayEngine
+
+            return RayEngine(address, names, config)
+        if engine != "local":
+            raise ArgumentError(f"engine is {engine!r}, but must be 'local' or 'ray'")
+        if address is not None:
+            raise ArgumentError('an address is for a cluster; give engine="ray" too')
+        return LocalEngine(_posts(_usual_devices(config) if names is None else names, config))
+
+    def _require_workers(self) -> None:
+        failed = self._crew.begin(self._scheduler)
+        told = "; ".join(f"{member.post.name}: {member.cause}" for member in failed)
+        if any(not member.post.gpu for member in failed):
+            raise DeviceError(f"the service's workers did not start. {told}")
+        if failed:
+            warnings.warn(f"some of the service's workers did not start, and will be tried again. {told}", stacklevel=3)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._scheduler.closed else ", ".join(member.post.name for member in self._crew.members)
+        return f"<Service {self.name}: {state}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *rest: object) -> None:
+        self.close(cancel=kind is not None)
+
+    def _require_open(self) -> None:
+        if self._scheduler.closed or self._process != os.getpid():
+            cause = "has been closed" if self._scheduler.closed else "belongs to the process that this was forked from"
+            raise ServiceClosedError(f"the service {cause}")
+
+    def _define(self, name: str, job: Any, batched: bool) -> tuple[Definition, Version]:
+        try:
+            definition = Definition(next(_keys), name, pickled_job(job), batched)
+        except Exception as error:
+            raise ArgumentTypeError(f"the job {name!r} cannot be sent to a worker: {error}") from error
+        return definition, Version(definition.key, None, self._crew.dropped)
+
+    def register(self, name: str, job: Any, *, batched: bool = False) -> None:
+        """A function of arrays, a model or a kernel, as it is now. Jobs that are under way keep an earlier one.
+
+        With `batched`, items are stacked on a new first axis, and the job must treat each row alone.
+        """
+        self._require_open()
+        if not isinstance(name, str) or not (callable(job) or is_kernel(job)):
+            raise ArgumentTypeError("register takes a name, and then a function, a model or a kernel")
+        self._jobs[name] = self._define(name, job, bool(batched))
+
+    def _job(self, name: str, hints: Hints | None) -> tuple[tuple[Definition, Version], Hints]:
+        self._require_open()
+        if not isinstance(hints, Hints | None):
+            raise ArgumentTypeError(f"hints is {hints!r}, but must be a Hints")
+        if not isinstance(name, str) or name not in self._jobs:
+            near = "".join(f"; did you mean {each!r}?" for each in difflib.get_close_matches(str(name), self._jobs, 1))
+            raise UnknownJobError(f"no job is registered as {name!r}{near}")
+        return self._jobs[name], hints or Hints.DEFAULT
+
+    def _submit(self, job: tuple[Definition, Version], hints: Hints, args: tuple[Any, ...], options: Any) -> JobFuture:
+        (definition, held), arrays, residents = job, list[Any](), list[Version]()
+        if len(args) == 1 and type(args[0]) is np.ndarray and not options and not args[0].dtype.hasobject:
+            form, arrays = _PLAIN_FORM, [args[0].copy()]
+        else:
+            try:
+                form = (
+                    taken_apart(args, arrays, residents, definition.batched),
+                    taken_apart(options, arrays, residents, False),
+                )
+            except (ArgumentError, IndexError, MemoryError):
+                raise
+            except Exception as error:
+                raise ArgumentTypeError(f"an argument of {definition.name!r} cannot be sent: {error}") from error
+            if definition.batched and not arrays:
+                raise ArgumentError(f"the batched job {definition.name!r} needs an array or a number to stack")
+            if any(version.dropped is not self._crew.dropped for version in residents):
+                raise ArgumentError("that resident array belongs to another service")
+        route = Route(hints.preferred_device, hints.prefer_gpu, tuple(residents))
+        self._scheduler.submit(request := Request(definition, held, hints, form, arrays, route, monotonic()))
+        return request.future
+
+    def submit(self, name: str, /, *args: Any, hints: Hints | None = None, **options: Any) -> JobFuture:
+        """Run the job on copies of these arguments. The future's result has real NumPy arrays."""
+        return self._submit(*self._job(name, hints), args, options)
+
+    def map(self, name: str, /, *iterables: Iterable[Any], hints: Hints | None = None, **options: Any) -> Iterator[Any]:
+        """The results in order, for an item of each iterable at a time. It reads them only a few batches ahead."""
+        job, hints = self._job(name, hints)
+        if not iterables:
+            raise ArgumentTypeError("map needs an iterable")
+        ahead = _BATCHES_AHEAD * len(self._crew.members) * (hints.preferred_batch_size if job[0].batched else 1)
+        return self._results(job, hints, zip(*iterables, strict=False), options, min(ahead, self._limits.max_queued))
+
+    def _results(
+        self, job: tuple[Definition, Version], hints: Hints, items: Iterator[tuple[Any, ...]], options: Any, ahead: int
+    ) -> Iterator[Any]:
+        futures: deque[JobFuture] = deque()
+        try:
+            while True:
+                try:
+                    futures.append(self._submit(job, hints, next(items), options))
+                except Exception as error:  # The items before it come first.
+                    while futures:
+                        yield futures.popleft().result()
+                    if isinstance(error, StopIteration):
+                        return
+                    raise
+                while futures and (len(futures) >= ahead or futures[0].done()):
+                    yield futures.popleft().result()
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def put(self, array: ArrayLike, *, hints: Hints | None = None) -> Resident:
+        """Copy an array to a worker's device, which the hints choose, to stay there. It waits for that."""
+        if not isinstance(hints, Hints | None):
+            raise ArgumentTypeError(f"hints is {hints!r}, but must be a Hints")
+        if not dtypes.supported((values := np.array(array)).dtype):
+            raise ArgumentTypeError(f"a resident array must hold numbers or bools, and not {values.dtype}")
+        return Resident(self, values, hints or Hints.DEFAULT)
+
+    def _place(self, values: NDArray[Any], hints: Hints) -> Version:
+        self._require_open()
+        if self._crew.is_own_thread():
+            raise ArgumentError("a future's callback cannot wait for a worker, as put and write do")
+        version = Version(next(_keys), self._crew.engine.keep(values), self._crew.dropped)
+        form = ("tuple", (("resident", version.key),)), _NO_OPTIONS
+        route = Route(hints.preferred_device, hints.prefer_gpu, (version,))
+        self._scheduler.submit(request := Request(*self._touch, hints, form, (), route, monotonic()))
+        request.future.result()
+        return version
+
+    def _fetch(self, version: Version) -> NDArray[Any]:
+        self._require_open()
+        return self._crew.engine.fetch(version.kept)
+
+    def stats(self) -> ServiceStats:
+        with self._crew.lock:
+            return self._scheduler.tally.stats(self.name, self._scheduler.queued, self._crew.stats())
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Wait for every job to end, and stop the workers. With `cancel`, or once interrupted, it waits for none."""
+        if self._process != os.getpid() or self not in services:
+            return
+        try:
+            self._scheduler.close(cancel or self._crew.is_own_thread())
+        finally:
+            services.pop(self, None)
+            try:
+                self._scheduler.close(cancel=True)
+            finally:
+                self._crew.end()
+
+
+@atexit.register
+def _close_all() -> None:
+    for service in list(services):
+        service.close(cancel=True)

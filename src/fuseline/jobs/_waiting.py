@@ -1,0 +1,56 @@
+"""Jobs that wait for a worker, in groups that can each be one batch."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+
+from fuseline.jobs._futures import Request, Route
+
+Group = OrderedDict[Request, None]
+
+
+class Waiting:
+    """Of one priority. Routes take turns, and so do the groups of a route; a group is in order of arrival."""
+
+    def __init__(self) -> None:
+        self.routes: OrderedDict[Route, OrderedDict[Hashable, Group]] = OrderedDict()
+        self.count = 0
+
+    def __iter__(self) -> Iterator[Request]:
+        return (request for groups in self.routes.values() for group in groups.values() for request in group)
+
+    def add(self, request: Request, first: bool = False) -> int:
+        """Returns how many its group now has."""
+        if (groups := self.routes.get(request.route)) is None:
+            groups = self.routes[request.route] = OrderedDict()
+        if (group := groups.get(request.group)) is None:
+            group = groups[request.group] = OrderedDict()
+        group[request] = None
+        self.count += 1
+        if first:
+            group.move_to_end(request, last=False)
+        return len(group)
+
+    def discard(self, request: Request) -> None:
+        groups = self.routes.get(request.route)
+        if groups and (group := groups.get(request.group)) and request in group:
+            del group[request]
+            self.count -= 1
+            self._tidy(request.route, request.group, served=False)
+
+    def take(self, route: Route, key: Hashable, most: int) -> list[Request]:
+        group = self.routes[route][key]
+        taken = [group.popitem(last=False)[0] for _ in range(min(most, len(group)))]
+        self.count -= len(taken)
+        self._tidy(route, key, served=True)
+        return taken
+
+    def _tidy(self, route: Route, key: Hashable, served: bool) -> None:
+        groups = self.routes[route]
+        if not groups[key]:
+            del groups[key]
+        elif served:
+            groups.move_to_end(key)
+        if not groups:
+            del self.routes[route]
+        elif served:
+            self.routes.move_to_end(route)

@@ -1,0 +1,171 @@
+"""What runs in a worker's process: one device, the jobs and residents that it has been given, and their batches."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fuseline.accelerator import Accelerator
+from fuseline.arrays.array import as_array, supported
+from fuseline.config import configure, settings
+from fuseline.errors import ArgumentError, DeviceTimeoutError, FuselineError
+from fuseline.jobs._callables import Callables
+from fuseline.jobs._messages import Batch, Condition, Definition, Hello, Order, Part, Report
+from fuseline.jobs._packing import pickled_error, put_together, taken_apart
+from fuseline.numpy._devices import to_device
+from fuseline.observe.health import examine
+from fuseline.runtime import recorder
+from fuseline.runtime.device import opened
+
+_EXAMINED_EVERY = 1.0  # seconds
+_ROOM_KNOWN_FOR = 60.0  # seconds; what else holds memory may have gone by then
+
+
+class _Fault(Exception):
+    """The device will not work again in this process."""
+
+
+def _padded(array: Any, size: int) -> Any:
+    """With copies of the last item, since zeros may be no valid input."""
+    return array if len(array) == size else np.concatenate([array, np.repeat(array[-1:], size - len(array), 0)])
+
+
+class Worker:
+    def __init__(self, hello: Hello) -> None:
+        configure(hello.config)
+        self._accelerator = Accelerator(hello.config.device)
+        self._name = self._accelerator._lease.name
+        self._device, self._urgent = opened[self._name], self._accelerator.stream("high")
+        self._jobs: dict[int, Definition] = {}
+        self._callables, self._residents = Callables(), dict[int, Any]()
+        self._room: dict[int, tuple[Hashable, int, float]] = {}  # by job: for which items, how many fit, and until when
+        self._examined = 0.0
+
+    def condition(self) -> Condition:
+        health, pool = examine(self._device.backend.info), self._device.residency.pool
+        self._examined = time.monotonic()
+        return Condition(self._name, health.status, health.score, pool.budget - pool.used, os.getpid())
+
+    def handle(self, order: Order, arrived: float) -> Report:
+        """`arrived` is by `time.monotonic`."""
+        self._jobs.update((job.key, job) for job in order.jobs)
+        for key in order.dropped:
+            for table in (self._jobs, self._callables, self._residents, self._room):
+                table.pop(key, None)
+        for key, values in order.residents.items():
+            self._place(key, values)
+        parts = [] if order.batch is None else self._batch(order.batch, arrived)
+        due = order.batch is None or time.monotonic() - self._examined > _EXAMINED_EVERY
+        return Report(parts, self.condition() if due else None)
+
+    def _place(self, key: int, values: Any) -> None:
+        try:
+            self._residents[key] = array = to_device(as_array(values), self._name)
+            array.flags.writeable = False
+        except Exception as error:  # The jobs that take it say so.
+            self._recover(error)
+            self._residents[key] = error.with_traceback(None)
+
+    def _resident(self, key: int) -> Any:
+        if isinstance(found := self._residents[key], Exception):
+            raise type(found)(*found.args)
+        return found
+
+    def _recover(self, error: BaseException) -> None:
+        """Finish what a job left, so that its errors do not reach the next."""
+        with contextlib.suppress(Exception):
+            recorder.synchronize()
+        if (loss := self._device.backend.loss()) or isinstance(error, DeviceTimeoutError):
+            raise _Fault(loss or error)
+
+    def _batch(self, batch: Batch, arrived: float) -> list[Part]:
+        items = range(len(batch.time_left))
+        if batch.persistent:
+            return list(self._parts(batch, items, arrived))
+        with contextlib.ExitStack() as scope:
+            scope.callback(recorder.release_memory)
+            scope.callback(self._callables.pop, batch.job, None)
+            scope.enter_context(settings(cache_graphs=False, kernel_cache=False))
+            return list(self._parts(batch, items, arrived))
+
+    def _parts(self, batch: Batch, items: Sequence[int], arrived: float) -> Iterator[Part]:
+        """A batch that fails is halved until the items at fault are alone."""
+        start, job = time.monotonic(), self._jobs[batch.job]
+        if min(batch.time_left) <= (waited := start - arrived):
+            yield Part([item for item in items if batch.time_left[item] <= waited], 0, expired=True)
+            items = [item for item in items if batch.time_left[item] > waited]
+        kind, room, until = self._room.get(job.key, (None, 0, 0.0))
+        most = room if start < until and kind == _kind(batch) else batch.most
+        if len(items) > most:
+            for first in range(0, len(items), most):
+                yield from self._parts(batch, items[first : first + most], arrived)
+            return
+        if not items:
+            return
+        size = min(1 << (len(items) - 1).bit_length(), most)  # Powers of two, so that a few graphs serve all sizes.
+        try:
+            form, arrays = self._run(job, batch, items, size)
+        except BaseException as error:
+            self._recover(error)
+            short = isinstance(error, MemoryError)
+            if len(items) == 1:
+                told = pickled_error(error, f"the job {job.name!r} on {self._name}")
+                yield Part(items, time.monotonic() - start, error=told, retry=short)
+                return
+        else:
+            yield Part(items, time.monotonic() - start, form, arrays)
+            return
+        half = 1 << (len(items) - 1).bit_length() - 1
+        if short:
+            self._room[job.key] = _kind(batch), half, start + _ROOM_KNOWN_FOR
+        yield from self._parts(batch, items[:half], arrived)
+        yield from self._parts(batch, items[half:], arrived)
+
+    def _run(self, job: Definition, batch: Batch, items: Sequence[int], size: int) -> tuple[Hashable, list[Any]]:
+        given = batch.arrays
+        if job.batched:
+            given = [_padded(x if len(items) == len(batch.time_left) else x[list(items)], size) for x in given]
+        with self._urgent if batch.high_priority else contextlib.nullcontext():
+            ours = [as_array(array) if supported(array) else array.copy() for array in given]
+            args, options = put_together(("tuple", batch.form), iter(ours), self._resident)
+            layout = batch.form, *[(array.shape, array.dtype) for array in given]
+            result = self._callables.call(job, args, options, layout if batch.persistent else None)
+            form = taken_apart(result, arrays := list[Any](), [], job.batched)
+            (recorder.raise_deferred_errors if arrays else recorder.synchronize)()
+        if job.batched:
+            if wrong := [array.shape for array in arrays if array.shape[:1] != (size,)]:
+                raise ArgumentError(
+                    f"the batched job {job.name!r} was given {size} items, and must return arrays with a row for "
+                    f"each, but one has the shape {wrong[0]}"
+                )
+            arrays = [array[: len(items)] for array in arrays]
+        return form, arrays
+
+
+def _kind(batch: Batch) -> Hashable:
+    return batch.form, *[(array.shape[1:], array.dtype) for array in batch.arrays]
+
+
+class Desk:
+    """What an engine runs: it answers each message, and raises nothing."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+        self._fault, self._began = "its process was started again, and has lost what it held", 0.0
+
+    def answer(self, message: Hello | Order) -> Report:
+        before, self._began = self._began, time.monotonic()
+        try:
+            if isinstance(message, Hello):
+                self._worker = Worker(message)
+                return Report(condition=self._worker.condition())
+            if self._worker is not None:
+                return self._worker.handle(message, before if message.behind else self._began)
+        except BaseException as error:
+            self._worker, self._fault = None, str(error) if isinstance(error, _Fault | FuselineError) else repr(error)
+        return Report(fault=self._fault)
