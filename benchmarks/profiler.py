@@ -23,9 +23,9 @@ import workloads
 LARGE = ("option_prices", "softmax", "residual_norm", "heat_large", "nbody", "nearest_centre", "column_stats")
 
 
-def caller(name, wrap):
+def caller(name, wrap, scale="gpu"):
     case = workloads.CASES[name]
-    function, arrays = wrap(functools.partial(case.run, xp)), [xp.array(array) for array in case.inputs("gpu")]
+    function, arrays = wrap(functools.partial(case.run, xp)), [xp.array(array) for array in case.inputs(scale)]
 
     def call():
         fl.evaluate(result := function(*arrays))
@@ -42,15 +42,23 @@ def batch(call, count):
     return (time.perf_counter() - start) / count
 
 
+def check(name, wrap):
+    """The fifth call is a replayed graph."""
+    results = []
+    for profiling in (False, True):
+        with fl.settings(profiling=profiling):
+            call = caller(name, wrap, "cpu")
+            last = [call() for _ in range(5)][-1]
+            results.append([np.asarray(each) for each in (last if isinstance(last, tuple) else [last])])
+    assert all(map(np.array_equal, *results))
+
+
 def off_and_on(call):
-    times, results = {False: [], True: []}, []
-    for turn in range(18):
+    times = {False: [], True: []}
+    for _ in range(18):
         for profiling, own in times.items():
             with fl.settings(profiling=profiling):
                 own.append(batch(call, 20))
-                if turn == 17:
-                    results.append(np.asarray(result[0] if isinstance(result := call(), tuple) else result))
-    assert np.array_equal(*results)
     return [statistics.median(own[3:]) for own in times.values()]
 
 
@@ -110,6 +118,7 @@ def main():
         print(f"{title:20}{'off, ms':>10}{'on':>10}{'cost':>8}{'counters':>10}{'profile':>10}{'by hand':>10}")
         rows = []
         for name in workloads.CASES:
+            check(name, wrap)
             rows.append([*off_and_on(call := caller(name, wrap)), counters_cost(call)])
             times = "".join(f"{1e3 * each:10.4f}" for each in against_events(call, stream)) if name in LARGE else ""
             off, on, counters = rows[-1]

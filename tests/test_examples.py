@@ -45,3 +45,8 @@ def test_monte_carlo(tmp_path):
 @pytest.mark.parametrize(("name", "text"), [("tiled_product", "e-0"), ("histogram", "b' '"), ("mandelbrot", "@@@@")])
 def test_the_kernel_examples_run_and_print(name, text):
     assert text in run_python("-m", "fuseline", "run", EXAMPLES / f"{name}.py", FUSELINE_HOST_FALLBACK="raise").stdout
+
+
+def test_serve():
+    answers, _, _, batches, _, right, *_ = run_python(EXAMPLES / "serve.py").stdout.split()
+    assert int(answers) == 898 and int(batches) < 400 and float(right.rstrip("%")) > 90
