@@ -65,7 +65,8 @@ def ran(device, need, monkeypatch, tmp_path):
         own, "load_routine", lambda routine, binary: names.append(routine.name) or load(routine, binary)
     )
     devices.opened[str(own.info)]._plans.clear()
-    return names
+    yield names
+    fl.synchronize()  # What a test leaves pending cannot run on the CPU once these kernels are gone.
 
 
 def normal(*shape, seed, dtype):
