@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass, field
+from functools import cache
 
 from fuseline.codegen import approximations, ir, vector_math
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Load, Loop, Memory, Routine, Store, shuffle, spread
@@ -35,6 +36,7 @@ def _vector(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@cache
 def type_name(type: Type, lanes: int = 1) -> str:
     return _vector({F32: "float", F64: "double"}.get(type, f"i{type.bits}"), lanes)
 

@@ -14,9 +14,13 @@ _UNIFORM |= dict.fromkeys(("shuffle", "pack", "spread"), "biuf") | {"count_bits"
 _LEAVES = ("constant", "size", "scalar", "thread", "group", "ramp")
 
 
+def _malformed(what: str) -> CompileError:
+    return CompileError(f"fuseline generated a malformed kernel: {what}")
+
+
 def _require(condition: bool, what: str) -> None:
     if not condition:
-        raise CompileError(f"fuseline generated a malformed kernel: {what}")
+        raise _malformed(what)
 
 
 def _well_typed(expr: Expr) -> bool:
@@ -47,7 +51,8 @@ class _Verifier:
             _require(expr.depth < len(self.scopes), "a value is used outside its loop")
             if expr not in self.scopes[expr.depth]:
                 _require(expr.op != "variable", "a variable is used where it is not defined")
-                _require(_well_typed(expr), f"{expr.op} gives {expr.type} from {[arg.type for arg in expr.args]}")
+                if not _well_typed(expr):  # Making the message would take longer than all the checks.
+                    raise _malformed(f"{expr.op} gives {expr.type} from {[arg.type for arg in expr.args]}")
                 if expr.op != "shuffle":
                     _require(all(arg.lanes in (1, expr.lanes) for arg in expr.args), f"{expr.op} mixes lane counts")
                 self.scopes[expr.depth].add(expr)

@@ -7,6 +7,7 @@ Floats round after every primitive, and data integers wrap. Index integers never
 from __future__ import annotations
 
 import itertools
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,7 +23,12 @@ class Type(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        return dtypes.BOOL if self.kind == "b" else np.dtype(f"{self.kind}{self.bits // 8}")
+        return _dtype(self.kind, self.bits)
+
+
+@cache
+def _dtype(kind: str, bits: int) -> DType:
+    return dtypes.BOOL if kind == "b" else np.dtype(f"{kind}{bits // 8}")
 
 
 BOOL = Type("b", 1)
@@ -48,8 +54,8 @@ class Expr:
 
     def __init__(self, op: str, type: Type, *args: Expr, detail: Any = None, lanes: int = 0, depth: int = 0) -> None:
         self.op, self.type, self.args, self.detail = op, type, args, detail
-        self.lanes: int = lanes or max((arg.lanes for arg in args), default=1)
-        self.depth: int = max((arg.depth for arg in args), default=depth)
+        self.lanes: int = lanes or (max([arg.lanes for arg in args]) if args else 1)
+        self.depth: int = max([arg.depth for arg in args]) if args else depth
         self.serial = next(_serials)  # printers keep the order of creation
 
     def like(self, value: Operand) -> Expr:
