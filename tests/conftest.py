@@ -16,6 +16,9 @@ import pytest
 pytest.register_assert_rewrite("support")
 for variable in [name for name in os.environ if name.startswith("FUSELINE_")]:
     del os.environ[variable]
+# Idle threads of BLAS and PyTorch would spin, on cores that other workers need.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # which saves PoCL one compilation of each kernel
 
 import fuseline as fl  # noqa: E402
@@ -27,6 +30,7 @@ from fuseline.runtime import device as devices  # noqa: E402
 from fuseline.runtime import kernels, takeover  # noqa: E402
 from fuseline.runtime.stepping import steps  # noqa: E402
 
+from support import nvrtc_backlog  # noqa: E402
 from support.emulator import Emulator  # noqa: E402
 
 CPU = platforms.host()
@@ -54,10 +58,19 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "large: too much work for the emulator")
     config.addinivalue_line("markers", "every_processor: also compile for older x86-64 processors")
     config.addinivalue_line("markers", "every_platform: also run on OpenCL and Vulkan where they have only software")
-    folder = os.environ["FUSELINE_CACHE_DIR"] = tempfile.mkdtemp(prefix="fuseline-tests-")
+    if hasattr(config, "workerinput"):
+        os.environ["FUSELINE_CACHE_DIR"] = config.workerinput["cache_dir"]
+    else:
+        folder = os.environ["FUSELINE_CACHE_DIR"] = tempfile.mkdtemp(prefix="fuseline-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     # A child process need not wait for drivers that have no GPU to offer.
     os.environ["FUSELINE_PREFERRED_PLATFORMS"] = platforms.choose(fl.Config(), lambda info: info.platform)
-    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """The workers of one run share its kernels."""
+    node.workerinput["cache_dir"] = os.environ["FUSELINE_CACHE_DIR"]
 
 
 def pytest_generate_tests(metafunc):
@@ -114,6 +127,12 @@ def quick_collections():
     """What earlier modules left, libraries and cached kernels, would take each full collection a second."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def nvrtc_accepts_the_emulators_kernels():
+    yield
+    nvrtc_backlog.settle()
 
 
 @pytest.fixture(autouse=True)

@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 
 import fuseline as fl
+import fuseline.numpy as xp
 from fuseline.backends import cuda
 from fuseline.backends.installation import installed
+from fuseline.codegen.cuda_printer import print_cuda
 from fuseline.codegen.printer import Lacking
+from fuseline.codegen.tuning import Tuning
 
-from support import run_python
+from support import kernels, nvrtc_backlog, run_python, sample
 from support.emulator import Emulator
 from support.mock_cuda import copy_between
 
@@ -30,6 +33,25 @@ def card():
 def test_the_host_side_against_a_mock_driver(need):
     need(sys.platform == "linux" and shutil.which("cc") and installed("cuda.bindings"), "cc and cuda-bindings on Linux")
     run_python("-m", "support.mock_cuda", cwd=TESTS)
+
+
+def test_every_template_compiles_alone_and_fully_optimised(need):
+    need(nvrtc_backlog.compiler, "NVRTC")
+    nvrtc, scan = nvrtc_backlog.compiler.NvrtcCompiler(90), kernels.made_by(lambda: [xp.cumsum(sample(9000))], 32)
+    assert scan
+    for kernel in (kernels.of_templates(32) | scan).values():
+        assert nvrtc.compile(nvrtc.source(kernel)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("fault", "said"), [("absent();", '"absent" is undefined'), ('asm("absent;");', "ptxas")])
+def test_one_bad_kernel_among_the_emulators_is_found_and_its_test_named(need, fault, said):
+    need(nvrtc_backlog.compiler, "NVRTC")
+    first, second, *_ = map(print_cuda, kernels.of_templates(32).values())
+    nvrtc_backlog.add(f"{first}// {fault}\n", Tuning())
+    nvrtc_backlog.add(second.replace("Arguments args) {", "Arguments args) {" + fault), Tuning())
+    with pytest.raises(fl.CompileError, match=f"(?s)test_one_bad_kernel.*{said}") as refusal:
+        nvrtc_backlog.settle()
+    assert str(refusal.value).count("NVRTC rejected") == 1
 
 
 def test_advice_with_no_driver(monkeypatch):

@@ -26,6 +26,7 @@ from fuseline.runtime import device as devices
 
 from support import DTYPES, amd_code, assert_same, backend, counted, hip_headers, kernels, run_python, sample
 from support.mock_hip import ILLEGAL_ADDRESS, INVALID, NOT_READY, MockHip
+from support.nvrtc_backlog import joined
 
 ROCM_5, ROCM_6 = 50_731_921, 60_241_134
 TARGETS = {"gfx90a": 64, "gfx1030": 32}
@@ -48,7 +49,7 @@ def cxx(need):
 
 
 def compiled(rocm, made, architecture="gfx90a"):
-    return rocm(amd_code.build, kernels.joined(map(print_hip, made.values())), architecture, TARGETS[architecture])
+    return rocm(amd_code.build, joined(map(print_hip, made.values())), architecture, TARGETS[architecture])
 
 
 @pytest.mark.parametrize("architecture", TARGETS)

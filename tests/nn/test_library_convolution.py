@@ -33,7 +33,7 @@ def ran(device, need, monkeypatch):
         pytest.skip("it has no library for convolutions")
     need(own.has_convolutions, "cuDNN, which the extra `cudnn` installs")
     if device == "emulated":  # NVRTC would take most of the time, on copies and sums that other tests compile.
-        monkeypatch.setattr(own.compiler, "nvrtc", None)
+        monkeypatch.setattr(own.compiler, "as_cuda", False)
     prepare = own.prepare_routine
 
     def watched(routine):

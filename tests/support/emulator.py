@@ -3,7 +3,7 @@
 It refuses any access that is out of bounds or misaligned, hands out memory full of rubbish, and runs the
 groups of a launch in batches from last to first, which exposes a kernel that depends on their order.
 Its streams run only when the host waits, in a random legal order, and it poisons memory that is freed.
-Where NVRTC is installed, it also compiles every kernel's CUDA source. The CUDA back end's own code for FFTs,
+Every kernel's CUDA source also goes to NVRTC, through `nvrtc_backlog`. The CUDA back end's own code for FFTs,
 linear algebra and convolutions runs on it, against mocks of the libraries.
 """
 
@@ -25,12 +25,8 @@ from fuseline.graph.target import Target
 from fuseline.graph.view import View, matrix_layout
 from fuseline.runtime.transfers import as_bytes
 
+from support import nvrtc_backlog
 from support.interpreter import Threads
-
-try:
-    from fuseline.backends.cuda.compiler import NvrtcCompiler
-except ImportError:
-    NvrtcCompiler = None
 
 
 class Program:
@@ -49,11 +45,11 @@ class Program:
 
 class Compiler(protocol.Compiler):
     def __init__(self, as_cuda, lacks):
-        self.nvrtc, self.lacks = as_cuda and NvrtcCompiler and NvrtcCompiler(90), set(lacks)
+        self.as_cuda, self.lacks = as_cuda, set(lacks)
 
     @property
     def fingerprint(self):
-        return f"emulated {self.nvrtc and self.nvrtc.tuned(self.tuning).fingerprint}"
+        return f"emulated {self.as_cuda} {self.tuning}"
 
     def source(self, kernel):
         for type in ir.types_in(kernel) & self.lacks:
@@ -61,7 +57,9 @@ class Compiler(protocol.Compiler):
         return print_cuda(kernel)
 
     def compile(self, source):
-        return self.nvrtc.tuned(self.tuning).compile(source) if self.nvrtc else source.encode()
+        if self.as_cuda:
+            nvrtc_backlog.add(source, self.tuning)
+        return source.encode()
 
 
 class _Private(Memory):

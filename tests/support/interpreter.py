@@ -55,7 +55,7 @@ class Threads:
 
     def start(self, arrays, active):
         owners = {m: self.count if m.private else self.team[-1] + 1 for m in arrays}
-        self.shared = {m: np.full(owners[m] * m.shared_length, 77, m.type.dtype) for m in arrays}
+        self.shared = {m: np.full((owners[m], -(-m.shared_length // 16) * 16), 77, m.type.dtype) for m in arrays}
         self.scopes, self.variables, self.active, self.jumped = [{}], {}, active, []
 
     def invoke(self, routine, wanted, *args):
@@ -66,18 +66,19 @@ class Threads:
         return inner.value(routine.result)
 
     def value(self, wanted):
-        waiting = [wanted]
+        waiting, scopes = [wanted], self.scopes
         while waiting:
-            expr = waiting[-1]
-            missing = [arg for arg in expr.args if arg not in self.scopes[arg.depth]]
-            if missing:
-                waiting += missing
+            expr = waiting.pop()
+            if expr in scopes[expr.depth]:
                 continue
-            if waiting.pop() not in self.scopes[expr.depth]:
-                result = self.compute(expr, [self.scopes[arg.depth][arg] for arg in expr.args])
-                assert result.dtype == expr.type.dtype
-                self.scopes[expr.depth][expr] = result
-        return self.scopes[wanted.depth][wanted]
+            try:
+                args = [scopes[arg.depth][arg] for arg in expr.args]
+            except KeyError:
+                waiting += (expr, *expr.args)
+                continue
+            scopes[expr.depth][expr] = result = self.compute(expr, args)
+            assert result.dtype == expr.type.dtype
+        return scopes[wanted.depth][wanted]
 
     def compute(self, expr, args):
         op, dtype = expr.op, expr.type.dtype
@@ -99,35 +100,43 @@ class Threads:
         return OPERATORS[op](*args)
 
     def places(self, access, lanes):
-        """The memory, which threads take part, and their positions."""
+        """The memory in rows of `lanes`, which threads take part, and the row of each."""
         on = self.active if getattr(access, "mask", None) is None else self.active & self.value(access.mask)[:, 0]
-        first = np.broadcast_to(self.value(access.index)[:, 0], self.count)[on].astype(np.int64)
+        on = slice(None) if on.all() else np.flatnonzero(on)
+        first = self.of_each(access.index)[on, 0].astype(np.int64)
         length = access.memory.shared_length
         if length:
             memory = self.shared[access.memory]
         else:
             memory = self.buffers[access.memory.number]
             memory = memory[: memory.size // 16 * 16].view(access.memory.type.dtype)
-        assert ((first >= 0) & (first + lanes <= (length or memory.size))).all(), "out of bounds"
-        assert not (first % lanes).any(), "misaligned"
-        owner = np.arange(self.count) if access.memory.private else self.team
-        return memory, on, (first + owner[on] * length)[:, None] + np.arange(lanes)
+        assert not first.size or 0 <= first.min() <= first.max() <= (length or memory.size) - lanes, "out of bounds"
+        rows = first if lanes == 1 else first // lanes
+        assert lanes == 1 or np.array_equal(rows * lanes, first), "misaligned"
+        if length:
+            rows += (np.arange(self.count) if access.memory.private else self.team)[on] * (memory.shape[1] // lanes)
+        return memory.reshape(-1)[: memory.size // lanes * lanes].reshape(-1, lanes), on, rows
+
+    def of_each(self, expr):
+        """The value, with a row for every thread."""
+        value = self.value(expr)
+        return value if len(value) == self.count else value.repeat(self.count, 0)
 
     def run(self, statements):
         for step in statements:
             if isinstance(step, ir.Load):
                 memory, on, places = self.places(step, step.result.lanes)
                 self.scopes[-1][step.result] = result = np.zeros((self.count, step.result.lanes), memory.dtype)
-                result[on] = memory[places]
+                result[on] = memory.take(places, 0)
             elif isinstance(step, ir.Store):
                 memory, on, places = self.places(step, step.value.lanes)
-                values = np.broadcast_to(self.value(step.value), (self.count, step.value.lanes))[on]
+                values = self.of_each(step.value)[on]
                 if step.atomic_maximum:
                     np.maximum.at(memory, places, values)
                 else:
                     memory[places[::-1].copy()] = values[::-1].copy()
             elif isinstance(step, ir.Exchange):
-                values = np.broadcast_to(self.value(step.value), (self.count, 1))
+                values = self.of_each(step.value)
                 self.scopes[-1][step.result] = values[np.arange(self.count) ^ step.distance]
             elif isinstance(step, ir.Loop):
                 state = [self.value(value) for value in step.initial]
@@ -180,10 +189,10 @@ class Threads:
 
     def atomic(self, step):
         memory, on, places = self.places(step, 1)
-        memory, old = memory.view(step.value.type.dtype), np.zeros((self.count, 1), step.value.type.dtype)
+        memory, old = memory[:, 0].view(step.value.type.dtype), np.zeros((self.count, 1), step.value.type.dtype)
         operands = step.value, step.value if step.expected is None else step.expected
         values, expected = (np.broadcast_to(self.value(x), old.shape)[:, 0] for x in operands)
-        for thread, place in zip(np.flatnonzero(on)[::-1], places[::-1, 0], strict=True):
+        for thread, place in zip(np.arange(self.count)[on][::-1], places[::-1], strict=True):
             old[thread] = found = memory[place]
             if step.expected is None or found == expected[thread]:
                 memory[place] = ATOMICS.get(step.op, ATOMICS["exchange"])(found, values[thread])

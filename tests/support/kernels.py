@@ -1,7 +1,6 @@
 """Samples of generated kernels, for compilers whose devices are not here. Programs make them on the emulator."""
 
 import functools
-import re
 from unittest import mock
 
 import numpy as np
@@ -86,10 +85,3 @@ def of_operations(lanes):
     """Every row of the op table, in each width at which a compiler's code differs."""
     names = ("bool", "int8", "uint32", "int64", "float32", "float64", "complex64")
     return made_by(lambda: [result for name in names for result in _operations(np.dtype(name))], lanes)
-
-
-def joined(sources):
-    """Sources of the CUDA family as one, since starting a compiler costs more than most kernels."""
-    preludes, bodies = zip(*(source.split("struct Arguments") for source in sources), strict=True)
-    named = (re.sub(r"(\w+)(\(const Arguments)", rf"\1_{n}\2", body) for n, body in enumerate(bodies))
-    return preludes[0] + "".join(f"namespace k{n} {{\nstruct Arguments{body}}}\n" for n, body in enumerate(named))
