@@ -44,7 +44,7 @@ class _Loaded:
                 "name, so the worker must be able to import that module"
             ) from error
         self.plain = _launcher(found, job.batched) if is_kernel(found) else found
-        self.jitted, self.seen = _Quiet(self.plain), dict[Hashable, None]()
+        self.jitted, self.seen = _Quiet(self.plain), dict[int, None]()
 
 
 class Callables(dict[int, _Loaded]):
@@ -53,8 +53,8 @@ class Callables(dict[int, _Loaded]):
     def call(self, job: Definition, args: Sequence[Any], options: dict[str, Any], layout: Hashable) -> Any:
         """Arguments with a layout that has come before go through `jit`."""
         loaded = self.get(job.key) or self.setdefault(job.key, _Loaded(job))
-        if layout in loaded.seen:
-            return loaded.jitted(*args, **options)
         if layout is not None:
-            loaded.seen = dict.fromkeys([*loaded.seen, layout][-_LAYOUTS:])
+            if (mark := hash(layout)) in loaded.seen:  # The layout itself may hold a large argument.
+                return loaded.jitted(*args, **options)
+            loaded.seen = dict.fromkeys([*loaded.seen, mark][-_LAYOUTS:])
         return loaded.plain(*args, **options)

@@ -104,7 +104,10 @@ class Crew:
         config = self._config.replace(device=member.post.device, device_filter=None, usage_level="default")
         member.state, member.hung, member.restarts = STARTING, False, member.restarts + (member.link is not None)
         member.sent.append(Sent((), now + _STARTS_IN, now))
-        member.link = self.engine.start(member.post, _Listener(self, member))
+        try:
+            member.link = self.engine.start(member.post, _Listener(self, member))
+        except Exception as error:  # Such as too many open files.
+            return self.bury(member, f"starting it raised {error!r}")
         member.link.send(Hello(config.replace(min_gpu_elements=self._config.min_gpu_elements)))
 
     def _kill(self, member: Member, cause: str) -> None:
@@ -115,8 +118,8 @@ class Crew:
     def send(self, member: Member, requests: Sequence[Request], batch: Callable[[], Batch | None], now: float) -> None:
         assert member.link is not None
         deadline = min([request.deadline for request in requests], default=now + _ANSWERS_IN)
-        member.sent.append(Sent(requests, deadline, now))
         try:
+            member.sent.append(Sent(requests, deadline, now))
             jobs = [request.job for request in requests[:1] if request.job.key not in member.has]
             versions = [version for request in requests[:1] for version in request.route.residents]
             residents = {version.key: version.kept for version in versions if version.key not in member.has}
@@ -178,5 +181,5 @@ class Crew:
             for member in self.members:
                 self._kill(member, "the service was closed")
         self.engine.close()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread.is_alive():
             self._thread.join()

@@ -35,6 +35,12 @@ class JobFuture(Future[Any]):
             withdraw()
         return cancelled
 
+    def _claim(self) -> bool:
+        """Put it beyond `cancel`, unless that came first. It can be asked again, wherever Ctrl-C stopped it."""
+        if self._state == "RUNNING":
+            return True
+        return self._state in ("PENDING", "CANCELLED") and self.set_running_or_notify_cancel()
+
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
@@ -51,21 +57,8 @@ class Route(NamedTuple):
 
 class Request:
     __slots__ = (
-        *(
-            "arrays",
-            "attempts",
-            "deadline",
-            "ended",
-            "form",
-            "future",
-            "group",
-            "held",
-            "hints",
-            "job",
-            "retries",
-            "route",
-        ),
-        *("sent", "started", "submitted"),
+        *("arrays", "attempts", "deadline", "form", "future", "group", "held"),
+        *("hints", "job", "retries", "route", "sent", "submitted"),
     )
 
     def __init__(
@@ -81,7 +74,6 @@ class Request:
         self.job, self.hints, self.form, self.arrays, self.route = job, hints, form, arrays, route
         self.future, self.submitted, self.sent, self.deadline = JobFuture(), now, now, now + hints._seconds
         self.held, self.attempts, self.retries = held, 0, 0  # Workers keep the job while its version is held.
-        self.started = self.ended = False
         # Requests with equal groups can be one batch. It begins with the most that one may hold.
         self.group: tuple[Any, ...] = (1, job.key)
         if job.batched:

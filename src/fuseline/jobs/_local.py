@@ -21,7 +21,9 @@ _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from fuseline
 
 
 def _ending(code: int) -> str:
-    return f"its process {f'got the signal {signal.Signals(-code).name}' if code < 0 else f'exited with {code}'}"
+    if code >= 0:
+        return f"its process exited with {code}"
+    return f"its process got the signal {next((each.name for each in signal.Signals if each == -code), -code)}"
 
 
 class _Link:
@@ -89,5 +91,4 @@ class LocalEngine:
 
     def close(self) -> None:
         for link in self._links.values():
-            if link.thread is not threading.current_thread():
-                link.thread.join()
+            link.thread.join()

@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,7 @@ from fuseline.jobs._residents import Resident, Version
 
 ARRAY = "array"
 ONE_ARRAY = ("tuple", (ARRAY,))
+_NONE = "value", cloudpickle.dumps(None)
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 
@@ -53,6 +55,12 @@ def taken_apart(value: Any, arrays: list[Any], residents: list[Version], stacked
         return kind.__name__, tuple([taken_apart(item, arrays, residents, stacked) for item in value])
     elif kind is dict and all(type(name) is str for name in value):
         return "dict", tuple([taken_apart(item, arrays, residents, stacked) for item in value.values()]), tuple(value)
+    elif kind in (dict, OrderedDict):
+        items = tuple([taken_apart(item, arrays, residents, stacked) for item in value.values()])
+        return "mapping", items, cloudpickle.dumps((kind, list(value)))
+    elif isinstance(value, tuple) and hasattr(kind, "_make"):
+        items = tuple([taken_apart(item, arrays, residents, stacked) for item in value])
+        return "namedtuple", items, cloudpickle.dumps(kind)
     else:
         return "value", cloudpickle.dumps(value)
     return ARRAY
@@ -60,6 +68,15 @@ def taken_apart(value: Any, arrays: list[Any], residents: list[Version], stacked
 
 def _holds_numbers(items: list[Any]) -> bool:
     return bool(items) and all(isinstance(x, _NUMBERS) or (type(x) is list and _holds_numbers(x)) for x in items)
+
+
+def without_rows(form: Any) -> str | None:
+    """What a batch's result holds that cannot be dealt out to its items. A list might be of rows, or of results."""
+    if form in (ARRAY, _NONE):
+        return None
+    if form[0] in ("value", "list"):
+        return "list" if form[0] == "list" else type(pickle.loads(form[1])).__name__
+    return next(filter(None, map(without_rows, form[1])), None)
 
 
 def put_together(form: Any, arrays: Iterator[Any], resident: Callable[[int], Any] | None = None) -> Any:
@@ -71,6 +88,11 @@ def put_together(form: Any, arrays: Iterator[Any], resident: Callable[[int], Any
         assert resident is not None
         return resident(form[1])
     items = [put_together(item, arrays, resident) for item in form[1]]
+    if form[0] == "namedtuple":
+        return pickle.loads(form[2])._make(items)
+    if form[0] == "mapping":
+        kind, keys = pickle.loads(form[2])
+        return kind(zip(keys, items, strict=True))
     return (
         dict(zip(form[2], items, strict=True)) if form[0] == "dict" else tuple(items) if form[0] == "tuple" else items
     )
@@ -81,7 +103,8 @@ def pickled_error(error: BaseException, where: str) -> bytes:
     told = "".join(traceback.format_exception(error)).rstrip()
     try:
         twin = pickle.loads(cloudpickle.dumps(error))
-        if not isinstance(twin, Exception) or type(twin) is not type(error):
+        # An asyncio future refuses StopIteration, and would never end.
+        if not isinstance(twin, Exception) or type(twin) is not type(error) or isinstance(twin, StopIteration):
             raise TypeError
     except Exception:
         twin = JobError(f"the job raised {traceback.format_exception_only(error)[0].strip()}")

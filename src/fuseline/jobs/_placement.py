@@ -38,6 +38,7 @@ class Member:
     dropped: list[int] = field(default_factory=list)  # those that it is still to be told of
     cause: str | None = None  # why it is being ended, or was last lost
     hung: bool = False
+    overtaken: int = 0  # its batches of high priority in a row, while ordinary work waited
     faults: set[object] = field(default_factory=set)
     rests: int = 0  # in a row
     rests_until: float = 0.0

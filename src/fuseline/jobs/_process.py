@@ -33,6 +33,7 @@ def _follow(parent: int) -> None:
 def main() -> None:
     channel, desk = socket.socket(fileno=int(sys.argv[2])), Desk()
     channel.set_inheritable(False)
+    os.register_at_fork(after_in_child=channel.close)  # A job's child would hide this process's death.
     _follow(int(sys.argv[3]))
     (waiting := select.poll()).register(channel, select.POLLIN)
     try:

@@ -56,7 +56,7 @@ class Resident:
         with self._service._writing:
             self._current()
             new = np.empty(self.shape, self.dtype) if index is ... else self.read()
-            new[index] = np.asarray(values)
+            new[index] = values
             self._version = self._service._place(new, self._hints)
 
     def release(self) -> None:

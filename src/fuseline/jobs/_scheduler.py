@@ -2,12 +2,13 @@
 
 A request is in one place: waiting, backing off, or sent. One lock guards all three, and whoever changes them also
 dispatches, so that an idle worker costs a job no hand-over between threads. Futures are ended outside the lock, since
-their callbacks may submit.
+their callbacks may submit, and never by a thread that submits, which Ctrl-C may stop anywhere.
 """
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import threading
 from collections import deque
@@ -31,6 +32,7 @@ _QUICK = 0.005  # seconds; only behind a batch this short may another be sent ah
 _URGENT_IN_A_ROW = 4  # batches, after which ordinary work has a turn
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.05, 2.0
 _SWEEP_EVERY = 0.005  # seconds at least, since it looks at every job
+_SWEEP_SPACING = 10  # times what the last one took, at least
 
 
 class Limits(NamedTuple):
@@ -49,7 +51,7 @@ class Scheduler:
         self._backing_off: dict[Request, float] = {}
         self._ended: deque[tuple[Request, Any, Exception | None]] = deque()
         self._takes: dict[int, float] = {}  # by job: the seconds of its last batch
-        self._open = self._urgent_streak = 0  # the first counts futures that have not ended
+        self._open: dict[Request, None] = {}  # all that have not ended, in order of arrival
         self._first_deadline = self._batch_due = math.inf
         self.closed = False
 
@@ -72,16 +74,33 @@ class Scheduler:
         with self.lock:
             if self.closed or waiting.count >= self._limits.max_queued:
                 self._wait_for_room(request, waiting)
-            request.future._withdraw = partial(self._withdraw, request)
-            alike, self._open = waiting.add(request), self._open + 1
-            self.tally.counts["submitted"] += 1
-            if request.deadline < self._first_deadline:
-                self._first_deadline = request.deadline
-                self.crew.wake_by(request.deadline)
-            if alike > 1 and alike % request.group[0]:  # No worker could take the first of its group.
-                return
-            self._dispatch()
-        self._deliver()
+            try:
+                self.tally.counts["submitted"] += 1
+                request.future._withdraw, self._open[request] = partial(self._withdraw, request), None
+                alike = waiting.add(request)
+                if request.deadline < self._first_deadline:
+                    self._first_deadline = request.deadline
+                    self.crew.wake_by(request.deadline)
+                if alike == 1 or not alike % request.group[0]:  # Else no worker could take the first of its group.
+                    self._dispatch()
+            except BaseException:
+                request.future.cancel()
+                self._mend()
+                raise
+
+    def _mend(self) -> None:
+        """Make the queues anew, after Ctrl-C has stopped a change to them."""
+        placed = {*self._backing_off, *self.crew.requests()}
+        for waiting in self._waiting:
+            waiting.clear()
+        for request in [request for request in self._open if request not in placed]:
+            if request.future.cancelled():
+                self._end(request, None, None)
+            else:
+                self._waiting[request.hints.high_priority].add(request)
+        self._first_deadline = 0.0
+        self._room.notify_all()
+        self.crew.wake_by(0.0)
 
     def _wait_for_room(self, request: Request, waiting: Waiting) -> None:
         """The service's own threads run callbacks, and would wait for themselves."""
@@ -99,65 +118,77 @@ class Scheduler:
     def _withdraw(self, request: Request) -> None:
         if self.lock._is_owned():  # type: ignore[attr-defined]  # A finaliser called. It goes when its turn comes.
             return
-        with self.changing():
-            if not request.started:
-                self._waiting[request.hints.high_priority].discard(request)
+        with self.lock:
+            try:
+                self._remove(request)
                 self._end(request, None, None)
                 self._room.notify_all()
+            except BaseException:
+                self._mend()
+                raise
 
     def _end(self, request: Request, value: Any, error: Exception | None) -> None:
-        if not request.ended:
-            request.ended, request.arrays, request.future._withdraw = True, (), None
+        """It is counted now, so that whoever sees its future end finds it in the figures."""
+        if request not in self._open:
+            return
+        outcome = "cancelled"
+        if request.future._claim():
+            outcome = "succeeded" if error is None else "timed_out" if type(error) is JobTimeoutError else "failed"
             self._ended.append((request, value, error))
+        del self._open[request]
+        request.arrays, request.future._withdraw = (), None
+        self.tally.counts[outcome] += 1
+        if self.closed and not self._open:
+            self._quiet.notify_all()
 
     def _deliver(self) -> None:
-        outcomes: list[str] = []
-        try:
-            while self._ended:
-                try:
-                    request, value, error = self._ended.popleft()
-                except IndexError:  # Another thread took the last.
-                    break
-                if not (request.started or request.future.set_running_or_notify_cancel()):
-                    outcomes.append("cancelled")
-                elif error is None:
-                    outcomes.append("succeeded")
+        while self._ended:
+            try:
+                request, value, error = self._ended.popleft()
+            except IndexError:  # Another thread took the last.
+                break
+            try:
+                if error is None:
                     request.future.set_result(value)
                 else:
-                    outcomes.append("timed_out" if type(error) is JobTimeoutError else "failed")
                     request.future.set_exception(error)
-        finally:
-            if outcomes:
-                with self.lock:
-                    self.tally.counts.update(outcomes)
-                    self._open -= len(outcomes)
-                    if self.closed:
-                        self._quiet.notify_all()
+            except BaseException:  # A future lets a callback's SystemExit through, which would end this thread.
+                if not self.crew.is_own_thread():
+                    raise
+                logging.getLogger("fuseline").exception("a callback of the job %r raised", request.job.name)
 
     def _dispatch(self) -> None:
         ordinary, urgent = self._waiting
         now, self._batch_due = monotonic(), math.inf
-        while ordinary.count or urgent.count:
-            order = (ordinary, urgent) if self._urgent_streak >= _URGENT_IN_A_ROW else (urgent, ordinary)
-            served = next((waiting for waiting in order if waiting.count and self._serve(waiting, now)), None)
-            if served is None:
-                break
-            self._urgent_streak = (self._urgent_streak + 1) * (served is urgent)
+        while (
+            urgent.count and (self._serve(ordinary, now, _URGENT_IN_A_ROW) or self._serve(urgent, now))
+        ) or self._serve(ordinary, now):
             self._room.notify_all()
 
-    def _has_room(self, member: Member, job: int, now: float) -> bool:
-        """A second batch hides the first's way back, but can no longer be cancelled, overtaken or given elsewhere."""
+    def _has_room(self, member: Member, now: float) -> bool:
+        """A second batch hides the first's way back, but can no longer be cancelled, overtaken or given elsewhere.
+
+        The answer is the same for every job, or a stream of those that may follow would shut out the rest.
+        """
         if member.state != READY or len(member.sent) != 1:
             return member.state == READY and not member.sent
         first = member.sent[0]
         takes = self._takes.get(first.requests[0].job.key, math.inf) if first.requests else 0
-        return max(takes, self._takes.get(job, math.inf), now - first.began) < _QUICK
+        return max(takes, now - first.began) < _QUICK
 
-    def _serve(self, waiting: Waiting, now: float) -> bool:
+    def _serve(self, waiting: Waiting, now: float, overtaken: int = 0) -> bool:
+        """Send one batch, to a worker on which ordinary work has been overtaken at least that often."""
+        if not waiting.count:
+            return False
+        ready = [
+            member for member in self.crew.members if member.overtaken >= overtaken and self._has_room(member, now)
+        ]
+        if not ready:
+            return False
         for route, groups in waiting.routes.items():
             key, group = next(iter(groups.items()))
             first = next(iter(group))
-            free = [m for m in candidates(route, self.crew.members, now) if self._has_room(m, first.job.key, now)]
+            free = [m for m in candidates(route, self.crew.members, now) if m in ready]
             if not free:
                 continue
             member, due = min(free, key=Member.rank), first.submitted + self._limits.batch_wait
@@ -174,13 +205,9 @@ class Scheduler:
         if request.deadline <= now:
             self._expire(request, "it waited for a worker")
             return False
-        if not request.started:
-            request.started = True
-            if not request.future.set_running_or_notify_cancel():  # Its `cancel` is waiting for the lock.
-                request.ended, request.future._withdraw, self._open = True, None, self._open - 1
-                self.tally.counts["cancelled"] += 1
-                self._quiet.notify_all()
-                return False
+        if not request.future._claim():  # Its `cancel` is waiting for the lock.
+            self._end(request, None, None)
+            return False
         request.sent, request.attempts = now, request.attempts + 1
         return True
 
@@ -197,6 +224,7 @@ class Scheduler:
             most = first.group[0]
             return Batch(first.job.key, first.form, arrays, most, left, hints.high_priority, hints.persistent)
 
+        member.overtaken = member.overtaken + 1 if first.hints.high_priority and self._waiting[0].count else 0
         self.crew.send(member, requests, batch, now)
         self.tally.counts["batches"] += 1
 
@@ -217,7 +245,7 @@ class Scheduler:
                 continue
             facts, on_cpu = (member.device, member.post.name, len(own)), not member.post.gpu
             for row, request in enumerate(own):
-                if request.ended:
+                if request not in self._open:
                     continue
                 waited = request.sent - request.submitted
                 instead = on_cpu and request.route.prefer_gpu and not member.answers_to(request.route.preferred_device)
@@ -246,14 +274,14 @@ class Scheduler:
             request.attempts -= 1
         if len(running) == 1 and not member.hung:
             (request,), running = running, ()
-            if not (request.ended or self._retry(request, monotonic())):
+            if request in self._open and not self._retry(request, monotonic()):
                 tries = f"{request.attempts} attempt{'s' * (request.attempts > 1)}"
                 told = f"the job {request.job.name!r} lost its worker on {member.device}, after {tries}: {cause}"
                 self._end(request, None, WorkerLostError(told))
         for request in running:
             request.alone()
         for request in reversed([*running, *behind]):
-            if not request.ended:
+            if request in self._open:
                 self._waiting[request.hints.high_priority].add(request, first=True)
 
     def tick(self, now: float) -> float:
@@ -262,15 +290,13 @@ class Scheduler:
             del self._backing_off[request]
             self._waiting[request.hints.high_priority].add(request, first=True)
         if now >= self._first_deadline:
-            self._first_deadline = max(self._sweep(now), now + _SWEEP_EVERY)
+            first = self._sweep(now)
+            self._first_deadline = max(first, now + max(_SWEEP_EVERY, _SWEEP_SPACING * (monotonic() - now)))
         self._dispatch()
         return min(self._first_deadline, self._batch_due, *self._backing_off.values())
 
     def forget(self, job: int) -> None:
         self._takes.pop(job, None)
-
-    def _unsent(self) -> list[Request]:
-        return [*self._waiting[0], *self._waiting[1], *self._backing_off]
 
     def _remove(self, request: Request) -> None:
         self._waiting[request.hints.high_priority].discard(request)
@@ -278,31 +304,31 @@ class Scheduler:
 
     def _sweep(self, now: float) -> float:
         """End the jobs whose time is up. Returns the next deadline."""
-        unsent, sent = self._unsent(), list(self.crew.requests())
-        for request in [request for request in unsent if request.deadline <= now]:
+        sent = set(self.crew.requests())
+        for request in [request for request in self._open if request.deadline <= now]:
             self._remove(request)
-            self._expire(request, "it waited for a worker")
-            self._room.notify_all()
-        for request in [request for request in sent if request.deadline <= now]:
-            self._expire(request, "it ran")
-        return min([request.deadline for request in (*unsent, *sent) if not request.ended], default=math.inf)
+            self._expire(request, "it ran" if request in sent else "it waited for a worker")
+        self._room.notify_all()
+        return min([request.deadline for request in self._open], default=math.inf)
 
     def close(self, cancel: bool) -> None:
         """Take no more. Then wait for every job to end, or end them now."""
         with self.lock:
             self.closed = True
             self._room.notify_all()
-            futures = [request.future for request in self._unsent()] if cancel else []
             while not cancel and self._open:
                 self._quiet.wait()
-        for future in futures:
-            future.cancel()
-        with self.changing():
-            for request in (*self._unsent(), *self.crew.requests()):
+            for request in (left := list(self._open)):  # None may start while the callbacks of others run.
+                self._remove(request)
+        for request in left:
+            request.future.cancel()
+        with self.lock:
+            for request in list(self._open):
                 self._remove(request)
                 self._end(
                     request, None, ServiceClosedError(f"the service was closed before {request.job.name!r} ended")
                 )
+        self._deliver()
 
 
 def _wait_until(deadline: float) -> float:

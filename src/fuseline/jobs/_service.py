@@ -96,7 +96,7 @@ class Service:
         names = None if devices is None else [device_name("a device", str(device)) for device in devices]
         self.name, config = f"service-{next(_numbers)}" if name is None else str(name), get_config()
         self._jobs: dict[str, tuple[Definition, Version]] = {}
-        self._process, self._writing = os.getpid(), threading.RLock()
+        self._process, self._writing, self._closing = os.getpid(), threading.RLock(), threading.RLock()
         self._crew = Crew(self._engine(engine, address, names, config), config)
         self._scheduler = Scheduler(self._crew, self._limits)
         self._touch = self._define("put", _touch, False)
@@ -152,7 +152,8 @@ class Service:
     def register(self, name: str, job: Any, *, batched: bool = False) -> None:
         """A function of arrays, a model or a kernel, as it is now. Jobs that are under way keep an earlier one.
 
-        With `batched`, items are stacked on a new first axis, and the job must treat each row alone.
+        With `batched`, items are stacked on a new first axis, and the job must treat each row alone. It returns an
+        array with a row for each item, or a tuple or dict of those.
         """
         self._require_open()
         if not isinstance(name, str) or not (callable(job) or is_kernel(job)):
@@ -250,17 +251,28 @@ class Service:
             return self._scheduler.tally.stats(self.name, self._scheduler.queued, self._crew.stats())
 
     def close(self, *, cancel: bool = False) -> None:
-        """Wait for every job to end, and stop the workers. With `cancel`, or once interrupted, it waits for none."""
+        """Wait for every job to end, and stop the workers. With `cancel`, or once interrupted, it waits for none.
+
+        In a future's callback it only begins that, and returns.
+        """
         if self._process != os.getpid() or self not in services:
             return
+        # Each would wait for itself. The second is a signal's handler or a finaliser, in the midst of `submit`.
+        if self._crew.is_own_thread() or self._crew.lock._is_owned():  # type: ignore[attr-defined]
+            if cancel or not self._scheduler.closed:
+                self._scheduler.closed = True
+                threading.Thread(target=self.close, kwargs={"cancel": cancel}, name="fuseline-close").start()
+            return
         try:
-            self._scheduler.close(cancel or self._crew.is_own_thread())
+            self._scheduler.close(cancel)
         finally:
-            services.pop(self, None)
             try:
                 self._scheduler.close(cancel=True)
             finally:
-                self._crew.end()
+                with self._closing:
+                    if self in services:
+                        self._crew.end()
+                        services.pop(self, None)
 
 
 @atexit.register

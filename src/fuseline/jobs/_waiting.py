@@ -1,7 +1,7 @@
 """Jobs that wait for a worker, in groups that can each be one batch."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from fuseline.jobs._futures import Request, Route
 
@@ -15,8 +15,8 @@ class Waiting:
         self.routes: OrderedDict[Route, OrderedDict[Hashable, Group]] = OrderedDict()
         self.count = 0
 
-    def __iter__(self) -> Iterator[Request]:
-        return (request for groups in self.routes.values() for group in groups.values() for request in group)
+    def clear(self) -> None:
+        self.routes, self.count = OrderedDict(), 0
 
     def add(self, request: Request, first: bool = False) -> int:
         """Returns how many its group now has."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import time
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,11 +13,11 @@ import numpy as np
 
 from fuseline.accelerator import Accelerator
 from fuseline.arrays.array import as_array, supported
-from fuseline.config import configure, settings
+from fuseline.config import configure, get_config, settings
 from fuseline.errors import ArgumentError, DeviceTimeoutError, FuselineError
 from fuseline.jobs._callables import Callables
 from fuseline.jobs._messages import Batch, Condition, Definition, Hello, Order, Part, Report
-from fuseline.jobs._packing import pickled_error, put_together, taken_apart
+from fuseline.jobs._packing import pickled_error, put_together, taken_apart, without_rows
 from fuseline.numpy._devices import to_device
 from fuseline.observe.health import examine
 from fuseline.runtime import recorder
@@ -44,7 +45,7 @@ class Worker:
         self._jobs: dict[int, Definition] = {}
         self._callables, self._residents = Callables(), dict[int, Any]()
         self._room: dict[int, tuple[Hashable, int, float]] = {}  # by job: for which items, how many fit, and until when
-        self._examined = 0.0
+        self._config, self._examined = get_config(), 0.0
 
     def condition(self) -> Condition:
         health, pool = examine(self._device.backend.info), self._device.residency.pool
@@ -57,23 +58,19 @@ class Worker:
         for key in order.dropped:
             for table in (self._jobs, self._callables, self._residents, self._room):
                 table.pop(key, None)
-        for key, values in order.residents.items():
-            self._place(key, values)
+        self._residents.update(order.residents)
         parts = [] if order.batch is None else self._batch(order.batch, arrived)
         due = order.batch is None or time.monotonic() - self._examined > _EXAMINED_EVERY
         return Report(parts, self.condition() if due else None)
 
-    def _place(self, key: int, values: Any) -> None:
-        try:
-            self._residents[key] = array = to_device(as_array(values), self._name)
-            array.flags.writeable = False
-        except Exception as error:  # The jobs that take it say so.
-            self._recover(error)
-            self._residents[key] = error.with_traceback(None)
-
     def _resident(self, key: int) -> Any:
-        if isinstance(found := self._residents[key], Exception):
-            raise type(found)(*found.args)
+        """It goes to the device at its first use, so a lack of memory is that job's, and the next tries again."""
+        if isinstance(found := self._residents[key], Exception):  # The engine has lost its values.
+            raise found.with_traceback(None)
+        if isinstance(found, np.ndarray):
+            found = to_device(as_array(found), self._name)
+            found.flags.writeable = False
+            self._residents[key] = found
         return found
 
     def _recover(self, error: BaseException) -> None:
@@ -84,6 +81,14 @@ class Worker:
             raise _Fault(loss or error)
 
     def _batch(self, batch: Batch, arrived: float) -> list[Part]:
+        """What a job does to the settings, or to NumPy's handling of errors, ends with its batch."""
+        try:
+            return contextvars.copy_context().run(self._all_parts, batch, arrived)
+        finally:
+            if get_config() is not self._config:
+                configure(self._config)
+
+    def _all_parts(self, batch: Batch, arrived: float) -> list[Part]:
         items = range(len(batch.time_left))
         if batch.persistent:
             return list(self._parts(batch, items, arrived))
@@ -114,17 +119,29 @@ class Worker:
             self._recover(error)
             short = isinstance(error, MemoryError)
             if len(items) == 1:
-                told = pickled_error(error, f"the job {job.name!r} on {self._name}")
-                yield Part(items, time.monotonic() - start, error=told, retry=short)
+                if short:  # So it was this item that took the room, and not the size of its batch.
+                    self._room.pop(job.key, None)
+                yield self._failure(job, items, start, error)
                 return
         else:
-            yield Part(items, time.monotonic() - start, form, arrays)
+            if not job.batched:
+                yield Part(items, time.monotonic() - start, form, arrays)
+            elif misfit := _misfit(
+                job, form, arrays, size
+            ):  # It is not halved, since a smaller size may fit by chance.
+                yield self._failure(job, items, start, misfit)
+            else:
+                yield Part(items, time.monotonic() - start, form, [array[: len(items)] for array in arrays])
             return
         half = 1 << (len(items) - 1).bit_length() - 1
         if short:
             self._room[job.key] = _kind(batch), half, start + _ROOM_KNOWN_FOR
         yield from self._parts(batch, items[:half], arrived)
         yield from self._parts(batch, items[half:], arrived)
+
+    def _failure(self, job: Definition, items: Sequence[int], start: float, error: BaseException) -> Part:
+        told = pickled_error(error, f"the job {job.name!r} on {self._name}")
+        return Part(items, time.monotonic() - start, error=told, retry=isinstance(error, MemoryError))
 
     def _run(self, job: Definition, batch: Batch, items: Sequence[int], size: int) -> tuple[Hashable, list[Any]]:
         given = batch.arrays
@@ -137,14 +154,20 @@ class Worker:
             result = self._callables.call(job, args, options, layout if batch.persistent else None)
             form = taken_apart(result, arrays := list[Any](), [], job.batched)
             (recorder.raise_deferred_errors if arrays else recorder.synchronize)()
-        if job.batched:
-            if wrong := [array.shape for array in arrays if array.shape[:1] != (size,)]:
-                raise ArgumentError(
-                    f"the batched job {job.name!r} was given {size} items, and must return arrays with a row for "
-                    f"each, but one has the shape {wrong[0]}"
-                )
-            arrays = [array[: len(items)] for array in arrays]
         return form, arrays
+
+
+def _misfit(job: Definition, form: Hashable, arrays: Sequence[Any], size: int) -> ArgumentError | None:
+    """Why a batch's result cannot be dealt out. No item may be given what belongs to another."""
+    if kind := without_rows(form):
+        found = f"its result holds an object of type {kind}; stack the rows, and put several arrays in a tuple or dict"
+    elif wrong := [array.shape for array in arrays if array.shape[:1] != (size,)]:
+        found = f"one has the shape {wrong[0]}"
+    else:
+        return None
+    return ArgumentError(
+        f"the batched job {job.name!r} was given {size} items, and must return arrays with a row for each, but {found}"
+    )
 
 
 def _kind(batch: Batch) -> Hashable:

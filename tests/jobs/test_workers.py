@@ -1,0 +1,158 @@
+"""What happens inside a worker, and on real devices."""
+
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from prometheus_client import CollectorRegistry
+
+import fuseline as fl
+from fuseline import nn, prometheus
+from fuseline.jobs import Hints, JobError, JobTimeoutError, Service, WorkerLostError
+
+from support import sample
+
+Pair = namedtuple("Pair", "low high")
+SOURCE = """
+__global__ void wild(float* x, long long at) { x[0] = *(volatile float*)at; }
+__global__ void spin(float* x, long long cycles) {
+    long long start = clock64();
+    while (clock64() - start < cycles) {}
+    x[0] = 1.0f;
+}
+"""
+
+
+def together(service, gate, job, items):
+    service.register("job", job, batched=True)
+    gate.close(service)
+    futures = [service.submit("job", item) for item in items]
+    gate.open()
+    return futures
+
+
+def test_named_tuples_and_any_keys_are_dealt_out_by_row(service, gate):
+    futures = together(service, gate, lambda n: {1: Pair(n - 1, n + 1), 2: None}, range(3))
+    assert [future.result() for future in futures] == [{1: (n - 1, n + 1), 2: None} for n in range(3)]
+    assert futures[2].result()[1].high == 3
+
+
+@pytest.mark.parametrize("job", [lambda x: x.sum(0), lambda x: list(x), lambda x: str(x)])
+def test_no_item_is_given_the_rows_of_others(service, gate, job):
+    for future in together(service, gate, job, sample((8, 4))):
+        assert "a row for each" in str(future.exception())
+
+
+def test_a_job_s_settings_end_with_it_and_stop_iteration_is_named(service, gate):
+    gate.close(service, 1)
+    service.register("job", lambda: (fl.get_config().fast_math, fl.configure(fast_math=True), np.seterr(over="raise")))
+    assert service.submit("job").result() == service.submit("job").result()
+    service.register("job", lambda: next(iter(())))
+    assert type(service.submit("job").exception()) is JobError
+
+
+def test_a_write_to_a_resident_does_not_wrap(service):
+    with pytest.raises(OverflowError):
+        service.put(np.zeros(2, "i1")).write(300, 0)
+
+
+def lane():
+    from fuseline.runtime import order
+
+    return order.chosen_lane.get() and order.chosen_lane.get().urgent
+
+
+def test_only_high_priority_runs_in_a_stream_of_its_own(service):
+    service.register("job", lane)  # The CPU has no priorities, so there that stream is not urgent.
+    assert [service.submit("job", hints=Hints(high_priority=high)).result() for high in (True, False)] == [False, None]
+
+
+def test_prometheus_has_the_figures(service):
+    service.register("job", abs)
+    service.submit("job", 1).result()
+    (registry := CollectorRegistry()).register(prometheus.Collector())
+    stats = service.stats()
+    for name, labels, wanted in [
+        ("queued", {}, 0),
+        ("submitted_total", {}, stats.submitted),
+        ("ended_total", {"outcome": "succeeded"}, stats.succeeded),
+        ("batch_size", {"quantile": "0.5"}, stats.batch_size[0.5]),
+        ("latency_seconds", {"quantile": "0.99"}, stats.latency[0.99]),
+        ("worker_up", {"worker": stats.workers[0].name}, 1),
+    ]:
+        assert registry.get_sample_value(f"fuseline_jobs_{name}", {"service": stats.name} | labels) == wanted
+
+
+def test_a_real_lack_of_memory_splits_a_batch(gate):
+    @fl.kernel
+    def squared(x):
+        x[fl.lang.global_id(0), fl.lang.global_id(1)] *= x[fl.lang.global_id(0), fl.lang.global_id(1)]
+
+    with fl.settings(device="cpu", memory_limit=1 << 20, min_gpu_elements=0), Service() as service:
+        futures = together(service, gate, squared, items := sample((16, 1 << 15)))
+        np.testing.assert_array_equal([future.result()[0] for future in futures], items**2)
+        assert 1 < max(future.metrics.batch_size for future in futures) < 16
+
+
+def test_a_worker_on_opencl(device_name):
+    with fl.settings(device="cpu", min_gpu_elements=0), Service(devices=[device_name("opencl")]) as service:
+        service.register("job", lambda x: x * 2 + 1, batched=True)
+        np.testing.assert_array_equal((future := service.submit("job", sample(9))).result(), sample(9) * 2 + 1)
+        assert future.metrics.device.startswith("opencl:")
+
+
+@pytest.fixture(scope="module")
+def card():
+    if not any(info.platform == "cuda" for info in fl.devices()):
+        pytest.skip("needs an NVIDIA GPU")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fuseline.jobs._placement._WORTH_WAITING", 120)  # A slow start must not send jobs to the CPU.
+        with fl.settings(device="cpu", min_gpu_elements=0):
+            service = Service(devices=["cuda:0"])
+        with service:
+            service.register("double", lambda x: x * 2, batched=True)
+            for name, line in zip(("wild", "spin"), SOURCE.strip().split("\n", 1), strict=True):
+                service.register(name, fl.RawKernel(line, name))
+            yield service
+
+
+def doubles(service, count):
+    return [service.submit("double", sample(5, seed=n), hints=Hints(timeout=120, max_retries=0)) for n in range(count)]
+
+
+def assert_doubled(futures):
+    for n, future in enumerate(futures):
+        np.testing.assert_array_equal(future.result(), sample(5, seed=n) * 2)
+        assert future.metrics.device == "cuda:0"
+
+
+def test_a_model_a_resident_and_the_urgent_stream_on_a_card(card):
+    with fl.settings(device="cpu"):
+        card.register("model", model := nn.Sequential(nn.Linear(5, 4), nn.relu).eval(), batched=True)
+        wanted = np.array(model(sample((9, 5))))
+    card.register("look", lambda index, table: table[index], batched=True)
+    table = card.put(sample((9, 3)))
+    for n in range(9):
+        futures = card.submit("model", sample((9, 5))[n]), card.submit("look", n, table)
+        np.testing.assert_allclose(futures[0].result(), wanted[n], atol=1e-4)
+        np.testing.assert_array_equal(futures[1].result(), sample((9, 3))[n])
+        assert {future.metrics.device for future in futures} == {"cuda:0"}
+    card.register("lane", lane)
+    assert card.submit("lane", hints=Hints.HIGH_PRIORITY_GPU).result() is True
+
+
+def test_an_illegal_access_fails_only_its_own_job(card):
+    before = doubles(card, 4)
+    wild = card.submit("wild", 1, np.zeros(4, "f4"), 256, hints=Hints(timeout=120, max_retries=1))
+    beside = doubles(card, 4)
+    with pytest.raises(WorkerLostError, match=r"'wild' lost its worker on cuda:0.*ILLEGAL_ADDRESS"):
+        wild.result()
+    for futures in (before, beside, doubles(card, 1)):
+        assert_doubled(futures)
+
+
+def test_a_kernel_that_spins_times_out(card):
+    assert card.submit("spin", 1, np.zeros(4, "f4"), 1, hints=Hints(timeout=120)).result()[0][0] == 1
+    with pytest.raises(JobTimeoutError, match="as it ran"):
+        card.submit("spin", 1, np.zeros(4, "f4"), 5_000_000_000, hints=Hints(timeout=0.5)).result()
+    assert_doubled(doubles(card, 1))
