@@ -20,6 +20,15 @@ before, service, file = held(), Service(), pathlib.Path(sys.argv[2])
 exec(compile("def double(x): return np.add(x, x)", "<cell 1>", "exec"))
 service.register("double", double)
 assert (service.submit("double", np.arange(50_000)).result() == np.arange(50_000) * 2).all()
+
+@fl.vectorize
+def less(x): return x - 1
+
+@fl.kernel
+def fill(x): x[fl.lang.global_id(0)] = 3
+
+service.register("both", lambda x: (fill.launch(2, x), less(x))[1])
+assert service.submit("both", np.zeros(2)).result().tolist() == [2, 2]
 print(pid := service.stats().workers[0].pid, flush=True)
 assert not psutil.Process().net_connections("inet") + psutil.Process(pid).net_connections("inet")
 if sys.argv[1] == "close":

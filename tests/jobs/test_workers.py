@@ -23,9 +23,9 @@ __global__ void spin(float* x, long long cycles) {
 """
 
 
-def together(service, gate, job, items):
+def together(service, gate, job, items, workers=None):
     service.register("job", job, batched=True)
-    gate.close(service)
+    gate.close(service, workers)
     futures = [service.submit("job", item) for item in items]
     gate.open()
     return futures
@@ -83,22 +83,17 @@ def test_prometheus_has_the_figures(service):
         assert registry.get_sample_value(f"fuseline_jobs_{name}", {"service": stats.name} | labels) == wanted
 
 
-def test_a_real_lack_of_memory_splits_a_batch(gate):
+def test_a_real_lack_of_memory_splits_a_batch_on_opencl(gate, device_name):
     @fl.kernel
     def squared(x):
         x[fl.lang.global_id(0), fl.lang.global_id(1)] *= x[fl.lang.global_id(0), fl.lang.global_id(1)]
 
-    with fl.settings(device="cpu", memory_limit=1 << 20, min_gpu_elements=0), Service() as service:
-        futures = together(service, gate, squared, items := sample((16, 1 << 15)))
+    devices, items = [device_name("opencl")], sample((16, 1 << 15))
+    with fl.settings(device="cpu", memory_limit=1 << 20, min_gpu_elements=0), Service(devices=devices) as service:
+        futures = together(service, gate, squared, items, workers=1)
         np.testing.assert_array_equal([future.result()[0] for future in futures], items**2)
         assert 1 < max(future.metrics.batch_size for future in futures) < 16
-
-
-def test_a_worker_on_opencl(device_name):
-    with fl.settings(device="cpu", min_gpu_elements=0), Service(devices=[device_name("opencl")]) as service:
-        service.register("job", lambda x: x * 2 + 1, batched=True)
-        np.testing.assert_array_equal((future := service.submit("job", sample(9))).result(), sample(9) * 2 + 1)
-        assert future.metrics.device.startswith("opencl:")
+        assert all(future.metrics.device.startswith("opencl:") for future in futures)
 
 
 @pytest.fixture(scope="module")

@@ -2,12 +2,13 @@
 
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -16,6 +17,8 @@ import numpy as np
 from fuseline.arrays.array import Lazy, as_array, ndarray, to_numpy
 from fuseline.jobs._errors import JobError
 from fuseline.jobs._residents import Resident, Version
+from fuseline.kernels.kernel import Kernel
+from fuseline.kernels.vectorize import Vectorized
 
 ARRAY = "array"
 ONE_ARRAY = ("tuple", (ARRAY,))
@@ -27,6 +30,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is ndarray:  # A job's weights must not become real arrays, which would not stay on a device.
             return as_array, (to_numpy(value),)
+        if isinstance(value, Kernel | Vectorized) and value.__module__ == "__main__":  # No worker has that name.
+            return type(value), (value._function,)
+        if type(value) is CodeType:  # cloudpickle may drop its file's name, which errors and kernels need.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
