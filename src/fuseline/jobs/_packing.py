@@ -18,12 +18,21 @@ from fuseline.arrays.array import Lazy, as_array, ndarray, to_numpy
 from fuseline.jobs._errors import JobError
 from fuseline.jobs._residents import Resident, Version
 from fuseline.kernels.kernel import Kernel
+from fuseline.kernels.source import note_rewriting, rewritings
 from fuseline.kernels.vectorize import Vectorized
 
 ARRAY = "array"
 ONE_ARRAY = ("tuple", (ARRAY,))
 _NONE = "value", cloudpickle.dumps(None)
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+
+def _code(marshalled: bytes, texts: list[Any]) -> Any:
+    """Under `fuseline run`, a kernel's code cannot be read without knowing how its text was rewritten."""
+    code = marshal.loads(marshalled)
+    for text, rewrite in texts:
+        note_rewriting(code.co_filename, text, rewrite)
+    return code
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -33,7 +42,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Kernel | Vectorized) and value.__module__ == "__main__":  # No worker has that name.
             return type(value), (value._function,)
         if type(value) is CodeType:  # cloudpickle may drop its file's name, which errors and kernels need.
-            return marshal.loads, (marshal.dumps(value),)
+            return _code, (marshal.dumps(value), rewritings(value.co_filename))
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)

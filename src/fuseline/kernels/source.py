@@ -34,6 +34,10 @@ def note_rewriting(path: str, text: str | bytes, rewrite: _Rewrite) -> None:
     _rewritten.setdefault(path, {})[text] = rewrite
 
 
+def rewritings(path: str) -> list[tuple[str | bytes, _Rewrite]]:
+    return list(_rewritten.get(path, {}).items())
+
+
 def definition_of(function: FunctionType) -> ast.FunctionDef:
     """The parameters and body, with the lines of `co_filename`. The tree is shared, so it must not be changed."""
     code = function.__code__
@@ -89,7 +93,7 @@ def _decompiled(code: CodeType) -> ast.FunctionDef:
 def _texts(code: CodeType) -> Iterator[tuple[str | bytes, _Rewrite | None]]:
     """Each text that `code` may have come from, with what was done to its tree."""
     path = code.co_filename
-    yield from list(_rewritten.get(path, {}).items())
+    yield from rewritings(path)
     if typed := getattr(linecache, "_getlines_from_code", None):  # The prompt and -c, from Python 3.13.
         yield "".join(typed(code)), None
     rewrite = _rewrite_asserts if "@pytest_ar" in code.co_names else None
