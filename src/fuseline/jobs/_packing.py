@@ -2,11 +2,13 @@
 
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,16 +17,32 @@ import numpy as np
 from fuseline.arrays.array import Lazy, as_array, ndarray, to_numpy
 from fuseline.jobs._errors import JobError
 from fuseline.jobs._residents import Resident, Version
+from fuseline.kernels.kernel import Kernel
+from fuseline.kernels.source import note_rewriting, rewritings
+from fuseline.kernels.vectorize import Vectorized
 
 ARRAY = "array"
 ONE_ARRAY = ("tuple", (ARRAY,))
+_NONE = "value", cloudpickle.dumps(None)
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+
+def _code(marshalled: bytes, texts: list[Any]) -> Any:
+    """Under `fuseline run`, a kernel's code cannot be read without knowing how its text was rewritten."""
+    code = marshal.loads(marshalled)
+    for text, rewrite in texts:
+        note_rewriting(code.co_filename, text, rewrite)
+    return code
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is ndarray:  # A job's weights must not become real arrays, which would not stay on a device.
             return as_array, (to_numpy(value),)
+        if isinstance(value, Kernel | Vectorized) and value.__module__ == "__main__":  # No worker has that name.
+            return type(value), (value._function,)
+        if type(value) is CodeType:  # cloudpickle may drop its file's name, which errors and kernels need.
+            return _code, (marshal.dumps(value), rewritings(value.co_filename))
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
@@ -53,6 +71,12 @@ def taken_apart(value: Any, arrays: list[Any], residents: list[Version], stacked
         return kind.__name__, tuple([taken_apart(item, arrays, residents, stacked) for item in value])
     elif kind is dict and all(type(name) is str for name in value):
         return "dict", tuple([taken_apart(item, arrays, residents, stacked) for item in value.values()]), tuple(value)
+    elif kind in (dict, OrderedDict):
+        items = tuple([taken_apart(item, arrays, residents, stacked) for item in value.values()])
+        return "mapping", items, cloudpickle.dumps((kind, list(value)))
+    elif isinstance(value, tuple) and hasattr(kind, "_make"):
+        items = tuple([taken_apart(item, arrays, residents, stacked) for item in value])
+        return "namedtuple", items, cloudpickle.dumps(kind)
     else:
         return "value", cloudpickle.dumps(value)
     return ARRAY
@@ -60,6 +84,15 @@ def taken_apart(value: Any, arrays: list[Any], residents: list[Version], stacked
 
 def _holds_numbers(items: list[Any]) -> bool:
     return bool(items) and all(isinstance(x, _NUMBERS) or (type(x) is list and _holds_numbers(x)) for x in items)
+
+
+def without_rows(form: Any) -> str | None:
+    """What a batch's result holds that cannot be dealt out to its items. A list might be of rows, or of results."""
+    if form in (ARRAY, _NONE):
+        return None
+    if form[0] in ("value", "list"):
+        return "list" if form[0] == "list" else type(pickle.loads(form[1])).__name__
+    return next(filter(None, map(without_rows, form[1])), None)
 
 
 def put_together(form: Any, arrays: Iterator[Any], resident: Callable[[int], Any] | None = None) -> Any:
@@ -71,6 +104,11 @@ def put_together(form: Any, arrays: Iterator[Any], resident: Callable[[int], Any
         assert resident is not None
         return resident(form[1])
     items = [put_together(item, arrays, resident) for item in form[1]]
+    if form[0] == "namedtuple":
+        return pickle.loads(form[2])._make(items)
+    if form[0] == "mapping":
+        kind, keys = pickle.loads(form[2])
+        return kind(zip(keys, items, strict=True))
     return (
         dict(zip(form[2], items, strict=True)) if form[0] == "dict" else tuple(items) if form[0] == "tuple" else items
     )
@@ -81,7 +119,8 @@ def pickled_error(error: BaseException, where: str) -> bytes:
     told = "".join(traceback.format_exception(error)).rstrip()
     try:
         twin = pickle.loads(cloudpickle.dumps(error))
-        if not isinstance(twin, Exception) or type(twin) is not type(error):
+        # An asyncio future refuses StopIteration, and would never end.
+        if not isinstance(twin, Exception) or type(twin) is not type(error) or isinstance(twin, StopIteration):
             raise TypeError
     except Exception:
         twin = JobError(f"the job raised {traceback.format_exception_only(error)[0].strip()}")
