@@ -77,17 +77,20 @@ def pretrained(name):
 
 
 @fl.jit
-def next_token(model, tokens, caches):
-    return model.head(model.features(tokens, caches)[:, -1:]).argmax(axis=-1).astype(np.int32)
+def next_token(model, tokens, caches, text):
+    """It also writes the token to its place in the text."""
+    token = model.head(model.features(tokens, caches)[:, -1:]).argmax(axis=-1).astype(np.int32)
+    text[caches[0].length[None]] = token[0]
+    return token
 
 
 def generate(model, prompt, count):
     """The new tokens. After the prompt, every step replays one graph, and none waits for a token to be read."""
     caches = [block.attention.cache(1, len(prompt) + count) for block in model.h]
-    steps = [np.array([prompt], np.int32)]
+    tokens, text = np.array([prompt], np.int32), np.zeros(len(prompt) + count, np.int32)
     for _ in range(count):
-        steps.append(next_token(model, steps[-1], caches))
-    return [int(tokens.item()) for tokens in steps[1:]]
+        tokens = next_token(model, tokens, caches, text)
+    return text[len(prompt) :].tolist()
 
 
 def main():
