@@ -101,6 +101,7 @@ def planted_slow_line(x):
         y = x * 2 + 1
         y = y + xp.sin(y[:, None] * y[:4096]).sum(1)  # planted
         x = y / y.max()
+    fl.evaluate(x)
 
 
 def planted_transfer(x):
@@ -108,6 +109,7 @@ def planted_transfer(x):
         x = xp.sqrt(x * x + 1)
         top = np.asarray(x).max()  # planted
         x = x / top
+    fl.evaluate(x)
 
 
 def main():

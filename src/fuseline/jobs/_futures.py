@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
+import threading
 from collections.abc import Callable, Generator, Hashable, Sequence
 from concurrent.futures import Future
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fuseline.jobs._hints import Hints
@@ -23,16 +26,36 @@ class JobMetrics(NamedTuple):
     gpu_unavailable: bool  # it preferred a GPU, and ran on the CPU
 
 
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """`threading.Condition` is nine objects for the collector and enters in Python, which was half of a small job."""
+
+    __slots__ = ("_waiters",)
+    wait, notify = threading.Condition.wait, threading.Condition.notify
+
+    def __init__(self) -> None:
+        self._waiters: list[Any] = []
+
+    def notify_all(self) -> None:
+        if self._waiters:
+            self.notify(len(self._waiters))  # type: ignore[misc]
+
+
 class JobFuture(Future[Any]):
     """It can be awaited too. `metrics` is set just before it ends, if a worker gave its result or its exception."""
 
     metrics: JobMetrics | None = None
-    _withdraw: Callable[[], None] | None = None
+    _request: Request | None = None  # until it ends
+    _withdraw: Callable[[Request], None]
+
+    def __init__(self) -> None:
+        self._condition, self._state = _Condition(), "PENDING"  # type: ignore[assignment]
+        self._result = self._exception = None
+        self._waiters, self._done_callbacks = [], []  # type: ignore[var-annotated]
 
     def cancel(self) -> bool:
         """True if it had not gone to a worker. It then never runs."""
-        if (cancelled := super().cancel()) and (withdraw := self._withdraw):
-            withdraw()
+        if (cancelled := super().cancel()) and (request := self._request):
+            self._withdraw(request)
         return cancelled
 
     def _claim(self) -> bool:
@@ -53,6 +76,11 @@ class Route(NamedTuple):
     preferred_device: str | None
     prefer_gpu: bool
     residents: tuple[Version, ...]
+
+
+@lru_cache(maxsize=256)
+def plain_route(preferred_device: str | None, prefer_gpu: bool) -> Route:
+    return Route(preferred_device, prefer_gpu, ())
 
 
 class Request:

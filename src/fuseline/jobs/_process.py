@@ -14,7 +14,7 @@ from fuseline.jobs import _wire
 from fuseline.jobs._worker import Desk
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_SPIN = 200e-6  # seconds; waking a process that sleeps costs about a small job
+_SPIN = 1e-3  # seconds; waking a process that sleeps costs about a small job
 
 
 def _follow(parent: int) -> None:

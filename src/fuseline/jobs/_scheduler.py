@@ -13,7 +13,6 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -53,7 +52,7 @@ class Scheduler:
         self._takes: dict[int, float] = {}  # by job: the seconds of its last batch
         self._open: dict[Request, None] = {}  # all that have not ended, in order of arrival
         self._first_deadline = self._batch_due = math.inf
-        self.closed = False
+        self.closed, self._withdrawal = False, self._withdraw
 
     @property
     def queued(self) -> int:
@@ -76,7 +75,8 @@ class Scheduler:
                 self._wait_for_room(request, waiting)
             try:
                 self.tally.counts["submitted"] += 1
-                request.future._withdraw, self._open[request] = partial(self._withdraw, request), None
+                request.future._withdraw, request.future._request = self._withdrawal, request
+                self._open[request] = None
                 alike = waiting.add(request)
                 if request.deadline < self._first_deadline:
                     self._first_deadline = request.deadline
@@ -136,7 +136,7 @@ class Scheduler:
             outcome = "succeeded" if error is None else "timed_out" if type(error) is JobTimeoutError else "failed"
             self._ended.append((request, value, error))
         del self._open[request]
-        request.arrays, request.future._withdraw = (), None
+        request.arrays, request.future._request = (), None
         self.tally.counts[outcome] += 1
         if self.closed and not self._open:
             self._quiet.notify_all()

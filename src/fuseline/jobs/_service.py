@@ -25,7 +25,7 @@ from fuseline.jobs._callables import is_kernel
 from fuseline.jobs._crew import Crew
 from fuseline.jobs._engine import Engine, Post
 from fuseline.jobs._errors import ServiceClosedError, UnknownJobError
-from fuseline.jobs._futures import JobFuture, Request, Route
+from fuseline.jobs._futures import JobFuture, Request, Route, plain_route
 from fuseline.jobs._hints import Hints, device_name, seconds, whole
 from fuseline.jobs._local import LocalEngine
 from fuseline.jobs._messages import Definition
@@ -162,7 +162,7 @@ class Service:
 
     def _job(self, name: str, hints: Hints | None) -> tuple[tuple[Definition, Version], Hints]:
         self._require_open()
-        if not isinstance(hints, Hints | None):
+        if hints is not None and not isinstance(hints, Hints):
             raise ArgumentTypeError(f"hints is {hints!r}, but must be a Hints")
         if not isinstance(name, str) or name not in self._jobs:
             near = "".join(f"; did you mean {each!r}?" for each in difflib.get_close_matches(str(name), self._jobs, 1))
@@ -170,10 +170,12 @@ class Service:
         return self._jobs[name], hints or Hints.DEFAULT
 
     def _submit(self, job: tuple[Definition, Version], hints: Hints, args: tuple[Any, ...], options: Any) -> JobFuture:
-        (definition, held), arrays, residents = job, list[Any](), list[Version]()
+        definition, held = job
         if len(args) == 1 and type(args[0]) is np.ndarray and not options and not args[0].dtype.hasobject:
-            form, arrays = _PLAIN_FORM, [args[0].copy()]
+            form, route = _PLAIN_FORM, plain_route(hints.preferred_device, hints.prefer_gpu)
+            arrays: Any = (args[0].copy(),)
         else:
+            arrays, residents = [], list[Version]()
             try:
                 form = (
                     taken_apart(args, arrays, residents, definition.batched),
@@ -187,7 +189,7 @@ class Service:
                 raise ArgumentError(f"the batched job {definition.name!r} needs an array or a number to stack")
             if any(version.dropped is not self._crew.dropped for version in residents):
                 raise ArgumentError("that resident array belongs to another service")
-        route = Route(hints.preferred_device, hints.prefer_gpu, tuple(residents))
+            route = Route(hints.preferred_device, hints.prefer_gpu, tuple(residents))
         self._scheduler.submit(request := Request(definition, held, hints, form, arrays, route, monotonic()))
         return request.future
 
