@@ -1,5 +1,9 @@
-"""One service with two workers on the CPU serves most tests, since a worker takes a second or so to start."""
+"""One service with two workers on the CPU serves most tests, since a worker takes a second or so to start.
 
+test_ray.py runs these tests again with JOBS_ENGINE=ray, on a cluster of two nodes.
+"""
+
+import contextlib
 import os
 import signal
 import sys
@@ -7,17 +11,46 @@ import time
 from pathlib import Path
 
 import cloudpickle
+import psutil
 import pytest
 
 import fuseline as fl
 from fuseline.jobs import Service
 
+ON_RAY = os.environ.get("JOBS_ENGINE") == "ray"
+
 
 @pytest.fixture(scope="session")
-def make_service():
-    def make_service(devices=("cpu",), **options):
-        with fl.settings(device="cpu"):
-            return Service(devices=devices, **options)
+def loopback_only():
+    """Whatever starts Ray takes this, since Ray's defaults contact outside addresses."""
+    networks = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    if networks != {"lo"} or not (Path.home() / "ray_bootstrap_config.yaml").exists():
+        pytest.fail("Ray may start only under scripts/loopback-only", pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def cluster(loopback_only):
+    """The head pretends to have two GPUs."""
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 200 << 20}
+    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}  # to find that a node has gone
+    cluster = Cluster()
+    try:
+        cluster.add_node(**node, num_gpus=2, include_dashboard=False, _system_config=quick)
+        cluster.add_node(**node)
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+@pytest.fixture(scope="session")
+def make_service(request):
+    engine = {"engine": "ray", "address": request.getfixturevalue("cluster").address} if ON_RAY else {}
+
+    def make_service(devices=("cpu",), device="cpu", **options):
+        with fl.settings(device=device):
+            return Service(devices=devices, **engine | options)
 
     return make_service
 
@@ -84,6 +117,7 @@ def disturb():
         """Kill a worker, and a busy one if there is any."""
         alive = [worker for worker in service.stats().workers if worker.pid]
         if alive:
-            os.kill(choice.choice([worker for worker in alive if worker.running] or alive).pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # On Ray, an idle worker's death is not known at once.
+                os.kill(choice.choice([worker for worker in alive if worker.running] or alive).pid, signal.SIGKILL)
 
     return disturb

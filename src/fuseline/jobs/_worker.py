@@ -65,6 +65,8 @@ class Worker:
 
     def _place(self, key: int, values: Any) -> None:
         try:
+            if isinstance(values, Exception):  # The engine has lost them.
+                raise values
             self._residents[key] = array = to_device(as_array(values), self._name)
             array.flags.writeable = False
         except Exception as error:  # The jobs that take it say so.
