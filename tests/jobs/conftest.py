@@ -30,14 +30,14 @@ def loopback_only():
 
 @pytest.fixture(scope="session")
 def cluster(loopback_only):
-    """The head pretends to have two GPUs."""
+    """The head pretends to have a GPU."""
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 200 << 20}
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}  # to find that a node has gone
     cluster = Cluster()
     try:
-        cluster.add_node(**node, num_gpus=2, include_dashboard=False, _system_config=quick)
+        cluster.add_node(**node, num_gpus=1, include_dashboard=False, _system_config=quick)
         cluster.add_node(**node)
         yield cluster
     finally:
@@ -111,10 +111,26 @@ def gate(tmp_path):
     gate.open()
 
 
+def remove_a_node(cluster, service):
+    """Its worker must come back on the node that is left."""
+    (node,) = cluster.worker_nodes
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+
+    def pids():
+        return {worker.pid for worker in service.stats().workers}
+
+    until(lambda: pids() & {child.pid for child in raylet.children(recursive=True)})
+    theirs = {child.pid for child in raylet.children(recursive=True)}
+    cluster.remove_node(node, allow_graceful=False)
+    until(lambda: not pids() & {None, *theirs})
+
+
 @pytest.fixture
-def disturb():
+def disturb(request):
     def disturb(service, wave, choice):
-        """Kill a worker, and a busy one if there is any."""
+        """Kill a worker, and a busy one if there is any. On Ray, one wave loses a whole node."""
+        if ON_RAY and wave == 3:
+            return remove_a_node(request.getfixturevalue("cluster"), service)
         alive = [worker for worker in service.stats().workers if worker.pid]
         if alive:
             with contextlib.suppress(ProcessLookupError):  # On Ray, an idle worker's death is not known at once.

@@ -29,7 +29,7 @@ from fuseline.jobs._ray_actor import actor_class, stored
 from fuseline.jobs._ray_connection import connected, identity, ray
 from fuseline.jobs._service import _close_all
 
-_PLACED_IN = 20.0  # seconds, for a worker that claims a GPU; the others claim nothing, so any node can take them
+_PLACED_IN = 20.0  # seconds, for a worker that claims a GPU; the others claim no core, so any node can take them
 _GONE_IN = 10.0  # seconds; Ray kills an actor that is out of reach when it can
 _LOOKS_EVERY = 0.1  # seconds, at whether a link that waits has been killed
 
@@ -189,7 +189,7 @@ class RayEngine:
             options: dict[str, Any] = {"num_gpus": 1}
             if not post.gpu:
                 near = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._nodes[post], soft=True)
-                options = {"scheduling_strategy": near}
+                options = {"scheduling_strategy": near, "memory": 1 << 20}  # Ray puts one with no claim anywhere.
             self.actors[post] = self._class.options(**options).remote(*self._arguments)
         return self.actors[post]
 
