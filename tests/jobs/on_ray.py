@@ -13,6 +13,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 import fuseline as fl
+from fuseline.errors import LostValueError
 from fuseline.jobs import Service, _ray
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
@@ -102,15 +103,21 @@ def test_each_node_and_each_gpu_has_a_worker(service, make_service, monkeypatch,
 
 
 def test_a_resident_that_the_store_has_lost_raises_until_it_is_written(service, eventually):
+    class Owner:
+        def put(self):
+            return [ray.put(np.ones(1 << 16))]
+
     service.register("job", lambda table: table.sum())
     table = service.put(np.ones(1 << 16))
-    ray._private.worker.global_worker.core_worker.free_objects([table._version.kept], False)
-    with pytest.raises(fl.LostValueError, match="has lost a resident array"):
+    owner = ray.remote(num_cpus=0)(Owner).remote()  # Ray has no call that loses an object, but one ends with its owner.
+    (table._version.kept,) = ray.get(owner.put.remote())
+    ray.kill(owner)
+    with pytest.raises(LostValueError, match="has lost a resident array"):
         eventually(lambda: table.read().sum() != 1 << 16)
     with service._crew.lock:
         for member in service._crew.members:  # as after a restart
             member.has.discard(table._version.key)
-    with pytest.raises(fl.LostValueError, match="has lost a resident array"):
+    with pytest.raises(LostValueError, match="has lost a resident array"):
         service.submit("job", table).result()
     table.write(2)
     assert service.submit("job", table).result() == 2 << 16
