@@ -117,3 +117,18 @@ def test_a_steady_loop_finds_its_addresses_again(device, monkeypatch):
         wanted = sum(hosts) % 3
     assert_same([total, states], [wanted, hosts])
     assert max(patches, default=0) < 16
+
+
+@emulated_only
+def test_a_later_loop_takes_over_the_graphs_of_earlier_ones(device, monkeypatch):
+    step, patches, kept = fl.jit(lambda x, table: xp.roll(x + table.sum(), 1) + x.max()), [], []
+    monkeypatch.setattr(Graph, "update", lambda *args, update=Graph.update: patches.append(1) or update(*args))
+    for loop in range(4):
+        kept.append(xp.full(41, loop) + 0)
+        x, wanted = xp.zeros(41, int), np.zeros(41, int)
+        for turn in range(16):
+            x, wanted = step(x, kept[-1]), np.roll(wanted + 41 * loop, 1) + wanted.max()
+            if turn == 11:
+                patches.clear()
+        assert_same(x, wanted)
+        assert not patches

@@ -56,12 +56,14 @@ class Graphs:
         They earn one by coming again and again, or once patches have cost as much as it would.
         """
         self._seen.append(key := hash(addresses))
-        earned = self._seen.count(key) >= _PATCHES or self._patched >= _PATCHES * len(self.executable.calls)
+        regular = self._seen.count(key) >= _PATCHES
+        earned = regular or self._patched >= _PATCHES * len(self.executable.calls)
         if earned and len(self._variants) < _VARIANTS:
             return addresses, ()
         gaps = [(known, list(compress(count(), map(ne, known, addresses)))) for known in self._variants]
         usable = [gap for gap in gaps if self.executable.library_blocks.isdisjoint(gap[1])]
-        return min(usable, key=lambda gap: len(gap[1]), default=(addresses, ()))
+        # With no room for another, the stalest becomes theirs. The nearest would be taken back at the next launch.
+        return min(usable[:1] if regular else usable, key=lambda gap: len(gap[1]), default=(addresses, ()))
 
     def launch(
         self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order, timed: PlanWork | None = None
