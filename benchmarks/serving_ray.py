@@ -63,7 +63,7 @@ def ray_serve(batch):
         def __init__(self, layers):
             self.layers = layers
 
-        @serve.batch(max_batch_size=batch)
+        @serve.batch(max_batch_size=batch, batch_wait_timeout_s=2)  # Long enough for every batch to fill.
         async def __call__(self, rows):
             return [(row, len(rows)) for row in workloads.mlp(np, np.stack(rows), *self.layers)]
 

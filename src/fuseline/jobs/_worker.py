@@ -7,6 +7,7 @@ import contextvars
 import os
 import time
 from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,11 +42,16 @@ class Worker:
         configure(hello.config)
         self._accelerator = Accelerator(hello.config.device)
         self._name = self._accelerator._lease.name
-        self._device, self._urgent = opened[self._name], self._accelerator.stream("high")
+        self._device = opened[self._name]
         self._jobs: dict[int, Definition] = {}
         self._callables, self._residents = Callables(), dict[int, Any]()
         self._room: dict[int, tuple[Hashable, int, float]] = {}  # by job: for which items, how many fit, and until when
         self._config, self._examined = get_config(), 0.0
+
+    @cached_property
+    def _urgent(self) -> Any:
+        """Not before it is needed, since a pool works harder once there are two lanes."""
+        return self._accelerator.stream("high")
 
     def condition(self) -> Condition:
         health, pool = examine(self._device.backend.info), self._device.residency.pool
@@ -126,9 +132,7 @@ class Worker:
         else:
             if not job.batched:
                 yield Part(items, time.monotonic() - start, form, arrays)
-            elif misfit := _misfit(
-                job, form, arrays, size
-            ):  # It is not halved, since a smaller size may fit by chance.
+            elif misfit := _misfit(job, form, arrays, size):  # Not halved: a smaller size may fit by chance.
                 yield self._failure(job, items, start, misfit)
             else:
                 yield Part(items, time.monotonic() - start, form, [array[: len(items)] for array in arrays])

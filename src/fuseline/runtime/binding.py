@@ -38,7 +38,7 @@ def bind(
     found = list(map(_buffer, executable.pick_inputs(inputs)))
     buffers: dict[int, Any] = dict(zip(executable.input_blocks, found, strict=True))
     if unusual or None in found or not {pool}.issuperset(map(_pool, found)):
-        buffers = placed
+        buffers = {block: buffer for block, buffer in buffers.items() if buffer and buffer.pool is pool} | placed
         for block, slot in plan.inputs:
             if block not in buffers and not buffers.setdefault(block, residency.bring(inputs[slot], needed)):
                 return None

@@ -12,7 +12,7 @@ from fuseline.runtime.device import Device, opened
 from fuseline.runtime.flush import flush
 from fuseline.runtime.log import lock, log
 
-_WINDOW = 4096  # commands
+_WINDOW = 2048  # commands
 _NAMES = {figures.PEER_COPY: "peer_copies"}  # the plurals that are not regular
 
 
