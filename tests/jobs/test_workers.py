@@ -1,6 +1,9 @@
 """What happens inside a worker, and on real devices."""
 
+import os
+import time
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -151,3 +154,35 @@ def test_a_kernel_that_spins_times_out(card):
     with pytest.raises(JobTimeoutError, match="as it ran"):
         card.submit("spin", 1, np.zeros(4, "f4"), 5_000_000_000, hints=Hints(timeout=0.5)).result()
     assert_doubled(doubles(card, 1))
+
+
+def test_a_jobs_child_does_not_hide_a_death_and_two_threads_may_close(make_service):
+    def job():
+        if not os.fork():
+            time.sleep(60)
+        os._exit(3)
+
+    service = make_service()
+    service.register("job", job)
+    with pytest.raises(WorkerLostError, match="exited with 3"):
+        service.submit("job", hints=Hints(max_retries=0, timeout=20)).result()
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda _: service.close(), range(2)))
+    assert "closed" in repr(service) and [worker.pid for worker in service.stats().workers] == [None]
+
+
+def test_one_item_with_no_room_does_not_shrink_later_batches(service, gate):
+    def job(x):
+        if (np.asarray(x) < 0).any():
+            raise MemoryError
+        return x
+
+    table = service.put(np.zeros(1))  # It keeps both batches on one worker.
+    service.register("job", lambda x, table: job(x), batched=True)
+    for items in ([0, 1, 2, -1], [0, 1, 2, 3]):
+        gate.close(service)
+        futures = [service.submit("job", n, table, hints=Hints(max_retries=0)) for n in items]
+        gate.open()
+        assert [type(future.exception()) is MemoryError for future in futures] == [n < 0 for n in items]
+        wait(gate.held)
+    assert [future.metrics.batch_size for future in futures] == [4] * 4
