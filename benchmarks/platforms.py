@@ -1,48 +1,34 @@
 #!/usr/bin/env python3
-"""Time one card through several platforms, in one run, as compare.py times systems.
+"""Time one card through several platforms, in one run, as `fuseline bench` times systems.
 
     python benchmarks/platforms.py --devices cuda,opencl,vulkan
 
-The programs are those of workloads.py that are not bound by launches, under jit, and then a float32 matrix
+The programs are those of that command that are not bound by launches, under jit, and then a float32 matrix
 product. Each figure is also given as a share of the first device's speed.
 """
 
 import argparse
-import functools
 import statistics
 
-import compare
-import numpy as np
-
 import fuseline as fl
-import fuseline.numpy as xp
-
-import workloads
+from fuseline.backends import platforms
+from fuseline.cli.bench import timing, workloads
+from fuseline.cli.bench.cases import Case, Input
+from fuseline.cli.bench.systems import OURS, Setup
 
 LAUNCH_BOUND = ("heat_small", "conjugate_gradient", "mlp")
-PRODUCT = workloads.Case(
-    lambda xp, a, b: a @ b,
-    lambda g, n: list(g.random((2, n, n), np.float32) - np.float32(0.5)),
-    {"tiny": 70, "cpu": 512, "gpu": 4096},
-)
-
-
-def system(device):
-    def wrap(run):
-        return fl.jit(functools.partial(run, xp))
-
-    return compare.System(lambda host: xp.array(host, device=device), np.asarray, wrap, lambda out: fl.synchronize())
+PRODUCT = Case(lambda xp, a, b: a @ b, lambda n: [Input((n, n), -0.5, 0.5)] * 2, (70, 512, 4096))
 
 
 def row(name, case, devices, scale):
     inputs, times, reference = case.inputs(scale), [], None
     for device in devices:
-        with fl.settings(device=device, host_fallback="raise"):
-            compare.check(system(device), case)
-            timings, outputs = compare.measure(system(device), case, inputs)
-        compare.require_close(outputs, reference := reference or outputs, 1e-3)
+        system = OURS["fuseline-jit"](Setup(platforms.named(device)))
+        with fl.settings(host_fallback="raise"), system.scope():
+            timing.check(system, case, "float32", 1e-4)
+            timings, outputs = timing.measure(system, case, inputs, seconds=0.3)
+        timing.require_close(outputs, reference := reference or outputs, 1e-3)
         times.append(timings["ms"])
-        fl.release_memory()
     print(f"{name:20}" + "".join(f"{f'{ms:.3f} ({times[0] / ms:.2f}x)':>20}" for ms in times), flush=True)
     return [times[0] / ms for ms in times]
 

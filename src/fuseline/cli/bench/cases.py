@@ -1,0 +1,73 @@
+"""A program with its inputs, which are the same numbers on every run and for any number of cores."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+SCALES = ("tiny", "cpu", "gpu")
+_CHUNK = 1 << 21  # elements that one thread draws at a time
+
+
+class Input(NamedTuple):
+    """Uniform between `low` and `high`, times `gain`."""
+
+    shape: tuple[int, ...]
+    low: float = -1.0
+    high: float = 1.0
+    gain: float = 1.0
+
+    def _fill(self, part: NDArray[Any], generator: np.random.Generator) -> None:
+        generator.random(dtype=part.dtype, out=part)
+        part *= self.high - self.low
+        part += self.low
+        if self.gain != 1:
+            part *= self.gain
+
+    def draw(self, generator: np.random.Generator, dtype: str) -> NDArray[Any]:
+        flat = np.empty(math.prod(self.shape), dtype)
+        if flat.size <= _CHUNK:
+            self._fill(flat, generator)
+        else:
+            parts = np.split(flat, range(_CHUNK, flat.size, _CHUNK))
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                list(threads.map(self._fill, parts, generator.spawn(len(parts))))
+        return flat.reshape(self.shape)
+
+
+def odd_prime_from(least: int) -> int:
+    odd = itertools.count(max(least, 3) | 1, 2)
+    return next(n for n in odd if all(n % factor for factor in range(3, math.isqrt(n) + 1, 2)))
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Callable[..., Any]
+    make: Callable[[int], list[Input]]
+    sizes: tuple[int, int, int]  # what `make` gets at each of SCALES
+    power: int = 1  # the work grows as this power of the size
+    passes: int = 0  # if memory bounds it: how many arrays like its first input it must read and write
+
+    def _size(self, scale: str, work: float) -> int:
+        """A scaled size keeps five bits, so that it is as round as the usual ones."""
+        size = self.sizes[SCALES.index(scale)]
+        if work == 1:
+            return size
+        scaled = max(3, round(size * math.pow(work, 1 / self.power)))
+        step = 1 << max(0, scaled.bit_length() - 5)
+        return round(scaled / step) * step
+
+    def inputs(
+        self, scale: str, seed: int = 0, *, work: float = 1, awkward: bool = False, dtype: str = "float32"
+    ) -> list[NDArray[Any]]:
+        """With `awkward`, each extent is raised to a prime."""
+        generator, wanted = np.random.default_rng(seed), self.make(self._size(scale, work))
+        if awkward:
+            wanted = [each._replace(shape=tuple(map(odd_prime_from, each.shape))) for each in wanted]
+        return [each.draw(generator, dtype) for each in wanted]
