@@ -42,12 +42,13 @@ if _typing.TYPE_CHECKING:
     from fuseline.observe.health import Health
     from fuseline.observe.profile import Profile
     from fuseline.runtime.profiling import profile
+    from fuseline.runtime.reset import ResetResult
     from fuseline.transforms.grad import custom_gradient, grad, stop_gradient, value_and_grad
 
 # These take a third of the time of an import, so each comes in when it is first used.
 _LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "kernels.lang"}
 _LATER |= {"kernel": "kernels.kernel", "vectorize": "kernels.vectorize", "nn": "nn", "optim": "optim"}
-_LATER |= {"Profile": "observe.profile", "profile": "runtime.profiling"}
+_LATER |= {"Profile": "observe.profile", "profile": "runtime.profiling", "ResetResult": "runtime.reset"}
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")
 _LATER |= {"Health": "observe.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
 
@@ -76,6 +77,7 @@ __all__ = [
     "Profile",
     "RawKernel",
     "Reading",
+    "ResetResult",
     "Sensors",
     "WeightsError",
     "configure",
@@ -110,4 +112,8 @@ def _later(name: str) -> object:
     return globals().setdefault(name, module if name in ("lang", "nn", "optim") else getattr(module, name))
 
 
-globals().update(__getattr__=_later, __dir__=lambda: sorted({*globals(), *__all__}))  # unseen by type checkers
+def _public() -> list[str]:
+    return [*__all__, *(name for name in globals() if name[:2] == "__" or name in ("jobs", "numpy", "prometheus"))]
+
+
+globals().update(__getattr__=_later, __dir__=_public)  # unseen by type checkers

@@ -1,6 +1,5 @@
 """One device under the program's own control: its memory, streams, events and named graphs."""
 
 from fuseline.accelerator.accelerator import Accelerator
-from fuseline.runtime.reset import ResetResult
 
-__all__ = ["Accelerator", "ResetResult"]
+__all__ = ["Accelerator"]

@@ -27,7 +27,7 @@ class JobMetrics(NamedTuple):
 
 
 class _Condition(_thread.RLock):  # type: ignore[misc]
-    """`threading.Condition` is nine objects for the collector and enters in Python, which was half of a small job."""
+    """`threading.Condition` is nine objects for the collector and enters in Python, a third of a small job's time."""
 
     __slots__ = ("_waiters",)
     wait, notify = threading.Condition.wait, threading.Condition.notify

@@ -41,7 +41,7 @@ _keys, _numbers = itertools.count(), itertools.count()
 services: dict[Service, None] = {}  # that are open
 
 
-def _posts(names: Sequence[str], config: Config) -> list[Post]:
+def _posts(names: Sequence[str]) -> list[Post]:
     """The CPU always has a worker."""
     infos = [platforms.named(name) for name in names]
     for name, info in zip(names, infos, strict=True):
@@ -62,6 +62,12 @@ def _usual_devices(config: Config) -> list[str]:
     allowed = config.device_filter or (lambda info: True)
     found = [info for info in platforms.devices() if platforms.is_gpu(info) and allowed(info)]
     return [str(info) for info in found if info.platform in config.preferred_platforms]
+
+
+def _or_default(hints: Hints | None) -> Hints:
+    if hints is not None and not isinstance(hints, Hints):
+        raise ArgumentTypeError(f"hints is {hints!r}, but must be a Hints")
+    return hints or Hints.DEFAULT
 
 
 def _touch(*arrays: object) -> None:
@@ -117,7 +123,7 @@ class Service:
             raise ArgumentError(f"engine is {engine!r}, but must be 'local' or 'ray'")
         if address is not None:
             raise ArgumentError('an address is for a cluster; give engine="ray" too')
-        return LocalEngine(_posts(_usual_devices(config) if names is None else names, config))
+        return LocalEngine(_posts(_usual_devices(config) if names is None else names))
 
     def _require_workers(self) -> None:
         failed = self._crew.begin(self._scheduler)
@@ -162,12 +168,11 @@ class Service:
 
     def _job(self, name: str, hints: Hints | None) -> tuple[tuple[Definition, Version], Hints]:
         self._require_open()
-        if hints is not None and not isinstance(hints, Hints):
-            raise ArgumentTypeError(f"hints is {hints!r}, but must be a Hints")
+        hints = _or_default(hints)
         if not isinstance(name, str) or name not in self._jobs:
             near = "".join(f"; did you mean {each!r}?" for each in difflib.get_close_matches(str(name), self._jobs, 1))
             raise UnknownJobError(f"no job is registered as {name!r}{near}")
-        return self._jobs[name], hints or Hints.DEFAULT
+        return self._jobs[name], hints
 
     def _submit(self, job: tuple[Definition, Version], hints: Hints, args: tuple[Any, ...], options: Any) -> JobFuture:
         definition, held = job
@@ -227,11 +232,10 @@ class Service:
 
     def put(self, array: ArrayLike, *, hints: Hints | None = None) -> Resident:
         """Copy an array to a worker's device, which the hints choose, to stay there. It waits for that."""
-        if not isinstance(hints, Hints | None):
-            raise ArgumentTypeError(f"hints is {hints!r}, but must be a Hints")
+        hints = _or_default(hints)
         if not dtypes.supported((values := np.array(array)).dtype):
             raise ArgumentTypeError(f"a resident array must hold numbers or bools, and not {values.dtype}")
-        return Resident(self, values, hints or Hints.DEFAULT)
+        return Resident(self, values, hints)
 
     def _place(self, values: NDArray[Any], hints: Hints) -> Version:
         self._require_open()

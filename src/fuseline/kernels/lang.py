@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 from fuseline.errors import ArgumentTypeError
 
 __all__ = [
-    *("atomic_add", "atomic_and", "atomic_compare_exchange", "atomic_exchange", "atomic_max", "atomic_min"),
-    *("atomic_or", "atomic_xor", "barrier", "global_id", "global_size", "group_count", "group_id", "group_max"),
-    *("group_min", "group_size", "group_sum", "local_array", "local_id", "shared_array"),
-]
+    "atomic_add", "atomic_and", "atomic_compare_exchange", "atomic_exchange", "atomic_max", "atomic_min", "atomic_or",
+    "atomic_xor", "barrier", "global_id", "global_size", "group_count", "group_id", "group_max", "group_min",
+    "group_size", "group_sum", "local_array", "local_id", "shared_array",
+]  # fmt: skip
 
 
 def _outside() -> NoReturn:

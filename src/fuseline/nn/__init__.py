@@ -12,17 +12,8 @@ from fuseline.nn._norms import BatchNorm, LayerNorm, RMSNorm
 from fuseline.nn._training import batches, fit
 
 __all__ = [
-    "AvgPool2d",
-    "BatchNorm",
-    "Conv2d",
-    "Dropout",
-    "Embedding",
-    "Flatten",
-    "KeyValueCache",
-    "LayerNorm",
-    "Linear",
-]
-__all__ += ["MaxPool2d", "Module", "MultiheadAttention", "RMSNorm", "Sequential", "attention", "batches"]
-__all__ += ["binary_cross_entropy_with_logits", "cross_entropy", "elu", "fit", "gelu", "huber_loss", "l1_loss"]
-__all__ += ["leaky_relu", "load", "log_softmax", "mse_loss", "read_weights", "relu", "save", "sigmoid", "silu"]
-__all__ += ["softmax", "softplus", "tanh"]
+    "AvgPool2d", "BatchNorm", "Conv2d", "Dropout", "Embedding", "Flatten", "KeyValueCache", "LayerNorm", "Linear",
+    "MaxPool2d", "Module", "MultiheadAttention", "RMSNorm", "Sequential", "attention", "batches",
+    "binary_cross_entropy_with_logits", "cross_entropy", "elu", "fit", "gelu", "huber_loss", "l1_loss", "leaky_relu",
+    "load", "log_softmax", "mse_loss", "read_weights", "relu", "save", "sigmoid", "silu", "softmax", "softplus", "tanh",
+]  # fmt: skip

@@ -90,7 +90,7 @@ class _Run:
         self._rows: dict[str, dict[str, timing.Timing]] = {}
         self._least_bytes: dict[str, int] = {}
         chosen = {"device": str(setup.device), "scale": self._scale, "seconds": self._seconds}
-        self._record: dict[str, Any] = {"format": 1, **dataclasses.asdict(options), **chosen}
+        self._record: dict[str, Any] = {**dataclasses.asdict(options), **chosen}
         self._record |= {"systems": {name: system.about for name, system in systems.items()}}
         self._record |= {"cases": {}, "timings": self._rows, "failures": [], "ratios": []}
         self.failed = False
