@@ -5,7 +5,10 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from fuseline.codegen.body import passes_of, scratch_buffers
+from fuseline.codegen.reducers import factors
 from fuseline.graph.spec import UNIT, Spec
+
+_CONTRACTED_FROM = 8  # terms; NumPy adds fewer in order, as a thread does, so those sums keep its bits
 
 
 class Arrangement(NamedTuple):
@@ -37,6 +40,28 @@ def cost(spec: Spec, sizes: Sequence[int]) -> int:
         for instruction, axes in zip(spec.instructions, spec.free_axes(), strict=True)
         if axes
     ) + len(spec.outputs)
+
+
+def contracted(spec: Spec, sizes: Sequence[int], rows_too: bool) -> tuple[int, ...]:
+    """The sums of products that use a multiply-add: those nested in a thread, and perhaps those along the rows."""
+    sums = [(n, spec.instructions[n].detail[1]) for n in range(len(spec.instructions)) if factors(spec, n)]
+    return tuple(
+        number
+        for number, axes in sums
+        if (rows_too or axes != spec.reduced_axes) and math.prod(sizes[axis] for axis in axes) >= _CONTRACTED_FROM
+    )
+
+
+def held_bytes(spec: Spec, sizes: Sequence[int]) -> int:
+    """What a row keeps in registers while it is walked: its own operands, and its results so far."""
+    nested = spec.outer + spec.reduced
+    return sum(
+        max(instruction.dtype.itemsize, 4) * math.prod(sizes[axis] for axis in axes if axis >= nested)
+        for instruction, axes in zip(spec.instructions, spec.free_axes(), strict=True)
+        if instruction.kind in ("load", "gather", "reduce")
+        and spec.outer - 1 in axes
+        and not set(axes) & set(spec.reduced_axes)
+    )
 
 
 def sweeps(spec: Spec) -> int:

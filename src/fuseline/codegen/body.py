@@ -8,7 +8,7 @@ before every store, and only the last pass stores.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -54,8 +54,9 @@ Walk: TypeAlias = Callable[[State, Visit], State]
 class Interface:
     """What a kernel's functions share: the arguments, and the order of the passes."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec, contracted: Collection[int] = (), packed: Collection[int] = ()) -> None:
+        """`contracted` are sums that use a multiply-add. Along the unrolled axes in `packed`, memory moves in packs."""
+        self.spec, self.contracted, self.packed = spec, contracted, packed
         self.index = INDEX64 if spec.wide else INDEX32
         self.buffers = [Memory(memory_type(dtype), number) for number, dtype in enumerate(spec.buffers)]
         self.scalars: list[Type] = []
@@ -92,7 +93,7 @@ class Interface:
         return point | {axis: Index(flat, valid) for axis in axes[:1]}
 
     def sweep(self, numbers: Sequence[int], widen: bool = False) -> Pass:
-        return Pass([Reducer(self.spec, number, self.index, widen) for number in numbers])
+        return Pass([Reducer(self.spec, n, self.index, widen, n in self.contracted) for n in numbers])
 
     def scratch(self, sweep: Pass) -> list[Memory]:
         """A buffer for each part of a pass's state."""
@@ -127,8 +128,8 @@ class Body:
     def __init__(self, interface: Interface) -> None:
         self.interface, self.spec, self.builder = interface, interface.spec, Builder()
         self._known: dict[object, tuple[Number, int, object]] = {}  # with the depth and block in which it is defined
-        self._reduced: dict[int, Number] = {}
-        self._constants: dict[int, Index] = {}
+        self._reduced: dict[Index | None, dict[int, Number]] = {}  # by the row's index on the last outer axis
+        self._constants: dict[tuple[int, bool], Index] = {}
 
     def _recall(self, key: object) -> Number | None:
         value, depth, block = self._known.get(key, (None, 0, None))
@@ -146,8 +147,8 @@ class Body:
         for number in range(max(needed, default=0), -1, -1):
             if number in needed and self.spec.instructions[number].kind != "reduce":
                 needed.update(self.spec.instructions[number].args)
-        found: list[dict[int, Number]] = [dict(self._reduced) for _ in points]
-        for number in sorted(needed - self._reduced.keys()):
+        found = [dict(self._reduced.get(point.get(self.spec.outer - 1), {})) for point in points]
+        for number in sorted(needed.difference(*found)):
             kind, _, args, _ = self.spec.instructions[number]
             for point, known in zip(points, found, strict=True):
                 key = number, *(point[axis] for axis in self.interface.free_axes[number])
@@ -261,7 +262,7 @@ class Body:
         """Visit every index of the axes in order, inside this thread."""
         extents = dict(self.spec.unrolled)
         if all(axis in extents for axis in axes):
-            ranges = [map(self._constant, range(extents[axis])) for axis in axes]
+            ranges = [[self._constant(n, a in self.interface.packed) for n in range(extents[a])] for a in axes]
             points = [{**point, **dict(zip(axes, at, strict=True))} for at in itertools.product(*ranges)]
             return lambda state, visit: visit(state, points)
 
@@ -274,54 +275,75 @@ class Body:
 
         return walk
 
-    def _constant(self, value: int) -> Index:
-        return self._constants.setdefault(value, Index(constant(value, self.interface.index)))
+    def _constant(self, value: int, packed: bool) -> Index:
+        if (value, packed) not in self._constants:
+            first, lane = (self._constant(value - value % PACK, False).value, value % PACK) if packed else (None, None)
+            self._constants[value, packed] = Index(constant(value, self.interface.index), None, first, lane)
+        return self._constants[value, packed]
 
-    def accumulate(self, sweep: Pass, state: State, points: Sequence[Point], axes: Sequence[int]) -> State:
-        """Add the points to the state, except where their index on one of `axes` is out of range."""
+    def accumulate(
+        self, sweep: Pass, state: State, points: Sequence[Point], axes: Sequence[int], rows: int = 1
+    ) -> State:
+        """Add the points to the state, except where their index on one of `axes` is out of range.
+
+        Several rows have their states end to end, and their points too.
+        """
         operands = self.values([arg for reducer in sweep.reducers for arg in reducer.args], points)
-        for point, numbers in zip(points, operands, strict=True):
-            combined = sweep.combine(state, sweep.lift(numbers))
-            state = choose(all_of([point[axis].valid for axis in axes]), combined, state)
-        return state
+        states = _shares(state, rows)
+        for place, (point, numbers) in enumerate(zip(points, operands, strict=True)):
+            row, valid = place * rows // len(points), all_of([point[axis].valid for axis in axes])
+            states[row] = choose(valid, sweep.add(states[row], numbers), states[row])
+        return tuple(value for own in states for value in own)
 
-    def reduce(self, sweep: Pass, walk: Walk, state: State, storing: bool) -> State:
+    def reduce(self, sweep: Pass, walk: Walk, state: State, storing: bool, rows: Sequence[Point] = ({},)) -> State:
         """One pass along the reduced axes, which may also store the outputs that lie along them."""
 
-        def visit(state: State, points: Sequence[Point]) -> State:
-            state = self.accumulate(sweep, state, points, self.spec.reduced_axes)
+        def visit(state: State, places: Sequence[Point]) -> State:
+            points = [{**place, **row} for row in rows for place in places]
+            state = self.accumulate(sweep, state, points, self.spec.reduced_axes, len(rows))
             self.store(self.interface.along if storing else (), points)
             return state
 
         return walk(state, visit)
 
-    def resolve(self, sweep: Pass, state: State) -> None:
+    def resolve(self, sweep: Pass, state: State, row: Point) -> None:
+        results = self._reduced.setdefault(row[self.spec.outer - 1], {})
         for reducer, own in zip(sweep.reducers, sweep.split(state), strict=True):
-            self._reduced[reducer.number] = reducer.finish(own)
+            results[reducer.number] = reducer.finish(own)
 
-    def row(
+    def rows(
         self,
-        point: Point,
+        rows: Sequence[Point],
         walk: Walk,
         gather: Callable[[Pass, State], State] | None = None,
         leader: Expr | None = None,
         widen: bool = False,
     ) -> None:
-        """All passes over one row, and its stores. `gather` combines the lanes or threads that shared the walk."""
+        """All passes over some rows, which differ on the last outer axis, and their stores.
+
+        One walk serves them all, so what they have in common is loaded and computed once. `gather` combines the
+        lanes or threads that shared the walk.
+        """
         interface = self.interface
         self._reduced = {}
         # Before any thread can be done, since the leader may store over what these read.
         for number, instruction in enumerate(self.spec.instructions):
-            if instruction.kind == "load" and all(axis in point for axis in interface.free_axes[number]):
-                self.values([number], [point])
+            if instruction.kind == "load" and all(axis in rows[0] for axis in interface.free_axes[number]):
+                self.values([number], rows)
         passes = list(interface.passes)
         if any(interface.levels[output.args[0]] == len(passes) for output in interface.along):
             passes.append([])
         for numbers in passes:
             sweep = interface.sweep(numbers, widen)
-            state = self.reduce(sweep, walk, sweep.start, storing=numbers is passes[-1])
-            self.resolve(sweep, gather(sweep, state) if gather and numbers else state)
-        self.store(interface.across, [point], leader)
+            states = self.reduce(sweep, walk, sweep.start * len(rows), numbers is passes[-1], rows)
+            for row, state in zip(rows, _shares(states, len(rows)), strict=True):
+                self.resolve(sweep, gather(sweep, state) if gather and numbers else state, row)
+        self.store(interface.across, rows, leader)
+
+
+def _shares(state: State, count: int) -> list[State]:
+    each = len(state) // count
+    return [state[n * each : (n + 1) * each] for n in range(count)]
 
 
 def _doubled(mask: Expr | None) -> Expr | None:

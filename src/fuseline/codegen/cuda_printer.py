@@ -1,11 +1,12 @@
 """Print the loop IR as CUDA C++. The text includes no header, so the compiler alone can build it."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from fuseline.codegen.c_printer import AGREEING, CPrinter
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Memory
-from fuseline.graph.scalar import F32, F64, Type
+from fuseline.graph.scalar import F32, F64, Expr, Type
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _ATOMICS = {"exchange": "Exch", "compare_exchange": "CAS"}
@@ -23,13 +24,64 @@ __device__ inline double atomic_add_double(double* cell, double x) {
 #endif
 }
 """
+# NVIDIA's compiler gives each float32 `/` and `sqrtf` a test and a branch, which double their cost. These take the
+# same steps from the same seeds, so they give the same bits, with one branch for a batch. The tests fail for a NaN,
+# and wherever a step could have overflowed or underflowed. The steps were compared for sm_75 to sm_121.
+SEEDS = """\
+__device__ inline float rough_inverse(float x) {
+    float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y;
+}
+__device__ inline float rough_inverse_root(float x) {
+    float y; asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y;
+}
+"""
+BATCHES = """\
+template <int N> struct Batch { float at[N]; };
+template <int N> __device__ inline Batch<N> batch_of_roots(Batch<N> x) {
+    Batch<N> y; bool usual = __CUDA_ARCH__ >= 750;
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+        float inverse = rough_inverse_root(fabsf(x.at[n])), root = x.at[n] * inverse;
+        y.at[n] = fmaf(fmaf(-root, root, x.at[n]), inverse * 0.5f, root);
+        usual &= y.at[n] >= 0x1p-50f;
+    }
+    if (usual) return y;
+#pragma unroll
+    for (int n = 0; n < N; n++) y.at[n] = sqrtf(x.at[n]);
+    return y;
+}
+template <int N> __device__ inline Batch<N> batch_of_quotients(Batch<N> a, Batch<N> b) {
+    Batch<N> y; bool usual = __CUDA_ARCH__ >= 750;
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+        float rough = rough_inverse(b.at[n]), inverse = fmaf(rough, fmaf(-b.at[n], rough, 1.0f), rough);
+        float quotient = a.at[n] * inverse;
+        y.at[n] = fmaf(fmaf(-b.at[n], quotient, a.at[n]), inverse, quotient);
+        usual &= (fabsf(y.at[n]) >= 0x1p-100f) & (fabsf(a.at[n]) >= 0x1p-100f);
+    }
+    if (usual) return y;
+#pragma unroll
+    for (int n = 0; n < N; n++) y.at[n] = a.at[n] / b.at[n];
+    return y;
+}
+"""
+_LEAST_BATCH = 4
 _PRELUDE = """\
 template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
 template <typename To, typename From> __device__ To bitcast(From x) { union { From a; To b; } u; u.a = x; return u.b; }
 """
 
 
+def _batch_of(expr: Expr) -> tuple[str, int] | None:
+    """What a batch that holds it would compute, and how deep. Only in a loop is the longer code worth compiling."""
+    if expr.type != F32 or not expr.depth or any(arg.op == "constant" for arg in expr.args):
+        return None
+    name = "quotients" if expr.op == "div" else "roots" if (expr.op, expr.detail) == ("call", "sqrt") else None
+    return None if name is None else (name, expr.depth)
+
+
 class CudaPrinter(CPrinter):
+    batches = True  # of roots and quotients
     forms: ClassVar[Mapping[str, str]] = {
         **CPrinter.forms,
         "bitcast": "bitcast<{type}>({0})",
@@ -74,6 +126,17 @@ __device__ inline unsigned short to_half(float x) {
     def function(self, name: str, type: Type) -> str:
         return f"{name}f" if type == F32 else name
 
+    def name_in_order(self, exprs: Sequence[Expr]) -> None:
+        for batch, group in itertools.groupby(exprs, _batch_of if self.batches and self.hoists else lambda _: None):
+            run = list(group)
+            if batch is None or len(run) < _LEAST_BATCH or any(a not in self.names for x in run for a in x.args):
+                super().name_in_order(run)
+                continue
+            type, operands = f"Batch<{len(run)}>", zip(*(expr.args for expr in run), strict=True)
+            listed = (type + "{{" + ", ".join(self.names[arg] for arg in args) + "}}" for args in operands)
+            name = self._once(type, f"batch_of_{batch[0]}({', '.join(listed)})", self.block_of(run[0]))
+            self.names.update((expr, f"{name}.at[{place}]") for place, expr in enumerate(run))
+
     def cooperate(self, exchange: Exchange | None) -> None:
         if exchange is None:
             self.blocks[-1].append("__syncthreads();")
@@ -96,6 +159,7 @@ __device__ inline unsigned short to_half(float x) {
             for a in function.shared
             if not a.private
         ]
+        self.batches &= function.exact
         head = f'extern "C" __global__ void __launch_bounds__({function.threads}) {function.name}(const Arguments args)'
         return "\n    ".join([head + " {", *shared, *self.body(function)]) + "\n}\n"
 
@@ -112,4 +176,5 @@ def print_cuda(kernel: Kernel, dialect: type[CudaPrinter] = CudaPrinter) -> str:
     routines = [f"__device__ inline {dialect().routine(*named)}" for named in printers[0].routines.items()]
     support = _PRELUDE + dialect.support + _ADD_DOUBLE * ("atomic_add_double" in text)
     support += f"__device__ inline {dialect.agreeing}" * ("agreeing" in text)
+    support += (SEEDS + BATCHES) * ("batch_of_" in text)
     return "\n".join([support, arguments, *routines, text])

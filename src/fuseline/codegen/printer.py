@@ -43,7 +43,11 @@ class Namer(ABC):
             if expr not in self.names and expr not in missing:
                 missing.add(expr)
                 waiting += expr.args
-        for expr in sorted(missing, key=lambda expr: expr.serial):
+        self.name_in_order(sorted(missing, key=lambda expr: expr.serial))
+
+    def name_in_order(self, exprs: Sequence[Expr]) -> None:
+        """Each one's arguments have names, or come before it."""
+        for expr in exprs:
             other = self.substitute(expr)
             self.names[expr] = self.define(expr, self.block_of(expr)) if other is None else self.name(other)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fuseline.codegen.ir import State
+from fuseline.graph import dtypes
 from fuseline.graph.ops import IDENTITIES
 from fuseline.graph.scalar import (
     F32,
@@ -13,22 +14,35 @@ from fuseline.graph.scalar import (
     Number,
     Type,
     constant,
+    fma,
     from_parts,
     isnan,
     parts,
     register_type,
     select,
 )
-from fuseline.graph.spec import Spec
+from fuseline.graph.spec import UNIT, Spec
+
+
+def factors(spec: Spec, number: int) -> tuple[int, ...]:
+    """If the instruction sums a product that rounds only as a multiplication does, the two that it multiplies."""
+    kind, dtype, args, detail = spec.instructions[number]
+    if kind != "reduce" or detail[0].name != "add" or dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return ()
+    term = spec.instructions[args[0]]
+    if term.kind != "op" or any(spec.instructions[n].dtype != dtype for n in (*args, *term.args)):
+        return ()
+    return {"multiply": term.args, "square": term.args * 2}.get(term.detail.name, ())
 
 
 class Reducer:
-    def __init__(self, spec: Spec, number: int, index: Type, widen: bool = False) -> None:
-        """With `widen`, a float32 sum is kept in float64."""
+    def __init__(self, spec: Spec, number: int, index: Type, widen: bool = False, contract: bool = False) -> None:
+        """With `widen`, a float32 sum is kept in float64. With `contract`, it adds its `factors` in a multiply-add."""
         self.number = number
-        _, dtype, self.args, (self._op, _) = spec.instructions[number]
+        _, dtype, self.args, (self._op, axes) = spec.instructions[number]
         element = spec.instructions[self.args[0]].dtype
         self._locates = len(self.args) == 2
+        self._contracts, self.args = contract, factors(spec, number) if contract else self.args
         self._result, type = register_type(dtype), register_type(element)
         if widen and type == F32 and self._op.name == "add":
             type = F64
@@ -37,10 +51,26 @@ class Reducer:
         self._form = form
         identity = IDENTITIES[self._op.name](element)
         self.start: State = (constant(identity, type),)
-        if self._locates:
+        place = spec.instructions[self.args[-1]]
+        # Every template adds the elements of one axis to a state in rising order, so a tie never wins there.
+        self._rises = self._locates and place.kind == "position" and place.detail.strides == ((*axes, UNIT),)
+        if self._rises:  # If nothing beats the identity, the first element is the answer.
+            self.start += (Expr("size", index, detail=place.detail.offset),)
+        elif self._locates:
             self.start += (constant((1 << index.bits - 1) - 1, index),)
         elif element.kind == "c":
             self.start += (constant(0 if self._op.name == "multiply" else identity, type),)
+
+    def add(self, state: State, operands: Sequence[Number]) -> State:
+        """Take in one element, from the values of `args` there."""
+        values = [part for operand in operands for part in parts(operand)]
+        if self._contracts:
+            return (fma(values[0], values[1], state[0]),)
+        new = tuple(value.to(old.type) for value, old in zip(values, state, strict=True))
+        if not self._rises:
+            return self.combine(state, new)
+        stays = new[0] <= state[0] if self._op.name == "maximum" else new[0] >= state[0]
+        return choose(stays | isnan(state[0]) if new[0].type.kind == "f" else stays, state, new)
 
     def combine(self, a: State, b: State) -> State:
         if not self._locates:
@@ -67,10 +97,10 @@ class Pass:
         self.reducers = reducers
         self.start: State = tuple(value for reducer in reducers for value in reducer.start)
 
-    def lift(self, operands: Sequence[Number]) -> State:
-        """The state of one element, from every reducer's operands in turn."""
-        values = [part for operand in operands for part in parts(operand)]
-        return tuple(value.to(model.type) for value, model in zip(values, self.start, strict=True))
+    def add(self, state: State, operands: Sequence[Number]) -> State:
+        """Take in one element, from every reducer's operands in turn."""
+        given, pairs = iter(operands), zip(self.reducers, self.split(state), strict=True)
+        return tuple(value for reducer, own in pairs for value in reducer.add(own, [next(given) for _ in reducer.args]))
 
     def split(self, state: State) -> Iterator[State]:
         at = 0

@@ -15,6 +15,7 @@ from fuseline.codegen import ir
 from fuseline.codegen.arrangement import (
     Arrangement,
     ceil_div,
+    contracted,
     cost,
     extents,
     partials,
@@ -40,6 +41,7 @@ _COLUMN_WIDTH = 2048  # so that those sums stay in the first-level cache
 class Schedule(NamedTuple):
     form: str  # map, serial, row, split or column
     lanes: int
+    contracted: tuple[int, ...]  # sums that use a multiply-add
 
 
 class _Tiling(NamedTuple):
@@ -75,7 +77,7 @@ def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
     if form == "row" and outer[-1] >= target.lanes // 2:
         longest = 1024 if slides(spec) else 32 if runs_across_rows(spec) else 8 if streams_rows(spec) else 256
         form = "serial" if length <= longest else form
-    schedule = Schedule(form, target.lanes)
+    schedule = Schedule(form, target.lanes, contracted(spec, sizes, form == "serial"))
     if form in ("map", "serial"):
         tiling = _tiling(outer, tasks)
         return Arrangement(schedule, (tiling.tasks,), tiling[1:])
@@ -167,7 +169,7 @@ def _map(interface: Interface, lanes: int) -> ir.Kernel:
 
     def element(point: Point) -> None:
         if spec.reduced:
-            task.body.row(point, task.body.serially(point, spec.reduced_axes, lanes))
+            task.body.rows([point], task.body.serially(point, spec.reduced_axes, lanes))
         else:
             task.body.store(spec.outputs, [point])
 
@@ -190,7 +192,7 @@ def _row(interface: Interface, lanes: int) -> ir.Kernel:
 
             return task.body.serially(point, leading, lanes)(state, lines)
 
-        task.body.row(point, walk, task.gather, widen=True)
+        task.body.rows([point], walk, task.gather, widen=True)
         return state
 
     first = task.number * interface.extra(0)
@@ -205,7 +207,7 @@ def _finish(interface: Interface, lanes: int, sweep: Pass, scratch: Sequence[Mem
         def turn(chunk: Expr, state: State) -> State:
             return sweep.combine(state, task.partial(sweep, scratch, *task.slot(point, chunk)))
 
-        task.body.resolve(sweep, task.builder.loop(chunks.like(0), chunks, 1, sweep.start, turn, lanes))
+        task.body.resolve(sweep, task.builder.loop(chunks.like(0), chunks, 1, sweep.start, turn, lanes), point)
         task.body.store(interface.across, [point])
 
     task.tile({}, task.outer, task.number, 0)((), _each(rows))
@@ -254,4 +256,4 @@ _FORMS = {"map": _map, "serial": _map, "row": _row, "split": _split, "column": _
 
 
 def build(spec: Spec, schedule: Schedule) -> ir.Kernel:
-    return _FORMS[schedule.form](Interface(spec), schedule.lanes)
+    return _FORMS[schedule.form](Interface(spec, schedule.contracted), schedule.lanes)

@@ -16,8 +16,10 @@ from fuseline.codegen import ir
 from fuseline.codegen.arrangement import (
     Arrangement,
     ceil_div,
+    contracted,
     cost,
     extents,
+    held_bytes,
     partials,
     runs_across_rows,
     streams_rows,
@@ -36,6 +38,12 @@ _HELD_ROW = 16384  # the longest row that stays in registers between passes
 _MAX_UNROLLED = 1200  # instructions in a thread's unrolled lanes
 _RADIX = 8  # partial results that a thread takes from shared memory, in each round of a team with no shuffles
 _MAX_SERIAL = 1024  # elements added one after another, so that float32 keeps its digits
+# For rows that read the same operands, as in a sum over all pairs.
+_SHARING_FROM = 64  # instructions for each thread of the device; less is bound by the launch
+_MOST_ROWS = 4  # that one thread takes
+_TURN = 400  # instructions in one turn of its loop, up to which it takes more rows
+_HELD_BYTES = 320  # in registers, for all its rows
+_WAVES = 0.9  # teams grow until there are this many times as many threads as the device holds
 
 
 class Schedule(NamedTuple):
@@ -47,6 +55,10 @@ class Schedule(NamedTuple):
     team: int = 1  # threads that share a row, or a stretch of a map
     looped: bool = True  # otherwise the lanes cover the row
     finishers: int = 1  # threads that share a row of partial results
+    rows: int = 1  # that a team takes at once
+    peeled: bool = False  # whole turns of the loop have no masks, and a second loop takes what is left
+    contracted: tuple[int, ...] = ()  # sums that use a multiply-add
+    packed_axes: tuple[int, ...] = ()  # unrolled inside a thread, and aligned
 
 
 def _schedule(form: str, target: Target, lanes: int = 1, packed: bool = False, team: int = 1) -> Schedule:
@@ -57,12 +69,12 @@ def _power_of_two(at_least: int, low: int, high: int) -> int:
     return min(max(1 << (at_least - 1).bit_length(), low), high)
 
 
-def _packable(spec: Spec, sizes: Sequence[int], axis: int) -> bool:
+def _packable(spec: Spec, sizes: Sequence[int], axis: int, peeled: bool = False) -> bool:
     """Whether every access that is consecutive along the axis is aligned, and none is narrowed."""
     accesses = [(i.dtype, i.detail[1], bool(i.args)) for i in spec.instructions if i.kind == "load"]
     accesses += [(spec.buffers[o.buffer], o.address, False) for o in spec.outputs if o.combine is None]
     consecutive = [access for access in accesses if (axis, UNIT) in access[1].strides]
-    return sizes[axis] % PACK == 0 and all(
+    return (peeled or sizes[axis] % PACK == 0) and all(
         dtype.kind != "c"
         and not narrowed
         and sizes[address.offset] % PACK == 0
@@ -107,10 +119,55 @@ def _arrange_map(spec: Spec, sizes: Sequence[int], target: Target, work: int) ->
     return Arrangement(schedule, (_groups(total // last * ceil_div(last, lanes * team), team, target),))
 
 
+def _shares_operands(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> bool:
+    """Whether many rows read the same operands, so that instructions bound the kernel and memory does not."""
+    rows, length = extents(spec, sizes)
+    return (
+        target.unrolls
+        and not streams_rows(spec)
+        and rows * length * work >= _SHARING_FROM * target.threads
+        and sizes[spec.outer - 1] >= 8 * _MOST_ROWS
+        and (spec.template == "row" or (spec.outer == 1 and rows >= target.many_rows))
+        and SHORT // 4 < length <= target.group * _MAX_SERIAL
+    )
+
+
+def _arrange_sharing(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Arrangement:
+    """A thread takes several rows, to load each operand once for all of them, and teams are as small as will do."""
+    (rows, length), last, each = extents(spec, sizes), sizes[spec.outer - 1], _MOST_ROWS
+    lanes = PACK if length > SHORT and spec.reduced == 1 and not spec.unrolled and PACK * work <= _TURN else 1
+    # A team would divide to find each element of several axes, where one thread has a loop for each.
+    alone = length <= SHORT or (spec.reduced > 1 and length <= 256 and rows >= target.threads // 4)
+    widest = 1 if alone else _power_of_two(length // (8 * lanes), 1, target.group)
+    while each > 1 and (
+        each * lanes * work * sweeps(spec) > _TURN
+        or each * held_bytes(spec, sizes) > _HELD_BYTES
+        or rows // each * widest < target.threads // 4
+    ):
+        each //= 2
+    teams = rows // last * ceil_div(last, each)
+    team = _power_of_two(max(ceil_div(int(_WAVES * target.threads), teams), ceil_div(length, _MAX_SERIAL)), 1, widest)
+    packed = lanes > 1 and _packable(spec, sizes, spec.outer, peeled=True)
+    schedule = _schedule("row" if team * lanes > 1 else "serial", target, lanes, packed, team)
+    return Arrangement(schedule._replace(rows=each, peeled=lanes > 1), (_groups(teams, team, target),))
+
+
 def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
-    (rows, length), work, warp = extents(spec, sizes), cost(spec, sizes), target.lanes
-    if spec.template == "map":
-        return _arrange_map(spec, sizes, target, work)
+    work = cost(spec, sizes)
+    sharing = spec.reduced > 0 and _shares_operands(spec, sizes, target, work)
+    choose_among = _arrange_sharing if sharing else _arrange_rows if spec.reduced else _arrange_map
+    found = choose_among(spec, sizes, target, work)
+    schedule = found.schedule
+    assert isinstance(schedule, Schedule)
+    # A thread visits a reduction's last axis fastest, so only that one has its packs in order.
+    lasts = {axis for i in spec.instructions if i.kind == "reduce" for axis in i.detail[1][-1:]}
+    packed = tuple(a for a, _ in spec.unrolled if target.unrolls and a in lasts and _packable(spec, sizes, a))
+    sums = contracted(spec, sizes, sharing or schedule.form == "serial")
+    return found._replace(schedule=schedule._replace(contracted=sums, packed_axes=packed))
+
+
+def _arrange_rows(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Arrangement:
+    (rows, length), warp = extents(spec, sizes), target.lanes
     filled = rows >= target.threads // 4
     across = spec.template == "column" or runs_across_rows(spec)
     longest = (_MAX_SERIAL if filled else SHORT) if across else 256 if filled and not streams_rows(spec) else 12
@@ -149,13 +206,24 @@ class _Threads:
     def outer(self, row: Expr, valid: Expr) -> Point:
         return self.interface.unravel(row, range(self.interface.spec.outer), valid)
 
-    def points(self, base: Point, axes: Sequence[int], first: Expr, apart: Expr, stop: Expr) -> list[Point]:
+    def rows(self) -> list[Point]:
+        """This team's. They are a share of the last outer axis apart, so that neighbouring teams' stores coalesce."""
+        interface, last, each = self.interface, self.interface.spec.outer - 1, self.schedule.rows
+        if each == 1:
+            return [self.outer(self.number, self.number < interface.count(range(last + 1)))]
+        extent = interface.size(last)
+        share = (extent + (each - 1)) / each
+        line, place = self.number / share, self.number % share
+        base = interface.unravel(line, range(last), exists := line < interface.count(range(last)))
+        return [{**base, last: Index(at := place + share * n, exists & (at < extent))} for n in range(each)]
+
+    def points(self, base: Point, axes: Sequence[int], first: Expr, apart: Expr, stop: Expr | None) -> list[Point]:
         """This thread's lanes: `first` counts packs or elements over the axes, and so does the distance `apart`."""
         points: list[Point] = []
         width = PACK if self.schedule.packed else 1
         for unit in range(self.schedule.lanes // width):
             flat = (first + apart * unit) * width
-            at = self.interface.unravel(flat, axes, flat < stop)
+            at = self.interface.unravel(flat, axes, None if stop is None else flat < stop)
             last = at[axes[-1]]
             lanes = [Index(last.value + lane, last.valid, last.value, lane) for lane in range(width)]
             points += [{**base, **at, axes[-1]: index} for index in (lanes if width > 1 else [last])]
@@ -169,13 +237,19 @@ class _Threads:
             points = self.points(base, axes, place, peers, length)
             return lambda state, visit: visit(state, points)
         units = peers * (schedule.lanes // PACK if schedule.packed else schedule.lanes)
-        turns = (length + peers * schedule.lanes - 1) / (peers * schedule.lanes)
+        each, stop = peers * schedule.lanes, None if schedule.peeled else length
+        turns = (length if schedule.peeled else length + each - 1) / each
 
         def walk(state: State, visit: Visit) -> State:
             def turn(counter: Expr, state: State) -> State:
-                return visit(state, self.points(base, axes, counter * units + place, peers, length))
+                return visit(state, self.points(base, axes, counter * units + place, peers, stop))
 
-            return self.body.builder.loop(turns.like(0), turns, 1, state, turn)
+            def rest(counter: Expr, state: State) -> State:
+                flat = counter + place
+                return visit(state, [{**base, **self.interface.unravel(flat, axes, flat < length)}])
+
+            state = self.body.builder.loop(turns.like(0), turns, 1, state, turn)
+            return self.body.builder.loop(turns * each, length, self.team, state, rest) if schedule.peeled else state
 
         return walk
 
@@ -246,12 +320,11 @@ def _map(interface: Interface, schedule: Schedule) -> ir.Kernel:
 
 def _row(interface: Interface, schedule: Schedule) -> ir.Kernel:
     threads, spec = _Threads(interface, schedule, schedule.team), interface.spec
-    point = threads.outer(threads.number, threads.number < interface.count(range(spec.outer)))
     if schedule.form == "serial":
-        threads.body.row(point, threads.body.serially(point, spec.reduced_axes))
+        threads.body.rows(threads.rows(), threads.body.serially({}, spec.reduced_axes))
     else:
-        walk = threads.along(point, threads.member, threads.member.like(schedule.team))
-        threads.body.row(point, walk, threads.gather, threads.leader)
+        walk = threads.along({}, threads.member, threads.member.like(schedule.team))
+        threads.body.rows(threads.rows(), walk, threads.gather, threads.leader)
     return interface.kernel(0, threads.function("row"))
 
 
@@ -280,8 +353,12 @@ def _in_chunks(interface: Interface, schedule: Schedule) -> ir.Kernel:
         partial = tuple(value.to(model.type) for value, model in zip(loaded, state, strict=True))
         return choose(inside, sweep.combine(state, partial), state)
 
-    second.body.resolve(sweep, second.gather(sweep, builder.loop(rows.like(0), chunks, second.team, sweep.start, turn)))
-    second.body.store(interface.across, [second.outer(second.number, valid)], second.leader)
+    point, state = (
+        second.outer(second.number, valid),
+        builder.loop(rows.like(0), chunks, second.team, sweep.start, turn),
+    )
+    second.body.resolve(sweep, second.gather(sweep, state), point)
+    second.body.store(interface.across, [point], second.leader)
     return interface.kernel(1, first.function(schedule.form), second.function("finish"))
 
 
@@ -295,4 +372,4 @@ _FORMS: dict[str, Callable[[Interface, Schedule], ir.Kernel]] = {
 
 
 def build(spec: Spec, schedule: Schedule) -> ir.Kernel:
-    return _FORMS[schedule.form](Interface(spec), schedule)
+    return _FORMS[schedule.form](Interface(spec, schedule.contracted, schedule.packed_axes), schedule)
