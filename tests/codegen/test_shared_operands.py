@@ -38,7 +38,7 @@ def over_pairs(xp, x, y, w):
 
 @pytest.mark.parametrize(
     ("lines", "rows", "length", "skip"),
-    [((), 4099, 21, 0), ((), 1031, 135, 0), ((), 130, 2051, 1), ((3,), 345, 132, 0)],
+    [((), 4099, 21, 0), ((), 1031, 135, 0), ((), 261, 263, 0), ((), 130, 2051, 1), ((3,), 345, 132, 0)],
     ids=str,
 )
 def test_rows_and_lengths_that_fill_no_whole_turn(device, keys, lines, rows, length, skip):
@@ -66,6 +66,13 @@ def test_a_short_axis_inside_another_moves_in_packs_where_it_is_aligned(device, 
     if device == "emulated":
         ((_, schedule),) = keys
         assert (schedule.rows, bool(schedule.packed_axes), bool(schedule.contracted)) == (4, not skip, True)
+
+
+@pytest.mark.large
+def test_a_long_float32_sum_over_pairs_keeps_its_digits(device):
+    x, y = (np.random.default_rng(0).random(count, np.float32) + 1 for count in (300, 200_001))
+    got = (fnp.asarray(x)[:, None] * fnp.asarray(y)).sum(1)
+    np.testing.assert_allclose(np.asarray(got), x * y.sum(dtype=np.float64), rtol=1e-6)
 
 
 def test_short_rows_are_stored_in_packs(device, keys):

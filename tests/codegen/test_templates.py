@@ -85,6 +85,13 @@ def test_64_bit_indices(device, monkeypatch):
 
 
 @pytest.mark.large
+@pytest.mark.parametrize("shape", [(12_001, 101), (200_001, 20)], ids=str)
+def test_columns_that_are_too_long_for_the_cache(device, shape):
+    x = sample(shape) + 4
+    assert_same(reductions(fnp, fnp.asarray(x), 0), reductions(np, x, 0))
+
+
+@pytest.mark.large
 @pytest.mark.parametrize("shape", [(4_000_000, 3), (3, 4_000_000), (3000, 3000)], ids=str)
 @pytest.mark.parametrize("axis", [0, 1, None])
 def test_float32_sums_keep_their_digits_and_their_bits(device, shape, axis):

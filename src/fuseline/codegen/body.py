@@ -314,15 +314,15 @@ class Body:
     def rows(
         self,
         rows: Sequence[Point],
-        walk: Walk,
+        walk: Callable[[Pass], Walk],
         gather: Callable[[Pass, State], State] | None = None,
         leader: Expr | None = None,
         widen: bool = False,
     ) -> None:
         """All passes over some rows, which differ on the last outer axis, and their stores.
 
-        One walk serves them all, so what they have in common is loaded and computed once. `gather` combines the
-        lanes or threads that shared the walk.
+        Each pass has one walk for them all, so what they have in common is loaded and computed once.
+        `gather` combines the lanes or threads that shared the walk.
         """
         interface = self.interface
         self._reduced = {}
@@ -335,7 +335,7 @@ class Body:
             passes.append([])
         for numbers in passes:
             sweep = interface.sweep(numbers, widen)
-            states = self.reduce(sweep, walk, sweep.start * len(rows), numbers is passes[-1], rows)
+            states = self.reduce(sweep, walk(sweep), sweep.start * len(rows), numbers is passes[-1], rows)
             for row, state in zip(rows, _shares(states, len(rows)), strict=True):
                 self.resolve(sweep, gather(sweep, state) if gather and numbers else state, row)
         self.store(interface.across, rows, leader)

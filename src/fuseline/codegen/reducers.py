@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fuseline.codegen.ir import State
 from fuseline.graph import dtypes
@@ -44,8 +44,8 @@ class Reducer:
         self._locates = len(self.args) == 2
         self._contracts, self.args = contract, factors(spec, number) if contract else self.args
         self._result, type = register_type(dtype), register_type(element)
-        if widen and type == F32 and self._op.name == "add":
-            type = F64
+        self.widened = widen and type == F32 and self._op.name == "add"
+        type = F64 if self.widened else type
         form = self._op.form((element, element))
         assert form is not None
         self._form = form
@@ -96,11 +96,18 @@ class Pass:
     def __init__(self, reducers: Sequence[Reducer]) -> None:
         self.reducers = reducers
         self.start: State = tuple(value for reducer in reducers for value in reducer.start)
+        self.widens = any(reducer.widened for reducer in reducers)
 
     def add(self, state: State, operands: Sequence[Number]) -> State:
         """Take in one element, from every reducer's operands in turn."""
         given, pairs = iter(operands), zip(self.reducers, self.split(state), strict=True)
         return tuple(value for reducer, own in pairs for value in reducer.add(own, [next(given) for _ in reducer.args]))
+
+    def in_float32(self, state: State, stretch: Callable[[State], State]) -> State:
+        """Take in a few elements. Each widened sum adds them up in float32 first, which saves converting each."""
+        widened = [reducer.widened for reducer in self.reducers for _ in reducer.start]
+        after = stretch(tuple(constant(0, F32) if wide else old for wide, old in zip(widened, state, strict=True)))
+        return tuple(old + new.to(F64) if wide else new for wide, old, new in zip(widened, state, after, strict=True))
 
     def split(self, state: State) -> Iterator[State]:
         at = 0

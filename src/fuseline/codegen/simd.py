@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from fuseline.codegen import ir
 from fuseline.codegen.arrangement import (
@@ -34,12 +35,18 @@ from fuseline.graph.target import Target
 _THREADED_FROM = 1 << 22
 _TASK = 1 << 19
 _MAX_TASKS = 512
+_STRETCH = 16  # float32 terms that a lane adds up before they join a float64 sum; NumPy's lanes add as many
 _COLUMN_ROWS = 16  # rows that are added in registers before the sums go back to memory
+# Bytes. Down rows of these lengths the prefetcher loses its way, and from memory one row at a time is twice as fast.
+_CONFUSING_ROWS = range(320, 4096)
+_CACHED = 1 << 22
 _COLUMN_WIDTH = 2048  # so that those sums stay in the first-level cache
+
+_Turn: TypeAlias = Callable[[Expr, State], State]
 
 
 class Schedule(NamedTuple):
-    form: str  # map, serial, row, split or column
+    form: str  # map, serial, long serial, row, split or column
     lanes: int
     contracted: tuple[int, ...]  # sums that use a multiply-add
 
@@ -52,9 +59,9 @@ class _Tiling(NamedTuple):
     width: int
 
 
-def _tiling(shape: Sequence[int], tasks: int, widest: int | None = None) -> _Tiling:
+def _tiling(shape: Sequence[int], tasks: int, widest: int | None = None, unit: int = 64) -> _Tiling:
     rows, last = math.prod(shape[:-1]), shape[-1]
-    width = min(ceil_div(ceil_div(last, ceil_div(tasks, rows)), 64) * 64, widest or last, last)
+    width = min(ceil_div(ceil_div(last, ceil_div(tasks, rows)), unit) * unit, widest or last, last)
     each = ceil_div(rows, tasks)
     return _Tiling(ceil_div(rows, each) * ceil_div(last, width), each, width)
 
@@ -77,9 +84,11 @@ def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
     if form == "row" and outer[-1] >= target.lanes // 2:
         longest = 1024 if slides(spec) else 32 if runs_across_rows(spec) else 8 if streams_rows(spec) else 256
         form = "serial" if length <= longest else form
-    schedule = Schedule(form, target.lanes, contracted(spec, sizes, form == "serial"))
-    if form in ("map", "serial"):
-        tiling = _tiling(outer, tasks)
+    if form == "row" and spec.reduced == 1 and outer[-1] >= 16 * target.lanes and not streams_rows(spec):
+        form = "long serial"  # What the rows share is loaded once for all lanes, and need not be consecutive.
+    schedule = Schedule(form, target.lanes, contracted(spec, sizes, form.endswith("serial")))
+    if _FORMS[form] in (_map, _long_serial):
+        tiling = _tiling(outer, tasks, unit=target.lanes) if form == "long serial" else _tiling(outer, tasks)
         return Arrangement(schedule, (tiling.tasks,), tiling[1:])
     if form == "row":
         each = ceil_div(rows, tasks)
@@ -92,7 +101,9 @@ def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
         tiling = _tiling(outer, min(tasks, rows // outer[-1]), _COLUMN_WIDTH)
         chunk = max(ceil_div(length, ceil_div(tasks, tiling.tasks)), 8 * _COLUMN_ROWS)
         chunks = ceil_div(length, chunk)
-        groups, own = tiling.tasks * chunks, (*tiling[1:], chunk)
+        line = outer[-1] * max((i.dtype.itemsize for i in spec.instructions if i.kind == "load"), default=0)
+        band = 1 if line in _CONFUSING_ROWS and line * length > _CACHED else _COLUMN_ROWS
+        groups, own = tiling.tasks * chunks, (*tiling[1:], chunk, band)
     finish = _tiling(outer, _tasks(rows * chunks * 16))
     return Arrangement(schedule, (groups, finish.tasks), (*finish[1:], chunks, *own), partials(spec, rows * chunks))
 
@@ -106,7 +117,18 @@ class _Task:
         self.number = Expr("group", interface.index)
         self.outer = range(interface.spec.outer)
 
-    def vectors(self, base: Point, axis: int, start: Expr, stop: Expr) -> Walk:
+    def loop(self, sweep: Pass | None, start: Expr, stop: Expr, step: int, state: State, turn: _Turn) -> State:
+        """In stretches, if the pass has sums to widen."""
+        if sweep is None or not sweep.widens:
+            return self.builder.loop(start, stop, step, state, turn, self.lanes)
+
+        def stretch(first: Expr, state: State) -> State:
+            last = smaller(first + step * _STRETCH, stop)
+            return sweep.in_float32(state, lambda sums: self.builder.loop(first, last, step, sums, turn, self.lanes))
+
+        return self.builder.loop(start, stop, step * _STRETCH, state, stretch, self.lanes)
+
+    def vectors(self, base: Point, axis: int, start: Expr, stop: Expr, sweep: Pass | None = None) -> Walk:
         whole = start + (stop - start) / self.lanes * self.lanes
 
         def walk(state: State, visit: Visit) -> State:
@@ -114,12 +136,12 @@ class _Task:
                 value = first + ir.ramp(first.type, self.lanes)
                 return visit(state, [{**base, axis: Index(value, value < stop if masked else None, first)}])
 
-            state = self.builder.loop(start, whole, self.lanes, state, turn, self.lanes)
+            state = self.loop(sweep, start, whole, self.lanes, state, turn)
             return self.builder.loop(whole, stop, self.lanes, state, lambda at, s: turn(at, s, True), self.lanes)
 
         return walk
 
-    def tile(self, base: Point, axes: Sequence[int], task: Expr, extra: int) -> Walk:
+    def tile(self, base: Point, axes: Sequence[int], task: Expr, extra: int, sweep: Pass | None = None) -> Walk:
         """Walk one task of a tiling, whose rows and width are the extra sizes from `extra` on."""
         interface = self.interface
         each, width, last = interface.extra(extra), interface.extra(extra + 1), interface.size(axes[-1])
@@ -127,11 +149,12 @@ class _Task:
         row, start = task / across * each, task % across * width
         stop = smaller(start + width, last)
         if len(axes) == 1:
-            return self.vectors(base, axes[0], start, stop)
+            return self.vectors(base, axes[0], start, stop, sweep)
 
         def walk(state: State, visit: Visit) -> State:
             def turn(row: Expr, state: State) -> State:
-                return self.vectors({**base, **interface.unravel(row, axes[:-1])}, axes[-1], start, stop)(state, visit)
+                line = {**base, **interface.unravel(row, axes[:-1])}
+                return self.vectors(line, axes[-1], start, stop, sweep)(state, visit)
 
             return self.builder.loop(row, smaller(row + each, interface.count(axes[:-1])), 1, state, turn, self.lanes)
 
@@ -169,12 +192,26 @@ def _map(interface: Interface, lanes: int) -> ir.Kernel:
 
     def element(point: Point) -> None:
         if spec.reduced:
-            task.body.rows([point], task.body.serially(point, spec.reduced_axes, lanes))
+            task.body.rows([point], lambda _: task.body.serially(point, spec.reduced_axes, lanes))
         else:
             task.body.store(spec.outputs, [point])
 
     task.tile({}, task.outer, task.number, 0)((), _each(element))
     return interface.kernel(2, task.builder.function(spec.template, 1))
+
+
+def _long_serial(interface: Interface, lanes: int) -> ir.Kernel:
+    task, (axis,) = _Task(interface, lanes), interface.spec.reduced_axes
+    length = interface.size(axis)
+
+    def walk(sweep: Pass, state: State, visit: Visit) -> State:
+        return task.loop(sweep, length.like(0), length, 1, state, lambda at, old: visit(old, [{axis: Index(at)}]))
+
+    def rows(point: Point) -> None:
+        task.body.rows([point], lambda sweep: partial(walk, sweep), widen=True)
+
+    task.tile({}, task.outer, task.number, 0)((), _each(rows))
+    return interface.kernel(2, task.builder.function("row", 1))
 
 
 def _row(interface: Interface, lanes: int) -> ir.Kernel:
@@ -184,15 +221,15 @@ def _row(interface: Interface, lanes: int) -> ir.Kernel:
     def row(number: Expr, state: State) -> State:
         point = interface.unravel(number, task.outer)
 
-        def walk(state: State, visit: Visit) -> State:
+        def walk(sweep: Pass, state: State, visit: Visit) -> State:
             def lines(state: State, points: Sequence[Point]) -> State:
                 for line in points:
-                    state = task.vectors(line, last, length.like(0), length)(state, visit)
+                    state = task.vectors(line, last, length.like(0), length, sweep)(state, visit)
                 return state
 
             return task.body.serially(point, leading, lanes)(state, lines)
 
-        task.body.rows([point], walk, task.gather, widen=True)
+        task.body.rows([point], lambda sweep: partial(walk, sweep), task.gather, widen=True)
         return state
 
     first = task.number * interface.extra(0)
@@ -218,7 +255,7 @@ def _split(interface: Interface, lanes: int) -> ir.Kernel:
     task, sweep = _Task(interface, lanes), interface.sweep(interface.passes[0], widen=True)
     scratch, rows = interface.scratch(sweep), interface.count(task.outer)
     walk = task.tile(
-        interface.unravel(task.number % rows, task.outer), interface.spec.reduced_axes, task.number / rows, 3
+        interface.unravel(task.number % rows, task.outer), interface.spec.reduced_axes, task.number / rows, 3, sweep
     )
     state = task.gather(sweep, task.body.reduce(sweep, walk, sweep.start, storing=True))
     for memory, value in zip(scratch, state, strict=True):
@@ -230,16 +267,19 @@ def _column(interface: Interface, lanes: int) -> ir.Kernel:
     task, sweep = _Task(interface, lanes), interface.sweep(interface.passes[0], widen=True)
     scratch, axes, builder = interface.scratch(sweep), interface.spec.reduced_axes, task.builder
     chunk = task.number % interface.extra(2)
-    start = chunk * interface.extra(5)
+    start, height = chunk * interface.extra(5), interface.extra(6)
     stop = smaller(start + interface.extra(5), interface.count(axes))
 
-    def band(top: Expr, state: State) -> State:
+    def band(number: Expr, state: State) -> State:
+        top = start + number * height
+
         def rows(point: Point) -> None:
             def down(state: State, visit: Visit) -> State:
                 def turn(at: Expr, state: State) -> State:
                     return visit(state, [{**point, **interface.unravel(at, axes)}])
 
-                return builder.loop(top, smaller(top + _COLUMN_ROWS, stop), 1, state, turn, lanes)
+                bottom = smaller(top + height, stop)
+                return sweep.in_float32(state, lambda sums: builder.loop(top, bottom, 1, sums, turn, lanes))
 
             slot, mask = task.slot(point, chunk)
             so_far = choose(top > start, task.partial(sweep, scratch, slot, mask), sweep.start)
@@ -248,11 +288,11 @@ def _column(interface: Interface, lanes: int) -> ir.Kernel:
 
         return task.tile({}, task.outer, task.number / interface.extra(2), 3)(state, _each(rows))
 
-    builder.loop(start, stop, _COLUMN_ROWS, (), band)
-    return interface.kernel(6, builder.function("column", 1), _finish(interface, lanes, sweep, scratch))
+    builder.loop(start.like(0), (stop - start + height - 1) / height, 1, (), band)
+    return interface.kernel(7, builder.function("column", 1), _finish(interface, lanes, sweep, scratch))
 
 
-_FORMS = {"map": _map, "serial": _map, "row": _row, "split": _split, "column": _column}
+_FORMS = {"map": _map, "serial": _map, "long serial": _long_serial, "row": _row, "split": _split, "column": _column}
 
 
 def build(spec: Spec, schedule: Schedule) -> ir.Kernel:

@@ -321,10 +321,10 @@ def _map(interface: Interface, schedule: Schedule) -> ir.Kernel:
 def _row(interface: Interface, schedule: Schedule) -> ir.Kernel:
     threads, spec = _Threads(interface, schedule, schedule.team), interface.spec
     if schedule.form == "serial":
-        threads.body.rows(threads.rows(), threads.body.serially({}, spec.reduced_axes))
+        threads.body.rows(threads.rows(), lambda _: threads.body.serially({}, spec.reduced_axes))
     else:
         walk = threads.along({}, threads.member, threads.member.like(schedule.team))
-        threads.body.rows(threads.rows(), walk, threads.gather, threads.leader)
+        threads.body.rows(threads.rows(), lambda _: walk, threads.gather, threads.leader)
     return interface.kernel(0, threads.function("row"))
 
 
