@@ -73,6 +73,14 @@ def normal(*shape, seed, dtype):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
+def operands(query, key, width, kind, dtype):
+    """The query, key and value, and a float mask if there is to be any."""
+    if dtype == "float16" and backend().host_memory:
+        pytest.skip("only bfloat16 is emulated")
+    arrays = [normal(*shape, seed=n, dtype=dtype) for n, shape in enumerate((query, key, (*key[:-1], width)))]
+    return arrays, kind and normal(query[-2], key[-2], seed=3, dtype="f4")
+
+
 CASES = {
     "causal": ((1, 2, 70, 32), (1, 2, 70, 32), 32, None, True),
     "padded and shared between heads": ((2, 2, 9, 20), (2, 1, 67, 20), 6, "bool", False),
@@ -83,14 +91,10 @@ CASES = {
 @pytest.mark.parametrize("dtype", ["float32", bfloat16, "float16"], ids=["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_gradients(ran, case, dtype):
-    if dtype == "float16" and backend().host_memory:
-        pytest.skip("only bfloat16 is emulated")
     query, key, width, kind, causal = CASES[case]
-    arrays = [normal(*shape, seed=n, dtype=dtype) for n, shape in enumerate((query, key, (*key[:-1], width)))]
-    mask = kind and normal(query[-2], key[-2], seed=3, dtype="f4")
+    arrays, mask = operands(query, key, width, kind, dtype)
     if kind == "bool":
         mask = (mask > 0) & (np.arange(query[-2]) != 2)[:, None]
-
     elif kind:
         mask[4] = np.finfo("f4").min
 
@@ -187,11 +191,8 @@ FEW = {
     ids=lambda x: getattr(x, "__name__", x),
 )
 def test_few_queries(ran, case, dtype):
-    if dtype == "float16" and backend().host_memory:
-        pytest.skip("only bfloat16 is emulated")
     query, key, width, kind, causal = FEW[case]
-    arrays = [normal(*shape, seed=n, dtype=dtype) for n, shape in enumerate((query, key, (*key[:-1], width)))]
-    mask = kind and normal(query[-2], key[-2], seed=3, dtype="f4")
+    arrays, mask = operands(query, key, width, kind, dtype)
     if kind == "bool":
         mask = (mask > 0) & (np.arange(key[-2]) >= np.array([[0], [260], [300]]))
     elif kind:

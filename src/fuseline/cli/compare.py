@@ -63,6 +63,7 @@ def compare(argv: Sequence[str]) -> int:
     """Fuseline's run comes last, so its output is shown and its files are the ones that stay."""
     draws = b"random" in Path(argv[0]).read_bytes()
     given = None if sys.stdin is None or sys.stdin.isatty() else _Input()
+    print("fuseline: running it on NumPy first, with its output hidden", file=sys.stderr, flush=True)
     theirs = _timed(argv, given, echo=False)
     command = ["-m", "fuseline", "run", "--device", fl.get_config().device, *argv]
     ours = _timed(command, given, echo=True, FUSELINE_RANDOM_STREAM="numpy")

@@ -13,7 +13,8 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import dtypes
 from fuseline.graph.view import View
 from fuseline.numpy import _at_hand, _products, _subscripts
-from fuseline.numpy._fallback import device, leave_small_work
+from fuseline.numpy._composing import sizeable
+from fuseline.numpy._fallback import device
 from fuseline.numpy._reductions import ADD, reduce
 from fuseline.numpy._shapes import viewable
 from fuseline.numpy._subscripts import Equation, Labels
@@ -118,8 +119,7 @@ def einsum(
     if out is None and _is_view(equation):
         view = _Term(viewable(given[0]), equation.terms[0]).seen(equation.result)
         return view if view.ndim else view[()]
-    arrays = [as_array(operand) for operand in given]
-    leave_small_work(*arrays, result_size=math.prod(equation.extents.values()))
+    arrays = sizeable(*given, result_size=math.prod(equation.extents.values()))
     if any(array.size == 0 or dtypes.is_bfloat16(array.dtype) for array in arrays):
         raise NeedsHost
     shape, outs = tuple(equation.extents[label] for label in equation.result), [] if out is None else [out]

@@ -19,6 +19,7 @@ from fuseline.graph.dtypes import DType
 from fuseline.graph.view import Shape
 from fuseline.numpy import _routines
 from fuseline.numpy._at_hand import at_hand, is_short
+from fuseline.numpy._composing import sizeable
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._primitives.launching import seen_as
 from fuseline.numpy._standard import declare
@@ -218,8 +219,7 @@ def _frequencies(reference: Any) -> Any:
 def _shifting(reference: Any, sign: int) -> Any:
     @at_hand(reference)
     def function(x: Any, axes: Any = None) -> Any:
-        array = as_array(x)
-        leave_small_work(array)
+        (array,) = sizeable(x)
         axes = range(array.ndim) if axes is None else [axes] if isinstance(axes, int | np.integer) else axes
         return xp.roll(array, [sign * (array.shape[axis] // 2) for axis in axes], tuple(axes))
 

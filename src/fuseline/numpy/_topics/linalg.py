@@ -6,14 +6,14 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, on_host, to_numpy
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, on_host, to_numpy
 from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import dtypes
 from fuseline.graph.dtypes import DType
 from fuseline.numpy import _factoring
 from fuseline.numpy._at_hand import at_hand
-from fuseline.numpy._fallback import leave_small_work
+from fuseline.numpy._composing import sizeable
 from fuseline.numpy._routines import factored
 from fuseline.runtime import routines
 
@@ -28,8 +28,7 @@ _SINGULAR, _NO_EIGENVALUES, _NO_SVD = "Singular matrix", "Eigenvalues did not co
 
 def operands(*given: Any, square: bool = False) -> list[Any]:
     """The first is a matrix or a stack of them."""
-    arrays = [as_array(value) for value in given]
-    leave_small_work(*arrays)
+    arrays = sizeable(*given)
     if (ndim := arrays[0].ndim) < 2:
         raise LinAlgError(f"{ndim}-dimensional array given. Array must be at least two-dimensional")
     if square and arrays[0].shape[-1] != arrays[0].shape[-2]:

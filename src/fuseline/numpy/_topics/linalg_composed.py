@@ -13,6 +13,7 @@ from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.errors import ArgumentError
 from fuseline.numpy import _creation, _products
 from fuseline.numpy._at_hand import at_hand
+from fuseline.numpy._composing import sizeable
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._midsize import middling
 from fuseline.numpy._topics import linalg
@@ -137,8 +138,7 @@ def multi_dot(arrays: Any, *, out: Any = None) -> Any:
 
 @at_hand(np.linalg.tensorsolve, 2)
 def tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
-    a, b = as_array(a), as_array(b)
-    leave_small_work(a, b)
+    a, b = sizeable(a, b)
     if axes is not None:
         a = a.transpose([*(axis for axis in range(a.ndim) if axis not in axes), *axes])
     shape = a.shape[b.ndim - a.ndim :]
@@ -149,7 +149,7 @@ def tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
 
 @at_hand(np.linalg.tensorinv)
 def tensorinv(a: Any, ind: Any = 2) -> Any:
-    leave_small_work(a := as_array(a))
+    (a,) = sizeable(a)
     if ind <= 0:
         raise ArgumentError("Invalid ind argument.")
     return linalg.inv(a.reshape(math.prod(a.shape[ind:]), -1)).reshape(a.shape[ind:] + a.shape[:ind])

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import NeedsHost, as_array
+from fuseline.arrays.array import NeedsHost
 from fuseline.arrays.tracking import is_tracked
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import dtypes
 from fuseline.graph.view import Shape
 from fuseline.numpy._at_hand import at_hand
-from fuseline.numpy._fallback import leave_small_work
+from fuseline.numpy._composing import sizeable
 
 SUBMODULE = "linalg"
 
@@ -22,8 +22,7 @@ SUBMODULE = "linalg"
 def _operand(x: Any, whole: bool) -> Any:
     if whole and type(x) is np.ndarray and get_config().min_gpu_elements:
         raise NeedsHost  # NumPy has the answer in the time that a copy takes.
-    array = as_array(x)
-    leave_small_work(array)
+    (array,) = sizeable(x)
     if array.size == 0 or array.ndim == 0 or dtypes.is_bfloat16(array.dtype):
         raise NeedsHost
     return array if array.dtype.kind in "fc" else array.astype(float)

@@ -57,23 +57,27 @@ def _variables(m: Any, y: Any, rowvar: Any, dtype: Any) -> Any:
     return rows[0] if y is None else xp.concatenate(rows)
 
 
+def _products(gaps: Any, weighted: Any, freedom: Any) -> Any:
+    return (gaps @ weighted.T.conj() * (1 / freedom)).squeeze()
+
+
 def _covariance(rows: Any, ddof: Any) -> Any:
-    if ddof != int(ddof) or rows.shape[1] <= ddof:
+    if rows.shape[1] <= ddof:
         raise NeedsHost
     gaps = rows - rows.mean(1, keepdims=True)
-    return (gaps @ gaps.T.conj() * (1 / float(rows.shape[1] - ddof))).squeeze()
+    return _products(gaps, gaps, float(rows.shape[1] - ddof))
 
 
 def _weighted_covariance(rows: Any, ddof: Any, fweights: Any, aweights: Any) -> Any:
     given = {name: as_array(w) for name, w in (("fweights", fweights), ("aweights", aweights)) if w is not None}
-    if ddof != int(ddof) or any(w.shape != rows.shape[1:] or w.dtype.kind == "c" for w in given.values()):
+    if any(w.shape != rows.shape[1:] or w.dtype.kind == "c" for w in given.values()):
         raise NeedsHost
     given = {name: w.astype(float, copy=False) for name, w in given.items()}
     weights: Any = math.prod(given.values())
     total = weights.sum()
     freedom = total - (ddof if aweights is None or ddof == 0 else ddof * (weights * given["aweights"]).sum() / total)
     gaps = (rows - (rows * weights).sum(1, keepdims=True) / total).astype(rows.dtype, copy=False)
-    result = (gaps @ (gaps * weights).T.conj() * (1 / xp.maximum(freedom, 0))).squeeze()
+    result = _products(gaps, gaps * weights, xp.maximum(freedom, 0))
     if fweights is not None:
         require(given["fweights"] == xp.rint(given["fweights"]), ArgumentTypeError, "fweights must be integer", result)
     for name, w in given.items():
@@ -95,11 +99,11 @@ def cov(
     dtype: Any = None,
 ) -> Any:
     rows, ddof = _variables(m, y, rowvar, dtype), int(bias == 0) if ddof is None else ddof
-    return (
-        _covariance(rows, ddof)
-        if fweights is aweights is None
-        else _weighted_covariance(rows, ddof, fweights, aweights)
-    )
+    if ddof != int(ddof):
+        raise NeedsHost
+    if fweights is None and aweights is None:
+        return _covariance(rows, ddof)
+    return _weighted_covariance(rows, ddof, fweights, aweights)
 
 
 @middling(np.corrcoef)

@@ -10,6 +10,7 @@ from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, v
 from fuseline.arrays.writing import assign, assignable, broadcast_shape, copied, deliver, in_c_order
 from fuseline.errors import ArgumentError
 from fuseline.graph import dtypes
+from fuseline.numpy._composing import sizeable
 from fuseline.numpy._creation import arange, empty, ones, positions
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._joining import concatenate, stack
@@ -44,8 +45,7 @@ def _with_axis(array: Lazy, axis: Any) -> tuple[Any, int]:
 
 @middling(np.nonzero, 4 * MIDDLING, waits=True)
 def nonzero(a: Any) -> Any:
-    array = as_array(a)
-    leave_small_work(array)
+    (array,) = sizeable(a)
     if not array.ndim:
         raise NeedsHost
     return unravelled(flat_nonzero(_truth(array)), array.shape)
@@ -53,15 +53,13 @@ def nonzero(a: Any) -> Any:
 
 @middling(np.flatnonzero, 4 * MIDDLING, waits=True)
 def flatnonzero(a: Any) -> Any:
-    array = as_array(a)
-    leave_small_work(array)
+    (array,) = sizeable(a)
     return flat_nonzero(_truth(array))
 
 
 @middling(np.argwhere, waits=True)
 def argwhere(a: Any) -> Any:
-    array = as_array(a)
-    leave_small_work(array)
+    (array,) = sizeable(a)
     if not array.ndim:
         raise NeedsHost
     return stack(nonzero(array), 1)
@@ -69,8 +67,7 @@ def argwhere(a: Any) -> Any:
 
 @middling(np.compress, waits=True)
 def compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Any:
-    mask, array = as_array(condition), as_array(a)
-    leave_small_work(mask, array)
+    mask, array = sizeable(condition, a)
     array, axis = _with_axis(array, axis)
     if mask.ndim != 1 or mask.size > array.shape[axis] or (out is not None and out.dtype != array.dtype):
         raise NeedsHost

@@ -11,6 +11,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.errors import ArgumentError
 from fuseline.numpy._at_hand import at_hand
+from fuseline.numpy._composing import sizeable
 from fuseline.numpy._fallback import leave_small_work
 from fuseline.numpy._midsize import middling
 from fuseline.numpy._products import contracted, factors, summed_product
@@ -58,8 +59,7 @@ def kron(a: Any, b: Any) -> Any:
 
 @middling(np.cross)
 def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Any:
-    a, b = as_array(a), as_array(b)
-    leave_small_work(a, b)
+    a, b = sizeable(a, b)
     if not a.ndim or not b.ndim:
         raise ArgumentError("At least one array has zero dimension")
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3

@@ -12,6 +12,7 @@ from fuseline.errors import BoundsError
 from fuseline.graph import dtypes
 from fuseline.graph.dtypes import DType
 from fuseline.graph.ops import IDENTITIES, OPS, Op
+from fuseline.numpy._composing import sizeable
 from fuseline.numpy._creation import full
 from fuseline.numpy._fallback import call_numpy, device, leave_small_work
 from fuseline.numpy._joining import concatenate
@@ -110,8 +111,7 @@ def _judge(name: str, extent: int, start: int, line: SourceLine | None) -> Excep
 
 
 def _reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
-    given, starts = as_array(array), as_array(indices)
-    leave_small_work(given, starts)
+    given, starts = sizeable(array, indices)
     op, source, axis, dtype = _operand(ufunc, given, axis, dtype, _only(out))
     if op.name not in IDENTITIES or starts.ndim != 1 or not starts.size or not np.can_cast(starts.dtype, np.intp):
         raise NeedsHost

@@ -14,6 +14,7 @@ from fuseline.graph import dtypes
 from fuseline.graph.ops import OPS
 from fuseline.graph.view import View
 from fuseline.numpy._bounds import extremes, within
+from fuseline.numpy._composing import sizeable
 from fuseline.numpy._creation import positions
 from fuseline.numpy._fallback import call_numpy, leave_small_work
 from fuseline.numpy._masks import key_items
@@ -95,8 +96,7 @@ def _at(ufunc: np.ufunc, *args: Any) -> None:
 
 @middling(np.bincount, waits=True)
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
-    arrays = [as_array(x), *([] if weights is None else [as_array(weights)])]
-    leave_small_work(*arrays)
+    arrays = sizeable(x, *([] if weights is None else [weights]))
     places, *given = arrays
     if places.ndim != 1 or not places.size or places.dtype.kind not in "biu" or places.dtype == np.uint64:
         raise NeedsHost

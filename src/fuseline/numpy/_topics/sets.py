@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, checked_dtype
 from fuseline.graph import dtypes
 from fuseline.numpy._bounds import bounded
+from fuseline.numpy._composing import sizeable
 from fuseline.numpy._creation import empty, full
-from fuseline.numpy._fallback import device, leave_small_work
+from fuseline.numpy._fallback import device
 from fuseline.numpy._joining import concatenate
 from fuseline.numpy._masks import compaction
 from fuseline.numpy._midsize import ANY, MIDDLING, at_hand, middling
@@ -23,8 +24,7 @@ _WIDEST_ROW = 64  # elements, each of which costs a sort
 
 
 def _operands(*given: Any) -> list[Any]:
-    arrays = [as_array(x) for x in given]
-    leave_small_work(*arrays)
+    arrays = sizeable(*given)
     if not all(array.size for array in arrays):
         raise NeedsHost
     return arrays

@@ -9,7 +9,8 @@ from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtyp
 from fuseline.arrays.writing import assign, require_writeable
 from fuseline.errors import ArgumentError
 from fuseline.graph import dtypes
-from fuseline.numpy._fallback import device, leave_small_work
+from fuseline.numpy._composing import sizeable
+from fuseline.numpy._fallback import device
 from fuseline.numpy._midsize import MIDDLING, at_hand, middling
 from fuseline.numpy._primitives.search import search
 from fuseline.numpy._primitives.sort import order_of, partitioned, sorted_values
@@ -19,8 +20,7 @@ _STABLE = {None: False, "quicksort": False, "heapsort": False, "mergesort": True
 
 
 def _along(a: Any, axis: Any, order: Any) -> tuple[Any, int]:
-    array = as_array(a)
-    leave_small_work(array)
+    (array,) = sizeable(a)
     if order is not None or not array.size or not array.ndim or type(axis) is bool:
         raise NeedsHost
     return (array.reshape(-1), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
@@ -75,8 +75,7 @@ def _sort_in_place(
 def lexsort(keys: Any, axis: Any = -1) -> Any:
     if type(keys) not in (list, tuple, ndarray, np.ndarray) or (type(keys) not in (list, tuple) and keys.ndim < 2):
         raise NeedsHost
-    arrays = [as_array(key) for key in keys]
-    leave_small_work(*arrays)
+    arrays = sizeable(*keys)
     if len({array.shape for array in arrays}) != 1 or not arrays[0].size or not arrays[0].ndim:
         raise NeedsHost
     if hosts := at_hand(*arrays, below=MIDDLING // 8):
@@ -124,8 +123,7 @@ def _found(table: Any, values: Any, right: bool) -> Any:
 
 @middling(np.searchsorted, MIDDLING // 4, sized_by=1)
 def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
-    table, values = as_array(a), as_array(v)
-    leave_small_work(table, values)
+    table, values = sizeable(a, v)
     if table.ndim != 1 or not table.size or not values.size or side not in ("left", "right"):
         raise NeedsHost
     if sorter is not None:
@@ -138,8 +136,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
 
 @middling(np.digitize)
 def digitize(x: Any, bins: Any, right: Any = False) -> Any:
-    values, edges = as_array(x), as_array(bins)
-    leave_small_work(values, edges)
+    values, edges = sizeable(x, bins)
     if edges.ndim != 1 or not edges.size or not values.size or "c" in (values.dtype.kind, edges.dtype.kind):
         raise NeedsHost
     known = np.asarray(bins) if not isinstance(bins, Lazy) else to_numpy(edges)

@@ -1,0 +1,77 @@
+"""Give fuseline for `numpy` to a script and the modules beside it.
+
+`sys.modules["numpy"]` is never touched, so installed libraries keep the real one.
+"""
+
+import builtins
+import importlib
+import os
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+
+import fuseline.numpy
+from fuseline.cli.boundary import HELPERS, compile_rewritten
+from fuseline.numpy._fallback import is_installed
+from fuseline.numpy._namespace import SUBMODULES
+
+OUR_FOLDER = os.path.dirname(fuseline.__file__) + os.sep
+
+
+class _Loader(SourceFileLoader):
+    """It keeps no bytecode on disk, where plain Python would find it."""
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        return compile_rewritten(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        module.__dict__.update(HELPERS)
+        super().exec_module(module)
+
+
+class _Neighbours:
+    """Finds the modules in and below the script's folder."""
+
+    def __init__(self, script: str) -> None:
+        self._script, self._folder = script, os.path.join(os.path.dirname(os.path.realpath(script)), "")
+
+    def __contains__(self, file: object) -> bool:
+        if not isinstance(file, str) or file == self._script:
+            return file == self._script
+        return (
+            os.path.abspath(file).startswith(self._folder)
+            and not is_installed(file)
+            and not file.startswith(OUR_FOLDER)
+        )
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or type(spec.loader) is not SourceFileLoader or spec.origin not in self:
+            return None
+        spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+def redirect_numpy(script: str) -> None:
+    real_import, neighbours = builtins.__import__, _Neighbours(script)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), neighbours)
+
+    def redirecting_import(
+        name: str,
+        globals: Mapping[str, object] | None = None,
+        locals: Mapping[str, object] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> types.ModuleType:
+        module = real_import(name, globals, locals, fromlist, level)
+        # C extensions import with a list, and with the globals of whatever Python code called them.
+        if level or name.partition(".")[0] != "numpy" or isinstance(fromlist, list):
+            return module
+        if not globals or globals.get("__file__") not in neighbours:
+            return module
+        if not fromlist or name == "numpy":
+            return fuseline.numpy
+        return importlib.import_module(f"fuseline.{name}") if name.removeprefix("numpy.") in SUBMODULES else module
+
+    builtins.__import__ = redirecting_import
