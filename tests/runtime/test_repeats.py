@@ -79,11 +79,35 @@ def test_repeats_tell_their_arguments_apart(xp):
     return results
 
 
+@matches_numpy()
+def test_short_functions_tell_their_arguments_apart_and_read_the_array_as_it_is(xp):
+    results = []
+    for turn in range(3):
+        a = pending(xp, sample((100, 200), "i4", turn) // 2**20)
+        results += [xp.clip(a, low, None) for low in (0, 0.0, False, 1, 1.0)]
+        results += [xp.signbit(xp.clip(a, 0.5, None).clip(None, zero)) for zero in (0.0, -0.0)]
+        results += [a.sum(0), a.sum(1), a.sum(axis=1, keepdims=True), a.sum(1, "f8"), a.max(), a[::2].max(0)]
+        results += [a.astype("f4"), a.astype(np.int16), a.T.copy(), a.T.copy("K"), xp.roll(a, 1, 0), xp.roll(a, 1)]
+        same, copy = a.astype("i4", copy=False), a.copy()
+        a[3] = turn
+        results += [same, copy, a.mean(axis=0), xp.round(a * 0.125, 1)]
+    return results
+
+
+def test_a_short_function_that_has_been_seen_is_not_run_again(device, monkeypatch):
+    first, second = (pending(fnp, sample(SIZE, seed=seed)) for seed in range(2))
+    found = first.max()
+    monkeypatch.setattr(_reductions, "reduce_anywhere", None)
+    assert_same([found, second.max()], [sample(SIZE, seed=seed).max() for seed in range(2)])
+
+
 def test_a_repeat_still_warns_and_raises(device):
     for turn in range(5):
         a = pending(fnp, sample(SIZE, seed=turn))
         with pytest.warns(RuntimeWarning, match="Degrees of freedom"):
             fnp.var(a, ddof=SIZE)
+        with pytest.warns(np.exceptions.ComplexWarning):
+            (a * 1j).astype("f4")
     with pytest.raises(ValueError, match="range"):
         for fraction in (0.5, 0.5, 0.5, 0.5, 1.5):
             fl.evaluate(fraction := pending(fnp, np.array([fraction])))

@@ -16,6 +16,7 @@ from fuseline.runtime.storage import epochs
 
 NUMBERS = frozenset((int, float, complex, bool, *(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")))
 UNBROKEN = 500  # NumPy keeps the GIL over so few elements, so writing them needs no lock against another's flush.
+_OURS = (ndarray, Scalar)
 _new: Callable[[type], Any] = object.__new__
 
 
@@ -115,7 +116,9 @@ def attempt(function: Callable[..., Any], operands: Sequence[Any], size: int | N
     threshold = get_config().min_gpu_elements
     if not threshold or not (may_be_light(operands) if size is None else size < max(threshold, steps.limit)):
         return None
-    if (hosts := hosts_of(operands)) is None:
+    first = operands[0]
+    pending = type(first) in _OURS and first._access is None and first._its_storage.data is None
+    if (pending and not steps.worth_fetching(0)) or (hosts := hosts_of(operands)) is None:
         steps.add(log.records, threshold)
         return None
     try:

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ from fuseline.runtime import reading, recorder
 from fuseline.runtime.log import OUR_PACKAGES, lock, log
 from fuseline.runtime.stepping import steps
 
-_maps: dict[object, Signature] = {}
 _writes: dict[object, Signature] = {}
 
 
@@ -58,22 +58,45 @@ def empty_result(shape: Shape, dtype: DType) -> Any:
     return adopt(np.empty(shape, dtype))
 
 
+@lru_cache(maxsize=8192)
+def _map_signature(
+    op: Op, sources: tuple[Any, ...], loop: tuple[DType, ...], shape: Shape, dtype: DType, order: Shape | None
+) -> Signature:
+    """A source is an array's view, a position, or None for a number."""
+    pairs = zip(sources, loop, strict=True)
+    args = [Arg.array(source) if type(source) is View else source or Arg.scalar(to) for source, to in pairs]
+    return signature.elementwise(op, args, loop, shape, dtype, order)
+
+
 def record_map(
     op: Op, operands: Sequence[Any], loop: tuple[DType, ...], shape: Shape, dtype: DType, order: Shape | None = None
 ) -> Any:
     """An operand is an array, a position, or a Python number that its loop dtype holds exactly."""
     if 0 in shape:
         return empty_result(shape, dtype)
-    operands = [steadied(x) if isinstance(x, Lazy) and x._view.drift else x for x in operands]
-    args = tuple(
-        Arg.array(x._view) if isinstance(x, Lazy) else x if isinstance(x, Arg) else Arg.scalar(to)
-        for x, to in zip(operands, loop, strict=True)
-    )
-    key = (op, args, loop, shape, dtype, order)
-    found = _maps.get(key) or remember(_maps, key, signature.elementwise(*key))
-    storages = [x._storage for x in operands if isinstance(x, Lazy)]
-    scalars = tuple(x for x in operands if not isinstance(x, Lazy | Arg))
-    return wrap(recorder.record(found, storages, scalars), found.result)
+    args: list[Any] = []
+    storages, scalars = [], []
+    for operand in operands:
+        if isinstance(operand, Lazy):
+            operand = steadied(operand) if (operand._its_view or operand._view).drift else operand
+            args.append(operand._its_view)
+            storages.append(operand._its_storage or operand._storage)
+        elif type(operand) is Arg:
+            args.append(operand)
+        else:
+            args.append(None)
+            scalars.append(operand)
+    found = _map_signature(op, tuple(args), loop, shape, dtype, order)
+    return wrap(recorder.record(found, storages, tuple(scalars)), found.result)
+
+
+def mapped_alone(op: Op, array: Lazy, dtype: DType, order: Shape | None = None) -> Any:
+    """`record_map` of one array, in one dtype."""
+    view = array._its_view or array._view
+    if view.drift or not view.size:
+        return record_map(op, [array], (dtype,), view.shape, dtype, order)
+    found = _map_signature(op, (view,), (dtype,), view.shape, dtype, order)
+    return wrap(recorder.record_short(found, array._its_storage or array._storage, None, ()), found.result)
 
 
 def blank(beside: Sequence[Lazy], shape: Shape, dtype: DType, order: Shape | None = None) -> Any:
@@ -101,7 +124,7 @@ def copied(array: Lazy, dtype: DType | None = None, order: Shape | None = None, 
             return adopt(host.astype(dtype))
         return adopt(host.transpose(order).astype(dtype, "C").transpose(np.argsort(order)))
     warn_if_imaginary_part_is_lost(array.dtype, dtype)
-    return record_map(COPY, [array], (dtype,), array.shape, dtype, order)
+    return mapped_alone(COPY, array, dtype, order)
 
 
 def in_c_order(array: Lazy) -> Any:
@@ -152,11 +175,15 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
     region, storage = region or array._view, array._its_storage or array._storage
     if not array._writeable:
         require_writeable(array)
-    lazy = isinstance(value, Lazy)
-    if lazy and value._storage is storage and value._view is region:
-        return  # the last step of `array[key] += other`
-    threshold = get_config().min_gpu_elements
-    if region.size < threshold or region.size < steps.limit:
+    lazy, threshold = isinstance(value, Lazy), get_config().min_gpu_elements
+    heavy = region.size >= threshold and region.size >= steps.limit
+    if lazy:
+        its_storage, its_view = value._its_storage or value._storage, value._its_view or value._view
+        if its_storage is storage and its_view is region:
+            return  # the last step of `array[key] += other`
+        if heavy and its_view.dtype is region.dtype and (found := _writes.get((region, its_view))):
+            return recorder.record_write(found, (storage, its_storage))
+    if not heavy:
         if storage.data is None or storage.slot >= 0 or (lazy and value._storage.data is None):
             steps.add(log.records, threshold)
         with lock:  # Another thread's flush must not move the values meanwhile.

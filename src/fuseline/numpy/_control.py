@@ -19,7 +19,7 @@ def _storages(values: Iterable[Any]) -> list[Storage]:
     found = []
     for value in values:
         if isinstance(value, Lazy):
-            found.append(value._storage)
+            found.append(value._its_storage or value._storage)
         elif isinstance(value, list | tuple | Mapping):
             found += _storages(value.values() if isinstance(value, Mapping) else value)
     return found

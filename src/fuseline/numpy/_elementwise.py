@@ -27,7 +27,7 @@ from fuseline.numpy._deferred import combined
 from fuseline.numpy._fallback import stacked_if_tracked
 from fuseline.numpy._reductions import reduce
 from fuseline.runtime import recorder
-from fuseline.runtime.recorder import record
+from fuseline.runtime.recorder import record, record_short
 from fuseline.runtime.stepping import TINY, steps
 from fuseline.runtime.storage import Data, Storage
 
@@ -53,6 +53,8 @@ class Call:
     cls: type
     size: int
     direct: bool  # it needs nothing but its entry in the log
+    result: View
+    writeable: bool
 
 
 _calls: dict[Op, dict[object, Call]] = {op: {} for op in OPS.values()}
@@ -88,7 +90,9 @@ def _resolve(op: Op, kinds: Sequence[Any], options: dict[str, Any]) -> Call:
     converters = tuple(converter(kind, to) for kind, to in pairs if not isinstance(kind, View))
     size = math.prod(shape)
     found = signature.elementwise(op, args, loop, shape, dtype)
-    return Call(found, converters, ndarray if shape else Scalar, size, size > 0 and op is not _POWER)
+    return Call(
+        found, converters, ndarray if shape else Scalar, size, size > 0 and op is not _POWER, found.result, bool(shape)
+    )
 
 
 def operand(value: Any) -> Any:
@@ -173,7 +177,7 @@ def apply(op: Op, values: Sequence[Any], **options: Any) -> Any:
         return empty_result(call.signature.result.shape, call.signature.result.dtype)
     if op is _POWER and (result := _power(call, *operands)) is not None:
         return result
-    return wrap(record(call.signature, arrays, scalars), call.signature.result, call.cls is Scalar)
+    return wrap(record(call.signature, arrays, scalars), call.result, call.cls is Scalar)
 
 
 def _power_cost(exponent: Any) -> int:
@@ -203,8 +207,8 @@ def unary(op: Op, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if may_be_light and (result := attempt(reference, (self,), call.size)) is not None:
             return result
         made: Any = _new(call.cls)
-        made._its_storage, made._access = record(call.signature, (storage,)), None
-        made._its_view, made._base, made._writeable = call.signature.result, None, call.cls is ndarray
+        made._its_storage, made._access = record_short(call.signature, storage, None, ()), None
+        made._its_view, made._base, made._writeable = call.result, None, call.writeable
         return made
 
     return method
@@ -238,8 +242,8 @@ def binary(
                 return result
             if (result := attempt(reference, (other, self) if reflected else (self, other))) is not None:
                 return result
-        lazy, view, storage = kind is ndarray or kind is Scalar, self._its_view or self._view, self._its_storage
-        second = other._its_view or other._view if lazy else kind
+        view, storage = self._its_view or self._view, self._its_storage
+        second = other._its_view or other._view if kind is ndarray or kind is Scalar else kind
         call = find((second, view) if reflected else (view, second))
         if call is None or not call.direct:
             return otherwise(self, other)
@@ -248,18 +252,18 @@ def binary(
             if result is not None:
                 return result
         result = _new(call.cls)
-        if lazy:
-            result._its_storage = record(
-                call.signature, (other._its_storage, storage) if reflected else (storage, other._its_storage)
-            )
-        else:
+        if second is kind:
             try:
                 scalar = call.converters[0](other)
             except ScalarOverflowError:
                 return otherwise(self, other)
-            result._its_storage = record(call.signature, (storage,), (scalar,))
-        result._its_view, result._base, result._writeable = call.signature.result, None, call.cls is ndarray
-        result._access = None
+            result._its_storage = record_short(call.signature, storage, None, (scalar,))
+        elif reflected:
+            result._its_storage = record_short(call.signature, other._its_storage, storage, ())
+        else:
+            result._its_storage = record_short(call.signature, storage, other._its_storage, ())
+        result._its_view, result._writeable = call.result, call.writeable
+        result._access = result._base = None
         return result
 
     return method

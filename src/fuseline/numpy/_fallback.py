@@ -17,6 +17,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, Scalar, ndarray, on_host
+from fuseline.arrays.chains import chained
 from fuseline.arrays.direct import light_limit, opened
 from fuseline.arrays.macros import macro
 from fuseline.arrays.symbolic import pinned
@@ -185,10 +186,11 @@ class SmallWork(NeedsHost):
     """Its arrays and its result are small, and on the host."""
 
 
-def device(reference: Any, repeats: bool = False) -> Callable[[_Function], _Function]:
+def device(reference: Any, repeats: bool = False, short: bool = False) -> Callable[[_Function], _Function]:
     """Make a function NumPy's namesake. It may raise NeedsHost, and options that it lacks mean the same.
 
-    One that `repeats` takes long enough over its Python to be worth making a macro.
+    One that `repeats` takes long enough over its Python to be worth making a macro. One that is `short` is worth
+    a chain: as a rule it takes one array, and records a few steps.
     """
 
     def decorate(function: _Function) -> _Function:
@@ -224,7 +226,7 @@ def device(reference: Any, repeats: bool = False) -> Callable[[_Function], _Func
             return call_numpy(reference, args, options)
 
         on_the_device.__module__ = "fuseline.numpy"
-        return cast(_Function, on_the_device)
+        return cast(_Function, chained(on_the_device) if short else on_the_device)
 
     return decorate
 

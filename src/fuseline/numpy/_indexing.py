@@ -34,21 +34,28 @@ _real = np.ndarray
 _new = object.__new__
 
 
+def _is_advanced(item: Any) -> bool:
+    return is_array(item) or not (item is None or isinstance(item, BASIC) or indexes(item))
+
+
 def _basic(view: View, key: Any) -> tuple[View, bool] | None:
     """The region, and whether NumPy would give a scalar. None if the key holds an array."""
     items = key if type(key) is tuple else (key,)
-    words: list[Any] = [view]
+    word: tuple[Any, ...] = (view,)
     for item in items:
-        kind = type(item)
-        if kind is slice and type(item.start) in BOUNDS and type(item.stop) in BOUNDS and type(item.step) in BOUNDS:
-            words.append((item.start, item.stop, item.step))
-        elif kind in BOUNDS or item is Ellipsis:
-            words.append(item)
-        elif any(is_array(item) or not (item is None or isinstance(item, BASIC) or indexes(item)) for item in items):
-            return None
-        else:
-            return region_of(view, items)
-    word = tuple(words)
+        if type(item) is slice:
+            start, stop, step = item.start, item.stop, item.step
+            if (
+                (type(start) is int or start is None or type(start) in BOUNDS)
+                and (type(stop) is int or stop is None or type(stop) in BOUNDS)
+                and (step is None or type(step) in BOUNDS)
+            ):
+                word += (slice, start, stop, step)
+                continue
+        elif type(item) in BOUNDS or item is Ellipsis:
+            word += (item,)
+            continue
+        return None if any(map(_is_advanced, items)) else region_of(view, items)
     if (found := _regions.get(word)) is None:
         region, scalar = region_of(view, items)
         found = remember(_regions, word, (with_drift(view, region, _regions), scalar))
@@ -112,17 +119,18 @@ def getitem(self: Lazy, key: Any) -> Any:
             return gathered(self, key)
         except NeedsHost:
             return call_numpy(np.ndarray.__getitem__, (viewed(self, self._view), key), {})
-    if found[0].size < TINY or found[0].drift:
-        _step(self, found[0])
-    if found[1]:
+    region, scalar = found
+    if region.size < TINY or region.drift:
+        _step(self, region)
+    if scalar:
         if (memory := reading.host_memory(self._storage)) is not None:
-            return found[0].on(memory)[()]
-        element = record_map(COPY, [viewed(self, found[0])], (self.dtype,), (), self.dtype)
+            return region.on(memory)[()]
+        element = record_map(COPY, [viewed(self, region)], (self.dtype,), (), self.dtype)
         return wrap(element._storage, element._view, scalar=True)
     if type(self) is Scalar:
-        return viewed(self, found[0]).copy()
+        return viewed(self, region).copy()
     other = _new(ndarray)
-    other._its_storage, other._its_view, other._writeable = self._its_storage, found[0], self._writeable
+    other._its_storage, other._its_view, other._writeable = self._its_storage, region, self._writeable
     other._base, other._access = self if self._base is None else self._base, None
     return other
 

@@ -131,7 +131,7 @@ def _rolled(view: View, axis: int, shift: int) -> Signature:
     return _side_by_side(tuple(map(view.cropped, halves)), view.shape, axis, view.dtype)
 
 
-@device(np.roll, repeats=True)
+@device(np.roll, repeats=True, short=True)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     array = given = as_array(a)
     leave_small_work(array)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fuseline.arrays.access import KeyHoldsArray, direct_indexers
 from fuseline.arrays.array import Lazy, NeedsHost, Scalar, ndarray, on_host, to_numpy, viewed
+from fuseline.arrays.chains import chained
 from fuseline.arrays.direct import attempt
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import assign
@@ -74,6 +75,8 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[[Any
     def product(self: Any, other: Any) -> Any:
         if type(self) is not ndarray or type(other) is not ndarray:
             return general(self, other)
+        if (heavy := _products.heavy_product(self, other)) is not None:
+            return heavy
         if (light := light_product(np.matmul, (self, other), {})) is not None:
             return light
         try:
@@ -214,9 +217,9 @@ def _members() -> dict[str, Any]:
         "flat": property(_flat.Flat, lambda self, value: _flat.Flat(self).__setitem__(slice(None), value)),
         "device": property(_devices.device_of),
         "to_device": _devices.to_device,
-        "astype": device(np.ndarray.astype)(_creation.cast),
+        "astype": device(np.ndarray.astype, short=True)(_creation.cast),
         "view": device(np.ndarray.view)(_view),
-        "copy": _copy,
+        "copy": chained(_copy),
         "resize": _resize,
         "fill": lambda self, value: assign(self, _single(value)),
         "flatten": lambda self, order="C": _shapes.ravel(self, order).copy(),

@@ -23,10 +23,12 @@ from fuseline.numpy._elementwise import host_result
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._joining import stack
 from fuseline.numpy._reductions import ADD, reduce
-from fuseline.runtime.recorder import record, target
+from fuseline.runtime.recorder import record, record_short, target
+from fuseline.runtime.stepping import steps
 
 _FEW_COLUMNS = 8  # So few leave a CPU's vectors idle: one at a time, they took from a half to a fifth as long.
 _WORTH_SPLITTING = 4096  # rows
+_PLAIN_FLOATS = (np.dtype(np.float16), dtypes.FLOAT32, dtypes.FLOAT64)
 
 
 def _as_matrix(view: View, left: bool) -> View:
@@ -91,8 +93,29 @@ def _as_sum(a: Lazy, b: Lazy, dtype: DType) -> Any:
     return _summed_as(dtype, a[..., None], b[..., None, :, :] if a.ndim > 1 else b, -2)
 
 
+@lru_cache(maxsize=4096)
+def _as_they_are(a: View, b: View) -> Signature | None:
+    """The product of two float matrices that any device takes with no cast or copy."""
+    if a.dtype != b.dtype or a.dtype not in _PLAIN_FLOATS or min(len(a.shape), len(b.shape)) < 2:
+        return None
+    if min(a.shape[-2], b.shape[-1]) < 2 or not (a.size and b.size):
+        return None
+    return None if isinstance(found := _signature(a, b), int) else found
+
+
+def heavy_product(first: Lazy, second: Lazy) -> Any:
+    """`matmul` in its usual case, with little Python. None in any other."""
+    a, b = first._its_view, second._its_view
+    if a is None or b is None or a.drift or b.drift or steps.limit:
+        return None
+    if max(a.size, b.size) < get_config().min_gpu_elements or (found := _as_they_are(a, b)) is None:
+        return None
+    return wrap(record_short(found, first._its_storage or first._storage, second._its_storage, ()), found.result)
+
+
 def matmul(first: Any, second: Any) -> Any:
-    return _matmul(False, steadied(as_array(first)), steadied(as_array(second)))
+    a, b = as_array(first), as_array(second)
+    return _matmul(False, steadied(a), steadied(b)) if (made := heavy_product(a, b)) is None else made
 
 
 def product(first: Lazy, second: Lazy) -> Any:

@@ -138,7 +138,7 @@ def reduce_anywhere(
 
 
 def _accumulating(reference: Any, op: Op) -> Any:
-    @device(reference)
+    @device(reference, short=True)
     def reduction(
         a: Any,
         axis: Any = None,
@@ -154,7 +154,7 @@ def _accumulating(reference: Any, op: Op) -> Any:
 
 
 def extreme(reference: Any, op: Op) -> Any:
-    @device(reference)
+    @device(reference, short=True)
     def reduction(
         a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = _NOT_GIVEN, where: Any = True
     ) -> Any:
@@ -164,7 +164,7 @@ def extreme(reference: Any, op: Op) -> Any:
 
 
 def _logical(reference: Any, op: Op) -> Any:
-    @device(reference)
+    @device(reference, short=True)
     def reduction(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True) -> Any:
         return reduce_anywhere(op, a, axis, None, out, keepdims, where=where)
 
@@ -172,7 +172,7 @@ def _logical(reference: Any, op: Op) -> Any:
 
 
 def _locating(reference: Any, op: Op) -> Any:
-    @device(reference)
+    @device(reference, short=True)
     def reduction(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
         array = _operand(a, axis)
         leave_small_work(array)
@@ -221,7 +221,7 @@ def _rounded(result: Any, dtype: DType) -> Any:
 
 
 def averaging(reference: Any, skips_nan: bool = False) -> Any:
-    @device(reference, repeats=True)
+    @device(reference, repeats=True, short=True)
     def function(
         a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
     ) -> Any:
@@ -247,7 +247,7 @@ def _per_degree_of_freedom(total: Any, count: Any, ddof: Any, skips_nan: bool) -
 def spreading(reference: Any, root: bool, skips_nan: bool = False) -> Any:
     """A variance, or its root."""
 
-    @device(reference, repeats=True)
+    @device(reference, repeats=True, short=True)
     def function(
         a: Any,
         axis: Any = None,

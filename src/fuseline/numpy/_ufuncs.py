@@ -11,7 +11,7 @@ from fuseline.arrays.access import DEFERRED
 from fuseline.arrays.array import Lazy, NeedsHost, Scalar, as_array, checked_dtype, ndarray, viewed, wrap
 from fuseline.arrays.direct import NUMBERS, UNBROKEN, hosts_of, is_light, opened
 from fuseline.arrays.symbolic import TracedFloat
-from fuseline.arrays.writing import assign, broadcast_shape, copied, deliver, record_map, shape_text
+from fuseline.arrays.writing import assign, broadcast_shape, copied, deliver, mapped_alone, record_map, shape_text
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph import dtypes
 from fuseline.graph.ops import IDENTITIES, OPS, RELU, WHERE
@@ -32,10 +32,10 @@ def _noticing_relu(maximum: Callable[..., Any]) -> Callable[[Any, Any], Any]:
     """A plan does not know its scalars, so a maximum with zero, which a matrix product can absorb, is its own op."""
 
     def function(array: Any, other: Any) -> Any:
-        if type(other) in (int, float) and other == 0 and array._access is None and array._storage.data is None:
-            view = array._view
+        if type(other) in (int, float) and other == 0 and array._access is None and array._its_storage.data is None:
+            view = array._its_view
             if view.dtype.kind == "f" and view.shape:
-                return record_map(RELU, [array], (view.dtype,), view.shape, view.dtype)
+                return mapped_alone(RELU, array, view.dtype)
         return maximum(array, other)
 
     return function
@@ -238,9 +238,10 @@ def in_place(function: ufunc, plain: Callable[[Any, Any], Any]) -> Callable[[Any
         result = compute(self, other)
         if self._access is DEFERRED and _deferred.replace(self, result):
             return self
-        view = self._view
-        if type(result) is ndarray and result._view.dtype is view.dtype and result._view.shape == view.shape:
-            assign(self, result)
+        view = self._its_view or self._view
+        made = type(result) is ndarray and (result._its_view or result._view)
+        if made and made.dtype is view.dtype and made.shape == view.shape:
+            assign(self, result, view)
             return self
         if function._reference is np.matmul:
             return deliver(result, self, "matmul")
@@ -266,7 +267,7 @@ def where(condition: Any, *choices: Any) -> Any:
     return record_map(WHERE, [mask, *values], (dtypes.BOOL, dtype, dtype), shape, dtype)
 
 
-@device(np.clip, repeats=True)
+@device(np.clip, repeats=True, short=True)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
     array, low, high = as_array(a), a_min if min is None else min, a_max if max is None else max
     dtype = array._view.dtype
@@ -286,7 +287,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
     return array if out is None else _into(out, array, True, "clip", "same_kind")
 
 
-@device(np.round)
+@device(np.round, short=True)
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     array = as_array(a)
     leave_small_work(array)

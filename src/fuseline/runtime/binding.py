@@ -17,7 +17,7 @@ from fuseline.runtime.residency import Residency
 from fuseline.runtime.storage import Data, Storage
 
 _LARGEST_ARENA = 64 << 20  # a plan with more temporaries than this is not bound by its launches
-_address, _buffer, _pool = attrgetter("memory.handle"), attrgetter("buffer"), attrgetter("pool")
+_address = attrgetter("memory.handle")
 
 
 def bind(
@@ -35,10 +35,13 @@ def bind(
     plan, unusual = executable.plan, bool(residency.anchors or placed)
     if unusual:
         placed.update(blocks_in_place(plan, dict(executable.fresh), inputs, storages, residency.pinned))
-    found = list(map(_buffer, executable.pick_inputs(inputs)))
-    buffers: dict[int, Any] = dict(zip(executable.input_blocks, found, strict=True))
-    if unusual or None in found or not {pool}.issuperset(map(_pool, found)):
-        buffers = {block: buffer for block, buffer in buffers.items() if buffer and buffer.pool is pool} | placed
+    buffers: dict[int, Any] = {}
+    for block, slot in plan.inputs:
+        buffer = inputs[slot].buffer
+        if buffer is not None and buffer.pool is pool:
+            buffers[block] = buffer
+    if unusual or len(buffers) < len(plan.inputs):
+        buffers |= placed
         for block, slot in plan.inputs:
             if block not in buffers and not buffers.setdefault(block, residency.bring(inputs[slot], needed)):
                 return None

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 from fuseline.backends import platforms
-from fuseline.backends.protocol import Backend, DeviceInfo
+from fuseline.backends.protocol import Backend, Compiler, DeviceInfo
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
 from fuseline.graph.entries import Entry
@@ -27,15 +27,18 @@ _MAX_PLANS = 512
 _MAX_PLANNED_ENTRIES = 1 << 16  # over all cached plans
 _MAX_CHOICES = 64
 
-_PlanKey: TypeAlias = tuple[tuple[Entry, ...], tuple[int, ...], frozenset[int], Options, Target, str, Tuning]
+_PlanKey: TypeAlias = tuple[tuple[Entry, ...], tuple[int, ...], frozenset[int], int]
 
 
 class Device:
     def __init__(self, backend: Backend, config: Config) -> None:
         self.backend, self.residency = backend, Residency(backend, config)
         self.kernels = KernelCache(backend, self.residency.order.clock)
-        self._plans: OrderedDict[_PlanKey, Replay] = OrderedDict()
+        self._plans: dict[_PlanKey, Replay] = {}
+        self._keys: OrderedDict[Replay, _PlanKey] = OrderedDict()  # least recently used first; a key is slow to hash
         self._entries = 0
+        self._numbers: dict[tuple[Options, Target, str, Tuning], int] = {}
+        self._last: tuple[Config, Target, Compiler, int] | None = None
         self.replays: WeakKeyDictionary[object, Replay] = WeakKeyDictionary()  # of traces, which outlast the cache
 
     def __str__(self) -> str:
@@ -44,6 +47,15 @@ class Device:
     def options(self, config: Config) -> Options:
         streams = config.compute_streams if config.graph_compilation and self.backend.target.queues else 1
         return Options(config.graph_compilation, config.fusion, streams, config.fast_math)
+
+    def _number_of(self, config: Config) -> int:
+        """Equal for settings that give the same plans and kernels."""
+        backend, last = self.backend, self._last
+        if last is None or config is not last[0] or backend.target is not last[1] or backend.compiler is not last[2]:
+            choices = self.options(config), backend.target, backend.compiler.fingerprint, Tuning.of(config)
+            number = self._numbers.setdefault(choices, len(self._numbers))
+            last = self._last = config, backend.target, backend.compiler, number
+        return last[3]
 
     def plan(
         self,
@@ -54,13 +66,13 @@ class Device:
         config: Config,
     ) -> Replay:
         """The device has been configured."""
-        options, target = self.options(config), self.backend.target
-        key = (entries, reachable, wanted, options, target, self.backend.compiler.fingerprint, Tuning.of(config))
+        key = (entries, reachable, wanted, self._number_of(config))
         found = self._plans.get(key) if config.cache_graphs else None
         if found is not None:
-            self._plans.move_to_end(key)
+            self._keys.move_to_end(found)
             return found
         counters.plans += 1
+        options, target = self.options(config), self.backend.target
         start, plan = perf_counter(), make_plan(entries, reachable, wanted, target, options)
         work = PlanWork(plan, entries, sites, dict.fromkeys(range(len(plan.steps)), ""), self.kernels, config)
         built = Executable(plan, self.kernels, lambda: host(config).kernels, config, options.streams, work.site_of)
@@ -69,10 +81,12 @@ class Device:
             stop = compiling if compiling > start else perf_counter()
             self.kernels.clock.add(Record(Planning(work, str(self)), start, (0.0,), (stop - start,)))
         if config.cache_graphs:
-            self._plans[key] = found
+            self._keys[found], self._plans[key] = key, found
             self._entries += len(entries)
-            while len(self._plans) > _MAX_PLANS or self._entries > _MAX_PLANNED_ENTRIES:
-                dropped, replay = self._plans.popitem(last=False)
+            while len(self._keys) > _MAX_PLANS or self._entries > _MAX_PLANNED_ENTRIES:
+                replay, dropped = next(iter(self._keys.items()))
+                self._plans.pop(dropped, None)
+                del self._keys[replay]
                 self._entries -= len(dropped[0])
                 self.residency.drop_arena(replay)
         return found
@@ -82,6 +96,7 @@ class Device:
         graphs = sum(replay.graphs for replay in {*self._plans.values(), *self.replays.values()})
         kernels, self._entries = self.kernels.drop(), 0
         self._plans.clear()
+        self._keys.clear()
         self.replays.clear()
         self.residency.drop_arenas()
         return sum(kernel() is None for kernel in kernels), graphs

@@ -19,12 +19,15 @@ from fuseline.runtime.memory import size_class
 from fuseline.runtime.order import Order
 
 Pick = Callable[[Any], Sequence[Any]]
-Calls = Sequence[tuple[Launch, Pick, Pick]]  # for each step: its launch, and what picks its blocks and its scalars
+PickedLaunch = tuple[Launch, Pick, Pick]  # a step's launch, and what picks its blocks and its scalars
+Calls = Sequence[PickedLaunch]
 
 
 def picker(places: Sequence[int]) -> Pick:
     """From a sequence or a dict."""
-    return itemgetter(*places) if len(places) > 1 else lambda table: [table[place] for place in places]
+    if len(places) > 1:
+        return itemgetter(*places)
+    return (lambda table: (table[places[0]],)) if places else lambda table: ()
 
 
 def _scalar_picker(step: Step) -> Pick:
@@ -119,7 +122,7 @@ class Executable:
         self._awaited = {other for placement in self.placements for other in placement.after}
         self.streams = 1 + max((placement.stream for placement in self.placements), default=0)
         sizes, scratch = list(plan.block_sizes), dict[tuple[int, int], int]()  # each stream has its own
-        self.calls: list[tuple[Launch, Pick, Pick]] = []
+        self.calls: list[PickedLaunch] = []
         self.refused = -1  # the step whose launch last raised
         self.library_blocks: set[int] = set()
         self.users: dict[int, list[int]] = {}  # by block: the steps that take it
@@ -134,7 +137,6 @@ class Executable:
             self.library_blocks.update(blocks if prepared.library else ())
         inputs = dict(plan.inputs)
         self.blocks, self.launches = len(sizes), sum(prepared.launches for prepared in self.prepared)
-        self.input_blocks, self.pick_inputs = list(inputs), picker(list(inputs.values()))
         self.in_order = picker(range(self.blocks))
         self.capturable = all(prepared.capturable for prepared in self.prepared)
         self.fresh = [(block, size_class(size)) for block, size in enumerate(sizes) if block not in inputs]
@@ -145,7 +147,7 @@ class Executable:
         self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order, spread: bool, calls: Calls | None = None
     ) -> None:
         """Launch every step, on the main stream or spread over streams that fork from it and join it."""
-        steps: Iterator[tuple[Launch, Pick, Pick]] = iter(calls or self.calls)
+        steps = iter(calls or self.calls)
         try:
             if spread and self.streams > 1:
                 return self._spread(steps, blocks, scalars, order)
@@ -156,7 +158,7 @@ class Executable:
             raise
 
     def _spread(
-        self, steps: Iterator[tuple[Launch, Pick, Pick]], blocks: Sequence[Memory], scalars: Sequence[Any], order: Order
+        self, steps: Iterator[PickedLaunch], blocks: Sequence[Memory], scalars: Sequence[Any], order: Order
     ) -> None:
         backend, streams = order.backend, [order.compute(number) for number in range(self.streams)]
         start, events = backend.record(order.main), dict[int, Event]()

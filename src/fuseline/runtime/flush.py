@@ -49,7 +49,7 @@ def current_job(wanted: Iterable[int]) -> Job:
 
 
 def _recipe_reads(entries: Sequence[Entry]) -> dict[int, int]:
-    read = {slot for entry in entries[log.carried :] for slot in entry[1:]} if log.recipe_reads else ()
+    read = {slot for entry in entries[log.carried :] for slot in entry[1:]}
     return {slot: count + (slot in read) for slot, count in log.recipe_reads.items()}
 
 
@@ -57,7 +57,7 @@ def _flush(device: Device, config: Config, wanted: Iterable[Storage]) -> None:
     pending.settle(config)
     job = current_job([storage.slot for storage in wanted if storage.data is None])
     job.lane = log.lane
-    if reads := _recipe_reads(job.entries):
+    if reads := _recipe_reads(job.entries) if log.recipe_reads else {}:
         room = device.residency.pool.budget // 16
         job.wanted |= {s for s, count in reads.items() if count > _RECIPE_READS and job.entries[s][0].out.nbytes < room}
     try:

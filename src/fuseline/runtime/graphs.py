@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress, count
-from operator import attrgetter, ne
+from operator import ne
 from typing import Any
 
 from fuseline.backends.protocol import Graph, Memory
@@ -22,7 +22,6 @@ from fuseline.runtime.stopwatch import with_marks
 
 _VARIANTS = 4
 _PATCHES = 3  # of each step, which cost about as much as a capture
-_address = attrgetter("handle")
 
 
 def _exact(scalars: Any) -> bytes:
@@ -70,7 +69,7 @@ class Graphs:
     ) -> Marks | None:
         """The graph's marks, which it has if it is timed. None if the steps must be launched one by one."""
         self._launches += 1
-        addresses, exact, calls = tuple(map(_address, blocks)), _exact(scalars), self.executable.calls
+        addresses, exact, calls = tuple([block.handle for block in blocks]), _exact(scalars), self.executable.calls
         # While it is out of the table, an interrupted update cannot leave a graph that differs from its record.
         variant, stale = self._variants.pop(addresses, None), set[int]()
         if variant is None:

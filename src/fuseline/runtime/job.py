@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 from fuseline.config import Config
@@ -28,10 +27,8 @@ from fuseline.runtime.memory import Buffer
 from fuseline.runtime.order import Lane
 from fuseline.runtime.paging import Paging, footprint
 from fuseline.runtime.replay import Replay
-from fuseline.runtime.storage import Data, Lent, Storage, Tracked, epochs, error_of
+from fuseline.runtime.storage import Data, Lent, Storage, Tracked, epochs
 from fuseline.runtime.weights import weights
-
-_memory = attrgetter("memory")
 
 
 @dataclass(slots=True)
@@ -102,7 +99,8 @@ def mark_lost(job: Job, cause: BaseException) -> None:
             storage.data = Data.failed(job.entries[slot][0].out, error)
 
 
-class _Ready(NamedTuple):
+@dataclass(slots=True)
+class _Ready:
     replay: Replay
     memory: Sequence[Buffer] | Paging
     failed: dict[int, Exception]  # by slot
@@ -111,7 +109,7 @@ class _Ready(NamedTuple):
 def _prepare(job: Job, device: Device, config: Config) -> _Ready:
     """Find a plan that can run, leaving out as little as it must."""
     failed: dict[int, Exception] = {}
-    for slot, data in job.inputs.items() if any(map(error_of, job.inputs.values())) else ():
+    for slot, data in job.inputs.items():
         if data.error is not None:
             if type(data) is Lent:
                 data.check()
@@ -124,9 +122,8 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
         if failed:  # Only a plan of the whole graph leaves out the work that nothing can use any more.
             config = config.replace(graph_compilation=True)
         if replay is None:
-            replay = device.plan(
-                job.entries, job.sites, tuple(s for s in job.storages if s not in failed), job.wanted, config
-            )
+            reachable = tuple([slot for slot in job.storages if slot not in failed] if failed else job.storages)
+            replay = device.plan(job.entries, job.sites, reachable, job.wanted, config)
         lost = _refuse_takeover(job, replay, device, config) if replay.executable.lacks else None
         if lost is None:
             if device.kernels.clock.on:
@@ -145,7 +142,7 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
 
 def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[Storage]:
     """Launch, and give each storage its data. Returns the recipes' ingredients."""
-    (replay, memory, failed), storages = ready, job.storages
+    replay, memory, failed, storages = ready.replay, ready.memory, ready.failed, job.storages
     plan = replay.executable.plan
     counters.graph_replays += replay.runs > 0
     if isinstance(memory, Paging):
@@ -154,7 +151,7 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
         memory.run(pages, job.scalars, replay.work_at(job.sites, order) if order.clock.on else replay.work)
     else:
         counters.launches += replay.executable.launches
-        replay.launch(list(map(_memory, memory)), job.scalars, job.sites, device.residency)
+        replay.launch([buffer.memory for buffer in memory], job.scalars, job.sites, device.residency)
         pages = {block: Data.computed(whole, memory[block]) for _, block, whole in plan.outputs}
     replay.runs += 1
     for storage in storages.values() if job.logged else ():

@@ -11,6 +11,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import call, itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 from weakref import ref
 
@@ -32,6 +34,7 @@ Record: TypeAlias = tuple[Entry, Callable[[], Storage | None], tuple[Any, ...], 
 
 _ABOVE = "accelerator arrays kernels kernels.raw nn numpy numpy._primitives numpy._topics optim runtime transforms"
 OUR_PACKAGES = frozenset(f"fuseline.{name}" for name in _ABOVE.split())
+_holder = itemgetter(1)
 
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit a half-done flush.
@@ -145,18 +148,22 @@ class Log:
         """Give a storage that has data a slot."""
         data, slot = storage.data, len(self.records)
         assert data is not None
-        data.check()
+        if data.error is not None or type(data) is not Data:
+            data.check()
         self.inputs[slot], epochs.current.open = data, False
         self.records.append(((existing(data.whole),), ref(storage), (), None))
         storage.slot = slot
         return slot
 
+    def slots(self, storages: Sequence[Storage]) -> list[int]:
+        return [storage.slot if storage.slot >= 0 else self.enter(storage) for storage in storages]
+
     def whole(self, storage: Storage) -> View:
         return storage.data.whole if storage.data is not None else self.records[storage.slot][0][0].out
 
     def reachable(self) -> dict[int, Storage]:
-        alive = enumerate([record[1]() for record in self.records])
-        return {slot: storage for slot, storage in alive if storage is not None and storage.slot == slot}
+        alive = list(map(call, map(_holder, self.records)))
+        return {slot: storage for slot, storage in compress(enumerate(alive), alive) if storage.slot == slot}
 
     def line(self, entry: int) -> SourceLine | None:
         site = self.records[entry][3]

@@ -107,7 +107,10 @@ class Pool:
         return max(self._peak, _ALWAYS_KEPT, 0 if self.order.backend.host_memory else self.budget // 32)
 
     def trim(self) -> None:
-        self.collect()
+        if self._returns:
+            self.collect()
+        if self.idle_limit is None and self.idle <= _ALWAYS_KEPT and self.used + self.idle <= self.budget:
+            return
         limit = self._most_idle()
         reserved = self._reserve.nbytes if self._reserve and limit else 0
         if self.idle > (limit := min(max(limit, reserved), self.budget - self.used)):

@@ -7,13 +7,10 @@ import itertools
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from operator import attrgetter
 
 from fuseline.backends.protocol import Backend, Event, Memory, Stream
 from fuseline.config import Config
 from fuseline.runtime.clock import Clock
-
-_fence = attrgetter("fence")
 
 
 @dataclass(eq=False, slots=True)
@@ -87,8 +84,11 @@ class Order:
 
     def before(self, stream: Stream, blocks: Iterable[Memory]) -> None:
         """Make the stream wait for the last work on these blocks."""
-        for fence in set(map(_fence, blocks)):
-            if fence is not None and fence.stream is not stream:
+        awaited = []
+        for block in blocks:
+            fence = block.fence
+            if fence is not None and fence.stream is not stream and fence not in awaited:
+                awaited.append(fence)
                 self.backend.wait(stream, fence.event)
 
     def after(self, stream: Stream, blocks: Iterable[Memory]) -> Fence:

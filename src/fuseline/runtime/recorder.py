@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from fuseline.config import Config, get_config
 from fuseline.errors import ConfigError, DeviceLostError
-from fuseline.graph.entries import cut_point
+from fuseline.graph.entries import Entry, cut_point
 from fuseline.graph.ops import COPY
 from fuseline.graph.signature import Arg, Signature, elementwise
 from fuseline.graph.target import Target
@@ -28,7 +29,7 @@ from fuseline.runtime.storage import Data, Lent, Storage, epochs
 _HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
 _LONGEST_TRACE = 1 << 16
 SURELY_FITS = 1 << 28
-_getframe, _new = sys._getframe, object.__new__
+_getframe, _new, _data = sys._getframe, object.__new__, attrgetter("data")
 _adopted_bytes = 0
 
 
@@ -66,7 +67,7 @@ def make_room(config: Config, home: Device | None) -> None:
 
 
 def record(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> Storage:
-    """Add an operation that makes a new storage. This is the hot path, hence the inlined `caller`."""
+    """Add an operation that makes a new storage. `caller` and `home_of` are inlined, for speed."""
     frame = _getframe(2)
     while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
         frame = frame.f_back
@@ -101,6 +102,40 @@ def record(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any
         if log.eager:
             evaluate([storage])
     return storage
+
+
+def record_short(signature: Signature, first: Storage, second: Storage | None, scalars: tuple[Any, ...]) -> Storage:
+    """`record` for one or two operands. This is the hot path, and it leaves all but the usual case to that."""
+    frame, home = _getframe(2), first.home
+    if second is not None and second.home is not home and second.home is not None:
+        home = home_of((first, second))
+    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
+        frame = frame.f_back
+    with lock:
+        if (
+            get_config() is log.config
+            and (home or log.default) is log.device
+            and len(log.records) < log.limit
+            and not (log.busy or log.tapes)
+        ):
+            try:
+                log.busy, storage = True, _new(Storage)
+                slot = first.slot if first.slot >= 0 else log.enter(first)
+                if second is None:
+                    entry: Entry = (signature, slot)
+                    storage.firm = first.firm
+                else:
+                    entry = (signature, slot, second.slot if second.slot >= 0 else log.enter(second))
+                    storage.firm = first.firm or second.firm
+                storage.data = storage.facts = None
+                storage.home, storage.slot = home or log.loose_home, len(log.records)
+                log.records.append((entry, ref(storage), scalars, (frame.f_code, frame.f_lasti)))
+            finally:
+                log.busy = False
+            if log.eager:
+                evaluate([storage])
+            return storage
+    return record(signature, (first,) if second is None else (first, second), scalars)
 
 
 def _record_in_place(
@@ -153,7 +188,27 @@ def _record_in_place(
 
 
 def record_write(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:
-    """Add a write to the first operand."""
+    """Add a write to the first operand. A target that is still to be computed has no data to part from."""
+    frame, target, source = _getframe(2), operands[0], operands[-1]
+    if type(target) is Storage and len(operands) < 3 and (home := target.home) is source.home:
+        while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
+            frame = frame.f_back
+        with lock:
+            if (
+                get_config() is log.config
+                and (home or log.default) is log.device
+                and len(log.records) < log.limit
+                and not (log.busy or log.tapes or log.eager)
+                and (target.data is None and target.facts is None)
+                and target.slot >= 0 <= source.slot
+            ):
+                try:
+                    log.busy = True
+                    entry = (signature, target.slot, source.slot) if len(operands) == 2 else (signature, target.slot)
+                    log.records.append((entry, nobody, scalars, (frame.f_code, frame.f_lasti)))
+                finally:
+                    log.busy = False
+                return
     _record_in_place(signature, operands, (0,), scalars, home_of(operands))
 
 
@@ -207,9 +262,9 @@ def adopt(host: NDArray[Any], whole: View) -> Storage:
 def evaluate(storages: Iterable[Storage]) -> None:
     wanted = list(storages)
     with lock:
-        if None in [storage.data for storage in wanted]:
+        if not all(map(_data, wanted)):
             flush(wanted)
-            if any(isinstance(error, MemoryError) for error in pending.errors.values()):
+            if pending.errors and any(isinstance(error, MemoryError) for error in pending.errors.values()):
                 pending.raise_known()
         for storage in wanted:
             if storage.data is not None:

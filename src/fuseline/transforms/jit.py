@@ -9,7 +9,6 @@ import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -29,7 +28,6 @@ from fuseline.transforms.snapshot import Opaque, Snapshot
 from fuseline.transforms.trace import Trace, record_call
 
 _MAX_TRACES = 32
-_state = attrgetter("data.whole", "data.error", "home", "firm")
 
 
 def _definition(function: Any) -> str:
@@ -63,8 +61,9 @@ class Jitted:
         if log.tapes or (log.tracer is not None and log.tracer.is_mine()):
             return self._function(*args, **options)
         values = [*args, *options.values()] if options else args
-        if np.ndarray not in map(type, values):
-            return self._call(values, values, tuple(options))
+        kinds = set(map(type, values))
+        if np.ndarray not in kinds:
+            return self._call(values, values, tuple(options), float in kinds)
         ours = [as_array(value) if supported(value) else value for value in values]
         copies = [(real, copy, copy._storage.data) for real, copy in zip(values, ours, strict=True) if copy is not real]
         for real, copy, _ in copies:
@@ -78,7 +77,7 @@ class Jitted:
             return item
 
         try:
-            return mapped(self._call(ours, values, tuple(options)), original)
+            return mapped(self._call(ours, values, tuple(options), float in kinds), original)
         finally:
             for real, copy, data in copies:
                 if copy._storage.data is not data:
@@ -93,10 +92,10 @@ class Jitted:
             self._warned = True
             warnings.warn(f"jit runs {_definition(self._function)} as plain Python, because {refusal}", JitWarning, 4)
 
-    def _call(self, values: Sequence[Any], given: Sequence[Any], names: tuple[str, ...]) -> Any:
+    def _call(self, values: Sequence[Any], given: Sequence[Any], names: tuple[str, ...], has_floats: bool) -> Any:
         """`values` is `given` with real arrays copied in."""
         config = get_config()
-        floats = [value for value in values if type(value) is float] if float in map(type, values) else []
+        floats = [value for value in values if type(value) is float] if has_floats else []
         others = tuple([float if type(value) is float else value for value in values] if floats else values)
         try:
             snapshot = Snapshot(others, self._function)
@@ -116,11 +115,11 @@ class Jitted:
                     flush(log.reachable().values())
             if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a spoilt write.
                 pending.settle(config)
-            try:
-                wholes: list[Any] = list(map(_state, snapshot.storages))
-            except AttributeError:  # One has no data.
-                wholes = [_state(each) if each.data else (each.home, each.firm) for each in snapshot.storages]
-            key: object = (config, names, *snapshot.key, *wholes)
+            words = [config, names, *snapshot.key]
+            for storage in snapshot.storages:
+                data = storage.data
+                words += data and data.whole, data and data.error, storage.home, storage.firm
+            key: object = tuple(words)
             found = self._traces.get(key) or (floats and self._traces.get((key, marshal.dumps(floats, 2))))
             if isinstance(found, Trace) and (cells := found.cells(floats, snapshot)) is not None:
                 return found.replay(snapshot, cells, config)

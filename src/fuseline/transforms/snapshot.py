@@ -23,6 +23,7 @@ from fuseline.transforms.outline import OURS, ROOT, aliases, has_outline, outlin
 
 _MAX_WORDS = 100_000
 _BY_VALUE = frozenset((int, bool, str, bytes, type(None), type(Ellipsis)))
+_BY_TEXT = frozenset((float, complex, slice, range))
 _PURE = "abc builtins cmath collections contextlib dataclasses enum functools fuseline itertools math ml_dtypes numbers"
 _PURE_PACKAGES = frozenset((*_PURE.split(), "numpy", "operator", "_operator", "_functools", "types", "typing", "copy"))
 _IMPURE = frozenset((print, input, open, eval, exec, globals, breakpoint, __import__))
@@ -103,20 +104,19 @@ class Snapshot:
         for name, value in items:
             kind = type(value)
             if kind is ndarray or kind is Scalar:
+                number = storages.setdefault(value._its_storage or value._storage, len(storages))
                 arrays.append(value)
                 homes.append((home, name))
-                key += (
-                    kind,
-                    value._view,
-                    (value._writeable, value._base is None),
-                    storages.setdefault(value._storage, len(storages)),
-                )
+                key += kind, value._its_view, value._writeable if value._base is None else (value._writeable,), number
             else:
                 self._walk(value, home, name)
 
     def _walk(self, value: Any, home: Any, name: Any) -> None:
         kind, key = type(value), self.key
-        if kind is ndarray or kind is Scalar:
+        if kind is tuple:
+            key += kind, len(value)
+            self._walk_all(enumerate(value), None)
+        elif kind is ndarray or kind is Scalar:
             self._walk_all(((name, value),), home)
         elif kind is ModuleType:
             key.append(value)
@@ -124,12 +124,9 @@ class Snapshot:
                 self._modules.append(value)
         elif kind in _BY_VALUE:
             key += kind, value
-        elif kind is tuple:
-            key += kind, len(value)
-            self._walk_all(enumerate(value), None)
         elif kind is TracedFloat:
             raise Opaque("a float that another traced call left behind")
-        elif kind is float or kind in (complex, slice, range) or isinstance(value, np.generic):
+        elif kind in _BY_TEXT or isinstance(value, np.generic):
             key += kind, repr(value)
         elif id(value) in self._seen:
             key += _ABSENT, self._seen[id(value)]
@@ -138,7 +135,9 @@ class Snapshot:
                 raise Opaque(f"more than {_MAX_WORDS:,} objects")
             self._seen[id(value)] = len(self.containers)
             self.containers.append(value)
-            if has_outline(kind):
+            if kind is FunctionType and not _is_pure(value.__globals__.get("__name__")):
+                self._function(value)
+            elif has_outline(kind):
                 self._outlined(value)
             else:
                 self._open(value, kind)
@@ -161,11 +160,11 @@ class Snapshot:
             if kind is not dict:
                 self._walk((kind, getattr(value, "default_factory", None)), None, None)
                 self._items(getattr(value, "__dict__", {}))
-        elif kind is FunctionType and not _is_pure(value.__globals__.get("__name__")):
-            self._function(value)
         elif kind is functools.partial:
             key.append(kind)
-            self._walk((value.func, *value.args), None, None)
+            key.append(len(value.args))
+            self._walk(value.func, None, None)
+            self._walk_all(enumerate(value.args), None)
             if value.keywords:
                 self._items(value.keywords)
         elif isinstance(value, ModuleType):

@@ -6,7 +6,6 @@ import gc
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from types import CellType
 from typing import Any
 
@@ -33,7 +32,6 @@ _PLAIN = (int, float, complex, bool, str, bytes, type(None))
 # What a replay has: this call's snapshot, its storages by slot, the tape's cells, and the arrays made so far.
 _Call = tuple[Snapshot, dict[int, Storage], Sequence[float], dict[int, Any]]
 _Maker = Callable[[_Call], Any]
-_data = attrgetter("data")
 
 
 class Refused(Exception):
@@ -89,7 +87,7 @@ class Trace:
             if tracer.refusal:  # That filled the log, which has run.
                 raise Refused(tracer.refusal)
         numbers = {storage.slot: number for storage, number in before.storages.items() if storage.slot >= 0}
-        self._inputs, self._pick_given = list(numbers), picker(list(numbers.values()))
+        self._given = list(numbers.items())
         self._constants = {storage.slot: storage.data for storage in tracer.constants if storage.slot >= 0}
         self._checks = [(check.evidence.slot, check.judge, check.suspect, check.place) for check in log.checks]
         self._made.update(slot for slot, *_ in self._checks)
@@ -195,14 +193,16 @@ class Trace:
 
     def replay(self, snapshot: Snapshot, cells: Sequence[Any], config: Config) -> Any:
         """The caller holds the lock, and none of the snapshot's storages is in the log."""
-        scalars, given = self._scalars, self._pick_given(list(snapshot.storages))
+        scalars, given = self._scalars, list(snapshot.storages)
         if self._floats:
             scalars = list(scalars)
             for place, cell in self._floats:
                 scalars[place] = cells[cell]
         storages = self._blank.copy()
-        storages.update(zip(self._inputs, given, strict=True))
-        inputs: dict[int, Any] = dict(zip(self._inputs, map(_data, given), strict=True))
+        inputs: dict[int, Any] = {}
+        for slot, number in self._given:
+            storages[slot] = storage = given[number]
+            inputs[slot] = storage.data
         for slot, data in self._constants.items():
             if data is not None and slot in self._drawn:
                 data = Data(data.whole, cells[self._drawn[slot]])
@@ -211,8 +211,7 @@ class Trace:
             made = storages[slot] = Storage(None)
             made.home, made.firm = self._homes[slot]
         if self._entries:
-            thread = threading.current_thread()
-            checks = [Check(storages[s], judge, suspect, thread, place) for s, judge, suspect, place in self._checks]
+            checks = self._checks_on(storages) if self._checks else ()
             self._run(Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks), config)
         call: _Call = (snapshot, storages, cells, {})
         for number, make in self._updates:
@@ -222,6 +221,10 @@ class Trace:
             else:
                 home[name] = make(call)
         return self._result(call)
+
+    def _checks_on(self, storages: dict[int, Storage]) -> list[Check]:
+        thread = threading.current_thread()
+        return [Check(storages[slot], judge, suspect, thread, place) for slot, judge, suspect, place in self._checks]
 
     def _run(self, job: Job, config: Config) -> None:
         def commit() -> None:
