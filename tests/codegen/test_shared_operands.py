@@ -75,6 +75,13 @@ def test_a_long_float32_sum_over_pairs_keeps_its_digits(device):
     np.testing.assert_allclose(np.asarray(got), x * y.sum(dtype=np.float64), rtol=1e-6)
 
 
+def test_a_short_axis_inside_another_that_is_short(device):
+    def program(xp, points, centres):
+        return ((points[:, None] * centres).sum(-1).max(1),)
+
+    same_as_numpy(program, sample((1100, 8)), sample((4, 8), seed=1))
+
+
 def test_short_rows_are_stored_in_packs(device, keys):
     same_as_numpy(lambda xp, x: (x - x.max(1, keepdims=True),), sample((1500, 8)))
     assert device != "emulated" or keys[0][1].packed_axes

@@ -129,7 +129,7 @@ class Body:
         self.interface, self.spec, self.builder = interface, interface.spec, Builder()
         self._known: dict[object, tuple[Number, int, object]] = {}  # with the depth and block in which it is defined
         self._reduced: dict[Index | None, dict[int, Number]] = {}  # by the row's index on the last outer axis
-        self._constants: dict[tuple[int, bool], Index] = {}
+        self._constants: dict[tuple[int, int], Index] = {}
 
     def _recall(self, key: object) -> Number | None:
         value, depth, block = self._known.get(key, (None, 0, None))
@@ -262,7 +262,7 @@ class Body:
         """Visit every index of the axes in order, inside this thread."""
         extents = dict(self.spec.unrolled)
         if all(axis in extents for axis in axes):
-            ranges = [[self._constant(n, a in self.interface.packed) for n in range(extents[a])] for a in axes]
+            ranges = [[self._constant(axis, n) for n in range(extents[axis])] for axis in axes]
             points = [{**point, **dict(zip(axes, at, strict=True))} for at in itertools.product(*ranges)]
             return lambda state, visit: visit(state, points)
 
@@ -275,11 +275,14 @@ class Body:
 
         return walk
 
-    def _constant(self, value: int, packed: bool) -> Index:
-        if (value, packed) not in self._constants:
-            first, lane = (self._constant(value - value % PACK, False).value, value % PACK) if packed else (None, None)
-            self._constants[value, packed] = Index(constant(value, self.interface.index), None, first, lane)
-        return self._constants[value, packed]
+    def _constant(self, axis: int, value: int) -> Index:
+        """Each axis has its own, since a pack's axis is told from the others by its index."""
+        if (axis, value) not in self._constants:
+            index, lane = Index(constant(value, self.interface.index)), value % PACK
+            if axis in self.interface.packed:
+                index = Index(index.value, None, (self._constant(axis, value - lane) if lane else index).value, lane)
+            self._constants[axis, value] = index
+        return self._constants[axis, value]
 
     def accumulate(
         self, sweep: Pass, state: State, points: Sequence[Point], axes: Sequence[int], rows: int = 1
