@@ -139,8 +139,10 @@ def _arrange_sharing(spec: Spec, sizes: Sequence[int], target: Target, work: int
     # A team would divide to find each element of several axes, where one thread has a loop for each.
     alone = length <= SHORT or (spec.reduced > 1 and length <= 256 and rows >= target.threads // 4)
     widest = 1 if alone else _power_of_two(length // (8 * lanes), 1, target.group)
+    copies = length if spec.outer in dict(spec.unrolled) else 1
     while each > 1 and (
         each * lanes * work * sweeps(spec) > _TURN
+        or each * copies * work * sweeps(spec) > 2 * _MAX_UNROLLED
         or each * held_bytes(spec, sizes) > _HELD_BYTES
         or rows // each * widest < target.threads // 4
     ):
