@@ -10,7 +10,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.backends import platforms
+from fuseline.backends import installation, platforms
 
 from support import assert_same, run_python
 
@@ -41,6 +41,7 @@ WORKSTATION = [
 def machine(monkeypatch):
     """Call it with the devices, and with the error of each broken platform."""
     monkeypatch.setattr(platforms, "problems", {})
+    monkeypatch.setattr(platforms, "may_have_gpu", lambda: True)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     platforms._warn_once.cache_clear()
     fl.configure(preferred_platforms="cuda opencl hip d3d12 metal vulkan")
@@ -100,6 +101,22 @@ def test_two_cards_of_one_model_are_told_apart_by_their_places(machine):
 def test_choosing(machine, settings, wanted):
     machine(WORKSTATION)
     assert chosen(**settings) == wanted
+
+
+def test_auto_starts_no_portable_driver_where_no_gpu_has_a_node(machine, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(installation.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(os.path, "exists", lambda path: False)
+    monkeypatch.setattr(platforms, "may_have_gpu", lambda: installation.may_have_gpu(tmp_path))
+    machine([card("vulkan:0")])
+    (tmp_path / "null").touch()
+    assert (chosen(), chosen(device="vulkan"), str(fl.devices()[0])) == ("cpu:0", "vulkan:0", "vulkan:0")
+    for node in ("dri", "dxg", "kfd", "nvidia0"):
+        (tmp_path / node).touch()
+        assert chosen() == "vulkan:0"
+        (tmp_path / node).unlink()
+    monkeypatch.setattr(installation.platform, "machine", lambda: "aarch64")
+    assert chosen() == "vulkan:0"
 
 
 def test_auto_takes_no_software_driver_and_no_card_that_is_hidden(machine, monkeypatch):

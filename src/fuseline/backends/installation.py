@@ -1,9 +1,25 @@
 """What is installed on this machine, and how to say what is not."""
 
 import importlib.util
+import os
+import platform
+import sys
 
 _VENDORS = {0x10DE: "NVIDIA", 0x1002: "AMD", 0x1022: "AMD", 0x8086: "Intel", 0x106B: "Apple"}
 _NAMES = {"nvidia": "NVIDIA", "advanced micro": "AMD", "amd": "AMD", "intel": "Intel", "apple": "Apple"}
+_GPU_NODES = ("dri", "dxg", "kfd", "nvidia")  # how their names in /dev begin
+
+
+def may_have_gpu(folder: str = "/dev") -> bool:
+    """False only where no driver could reach one. Other processors have GPUs whose nodes go by many names."""
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return True
+    try:
+        if any(name.startswith(_GPU_NODES) for name in os.listdir(folder)):
+            return True
+    except OSError:
+        return True
+    return os.path.exists("/proc/driver/nvidia")  # This driver makes its nodes when it is first used.
 
 
 def installed(module: str) -> bool:

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Protocol, TypeVar, cast
 
+from fuseline.backends.installation import may_have_gpu
 from fuseline.backends.protocol import Backend, DeviceInfo
 from fuseline.config import PLATFORMS, Config, get_config
 from fuseline.errors import DeviceError
 
 _Opened = TypeVar("_Opened")
+_SLOW_TO_ASK = ("opencl", "vulkan")  # They start every driver, software ones too, which takes a second or so.
 
 problems: dict[str, str] = {}  # why a platform or a device was passed over
 
@@ -111,6 +113,8 @@ def devices(*, all: bool = False) -> list[DeviceInfo]:
 
 def _automatic(config: Config) -> Iterator[DeviceInfo]:
     for name in dict.fromkeys([*config.preferred_platforms, "cpu"]):
+        if name in _SLOW_TO_ASK and not may_have_gpu():
+            continue
         found = [info for info in _discovered(name) if name == "cpu" or (is_gpu(info) and not _hidden(info))]
         yield from _ranked(found)
 
