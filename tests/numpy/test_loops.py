@@ -56,6 +56,27 @@ def test_a_longer_loop_takes_no_more_plans_or_waits(device, loop):
     assert grown["host_fallbacks"] == 0
 
 
+def relax(xp, grid):
+    for _ in range(150):
+        grid[1:-1] = (grid[2:] + grid[:-2]) // 2
+        grid[0] = grid[1]
+    return grid
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("rows", [22, 400])
+def test_heavy_steps_after_a_loop_are_recorded_again(device, rows):
+    fl.configure(min_gpu_elements=None)
+    knapsack(fnp, rows)
+    start = sample((100, 100), int) // 4
+    grid = relax(fnp, relax(fnp, pending(fnp, start)))
+    fl.synchronize()
+    with counted() as grown:
+        fl.evaluate(relax(fnp, grid))
+    assert_same(grid, relax(np, relax(np, relax(np, start))))
+    assert grown["launches"] >= 150 and grown["plans"] + grown["graph_replays"] < 4
+
+
 def record_history(xp, steps):
     u, forcing = pending(xp, sample((200, 200), int)), pending(xp, sample((400, 200), int))
     rows, totals = xp.zeros((400, 200), int), xp.zeros(400, int)

@@ -37,6 +37,7 @@ class Steps:
         self.limit = 0  # during a spell, NumPy takes work up to this size
         self.unwatched = TINY  # a smaller slice of an array on the host is not looked at
         self._light = self._left = self._seen = 0
+        self._lighter = 0  # steps since the last that was as heavy as `_light`
         self._holds: list[None] = []
 
     def look_at(self, records: Sequence[Any]) -> None:
@@ -57,11 +58,13 @@ class Steps:
             self._seen = len(records)
         elif self.count >= _PATIENCE // 4:  # Few steps are not worth the look.
             self.look_at(records)
-        if self._light < (light := LIMITS[drift] or threshold):
-            self._light = max(light, threshold)
+        light, self._lighter = LIMITS[drift] or threshold, self._lighter + 1
+        # What was light for a loop that has ended must not have a stencil's array fetched at every step.
+        if light >= self._light or self._lighter > _PATIENCE:
+            self._light, self._lighter = max(light, threshold, self.limit), 0
         self.count += _COSTS[drift]
-        if drift and self.count >= _PATIENCE:
-            self.limit = self.unwatched = max(self.limit, LIMITS[drift])
+        if drift and self.count >= _PATIENCE and light >= self.limit:
+            self.limit = self.unwatched = light
             self._left = 2 * _SPELL
 
     def worth_fetching(self, nbytes: int) -> bool:
@@ -81,7 +84,9 @@ class Steps:
         """Count an operation of a spell. In its second half slices are watched again, and may renew it."""
         self._left -= 1
         if self._left <= _SPELL:
-            self.unwatched, self.limit = TINY, self.limit * (self._left > 0)
+            self.unwatched = TINY
+        if self._left <= 0:
+            self.limit = self._light = 0
         return True
 
 
