@@ -274,10 +274,10 @@ def wrap(storage: Storage, view: View, scalar: bool = False) -> Any:
 def viewed(array: Lazy, view: View, writeable: bool = True) -> Any:
     """Another view on an array's storage. A view of a scalar is read-only, as the scalar is."""
     other = _new(ndarray)
-    other._its_storage, other._its_view, other._writeable = array._storage, view, writeable and array._writeable
+    other._its_storage, other._writeable = array._its_storage or array._storage, writeable and array._writeable
     other._base, other._access = array if array._base is None else array._base, None
-    if array._view.drift:
-        other._its_view = view.drifting(array._view.drift)
+    drift = (array._its_view or array._view).drift
+    other._its_view = view.drifting(drift) if drift else view
     return other
 
 

@@ -1,4 +1,4 @@
-"""Macros of the commonest kind, at a third of the cost: a function of one large array and constants, in a few steps.
+"""Macros of the commonest kind, at a third of the cost: a function of one array and constants, in a few steps.
 
 Each step is recorded again as any operation is, so it holds on every device and wherever the log is cut.
 """
@@ -62,9 +62,10 @@ def chained(function: _Function) -> _Function:
         if not args or type(array := args[0]) is not ndarray or array._access is not None:
             return function(*args, **options)
         storage, view, config = array._its_storage, array._its_view or array._view, get_config()
-        if view.size < config.min_gpu_elements or view.drift or type(storage) is not Storage:
+        if view.drift or type(storage) is not Storage or log.tracer is not None:
             return function(*args, **options)
-        if view.size < steps.limit or log.tracer is not None:
+        light = view.size < config.min_gpu_elements or view.size < steps.limit
+        if light and (storage.data is not None or steps.worth_fetching(0)):  # NumPy may take it.
             return function(*args, **options)
         key: tuple[Any, ...] = (id(config), view, storage.home, (data := storage.data) and data.host is None, *options)
         for value in (*args[1:], *options.values()) if options else args[1:]:
@@ -75,6 +76,8 @@ def chained(function: _Function) -> _Function:
             else:
                 return function(*args, **options)
         if type(chain := known.get(key, True)) is _Chain:
+            if light:
+                steps.add(log.records, config.min_gpu_elements)
             made: list[Any] = [None, storage]
             for signature, first, second, scalars in chain.links:
                 made.append(record_short(signature, made[first], made[second], scalars))

@@ -49,18 +49,20 @@ def _describe(args: Iterable[Any], words: list[Any], operands: list[Storage]) ->
                 return -1
             if type(storage := arg._its_storage) is not Storage:
                 return -1
-            if storage not in operands:
-                data, home = storage.data, storage.home
-                if data is not None and data.error is not None:
-                    return -1  # A repeat would raise that, though the function may not read it.
-                words += log.whole(storage), data is None or data.host is None, home, storage.firm
+            if storage in operands:
+                words += kind, view, arg._writeable, operands.index(storage)
+            elif (data := storage.data) is not None and data.error is not None:
+                return -1  # A repeat would raise that, though the function may not read it.
+            else:
+                whole, away = (log.whole(storage), True) if data is None else (data.whole, data.host is None)
+                words += kind, view, arg._writeable, whole, away, storage.home, storage.firm
                 operands.append(storage)
-            words += kind, view, operands.index(storage), arg._writeable
-            largest = max(largest, view.size)
+            if view.size > largest:
+                largest = view.size
         elif kind in CONSTANTS or isinstance(arg, np.dtype):
             words += kind, arg
         elif kind is float or kind is np.float64 or kind is np.float32:
-            words += kind, float(arg).hex()
+            words += kind, arg or str(arg)  # 0.0 is not -0.0
         elif kind is tuple or kind is list:
             words += kind, len(arg)
             if len(arg) > 64 or (size := _describe(arg, words, operands)) < 0:

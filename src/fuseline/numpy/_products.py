@@ -93,14 +93,17 @@ def _as_sum(a: Lazy, b: Lazy, dtype: DType) -> Any:
     return _summed_as(dtype, a[..., None], b[..., None, :, :] if a.ndim > 1 else b, -2)
 
 
+def _is_thin(a: View, b: View) -> bool:
+    """A tile would be all but idle."""
+    return 1 in (_as_matrix(a, True).shape[-2], _as_matrix(b, False).shape[-1])
+
+
 @lru_cache(maxsize=4096)
-def _as_they_are(a: View, b: View) -> Signature | None:
-    """The product of two float matrices that any device takes with no cast or copy."""
-    if a.dtype != b.dtype or a.dtype not in _PLAIN_FLOATS or min(len(a.shape), len(b.shape)) < 2:
+def _as_they_are(a: View, b: View) -> tuple[Signature, bool] | None:
+    """The product of two float arrays that need no cast or copy, and whether it is thin."""
+    if a.dtype != b.dtype or a.dtype not in _PLAIN_FLOATS or not (a.size and b.size and _outcome(a, b)[1]):
         return None
-    if min(a.shape[-2], b.shape[-1]) < 2 or not (a.size and b.size):
-        return None
-    return None if isinstance(found := _signature(a, b), int) else found
+    return None if isinstance(found := _signature(a, b), int) else (found, _is_thin(a, b))
 
 
 def heavy_product(first: Lazy, second: Lazy) -> Any:
@@ -108,9 +111,12 @@ def heavy_product(first: Lazy, second: Lazy) -> Any:
     a, b = first._its_view, second._its_view
     if a is None or b is None or a.drift or b.drift or steps.limit:
         return None
-    if max(a.size, b.size) < get_config().min_gpu_elements or (found := _as_they_are(a, b)) is None:
+    if max(a.size, b.size) < get_config().min_gpu_elements or (known := _as_they_are(a, b)) is None:
         return None
-    return wrap(record_short(found, first._its_storage or first._storage, second._its_storage, ()), found.result)
+    (found, thin), left, right = known, first._its_storage or first._storage, second._its_storage or second._storage
+    if thin and not target((left, right)).blas:
+        return None
+    return wrap(record_short(found, left, right, ()), found.result)
 
 
 def matmul(first: Any, second: Any) -> Any:
@@ -135,8 +141,7 @@ def _matmul(narrow: bool, *given: Lazy) -> Any:
         hosts = on_host(operands[0]), on_host(operands[1])
         if hosts[0] is not None and hosts[1] is not None:
             return host_result(np.matmul(hosts[0], hosts[1]).astype(dtype, copy=False))
-    thin = 1 in (_as_matrix(a, True).shape[-2], _as_matrix(b, False).shape[-1])  # A tile would be all but idle.
-    if dtype.kind in "biu" or not shape or (thin and not target([x._storage for x in operands]).blas):
+    if dtype.kind in "biu" or not shape or (_is_thin(a, b) and not target([x._storage for x in operands]).blas):
         return _as_sum(operands[0], operands[1], dtype)
     operands = [x if x._view.dtype == dtype else copied(x, dtype) for x in operands]
     while isinstance(found := _signature(operands[0]._view, operands[1]._view), int):

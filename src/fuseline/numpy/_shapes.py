@@ -4,6 +4,7 @@ NumPy works out each view, on a phantom array that has no memory, so its rules a
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,10 +50,15 @@ def viewing(reference: Callable[..., Any]) -> Any:
     return function
 
 
+@lru_cache(maxsize=1024)
+def _reversed(view: View) -> View:
+    return view.transposed(range(len(view.shape))[::-1])
+
+
 def reversed_axes(array: Lazy) -> Any:
     if array.size < max(steps.limit, steps.unwatched) and is_open(array):
         return from_one(array, array._host.T)
-    return viewed(array, array._view.transposed(range(array.ndim)[::-1]))
+    return viewed(array, _reversed(array._view))
 
 
 def is_fortran(array: Lazy, order: Any) -> bool:

@@ -33,13 +33,13 @@ class Excerpt:
     def __init__(self, start: Start, results: Sequence[Storage]) -> None:
         records, first = start.records[start.place :], start.place
         self._signatures = tuple(record[0][0] for record in records)
-        self._scalars = [record[2] for record in records]
         # An entry is picked from a table of the signatures, the operands' slots and the new slots.
         places = {slot: len(records) + n for n, slot in enumerate([*start.slots, *range(first, first + len(records))])}
-        self._pickers = [
+        pickers = [
             itemgetter(n, *[places[slot] for slot in entry[1:]]) if entry[1:] else itemgetter(slice(n, n + 1))
             for n, (entry, *_) in enumerate(records)
         ]
+        self._steps = [(pick, record[2]) for pick, record in zip(pickers, records, strict=True)]
         entries = [record[0] for record in records]
         in_place = (n for n, entry in enumerate(entries) if entry[0].kind in (Kind.WRITE, Kind.CALL))
         written = {slot for n in in_place for slot in slots_of(entries, n)}
@@ -47,21 +47,20 @@ class Excerpt:
         self._results = [(result.slot - first, result.home, result.firm) for result in results]
 
     def repeat(self, operands: Sequence[Storage]) -> list[Storage]:
-        written = [operands[place] for place in self._written]
+        written = [operands[place] for place in self._written] if self._written else ()
         for target in written:
             if target.facts is not None:
                 forget(target)
         slots, count = _entered(operands), len(self._signatures)
         first, site = len(log.records), caller()
         table = (*self._signatures, *slots, *range(first, first + count))
-        records: list[Record] = [
-            (pick(table), nobody, scalars, site) for pick, scalars in zip(self._pickers, self._scalars, strict=True)
-        ]
+        records: list[Record] = [(pick(table), nobody, scalars, site) for pick, scalars in self._steps]
         made = []
         for place, home, firm in self._results:
             made.append(storage := Storage(None, first + place, home))
-            storage.firm, records[place] = firm, (records[place][0], ref(storage), self._scalars[place], site)
-        before = [target.data for target in written]
+            entry, _, scalars, _ = records[place]
+            storage.firm, records[place] = firm, (entry, ref(storage), scalars, site)
+        before = [target.data for target in written] if written else ()
         try:
             log.busy = True
             for target in written:

@@ -49,7 +49,7 @@ def current_job(wanted: Iterable[int]) -> Job:
 
 
 def _recipe_reads(entries: Sequence[Entry]) -> dict[int, int]:
-    read = {slot for entry in entries[log.carried :] for slot in entry[1:]}
+    read = set(chain.from_iterable(entries[log.carried :]))
     return {slot: count + (slot in read) for slot, count in log.recipe_reads.items()}
 
 

@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import compress
 from operator import call, itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -35,6 +36,7 @@ Record: TypeAlias = tuple[Entry, Callable[[], Storage | None], tuple[Any, ...], 
 _ABOVE = "accelerator arrays kernels kernels.raw nn numpy numpy._primitives numpy._topics optim runtime transforms"
 OUR_PACKAGES = frozenset(f"fuseline.{name}" for name in _ABOVE.split())
 _holder = itemgetter(1)
+_number_at = lru_cache(maxsize=256)(number_at)
 
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit a half-done flush.
@@ -47,7 +49,7 @@ class SourceLine(NamedTuple):
 
     @staticmethod
     def at(site: Site) -> SourceLine:
-        return SourceLine(site[0].co_filename, number_at(site))
+        return SourceLine(site[0].co_filename, _number_at(site))
 
     @property
     def text(self) -> str:

@@ -4,7 +4,8 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from functools import lru_cache
+from operator import attrgetter, itemgetter
 from typing import Any
 from weakref import ref
 
@@ -29,8 +30,13 @@ from fuseline.runtime.storage import Data, Lent, Storage, epochs
 _HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
 _LONGEST_TRACE = 1 << 16
 SURELY_FITS = 1 << 28
-_getframe, _new, _data = sys._getframe, object.__new__, attrgetter("data")
+_getframe, _new, _data, _first = sys._getframe, object.__new__, attrgetter("data"), itemgetter(0)
 _adopted_bytes = 0
+
+
+@lru_cache(maxsize=8)
+def _cut_point(signatures: tuple[Signature, ...]) -> int:
+    return cut_point([(signature,) for signature in signatures])
 
 
 def make_room(config: Config, home: Device | None) -> None:
@@ -60,8 +66,8 @@ def make_room(config: Config, home: Device | None) -> None:
     if log.tracer is not None and not (log.tracer.refusal or log.tracer.disturbed):
         log.limit, log.limit_is_final = _LONGEST_TRACE, True
     if len(log.records) >= log.limit and not log.limit_is_final:
-        own = [record[0] for record in log.records[log.carried :]]  # Recipes are no part of a loop's period.
-        log.limit, log.limit_is_final = log.carried + cut_point(own), True
+        own = tuple(map(_first, map(_first, log.records[log.carried :])))  # Recipes are no part of a loop's period.
+        log.limit, log.limit_is_final = log.carried + _cut_point(own), True
     if len(log.records) >= log.limit:
         flush()
 
