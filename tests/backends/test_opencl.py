@@ -131,7 +131,7 @@ def test_the_pool_starts_at_its_minimum_and_grows_only_while_all_are_busy(opened
 def test_an_exhausted_pool_times_out_and_recovers(opened):
     device = opened(max_queues=1, queue_timeout=BRIEF)
     first, second = device.stream(), device.stream()
-    with blocked(device, first), pytest.raises(TimeoutError, match=r"max_queues at 1.*queue_timeout"):
+    with blocked(device, first), pytest.raises(TimeoutError, match=rf"{BRIEF:g} s .*max_queues at 1.*queue_timeout"):
         mark(device, second)
     device.finish(device.record(first))
     assert_same_bits(read(device, filled(device, second), second), X)
