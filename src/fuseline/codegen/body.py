@@ -16,6 +16,7 @@ from fuseline.codegen import ir
 from fuseline.codegen.ir import Builder, Memory, State, all_of
 from fuseline.codegen.reducers import Pass, Reducer, choose
 from fuseline.graph.casts import cast, from_memory, memory_type, rounded, to_memory
+from fuseline.graph.dtypes import DType
 from fuseline.graph.ops import COPY
 from fuseline.graph.scalar import (
     BOOL,
@@ -107,6 +108,11 @@ class Interface:
 
 def storable(value: Expr) -> Expr:
     return value.to(memory_type(value.type.dtype)) if value.type.kind == "b" else value
+
+
+def held_type(dtype: DType) -> Type:
+    """What `storable` makes of each part of an element."""
+    return memory_type(dtype) if dtype.kind == "b" else register_type(dtype)
 
 
 def passes_of(spec: Spec) -> tuple[list[int], list[list[int]]]:

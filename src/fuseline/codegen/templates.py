@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fuseline.codegen import ir, product, simd, simt
+from fuseline.codegen import ir, product, simd, simd_stencil, simt, simt_stencil
 from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.verify import verify
 from fuseline.graph.plan import Product
@@ -25,7 +25,10 @@ def arrange(work: Spec | Product, sizes: Sequence[int], target: Target) -> tuple
     if isinstance(work, Product):
         found = product.arrange(work, target)
         return (None, found.schedule), found
-    found = simt.arrange(work, sizes, target) if target.simt else simd.arrange(work, sizes, target)
+    if work.outline:
+        found = (simt_stencil.arrange if target.simt else simd_stencil.arrange)(work, sizes, target)
+    else:
+        found = (simt.arrange if target.simt else simd.arrange)(work, sizes, target)
     return (work, found.schedule), found
 
 
@@ -38,5 +41,9 @@ def build(key: KernelKey) -> ir.Kernel:
     assert spec is not None
     if isinstance(schedule, simt.Schedule):
         return verify(simt.build(spec, schedule))
+    if isinstance(schedule, simt_stencil.Schedule):
+        return verify(simt_stencil.build(spec, schedule))
+    if isinstance(schedule, simd_stencil.Schedule):
+        return verify(simd_stencil.build(spec, schedule))
     assert isinstance(schedule, simd.Schedule)
     return verify(simd.build(spec, schedule))

@@ -7,6 +7,7 @@ read by the thread that writes it. In doubt the answer is no: that costs a block
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fuseline.graph.chains import Chain
 from fuseline.graph.fusion import Group
 from fuseline.graph.signature import Kind
 from fuseline.graph.values import Value
@@ -92,7 +93,7 @@ def assign_blocks(
                 donor: Value | None = value.old
             else:
                 offered = _own_first(dying, slots.get(value), list(map(slots.get, results)))
-                donor = None if group.library_call else _donor(value, group, offered)
+                donor = None if group.library_call or isinstance(group, Chain) else _donor(value, group, offered)
                 if donor and value in outliving and blocks.sizes[blocks.of[donor]] > value.nbytes * 9 // 8:
                     donor = None
             if donor is None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fuseline.graph.blocks import Blocks, assign_blocks
 from fuseline.graph.calls import Call
+from fuseline.graph.chains import chain_stencils
 from fuseline.graph.entries import Entry
 from fuseline.graph.fusion import Group, fuse
 from fuseline.graph.inlining import choose_stages
@@ -32,6 +33,7 @@ class Options(NamedTuple):
     fusion: bool = True
     streams: int = 1
     fast_math: bool = False
+    stencils: bool = False  # steps of a stencil may become one kernel
 
 
 class Product(NamedTuple):
@@ -169,6 +171,8 @@ def make_plan(
                 value.stage("it is an operation of its own")
     choose_stages(values, target)
     groups = fuse(build_stages(values, roots), kept, target, fusion)
+    if fusion and options.stencils:
+        groups = chain_stencils(groups, kept, target)
     stored = {*roots} | {source for group in groups for source in group.sources}
     stored.update(result for group in groups for value in group.members for result in value.results)
     for value in [value for value in recipes if value in stored]:

@@ -1,7 +1,7 @@
 """A kernel's spec: a group's work as a list of instructions, with every size, offset and scalar taken out.
 
 The spec is the kernel cache's key, so it may hold only what is worth a compilation: structure, dtypes,
-which strides are 0 or 1, the index width, and the extents of short reductions that run many times.
+which strides are 0 or 1, the index width, a stencil's shifts, and the extents of short reductions that run many times.
 """
 
 from __future__ import annotations
@@ -11,11 +11,13 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from fuseline.graph import dtypes
+from fuseline.graph.chains import Chain
 from fuseline.graph.dtypes import DType
 from fuseline.graph.fusion import Group, Member, template
 from fuseline.graph.inlining import SHORT
 from fuseline.graph.ops import Op
 from fuseline.graph.stages import NESTED, UNROLL_FROM, Access, Axis, Bounds, Term
+from fuseline.graph.stencils import Outline
 from fuseline.graph.target import Target
 from fuseline.graph.values import Value
 
@@ -39,6 +41,7 @@ class Instruction(NamedTuple):
     inside                            (axis, s): sizes[s] <= axis < sizes[s] + sizes[s + 1]
     load      conditions              (buffer, Address)
     gather    offset, conditions      (buffer, Address)
+    tap                               Tap, in a stencil
     cast      value
     op        operands                Op
     choose    then, else, conditions
@@ -54,7 +57,7 @@ class Instruction(NamedTuple):
 class Output(NamedTuple):
     buffer: int
     address: Address
-    args: tuple[int, ...]  # the value; for a scatter, also the offset and the condition
+    args: tuple[int, ...]  # the value; for a scatter, also the offset and the condition; for a stencil, conditions
     combine: Op | None  # for a scatter: copy, or maximum
 
 
@@ -71,6 +74,8 @@ class Spec(NamedTuple):
     sizes: int
     instructions: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
+    outline: Outline | None = None  # of a stencil
+    fields: tuple[int, ...] = ()  # the instruction for each of its fields
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:
@@ -83,6 +88,8 @@ class Spec(NamedTuple):
             axes = {axis for arg in args for axis in found[arg]}
             if kind == "inside":
                 axes.add(detail[0])
+            elif kind == "tap":
+                axes.update(range(self.outer))
             elif kind == "reduce":
                 axes -= set(detail[1])
             elif kind in ("position", "load", "gather"):
@@ -105,6 +112,8 @@ class _Lister:
     def __init__(self, group: Group) -> None:
         self.numbers: dict[Instruction, int] = {}
         self.results: dict[Value, tuple[int, ...]] = {}
+        fields, first = group.fields if isinstance(group, Chain) else (), next(iter(group.members.values()))
+        self.fields = tuple(self._term(term, first, {}) for term in fields)
         for value, member in group.members.items():
             seen: dict[Term, int] = {}
             self.results[value] = tuple(self._term(term, member, seen) for term in member.stage.terms)
@@ -204,6 +213,8 @@ def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Sp
     accesses = [dict(access.strides) for access in (*_accesses(listed), *stores.values())]
     bounded = {detail[0] for kind, _, _, detail in listed if kind == "inside"}
     axes = [Axis(number, extent) for number, extent in enumerate(group.shape)]
+    outline = group.outline if isinstance(group, Chain) else None
+    bounded.update(axes if outline else ())
     outer = _runs([axis for axis in axes if axis.number not in group.reduced], accesses, bounded) or [[]]
     reduced = _runs([axis for axis in axes if axis.number in group.reduced], accesses, bounded)
     nested = dict.fromkeys(a for i in listed if i.kind == "reduce" for a in i.detail[1] if a.number >= NESTED)
@@ -221,7 +232,7 @@ def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Sp
         for value, access in stores.items()
     )
     spec = Spec(
-        template=template(group.shape, group.reduced, target),
+        template="stencil" if outline else template(group.shape, group.reduced, target),
         outer=len(outer),
         reduced=len(reduced),
         unrolled=tuple((axis, parameters.sizes[axis]) for axis in unrolled),
@@ -231,6 +242,8 @@ def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Sp
         sizes=len(parameters.sizes),
         instructions=instructions,
         outputs=outputs,
+        outline=outline,
+        fields=lister.fields,
     )
     buffers = tuple(value for value, _ in parameters.buffers)
     return spec, Arguments(buffers, tuple(parameters.scalars), tuple(parameters.sizes))

@@ -46,12 +46,19 @@ class Access(NamedTuple):
         offset = view.offset - sum(start * stride for (_, start), stride in pairs)
         return Access(offset, tuple((axis, stride) for (axis, _), stride in pairs), view.dtype)
 
+    @staticmethod
+    def whole(value: Value) -> Access:
+        """In a loop of the value's own shape."""
+        view = value.view.squeezed()
+        return Access.of(view, _whole(view.shape))
+
 
 class Load(NamedTuple):
     value: Value
     access: Access
     bounds: Bounds
     view: View | None  # None when an offset computed in the kernel is added
+    corner: Shape = ()  # the index of the loop at which the view starts
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -144,7 +151,7 @@ class _Builder:
         # An axis that is narrowed to one index has no stride left, and any index on it gives a valid address.
         moving = {axis for axis, _ in access.strides}
         bounds = tuple(bound for bound in _bounds(view.shape, window) if bound[0] in moving)
-        load = Load(value, access, bounds, None if offset else view)
+        load = Load(value, access, bounds, None if offset else view, tuple(at for _, at in window))
         self.stage.loads.append(load)
         return self.term("load", view.dtype, *offset, detail=load)
 
@@ -214,7 +221,7 @@ def _whole(shape: Shape) -> Window:
     return tuple((Axis(number, extent), 0) for number, extent in enumerate(shape))
 
 
-def _build(value: Value) -> Stage:
+def build_stage(value: Value) -> Stage:
     builder = _Builder(value)
     stage = builder.stage
     if value.kind in (Kind.PRODUCT, Kind.CALL):
@@ -255,12 +262,12 @@ def build_stages(values: Sequence[Value], kept: Iterable[Value]) -> list[Stage]:
         if value.kind is Kind.WRITE and value.region is None:
             needed.add(value.operands[0].value)  # Its call is the stage.
             continue
-        stage = _build(value)
+        stage = build_stage(value)
         if _races(stage):
             if not (value.coverage() >= _JOIN_FROM and value.rewrite_as_join()):
                 for operand in value.operands[:-1]:
                     operand.value.stage("it overlaps the region that it is written to")
-            stage = _build(value)
+            stage = build_stage(value)
         stages.append(stage)
         needed.update(stage.sources)
     return stages[::-1]

@@ -192,6 +192,8 @@ def _cut(spec: Spec, sizes: Shape, lengths: Shape, room: int, may_reduce: bool) 
 
 def cut_into_tiles(spec: Spec, sizes: Shape, lengths: Shape, room: int) -> Tiling | None:
     """Tiles whose windows take about `room` bytes. `lengths` counts each buffer's elements. None if there are none."""
+    if spec.outline:
+        return None
     # Loads share a window only if they move together and lie close, as a stencil's do.
     origins, instructions = list(range(len(spec.buffers))), list(spec.instructions)
     clusters: dict[object, list[tuple[int, int]]] = {}

@@ -46,7 +46,7 @@ class Device:
 
     def options(self, config: Config) -> Options:
         streams = config.compute_streams if config.graph_compilation and self.backend.target.queues else 1
-        return Options(config.graph_compilation, config.fusion, streams, config.fast_math)
+        return Options(config.graph_compilation, config.fusion, streams, config.fast_math, Tuning.of(config).level > 1)
 
     def _number_of(self, config: Config) -> int:
         """Equal for settings that give the same plans and kernels."""

@@ -1,0 +1,83 @@
+"""The outline of a stencil kernel: fields on one grid, each made from earlier ones at small constant shifts.
+
+A kernel computes every field on a tile and keeps only the middle, so tiles overlap and need nothing from each other.
+Coordinates wrap round the grid, which makes a roll a shift like any other. What a field holds outside its own array
+is arbitrary, and is never chosen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+from fuseline.graph.dtypes import DType
+from fuseline.graph.view import Shape
+
+Margins: TypeAlias = tuple[tuple[int, int], ...]  # cells before and after, on each axis
+
+
+class Tap(NamedTuple):
+    field: int
+    shift: Shape
+
+
+class Field(NamedTuple):
+    dtype: DType
+    width: int  # bytes of an element in registers
+    cost: int  # roughly, instructions for an element
+    loaded: int  # bytes that an element reads from memory
+    taps: tuple[Tap, ...]
+
+
+class Outline(NamedTuple):
+    fields: tuple[Field, ...]
+    stored: tuple[int, ...]  # the field of each output
+    periodic: tuple[bool, ...]  # by axis: whether a tap that matters goes round the end
+
+    def none(self) -> Margins:
+        return ((0, 0),) * len(self.periodic)
+
+    def needs(self) -> list[Margins]:
+        """By field: how far beyond a tile's results it must be known."""
+        needs = [self.none()] * len(self.fields)
+        for number in reversed(range(len(self.fields))):
+            for source, shift in self.fields[number].taps:
+                needs[source] = widest([needs[source], _reached(needs[number], shift)])
+        return needs
+
+    def spoiled(self) -> Margins:
+        """If every field is computed on the same tile: the cells at its edges in which some output is wrong."""
+        spoiled: list[Margins] = []
+        for field in self.fields:
+            spoiled.append(widest([self.none(), *(_reached(spoiled[source], shift) for source, shift in field.taps)]))
+        return widest(spoiled[number] for number in self.stored)
+
+    def phases(self) -> list[range]:
+        """Runs of fields, none of which reads another of its run at a shift."""
+        starts = [0]
+        for number, field in enumerate(self.fields):
+            if any(source >= starts[-1] and any(shift) for source, shift in field.taps):
+                starts.append(number)
+        return list(map(range, starts, [*starts[1:], len(self.fields)]))
+
+    def last_reads(self) -> dict[int, int]:
+        """For each field that another reads, the last one that does."""
+        return {tap.field: number for number, field in enumerate(self.fields) for tap in field.taps}
+
+    def most_held(self) -> int:
+        """The most bytes for an element that are needed at once."""
+        held, most, last = 0, 0, self.last_reads()
+        for number, field in enumerate(self.fields):
+            held += field.width
+            most = max(most, held)
+            held -= sum(self.fields[source].width for source in {t.field for t in field.taps} if last[source] == number)
+            held -= field.width * (number not in last)
+        return most
+
+
+def _reached(margins: Margins, shift: Shape) -> Margins:
+    return tuple((before - by, after + by) for (before, after), by in zip(margins, shift, strict=True))
+
+
+def widest(margins: Iterable[Margins]) -> Margins:
+    return tuple((max(b for b, _ in axis), max(a for _, a in axis)) for axis in zip(*margins, strict=True))

@@ -1,0 +1,153 @@
+"""Steps of a stencil in one kernel give NumPy's bits. `RANDOM_STENCILS=2000` runs more programs, with new seeds."""
+
+import math
+import os
+import random
+
+import numpy as np
+import pytest
+
+import fuseline as fl
+import fuseline.numpy as fnp
+from fuseline.codegen import simd_stencil, simt_stencil
+from fuseline.graph import chains, stencil_tiles
+
+from support import assert_same, counted, pending, quiet
+
+MORE = int(os.environ.get("RANDOM_STENCILS", "0"))
+SEEDS = random.sample(range(1 << 30), MORE) if MORE else range(14)
+
+
+def templates(*arrays):
+    return [kernel.template for kernel in fl.explain(*arrays).kernels]
+
+
+def noise(shape, dtype="float32", seed=0):
+    values = np.random.default_rng(seed).uniform(-4, 4, (2, *shape))
+    return (values[0] + 1j * values[1] if np.dtype(dtype).kind == "c" else values[0]).astype(dtype)
+
+
+@pytest.fixture
+def any_chain(monkeypatch):
+    """Chains are made even where they gain nothing. Call it with a generator, which then picks each tile."""
+    monkeypatch.setattr(chains, "SMALLEST_GRID", 1)
+    monkeypatch.setattr(chains, "_WORTHWHILE", math.inf)
+    monkeypatch.setattr(stencil_tiles, "_CACHE", 1 << 13)
+    stencil_tiles.ranked_tiles.cache_clear()
+    fl.configure(cache_graphs=False)
+
+    def pick_with(rng):
+        def shuffled(outline, grid, target):
+            tiles = stencil_tiles.ranked_tiles(outline, grid, target)
+            return [rng.choice([own for own in tiles if own[0] <= 20 * tiles[0][0]])]
+
+        monkeypatch.setattr(simt_stencil, "ranked_tiles", shuffled)
+        monkeypatch.setattr(simd_stencil, "ranked_tiles", shuffled)
+
+    yield pick_with
+    stencil_tiles.ranked_tiles.cache_clear()
+
+
+class Program:
+    """The same random steps, whichever namespace runs them."""
+
+    def __init__(self, xp, seed):
+        self.xp, self.rng = xp, random.Random(seed)
+        rng, rank = self.rng, self.rng.choice([1, 2, 2, 2, 3])
+        longest, multiple = {1: 2500, 2: 150, 3: 30}[rank], rng.choice([1, 4])
+        self.shape = tuple(-(-rng.randint(7, longest) // multiple) * multiple for _ in range(rank))
+        self.axes = range(rank)
+        dtypes = rng.choice([["f4"], ["f4"], ["f8"], ["f4", "f8"], ["i4"], ["u1", "i8"], ["f2"], ["c8"], ["?", "i2"]])
+        with quiet():
+            hosts = [noise(self.shape, rng.choice(dtypes), seed + n) for n in range(rng.randint(1, 3))]
+        self.fields = [xp.array(host) for host in hosts]
+        self.row = xp.array(noise(self.shape[-1:], "f4", seed).astype("i1"))
+        self.kept = []
+
+    def combined(self, terms):
+        rng, xp, total = self.rng, self.xp, terms[0]
+        for term in terms[1:]:
+            kind = rng.randrange(6)
+            if kind == 0:
+                total = xp.where(total.real > term.real, total, term)
+            else:
+                total = total + term if kind < 3 else total - term * 1 if kind < 5 else total + term * 2
+        return total
+
+    def windows(self, shape, count, reach):
+        """Of this shape, in the fields, at random places."""
+        places = ([self.rng.randint(0, own) for own in reach] for _ in range(count))
+        return [self.any()[tuple(slice(at, at + n) for at, n in zip(own, shape, strict=True))] for own in places]
+
+    def any(self):
+        return self.rng.choice(self.fields)
+
+    def assign(self, field, where, value):
+        field[where] = (
+            self.xp.asarray(value).astype(field.dtype)
+            if np.can_cast(value.dtype, field.dtype, "same_kind") or field.dtype == bool
+            else field[where]
+        )
+
+    def interior(self):
+        margins = [(self.rng.randint(0, 2), self.rng.randint(0, 2)) for _ in self.axes]
+        where = tuple(slice(before, n - after) for (before, after), n in zip(margins, self.shape, strict=True))
+        shape = [own.stop - own.start for own in where]
+        value = self.combined(self.windows(shape, self.rng.randint(2, 4), list(map(sum, margins))))
+        if self.rng.random() < 0.3:
+            value = value + self.row[where[-1]]
+        self.assign(self.any(), where, value)
+
+    def periodic(self):
+        rng, xp = self.rng, self.xp
+        shifts = ([rng.choice([-2, -1, -1, 0, 1, 1]) for _ in self.axes] for _ in range(rng.randint(2, 3)))
+        terms = [
+            xp.roll(self.any(), own[0], rng.choice(self.axes))
+            if rng.random() < 0.7
+            else xp.roll(self.any(), own, tuple(self.axes))
+            for own in shifts
+        ]
+        self.fields[rng.randrange(len(self.fields))] = self.combined(terms)
+
+    def flux(self):
+        """Through an array that is shorter than the grid."""
+        before = (slice(None),) * self.rng.choice(self.axes)
+        field = self.any()
+        flux = (
+            self.combined(
+                [field[(*before, slice(1, None))], self.any()[(*before, slice(-1))], field[(*before, slice(-1))]]
+            )
+            * 3
+        )
+        self.assign(field, (*before, slice(1, -1)), flux[(*before, slice(1, None))] - flux[(*before, slice(-1))])
+        self.kept += [flux] * (self.rng.random() < 0.5)
+
+    def boundary(self):
+        before, field = (slice(None),) * self.rng.choice(self.axes), self.any()
+        to, source = self.rng.choice([(0, 1), (-1, -2), (0, -2), (-1, 1), (0, None), (3, None)])
+        field[(*before, to)] = 1 if source is None else field[(*before, source)]
+
+    def other(self):
+        kind, place = self.rng.randrange(4), self.rng.randrange(len(self.fields))
+        if kind == 0:
+            self.kept.append(self.any().copy())
+        elif kind == 1:
+            self.fields[place] = self.any() + self.xp.arange(self.shape[-1], dtype="u1")
+        else:
+            self.fields[place] = self.combined([self.any(), self.any()[::-1] if kind == 2 else self.any()[2]])
+
+    def run(self):
+        steps = self.rng.choice([[self.interior], [self.periodic], [self.interior, self.periodic, self.flux]])
+        for _ in range(self.rng.randint(3, 7)):
+            self.rng.choice(steps)()
+            while self.rng.random() < 0.3:
+                self.rng.choice([self.boundary, self.boundary, self.other])()
+        return self.fields + self.kept
+
+
+@pytest.mark.filterwarnings("ignore::fuseline.HostFallbackWarning")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_stencils(device, any_chain, seed):
+    any_chain(random.Random(seed))
+    with quiet():
+        assert_same(Program(fnp, seed).run(), Program(np, seed).run())
