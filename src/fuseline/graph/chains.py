@@ -18,18 +18,18 @@ from fuseline.graph.fusion import Group, Member
 from fuseline.graph.signature import Kind
 from fuseline.graph.stages import Access, Axis, Bounds, Load, Stage, Term, build_stage
 from fuseline.graph.stencil_tiles import plain_cycles, ranked_tiles
-from fuseline.graph.stencils import Field, Outline, Tap
+from fuseline.graph.stencils import RADIUS, Field, Outline, Tap, widest
 from fuseline.graph.target import Target
 from fuseline.graph.values import Value
 from fuseline.graph.view import Shape, locate
 
 SMALLEST_GRID = 1 << 12  # elements
-_RADIUS = 4
 _MAX_SLACK = 32  # cells by which a field's array may be shorter than the grid
 _MAX_FIELDS = 32
 _MAX_ARGUMENTS = 360  # sizes and scalars; with the buffers, this keeps a kernel's arguments within 4 KiB
 _PATIENCE = 6  # phases that are tried past the best chain so far
-_WORTHWHILE = 0.85  # of the time of separate kernels
+_BETTER = 0.96  # of a shorter chain's share, since a longer one takes longer to compile
+_WORTHWHILE = 0.8  # of the time of separate kernels
 
 
 @dataclass(eq=False, repr=False)
@@ -113,7 +113,7 @@ class _Grower:
     def __init__(self, first: _Link) -> None:
         shape = first.stages[0].shape
         near = [_shape(load.value) for s in first.stages for load in s.loads if _shift(load, len(shape)) is not None]
-        near = [other for other in near if all(abs(a - b) <= 2 * _RADIUS for a, b in zip(other, shape, strict=True))]
+        near = [other for other in near if all(abs(a - b) <= 2 * RADIUS for a, b in zip(other, shape, strict=True))]
         self.grid: Shape = tuple(map(max, zip(shape, *near, strict=True)))
         self.axes = [Axis(number, extent) for number, extent in enumerate(self.grid)]
         self.numbers: dict[Value, int] = {}  # of fields
@@ -162,7 +162,7 @@ class _Grower:
             return None
         direct = [by + there - here for by, there, here in zip(raw, own, anchor, strict=True)]
         shift = tuple((by + n // 2) % n - n // 2 for by, n in zip(direct, self.grid, strict=True))
-        if max(map(abs, shift)) > _RADIUS:
+        if max(map(abs, shift)) > RADIUS:
             return None
         self.periodic = [was or a != b for was, a, b in zip(self.periodic, direct, shift, strict=True)]
         if load.value not in self.numbers:
@@ -258,10 +258,11 @@ class _Chainer:
                 return
             yield link
 
-    def _fits(self, grower: _Grower, stored: Sequence[Value]) -> bool:
+    def _fits(self, grower: _Grower, outline: Outline, stored: Sequence[Value]) -> bool:
         buffers = [value.nbytes for value in (*grower.sources, *stored)]
         arguments = grower.arguments + len(stored) * (1 + 3 * len(grower.grid))
         small = len(grower.fields) <= _MAX_FIELDS and arguments <= _MAX_ARGUMENTS
+        small &= all(max(own) <= extent for own, extent in zip(widest(outline.needs()), grower.grid, strict=True))
         return small and len(buffers) <= self.target.max_buffers and self.target.takes(buffers)
 
     def best(self, start: int) -> tuple[Group, int]:
@@ -280,13 +281,17 @@ class _Chainer:
             outline = Outline(
                 tuple(grower.fields), tuple(map(grower.numbers.__getitem__, stored)), tuple(grower.periodic)
             )
-            if not self._fits(grower, stored) or len(outline.phases()) > phases + _PATIENCE:
+            if not self._fits(grower, outline, stored) or len(outline.phases()) > phases + _PATIENCE:
                 break
             made = set(map(grower.numbers.__getitem__, values))
             if any(tap.field in made and any(tap.shift) for own in grower.fields for tap in own.taps):
                 for cycles, _ in ranked_tiles(outline, grower.grid, self.target)[:1]:
                     if (share := cycles / sum(own.cycles for own in links)) < least:
-                        best, least, phases = (len(links), outline, len(grower.sources)), share, len(outline.phases())
+                        best, least, phases = (
+                            (len(links), outline, len(grower.sources)),
+                            share * _BETTER,
+                            len(outline.phases()),
+                        )
         if best is None or grower is None:
             return self.groups[start], 1
         return grower.chain(links[: best[0]], *best[1:]), best[0]

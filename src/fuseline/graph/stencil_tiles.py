@@ -16,6 +16,7 @@ from fuseline.graph.target import Target
 from fuseline.graph.view import Shape
 
 PACK = 4  # consecutive elements that one thread moves with one instruction
+LINE = 16  # cells; on a CPU, a tile's rows start at a multiple of this
 
 # A GPU, in the proportions of an H100.
 _LAUNCH = 3500
@@ -36,8 +37,9 @@ _BLOCKS = {
 _CALL = 15_000
 _CORE_BYTES = 5  # from memory in a cycle
 _CACHED_BYTES = 24  # from its second-level cache
-_CACHE = 512 << 10  # how much of that a tile may take
+_CACHE = 256 << 10  # how much of that a tile may take
 _VECTOR_COST = 0.6  # cycles for an instruction on 4-byte elements
+_STORE = 3  # instructions that a store to the cache is worth
 _ROW = 30  # cycles to start a row of a field and finish its last vector
 _TASKS_EACH = 4
 _THREADED_FROM = 1 << 17  # cycles; less is not worth waking a thread for
@@ -116,7 +118,7 @@ def _on_cores(cycles: float, target: Target) -> float:
 
 
 def _core_traffic(nbytes: float, target: Target) -> float:
-    return nbytes / (_CACHED_BYTES if nbytes <= 2 * _CACHE * target.threads else _CORE_BYTES)
+    return nbytes / (_CACHED_BYTES if nbytes <= 4 * _CACHE * target.threads else _CORE_BYTES)
 
 
 def plain_cycles(elements: int, cost: int, width: int, nbytes: int, target: Target) -> float:
@@ -163,11 +165,13 @@ def _group_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tupl
 
 def _core_cycles(outline: Outline, grid: Shape, tile: Tile, target: Target) -> float:
     """If one core did it all."""
-    work = 0.0
-    for field, need in zip(outline.fields, outline.needs(), strict=True):
-        cells = [kept + sum(own) for kept, own in zip(tile.kept, need, strict=True)]
-        each = (field.cost + len(field.taps) + 2) * _VECTOR_COST * field.width / (4 * target.lanes)
-        work += math.prod(cells[:-1]) * (cells[-1] * each + _ROW)
+    work, needs = 0.0, outline.needs()
+    for phase in outline.phases():
+        cells = [kept + sum(own) for kept, own in zip(tile.kept, widest(needs[n] for n in phase), strict=True)]
+        fields = [outline.fields[number] for number in phase]
+        each = sum((field.cost + len(field.taps)) * field.width for field in fields)
+        each += sum(_STORE * outline.fields[number].width for number in outline.left_by(phase))
+        work += math.prod(cells[:-1]) * ((cells[-1] + LINE) * each * _VECTOR_COST / (4 * target.lanes) + _ROW)
     moved = sum(field.loaded for field in outline.fields) + sum(outline.fields[n].width for n in outline.stored)
     return tile.count(grid) * work + _core_traffic(math.prod(grid) * moved, target)
 
@@ -193,6 +197,7 @@ def _even_tiles(margins: Margins, grid: Shape, room: int, cores: int) -> Iterato
             most = min(longest, left) if not kept else round(left ** (1 / (axis + 1)))
             pieces = -(-grid[axis] // max(most - sum(margins[axis]), 1))
             kept.insert(0, -(-grid[axis] // max(pieces, share if axis == 0 else 1)))
+            kept[-1] += -kept[-1] % LINE
             left = max(left // (kept[0] + sum(margins[axis])), 1)
         yield Tile((1,) * len(grid), tuple(map(sum, zip(kept, map(sum, margins), strict=True))), margins)
 

@@ -13,6 +13,8 @@ from typing import NamedTuple, TypeAlias
 from fuseline.graph.dtypes import DType
 from fuseline.graph.view import Shape
 
+RADIUS = 4  # the longest shift
+
 Margins: TypeAlias = tuple[tuple[int, int], ...]  # cells before and after, on each axis
 
 
@@ -63,6 +65,11 @@ class Outline(NamedTuple):
     def last_reads(self) -> dict[int, int]:
         """For each field that another reads, the last one that does."""
         return {tap.field: number for number, field in enumerate(self.fields) for tap in field.taps}
+
+    def left_by(self, phase: range) -> list[int]:
+        """Its fields that a later phase reads."""
+        last = self.last_reads()
+        return [number for number in phase if last.get(number, 0) >= phase.stop]
 
     def most_held(self) -> int:
         """The most bytes for an element that are needed at once."""
