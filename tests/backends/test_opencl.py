@@ -549,12 +549,15 @@ def test_the_place_on_the_bus(chosen):
 
 EVERY_TEMPLATE = """
     import numpy as np, fuseline as fl, fuseline.numpy as xp
-    from fuseline.codegen import simt, templates
+    from fuseline.codegen import simt, simt_stencil, templates
 
     simt._TUNED_FROM, seen, build = 0, set(), templates.build
 
     def noting(key):
         spec, s = key
+        if spec and spec.outline:
+            seen.add(f"stencil {s.sets}")
+            return build(key)
         seen.add(s.form + " held" * (not s.looped) if spec else "product" + " split" * s.split)
         return build(key)
 
@@ -568,7 +571,21 @@ EVERY_TEMPLATE = """
         x[xp.asarray([3, 1, 3, 0, 1])] = x[:5] + 1
         return x
 
+    def steps(xp, x):
+        for _ in range(3):
+            x[1:-1] = x[2:] - xp.roll(x, 1, 1)[:-2]
+        return x
+
+    def steps_on_one_array(xp, x):
+        arrange = simt_stencil.arrange
+        simt_stencil.arrange = lambda spec, sizes, target: arrange(spec, sizes, target)._replace(
+            schedule=arrange(spec, sizes, target).schedule._replace(sets=1)
+        )
+        return steps(xp, x)
+
     programs = [
+        ((68, 64), steps),
+        ((67, 65), steps_on_one_array),
         ((7, 37), lambda xp, x: x[::-1, 1:] * 2 + x[0, :-1].astype("f2") / 4),
         ((70, 5), lambda xp, x: x.sum(1)),
         ((9, 301), lambda xp, x: x.argmax(1)),
@@ -607,7 +624,10 @@ def under_oclgrind(need, tmp_path):
 
 
 def test_every_template_is_clean_under_oclgrind(under_oclgrind):
-    assert under_oclgrind(EVERY_TEMPLATE) == ("column,map,product,product split,row,row held,serial,split", "")
+    assert under_oclgrind(EVERY_TEMPLATE) == (
+        "column,map,product,product split,row,row held,serial,split,stencil 1,stencil 2",
+        "",
+    )
 
 
 def test_oclgrind_finds_a_missing_barrier(under_oclgrind):

@@ -7,7 +7,11 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
+from fuseline.codegen import templates
 from fuseline.codegen.tuning import Tuning
+from fuseline.graph import chains
+from fuseline.runtime import tuner
+from fuseline.runtime.device import device_for
 
 from support import assert_same, backend, counted, sample
 
@@ -83,3 +87,37 @@ def test_debug_passes_on_what_the_compiler_says(caplog):
         assert ("unused" in caplog.text) == debug
     compiler.compile("")
     assert b" "[0] == 32  # An empty log has one byte, and must not be written into Python's own.
+
+
+def smoothed(xp, a):
+    for _ in range(4):
+        a = a * 0.5 + (xp.roll(a, 1, 0) + xp.roll(a, -1, 1)) * 0.25
+    return a
+
+
+@pytest.mark.parametrize("device", ["emulated", "cpu"], indirect=True)
+def test_level_3_keeps_its_launch_shape_on_disk(device, monkeypatch, tmp_path):
+    timed, seconds = [], tuner._seconds
+    monkeypatch.setattr(tuner, "_TUNED_FROM", 1)
+    monkeypatch.setattr(tuner, "_ROUNDS", 1)
+    monkeypatch.setattr(tuner, "_LAUNCHES", 1)
+    monkeypatch.setattr(chains, "_WORTHWHILE", 9)
+    monkeypatch.setattr(tuner, "_seconds", lambda *args: timed.append(seconds(*args)) or 1 / len(timed))
+    fl.configure(optimization_level=3, cache_dir=tmp_path, cache_graphs=False)
+    host = A[:40_000].reshape(100, -1)
+
+    def run():
+        timed.clear()
+        device_for(fl.get_config()).drop_plans()
+        assert_same(smoothed(xp, xp.asarray(host)), smoothed(np, host))
+        assert_same(xp.asarray(host) * 3 + 1, host * 3 + 1)
+        return len(timed), dict(device_for(fl.get_config()).kernels._chosen)
+
+    (first, chosen), (second, recalled) = run(), run()
+    assert first > 1 and second == 0 and recalled == chosen
+    assert all(own != templates.arrange(*work)[1] for work, own in chosen.items())
+    for file in (tmp_path / "kernels").iterdir():
+        file.write_bytes(file.read_bytes()[:-1] + b"\xff")
+    assert run() == (first, chosen)
+    with fl.settings(optimization_level=2):
+        assert run() == (0, {})

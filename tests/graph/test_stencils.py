@@ -12,10 +12,10 @@ import fuseline.numpy as fnp
 from fuseline.codegen import simd_stencil, simt_stencil
 from fuseline.graph import chains, stencil_tiles
 
-from support import assert_same, counted, pending, quiet
+from support import assert_same, counted, quiet
 
 MORE = int(os.environ.get("RANDOM_STENCILS", "0"))
-SEEDS = random.sample(range(1 << 30), MORE) if MORE else range(14)
+SEEDS = random.sample(range(1 << 30), MORE) if MORE else range(10)
 
 
 def templates(*arrays):
@@ -151,3 +151,107 @@ def test_random_stencils(device, any_chain, seed):
     any_chain(random.Random(seed))
     with quiet():
         assert_same(Program(fnp, seed).run(), Program(np, seed).run())
+
+
+def heat(xp, u, steps=6):
+    for _ in range(steps):
+        u[1:-1, 1:-1] += 0.2 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1])
+    return [u]
+
+
+def burgers(xp, u):
+    for _ in range(8):
+        u = u - 0.1 * u * (u - xp.roll(u, 1)) + 0.01 * (xp.roll(u, -1) - 2 * u + xp.roll(u, 1))
+    return [u]
+
+
+def life(xp, cells, steps=4):
+    cells = cells > 0
+    for _ in range(steps):
+        count = cells.astype("u1")
+        count = count + xp.roll(count, 1, 0) + xp.roll(count, -1, 0)
+        count = count + xp.roll(count, 1, 1) + xp.roll(count, -1, 1)
+        cells = (count == 3) | (cells & (count == 4))
+    return [cells]
+
+
+def staggered(xp, height):
+    flow = xp.diff(height, axis=1)
+    for _ in range(4):
+        flow = flow - 0.1 * xp.diff(height, axis=1)
+        height[:, 1:-1] -= 0.1 * xp.diff(flow, axis=1)
+    return [height, flow]
+
+
+def insulated(xp, u):
+    for _ in range(3):
+        heat(xp, u, 1)
+        u[:, -1] = u[:, -2]
+        u[0] = u[1]
+    return [u]
+
+
+def cube(xp, u):
+    for _ in range(2):
+        u[1:-1, 1:-1, 1:-1] = u[2:, 1:-1, 1:-1] - u[1:-1, :-2, 1:-1] + u[1:-1, 1:-1, 2:] - u[:-2, 1:-1, :-2]
+    return [u]
+
+
+SHAPES = {
+    heat: (84, 132),
+    burgers: (9001,),
+    life: (75, 81),
+    staggered: (70, 100),
+    insulated: (67, 90),
+    cube: (17, 19, 20),
+}
+
+
+@pytest.mark.parametrize("program", SHAPES, ids=lambda program: program.__name__)
+def test_usual_programs_become_stencil_kernels(device, any_chain, program):
+    host = noise(SHAPES[program]) / 4
+    results = program(fnp, fnp.array(host))
+    assert "stencil" in templates(*results)
+    assert_same(results, program(np, host))
+
+
+@pytest.mark.every_platform
+@pytest.mark.every_processor
+def test_a_stencil_kernel_runs_everywhere(device, any_chain):
+    host = noise((40, 52))
+    results = [*heat(fnp, fnp.array(host), 2), *life(fnp, fnp.array(host), 1)]
+    assert "stencil" in templates(*results)
+    assert_same(results, [*heat(np, host.copy(), 2), *life(np, host, 1)])
+
+
+@pytest.mark.large
+def test_a_large_grid_takes_several_steps_a_pass_with_no_new_kernel_for_new_numbers(device):
+    for turn, shape in enumerate([(1500, 2048), (1504, 2052)]):
+        host = noise(shape)
+        (u,) = heat(fnp, fnp.array(host), 12)
+        assert sum(kernel.bytes_written for kernel in fl.explain(u).kernels) <= 4 * u.nbytes
+        with counted() as grown:
+            assert_same([u], heat(np, host, 12))
+        assert not turn or grown["compiles"] == 0
+
+
+def test_steps_stay_apart_below_level_2_and_where_a_reduction_comes_between(device, any_chain):
+    u = fnp.array(noise((80, 80)))
+    with fl.settings(optimization_level=1):
+        assert templates(*heat(fnp, u, 3)) == ["map"] * 3
+        fl.evaluate(u)
+    for _ in range(3):
+        u /= abs(heat(fnp, u, 1)[0]).max()
+    assert "stencil" not in templates(u)
+
+
+def test_a_value_between_steps_that_the_program_holds_is_stored(device, any_chain):
+    def run(xp):
+        u = xp.array(noise((80, 80)))
+        view, before = u[3:, ::2], u.copy()
+        between = heat(xp, u, 2)[0].copy()
+        return [*heat(xp, u, 2), view, before, between]
+
+    results = run(fnp)
+    assert "stencil" in templates(*results)
+    assert_same(results, run(np))

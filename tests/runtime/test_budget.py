@@ -62,6 +62,7 @@ PROGRAMS = {
     "map": lambda xp, a: xp.where(a > 0, a * a[0], xp.arange(a.shape[1], dtype="f4"))[::-1] + 1,
     "in place": in_place,
     "stencil": stencil,
+    "steps of a stencil": lambda xp, a: stencil(xp, stencil(xp, stencil(xp, a))),
     "whole": lambda xp, a: (a.sum(), a.argmax(), a[3:, ::2].min(), (a > 9).any(), a.T.argmin()),
     "rows": lambda xp, a: (a - a.max(1, keepdims=True), a.sum(1)),
     "columns": lambda xp, a: (a.sum(0) + a[0], a.argmin(0), a * 3),

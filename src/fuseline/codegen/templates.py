@@ -1,7 +1,8 @@
 """The way into the templates: choose a schedule for some sizes, and build the kernel for a schedule."""
 
+import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fuseline.codegen import ir, product, simd, simd_stencil, simt, simt_stencil
@@ -9,7 +10,10 @@ from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.verify import verify
 from fuseline.graph.plan import Product
 from fuseline.graph.spec import Spec
+from fuseline.graph.stencil_tiles import ranked_tiles
 from fuseline.graph.target import Target
+
+_RIVALS = 6
 
 KernelKey: TypeAlias = tuple[Spec | None, Hashable]  # with a schedule, which alone describes a product
 
@@ -30,6 +34,27 @@ def arrange(work: Spec | Product, sizes: Sequence[int], target: Target) -> tuple
     else:
         found = (simt.arrange if target.simt else simd.arrange)(work, sizes, target)
     return (work, found.schedule), found
+
+
+def rivals(spec: Spec, sizes: Sequence[int], target: Target) -> list[Arrangement]:
+    """Arrangements that give the same bits, the usual one first, and that are safe to run on any values."""
+    if any(i.kind in ("reduce", "gather") or (i.kind == "op" and i.detail.loops) for i in spec.instructions):
+        return []
+    if spec.outline:
+        arrange_on = simt_stencil.arrange_on if target.simt else simd_stencil.arrange_on
+        tiles = ranked_tiles(spec.outline, tuple(sizes[: spec.outer]), target)[:_RIVALS]
+        return [arrange_on(tile, spec, sizes, target) for _, tile in tiles]
+    if not target.simt or spec.reduced or any(output.combine for output in spec.outputs):
+        return []
+    # A template gives a thread more elements if the device seems smaller.
+    groups = {target.group, target.largest_group, max(target.largest_group // 4, target.lanes)}
+    groups = groups if target.largest_group > target.group else {target.group}
+    others = [
+        replace(target, group=group, threads=threads)
+        for threads in (target.threads, 1, math.prod(sizes[: spec.outer]) // 2)
+        for group in sorted(groups)
+    ]
+    return list(dict.fromkeys(simt.arrange(spec, sizes, other) for other in (target, *others)))[:_RIVALS]
 
 
 def build(key: KernelKey) -> ir.Kernel:

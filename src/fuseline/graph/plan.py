@@ -96,6 +96,10 @@ class Plan:
     ingredients: tuple[Ingredient, ...]
     carried: tuple[Carried, ...]
 
+    @property
+    def has_stencils(self) -> bool:
+        return any(isinstance(step.work, Spec) and step.work.outline for step in self.steps)
+
 
 def _step(group: Group, stored: Collection[Value], blocks: Blocks, target: Target, options: Options) -> Step:
     results = [value for value in group.members if value in stored]

@@ -38,7 +38,7 @@ _CALL = 15_000
 _CORE_BYTES = 5  # from memory in a cycle
 _CACHED_BYTES = 24  # from its second-level cache
 _CACHE = 256 << 10  # how much of that a tile may take
-_VECTOR_COST = 0.6  # cycles for an instruction on 4-byte elements
+_VECTOR_BYTES = 100  # that its vector instructions work through in a cycle, if they are wide enough
 _STORE = 3  # instructions that a store to the cache is worth
 _ROW = 30  # cycles to start a row of a field and finish its last vector
 _TASKS_EACH = 4
@@ -117,6 +117,10 @@ def _on_cores(cycles: float, target: Target) -> float:
     return _CALL + (cycles if cycles < _THREADED_FROM else _THREADED_FROM / 2 + cycles / target.threads)
 
 
+def _vector_bytes(target: Target) -> int:
+    return min(_VECTOR_BYTES, 12 * target.lanes)
+
+
 def _core_traffic(nbytes: float, target: Target) -> float:
     return nbytes / (_CACHED_BYTES if nbytes <= 4 * _CACHE * target.threads else _CORE_BYTES)
 
@@ -124,7 +128,7 @@ def _core_traffic(nbytes: float, target: Target) -> float:
 def plain_cycles(elements: int, cost: int, width: int, nbytes: int, target: Target) -> float:
     """Of a map, with `cost` instructions for each element, that moves this many bytes."""
     if not target.simt:
-        work = elements * cost * _VECTOR_COST * width / (4 * target.lanes)
+        work = elements * cost * width / _vector_bytes(target)
         return _on_cores(_overlapped(work, _core_traffic(nbytes, target)), target)
     return _LAUNCH + _overlapped(elements * cost / _UNIT_LANES, nbytes / _UNIT_BYTES) / _units(target)
 
@@ -171,7 +175,7 @@ def _core_cycles(outline: Outline, grid: Shape, tile: Tile, target: Target) -> f
         fields = [outline.fields[number] for number in phase]
         each = sum((field.cost + len(field.taps)) * field.width for field in fields)
         each += sum(_STORE * outline.fields[number].width for number in outline.left_by(phase))
-        work += math.prod(cells[:-1]) * ((cells[-1] + LINE) * each * _VECTOR_COST / (4 * target.lanes) + _ROW)
+        work += math.prod(cells[:-1]) * ((cells[-1] + LINE) * each / _vector_bytes(target) + _ROW)
     moved = sum(field.loaded for field in outline.fields) + sum(outline.fields[n].width for n in outline.stored)
     return tile.count(grid) * work + _core_traffic(math.prod(grid) * moved, target)
 

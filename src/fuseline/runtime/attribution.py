@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from fuseline.codegen import templates
 from fuseline.codegen.printer import Lacking
 from fuseline.config import Config
 from fuseline.graph.calls import Call
@@ -42,7 +41,7 @@ class StepCode(NamedTuple):
         try:
             if isinstance(work, Call):
                 return str(work.code.source(kernels, config))
-            return kernels.printed(templates.arrange(work, step.sizes, kernels.target(config))[0], config)[1]
+            return kernels.printed(kernels.arranged(work, step.sizes, config)[0], config)[1]
         except Lacking as lack:
             return f"Runs on the CPU, because {kernels.backend.info} lacks {lack}."
 

@@ -22,12 +22,13 @@ from fuseline.runtime.executable import Executable
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.replay import Replay
 from fuseline.runtime.residency import Residency
+from fuseline.runtime.tuner import tune
 
 _MAX_PLANS = 512
 _MAX_PLANNED_ENTRIES = 1 << 16  # over all cached plans
 _MAX_CHOICES = 64
 
-_PlanKey: TypeAlias = tuple[tuple[Entry, ...], tuple[int, ...], frozenset[int], int]
+_PlanKey: TypeAlias = tuple[tuple[Entry, ...], tuple[int, ...], frozenset[int], int, bool]
 
 
 class Device:
@@ -64,16 +65,20 @@ class Device:
         reachable: tuple[int, ...],
         wanted: frozenset[int],
         config: Config,
+        stencils: bool = True,
     ) -> Replay:
         """The device has been configured."""
-        key = (entries, reachable, wanted, self._number_of(config))
+        key = (entries, reachable, wanted, self._number_of(config), stencils)
         found = self._plans.get(key) if config.cache_graphs else None
         if found is not None:
             self._keys.move_to_end(found)
             return found
         counters.plans += 1
         options, target = self.options(config), self.backend.target
+        options = options if stencils else options._replace(stencils=False)
         start, plan = perf_counter(), make_plan(entries, reachable, wanted, target, options)
+        if Tuning.of(config).level == 3:
+            tune(plan, self.kernels, self.residency, config)
         work = PlanWork(plan, entries, sites, dict.fromkeys(range(len(plan.steps)), ""), self.kernels, config)
         built = Executable(plan, self.kernels, lambda: host(config).kernels, config, options.streams, work.site_of)
         found, compiling = Replay(built, work), self.kernels.began_compiling

@@ -6,7 +6,6 @@ from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from fuseline.backends.protocol import Event, Launch, Memory
-from fuseline.codegen import templates
 from fuseline.codegen.printer import Lacking
 from fuseline.config import Config
 from fuseline.errors import DeviceError
@@ -71,7 +70,7 @@ def prepare_all(
                 launch, workspace = backend.prepare_product(what)
                 found[number] = Prepared(launch, (workspace,) * bool(workspace), 1, library=True)
     arranged = {
-        number: templates.arrange(what, sizes, kernels.target(config))
+        number: kernels.arranged(what, sizes, config)
         for number, (what, sizes) in enumerate(work)
         if number not in found and not isinstance(what, Call)
     }

@@ -118,12 +118,13 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
     device.residency.configure(config)
     if job.lane is not device.residency.order.lane:
         device.residency.order.switch(job.lane)
+    stencils = True
     while True:
         if failed:  # Only a plan of the whole graph leaves out the work that nothing can use any more.
             config = config.replace(graph_compilation=True)
         if replay is None:
             reachable = tuple([slot for slot in job.storages if slot not in failed] if failed else job.storages)
-            replay = device.plan(job.entries, job.sites, reachable, job.wanted, config)
+            replay = device.plan(job.entries, job.sites, reachable, job.wanted, config, stencils)
         lost = _refuse_takeover(job, replay, device, config) if replay.executable.lacks else None
         if lost is None:
             if device.kernels.clock.on:
@@ -133,6 +134,10 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
             paging = None if device.backend.host_memory else Paging(replay.executable, device.residency, device.kernels)
             if paging and paging.misfit is None:
                 return _Ready(replay, paging, failed)
+            if stencils and replay.executable.plan.has_stencils:  # Their steps need less memory apart, and can be cut.
+                stencils, replay = False, None
+                device.residency.configure(device.residency.config)
+                continue
             lost = _give_up(job, replay, paging.misfit if paging else None, device)
         if config.graph_compilation and lost.keys() <= failed.keys():
             raise next(iter(lost.values()))

@@ -12,12 +12,15 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 from fuseline.backends.protocol import Backend, Program
 from fuseline.backends.raw import Function
 from fuseline.codegen import templates
+from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printer import Lacking
 from fuseline.codegen.templates import KernelKey
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
 from fuseline.errors import CompileError
+from fuseline.graph.plan import Product
+from fuseline.graph.spec import Spec
 from fuseline.graph.target import Target
 from fuseline.observe.counters import counters
 from fuseline.observe.figures import COMPILE
@@ -32,7 +35,12 @@ Blame: TypeAlias = Callable[[Any], Site | None]  # the line that a kernel is com
 
 REFUSED = "a compiler that accepts this kernel"
 _ROUTINES = 16
+_CHOICES = 1024
 _disk_cache = lru_cache(maxsize=8)(DiskCache)
+
+
+def _disk(config: Config) -> DiskCache | None:
+    return _disk_cache(config.cache_dir, config.disk_cache_limit) if config.disk_cache else None
 
 
 def here(_: object) -> Site | None:
@@ -46,18 +54,40 @@ class KernelCache:
         self._recent: OrderedDict[_Key, Program | Lacking] = OrderedDict()
         self._loaded: WeakValueDictionary[_Key, Program | Lacking] = WeakValueDictionary()  # also what plans hold
         self._routines: dict[tuple[str, Tuning], bytes] = {}
+        self._choices: dict[str, int] = {}  # of the tuner, by their names on disk
+        self._chosen: dict[tuple[Spec, tuple[int, ...], Target], Arrangement] = {}
         self.raw: WeakKeyDictionary[object, Function] = WeakKeyDictionary()  # by the program's own kernel
 
     def drop(self) -> list[Callable[[], object]]:
         """Forget every kernel. Returns weak references to them."""
         dropped: list[object] = [*self._loaded.values(), *self.raw.values()]
-        for cache in (self._recent, self._loaded, self._routines, self.raw):
+        for cache in (self._recent, self._loaded, self._routines, self._choices, self._chosen, self.raw):
             cache.clear()
         return [ref(kernel) for kernel in dropped if not isinstance(kernel, Lacking)]
 
     def target(self, config: Config) -> Target:
         """The device's, as the templates should see it under these settings."""
         return self.backend.target if Tuning.of(config).level else replace(self.backend.target, unrolls=False)
+
+    def arranged(self, work: Spec | Product, sizes: tuple[int, ...], config: Config) -> tuple[KernelKey, Arrangement]:
+        """As the tuner chose, or else as the templates do."""
+        target = self.target(config)
+        if isinstance(work, Spec) and Tuning.of(config).level == 3 and (own := self._chosen.get((work, sizes, target))):
+            return (work, own.schedule), own
+        return templates.arrange(work, sizes, target)
+
+    def choose(self, spec: Spec, sizes: tuple[int, ...], arrangement: Arrangement) -> None:
+        self._chosen = dict([*self._chosen.items()][-_CHOICES:]) | {(spec, sizes, self.backend.target): arrangement}
+
+    def recall(self, name: str, config: Config) -> int | None:
+        if name not in self._choices and (disk := _disk(config)) and (stored := disk.read(name)):
+            return stored[0]
+        return self._choices.get(name)
+
+    def keep(self, name: str, choice: int, config: Config) -> None:
+        self._choices = dict([*self._choices.items()][-_CHOICES:]) | {name: choice}
+        if disk := _disk(config):
+            disk.write(name, bytes([choice]))
 
     def printed(self, key: KernelKey, config: Config) -> tuple[Kernel, str]:
         kernel = templates.build(key)
@@ -113,11 +143,7 @@ class KernelCache:
         """By source, from the disk or else from the compiler."""
         compiler = self.backend.compiler.tuned(Tuning.of(config))
         names = {source: DiskCache.name(compiler.fingerprint, source) for source in sources}
-        disk = (
-            _disk_cache(config.cache_dir, config.disk_cache_limit)
-            if config.disk_cache and self.backend.has_binaries
-            else None
-        )
+        disk = _disk(config) if self.backend.has_binaries else None
         binaries = {source: binary for source, name in names.items() if disk and (binary := disk.read(name))}
         counters.disk_cache_hits += len(binaries)
         missing = [source for source in names if source not in binaries]

@@ -26,7 +26,7 @@ def stats() -> Stats:
 
 @dataclass(frozen=True)
 class KernelReport:
-    template: str  # map, row, column, split, matmul, or the name of a kernel of the program's
+    template: str  # map, row, column, split, stencil, matmul, or the name of a kernel of the program's
     source: str = field(repr=False)  # the generated code; for a library call, a description
     lines: tuple[SourceLine, ...]  # the program's lines whose work it does
     bytes_read: int  # the sizes of the arrays that it reads from
