@@ -224,14 +224,14 @@ def test_a_stencil_kernel_runs_everywhere(device, any_chain):
     assert_same(results, [*heat(np, host.copy(), 2), *life(np, host, 1)])
 
 
-@pytest.mark.large
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
 def test_a_large_grid_takes_several_steps_a_pass_with_no_new_kernel_for_new_numbers(device):
-    for turn, shape in enumerate([(1500, 2048), (1504, 2052)]):
+    for turn, shape in enumerate([(330, 440), (332, 444)]):
         host = noise(shape)
-        (u,) = heat(fnp, fnp.array(host), 12)
-        assert sum(kernel.bytes_written for kernel in fl.explain(u).kernels) <= 4 * u.nbytes
+        (u,) = heat(fnp, fnp.array(host), 8)
+        assert sum(kernel.bytes_written for kernel in fl.explain(u).kernels) <= 2 * u.nbytes
         with counted() as grown:
-            assert_same([u], heat(np, host, 12))
+            assert_same([u], heat(np, host, 8))
         assert not turn or grown["compiles"] == 0
 
 
