@@ -7,7 +7,7 @@ read by the thread that writes it. In doubt the answer is no: that costs a block
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fuseline.graph.chains import Chain
+from fuseline.graph.fields import Chain
 from fuseline.graph.fusion import Group
 from fuseline.graph.signature import Kind
 from fuseline.graph.values import Value

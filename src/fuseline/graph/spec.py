@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from fuseline.graph import dtypes
-from fuseline.graph.chains import Chain
 from fuseline.graph.dtypes import DType
+from fuseline.graph.fields import Chain
 from fuseline.graph.fusion import Group, Member, template
 from fuseline.graph.inlining import SHORT
 from fuseline.graph.ops import Op

@@ -24,7 +24,7 @@ _UNIT_THREADS = 2048  # that one multiprocessor holds
 _UNIT_LANES = 128  # instructions that it starts in a cycle
 _UNIT_BYTES = 13  # its share of the memory's traffic in a cycle
 _BARRIER = 80
-_SET_UP = 60  # instructions in a thread that find its place
+_SET_UP, _EACH_CELL = 80, 8  # instructions in a thread that find its place, and that load and store a cell
 _HELD_BYTES = 320  # of a thread's registers, for fields
 _MAX_UNROLLED = 3000  # instructions in a thread, which set the time to compile
 _BLOCKS = {
@@ -152,7 +152,7 @@ def _group_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tupl
         if size * held > _HELD_BYTES or size * cost > _MAX_UNROLLED or any(map(int.__gt__, block, grid)):
             continue
         accesses, shared = exchanges(outline, block)
-        instructions = size * cost + 2 * accesses + _SET_UP
+        instructions = size * (cost + _EACH_CELL) + 2 * accesses + _SET_UP
         step = PACK if block[-1] % PACK == 0 and grid[-1] % PACK == 0 else 1
         margins = (*spoiled[:-1], (spoiled[-1][0] + -spoiled[-1][0] % step, spoiled[-1][1] + -spoiled[-1][1] % step))
         for threads in {target.group, target.largest_group}:
