@@ -47,12 +47,10 @@ def rivals(spec: Spec, sizes: Sequence[int], target: Target) -> list[Arrangement
     if not target.simt or spec.reduced or any(output.combine for output in spec.outputs):
         return []
     # A template gives a thread more elements if the device seems smaller.
-    groups = {target.group, target.largest_group, max(target.largest_group // 4, target.lanes)}
-    groups = groups if target.largest_group > target.group else {target.group}
     others = [
         replace(target, group=group, threads=threads)
         for threads in (target.threads, 1, math.prod(sizes[: spec.outer]) // 2)
-        for group in sorted(groups)
+        for group in target.group_sizes
     ]
     return list(dict.fromkeys(simt.arrange(spec, sizes, other) for other in (target, *others)))[:_RIVALS]
 

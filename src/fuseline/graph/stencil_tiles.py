@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from fuseline.graph.stencils import Margins, Outline, Tap, widest
+from fuseline.graph.stencil_edges import traffic
+from fuseline.graph.stencils import Margins, Outline, widest
 from fuseline.graph.target import Target
 from fuseline.graph.view import Shape
 
@@ -23,15 +24,19 @@ _LAUNCH = 3500
 _UNIT_THREADS = 2048  # that one multiprocessor holds
 _UNIT_LANES = 128  # instructions that it starts in a cycle
 _UNIT_BYTES = 13  # its share of the memory's traffic in a cycle
-_BARRIER = 80
+_UNIT_REGISTERS = 1 << 16
+_BARRIER, _LATENCY = 80, 800  # cycles; the second is the memory's
+_EACH_TURN = 20
 _SET_UP, _EACH_CELL = 80, 8  # instructions in a thread that find its place, and that load and store a cell
-_HELD_BYTES = 320  # of a thread's registers, for fields
+_HELD_BYTES, _CARRIED_BYTES = 320, 416  # of a thread's registers, for the fields of a block and of a walk
 _MAX_UNROLLED = 3000  # instructions in a thread, which set the time to compile
 _BLOCKS = {
     1: ((1,), (4,), (8,)),
     2: ((1, 1), (2, 2), (2, 4), (4, 4), (8, 4)),
     3: ((1, 1, 1), (2, 2, 1), (2, 2, 2), (4, 4, 1), (2, 2, 4)),
 }
+_WALKING_BLOCKS = {2: ((2,), (4,), (8,)), 3: ((2, 1), (4, 1), (2, 2), (1, 4), (2, 4))}
+_STRIPS = (16, 32, 64, 128, 256)
 
 # One core of a CPU.
 _CALL = 15_000
@@ -49,6 +54,7 @@ class Tile(NamedTuple):
     threads: Shape  # on each axis
     block: Shape  # the cells of one thread
     margins: Margins  # cells at the edges that are computed, and not kept
+    strip: int = 0  # If a group walks along the first axis, how many planes it keeps. The above then lack that axis.
 
     @property
     def cells(self) -> Shape:
@@ -59,54 +65,12 @@ class Tile(NamedTuple):
         return tuple(cells - sum(margins) for cells, margins in zip(self.cells, self.margins, strict=True))
 
     def count(self, grid: Shape) -> int:
-        return math.prod(-(-extent // kept) for extent, kept in zip(grid, self.kept, strict=True))
+        each = (self.strip, *self.kept) if self.strip else self.kept
+        return math.prod(-(-extent // kept) for extent, kept in zip(grid, each, strict=True))
 
 
-def cells_of(block: Shape) -> Iterator[Shape]:
-    return itertools.product(*map(range, block))
-
-
-@lru_cache(maxsize=1024)
-def _outside(shifts: frozenset[Shape], block: Shape) -> tuple[Shape, ...]:
-    reached = {tuple(map(sum, zip(cell, shift, strict=True))) for cell in cells_of(block) for shift in shifts}
-    return tuple(sorted(reached - set(cells_of(block))))
-
-
-def borrowed(taps: Iterable[Tap], block: Shape) -> dict[int, tuple[Shape, ...]]:
-    """By field, the cells of other threads that these taps read, counted from this thread's first."""
-    shifts: dict[int, set[Shape]] = {}
-    for field, shift in taps:
-        if any(shift):
-            shifts.setdefault(field, set()).add(shift)
-    return {field: _outside(frozenset(own), block) for field, own in shifts.items()}
-
-
-def owned(cell: Shape, block: Shape) -> Shape:
-    """A borrowed cell, as its own thread counts it."""
-    return tuple(at % extent for at, extent in zip(cell, block, strict=True))
-
-
-@lru_cache(maxsize=1024)
-def _lent(cells: tuple[Shape, ...], block: Shape) -> int:
-    return len({owned(cell, block) for cell in cells})
-
-
-def exchanges(outline: Outline, block: Shape) -> tuple[int, int]:
-    """A thread's accesses to shared memory, and the bytes of it that the thread needs."""
-    accesses, most = 0, dict[object, int]()
-    for phase in outline.phases():
-        lent: dict[int, int] = {}
-        for field, cells in borrowed((tap for n in phase for tap in outline.fields[n].taps), block).items():
-            accesses += len(cells) + _lent(cells, block)
-            lent[field] = _lent(cells, block)
-        for kind in {outline.fields[field].dtype for field in lent}:  # Each has an array of its own.
-            own = sum(count * outline.fields[f].width for f, count in lent.items() if outline.fields[f].dtype == kind)
-            most[kind] = max(most.get(kind, 0), own)
-    return accesses, sum(most.values())
-
-
-def _overlapped(work: float, traffic: float) -> float:
-    return max(work, traffic) + 0.3 * min(work, traffic)
+def _overlapped(one: float, other: float) -> float:
+    return max(one, other) + 0.3 * min(one, other)
 
 
 def _units(target: Target) -> int:
@@ -143,28 +107,59 @@ def _teams(threads: int, rank: int) -> Iterator[Shape]:
             yield (rest, across) if rank == 2 else (depth, rest // depth, across)
 
 
+def _shapes(outline: Outline, block: Shape, grid: Shape, target: Target) -> Iterator[tuple[Tile, int]]:
+    """The tiles with this block, each with a thread's accesses to shared memory."""
+    if math.prod(block) * sum(field.cost for field in outline.fields) > _MAX_UNROLLED:
+        return
+    if any(own > extent for own, extent in zip(block, grid[-len(block) :], strict=True)):
+        return
+    *leading, (before, after) = outline.spoiled()[-len(block) :]
+    step = PACK if block[-1] % PACK == 0 and grid[-1] % PACK == 0 else 1
+    margins, (accesses, shared) = (*leading, (before + -before % step, after + -after % step)), traffic(outline, block)
+    for threads in target.group_sizes:
+        for team in _teams(threads, len(block)) if threads * shared <= target.shared_bytes else ():
+            if min((tile := Tile(team, block, margins)).kept) > 0:
+                yield tile, accesses
+
+
+def _group_cycles(outline: Outline, grid: Shape, tile: Tile, instructions: float, planes: int, target: Target) -> float:
+    """`instructions` are a thread's, and it reads so many planes."""
+    count, units = tile.count(grid), _units(target)
+    work = -(-count // units) * math.prod(tile.threads) * instructions / _UNIT_LANES
+    cells = (count * math.prod(tile.cells) * planes + math.prod(grid)) / 2  # Half of the overlap comes from the cache.
+    moved = cells * sum(field.loaded for field in outline.fields)
+    moved += math.prod(grid) * sum(outline.fields[field].width for field in outline.stored)
+    return _overlapped(work, moved / _UNIT_BYTES / units)
+
+
+def _block_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:
+    held, phases, cost = outline.most_held(), len(outline.phases()), sum(field.cost for field in outline.fields)
+    for block in [block for block in _BLOCKS[len(grid)] if math.prod(block) * held <= _HELD_BYTES]:
+        for tile, accesses in _shapes(outline, block, grid, target):
+            instructions = math.prod(block) * (cost + _EACH_CELL) + 2 * accesses + _SET_UP
+            waits = _LAUNCH + phases * _BARRIER + instructions
+            yield waits + _group_cycles(outline, grid, tile, instructions, 1, target), tile
+
+
+def _walking_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:
+    planes, depths, _, extra = outline.pipeline()
+    carried = sum(depth * field.width for depth, field in zip(depths, outline.fields, strict=True))
+    held, cost = carried + outline.most_held(), sum(field.cost for field in outline.fields) + carried / 4
+    strips = {-(-grid[0] // -(-grid[0] // longest)) for longest in _STRIPS}
+    for block in [block for block in _WALKING_BLOCKS[len(grid)] if math.prod(block) * held <= _CARRIED_BYTES]:
+        for flat, accesses in _shapes(outline, block, grid, target):
+            each = math.prod(block) * (cost + 2) + 2 * accesses + 3 * len(set(planes)) + _EACH_TURN
+            threads = math.prod(flat.threads)
+            together = min(_UNIT_REGISTERS // (threads * (math.prod(block) * held // 4 + 40)), _UNIT_THREADS // threads)
+            for tile in [flat._replace(strip=strip) for strip in strips if together]:
+                turns, waves = tile.strip + extra, -(-tile.count(grid) // (together * _units(target)))
+                busy = _group_cycles(outline, grid, tile, turns * each + _SET_UP, turns, target)
+                yield _LAUNCH + _overlapped(busy, waves * turns * max(_LATENCY, 2 * each)), tile
+
+
 def _group_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:
-    spoiled, held, phases = outline.spoiled(), outline.most_held(), len(outline.phases())
-    cost, loaded = sum(field.cost for field in outline.fields), sum(field.loaded for field in outline.fields)
-    written = math.prod(grid) * sum(outline.fields[field].width for field in outline.stored)
-    for block in _BLOCKS[len(grid)]:
-        size = math.prod(block)
-        if size * held > _HELD_BYTES or size * cost > _MAX_UNROLLED or any(map(int.__gt__, block, grid)):
-            continue
-        accesses, shared = exchanges(outline, block)
-        instructions = size * (cost + _EACH_CELL) + 2 * accesses + _SET_UP
-        step = PACK if block[-1] % PACK == 0 and grid[-1] % PACK == 0 else 1
-        margins = (*spoiled[:-1], (spoiled[-1][0] + -spoiled[-1][0] % step, spoiled[-1][1] + -spoiled[-1][1] % step))
-        for threads in {target.group, target.largest_group}:
-            for team in _teams(threads, len(grid)) if threads * shared <= target.shared_bytes else ():
-                tile = Tile(team, block, margins)
-                if min(tile.kept) > 0:
-                    count = tile.count(grid)
-                    work = -(-count // _units(target)) * threads * instructions / _UNIT_LANES
-                    # About half of what tiles read twice comes from the cache.
-                    read = loaded * (count * math.prod(tile.cells) + math.prod(grid)) / 2
-                    traffic = (read + written) / _UNIT_BYTES / _units(target)
-                    yield _LAUNCH + phases * _BARRIER + instructions + _overlapped(work, traffic), tile
+    yield from _block_tiles(outline, grid, target)
+    yield from _walking_tiles(outline, grid, target) if len(grid) > 1 else ()
 
 
 def _core_cycles(outline: Outline, grid: Shape, tile: Tile, target: Target) -> float:

@@ -31,6 +31,15 @@ class Field(NamedTuple):
     taps: tuple[Tap, ...]
 
 
+class Pipeline(NamedTuple):
+    """For a walk along the first axis, in each turn of which every field advances by one plane."""
+
+    planes: tuple[int, ...]  # by field: the one that it makes, counted from the turn's number
+    depths: tuple[int, ...]  # by field: how many earlier planes are kept
+    first: int  # the first turn's number, counted from the first plane of results
+    extra: int  # turns beyond one for each such plane
+
+
 class Outline(NamedTuple):
     fields: tuple[Field, ...]
     stored: tuple[int, ...]  # the field of each output
@@ -70,6 +79,24 @@ class Outline(NamedTuple):
         """Its fields that a later phase reads."""
         last = self.last_reads()
         return [number for number in phase if last.get(number, 0) >= phase.stop]
+
+    def pipeline(self) -> Pipeline:
+        """What is read from other threads, or from memory, is at least a turn old."""
+
+        def age(tap: Tap) -> int:
+            return int(any(tap.shift[1:]) or not self.fields[tap.field].taps)
+
+        planes: list[int] = []
+        for field in self.fields:
+            planes.append(min((planes[tap.field] - tap.shift[0] - age(tap) for tap in field.taps), default=0))
+        reads = [(tap, planes[number] + tap.shift[0]) for number, field in enumerate(self.fields) for tap in field.taps]
+        for number in [number for number in self.last_reads() if not self.fields[number].taps]:  # as late as can be
+            planes[number] = max(plane + 1 for tap, plane in reads if tap.field == number)
+        depths = [0] * len(planes)
+        for tap, plane in reads:
+            depths[tap.field] = max(depths[tap.field], planes[tap.field] - plane)
+        first = min(-need[0][0] - plane for need, plane in zip(self.needs(), planes, strict=True))
+        return Pipeline(tuple(planes), tuple(depths), first, -min(planes[number] for number in self.stored) - first)
 
     def most_held(self) -> int:
         """The most bytes for an element that are needed at once."""

@@ -29,6 +29,12 @@ class Target:
         """Whether a kernel can write in index order, so that the last of several writes to one place wins."""
         return not self.simt
 
+    @property
+    def group_sizes(self) -> list[int]:
+        """Those that are worth comparing. Where the usual one is the largest, the user may have asked for it."""
+        others = {max(self.group // 2, self.lanes), self.largest_group} if self.largest_group > self.group else set()
+        return sorted({self.group, *others})
+
     def takes(self, blocks: Sequence[int]) -> bool:
         """Whether one kernel can take blocks of these sizes."""
         if self.pieces:  # An array may lie in a block that is up to a fifth larger than it needs.
