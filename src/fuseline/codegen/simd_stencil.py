@@ -32,8 +32,8 @@ class _Slots(NamedTuple):
 
 
 def _slots(outline: Outline) -> _Slots:
-    last, slots, free = outline.last_reads(), _Slots({}, {}), dict[Type, list[int]]()
-    for phase in outline.phases():
+    last, slots, free = outline.last_reads, _Slots({}, {}), dict[Type, list[int]]()
+    for phase in outline.phases:
         for number in outline.left_by(phase):
             dtype = outline.fields[number].dtype
             type = held_type(dtype)
@@ -49,7 +49,7 @@ def _slots(outline: Outline) -> _Slots:
 
 
 def _margins(outline: Outline) -> Margins:
-    *leading, (before, after) = widest(outline.needs())
+    *leading, (before, after) = widest(outline.needs)
     return *leading, (before + -before % LINE, after)
 
 
@@ -190,14 +190,14 @@ class _Task(Body):
         return False
 
     def tile(self, origin: Sequence[Expr]) -> None:
-        outline, needs, zero = self.outline, self.outline.needs(), self.number.like(0)
-        for phase in outline.phases():
+        outline, needs, zero = self.outline, self.outline.needs, self.number.like(0)
+        for phase in outline.phases:
             if left := outline.left_by(phase):
                 need, fill = widest(needs[field] for field in left), functools.partial(self._fill, left)
                 self._walk(_Sweep(origin, need, self._touches_arrays(phase), fill), {}, zero)
                 self._filled.update(left)
             if outputs := [o for o, field in zip(self.spec.outputs, outline.stored, strict=True) if field in phase]:
-                self._walk(_Sweep(origin, outline.none(), True, functools.partial(self._store, outputs)), {}, zero)
+                self._walk(_Sweep(origin, outline.none, True, functools.partial(self._store, outputs)), {}, zero)
 
 
 def build(spec: Spec, schedule: Schedule) -> ir.Kernel:

@@ -187,7 +187,7 @@ def _points(indices: dict[int, list[Index]], plane: Sequence[Index]) -> list[Poi
 
 def _in_phases(thread: _Thread) -> None:
     turns = itertools.cycle(range(thread.schedule.sets))
-    for phase, borrowed in zip(thread.outline.phases(), thread.rounds, strict=True):
+    for phase, borrowed in zip(thread.outline.phases, thread.rounds, strict=True):
         if borrowed:
             thread.exchange(borrowed, thread.thread.like(next(turns)))
         for field in phase:
@@ -196,7 +196,7 @@ def _in_phases(thread: _Thread) -> None:
 
 def _walk(thread: _Thread) -> None:
     outline, interface, block = thread.outline, thread.interface, thread.block
-    (planes, depths, first, extra), extent, length = outline.pipeline(), interface.size(0), interface.extra(0)
+    (planes, depths, first, extra), extent, length = outline.pipeline, interface.size(0), interface.extra(0)
     start, (borrowed,) = thread.strip * length, thread.rounds
     carried = [
         (field, cell)

@@ -79,7 +79,7 @@ class _Chainer:
         return (
             len(grower.fields) <= _MAX_FIELDS
             and grower.arguments + len(stored) * (1 + 3 * len(grower.grid)) <= _MAX_ARGUMENTS
-            and all(max(own) <= extent for own, extent in zip(widest(outline.needs()), grower.grid, strict=True))
+            and all(max(own) <= extent for own, extent in zip(widest(outline.needs), grower.grid, strict=True))
             and len(buffers) <= self.target.max_buffers
             and self.target.takes(buffers)
         )
@@ -95,7 +95,7 @@ class _Chainer:
             apart += link.cycles
             stored = [value for value in values if self.last_read.get(value, 0) >= start + count]
             outline, made = grower.outline(stored), {grower.numbers[value] for value in values}
-            phases = len(outline.phases())
+            phases = len(outline.phases)
             if not self._fits(grower, outline, stored) or phases > best + _PATIENCE:
                 return
             if any(tap.field in made and any(tap.shift) for field in outline.fields for tap in field.taps):

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fuseline.graph import dtypes
@@ -18,17 +19,17 @@ from fuseline.graph.signature import Kind
 from fuseline.graph.stages import Access, Axis, Bounds, Load, Stage, Term, build_stage
 from fuseline.graph.stencils import RADIUS, Field, Outline, Tap
 from fuseline.graph.values import Value
-from fuseline.graph.view import Shape, locate
+from fuseline.graph.view import Shape, View, locate
 
 _MAX_SLACK = 32  # cells by which a field's array may be shorter than the grid
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Chain(Group):
     """Its members have no terms but those of a store: a tap, and the bounds of their arrays."""
 
-    outline: Outline = Outline((), (), ())
-    fields: Sequence[Term] = field(default_factory=tuple)
+    outline: Outline
+    fields: Sequence[Term]
 
 
 class Unfit(Exception):
@@ -56,18 +57,23 @@ def cost_of(term: Term) -> int:
     return term.detail.cost if term.kind == "op" else {"scalar": 0, "tap": 0, "choose": 2}.get(term.kind, 1)
 
 
-def _shift(load: Load, rank: int) -> Shape | None:
-    """From the loop's index to the index in the value, if that is the same step everywhere."""
-    view, shape = load.view, _shape(load.value)
-    if view is None or view.dtype != load.value.view.dtype or len(shape) != rank:
-        return None
-    location = locate(view, shape)
+@lru_cache(maxsize=256)
+def _start(view: View, whole: View) -> Shape | None:
+    """Where the view starts in the whole, if it is a box there with the same axes."""
+    shape = whole.squeezed().shape
+    location = locate(view, shape) if view.dtype == whole.dtype and len(view.shape) == len(shape) else None
     if location is None or any(
-        extent > 1 and step != tuple(int(other == axis) for other in range(rank))
+        extent > 1 and step != tuple(int(other == axis) for other in range(len(shape)))
         for axis, (extent, step) in enumerate(zip(view.shape, location.steps, strict=True))
     ):
         return None
-    return tuple(start - at for start, at in zip(location.start, load.corner, strict=True))
+    return location.start
+
+
+def _shift(load: Load, rank: int) -> Shape | None:
+    """From the loop's index to the index in the value, if that is the same step everywhere."""
+    start = _start(load.view, load.value.view) if load.view and len(load.view.shape) == rank else None
+    return None if start is None else tuple(own - at for own, at in zip(start, load.corner, strict=True))
 
 
 def as_whole(stage: Stage) -> Stage | None:

@@ -113,7 +113,7 @@ def _shapes(outline: Outline, block: Shape, grid: Shape, target: Target) -> Iter
         return
     if any(own > extent for own, extent in zip(block, grid[-len(block) :], strict=True)):
         return
-    *leading, (before, after) = outline.spoiled()[-len(block) :]
+    *leading, (before, after) = outline.spoiled[-len(block) :]
     step = PACK if block[-1] % PACK == 0 and grid[-1] % PACK == 0 else 1
     margins, (accesses, shared) = (*leading, (before + -before % step, after + -after % step)), traffic(outline, block)
     for threads in target.group_sizes:
@@ -133,7 +133,7 @@ def _group_cycles(outline: Outline, grid: Shape, tile: Tile, instructions: float
 
 
 def _block_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:
-    held, phases, cost = outline.most_held(), len(outline.phases()), sum(field.cost for field in outline.fields)
+    held, phases, cost = outline.most_held, len(outline.phases), sum(field.cost for field in outline.fields)
     for block in [block for block in _BLOCKS[len(grid)] if math.prod(block) * held <= _HELD_BYTES]:
         for tile, accesses in _shapes(outline, block, grid, target):
             instructions = math.prod(block) * (cost + _EACH_CELL) + 2 * accesses + _SET_UP
@@ -142,9 +142,9 @@ def _block_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tupl
 
 
 def _walking_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:
-    planes, depths, _, extra = outline.pipeline()
+    planes, depths, _, extra = outline.pipeline
     carried = sum(depth * field.width for depth, field in zip(depths, outline.fields, strict=True))
-    held, cost = carried + outline.most_held(), sum(field.cost for field in outline.fields) + carried / 4
+    held, cost = carried + outline.most_held, sum(field.cost for field in outline.fields) + carried / 4
     strips = {-(-grid[0] // -(-grid[0] // longest)) for longest in _STRIPS}
     for block in [block for block in _WALKING_BLOCKS[len(grid)] if math.prod(block) * held <= _CARRIED_BYTES]:
         for flat, accesses in _shapes(outline, block, grid, target):
@@ -164,8 +164,8 @@ def _group_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tupl
 
 def _core_cycles(outline: Outline, grid: Shape, tile: Tile, target: Target) -> float:
     """If one core did it all."""
-    work, needs = 0.0, outline.needs()
-    for phase in outline.phases():
+    work, needs = 0.0, outline.needs
+    for phase in outline.phases:
         cells = [kept + sum(own) for kept, own in zip(tile.kept, widest(needs[n] for n in phase), strict=True)]
         fields = [outline.fields[number] for number in phase]
         each = sum((field.cost + len(field.taps)) * field.width for field in fields)
@@ -182,7 +182,7 @@ def tasks_for(outline: Outline, grid: Shape, tile: Tile, target: Target) -> int:
 
 
 def _core_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:
-    for tile in set(_even_tiles(widest(outline.needs()), grid, _CACHE // outline.most_held(), target.threads)):
+    for tile in set(_even_tiles(widest(outline.needs), grid, _CACHE // outline.most_held, target.threads)):
         cycles, count = _core_cycles(outline, grid, tile, target), tile.count(grid)
         idle = -count % target.threads / count if cycles >= _THREADED_FROM else 0
         yield _on_cores(cycles * (1 + idle), target), tile

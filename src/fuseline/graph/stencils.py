@@ -8,6 +8,8 @@ is arbitrary, and is never chosen.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from fuseline.graph.dtypes import DType
@@ -40,29 +42,34 @@ class Pipeline(NamedTuple):
     extra: int  # turns beyond one for each such plane
 
 
-class Outline(NamedTuple):
+@dataclass(frozen=True)
+class Outline:
     fields: tuple[Field, ...]
     stored: tuple[int, ...]  # the field of each output
     periodic: tuple[bool, ...]  # by axis: whether a tap that matters goes round the end
 
+    @cached_property
     def none(self) -> Margins:
         return ((0, 0),) * len(self.periodic)
 
+    @cached_property
     def needs(self) -> list[Margins]:
         """By field: how far beyond a tile's results it must be known."""
-        needs = [self.none()] * len(self.fields)
+        needs = [self.none] * len(self.fields)
         for number in reversed(range(len(self.fields))):
             for source, shift in self.fields[number].taps:
                 needs[source] = widest([needs[source], _reached(needs[number], shift)])
         return needs
 
+    @cached_property
     def spoiled(self) -> Margins:
         """If every field is computed on the same tile: the cells at its edges in which some output is wrong."""
         spoiled: list[Margins] = []
         for field in self.fields:
-            spoiled.append(widest([self.none(), *(_reached(spoiled[source], shift) for source, shift in field.taps)]))
+            spoiled.append(widest([self.none, *(_reached(spoiled[source], shift) for source, shift in field.taps)]))
         return widest(spoiled[number] for number in self.stored)
 
+    @cached_property
     def phases(self) -> list[range]:
         """Runs of fields, none of which reads another of its run at a shift."""
         starts = [0]
@@ -71,15 +78,17 @@ class Outline(NamedTuple):
                 starts.append(number)
         return list(map(range, starts, [*starts[1:], len(self.fields)]))
 
+    @cached_property
     def last_reads(self) -> dict[int, int]:
         """For each field that another reads, the last one that does."""
         return {tap.field: number for number, field in enumerate(self.fields) for tap in field.taps}
 
     def left_by(self, phase: range) -> list[int]:
         """Its fields that a later phase reads."""
-        last = self.last_reads()
+        last = self.last_reads
         return [number for number in phase if last.get(number, 0) >= phase.stop]
 
+    @cached_property
     def pipeline(self) -> Pipeline:
         """What is read from other threads, or from memory, is at least a turn old."""
 
@@ -90,17 +99,18 @@ class Outline(NamedTuple):
         for field in self.fields:
             planes.append(min((planes[tap.field] - tap.shift[0] - age(tap) for tap in field.taps), default=0))
         reads = [(tap, planes[number] + tap.shift[0]) for number, field in enumerate(self.fields) for tap in field.taps]
-        for number in [number for number in self.last_reads() if not self.fields[number].taps]:  # as late as can be
+        for number in [number for number in self.last_reads if not self.fields[number].taps]:  # as late as can be
             planes[number] = max(plane + 1 for tap, plane in reads if tap.field == number)
         depths = [0] * len(planes)
         for tap, plane in reads:
             depths[tap.field] = max(depths[tap.field], planes[tap.field] - plane)
-        first = min(-need[0][0] - plane for need, plane in zip(self.needs(), planes, strict=True))
+        first = min(-need[0][0] - plane for need, plane in zip(self.needs, planes, strict=True))
         return Pipeline(tuple(planes), tuple(depths), first, -min(planes[number] for number in self.stored) - first)
 
+    @cached_property
     def most_held(self) -> int:
         """The most bytes for an element that are needed at once."""
-        held, most, last = 0, 0, self.last_reads()
+        held, most, last = 0, 0, self.last_reads
         for number, field in enumerate(self.fields):
             held += field.width
             most = max(most, held)
@@ -114,4 +124,4 @@ def _reached(margins: Margins, shift: Shape) -> Margins:
 
 
 def widest(margins: Iterable[Margins]) -> Margins:
-    return tuple((max(b for b, _ in axis), max(a for _, a in axis)) for axis in zip(*margins, strict=True))
+    return tuple((max(axis)[0], max([after for _, after in axis])) for axis in zip(*margins, strict=True))
