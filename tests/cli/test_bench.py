@@ -102,6 +102,12 @@ def test_a_large_output_is_sampled_up_to_its_last_element(monkeypatch):
     assert sample[-1] == 1023 and len(sample) <= 100 and set(sample % 32) == set(range(32))
 
 
+def test_an_awkward_input_keeps_its_offset():
+    (host,) = workloads.CASES["heat_small"].inputs("tiny", awkward=True)
+    placed = timing._put(systems.PEERS["numpy"](None), host)
+    assert placed.ctypes.data - placed.base.ctypes.data == 4 and np.array_equal(placed, host)
+
+
 def test_the_work_follows_its_factor():
     for case in workloads.CASES.values():
         for work in (0.1, 10):

@@ -27,7 +27,7 @@ def test_the_service_on_ray(need):
 def test_without_ray_the_error_names_the_extra():
     code = "import sys; sys.modules['ray'] = None; from fuseline.jobs import Service; Service('ray')"
     told = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
-    assert "DeviceError" in told and "fuseline[ray]" in told
+    assert "DeviceError" in told and 'pip install ".[ray]"' in told
 
 
 def test_the_fixtures_refuse_to_start_ray_beside_a_network(request, monkeypatch, tmp_path):

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from unittest import mock
 
+from fuseline.backends.installation import extra
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
 
 try:
     import ray as ray
 except ImportError as error:
-    raise DeviceError(f'engine="ray" needs Ray ({error}); run `pip install "fuseline[ray]"`') from error
+    raise DeviceError(f"engine='ray' cannot import Ray ({error}). It needs {extra('ray')}") from error
 
 # Without the second, each of Ray's processes finds its address by a route to a public resolver, and listens widely.
 _ALONE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

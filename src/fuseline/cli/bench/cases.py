@@ -30,8 +30,8 @@ class Input(NamedTuple):
         if self.gain != 1:
             part *= self.gain
 
-    def draw(self, generator: np.random.Generator, dtype: str) -> NDArray[Any]:
-        flat = np.empty(math.prod(self.shape), dtype)
+    def draw(self, generator: np.random.Generator, dtype: str, offset: int) -> NDArray[Any]:
+        flat = np.zeros(offset + math.prod(self.shape), dtype)[offset:]
         if flat.size <= _CHUNK:
             self._fill(flat, generator)
         else:
@@ -66,8 +66,8 @@ class Case:
     def inputs(
         self, scale: str, seed: int = 0, *, work: float = 1, awkward: bool = False, dtype: str = "float32"
     ) -> list[NDArray[Any]]:
-        """With `awkward`, each extent is raised to a prime."""
+        """With `awkward`, each extent is raised to a prime, and each input starts one element into its `base`."""
         generator, wanted = np.random.default_rng(seed), self.make(self._size(scale, work))
         if awkward:
             wanted = [each._replace(shape=tuple(map(odd_prime_from, each.shape))) for each in wanted]
-        return [each.draw(generator, dtype) for each in wanted]
+        return [each.draw(generator, dtype, int(awkward)) for each in wanted]

@@ -123,7 +123,7 @@ class _Run:
         tolerance = _TOLERANCES[dtype] if exact else _FAST_MATH_TOLERANCE
         try:
             with system.scope():
-                measured, outputs = timing.measure(system, case, inputs, seconds, self._options.awkward)
+                measured, outputs = timing.measure(system, case, inputs, seconds)
                 if case is not workloads.WARM_UP and (name in OURS or not reference):
                     timing.check(system, case, dtype, tolerance)
             if reference:

@@ -20,7 +20,13 @@ from fuseline.cli.bench import workloads
 Program = Callable[..., Any]
 
 # Where peers and drivers keep compiled code. Each reads its variable when it is loaded.
-_CACHE_VARIABLES = ("CUPY_CACHE_DIR", "POCL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_CACHE_VARIABLES = (
+    "CUPY_CACHE_DIR",
+    "MESA_SHADER_CACHE_DIR",
+    "POCL_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+)
 
 
 @dataclass(frozen=True)

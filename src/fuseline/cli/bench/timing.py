@@ -40,12 +40,11 @@ def _sample(system: System, array: Any) -> NDArray[Any]:
     return np.array(system.get(array))
 
 
-def _put(system: System, host: NDArray[Any], offset: bool) -> Any:
-    if not offset:
+def _put(system: System, host: NDArray[Any]) -> Any:
+    """An input that starts some way into its memory does so on the device too."""
+    if host.base is None or host.base.size == host.size:
         return system.put(host)
-    padded = np.empty(host.size + 1, host.dtype)
-    padded[0], padded[1:] = 0, host.reshape(-1)
-    return system.put(padded)[1:].reshape(host.shape)
+    return system.put(host.base)[-host.size :].reshape(host.shape)
 
 
 def require_close(got: Sequence[NDArray[Any]], wanted: Sequence[NDArray[Any]], tolerance: float) -> None:
@@ -69,14 +68,9 @@ def check(system: System, case: Case, dtype: str, tolerance: float) -> None:
         require_close([system.get(array) for array in _each(call(*arrays))], wanted, tolerance)
 
 
-def measure(
-    system: System, case: Case, inputs: Outputs, seconds: float, offset: bool = False
-) -> tuple[Timing, Outputs]:
-    """The median over batches that take about `seconds` together, and the first call's outputs.
-
-    With `offset`, each input starts one element into its memory.
-    """
-    arrays = [_put(system, host, offset) for host in inputs]
+def measure(system: System, case: Case, inputs: Outputs, seconds: float) -> tuple[Timing, Outputs]:
+    """The median over batches that take about `seconds` together, and the first call's outputs."""
+    arrays = [_put(system, host) for host in inputs]
     system.wait(arrays)
     call, wait = system.wrap(case.run, arrays), system.wait
 
