@@ -127,6 +127,16 @@ def test_one_kernel(program):
     assert len(templates(program(*given((64, 64))))) == 1
 
 
+def test_a_loop_from_a_formula_does_not_compute_its_history_in_each_kernel():
+    x = xp.linspace(0, 1, 100_000)
+    for _ in range(8):
+        y = xp.exp(xp.sin(x)) ** 1.5
+        x = y / y.max()
+    del y
+    lengths = [len(kernel.source) for kernel in fl.explain(x).kernels]
+    assert max(lengths[-4:]) <= max(lengths[:2])
+
+
 def test_boundary_conditions_join_the_stencil():
     (u,) = given((64, 64))
     u[1:-1, 1:-1] = u[2:, 1:-1] + u[:-2, 1:-1]

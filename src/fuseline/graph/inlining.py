@@ -22,7 +22,7 @@ _MAX_WEIGHT = 96  # also bounds the depth to which stages.py recurses
 _MAX_LOADS = 16
 _MAX_HELD = 4  # temporaries that an inlined value may keep alive
 _MAX_PIECES = 6
-_MAX_REPEATED_COST = 128  # of a value that is made from nothing, such as a random one, for each reader to make it
+_MAX_REPEATED_COST = 128  # of a value that is made from scalars alone, as a random one is, for each reader to make it
 _MOSTLY = 0.75  # a write that covers this much of its storage makes a whole new one
 
 
@@ -142,7 +142,7 @@ class _Inliner:
             return "" if cheap and (len(uses) == 1 or summary.weight <= 8) else "it is broadcast"
         repeated = any(view.size > size for _, view in uses)
         expands = size >= LARGE and summary.traffic * EXPANSION <= size and len(uses) <= 8
-        expands &= summary.loads > 0 or summary.cost <= _MAX_REPEATED_COST
+        expands &= summary.traffic > summary.loads or summary.cost <= _MAX_REPEATED_COST
         light = summary.cost <= 2 and summary.weight <= 8 and summary.traffic <= 1.25 * size and len(uses) <= 4
         return "" if (expands or light) and not repeated else "it is read several times"
 
