@@ -62,7 +62,7 @@ _calls: dict[Op, dict[object, Call]] = {op: {} for op in OPS.values()}
 
 def converter(source: type, dtype: DType) -> Callable[[Any], Any]:
     """From a scalar of this type to the Python number that the kernel takes."""
-    if source in (int, float) and dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+    if source in (int, float, np.float64, np.float32) and dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
         return float  # Packing the arguments rounds it to float32.
     if source is int and dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, Scalar
+from fuseline.arrays.array import Lazy, Scalar, ndarray
 from fuseline.graph.view import View
 
 BASIC = (slice, type(Ellipsis))
 BOUNDS = frozenset((int, type(None), np.int64))  # of a slice that can be looked up
+_NO_ARRAYS = BOUNDS.union(BASIC)
 
 
 def indexes(item: Any) -> bool:
@@ -22,6 +23,8 @@ def region_of(view: View, items: tuple[Any, ...]) -> tuple[View, bool]:
 
 
 def is_array(item: Any) -> bool:
+    if type(item) is ndarray or type(item) in _NO_ARRAYS:
+        return type(item) is ndarray
     if isinstance(item, Lazy):
         return type(item) is not Scalar or item.dtype == bool
     return isinstance(item, bool | np.bool_ | np.ndarray | list | tuple | range)

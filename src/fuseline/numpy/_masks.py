@@ -154,20 +154,30 @@ def as_indices(view: View, items: tuple[Any, ...]) -> tuple[View, tuple[Any, ...
     return view, tuple(found), places
 
 
+def _injective(view: View) -> bool:
+    return view.contiguous or view.injective()
+
+
+def _masked_region(array: Lazy, items: tuple[Any, ...], place: int) -> tuple[View, int]:
+    """All that the index could select, and how many of its axes come after those of the mask in that place."""
+    mask, view = items[place], array._view
+    if len(items) == 1 and mask.shape == view.shape and not view.drift:
+        return view, 0
+    _first_axes(view.shape, items)
+    earlier, later = items[:place], items[place + 1 :]
+    region, _ = region_of(view, (*earlier, *[slice(None)] * mask.ndim, *later))
+    if any(item is Ellipsis for item in earlier):
+        return region, sum(item is None or type(item) is slice for item in later)
+    return region, max(len(region.shape) - mask.ndim - sum(x is None or type(x) is slice for x in earlier), 0)
+
+
 def _blended(array: Lazy, items: tuple[Any, ...], value: Any) -> bool:
     """A value that is the same wherever the one mask holds is chosen element by element, which needs no count."""
     (place, mask), *others = [(place, item) for place, item in enumerate(items) if type(item) is ndarray]
     if others or not _is_mask(mask) or not mask.size:
         return False
-    _first_axes(array.shape, items)
-    region, _ = region_of(array._view, (*items[:place], *[slice(None)] * mask.ndim, *items[place + 1 :]))
-    later = items[place + 1 :]
-    if any(item is Ellipsis for item in items[:place]):
-        trailing = sum(item is None or type(item) is slice for item in later)
-    else:
-        trailing = len(region.shape) - mask.ndim - sum(x is None or type(x) is slice for x in items[:place])
-        trailing = max(trailing, 0)
-    if not region.size or not region.injective() or (region.size > 8 * mask.size and on_host(mask) is not None):
+    region, trailing = _masked_region(array, items, place)
+    if not region.size or not _injective(region) or (region.size > 8 * mask.size and on_host(mask) is not None):
         return False
     if isinstance(value, Lazy):
         if value.size != 1 and (value.ndim > trailing or any(map(indexes, items[:place]))):
@@ -186,11 +196,12 @@ def _blended(array: Lazy, items: tuple[Any, ...], value: Any) -> bool:
 
 def _blended_selection(array: Lazy, mask: Lazy, value: Any) -> bool:
     selection = _deferred.selection_by(mask, value)
-    if selection is None or selection.values.shape != array.shape or not array._view.injective():
+    if selection is None or selection.values.shape != array.shape or not _injective(array._view):
         return False
     if value.dtype.kind == "c" and array.dtype.kind != "c":
         return False  # It warns.
-    assign(array, where(selection.spread_mask, selection.values.astype(array.dtype, copy=False), array))
+    values = selection.values if value.dtype == array.dtype else selection.values.astype(array.dtype)
+    assign(array, where(selection.spread_mask, values, array))
     return True
 
 

@@ -99,8 +99,11 @@ class ufunc(metaclass=_UfuncType):
         return self._plain(*args, **options)
 
     def _plain(self, *args: Any, **options: Any) -> Any:
-        if len(options) == 1 and len(args) == self.nin and _directly_into(self._reference, args, options.get("out")):
-            return options["out"]
+        if len(options) == 1 and len(args) == self.nin and type(out := options.get("out")) is ndarray:
+            if _directly_into(self._reference, args, out):
+                return out
+            if self._quick and type(args[0]) is ndarray and type(args[-1]) in (ndarray, float):
+                return _into(out, self._quick(*args), True, self.__name__, "same_kind")
         if self._shortcut is not None and (result := self._shortcut(args, options)) is not None:
             return result
         try:
@@ -160,7 +163,7 @@ class ufunc(metaclass=_UfuncType):
 
 
 def _directly_into(function: np.ufunc, inputs: Sequence[Any], out: Any) -> bool:
-    if type(out) is not ndarray or function.signature or not (out._writeable and is_light(out.size)):
+    if function.signature or not (out._writeable and is_light(out.size)):
         return False
     with lock:
         if (hosts := hosts_of(inputs)) is None or (target := opened(out, writing=True)) is None:

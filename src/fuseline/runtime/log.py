@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import compress
 from operator import call, itemgetter
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 from weakref import ref
 
@@ -61,10 +62,7 @@ class SourceLine(NamedTuple):
 
 def caller() -> Site:
     """For the recorder, which only the NumPy layer calls: the program's frame is at least three up."""
-    frame = sys._getframe(3)
-    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
-        frame = frame.f_back
-    return frame.f_code, frame.f_lasti
+    return log.site_from(sys._getframe(3))
 
 
 def nobody() -> None:
@@ -130,8 +128,16 @@ class Log:
         self.tracer: Tracer | None = None
         self.tapes: list[Tape] = []
         self.unrepeatable = 0  # counts what no entry stands for: reads of values or facts, checks and warnings
+        self.program: CodeType | None = None  # the code of the last site, which saves the next a look
         self.records: list[Record] = []
         self.clear()
+
+    def site_from(self, frame: FrameType) -> Site:
+        """In the first frame, from this one up, that is not ours."""
+        while frame.f_globals.get("__package__") in OUR_PACKAGES and (outer := frame.f_back):
+            frame = outer
+        self.program = code = frame.f_code
+        return code, frame.f_lasti
 
     def trace(self, tracer: Tracer | None) -> None:
         """A tracer must see every use of an array, so none is direct meanwhile."""

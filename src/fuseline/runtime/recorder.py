@@ -22,7 +22,7 @@ from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device, device_for, opened
 from fuseline.runtime.facts import forget, resolve_readers
 from fuseline.runtime.flush import flush, flush_all
-from fuseline.runtime.log import OUR_PACKAGES, Check, SourceLine, caller, lock, log, nobody, reentered
+from fuseline.runtime.log import Check, SourceLine, caller, lock, log, nobody, reentered
 from fuseline.runtime.order import chosen_lane
 from fuseline.runtime.placement import device_of, home_of
 from fuseline.runtime.storage import Data, Lent, Storage, epochs
@@ -73,10 +73,8 @@ def make_room(config: Config, home: Device | None) -> None:
 
 
 def record(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> Storage:
-    """Add an operation that makes a new storage. `caller` and `home_of` are inlined, for speed."""
-    frame = _getframe(2)
-    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
-        frame = frame.f_back
+    """Add an operation that makes a new storage. `home_of` is inlined, for speed."""
+    site = log.site_from(_getframe(2))
     config, home, firm = get_config(), None, False
     for operand in operands:
         if operand.home is not None:
@@ -100,7 +98,7 @@ def record(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any
             storage = _new(Storage)
             storage.data, storage.slot, storage.facts = None, len(log.records), None
             storage.home, storage.firm = home or log.loose_home, firm
-            log.records.append((entry, ref(storage), scalars, (frame.f_code, frame.f_lasti)))
+            log.records.append((entry, ref(storage), scalars, site))
         finally:
             log.busy = False
         for tape in log.tapes:
@@ -115,8 +113,7 @@ def record_short(signature: Signature, first: Storage, second: Storage | None, s
     frame, home = _getframe(2), first.home
     if second is not None and second.home is not home and second.home is not None:
         home = home_of((first, second))
-    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
-        frame = frame.f_back
+    site = (code, frame.f_lasti) if (code := frame.f_code) is log.program else log.site_from(frame)
     with lock:
         if (
             get_config() is log.config
@@ -135,7 +132,7 @@ def record_short(signature: Signature, first: Storage, second: Storage | None, s
                     storage.firm = first.firm or second.firm
                 storage.data = storage.facts = None
                 storage.home, storage.slot = home or log.loose_home, len(log.records)
-                log.records.append((entry, ref(storage), scalars, (frame.f_code, frame.f_lasti)))
+                log.records.append((entry, ref(storage), scalars, site))
             finally:
                 log.busy = False
             if log.eager:
@@ -151,9 +148,7 @@ def _record_in_place(
     scalars: tuple[Any, ...],
     home: Device | None,
 ) -> None:
-    frame, config = _getframe(2), get_config()
-    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
-        frame = frame.f_back
+    site, config = log.site_from(_getframe(2)), get_config()
     with lock:
         for place in written:
             if operands[place].facts is not None:
@@ -178,7 +173,7 @@ def _record_in_place(
                 entry += (operand.slot if operand.slot >= 0 else log.enter(operand),)
             for target, _ in before:
                 target.data = None
-            log.records.append((entry, nobody, scalars, (frame.f_code, frame.f_lasti)))
+            log.records.append((entry, nobody, scalars, site))
         except BaseException:  # Ctrl-C may come on either side of the append.
             if not log.records or log.records[-1][0] is not entry:
                 for target, data in before:
@@ -195,10 +190,9 @@ def _record_in_place(
 
 def record_write(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:
     """Add a write to the first operand. A target that is still to be computed has no data to part from."""
-    frame, target, source = _getframe(2), operands[0], operands[-1]
+    target, source = operands[0], operands[-1]
     if type(target) is Storage and len(operands) < 3 and (home := target.home) is source.home:
-        while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
-            frame = frame.f_back
+        site = log.site_from(_getframe(2))
         with lock:
             if (
                 get_config() is log.config
@@ -211,7 +205,7 @@ def record_write(signature: Signature, operands: Sequence[Storage], scalars: tup
                 try:
                     log.busy = True
                     entry = (signature, target.slot, source.slot) if len(operands) == 2 else (signature, target.slot)
-                    log.records.append((entry, nobody, scalars, (frame.f_code, frame.f_lasti)))
+                    log.records.append((entry, nobody, scalars, site))
                 finally:
                     log.busy = False
                 return
