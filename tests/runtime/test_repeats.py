@@ -94,6 +94,19 @@ def test_short_functions_tell_their_arguments_apart_and_read_the_array_as_it_is(
     return results
 
 
+@matches_numpy()
+def test_steps_that_have_been_seen_write_and_multiply_as_the_first_did(xp):
+    a, b = (pending(xp, sample((70, 70), "i4", seed) % 5 * 1.0) for seed in range(2))
+    row, narrow, results = a[3].copy(), b.astype("f4"), []
+    for turn in range(4):
+        results += [a @ b, a @ row, row @ b.T, a @ narrow, a.copy()]
+        a[1:, 1:] = a[:-1, :-1]
+        a[:, 0] = turn
+        assert xp.add(a, row, out=b) is b and xp.multiply(b, 0.5, out=narrow) is narrow
+        b[b > 6] = np.float64(turn)
+    return [*results, b, narrow]
+
+
 def test_a_short_function_that_has_been_seen_is_not_run_again(device, monkeypatch):
     first, second = (pending(fnp, sample(SIZE, seed=seed)) for seed in range(2))
     found = first.max()
