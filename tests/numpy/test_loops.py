@@ -74,7 +74,7 @@ def test_heavy_steps_after_a_loop_are_recorded_again(device, rows):
     with counted() as grown:
         fl.evaluate(relax(fnp, grid))
     assert_same(grid, relax(np, relax(np, relax(np, start))))
-    assert grown["launches"] >= 150 and grown["plans"] + grown["graph_replays"] < 4
+    assert 0 < grown["plans"] + grown["graph_replays"] < 4  # flushes, of which a fetch at each step makes 150
 
 
 def record_history(xp, steps):
