@@ -255,3 +255,17 @@ def test_a_value_between_steps_that_the_program_holds_is_stored(device, any_chai
     results = run(fnp)
     assert "stencil" in templates(*results)
     assert_same(results, run(np))
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_complex_scalars_keep_a_kernels_arguments_within_4_kib(device, any_chain, monkeypatch):
+    def run(xp):
+        u = xp.array(noise((300,), "c8"))
+        for step in range(12):
+            u = sum((complex(step, term) for term in range(24)), xp.roll(u, 1)) - u
+        return u
+
+    kernels, build = [], simt_stencil.build
+    monkeypatch.setattr(simt_stencil, "build", lambda *args: kernels.append(build(*args)) or kernels[-1])
+    assert_same(run(fnp), run(np))
+    assert max(8 * (own.sizes + len(own.buffers) + len(own.scalars)) for own in kernels) <= 4096

@@ -135,9 +135,8 @@ class Grower:
             self._interned[key] = Term(kind, dtype, args, detail)
             for bound in detail if kind == "choose" else detail.bounds if kind == "load" else ():
                 self._term("inside", dtypes.BOOL, detail=bound)
-            self.arguments += (
-                1 + len(self.grid) if kind in ("position", "load") else {"scalar": 1, "inside": 2}.get(kind, 0)
-            )
+            address, parts = 1 + len(self.grid), 2 if dtype.kind == "c" else 1
+            self.arguments += {"position": address, "load": address, "scalar": parts, "inside": 2}.get(kind, 0)
         return self._interned[key]
 
     def _access(self, access: Access, anchor: Shape) -> Access:
