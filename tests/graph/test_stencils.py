@@ -11,8 +11,10 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.codegen import simd_stencil, simt_stencil
 from fuseline.graph import chains, stencil_tiles
+from fuseline.graph.spec import NARROW
 
 from support import assert_same, counted, quiet
+from support.interpreter import Threads
 
 MORE = int(os.environ.get("RANDOM_STENCILS", "0"))
 SEEDS = random.sample(range(1 << 30), MORE) if MORE else range(10)
@@ -269,3 +271,34 @@ def test_complex_scalars_keep_a_kernels_arguments_within_4_kib(device, any_chain
     monkeypatch.setattr(simt_stencil, "build", lambda *args: kernels.append(build(*args)) or kernels[-1])
     assert_same(run(fnp), run(np))
     assert max(8 * (own.sizes + len(own.buffers) + len(own.scalars)) for own in kernels) <= 4096
+
+
+def ring(xp, u):
+    for _ in range(4):
+        u = u + xp.roll(u, 1) - xp.roll(u, -1)
+    return u
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_tiles_times_tasks_may_pass_32_bits(device, any_chain, monkeypatch):
+    monkeypatch.setattr(simd_stencil, "ranked_tiles", lambda *_: [(0, stencil_tiles.Tile((1,), (16,), ((0, 0),)))])
+    monkeypatch.setattr(simd_stencil, "tasks_for", lambda *_: 50_000)
+    host = np.random.default_rng(0).integers(0, 256, 1 << 21, "u1")
+    result = ring(fnp, fnp.array(host))
+    assert "stencil" in templates(result)
+    assert_same(result, ring(np, host))
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_the_last_tile_wraps_round_the_longest_grid_with_32_bit_indices(device, any_chain, monkeypatch):
+    built, build = [], simt_stencil.build
+    monkeypatch.setattr(simt_stencil, "build", lambda *key: built.append(key) or build(*key))
+    fl.configure(kernel_cache=False)
+    fl.evaluate(ring(fnp, fnp.array(np.ones(4096, "u1"))))
+    ((spec, schedule),) = built
+    source, result = np.zeros(NARROW, "u1"), np.zeros(NARROW, "u1")  # Only their ends are touched.
+    source[-32:], source[:32] = np.split(ends := np.arange(64, dtype="u1") ** 2, 2)
+    (function,), last = build(spec, schedule).functions, schedule.tile.count((NARROW,)) - 1
+    sizes = [NARROW] + [0] * (spec.sizes - 1)
+    Threads(function, [last - 1, last], sizes, [source, result], []).run(function.body)
+    np.testing.assert_array_equal(result[-16:], ring(np, ends)[16:32])

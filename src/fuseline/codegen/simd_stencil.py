@@ -214,5 +214,6 @@ def build(spec: Spec, schedule: Schedule) -> ir.Kernel:
         task.tile(origin)
         return state
 
-    task.builder.loop(total * task.number / tasks, total * (task.number + 1) / tasks, 1, (), turn)
+    start, stop = (total / tasks * n + smaller(n, total % tasks) for n in (task.number, task.number + 1))
+    task.builder.loop(start, stop, 1, (), turn)
     return interface.kernel(2 * spec.outer + 2, task.builder.function("stencil", 1))

@@ -76,6 +76,12 @@ def _below(index: Expr, stop: Expr | int) -> Expr:
     return index.to(unsigned) < (stop.to(unsigned) if isinstance(stop, Expr) else stop)
 
 
+def _wrapped(index: Expr, extent: Expr) -> Expr:
+    """For an index from `-extent` on. Past the end of the longest grid, the sum would overflow a signed type."""
+    unsigned = Type("u", index.type.bits)
+    return ((index.to(unsigned) + extent.to(unsigned)) % extent.to(unsigned)).to(index.type)
+
+
 class _Thread(Body):
     def __init__(self, interface: Interface, schedule: Schedule) -> None:
         super().__init__(interface)
@@ -103,7 +109,7 @@ class _Thread(Body):
         extent, kept, before = self.interface.size(axis), tile.kept[place], tile.margins[place][0]
         tiles, local = (extent + (kept - 1)) / kept, thread * self.block[place] + -before
         start = (group % tiles if axis else group) * kept + local
-        wrapped, length = (start + extent) % extent, PACK if self.schedule.packed and axis == self.spec.outer - 1 else 1
+        wrapped, length = _wrapped(start, extent), PACK if self.schedule.packed and axis == self.spec.outer - 1 else 1
         self._computed[axis], self._stored[axis] = [], []
         for at in range(0, self.block[place], length):
             first = select(wrapped + at < extent, wrapped + at, wrapped + at - extent) if at else wrapped
