@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from fuseline.codegen import simd_stencil, simt_stencil
 from fuseline.graph import chains, stencil_tiles
 from fuseline.graph.spec import NARROW
 
-from support import assert_same, counted, quiet
+from support import assert_same, backend, counted, quiet
 from support.interpreter import Threads
 
 MORE = int(os.environ.get("RANDOM_STENCILS", "0"))
@@ -302,3 +303,20 @@ def test_the_last_tile_wraps_round_the_longest_grid_with_32_bit_indices(device, 
     sizes = [NARROW] + [0] * (spec.sizes - 1)
     Threads(function, [last - 1, last], sizes, [source, result], []).run(function.body)
     np.testing.assert_array_equal(result[-16:], ring(np, ends)[16:32])
+
+
+@pytest.mark.parametrize("device", ["modest"], indirect=True)
+def test_steps_stay_on_the_device_beside_one_that_it_lacks(device):
+    fl.configure(host_fallback="raise")
+    host = noise((200, 200))
+    (u,) = heat(fnp, fnp.array(host), 3)
+    with pytest.raises(fl.HostFallbackError):
+        np.asarray(u[1:].astype("f8") * 3 > u[:-1])
+    assert_same([u], heat(np, host, 3))
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_a_group_may_have_fewer_threads_than_a_tile_is_wide(device, monkeypatch):
+    monkeypatch.setattr(backend(), "target", replace(backend().target, lanes=16, group=16, largest_group=16))
+    host = noise((90, 100))
+    assert_same(heat(fnp, fnp.array(host), 3), heat(np, host, 3))

@@ -66,7 +66,7 @@ def relax(xp, grid):
 @pytest.mark.large
 @pytest.mark.parametrize("rows", [22, 400])
 def test_heavy_steps_after_a_loop_are_recorded_again(device, rows):
-    fl.configure(min_gpu_elements=None)
+    fl.configure(min_gpu_elements=None, optimization_level=1)  # so that each step is a launch
     knapsack(fnp, rows)
     start = sample((100, 100), int) // 4
     grid = relax(fnp, relax(fnp, pending(fnp, start)))
@@ -74,7 +74,7 @@ def test_heavy_steps_after_a_loop_are_recorded_again(device, rows):
     with counted() as grown:
         fl.evaluate(relax(fnp, grid))
     assert_same(grid, relax(np, relax(np, relax(np, start))))
-    assert 0 < grown["plans"] + grown["graph_replays"] < 4  # flushes, of which a fetch at each step makes 150
+    assert grown["launches"] >= 150 and grown["plans"] + grown["graph_replays"] < 4
 
 
 def record_history(xp, steps):

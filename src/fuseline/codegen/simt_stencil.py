@@ -60,7 +60,7 @@ def arrange_on(tile: Tile, spec: Spec, sizes: Sequence[int], target: Target) -> 
     schedule = Schedule(
         tile._replace(strip=min(tile.strip, 1)),
         _packed(spec, sizes, tile),
-        2 if 2 * shared <= target.shared_bytes else 1,
+        2 if 2 * shared <= target.shared_bytes - target.drivers_bytes else 1,
     )
     return Arrangement(schedule, (tile.count(tuple(sizes[: spec.outer])),), (tile.strip,) * bool(tile.strip))
 

@@ -101,9 +101,8 @@ def _teams(threads: int, rank: int) -> Iterator[Shape]:
     if rank == 1:
         yield (threads,)
     for across in (16, 32) if rank > 1 else ():
-        rest = threads // across
-        depth = 1 << (rest.bit_length() - 1) // 2
-        if rest:
+        if rest := threads // across:
+            depth = 1 << (rest.bit_length() - 1) // 2
             yield (rest, across) if rank == 2 else (depth, rest // depth, across)
 
 
@@ -116,8 +115,9 @@ def _shapes(outline: Outline, block: Shape, grid: Shape, target: Target) -> Iter
     *leading, (before, after) = outline.spoiled[-len(block) :]
     step = PACK if block[-1] % PACK == 0 and grid[-1] % PACK == 0 else 1
     margins, (accesses, shared) = (*leading, (before + -before % step, after + -after % step)), traffic(outline, block)
+    room = target.shared_bytes - target.drivers_bytes
     for threads in target.group_sizes:
-        for team in _teams(threads, len(block)) if threads * shared <= target.shared_bytes else ():
+        for team in _teams(threads, len(block)) if threads * shared <= room else ():
             if min((tile := Tile(team, block, margins)).kept) > 0:
                 yield tile, accesses
 

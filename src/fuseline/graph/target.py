@@ -19,6 +19,7 @@ class Target:
     largest_group: int = 512  # the same, where more threads should share a row
     group_limit: int = 1024  # the most that the device allows
     shared_bytes: int = 48 << 10  # that one group may use
+    drivers_bytes: int = 0  # of those, what a driver may take for itself
     unrolls: bool = True  # a thread may take several elements at once, which takes longer to compile
     queues: bool = True  # streams can run side by side
     largest_block: int = 1 << 62  # bytes that a kernel can address in one piece

@@ -125,6 +125,9 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
         if replay is None:
             reachable = tuple([slot for slot in job.storages if slot not in failed] if failed else job.storages)
             replay = device.plan(job.entries, job.sites, reachable, job.wanted, config, stencils)
+        if stencils and replay.executable.lacks and replay.executable.plan.has_stencils:
+            stencils, replay = False, None  # Apart, the steps that the device can run stay on it.
+            continue
         lost = _refuse_takeover(job, replay, device, config) if replay.executable.lacks else None
         if lost is None:
             if device.kernels.clock.on:

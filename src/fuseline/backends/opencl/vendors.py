@@ -66,5 +66,6 @@ def target_for(device: Device, settings: OpenCLConfig) -> Target:
         largest_group=size or min(vendor.largest_group, most),
         group_limit=min(device.largest_group, Target.group_limit),
         shared_bytes=device.features.shared_bytes,
+        drivers_bytes=64,
         largest_block=device.largest_block,
     )
