@@ -113,14 +113,15 @@ def main():
 
     print(f"{'ms':26}{peer.__name__:>10}{'apart':>10}{'merged':>10}{'gain':>8}{'on peer':>9}")
     for name, (program, dtype, fields, *shapes) in CASES.items():
-        inputs = [peer.random.default_rng(seed).random(shapes[gpu], dtype) / 4 for seed in range(fields)]
-        their_ms, wanted = timed(partial(program, peer), [x.copy() for x in inputs], wait_for_theirs, 3)
+        inputs = [np.random.default_rng(seed).random(shapes[gpu], dtype) / 4 for seed in range(fields)]
+        their_ms, wanted = timed(partial(program, peer), [peer.array(x) for x in inputs], wait_for_theirs, 3)
         ours = []
         for smallest in (math.inf, chains.SMALLEST_GRID):
-            fl.Accelerator().reset("context")  # which drops the plans
+            with fl.Accelerator() as accelerator:
+                accelerator.reset("context")  # which drops the plans
             with mock.patch.object(chains, "SMALLEST_GRID", smallest):
                 ms, got = timed(fl.jit(partial(program, fnp)), [fnp.array(x) for x in inputs], wait_for_ours, 12)
-            assert all((peer.asarray(a) == b).all() for a, b in zip(got, wanted, strict=True)), name
+            assert all((peer.asarray(np.asarray(a)) == b).all() for a, b in zip(got, wanted, strict=True)), name
             ours.append(ms)
         apart, merged = ours
         print(
