@@ -160,8 +160,7 @@ __device__ inline unsigned short to_half(float x) {
             if not a.private
         ]
         self.batches &= function.exact
-        bounds = f"{function.threads}, 1" if function.alone else function.threads
-        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {function.name}(const Arguments args)'
+        head = f'extern "C" __global__ void __launch_bounds__({function.threads}) {function.name}(const Arguments args)'
         return "\n    ".join([head + " {", *shared, *self.body(function)]) + "\n}\n"
 
 

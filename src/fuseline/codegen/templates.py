@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from fuseline.codegen import ir, product, simd, simd_stencil, simt, simt_stencil, small_product
+from fuseline.codegen import ir, product, simd, simd_stencil, simt, simt_stencil
 from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.verify import verify
 from fuseline.graph.plan import Product
@@ -25,13 +25,9 @@ class Given:
     kernel: ir.Kernel
 
 
-def prefers_library(work: Product, target: Target) -> bool:
-    return target.blas and not small_product.suits(work, target)
-
-
 def arrange(work: Spec | Product, sizes: Sequence[int], target: Target) -> tuple[KernelKey, Arrangement]:
     if isinstance(work, Product):
-        found = small_product.arrange(work) if small_product.suits(work, target) else product.arrange(work, target)
+        found = product.arrange(work, target)
         return (None, found.schedule), found
     if work.outline:
         found = (simt_stencil.arrange if target.simt else simd_stencil.arrange)(work, sizes, target)
@@ -65,8 +61,6 @@ def build(key: KernelKey) -> ir.Kernel:
         return verify(schedule.kernel)
     if isinstance(schedule, product.Schedule):
         return verify(product.build(schedule))
-    if isinstance(schedule, small_product.Schedule):
-        return verify(small_product.build(schedule))
     assert spec is not None
     if isinstance(schedule, simt.Schedule):
         return verify(simt.build(spec, schedule))

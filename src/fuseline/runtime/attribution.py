@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from fuseline.codegen import templates
 from fuseline.codegen.printer import Lacking
 from fuseline.config import Config
 from fuseline.graph.calls import Call
@@ -35,7 +34,7 @@ class StepCode(NamedTuple):
 
     def source(self) -> str:
         (step, kernels, config), work = self, self.step.work
-        if isinstance(work, Product) and templates.prefers_library(work, kernels.target(config)):
+        if isinstance(work, Product) and kernels.backend.target.blas:
             left, right = work.left, work.right
             text = f"BLAS: {left.dtype}{list(left.shape)} @ {right.dtype}{list(right.shape)}"
             return text + " + bias" * work.bias + ", ReLU" * work.relu

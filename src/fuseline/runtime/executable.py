@@ -6,7 +6,6 @@ from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from fuseline.backends.protocol import Event, Launch, Memory
-from fuseline.codegen import templates
 from fuseline.codegen.printer import Lacking
 from fuseline.config import Config
 from fuseline.errors import DeviceError
@@ -66,7 +65,7 @@ def prepare_all(
     for number, (what, sizes) in enumerate(work):
         if isinstance(what, Call):
             found[number] = what.code.prepare(sizes, kernels, config)
-        elif isinstance(what, Product) and templates.prefers_library(what, kernels.target(config)):
+        elif isinstance(what, Product) and backend.target.blas:
             with contextlib.suppress(Lacking):  # The template has every dtype.
                 launch, workspace = backend.prepare_product(what)
                 found[number] = Prepared(launch, (workspace,) * bool(workspace), 1, library=True)
