@@ -19,7 +19,7 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.graph import chains
 
-STEPS = 24
+STEPS, CALLS = 24, 24
 
 
 def advection(xp, u):
@@ -111,21 +111,24 @@ def main():
     fl.configure(device="cuda" if gpu else "cpu", host_fallback="raise")
     wait_for_theirs = (lambda arrays: peer.cuda.Device().synchronize()) if gpu else (lambda arrays: None)
 
-    print(f"{'ms':26}{peer.__name__:>10}{'apart':>10}{'merged':>10}{'gain':>8}{'on peer':>9}")
+    print(f"{'ms':26}{peer.__name__:>10}{'apart':>10}{'merged':>10}{'gain':>8}{'on peer':>9}  launches")
     for name, (program, dtype, fields, *shapes) in CASES.items():
         inputs = [np.random.default_rng(seed).random(shapes[gpu], dtype) / 4 for seed in range(fields)]
         their_ms, wanted = timed(partial(program, peer), [peer.array(x) for x in inputs], wait_for_theirs, 3)
-        ours = []
+        ours, launches = [], []
         for smallest in (math.inf, chains.SMALLEST_GRID):
             with fl.Accelerator() as accelerator:
                 accelerator.reset("context")  # which drops the plans
+            before = fl.stats().launches
             with mock.patch.object(chains, "SMALLEST_GRID", smallest):
-                ms, got = timed(fl.jit(partial(program, fnp)), [fnp.array(x) for x in inputs], wait_for_ours, 12)
+                ms, got = timed(fl.jit(partial(program, fnp)), [fnp.array(x) for x in inputs], wait_for_ours, CALLS)
+            launches.append((fl.stats().launches - before) // CALLS)
             assert all((peer.asarray(np.asarray(a)) == b).all() for a, b in zip(got, wanted, strict=True)), name
             ours.append(ms)
         apart, merged = ours
         print(
             f"{name:26}{their_ms:10.3f}{apart:10.3f}{merged:10.3f}{apart / merged:7.2f}x{their_ms / merged:8.1f}x",
+            f" {launches[0]} and {launches[1]}",
             flush=True,
         )
 
