@@ -11,7 +11,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.codegen import simd_stencil, simt_stencil
-from fuseline.graph import chains, stencil_tiles
+from fuseline.graph import chains, parts, stencil_tiles
 from fuseline.graph.spec import NARROW
 
 from support import assert_same, backend, counted, quiet
@@ -34,6 +34,7 @@ def noise(shape, dtype="float32", seed=0):
 def any_chain(monkeypatch):
     """Chains are made even where they gain nothing. Call it with a generator, which then picks each tile."""
     monkeypatch.setattr(chains, "SMALLEST_GRID", 1)
+    monkeypatch.setattr(parts, "_LEAST_SIZE", 1)
     monkeypatch.setattr(chains, "_WORTHWHILE", math.inf)
     monkeypatch.setattr(stencil_tiles, "_CACHE", 1 << 13)
     stencil_tiles.ranked_tiles.cache_clear()
@@ -59,13 +60,19 @@ class Program:
         rng, rank = self.rng, self.rng.choice([1, 2, 2, 2, 3])
         longest, multiple = {1: 2500, 2: 150, 3: 30}[rank], rng.choice([1, 4])
         self.shape = tuple(-(-rng.randint(7, longest) // multiple) * multiple for _ in range(rank))
-        self.axes = range(rank)
+        self.axes, self.margins = range(rank), None
         dtypes = rng.choice([["f4"], ["f4"], ["f8"], ["f4", "f8"], ["i4"], ["u1", "i8"], ["f2"], ["c8"], ["?", "i2"]])
         with quiet():
             hosts = [noise(self.shape, rng.choice(dtypes), seed + n) for n in range(rng.randint(1, 3))]
         self.fields = [xp.array(host) for host in hosts]
         self.row = xp.array(noise(self.shape[-1:], "f4", seed).astype("i1"))
         self.kept = []
+        if rng.random() < 0.4:  # The fields lie in one storage.
+            gap, size = rng.choice([0, 1, 5]), math.prod(self.shape)
+            self.kept.append(storage := xp.ones((gap + size) * len(hosts) + rng.choice([0, 3]), hosts[0].dtype))
+            for place, field in enumerate(self.fields):
+                self.fields[place] = storage[gap + place * (gap + size) :][:size].reshape(self.shape)
+                self.fields[place][...] = field.astype(storage.dtype)
 
     def combined(self, terms):
         rng, xp, total = self.rng, self.xp, terms[0]
@@ -93,7 +100,9 @@ class Program:
         )
 
     def interior(self):
-        margins = [(self.rng.randint(0, 2), self.rng.randint(0, 2)) for _ in self.axes]
+        if self.margins is None or self.rng.random() < 0.3:
+            self.margins = [(self.rng.randint(0, 2), self.rng.randint(0, 2)) for _ in self.axes]
+        margins = self.margins
         where = tuple(slice(before, n - after) for (before, after), n in zip(margins, self.shape, strict=True))
         shape = [own.stop - own.start for own in where]
         value = self.combined(self.windows(shape, self.rng.randint(2, 4), list(map(sum, margins))))
@@ -320,3 +329,24 @@ def test_a_group_may_have_fewer_threads_than_a_tile_is_wide(device, monkeypatch)
     monkeypatch.setattr(backend(), "target", replace(backend().target, lanes=16, group=16, largest_group=16))
     host = noise((90, 100))
     assert_same(heat(fnp, fnp.array(host), 3), heat(np, host, 3))
+
+
+def at_an_offset(xp, storage):
+    return insulated(xp, heat(xp, storage[3 : 3 + 70 * 90].reshape(70, 90), 3)[0])
+
+
+def stacked(xp, storage):
+    u, v, _ = storage[:18900].reshape(3, 70, 90)
+    for _ in range(6):
+        u[1:-1, 1:-1] += 0.1 * (v[2:, 1:-1] - v[:-2, 1:-1] + u[1:-1, 2:])
+        v[1:-1, 1:-1] -= 0.1 * (u[1:-1, 2:] - u[1:-1, :-2] + v[2:, 1:-1])
+    return [u, v]
+
+
+@pytest.mark.parametrize(("program", "size"), [(at_an_offset, 6304), (at_an_offset, 19000), (stacked, 18900)])
+def test_steps_merge_on_a_grid_inside_a_larger_storage(device, any_chain, program, size):
+    host = noise((size,)) / 4
+    program(fnp, storage := fnp.array(host))
+    assert "stencil" in templates(storage) and len(templates(storage)) <= 6
+    program(np, host)
+    assert_same(storage, host)

@@ -17,6 +17,7 @@ from fuseline.graph.entries import Entry
 from fuseline.graph.fusion import Group, fuse
 from fuseline.graph.inlining import choose_stages
 from fuseline.graph.ops import RELU
+from fuseline.graph.parts import lift_parts
 from fuseline.graph.recipes import Recipe, choose_recipes
 from fuseline.graph.recomputation import recompute_late
 from fuseline.graph.rewrites import absorb_epilogues, share_repeats, skip_copies
@@ -163,6 +164,8 @@ def make_plan(
         share_repeats(graph.needed_by(kept))
         if fusion and target.epilogues:
             absorb_epilogues(graph.needed_by(kept), kept)
+        if fusion and options.stencils:
+            lift_parts(graph, kept)
         if fusion and target.simt:
             recompute_late(graph, kept)
     roots = [*kept] if options.whole_graph else [*kept, *(v for v in graph.latest.values() if v.kind in COMPUTED)]
