@@ -11,7 +11,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.codegen import simd_stencil, simt_stencil
-from fuseline.graph import chains, parts, stencil_tiles
+from fuseline.graph import chains, fields, parts, stencil_tiles
 from fuseline.graph.spec import NARROW
 
 from support import assert_same, backend, counted, quiet
@@ -350,3 +350,16 @@ def test_steps_merge_on_a_grid_inside_a_larger_storage(device, any_chain, progra
     assert "stencil" in templates(storage) and len(templates(storage)) <= 6
     program(np, host)
     assert_same(storage, host)
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_planning_looks_at_each_step_only_a_few_times(device, monkeypatch):
+    looks, extend = [], fields.Grower.extend
+    monkeypatch.setattr(fields.Grower, "extend", lambda *args: looks.append(1) or extend(*args))
+    table = fnp.array(noise((70, 70)))
+    for row in range(1, 70):
+        table[row] = table[row - 1] * 0.5
+    assert len(templates(table)) >= 69 and not looks
+    fl.evaluate(table)
+    monkeypatch.setattr(chains, "_WORTHWHILE", 0)
+    assert len(templates(*heat(fnp, table, 60))) == 60 and 0 < len(looks) <= 3 * 60

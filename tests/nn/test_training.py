@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import nn, optim
+from fuseline.runtime.device import device_for
 
 from support import assert_same, backend, budget_of, counted, run_python
 
@@ -89,7 +90,7 @@ def test_persistent_weights(gpu):
 def test_weights_spill_last_and_a_model_over_the_budget_still_runs(gpu):
     model, x, wanted = layers(6, 128)
     fl.release_memory()
-    others = fl.stats().device_bytes
+    others = device_for(fl.get_config()).residency.pool.used
     with budget_of(others + 600_000):
         assert uploads_of_a_call(model, x, wanted) == 0
         with counted() as grown:

@@ -53,6 +53,7 @@ class _Chainer:
         self.last_read = {source: place for place, group in enumerate(groups) for source in group.sources}
         self.last_read.update(dict.fromkeys(kept, len(groups)))
         self._links: dict[int, Link | None] = {}
+        self._hopeless = 0  # no chain starts before this
 
     def _link(self, group: Group) -> Link | None:
         stages = [as_whole(member.stage) for member in group.members.values()] if _is_large_map(group) else [None]
@@ -107,11 +108,13 @@ class _Chainer:
 
     def best(self, start: int) -> tuple[Group, int]:
         """The chain from this group on, or the group itself. With how many groups that is."""
-        if _shifts_soon(self.groups[start : start + _FIRST_SHIFT]) and (run := list(self._run(start))):
+        hopeful = start >= self._hopeless and _shifts_soon(self.groups[start : start + _FIRST_SHIFT])
+        if hopeful and (run := list(self._run(start))):
             grower = Grower(run[0])
             if candidates := [c for c in self._candidates(grower, start) if c.cycles < _WORTHWHILE * c.apart]:
                 chosen = _quickest(candidates, sum(link.cycles for link in run))
                 return grower.chain(run[: chosen.links], chosen.outline, chosen.sources), chosen.links
+            self._hopeless = start + grower.links // 2  # so that planning takes time in proportion to the groups
         return self.groups[start], 1
 
 
@@ -121,6 +124,9 @@ def _is_large_map(group: Group) -> bool:
 
 
 def _shifts_soon(groups: Sequence[Group]) -> bool:
+    """A write in place touches too little of its array to start a chain."""
+    if any(value.kind is Kind.WRITE for value in groups[0].members):
+        return False
     made: set[Value] = set()
     for group in itertools.takewhile(_is_large_map, groups):
         if any(load.value in made and load.access != Access.whole(load.value) for load in group.loads):

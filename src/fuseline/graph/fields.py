@@ -119,7 +119,7 @@ class Grower:
         self.fields: list[Field] = []
         self.sources: dict[Value, None] = {}
         self.periodic = [False] * len(self.grid)
-        self.arguments = 0
+        self.arguments = self.links = 0
         self._interned: dict[object, Term] = {}
 
     def _anchor(self, shape: Shape) -> Shape | None:
@@ -199,6 +199,7 @@ class Grower:
                 raise Unfit
             self._add(stage.value, self._moved(stage.terms[0], anchor, {}))
             self.members.add(stage.value)
+        self.links += 1
 
     def outline(self, stored: Sequence[Value]) -> Outline:
         return Outline(tuple(self.fields), tuple(self.numbers[value] for value in stored), tuple(self.periodic))
