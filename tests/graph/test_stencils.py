@@ -362,4 +362,4 @@ def test_planning_looks_at_each_step_only_a_few_times(device, monkeypatch):
     assert len(templates(table)) >= 69 and not looks
     fl.evaluate(table)
     monkeypatch.setattr(chains, "_WORTHWHILE", 0)
-    assert len(templates(*heat(fnp, table, 60))) == 60 and 0 < len(looks) <= 3 * 60
+    assert len(templates(*heat(fnp, table, 60))) == 60 and 0 < len(looks) <= 60

@@ -53,7 +53,8 @@ class _Chainer:
         self.last_read = {source: place for place, group in enumerate(groups) for source in group.sources}
         self.last_read.update(dict.fromkeys(kept, len(groups)))
         self._links: dict[int, Link | None] = {}
-        self._hopeless = 0  # no chain starts before this
+        self._hopeless = 0  # no chain starts before this group
+        self._failures = 0  # searches in a row that found none
 
     def _link(self, group: Group) -> Link | None:
         stages = [as_whole(member.stage) for member in group.members.values()] if _is_large_map(group) else [None]
@@ -109,12 +110,16 @@ class _Chainer:
     def best(self, start: int) -> tuple[Group, int]:
         """The chain from this group on, or the group itself. With how many groups that is."""
         hopeful = start >= self._hopeless and _shifts_soon(self.groups[start : start + _FIRST_SHIFT])
-        if hopeful and (run := list(self._run(start))):
-            grower = Grower(run[0])
+        if hopeful and (first := next(self._run(start), None)):
+            grower = Grower(first)
             if candidates := [c for c in self._candidates(grower, start) if c.cycles < _WORTHWHILE * c.apart]:
+                run, self._failures = list(self._run(start)), 0
                 chosen = _quickest(candidates, sum(link.cycles for link in run))
                 return grower.chain(run[: chosen.links], chosen.outline, chosen.sources), chosen.links
-            self._hopeless = start + grower.links // 2  # so that planning takes time in proportion to the groups
+            # A long run that gains nothing is looked at ever more rarely.
+            self._hopeless, self._failures = start + (grower.links // 2 << self._failures), self._failures + 1
+        elif not _is_large_map(self.groups[start]):
+            self._hopeless = self._failures = 0
         return self.groups[start], 1
 
 
