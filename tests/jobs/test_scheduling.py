@@ -15,6 +15,7 @@ import pytest
 
 from fuseline.jobs import Hints, JobTimeoutError, QueueFullError, ServiceClosedError, WorkerLostError
 from fuseline.jobs import _crew as crew
+from fuseline.jobs import _scheduler as scheduler
 
 URGENT = Hints(high_priority=True)
 
@@ -84,6 +85,33 @@ def test_a_job_that_kills_its_worker_uses_up_only_its_own_retries(service, gate)
     with pytest.raises(WorkerLostError, match="'job' lost its worker on cpu:0, after 3 attempts"):
         futures.pop(2).result()
     assert [future.result() for future in futures] == [1, 2, 4, 5]
+
+
+def test_a_job_whose_report_is_lost_is_not_blamed_for_the_one_behind_it(
+    service, gate, eventually, tmp_path, monkeypatch
+):
+    def job(n, file):
+        while n == 1 and not os.path.exists(file):
+            time.sleep(0.002)
+        return os.kill(os.getpid(), signal.SIGKILL) if n == 2 else n
+
+    def heard(self, member, report, hear=crew.Crew.heard):
+        if [len(sent.requests) for sent in member.sent] != [1, 1]:
+            hear(self, member, report)
+
+    service.register("job", job)
+    file, hints = str(tmp_path / "go"), Hints(max_retries=0, timeout=120)
+    gate.close(service, 1)
+    assert service.submit("job", 0, file).result() == 0
+    monkeypatch.setattr(service._scheduler.crew.engine, "loses_reports", True)
+    monkeypatch.setattr(crew.Crew, "heard", heard)
+    monkeypatch.setattr(scheduler, "_QUICK", 1e9)
+    innocent, killer = (service.submit("job", n, file, hints=hints) for n in (1, 2))
+    eventually(killer.running)
+    open(file, "w").close()
+    assert innocent.result() == 1
+    with pytest.raises(WorkerLostError):
+        killer.result()
 
 
 @pytest.mark.parametrize(

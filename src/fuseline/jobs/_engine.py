@@ -33,6 +33,8 @@ class Link(Protocol):
 
 
 class Engine(Protocol):
+    loses_reports: bool  # A worker that dies in one order may take its report of the last with it.
+
     @property
     def posts(self) -> Sequence[Post]: ...
 

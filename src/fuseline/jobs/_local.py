@@ -74,6 +74,8 @@ class _Link:
 
 
 class LocalEngine:
+    loses_reports = False
+
     def __init__(self, posts: Sequence[Post]) -> None:
         if os.name != "posix":
             raise DeviceError('the local engine needs Linux or macOS; use Service(engine="ray")')

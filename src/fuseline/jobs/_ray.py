@@ -161,6 +161,8 @@ class _Link:
 
 
 class RayEngine:
+    loses_reports = True  # An actor sends a reply while it runs the next call.
+
     def __init__(self, address: str | None, names: Sequence[str] | None, config: Config) -> None:
         from fuseline import __version__
 

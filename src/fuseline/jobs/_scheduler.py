@@ -51,6 +51,7 @@ class Scheduler:
         self._ended: deque[tuple[Request, Any, Exception | None]] = deque()
         self._takes: dict[int, float] = {}  # by job: the seconds of its last batch
         self._open: dict[Request, None] = {}  # all that have not ended, in order of arrival
+        self._suspects: set[Request] = set()  # those that may have taken a worker down, and have not ended
         self._first_deadline = self._batch_due = math.inf
         self.closed, self._withdrawal = False, self._withdraw
 
@@ -136,6 +137,7 @@ class Scheduler:
             outcome = "succeeded" if error is None else "timed_out" if type(error) is JobTimeoutError else "failed"
             self._ended.append((request, value, error))
         del self._open[request]
+        self._suspects.discard(request)
         request.arrays, request.future._request = (), None
         self.tally.counts[outcome] += 1
         if self.closed and not self._open:
@@ -168,9 +170,10 @@ class Scheduler:
     def _has_room(self, member: Member, now: float) -> bool:
         """A second batch hides the first's way back, but can no longer be cancelled, overtaken or given elsewhere.
 
-        The answer is the same for every job, or a stream of those that may follow would shut out the rest.
+        The answer is the same for every job, or a stream of those that may follow would shut out the rest. While
+        there are suspects no worker gets one, so that the next loss shows which is at fault.
         """
-        if member.state != READY or len(member.sent) != 1:
+        if member.state != READY or len(member.sent) != 1 or self._suspects:
             return member.state == READY and not member.sent
         first = member.sent[0]
         takes = self._takes.get(first.requests[0].job.key, math.inf) if first.requests else 0
@@ -272,7 +275,8 @@ class Scheduler:
         """Only a job that ran alone can be at fault, so only that one uses up a retry."""
         for request in behind:
             request.attempts -= 1
-        if len(running) == 1 and not member.hung:
+        in_doubt = behind and self.crew.engine.loses_reports
+        if len(running) == 1 and not member.hung and not in_doubt:
             (request,), running = running, ()
             if request in self._open and not self._retry(request, monotonic()):
                 tries = f"{request.attempts} attempt{'s' * (request.attempts > 1)}"
@@ -280,6 +284,7 @@ class Scheduler:
                 self._end(request, None, WorkerLostError(told))
         for request in running:
             request.alone()
+        self._suspects.update(request for request in running if request in self._open)
         for request in reversed([*running, *behind]):
             if request in self._open:
                 self._waiting[request.hints.high_priority].add(request, first=True)
