@@ -40,6 +40,7 @@ class Link:
 
 
 class Engine(dict):
+    loses_reports = False
     posts = Post("cuda:0", "cuda:0", True), Post("cuda:1", "cuda:1", True), Post("cpu:0", "cpu:0", False)
 
     def start(self, post, listener):
