@@ -7,14 +7,14 @@ A figure is the median wall-clock time of one call, with its inputs on the devic
 checked against the peer's: exactly, but for the sum, which is held to a float64 one.
 """
 
-import argparse
 import statistics
 import time
 
 import numpy as np
 
-import fuseline as fl
 import fuseline.numpy as xp
+
+from peer import set_up, wait_for_ours
 
 # Each takes the module, float32 and int32 values, and a mask that is half true.
 CASES = {
@@ -39,25 +39,12 @@ def timed(module, case, inputs, wait, calls):
     return 1e3 * statistics.median(times[calls // 3 :]), result
 
 
-def wait_for_ours(array):
-    fl.evaluate(array)
-    fl.synchronize()
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--scale", choices=["cpu", "gpu"], default="cpu")
-    gpu = parser.parse_args().scale == "gpu"
-    if gpu:
-        import cupy as peer
-    else:
-        peer = np
-    fl.configure(device="cuda" if gpu else "cpu", host_fallback="raise")
+    gpu, peer, wait_for_theirs = set_up(__doc__)
     size, calls, draw = *((1 << 26, 18) if gpu else (1 << 22, 5)), np.random.default_rng(0)
     ints = draw.integers(-(2**31), 2**31, size, np.int32)
     hosts = draw.standard_normal(size, np.float32), ints, (ints & 256) > 0
     theirs, ours = [peer.asarray(host) for host in hosts], [xp.asarray(host) for host in hosts]
-    wait_for_theirs = (lambda array: peer.cuda.Device().synchronize()) if gpu else (lambda array: None)
 
     print(f"{f'{size:,} elements, ms':26}{peer.__name__:>10}{'fuseline':>10}{'ratio':>8}")
     for name, case in CASES.items():

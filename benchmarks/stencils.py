@@ -6,7 +6,6 @@
 A figure is the median time of one call of 24 steps under `jit`, with a wait at its end. Outputs have the peer's bits.
 """
 
-import argparse
 import math
 import statistics
 import time
@@ -18,6 +17,8 @@ import numpy as np
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.graph import chains
+
+from peer import set_up, wait_for_ours
 
 STEPS, CALLS = 24, 24
 
@@ -95,21 +96,8 @@ def timed(call, arrays, wait, calls):
     return 1e3 * statistics.median(times[calls // 2 :]), first
 
 
-def wait_for_ours(arrays):
-    fl.evaluate(*arrays)
-    fl.synchronize()
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--scale", choices=["cpu", "gpu"], default="cpu")
-    gpu = parser.parse_args().scale == "gpu"
-    if gpu:
-        import cupy as peer
-    else:
-        peer = np
-    fl.configure(device="cuda" if gpu else "cpu", host_fallback="raise")
-    wait_for_theirs = (lambda arrays: peer.cuda.Device().synchronize()) if gpu else (lambda arrays: None)
+    gpu, peer, wait_for_theirs = set_up(__doc__)
 
     print(f"{'ms':26}{peer.__name__:>10}{'apart':>10}{'merged':>10}{'gain':>8}{'on peer':>9}  launches")
     for name, (program, dtype, fields, *shapes) in CASES.items():

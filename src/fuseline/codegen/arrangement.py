@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from fuseline.codegen.body import passes_of, scratch_buffers
 from fuseline.codegen.reducers import factors
-from fuseline.graph.spec import UNIT, Spec
+from fuseline.graph.spec import UNIT, Address, Spec
+from fuseline.graph.target import PACK
 
 _CONTRACTED_FROM = 8  # terms; NumPy adds fewer in order, as a thread does, so those sums keep its bits
 
@@ -25,6 +26,12 @@ def ceil_div(a: int, b: int) -> int:
 def partials(spec: Spec, count: int) -> tuple[int, ...]:
     """The scratch for this many partial results of a spec's reductions."""
     return (8 * count,) * scratch_buffers(spec)
+
+
+def aligned(address: Address, sizes: Sequence[int], axis: int) -> bool:
+    """Whether each of its runs along the axis starts at a multiple of PACK."""
+    others = (stride for other, stride in address.strides if other != axis)
+    return sizes[address.offset] % PACK == 0 and all(stride != UNIT and sizes[stride] % PACK == 0 for stride in others)
 
 
 def extents(spec: Spec, sizes: Sequence[int]) -> tuple[int, int]:

@@ -30,11 +30,11 @@ from fuseline.graph.scalar import (
     from_parts,
     parts,
     register_type,
+    select,
     select_number,
 )
 from fuseline.graph.spec import UNIT, Address, Output, Spec
-
-PACK = 4  # consecutive elements that one thread moves with one instruction
+from fuseline.graph.target import PACK
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +110,17 @@ def storable(value: Expr) -> Expr:
     return value.to(memory_type(value.type.dtype)) if value.type.kind == "b" else value
 
 
+def below(index: Expr, stop: Expr | int) -> Expr:
+    """And not negative."""
+    unsigned = Type("u", index.type.bits)
+    return index.to(unsigned) < (stop.to(unsigned) if isinstance(stop, Expr) else stop)
+
+
+def wrapped_once(index: Expr, extent: Expr) -> Expr:
+    """Round a grid, from at most its length beyond either end."""
+    return select(index < 0, index + extent, select(index < extent, index, index - extent))
+
+
 def held_type(dtype: DType) -> Type:
     """What `storable` makes of each part of an element."""
     return memory_type(dtype) if dtype.kind == "b" else register_type(dtype)
@@ -183,8 +194,7 @@ class Body:
             return self._position(detail, point, consecutive=False).to(register_type(dtype))
         if kind == "inside":
             axis, size = detail
-            unsigned = Type("u", interface.index.bits)
-            return (point[axis].value - interface.size(size)).to(unsigned) < interface.size(size + 1).to(unsigned)
+            return below(point[axis].value - interface.size(size), interface.size(size + 1))
         if kind == "reduce":
             sweep = interface.sweep([number])
             lanes = max((point[axis].value.lanes for axis in interface.free_axes[number]), default=1)
@@ -263,6 +273,11 @@ class Body:
                     picks = [lane + n * lanes for lane in range(lanes) for n in (0, 1)]
                     pairs = ir.shuffle(picks, *bits) if lanes > 1 else ir.pack(bits)
                     self.builder.store(memory, position * 2, pairs, _doubled(mask))
+
+    def store_inside(self, output: Output, points: Sequence[Point]) -> None:
+        """A stencil's output, whose further arguments bound its array. The points are all inside or all outside."""
+        inside = all_of([parts(condition)[0] for condition in self.values(output.args[1:], points[:1])[0]])
+        self.store([output._replace(args=output.args[:1])], points, inside)
 
     def serially(self, point: Point, axes: Sequence[int], lanes: int = 1) -> Walk:
         """Visit every index of the axes in order, inside this thread."""

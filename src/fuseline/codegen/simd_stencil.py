@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from fuseline.codegen import ir
 from fuseline.codegen.arrangement import Arrangement
-from fuseline.codegen.body import Body, Index, Interface, Point, held_type, storable
+from fuseline.codegen.body import Body, Index, Interface, Point, held_type, storable, wrapped_once
 from fuseline.graph.scalar import Expr, Number, Type, from_parts, larger, parts, register_type, select, smaller
 from fuseline.graph.spec import Output, Spec
 from fuseline.graph.stencil_tiles import LINE, Tile, ranked_tiles, tasks_for
@@ -124,8 +124,7 @@ class _Task(Body):
         """No margin is longer than the grid."""
         if not self.outline.periodic[axis] or not any(sweep.need[axis]):
             return index
-        extent = self.interface.size(axis)
-        return select(index < 0, index + extent, select(index < extent, index, index - extent))
+        return wrapped_once(index, self.interface.size(axis))
 
     def _vector(self, sweep: _Sweep, point: Point, row: Expr, stop: Expr | None, first: Expr) -> None:
         value = first + ir.ramp(first.type, self.lanes)
@@ -176,8 +175,7 @@ class _Task(Body):
 
     def _store(self, outputs: Sequence[Output], point: Point) -> None:
         for output in outputs:
-            inside = ir.all_of([parts(condition)[0] for condition in self.values(output.args[1:], [point])[0]])
-            self.store([output._replace(args=output.args[:1])], [point], inside)
+            self.store_inside(output, [point])
 
     def _touches_arrays(self, fields: Collection[int]) -> bool:
         needed = {self.spec.fields[field] for field in fields}

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from fuseline.codegen import ir
 from fuseline.codegen.arrangement import (
     Arrangement,
+    aligned,
     ceil_div,
     contracted,
     cost,
@@ -25,13 +26,13 @@ from fuseline.codegen.arrangement import (
     streams_rows,
     sweeps,
 )
-from fuseline.codegen.body import PACK, Body, Index, Interface, Point, Visit, Walk, storable
+from fuseline.codegen.body import Body, Index, Interface, Point, Visit, Walk, storable
 from fuseline.codegen.ir import State, all_of
 from fuseline.codegen.reducers import Pass, Reducer, choose
 from fuseline.graph.inlining import SHORT
 from fuseline.graph.scalar import Expr, Type, constant
 from fuseline.graph.spec import UNIT, Spec
-from fuseline.graph.target import Target
+from fuseline.graph.target import PACK, Target
 
 _TUNED_FROM = 1 << 16  # elements; less is bound by launches, and gets one schedule that serves all sizes
 _HELD_ROW = 16384  # the longest row that stays in registers between passes
@@ -75,11 +76,7 @@ def _packable(spec: Spec, sizes: Sequence[int], axis: int, peeled: bool = False)
     accesses += [(spec.buffers[o.buffer], o.address, False) for o in spec.outputs if o.combine is None]
     consecutive = [access for access in accesses if (axis, UNIT) in access[1].strides]
     return (peeled or sizes[axis] % PACK == 0) and all(
-        dtype.kind != "c"
-        and not narrowed
-        and sizes[address.offset] % PACK == 0
-        and all(stride != UNIT and sizes[stride] % PACK == 0 for other, stride in address.strides if other != axis)
-        for dtype, address, narrowed in consecutive
+        dtype.kind != "c" and not narrowed and aligned(address, sizes, axis) for dtype, address, narrowed in consecutive
     )
 
 

@@ -19,14 +19,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement
-from fuseline.codegen.body import PACK, Body, Index, Interface, Point, held_type, storable
+from fuseline.codegen.arrangement import Arrangement, aligned
+from fuseline.codegen.body import Body, Index, Interface, Point, below, held_type, storable, wrapped_once
 from fuseline.graph.dtypes import DType
 from fuseline.graph.scalar import Expr, Number, Type, constant, from_parts, parts, register_type, select
 from fuseline.graph.spec import UNIT, Address, Output, Spec
 from fuseline.graph.stencil_edges import Borrowed, borrowings, cells_of, lent, owner, traffic
 from fuseline.graph.stencil_tiles import Tile, ranked_tiles
-from fuseline.graph.target import Target
+from fuseline.graph.target import PACK, Target
 from fuseline.graph.view import Shape
 
 
@@ -49,8 +49,7 @@ def _packed(spec: Spec, sizes: Sequence[int], tile: Tile) -> frozenset[Address]:
         if dtype.kind != "c"
         and (last, UNIT) in address.strides
         and all(spec.instructions[condition].detail[0] != last for condition in conditions)
-        and sizes[address.offset] % PACK == 0
-        and all(stride != UNIT and sizes[stride] % PACK == 0 for axis, stride in address.strides if axis != last)
+        and aligned(address, sizes, last)
     )
 
 
@@ -68,12 +67,6 @@ def arrange_on(tile: Tile, spec: Spec, sizes: Sequence[int], target: Target) -> 
 def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
     _, tile = ranked_tiles(spec.outline, tuple(sizes[: spec.outer]), target)[0]
     return arrange_on(tile, spec, sizes, target)
-
-
-def _below(index: Expr, stop: Expr | int) -> Expr:
-    """And not negative."""
-    unsigned = Type("u", index.type.bits)
-    return index.to(unsigned) < (stop.to(unsigned) if isinstance(stop, Expr) else stop)
 
 
 def _wrapped(index: Expr, extent: Expr) -> Expr:
@@ -114,7 +107,7 @@ class _Thread(Body):
         for at in range(0, self.block[place], length):
             first = select(wrapped + at < extent, wrapped + at, wrapped + at - extent) if at else wrapped
             self._computed[axis] += self.run(first, None, at, length)
-            self._stored[axis] += self.run(start + at, _below(local + at, kept) & (start + at < extent), at, length)
+            self._stored[axis] += self.run(start + at, below(local + at, kept) & (start + at < extent), at, length)
         return group / tiles
 
     def run(self, first: Expr, valid: Expr | None, place: int, length: int = 1) -> list[Index]:
@@ -148,10 +141,9 @@ class _Thread(Body):
                 self._store(output, _points(self._stored, kept))
 
     def _store(self, output: Output, points: Sequence[Point]) -> None:
-        each, plain = PACK if output.address in self.schedule.packed else 1, output._replace(args=output.args[:1])
-        for run in (points[start : start + each] for start in range(0, len(points), each)):
-            inside = ir.all_of([parts(condition)[0] for condition in self.values(output.args[1:], run[:1])[0]])
-            self.store([plain], [self._at(output.address, point) for point in run], inside)
+        each = PACK if output.address in self.schedule.packed else 1
+        for start in range(0, len(points), each):
+            self.store_inside(output, [self._at(output.address, point) for point in points[start : start + each]])
 
     def _slots(self, borrowed: Borrowed) -> Counter[Type]:
         slots = Counter[Type]()
@@ -215,9 +207,9 @@ def _walk(thread: _Thread) -> None:
     def indices(counter: Expr, plane: int) -> tuple[list[Index], list[Index]]:
         at = wrapped = start + counter + (first + plane)
         if outline.periodic[0]:  # No margin is longer than the grid.
-            wrapped = select(at < 0, at + extent, select(at < extent, at, at - extent))
-        kept = _below(counter + (first + plane), length) & (at < extent)
-        return thread.run(wrapped, _below(wrapped, extent), plane), thread.run(at, kept, plane)
+            wrapped = wrapped_once(at, extent)
+        kept = below(counter + (first + plane), length) & (at < extent)
+        return thread.run(wrapped, below(wrapped, extent), plane), thread.run(at, kept, plane)
 
     def turn(counter: Expr, state: ir.State) -> ir.State:
         given, at = iter(state), {plane: indices(counter, plane) for plane in sorted(set(planes))}

@@ -61,7 +61,7 @@ class _Chainer:
         whole = [stage for stage in stages if stage and len(stage.shape) <= 3]
         if len(whole) < len(stages):
             return None
-        elements, terms = math.prod(group.shape), [t for m in group.members.values() for t in terms_of(m.stage)]
+        elements, terms = math.prod(group.shape), [t for m in group.members.values() for t in terms_of(m.stage.terms)]
         moved = {load.value: min(load.value.view.size, elements) for load in group.loads}
         moved |= {value: elements for value in group.members if value in self.last_read}
         nbytes = sum(size * value.view.dtype.itemsize for value, size in moved.items())

@@ -19,7 +19,7 @@ from fuseline.graph.signature import Kind
 from fuseline.graph.stages import Access, Axis, Bounds, Load, Stage, Term, build_stage
 from fuseline.graph.stencils import RADIUS, Field, Outline, Tap
 from fuseline.graph.values import Value
-from fuseline.graph.view import Shape, View, locate
+from fuseline.graph.view import Shape, View, as_box
 
 _MAX_SLACK = 32  # cells by which a field's array may be shorter than the grid
 
@@ -44,8 +44,8 @@ def width_of(dtype: DType) -> int:
     return dtypes.widened(dtype).itemsize
 
 
-def terms_of(stage: Stage) -> set[Term]:
-    seen, waiting = set[Term](), list(stage.terms)
+def terms_of(roots: Sequence[Term]) -> set[Term]:
+    seen, waiting = set[Term](), list(roots)
     while waiting:
         if (term := waiting.pop()) not in seen:
             seen.add(term)
@@ -61,13 +61,10 @@ def cost_of(term: Term) -> int:
 def _start(view: View, whole: View) -> Shape | None:
     """Where the view starts in the whole, if it is a box there with the same axes."""
     shape = whole.squeezed().shape
-    location = locate(view, shape) if view.dtype == whole.dtype and len(view.shape) == len(shape) else None
-    if location is None or any(
-        extent > 1 and step != tuple(int(other == axis) for other in range(len(shape)))
-        for axis, (extent, step) in enumerate(zip(view.shape, location.steps, strict=True))
-    ):
+    box = as_box(view, shape) if view.dtype == whole.dtype and len(view.shape) == len(shape) else None
+    if box is None or tuple(stop - start for start, stop in box) != view.shape:
         return None
-    return location.start
+    return tuple(start for start, _ in box)
 
 
 def _shift(load: Load, rank: int) -> Shape | None:
@@ -81,7 +78,7 @@ def as_whole(stage: Stage) -> Stage | None:
     value = stage.value
     if stage.store is None or value.scatters:
         return None
-    for term in terms_of(stage):
+    for term in terms_of(stage.terms):
         if term.kind == "reduce" or (term.kind == "op" and term.detail.loops):
             return None
         if term.kind == "load" and any(arg.kind != "scalar" for arg in term.args):
@@ -184,7 +181,7 @@ class Grower:
         return seen[term]
 
     def _add(self, value: Value, term: Term) -> None:
-        terms, rank = terms_of(Stage(value, terms=(term,))), len(self.grid)
+        terms, rank = terms_of([term]), len(self.grid)
         loaded = sum(t.dtype.itemsize for t in terms if t.kind == "load" and len(t.detail.access.strides) == rank)
         taps = tuple(sorted(t.detail for t in terms if t.kind == "tap"))
         self.numbers[value] = len(self.fields)

@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 from fuseline.graph.stencil_edges import traffic
 from fuseline.graph.stencils import Margins, Outline, widest
-from fuseline.graph.target import Target
+from fuseline.graph.target import PACK, Target
 from fuseline.graph.view import Shape
 
-PACK = 4  # consecutive elements that one thread moves with one instruction
 LINE = 16  # cells; on a CPU, a tile's rows start at a multiple of this
 
 # A GPU, in the proportions of an H100.

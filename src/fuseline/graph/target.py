@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+PACK = 4  # consecutive elements that one thread moves with one instruction
+
 
 @dataclass(frozen=True)
 class Target:
