@@ -132,7 +132,7 @@ def test_a_product_takes_its_bias_and_relu(device, inner):
     hosts = sample((37, inner)), sample((inner, 50), seed=1), sample(50) + 0.5
     hosts[0][3, 4] = np.nan
     agrees(layer, *hosts)
-    if backend().target.epilogues:
+    if backend().target.lanes >= 8 or backend().target.simt:
         assert [kernel.template for kernel in fl.explain(layer(fnp, *map(fnp.asarray, hosts))).kernels] == ["matmul"]
 
 

@@ -213,12 +213,13 @@ def test_a_product_takes_its_bias_and_relu(device, shape, dtype):
         lambda x, w, b: b + x @ w,
         lambda x, w, b: xp.clip(x @ w, 0.0, None),
     ]
+    apart = device == "cpu" and (shape[0] == 1 or backend().target.lanes < 8)  # The host's BLAS has no epilogue.
     for layer in layers:
         result = layer(x, w, b)
         assert (
             shape[2] == 1
             or (shape[0] == 1 and not backend().target.blas)
-            or templates(result) == (["matmul", "map"] if device == "cpu" else ["matmul"])
+            or templates(result) == (["matmul", "map"] if apart else ["matmul"])
         )
         with fl.settings(min_gpu_elements=1 << 30):
             assert_same(result + 0, np.asarray(layer(*hosts)) + 0)

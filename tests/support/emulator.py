@@ -116,7 +116,7 @@ class Emulator(Backend):
         facts = {"name": "emulator", "vendor": "fuseline", "kind": "software", "multiprocessors": 2}
         self.info = DeviceInfo(platform="cpu", index=index, total_memory=1 << 33, unified_memory=True, **facts)
         # A small device, so that small arrays reach the schedules for a full one.
-        usual = {"lanes": 32, "threads": 4096, "long_row": 1 << 14, "many_rows": 4, "epilogues": True}
+        usual = {"lanes": 32, "threads": 4096, "long_row": 1 << 14, "many_rows": 4}
         self.target = Target(simt=True, **usual | figures)
         self.compiler, self.random, self.lock = Compiler(not figures, lacks), random.Random(0), threading.RLock()
         self.streams, self.pinned, self.captured, self.next_address = [], {}, None, 1 << 20

@@ -52,6 +52,14 @@ class Store:
 
 
 @dataclass(frozen=True, eq=False)
+class Prefetch:
+    """On a CPU, start to bring this element's line into the cache. It need not exist."""
+
+    memory: Memory
+    index: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Loop:
     """`carried` starts as `initial` and becomes `following` after each turn. `results` is its last value."""
 
@@ -162,7 +170,8 @@ class Line:
 
 
 _Together: TypeAlias = Exchange | Barrier | Vote | WarpBarrier
-Statement: TypeAlias = Load | Store | Loop | _Together | Compute | Read | Assign | If | Repeat | Jump | Atomic | Line
+_Flow: TypeAlias = Read | Assign | If | Repeat | Jump | Line
+Statement: TypeAlias = Load | Store | Prefetch | Loop | _Together | Compute | _Flow | Atomic
 
 
 @dataclass(frozen=True, eq=False)

@@ -129,6 +129,7 @@ class FunctionPrinter(Printer):
         self._strict: set[Expr] = set()  # rounded as written, even where the rest is not
         self.entry: list[str] = []
         self._arguments: dict[int, str] = {}
+        self._own: dict[Memory, str] = {}
         self._spreads: dict[tuple[Expr, int], Expr] = {}
 
     def emit(self, text: str, lines: list[str]) -> str:
@@ -237,9 +238,14 @@ class FunctionPrinter(Printer):
         return self.emit(f"phi {whole} [{usual}, %{label}.ask], [{mixed}, %{label}.rare]", lines)
 
     def base(self, memory: Memory) -> str:
+        if memory.shared_length:  # A task is a group of one thread.
+            if memory not in self._own:
+                array = f"[{memory.shared_length} x {type_name(memory.type)}]"
+                self._own[memory] = self.emit(f"alloca {array}, align 64", self.entry)
+            return self._own[memory]
         return self._argument(self.kernel.sizes + memory.number, "ptr")
 
-    def pointer(self, access: Load | Store | Atomic) -> str:
+    def pointer(self, access: Load | Store | Atomic | ir.Prefetch) -> str:
         base = self.base(access.memory)
         text = f"getelementptr {type_name(access.memory.type)}, ptr {base}, {self.typed(access.index)}"
         return f"{_vector('ptr', access.index.lanes)} {self.emit(text, self.blocks[-1])}"
@@ -281,6 +287,11 @@ class FunctionPrinter(Printer):
         name = f"llvm.masked.{'scatter' if store.index.lanes > 1 else 'store'}.{suffix}"
         parameters = [vector, _vector("ptr", store.index.lanes), "i32", f"<{lanes} x i1>"]
         lines.append(f"call {self.module.declare('void', name, parameters)}({value}, {pointer}, i32 1, {mask})")
+
+    def prefetch(self, prefetch: ir.Prefetch) -> None:
+        """For reading, into the second level."""
+        function = self.module.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
+        self.blocks[-1].append(f"call {function}({self.pointer(prefetch)}, i32 0, i32 2, i32 1)")
 
     def loop(self, loop: Loop) -> None:
         lines, label, index = self.blocks[-1], self.fresh(), type_name(loop.counter.type)

@@ -13,7 +13,7 @@ from fuseline.codegen.ir import Compute, Exchange, Load, Loop, Statement, Store
 from fuseline.graph.scalar import Expr
 
 _FLOW = {ir.Read: "read", ir.Assign: "assign", ir.If: "branch", ir.Repeat: "repeat", ir.Jump: "jump", ir.Line: "mark"}
-_FLOW |= {ir.Vote: "vote", ir.WarpBarrier: "meet"}
+_FLOW |= {ir.Vote: "vote", ir.WarpBarrier: "meet", ir.Prefetch: "prefetch"}
 
 
 class Lacking(Exception):

@@ -24,22 +24,24 @@ from fuseline.codegen.arrangement import (
     slides,
     streams_rows,
 )
-from fuseline.codegen.body import Body, Index, Interface, Point, Visit, Walk, storable
+from fuseline.codegen.body import Index, Interface, Point, Visit, Walk, storable
+from fuseline.codegen.costly_rows import RowBody, worth_keeping
 from fuseline.codegen.ir import Memory, State
 from fuseline.codegen.reducers import Pass, choose
+from fuseline.graph.ops import MATH
 from fuseline.graph.scalar import Expr, smaller
 from fuseline.graph.spec import Output, Spec
 from fuseline.graph.target import Target
 
-# In instructions times elements. Waking a thread takes some 50 microseconds, which is about 2**21 of these.
-_THREADED_FROM = 1 << 22
-_TASK = 1 << 19
+# In instructions times elements. This is some 5 microseconds, and handing a task to a waiting thread takes one or two.
+_TASK = 1 << 18
 _MAX_TASKS = 512
 _STRETCH = 16  # float32 terms that a lane adds up before they join a float64 sum; NumPy's lanes add as many
 _COLUMN_ROWS = 16  # rows that are added in registers before the sums go back to memory
 # Bytes. Down rows of these lengths the prefetcher loses its way, and from memory one row at a time is twice as fast.
 _CONFUSING_ROWS = range(320, 4096)
 _CACHED = 1 << 22
+_PAIRED_FROM = 4096  # elements. A long formula waits on its own steps, so with registers enough it takes two vectors.
 _COLUMN_WIDTH = 2048  # so that those sums stay in the first-level cache
 
 _Turn: TypeAlias = Callable[[Expr, State], State]
@@ -49,6 +51,7 @@ class Schedule(NamedTuple):
     form: str  # map, serial, long serial, row, split or column
     lanes: int
     contracted: tuple[int, ...]  # sums that use a multiply-add
+    kept: tuple[int, ...]  # values that one pass over a row leaves for the next
 
 
 class _Tiling(NamedTuple):
@@ -67,7 +70,7 @@ def _tiling(shape: Sequence[int], tasks: int, widest: int | None = None, unit: i
 
 
 def _tasks(work: int) -> int:
-    return min(work // _TASK, _MAX_TASKS) if work >= _THREADED_FROM else 1
+    return min(max(work // _TASK, 1), _MAX_TASKS)
 
 
 def _only_shifts(spec: Spec, scatter: Output) -> bool:
@@ -86,8 +89,11 @@ def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
         form = "serial" if length <= longest else form
     if form == "row" and spec.reduced == 1 and outer[-1] >= 16 * target.lanes and not streams_rows(spec):
         form = "long serial"  # What the rows share is loaded once for all lanes, and need not be consecutive.
-    schedule = Schedule(form, target.lanes, contracted(spec, sizes, form.endswith("serial")))
-    if _FORMS[form] in (_map, _long_serial):
+    paired = form == "map" and target.lanes == 16 and outer[-1] >= _PAIRED_FROM and cost(spec, sizes) >= 2 * MATH
+    lanes = target.lanes * (2 if paired and not spec.reduced and not in_order else 1)
+    kept = worth_keeping(spec, length) if form == "row" else ()
+    schedule = Schedule(form, lanes, contracted(spec, sizes, form.endswith("serial")), kept)
+    if form in ("map", "serial", "long serial"):
         tiling = _tiling(outer, tasks, unit=target.lanes) if form == "long serial" else _tiling(outer, tasks)
         return Arrangement(schedule, (tiling.tasks,), tiling[1:])
     if form == "row":
@@ -111,8 +117,8 @@ def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
 class _Task:
     """One function."""
 
-    def __init__(self, interface: Interface, lanes: int) -> None:
-        self.interface, self.lanes, self.body = interface, lanes, Body(interface)
+    def __init__(self, interface: Interface, lanes: int, kept: Sequence[int] = ()) -> None:
+        self.interface, self.lanes, self.body = interface, lanes, RowBody(interface, kept)
         self.builder = self.body.builder
         self.number = Expr("group", interface.index)
         self.outer = range(interface.spec.outer)
@@ -214,17 +220,22 @@ def _long_serial(interface: Interface, lanes: int) -> ir.Kernel:
     return interface.kernel(2, task.builder.function("row", 1))
 
 
-def _row(interface: Interface, lanes: int) -> ir.Kernel:
-    task, (*leading, last) = _Task(interface, lanes), interface.spec.reduced_axes
-    length = interface.size(last)
+def _row(interface: Interface, lanes: int, kept: Sequence[int]) -> ir.Kernel:
+    task, (*leading, last) = _Task(interface, lanes, kept), interface.spec.reduced_axes
+    length, first, stop = interface.size(last), task.number * interface.extra(0), interface.count(task.outer)
 
     def row(number: Expr, state: State) -> State:
-        point = interface.unravel(number, task.outer)
+        point, following = (interface.unravel(at, task.outer) for at in (number, smaller(number + 1, stop + -1)))
 
-        def walk(sweep: Pass, state: State, visit: Visit) -> State:
+        def walk(sweep: Pass, state: State, plainly: Visit) -> State:
+            def visit(state: State, points: Sequence[Point]) -> State:
+                task.body.look_ahead(points[0], following)
+                return plainly(state, points)
+
             def lines(state: State, points: Sequence[Point]) -> State:
                 for line in points:
                     state = task.vectors(line, last, length.like(0), length, sweep)(state, visit)
+                task.body.end_pass()
                 return state
 
             return task.body.serially(point, leading, lanes)(state, lines)
@@ -232,8 +243,7 @@ def _row(interface: Interface, lanes: int) -> ir.Kernel:
         task.body.rows([point], lambda sweep: partial(walk, sweep), task.gather, widen=True)
         return state
 
-    first = task.number * interface.extra(0)
-    task.builder.loop(first, smaller(first + interface.extra(0), interface.count(task.outer)), 1, (), row)
+    task.builder.loop(first, smaller(first + interface.extra(0), stop), 1, (), row)
     return interface.kernel(1, task.builder.function("row", 1))
 
 
@@ -292,8 +302,11 @@ def _column(interface: Interface, lanes: int) -> ir.Kernel:
     return interface.kernel(7, builder.function("column", 1), _finish(interface, lanes, sweep, scratch))
 
 
-_FORMS = {"map": _map, "serial": _map, "long serial": _long_serial, "row": _row, "split": _split, "column": _column}
+_FORMS = {"map": _map, "serial": _map, "long serial": _long_serial, "split": _split, "column": _column}
 
 
 def build(spec: Spec, schedule: Schedule) -> ir.Kernel:
-    return _FORMS[schedule.form](Interface(spec, schedule.contracted), schedule.lanes)
+    interface = Interface(spec, schedule.contracted)
+    if schedule.form == "row":
+        return _row(interface, schedule.lanes, schedule.kept)
+    return _FORMS[schedule.form](interface, schedule.lanes)

@@ -72,6 +72,8 @@ class _Verifier:
         elif isinstance(statement, ir.Vote):
             self.use(statement.word)
             self.scopes[-1].add(statement.result)
+        elif isinstance(statement, ir.Prefetch):
+            self.use(statement.index)
         elif isinstance(statement, ir.Assign):
             self.use(statement.value)
             _require(statement.value.type == statement.variable.type, "a variable changes its type")

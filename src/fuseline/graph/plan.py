@@ -162,8 +162,8 @@ def make_plan(
         if fusion:
             skip_copies(graph.needed_by(kept), kept)
         share_repeats(graph.needed_by(kept))
-        if fusion and target.epilogues:
-            absorb_epilogues(graph.needed_by(kept), kept)
+        if fusion:
+            absorb_epilogues(graph.needed_by(kept), kept, target)
         if fusion and options.stencils:
             lift_parts(graph, kept)
         if fusion and target.simt:

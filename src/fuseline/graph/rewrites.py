@@ -5,7 +5,9 @@ from collections.abc import Collection, Sequence
 
 from fuseline.graph import dtypes
 from fuseline.graph.ops import COPY, OPS, RELU
+from fuseline.graph.products import takes_epilogue
 from fuseline.graph.signature import Kind
+from fuseline.graph.target import Target
 from fuseline.graph.values import COMPUTED, Operand, Value
 
 
@@ -53,7 +55,7 @@ def _bias(value: Value, operand: Operand, product: Value) -> bool:
     return one_row and value.op is OPS["add"] and view.offset == 0 and view.dtype == product.view.dtype
 
 
-def absorb_epilogues(values: Sequence[Value], kept: Collection[Value]) -> None:
+def absorb_epilogues(values: Sequence[Value], kept: Collection[Value], target: Target) -> None:
     """Let a product add its bias and apply a ReLU itself. The product then runs where the last of those stood.
 
     Not for 16-bit floats, whose product must be rounded before the bias is added.
@@ -69,6 +71,8 @@ def absorb_epilogues(values: Sequence[Value], kept: Collection[Value]) -> None:
             whole = view.contiguous and view.size == product.view.size and view.dtype == value.view.dtype
             overwritten = any(replaced_at.get(o.value, value.entry) < value.entry for o in product.operands)
             if not whole or overwritten or product.view.shape[0] != 1 or product.view.dtype != view.dtype:
+                continue
+            if not takes_epilogue(product.operands[0].view, product.operands[1].view, target):
                 continue
             others = value.operands[:place] + value.operands[place + 1 :]
             if value.op is RELU or (len(product.operands) == 2 and others and _bias(value, others[0], product)):

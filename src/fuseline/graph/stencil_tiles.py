@@ -46,7 +46,7 @@ _VECTOR_BYTES = 100  # that its vector instructions work through in a cycle, if 
 _STORE = 3  # instructions that a store to the cache is worth
 _ROW = 30  # cycles to start a row of a field and finish its last vector
 _TASKS_EACH = 4
-_THREADED_FROM = 1 << 18  # cycles; less is not worth waking a thread for
+_THREADED_FROM = 1 << 15  # cycles; less is not worth handing to another thread
 
 
 class Tile(NamedTuple):

@@ -13,9 +13,8 @@ class Target:
     threads: int  # how many threads the device holds at once
     long_row: int  # a longer reduction is split up, unless there are `many_rows` of them
     many_rows: int
-    epilogues: bool = False  # a matrix product can add a bias and apply a ReLU
     max_buffers: int = 48  # arrays that one kernel may name
-    blas: bool = True  # a library does matrix products; otherwise the tiled template does
+    blas: bool = True  # a library does matrix products; otherwise the template does them all
     shuffles: bool = True  # a warp's threads can exchange registers; otherwise they meet in shared memory
     group: int = 256  # threads in a group, as a rule; a power of two, and at least `lanes`
     largest_group: int = 512  # the same, where more threads should share a row

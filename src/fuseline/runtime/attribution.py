@@ -14,6 +14,7 @@ from fuseline.config import Config
 from fuseline.graph.calls import Call
 from fuseline.graph.entries import Entry
 from fuseline.graph.plan import Plan, Product, Step
+from fuseline.graph.products import is_generated
 from fuseline.graph.signature import Kind, Signature
 from fuseline.observe import figures
 from fuseline.observe.figures import Line
@@ -34,7 +35,7 @@ class StepCode(NamedTuple):
 
     def source(self) -> str:
         (step, kernels, config), work = self, self.step.work
-        if isinstance(work, Product) and kernels.backend.target.blas:
+        if isinstance(work, Product) and not is_generated(work.left, work.right, kernels.backend.target):
             left, right = work.left, work.right
             text = f"BLAS: {left.dtype}{list(left.shape)} @ {right.dtype}{list(right.shape)}"
             return text + " + bias" * work.bias + ", ReLU" * work.relu

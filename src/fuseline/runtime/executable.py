@@ -11,6 +11,7 @@ from fuseline.config import Config
 from fuseline.errors import DeviceError
 from fuseline.graph.calls import Call
 from fuseline.graph.plan import Plan, Product, Step
+from fuseline.graph.products import is_generated
 from fuseline.graph.spec import Spec
 from fuseline.graph.streams import place_steps
 from fuseline.runtime.kernels import Blame, KernelCache, here
@@ -65,7 +66,7 @@ def prepare_all(
     for number, (what, sizes) in enumerate(work):
         if isinstance(what, Call):
             found[number] = what.code.prepare(sizes, kernels, config)
-        elif isinstance(what, Product) and backend.target.blas:
+        elif isinstance(what, Product) and not is_generated(what.left, what.right, backend.target):
             with contextlib.suppress(Lacking):  # The template has every dtype.
                 launch, workspace = backend.prepare_product(what)
                 found[number] = Prepared(launch, (workspace,) * bool(workspace), 1, library=True)

@@ -3,17 +3,17 @@
 import contextlib
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.backends.arguments import ArgumentBlock, ArgumentLayout
-from fuseline.backends.cpu import routines
+from fuseline.backends.cpu import routines, team
 from fuseline.backends.cpu.compiler import LlvmCompiler
-from fuseline.backends.cpu.threads import Helpers
 from fuseline.backends.protocol import Backend, DeviceInfo, Launch, LibraryCall, Memory
 from fuseline.codegen.ir import Kernel
 from fuseline.graph import dtypes
@@ -23,8 +23,6 @@ from fuseline.graph.target import Target
 from fuseline.graph.view import View
 
 _ALIGNMENT = 256  # as a GPU's driver gives
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-_helpers = Helpers()
 _ALWAYS_ACTIVE = contextlib.nullcontext()
 
 
@@ -36,22 +34,19 @@ def _bytes(memory: Memory) -> NDArray[Any]:
 class _Program:
     def __init__(self, kernel: Kernel, library: Any, threads: int) -> None:
         self._library, self._layout, self._threads = library, ArgumentLayout(kernel), threads
-        self._functions = [_Function(library[function.name]) for function in kernel.functions]
+        self._functions = [library[function.name] for function in kernel.functions]
 
     def prepare(self, groups: Sequence[int], sizes: Sequence[int]) -> Launch:
-        block, counter = ArgumentBlock(self._layout, sizes), ctypes.c_int64()
-        counter_address = ctypes.addressof(counter)
+        block, pairs = ArgumentBlock(self._layout, sizes), zip(self._functions, groups, strict=True)
+        steps = [team.step(function, block.address, tasks, self._threads) for function, tasks in pairs]
+        return partial(self._launch, block, team.in_turn(steps))
 
-        def launch(buffers: Sequence[Memory], scalars: Sequence[Any], stream: None) -> None:
-            block.fill(buffers, scalars)
-            for function, tasks in zip(self._functions, groups, strict=True):
-                counter.value = 0
-                if tasks == 1:
-                    function(block.address, counter_address, 1)
-                else:
-                    _helpers.run(min(tasks, self._threads) - 1, function, block.address, counter_address, tasks)
-
-        return launch
+    def _launch(
+        self, block: ArgumentBlock, run: Callable[[], None], buffers: Sequence[Memory], scalars: Sequence[Any], _: None
+    ) -> None:
+        """A method, so that a launch keeps its program's code loaded."""
+        block.fill(buffers, scalars)
+        run()
 
 
 class CpuBackend(Backend):
@@ -118,7 +113,7 @@ class CpuBackend(Backend):
         return launch, 0
 
     def prepare_routine(self, routine: Routine) -> LibraryCall:
-        return LibraryCall(routines.prepare(routine, _helpers, self.target.threads), 0, capturable=False)
+        return LibraryCall(routines.prepare(routine, self.target.threads), 0, capturable=False)
 
     def stream(self) -> None:
         return None

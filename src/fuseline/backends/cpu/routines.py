@@ -13,6 +13,7 @@ from fuseline.graph.routines import Routine
 
 _SHARED_FROM = 1 << 15  # elements; handing work to a thread costs about as much as transforming a fifth of these
 _THREADED_SIDE = 64  # BLAS has threads of its own for larger matrices
+_helpers = Helpers()
 
 
 def _shared_axis(routine: Routine, axis: int | None) -> int | None:
@@ -40,7 +41,7 @@ def _factor(function: Any, reads: int, options: dict[str, Any], arrays: Sequence
         out[...] = result if result.size else 0  # lstsq leaves its residuals out where they mean nothing
 
 
-def prepare(routine: Routine, helpers: Helpers, threads: int) -> Launch:
+def prepare(routine: Routine, threads: int) -> Launch:
     module, name = routine.name.split(".")
     function, options = getattr(getattr(np, module), name), dict(routine.options)
     run: Callable[..., None] = _transform if module == "fft" else _factor
@@ -62,7 +63,7 @@ def prepare(routine: Routine, helpers: Helpers, threads: int) -> Launch:
                 except Exception as error:
                     errors.append(error)
 
-        helpers.run(len(keys) - 1, share)
+        _helpers.run(len(keys) - 1, share)
         status[...] = bool(errors)
         for error in errors:
             if not isinstance(error, np.linalg.LinAlgError):

@@ -1,4 +1,4 @@
-"""Run one native call on several threads at once. No helper is still inside it when `run` returns or raises."""
+"""Run a function that calls NumPy on several threads. No helper is still inside it when `run` returns or raises."""
 
 import os
 import threading

@@ -73,7 +73,6 @@ class DriverBackend(Backend):
             threads=info.multiprocessors * threads_each,
             long_row=1 << 14,
             many_rows=2 * info.multiprocessors,
-            epilogues=True,
             blas=blas,
         )
 

@@ -58,7 +58,6 @@ def target_for(device: Device, settings: OpenCLConfig) -> Target:
         threads=units * vendor.threads,
         long_row=1 << 14,
         many_rows=2 * units,
-        epilogues=True,
         max_buffers=min(Target.max_buffers, device.features.parameter_bytes // 16),
         blas=False,
         shuffles=device.takes_ptx and group >= warp,

@@ -77,7 +77,6 @@ class WebGpuBackend(Backend):
             threads=_THREADS[info.kind],
             long_row=1 << 14,
             many_rows=_THREADS[info.kind] // 1024,
-            epilogues=True,
             max_buffers=min(bindings, Target.max_buffers),
             blas=False,
             shuffles=False,

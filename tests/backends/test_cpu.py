@@ -1,0 +1,216 @@
+"""What only the CPU has: its team of threads, its matrix product, and rows that keep values."""
+
+import ctypes
+import dataclasses
+import itertools
+import mmap
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fuseline as fl
+import fuseline.numpy as fnp
+from fuseline.backends import platforms
+from fuseline.backends.cpu import team
+from fuseline.backends.cpu.backend import CpuBackend
+from fuseline.backends.cpu.compiler import LlvmCompiler
+from fuseline.backends.protocol import Memory
+from fuseline.codegen import templates
+from fuseline.graph.plan import Product
+from fuseline.graph.view import View
+
+from support import assert_same, run_python, sample
+
+# Adds 1 to each task's cell, without atomics, so a task that is taken twice or not at all shows.
+COUNTING = """
+define void @count(ptr %cells, ptr %counter, i64 %stop) {
+entry:
+  br label %take
+take:
+  %task = atomicrmw add ptr %counter, i64 1 monotonic
+  %more = icmp slt i64 %task, %stop
+  br i1 %more, label %work, label %done
+work:
+  %cell = getelementptr i64, ptr %cells, i64 %task
+  %old = load volatile i64, ptr %cell
+  %new = add i64 %old, 1
+  store volatile i64 %new, ptr %cell
+  br label %take
+done:
+  ret void
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def count():
+    compiler = LlvmCompiler()
+    library = compiler.link(compiler.compile(COUNTING), ["count"])
+    yield library["count"]
+
+
+@pytest.mark.parametrize("callers", [1, 3])
+def test_each_task_is_done_once_and_before_the_launch_returns(count, callers):
+    def launches(seed):
+        draw = np.random.default_rng(seed)
+        for turn in range(600):
+            tasks, threads = draw.choice([0, 1, 2, 3, 17, 5000, 40_000]), draw.integers(1, 10)
+            cells = np.zeros(tasks + 1, np.int64)
+            team.in_turn([team.step(count, cells.ctypes.data, tasks, threads)] * 3)()
+            assert (cells[:-1] == 3).all() and cells[-1] == 0
+            if turn % 20 == 0:
+                time.sleep(draw.random() / 200)  # Helpers are then asleep, or about to be.
+
+    with ThreadPoolExecutor(callers) as pool:
+        list(pool.map(launches, range(callers)))
+
+
+def test_work_is_done_where_no_thread_can_start_and_waiting_helpers_do_not_spoil_the_exit():
+    code = """
+        import sys, threading, fuseline.numpy as xp
+        if sys.argv[1] == "refused":
+            def start(self):
+                raise RuntimeError("can't start new thread")
+            threading.Thread.start = start
+        print(int((xp.arange(3_000_000) % 7).sum()))
+    """
+    for case in ("refused", "usual"):
+        done = run_python(case, code=code, FUSELINE_DEVICE="cpu")
+        assert (int(done.stdout), done.stderr) == ((np.arange(3_000_000) % 7).sum(), "")
+
+
+def fenced(values, at_end):
+    """Memory that ends at a page that cannot be touched, or starts at one."""
+    page, pages = mmap.PAGESIZE, -(-values.nbytes // mmap.PAGESIZE)
+    whole = np.frombuffer(mmap.mmap(-1, (pages + 2) * page), np.uint8)
+    for number in (0, pages + 1):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + number * page), page, 0) == 0
+    host = whole[page + at_end * (pages * page - values.nbytes) :][: values.nbytes]
+    host[:] = values.ravel().view(np.uint8)
+    return Memory(host.ctypes.data, host.size, host)
+
+
+def matrices(shape, dtype, turned, seed):
+    """In a view with an offset and gaps, and NaN in those."""
+    _, rows, columns = shape
+    lines, length = (columns, rows) if turned else (rows, columns)
+    strides = (1, length + 2) if turned else (length + 2, 1)
+    view = View.of(seed, shape, (lines * (length + 2) + 1, *strides), dtype)
+    flat = np.full(view.span()[1], np.nan, dtype)
+    view.on(flat.view(np.uint8))[...] = sample(shape, dtype, seed)
+    return view, flat
+
+
+@pytest.mark.parametrize("processor", [(None, None), ("haswell", "+avx,+avx2,+fma")], ids=["native", "avx2"])
+@pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
+def test_products_of_every_edge_touch_only_their_arrays(processor, dtype):
+    if processor[0] and "+avx2" not in LlvmCompiler().fingerprint:
+        pytest.skip("this processor has no AVX2")
+    cpu = CpuBackend(dataclasses.replace(platforms.host(), multiprocessors=5), LlvmCompiler(*processor))
+    draw, programs = np.random.default_rng(0), {}
+    for case in range(150):
+        rows, inner = draw.choice([2, 5, 6, 7, 49, 301]).item(), draw.choice([1, 3, 16, 127, 128, 129, 300]).item()
+        batch, columns, epilogue = [1, 1, 3][case % 3], draw.choice([2, 8, 17, 64, 65, 131]).item(), case % 3 == 0
+        (left, a), (right, b) = (
+            matrices(shape, dtype, draw.random() < 0.5, seed)
+            for seed, shape in enumerate([(batch, rows, inner), (batch, inner, columns)])
+        )
+        key, arranged = templates.arrange(Product(left, right, epilogue, epilogue), (), cpu.target)
+        if key not in programs:
+            kernel = templates.build(key)
+            programs[key] = cpu.load(kernel, cpu.compiler.compile(cpu.compiler.source(kernel)))
+        wanted, bias = left.on(a.view(np.uint8)) @ right.on(b.view(np.uint8)), sample(columns, dtype)
+        buffers = [fenced(x, case % 5 > 0) for x in (a, b, *[bias] * epilogue, np.full_like(wanted, np.nan))]
+        programs[key].prepare(arranged.groups, arranged.extras)(buffers, (), None)
+        wanted = np.maximum(wanted + bias, 0) if epilogue else wanted
+        np.testing.assert_array_equal(buffers[-1].host.view(dtype), wanted.ravel())
+
+
+@pytest.fixture
+def generated(need):
+    need(LlvmCompiler().lanes >= 8, "a processor with AVX")
+    fl.configure(device="cpu", min_gpu_elements=0)
+
+
+def test_a_result_has_the_same_bits_in_any_batch_or_layout(generated):
+    a = np.random.default_rng(0).standard_normal((70, 333), np.float32)
+    ours, turned = fnp.asarray(a), fnp.asarray(a.T.copy())
+    whole = np.asarray(ours @ ours.T)
+    np.testing.assert_allclose(whole, a.astype("f8") @ a.T, atol=2e-4)
+    assert_same(whole, whole.T)
+    for left, right in itertools.product((ours, turned.T), (ours.T, turned)):
+        assert_same(left[9:12] @ right[:, 30:], whole[9:12, 30:])
+
+
+def test_infinities_and_nan_stay_in_their_rows_and_columns(generated):
+    a, b = sample((7, 200)) + 5, sample((200, 19), seed=1) + 5
+    a[6, 199], a[0, 3], b[130, 18], b[0, 0] = np.inf, -np.inf, np.nan, 0
+    with np.errstate(all="ignore"):
+        assert_same(fnp.maximum(fnp.asarray(a) @ fnp.asarray(b) + 1, 0), np.maximum(a @ b + 1, 0))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dtype", "library"),
+    [
+        ((64, 512), (512, 512), "float32", False),
+        ((50_000, 3), (3, 3), "float64", False),
+        ((1, 512), (512, 512), "float32", True),
+        ((2048, 1024), (1024, 256), "float32", True),
+        ((4, 50_000), (50_000, 4), "float32", True),
+        ((64, 64), (64, 64), "complex64", True),
+    ],
+)
+def test_the_blas_gets_the_products_that_it_does_better_and_their_epilogue_is_a_kernel(
+    generated, left, right, dtype, library
+):
+    a, b, bias = hosts = sample(left, dtype), sample(right, dtype, seed=1), sample(right[1], dtype)
+    x, weight, shift = map(fnp.asarray, hosts)
+    fl.synchronize()
+    kernels = fl.explain(result := x @ weight + shift).kernels
+    assert (kernels[0].source.startswith("BLAS"), len(kernels)) == (library, 1 + library)
+    np.testing.assert_array_equal(result, a @ b + bias)
+
+
+def softmax(xp, x):
+    e = xp.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def standardised_sines(xp, x):
+    wave, turned = xp.sin(x), xp.cos(xp.roll(x, 3, -1).astype("f8"))
+    centred = wave - wave.mean(-1, keepdims=True)
+    return centred / xp.sqrt((centred * centred + turned).mean(-1, keepdims=True) + 2) + turned
+
+
+def mixture(xp, x):
+    """A short sum inside each element, which uses the costly value."""
+    grown = xp.exp(x)
+    inner = (grown[..., None] * xp.tanh(x[..., None] + xp.arange(3, dtype=x.dtype))).sum(-1)
+    return (inner + grown) / inner.max(-1, keepdims=True)
+
+
+def in_place(xp, x):
+    xp.exp(x, out=x)
+    x /= x.sum(-1, keepdims=True)
+    return x
+
+
+@pytest.mark.large
+@pytest.mark.every_processor
+@pytest.mark.parametrize("program", [softmax, standardised_sines, mixture, in_place])
+def test_rows_that_keep_their_costly_values(device, program):
+    for shape in [(3, 2, 37), (40, 5456), (3, 5457), (2, 16384), (2, 16385)]:
+        x = np.random.default_rng(0).random(shape, np.float32)
+        np.testing.assert_allclose(program(fnp, fnp.asarray(x)), program(np, x.copy()), rtol=1e-5, atol=1e-6)
+
+
+def test_a_softmax_takes_one_exponential_of_each_element(generated):
+    def multiply_adds(length):
+        x = fnp.asarray(sample((20, length)))
+        fl.synchronize()
+        (kernel,) = fl.explain(softmax(fnp, x)).kernels
+        return kernel.source.count("fmuladd") - 1  # and its declaration
+
+    assert 2 * multiply_adds(1000) == multiply_adds(20_000) > 0
