@@ -67,18 +67,23 @@ def test_each_task_is_done_once_and_before_the_launch_returns(count, callers):
         list(pool.map(launches, range(callers)))
 
 
-def test_work_is_done_where_no_thread_can_start_and_waiting_helpers_do_not_spoil_the_exit():
+@pytest.mark.parametrize("threads", ["usual", "refused", "greenlets", "small stacks"])
+def test_work_is_done_whatever_threads_there_are_and_waiting_helpers_do_not_spoil_the_exit(threads):
     code = """
         import sys, threading, fuseline.numpy as xp
+        from fuseline.backends.cpu import team
         if sys.argv[1] == "refused":
-            def start(self):
-                raise RuntimeError("can't start new thread")
-            threading.Thread.start = start
-        print(int((xp.arange(3_000_000) % 7).sum()))
+            team._start_thread = lambda function, argument: None
+        elif sys.argv[1] == "greenlets":  # which run on the thread that starts them, until they choose to stop
+            threading.Thread.start = threading.Thread.run
+        elif sys.argv[1] == "small stacks":
+            threading.stack_size(1 << 15)
+        grown = xp.exp(xp.arange(3_000_000.0).reshape(-1, 1000) % 7)
+        print(round(float((grown / grown.sum(1, keepdims=True))[:, 0].sum()), 6))
     """
-    for case in ("refused", "usual"):
-        done = run_python(case, code=code, FUSELINE_DEVICE="cpu")
-        assert (int(done.stdout), done.stderr) == ((np.arange(3_000_000) % 7).sum(), "")
+    grown = np.exp(np.arange(3_000_000.0).reshape(-1, 1000) % 7)
+    done = run_python(threads, code=code, FUSELINE_DEVICE="cpu", FUSELINE_MAX_CONCURRENT_COMPILATIONS="1")
+    assert (float(done.stdout), done.stderr) == (pytest.approx((grown[:, 0] / grown.sum(1)).sum()), "")
 
 
 def fenced(values, at_end):
@@ -197,13 +202,24 @@ def in_place(xp, x):
     return x
 
 
+def filled_with_the_mean(xp, x):
+    x[:] = x.mean(-1, keepdims=True)
+    return x
+
+
 @pytest.mark.large
 @pytest.mark.every_processor
-@pytest.mark.parametrize("program", [softmax, standardised_sines, mixture, in_place])
+@pytest.mark.parametrize("program", [softmax, standardised_sines, mixture, in_place, filled_with_the_mean])
 def test_rows_that_keep_their_costly_values(device, program):
     for shape in [(3, 2, 37), (40, 5456), (3, 5457), (2, 16384), (2, 16385)]:
         x = np.random.default_rng(0).random(shape, np.float32)
         np.testing.assert_allclose(program(fnp, fnp.asarray(x)), program(np, x.copy()), rtol=1e-5, atol=1e-6)
+
+
+def test_the_gradient_of_a_function_of_row_sums(generated):
+    x = sample((300, 1000))
+    gradient = fl.grad(lambda x: (x.sum(-1) ** 2).sum())(fnp.asarray(x))
+    np.testing.assert_allclose(gradient, np.broadcast_to(2 * x.sum(-1, keepdims=True), x.shape), rtol=1e-5)
 
 
 def test_a_softmax_takes_one_exponential_of_each_element(generated):

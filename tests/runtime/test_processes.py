@@ -62,6 +62,30 @@ def test_a_forked_child_works_or_names_spawn(platform):
     assert run_python(code=code, FUSELINE_DEVICE=platform).stdout.strip() == expected
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_fork_waits_for_a_thread_that_compiles():
+    code = """
+        import faulthandler, os, threading, time, fuseline.numpy as xp
+        from fuseline.runtime.log import lock
+        faulthandler.dump_traceback_later(120, exit=True)
+        def several_kernels(dtype):
+            a = xp.arange(1_000_000, dtype=dtype)
+            print((a % 7).max() + (a % 5).reshape(-1, 8).min(0).max())
+        def during_the_fork():
+            with lock:
+                held.set()
+                time.sleep(0.3)
+                several_kernels("i4")
+        several_kernels("i8")
+        held = threading.Event()
+        threading.Thread(target=during_the_fork).start()
+        held.wait()
+        if not os.fork():
+            os._exit(0)
+    """
+    assert run_python(code=code, FUSELINE_DEVICE="cpu", FUSELINE_DISK_CACHE=0).stdout.split() == ["6", "6"]
+
+
 def test_arrays_can_be_read_while_the_interpreter_shuts_down():
     code = """
         import atexit, fuseline.numpy as xp

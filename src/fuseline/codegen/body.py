@@ -69,8 +69,7 @@ class Interface:
             self.scalar_values.append(from_parts(values))
         self.free_axes = spec.free_axes()
         self.levels, self.passes = passes_of(spec)
-        reduced = set(spec.reduced_axes)
-        self.along = [output for output in spec.outputs if any(a in reduced for a, _ in output.address.strides)]
+        self.along = _along_rows(spec)
         self.across = [output for output in spec.outputs if output not in self.along]
         self._sizes: dict[int, Expr] = {axis: constant(extent, self.index) for axis, extent in spec.unrolled}
 
@@ -137,6 +136,16 @@ def passes_of(spec: Spec) -> tuple[list[int], list[list[int]]]:
             level += 1
         levels.append(level)
     return levels, [passes[level] for level in sorted(passes)]
+
+
+def _along_rows(spec: Spec) -> list[Output]:
+    return [output for output in spec.outputs if any(a in spec.reduced_axes for a, _ in output.address.strides)]
+
+
+def stores_in_a_pass_of_its_own(spec: Spec) -> bool:
+    """Whether something that needs a row's last reductions is written along the row."""
+    levels, passes = passes_of(spec)
+    return any(levels[output.args[0]] == len(passes) for output in _along_rows(spec))
 
 
 class Body:
@@ -355,7 +364,7 @@ class Body:
             if instruction.kind == "load" and all(axis in rows[0] for axis in interface.free_axes[number]):
                 self.values([number], rows)
         passes = list(interface.passes)
-        if any(interface.levels[output.args[0]] == len(passes) for output in interface.along):
+        if stores_in_a_pass_of_its_own(self.spec):
             passes.append([])
         for numbers in passes:
             sweep = interface.sweep(numbers, widen)

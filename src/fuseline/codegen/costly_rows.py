@@ -7,7 +7,7 @@ during a costly second pass, so that one fetches the next row, and the lines tha
 from collections.abc import Collection, Iterable, Sequence
 
 from fuseline.codegen import ir
-from fuseline.codegen.body import Body, Interface, Point, passes_of
+from fuseline.codegen.body import Body, Interface, Point, passes_of, stores_in_a_pass_of_its_own
 from fuseline.graph.ops import MATH
 from fuseline.graph.scalar import Expr, Number, register_type
 from fuseline.graph.spec import UNIT, Spec
@@ -33,10 +33,9 @@ def _is_costly(spec: Spec, roots: Iterable[int], given: Collection[int] = ()) ->
 
 def _roots(spec: Spec) -> list[list[int]]:
     """Of each pass."""
-    levels, passes = passes_of(spec)
-    roots = [[arg for number in numbers for arg in spec.instructions[number].args] for numbers in passes]
+    roots = [[arg for number in numbers for arg in spec.instructions[number].args] for numbers in passes_of(spec)[1]]
     stored = [arg for output in spec.outputs for arg in output.args]
-    return roots + [stored] * any(levels[number] == len(passes) for number in _along_the_row(spec, stored))
+    return roots + [stored] * stores_in_a_pass_of_its_own(spec)
 
 
 def _room_for_each(spec: Spec, kept: Collection[int]) -> int:

@@ -6,7 +6,10 @@ in with one append, so Ctrl-C cannot leave half of one.
 
 from __future__ import annotations
 
+# These lock in a fork and are used under our lock, so their hooks must be older than ours, which then runs first.
+import concurrent.futures.thread  # noqa: F401
 import linecache
+import logging  # noqa: F401
 import os
 import sys
 import threading

@@ -12,8 +12,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +24,6 @@ from fuseline.config import Config
 from fuseline.observe.figures import DOWNLOAD, UPLOAD
 from fuseline.runtime.clock import Marks
 from fuseline.runtime.order import Order
-
-if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
 
 CHUNK = 4 << 20
 _THREADS = min(8, os.cpu_count() or 1)
@@ -60,8 +58,6 @@ class Transfers:
 
     @cached_property
     def _threads(self) -> ThreadPoolExecutor:
-        from concurrent.futures import ThreadPoolExecutor
-
         return ThreadPoolExecutor(_THREADS, "fuseline-copy")
 
     def _start(self, work: Callable[..., None], *args: Any) -> Callable[[], None]:

@@ -6,7 +6,6 @@ because waking one costs more than a small kernel takes, and each thread wakes o
 not waited for.
 """
 
-import contextlib
 import ctypes
 import os
 import platform
@@ -33,8 +32,8 @@ class Step(ctypes.Structure):
 
 class _Seat(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("counter", "stop", "ticket", "asleep", "lock", "step")),
-        ("apart", ctypes.c_int64 * 10),  # from the next seat's cache lines
+        *((name, ctypes.c_int64) for name in ("counter", "stop", "ticket", "asleep", "lock", "step", "number")),
+        ("apart", ctypes.c_int64 * 9),  # from the next seat's cache lines
     )
 
 
@@ -155,9 +154,12 @@ done:
   ret void
 }}
 
-define void @serve(ptr %seats, i64 %own) {{
+define void @serve(ptr %seat) {{
 entry:
-  %seat = getelementptr %Seat, ptr %seats, i64 %own
+  %own.at = {_field("number", "%seat")}
+  %own = load i64, ptr %own.at
+  %back = sub i64 0, %own
+  %seats = getelementptr %Seat, ptr %seat, i64 %back
   %ticket = {_field("ticket", "%seat")}
   %step.at = {_field("step", "%seat")}
   br label %idle
@@ -265,12 +267,17 @@ def _held_lock() -> int:
     return int(lock)
 
 
+def _start_thread(function: int, argument: int) -> None:
+    """One of the system's, if it has any left. `threading` may have been patched to give greenlets, or small stacks."""
+    start = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)
+    start(("PyThread_start_new_thread", ctypes.pythonapi))(function, argument)
+
+
 class _Team:
     def __init__(self) -> None:
         self._compiler = LlvmCompiler().tuned(Tuning(level=0))
         self._library = self._compiler.link(self._compiler.compile(_source()), ["run", "serve"])
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(self._library["run"])
-        self._serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._library["serve"])
         self._room = (_Seat * (_SEATS + 1))()
         self._seats = (_Seat * _SEATS).from_buffer(self._room, -ctypes.addressof(self._room) % ctypes.sizeof(_Seat))
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Helpers use its code and seats until the process is gone.
@@ -286,10 +293,9 @@ class _Team:
         """The tasks of a seat that stays empty are taken by the others."""
         with self._seating:
             while (number := self._seated) < threads:
-                self._seats[number].lock, self._seated = _held_lock(), number + 1
-                helper = threading.Thread(None, self._serve, "fuseline-cpu", (self._seats, number), daemon=True)
-                with contextlib.suppress(RuntimeError):  # no more threads, or the interpreter is shutting down
-                    helper.start()
+                seat = self._seats[number]
+                seat.lock, seat.number, self._seated = _held_lock(), number, number + 1
+                _start_thread(self._library["serve"], ctypes.addressof(seat))
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[], None]:
         table, threads = (Step * len(steps))(*steps), max(step.threads for step in steps)
