@@ -118,6 +118,8 @@ def test_products_of_every_edge_touch_only_their_arrays(processor, dtype):
     for case in range(150):
         rows, inner = draw.choice([2, 5, 6, 7, 49, 301]).item(), draw.choice([1, 3, 16, 127, 128, 129, 300]).item()
         batch, columns, epilogue = [1, 1, 3][case % 3], draw.choice([2, 8, 17, 64, 65, 131]).item(), case % 3 == 0
+        if case >= 110:  # A left factor to pack, an inner axis to cut, and tiles of several panels.
+            rows, inner, columns = [(301, 523, 70), (31, 8300, 19), (5, 12289, 3), (1153, 131, 1027)][case % 4]
         (left, a), (right, b) = (
             matrices(shape, dtype, draw.random() < 0.5, seed)
             for seed, shape in enumerate([(batch, rows, inner), (batch, inner, columns)])
@@ -127,10 +129,12 @@ def test_products_of_every_edge_touch_only_their_arrays(processor, dtype):
             kernel = templates.build(key)
             programs[key] = cpu.load(kernel, cpu.compiler.compile(cpu.compiler.source(kernel)))
         wanted, bias = left.on(a.view(np.uint8)) @ right.on(b.view(np.uint8)), sample(columns, dtype)
-        buffers = [fenced(x, case % 5 > 0) for x in (a, b, *[bias] * epilogue, np.full_like(wanted, np.nan))]
+        scratch = [np.full(nbytes // dtype.itemsize, np.nan, dtype) for nbytes in arranged.scratch]
+        buffers = [fenced(x, case % 5 > 0) for x in (a, b, *[bias] * epilogue, np.full_like(wanted, np.nan), *scratch)]
         programs[key].prepare(arranged.groups, arranged.extras)(buffers, (), None)
         wanted = np.maximum(wanted + bias, 0) if epilogue else wanted
-        np.testing.assert_array_equal(buffers[-1].host.view(dtype), wanted.ravel())
+        np.testing.assert_array_equal(buffers[2 + epilogue].host.view(dtype), wanted.ravel())
+    assert len({(schedule.packed, schedule.split) for _, schedule in programs}) == 4
 
 
 @pytest.fixture
@@ -139,8 +143,16 @@ def generated(need):
     fl.configure(device="cpu", min_gpu_elements=0)
 
 
-def test_a_result_has_the_same_bits_in_any_batch_or_layout(generated):
-    a = np.random.default_rng(0).standard_normal((70, 333), np.float32)
+def test_a_long_product_with_its_own_transpose_is_symmetric(generated):
+    a = np.random.default_rng(0).standard_normal((20_001, 70))
+    found = np.asarray((ours := fnp.asarray(a)).T @ ours)
+    np.testing.assert_allclose(found, a.T @ a, atol=1e-9)
+    assert_same(found, found.T)
+
+
+@pytest.mark.parametrize("rows", [70, 500])
+def test_a_result_has_the_same_bits_in_any_batch_or_layout(generated, rows):
+    a = np.random.default_rng(0).standard_normal((rows, 333), np.float32)
     ours, turned = fnp.asarray(a), fnp.asarray(a.T.copy())
     whole = np.asarray(ours @ ours.T)
     np.testing.assert_allclose(whole, a.astype("f8") @ a.T, atol=2e-4)
@@ -161,15 +173,15 @@ def test_infinities_and_nan_stay_in_their_rows_and_columns(generated):
     [
         ((64, 512), (512, 512), "float32", False),
         ((50_000, 3), (3, 3), "float64", False),
-        ((1, 512), (512, 512), "float32", True),
-        ((2048, 1024), (1024, 256), "float32", True),
-        ((4, 50_000), (50_000, 4), "float32", True),
+        ((1, 100), (100, 100), "float32", True),
+        ((1, 512), (512, 512), "float32", False),
+        ((512, 512), (512, 1), "float64", False),
+        ((2048, 1024), (1024, 256), "float32", False),
+        ((4, 50_000), (50_000, 4), "float32", False),
         ((64, 64), (64, 64), "complex64", True),
     ],
 )
-def test_the_blas_gets_the_products_that_it_does_better_and_their_epilogue_is_a_kernel(
-    generated, left, right, dtype, library
-):
+def test_only_the_blas_leaves_its_epilogue_to_another_kernel(generated, left, right, dtype, library):
     a, b, bias = hosts = sample(left, dtype), sample(right, dtype, seed=1), sample(right[1], dtype)
     x, weight, shift = map(fnp.asarray, hosts)
     fl.synchronize()

@@ -1,14 +1,18 @@
 """The matrix product on a CPU, with its epilogue.
 
-A task takes a panel of the result, a few vectors wide. For each stretch of the inner axis it lays that part of the
-right factor out in the first-level cache, and passes over it with a few rows of the left at a time, whose sums are in
-registers. The left factor is read where it lies. A result's terms are added in one order, whatever its place and the
-other extents, so `a @ a.T` is symmetric and a row does not depend on its batch.
+A tile of the result is a few panels, each a few vectors wide. For each stretch of the inner axis and each panel, a task
+lays that part of the right factor out in the first-level cache, and passes over it with a few rows of the left at a
+time, whose sums are in registers. The left factor is read where it lies, unless it is large and transposed. A long
+inner axis with few results is cut into chunks, whose sums a second function adds.
+
+All of a product's results add their terms in one order, so `a @ a.T` is symmetric. Unless the inner axis is cut, that
+order depends on no other extent, so a row does not depend on its batch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from fuseline.codegen import ir
@@ -22,10 +26,15 @@ from fuseline.graph.view import matrix_layout
 
 _DEPTH = 128  # of a stretch
 _ROWS = 6
-_TALLEST = 48 * _ROWS  # of a panel, so that its sums and its part of the left factor stay in the second-level cache
+_TALLEST = 48 * _ROWS  # of a tile, so that its sums and its part of the left factor stay in the second-level cache
+_PANELS = 4  # of a tile, likewise
 _LOWEST = 4 * _ROWS  # that is cut off for the sake of a thread, which must lay the right factor out again
 _TASK = 1 << 13  # multiply-adds of vectors
-_MAX_TASKS = 4096
+_TASKS_EACH = 8  # for a thread
+_PACKED_FROM = 1 << 19  # bytes of a left factor
+_SLOT = 8  # elements for each step of a packed block, of which _ROWS are used
+_LEAST_CHUNK = 32 * _DEPTH
+_ENOUGH = 64  # panels
 
 
 class Schedule(NamedTuple):
@@ -33,25 +42,37 @@ class Schedule(NamedTuple):
     lanes: int
     vectors: int  # across a panel
     turned: bool  # the right factor is consecutive along the inner axis
+    packed: bool  # the left is consecutive down its rows, and each task lays it out in scratch of its own
+    split: bool
     bias: bool
     relu: bool
 
 
 def arrange(product: Product, target: Target) -> Arrangement:
-    left, right = product.left, product.right
+    left, right, itemsize = product.left, product.right, product.left.dtype.itemsize
     (batch, rows, inner), columns, layout = left.shape, right.shape[2], matrix_layout(right)
     assert layout is not None
-    lanes = target.lanes * 4 // left.dtype.itemsize
-    widest = 4 if target.lanes == 16 else 2  # by the registers there are
+    lanes, widest = target.lanes * 4 // itemsize, 4 if target.lanes == 16 else 2  # by the registers there are
     vectors = next(n for n in (1, 2, widest) if n * lanes >= columns or n == widest)
-    across = batch * ceil_div(columns, vectors * lanes)
-    down = max(ceil_div(rows, _TALLEST), min(ceil_div(2 * target.threads, across), rows // _LOWEST))
+    panels, down = ceil_div(columns, vectors * lanes), ceil_div(rows, _TALLEST)
+    chunks = max(min(_ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), 1)
+    chunk = ceil_div(inner, chunks * _DEPTH) * _DEPTH
+    chunks = ceil_div(inner, chunk)
+    packed = left.strides[1] == 1 and min(rows, inner) > _LOWEST and rows * inner * itemsize >= _PACKED_FROM
+    wanted = ceil_div((2 if packed else _TASKS_EACH) * target.threads, batch * chunks)  # tiles of one matrix
+    group = ceil_div(panels, max(ceil_div(panels, _PANELS), min(ceil_div(wanted, down), panels)))
+    across = batch * chunks * ceil_div(panels, group)
+    down = max(down, min(ceil_div(2 * target.threads, across), rows // _LOWEST))
     height = ceil_div(rows, down * _ROWS) * _ROWS
-    panels = across * ceil_div(rows, height)
-    each = max(ceil_div(_TASK, height * vectors * inner), ceil_div(panels, _MAX_TASKS))
-    schedule = Schedule(left.dtype, lanes, vectors, layout[0], product.bias, product.relu)
+    tiles = across * ceil_div(rows, height)
+    work = height * group * vectors * min(chunk, inner)
+    tasks = min(tiles, max(tiles * work // _TASK, 1), _TASKS_EACH * target.threads)
+    schedule = Schedule(left.dtype, lanes, vectors, layout[0], packed, chunks > 1, product.bias, product.relu)
     factors = (left.offset, *left.strides, right.offset, right.strides[0], layout[1])
-    return Arrangement(schedule, (ceil_div(panels, each),), (batch, rows, columns, inner, height, each, *factors))
+    sizes = (batch, rows, columns, inner, height, group, chunk, chunks, tasks, *factors)
+    partials, blocks = chunks * batch * rows * columns * itemsize, tasks * height // _ROWS * _SLOT * _DEPTH * itemsize
+    scratch = (partials,) * schedule.split + (blocks,) * packed
+    return Arrangement(schedule, (tasks, ceil_div(batch * rows, _LOWEST))[: 1 + schedule.split], sizes, scratch)
 
 
 def _transposed(square: Sequence[Expr]) -> list[Expr]:
@@ -63,97 +84,168 @@ def _transposed(square: Sequence[Expr]) -> list[Expr]:
     return lines
 
 
+class _Tile(NamedTuple):
+    batch: Expr
+    top: Expr
+    first: Expr  # on the inner axis
+    stop: Expr
+    place: Expr  # of its matrix among the sums
+
+
 class _Task:
+    """One function."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.builder, self.type = schedule, Builder(), register_type(schedule.dtype)
-        self.sizes = [Expr("size", INDEX64, detail=number) for number in range(13)]
-        self.batch, self.rows, self.columns, self.inner, self.height, self.each = self.sizes[:6]
-        self.buffers = [Memory(self.type, number) for number in range(3 + schedule.bias)]
+        self.sizes = [Expr("size", INDEX64, detail=number) for number in range(16)]
+        self.batch, self.rows, self.columns, self.inner, self.height, self.group = self.sizes[:6]
+        self.chunk, self.chunks, self.tasks = self.sizes[6:9]
+        self.left, self.right = self.sizes[9:13], self.sizes[13:]  # an offset and strides
+        count = 3 + schedule.bias
+        self.buffers = [Memory(self.type, number) for number in range(count + schedule.split + schedule.packed)]
+        self.result, self.sums = self.buffers[count - 1], self.buffers[count - 1 + schedule.split]
         self.width, self.zero = schedule.vectors * schedule.lanes, constant(0, INDEX64)
-        self.laid_out = self.builder.shared_array(self.type, _DEPTH * self.width, private=True)
+        self.number = Expr("group", INDEX64)
+
+    def _each(self, first: Expr, stop: Expr, step: int, body: Callable[[Expr], None]) -> None:
+        def turn(at: Expr, state: State) -> State:
+            body(at)
+            return state
+
+        self.builder.loop(first, stop, step, (), turn)
 
     def _within(self, first: Expr, stop: Expr) -> Expr:
         return ir.ramp(INDEX32, self.schedule.lanes) < smaller(stop - first, first.like(self.width)).to(INDEX32)
 
-    def _lay_out(self, batch: Expr, column: Expr, start: Expr, depth: Expr) -> None:
-        builder, lanes, (offset, apart, leading) = self.builder, self.schedule.lanes, self.sizes[10:]
+    def _lay_out(self, laid_out: Memory, batch: Expr, column: Expr, start: Expr, depth: Expr) -> None:
+        builder, lanes, (offset, apart, leading) = self.builder, self.schedule.lanes, self.right
         origin, right = offset + batch * apart, self.buffers[1]
 
-        def copy(at: Expr, state: State) -> State:
+        def copy(at: Expr) -> None:
             for n in range(0, self.width, lanes):
                 place, mask = origin + (start + at) * leading + (column + n), self._within(column + n, self.columns)
-                builder.store(self.laid_out, at * self.width + n, builder.load(right, place, mask, lanes), None)
-            return state
+                builder.store(laid_out, at * self.width + n, builder.load(right, place, mask, lanes), None)
 
-        def turn(n: Expr, state: State) -> State:
+        def turn(n: Expr) -> None:
             lines = [origin + smaller(column + n + lane, self.columns + -1) * leading + start for lane in range(lanes)]
 
-            def square(at: Expr, state: State) -> State:
+            def square(at: Expr) -> None:
                 mask = self._within(at, depth)
                 for step, line in enumerate(_transposed([builder.load(right, x + at, mask, lanes) for x in lines])):
-                    builder.store(self.laid_out, at * self.width + n + step * self.width, line, None)
-                return state
+                    builder.store(laid_out, at * self.width + n + step * self.width, line, None)
 
-            return builder.loop(self.zero, depth, lanes, state, square)
+            self._each(self.zero, depth, lanes, square)
 
         if self.schedule.turned:
-            builder.loop(self.zero, self.zero.like(self.width), lanes, (), turn)
+            self._each(self.zero, self.zero.like(self.width), lanes, turn)
         else:
-            builder.loop(self.zero, depth, 1, (), copy)
+            self._each(self.zero, depth, 1, copy)
 
-    def _block(self, batch: Expr, row: Expr, column: Expr, start: Expr, depth: Expr) -> None:
-        """Rows beyond the last repeat it."""
-        builder, schedule, (offset, apart, down, across) = self.builder, self.schedule, self.sizes[6:10]
-        lanes, starts, result = schedule.lanes, range(0, self.width, schedule.lanes), self.buffers[-1]
-        rows = [smaller(row + n, self.rows + -1) for n in range(_ROWS)]
-        lines = [offset + batch * apart + start * across + own * down for own in rows]
+    def _packed_at(self, tile: _Tile, row: Expr) -> Expr:
+        return (self.number * self.height + row - tile.top) / _ROWS * (_SLOT * _DEPTH)
+
+    def _pack(self, tile: _Tile, bottom: Expr, start: Expr, depth: Expr) -> None:
+        """It reads a few lines of the factor side by side."""
+        builder, (offset, apart, _, across) = self.builder, self.left
+
+        def lines(at: Expr) -> None:
+            steps = [smaller(at + n, depth + -1) for n in range(8)]
+
+            def block(row: Expr) -> None:
+                mask = ir.ramp(INDEX32, _SLOT) < smaller(bottom - row, row.like(_ROWS)).to(INDEX32)
+                for n, step in enumerate(steps):
+                    place = offset + tile.batch * apart + (start + step) * across + row
+                    values = builder.load(self.buffers[0], place, mask, _SLOT)
+                    builder.store(self.buffers[-1], self._packed_at(tile, row) + at * _SLOT + n * _SLOT, values, None)
+
+            self._each(tile.top, bottom, _ROWS, block)
+
+        self._each(self.zero, depth, 8, lines)
+
+    def _bias(self, column: Expr, mask: Expr) -> Expr | None:
+        return self.builder.load(self.buffers[2], column, mask, self.schedule.lanes) if self.schedule.bias else None
+
+    def _block(self, laid_out: Memory, tile: _Tile, row: Expr, column: Expr, start: Expr, depth: Expr) -> None:
+        """Rows beyond the last are stored over it, before it is."""
+        builder, schedule, (offset, apart, down, across) = self.builder, self.schedule, self.left
+        lanes, starts, factor = schedule.lanes, range(0, self.width, schedule.lanes), self.buffers[0]
+        rows = [smaller(row + n, self.rows + -1) for n in reversed(range(_ROWS))]
+        lines = [offset + tile.batch * apart + start * across + own * down for own in rows]
+        if schedule.packed:
+            first, factor, across = self._packed_at(tile, row), self.buffers[-1], across.like(_SLOT)
+            lines = [first + n for n in reversed(range(_ROWS))]
 
         def turn(at: Expr, sums: State) -> State:
-            rights, along = [builder.load(self.laid_out, at * self.width + n, None, lanes) for n in starts], at * across
+            rights, along = [builder.load(laid_out, at * self.width + n, None, lanes) for n in starts], at * across
             following = list[Expr]()
             for line in lines:
-                left = builder.load(self.buffers[0], line + along, None)
+                left = builder.load(factor, line + along, None)
                 following += [fma(left, right, sums[len(following) + n]) for n, right in enumerate(rights)]
                 builder.compute(following)
             return tuple(following)
 
-        places = [[(batch * self.rows + own) * self.columns + column + n for own in rows] for n in starts]
-        builder.add(*[ir.Prefetch(result, place) for column in places for place in column])
+        places = [[tile.place + own * self.columns + column + n for own in rows] for n in starts]
+        builder.add(*[ir.Prefetch(self.sums, place) for column in places for place in column])
         sums = builder.loop(self.zero, depth, 1, (constant(0, self.type),) * (_ROWS * len(starts)), turn, lanes)
-        last = start + depth >= self.inner
+        last, relu = start + depth >= self.inner, schedule.relu and not schedule.split
         for vector, n in enumerate(starts):
             mask = self._within(column + n, self.columns)
-            bias = builder.load(self.buffers[2], column + n, mask & last, lanes) if schedule.bias else None
-            earlier = [builder.load(result, place, mask & (start > 0), lanes) for place in places[vector]]
+            bias = None if schedule.split else self._bias(column + n, mask & last)
+            earlier = [builder.load(self.sums, place, mask & (start > tile.first), lanes) for place in places[vector]]
             for place, old, new in zip(places[vector], earlier, sums[vector :: len(starts)], strict=True):
                 value = old + new if bias is None else old + new + bias
-                builder.store(result, place, select(last & (value <= 0), 0, value) if schedule.relu else value, mask)
+                builder.store(self.sums, place, select(last & (value <= 0), 0, value) if relu else value, mask)
 
-    def _panel(self, batch: Expr, top: Expr, column: Expr) -> None:
-        def stretch(start: Expr, state: State) -> State:
-            depth = smaller(self.inner - start, start.like(_DEPTH))
+    def _tile(self, laid_out: Memory, tile: _Tile, column: Expr) -> None:
+        bottom = smaller(tile.top + self.height, self.rows)
 
-            def block(row: Expr, state: State) -> State:
-                self._block(batch, row, column, start, depth)
-                return state
+        def stretch(start: Expr) -> None:
+            depth = smaller(tile.stop - start, start.like(_DEPTH))
 
-            self._lay_out(batch, column, start, depth)
-            return self.builder.loop(top, smaller(top + self.height, self.rows), _ROWS, state, block)
+            def panel(column: Expr) -> None:
+                self._lay_out(laid_out, tile.batch, column, start, depth)
+                self._each(tile.top, bottom, _ROWS, lambda row: self._block(laid_out, tile, row, column, start, depth))
 
-        self.builder.loop(self.zero, self.inner, _DEPTH, (), stretch)
+            if self.schedule.packed:
+                self._pack(tile, bottom, start, depth)
+            self._each(column, smaller(column + self.group * self.width, self.columns), self.width, panel)
 
-    def function(self) -> ir.Function:
-        across, down = (self.columns + (self.width - 1)) / self.width, (self.rows + self.height + -1) / self.height
-        first = Expr("group", INDEX64) * self.each
+        self._each(tile.first, tile.stop, _DEPTH, stretch)
 
-        def panel(number: Expr, state: State) -> State:
-            self._panel(number / across / down, number / across % down * self.height, number % across * self.width)
-            return state
+    def product(self) -> ir.Function:
+        laid_out, breadth = self.builder.shared_array(self.type, _DEPTH * self.width, True), self.group * self.width
+        across, down = (self.columns + breadth + -1) / breadth, (self.rows + self.height + -1) / self.height
+        tiles = self.chunks * self.batch * down * across
 
-        self.builder.loop(first, smaller(first + self.each, self.batch * down * across), 1, (), panel)
+        def tile(number: Expr) -> None:
+            matrix, top = number / across / down, number / across % down * self.height
+            first, place = matrix / self.batch * self.chunk, matrix * self.rows * self.columns
+            found = _Tile(matrix % self.batch, top, first, smaller(first + self.chunk, self.inner), place)
+            self._tile(laid_out, found, number % across * breadth)
+
+        self._each(tiles * self.number / self.tasks, tiles * (self.number + 1) / self.tasks, 1, tile)
         return self.builder.function("product", 1)
+
+    def finish(self) -> ir.Function:
+        builder, lanes, rows, first = self.builder, self.schedule.lanes, self.batch * self.rows, self.number * _LOWEST
+
+        def vector(row: Expr, column: Expr) -> None:
+            mask = self._within(column, self.columns)
+
+            def turn(chunk: Expr, state: State) -> State:
+                return (state[0] + builder.load(self.sums, (chunk * rows + row) * self.columns + column, mask, lanes),)
+
+            (value,) = builder.loop(self.zero, self.chunks, 1, (constant(0, self.type),), turn, lanes)
+            value = value if (bias := self._bias(column, mask)) is None else value + bias
+            value = select(value <= 0, 0, value) if self.schedule.relu else value
+            builder.store(self.result, row * self.columns + column, value, mask)
+
+        stop = smaller(first + _LOWEST, rows)
+        self._each(first, stop, 1, lambda row: self._each(self.zero, self.columns, lanes, partial(vector, row)))
+        return builder.function("finish", 1)
 
 
 def build(schedule: Schedule) -> ir.Kernel:
     task = _Task(schedule)
-    return ir.Kernel(INDEX64, len(task.sizes), task.buffers, (), [task.function()])
+    functions = [task.product(), *([_Task(schedule).finish()] if schedule.split else [])]
+    return ir.Kernel(INDEX64, len(task.sizes), task.buffers, (), functions)
