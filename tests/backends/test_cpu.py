@@ -115,10 +115,15 @@ def test_products_of_every_edge_touch_only_their_arrays(processor, dtype):
         pytest.skip("this processor has no AVX2")
     cpu = CpuBackend(dataclasses.replace(platforms.host(), multiprocessors=5), LlvmCompiler(*processor))
     draw, programs = np.random.default_rng(0), {}
-    for case in range(150):
+    for case in range(300):
         rows, inner = draw.choice([2, 5, 6, 7, 49, 301]).item(), draw.choice([1, 3, 16, 127, 128, 129, 300]).item()
         batch, columns, epilogue = [1, 1, 3][case % 3], draw.choice([2, 8, 17, 64, 65, 131]).item(), case % 3 == 0
-        if case >= 110:  # A left factor to pack, an inner axis to cut, and tiles of several panels.
+        if case >= 150:  # A vector on either side.
+            count, inner = draw.choice([1, 3, 16, 17, 70, 4099]).item(), draw.choice([1, 3, 4, 17, 130]).item()
+            count, inner = [(count, inner), (19, 14_001), (3, 90_001), (1, 270_001)][max(case % 7 - 3, 0)]
+            rows, columns = (1, count) if case % 2 else (count, 1)
+            epilogue &= columns > 1
+        elif case >= 110:  # A left factor to pack, an inner axis to cut, and tiles of several panels.
             rows, inner, columns = [(301, 523, 70), (31, 8300, 19), (5, 12289, 3), (1153, 131, 1027)][case % 4]
         (left, a), (right, b) = (
             matrices(shape, dtype, draw.random() < 0.5, seed)
@@ -134,7 +139,8 @@ def test_products_of_every_edge_touch_only_their_arrays(processor, dtype):
         programs[key].prepare(arranged.groups, arranged.extras)(buffers, (), None)
         wanted = np.maximum(wanted + bias, 0) if epilogue else wanted
         np.testing.assert_array_equal(buffers[2 + epilogue].host.view(dtype), wanted.ravel())
-    assert len({(schedule.packed, schedule.split) for _, schedule in programs}) == 4
+    forms = {(getattr(s, "packed", None), getattr(s, "dots", None), s.results.split) for _, s in programs}
+    assert len(forms) == 8
 
 
 @pytest.fixture
@@ -166,6 +172,8 @@ def test_infinities_and_nan_stay_in_their_rows_and_columns(generated):
     a[6, 199], a[0, 3], b[130, 18], b[0, 0] = np.inf, -np.inf, np.nan, 0
     with np.errstate(all="ignore"):
         assert_same(fnp.maximum(fnp.asarray(a) @ fnp.asarray(b) + 1, 0), np.maximum(a @ b + 1, 0))
+        for left, right in [(a, b[:, 1]), (a[1], b), (b.T, a[6]), (b[:, 0], a.T)]:
+            assert_same(fnp.maximum(fnp.asarray(left) @ fnp.asarray(right), 0), np.maximum(left @ right, 0))
 
 
 @pytest.mark.parametrize(
@@ -173,9 +181,8 @@ def test_infinities_and_nan_stay_in_their_rows_and_columns(generated):
     [
         ((64, 512), (512, 512), "float32", False),
         ((50_000, 3), (3, 3), "float64", False),
-        ((1, 100), (100, 100), "float32", True),
+        ((1, 100), (100, 100), "float32", False),
         ((1, 512), (512, 512), "float32", False),
-        ((512, 512), (512, 1), "float64", False),
         ((2048, 1024), (1024, 256), "float32", False),
         ((4, 50_000), (50_000, 4), "float32", False),
         ((64, 64), (64, 64), "complex64", True),

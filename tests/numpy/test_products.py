@@ -26,6 +26,19 @@ def test_shapes(xp, dtype):
     return [[outcome(lambda: plus_zero(f(a, b))) for f in (xp.matmul, xp.dot)] for a, b in pairs]
 
 
+@matches_numpy(dtypes=["int32", "float32"])
+def test_a_batch_of_products_with_a_vector_is_in_c_order(xp, dtype):
+    result = xp.asarray(sample((60, 50, 4), dtype)).transpose(1, 0, 2) @ xp.asarray(sample(4, dtype, seed=1))
+    result.reshape(-1)[1] = 777
+    return plus_zero(result)
+
+
+@matches_numpy(dtypes=["float32", "float64"])
+def test_a_batch_of_single_rows(xp, dtype):
+    rows, weight = xp.asarray(sample((30, 2, 70), dtype)), xp.asarray(sample((70, 90), dtype, seed=1))
+    return [plus_zero(x @ weight) for x in (rows[:, :1], rows.reshape(60, 1, 70), rows[::-1, None, 1])]
+
+
 @matches_numpy(dtypes=DTYPES)
 def test_dtypes(xp, dtype):
     a, b = xp.asarray(sample((70, 65), dtype)), xp.asarray(sample((65, 9), dtype, seed=1))

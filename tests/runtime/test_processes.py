@@ -86,6 +86,17 @@ def test_a_fork_waits_for_a_thread_that_compiles():
     assert run_python(code=code, FUSELINE_DEVICE="cpu", FUSELINE_DISK_CACHE=0).stdout.split() == ["6", "6"]
 
 
+def test_the_first_import_can_be_while_the_interpreter_shuts_down():
+    code = """
+        import atexit, threading
+        @atexit.register
+        def late():
+            import fuseline.numpy as xp
+            print((xp.arange(4_000_000) % 7).max())
+    """
+    assert run_python(code=code, FUSELINE_DEVICE="cpu").stdout.strip() == "6"
+
+
 def test_arrays_can_be_read_while_the_interpreter_shuts_down():
     code = """
         import atexit, fuseline.numpy as xp

@@ -11,16 +11,15 @@ order depends on no other extent, so a row does not depend on its batch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseline.codegen import ir
 from fuseline.codegen.arrangement import Arrangement, ceil_div
-from fuseline.codegen.ir import Builder, Memory, State
-from fuseline.graph.dtypes import DType
+from fuseline.codegen.ir import Memory, State
+from fuseline.codegen.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
 from fuseline.graph.plan import Product
-from fuseline.graph.scalar import INDEX32, INDEX64, Expr, constant, fma, register_type, select, smaller
+from fuseline.graph.scalar import INDEX32, Expr, fma, smaller
 from fuseline.graph.target import Target
 from fuseline.graph.view import matrix_layout
 
@@ -30,22 +29,16 @@ _TALLEST = 48 * _ROWS  # of a tile, so that its sums and its part of the left fa
 _PANELS = 4  # of a tile, likewise
 _LOWEST = 4 * _ROWS  # that is cut off for the sake of a thread, which must lay the right factor out again
 _TASK = 1 << 13  # multiply-adds of vectors
-_TASKS_EACH = 8  # for a thread
 _PACKED_FROM = 1 << 19  # bytes of a left factor
 _SLOT = 8  # elements for each step of a packed block, of which _ROWS are used
 _LEAST_CHUNK = 32 * _DEPTH
-_ENOUGH = 64  # panels
 
 
 class Schedule(NamedTuple):
-    dtype: DType
-    lanes: int
+    results: Results
     vectors: int  # across a panel
     turned: bool  # the right factor is consecutive along the inner axis
     packed: bool  # the left is consecutive down its rows, and each task lays it out in scratch of its own
-    split: bool
-    bias: bool
-    relu: bool
 
 
 def arrange(product: Product, target: Target) -> Arrangement:
@@ -55,24 +48,26 @@ def arrange(product: Product, target: Target) -> Arrangement:
     lanes, widest = target.lanes * 4 // itemsize, 4 if target.lanes == 16 else 2  # by the registers there are
     vectors = next(n for n in (1, 2, widest) if n * lanes >= columns or n == widest)
     panels, down = ceil_div(columns, vectors * lanes), ceil_div(rows, _TALLEST)
-    chunks = max(min(_ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), 1)
+    chunks = max(min(ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), 1)
     chunk = ceil_div(inner, chunks * _DEPTH) * _DEPTH
     chunks = ceil_div(inner, chunk)
     packed = left.strides[1] == 1 and min(rows, inner) > _LOWEST and rows * inner * itemsize >= _PACKED_FROM
-    wanted = ceil_div((2 if packed else _TASKS_EACH) * target.threads, batch * chunks)  # tiles of one matrix
+    wanted = ceil_div((2 if packed else TASKS_EACH) * target.threads, batch * chunks)  # tiles of one matrix
     group = ceil_div(panels, max(ceil_div(panels, _PANELS), min(ceil_div(wanted, down), panels)))
     across = batch * chunks * ceil_div(panels, group)
     down = max(down, min(ceil_div(2 * target.threads, across), rows // _LOWEST))
     height = ceil_div(rows, down * _ROWS) * _ROWS
     tiles = across * ceil_div(rows, height)
     work = height * group * vectors * min(chunk, inner)
-    tasks = min(tiles, max(tiles * work // _TASK, 1), _TASKS_EACH * target.threads)
-    schedule = Schedule(left.dtype, lanes, vectors, layout[0], packed, chunks > 1, product.bias, product.relu)
+    tasks = min(tiles, max(tiles * work // _TASK, 1), TASKS_EACH * target.threads)
+    results = Results(left.dtype, lanes, chunks > 1, product.bias, product.relu)
+    schedule, extents = (
+        Schedule(results, vectors, layout[0], packed),
+        Extents(batch, rows, columns, inner, chunk, chunks, tasks),
+    )
     factors = (left.offset, *left.strides, right.offset, right.strides[0], layout[1])
-    sizes = (batch, rows, columns, inner, height, group, chunk, chunks, tasks, *factors)
-    partials, blocks = chunks * batch * rows * columns * itemsize, tasks * height // _ROWS * _SLOT * _DEPTH * itemsize
-    scratch = (partials,) * schedule.split + (blocks,) * packed
-    return Arrangement(schedule, (tasks, ceil_div(batch * rows, _LOWEST))[: 1 + schedule.split], sizes, scratch)
+    blocks = tasks * height // _ROWS * _SLOT * _DEPTH * itemsize
+    return extents.arrangement(schedule, results, height, group, *factors, scratch=blocks * packed)
 
 
 def _transposed(square: Sequence[Expr]) -> list[Expr]:
@@ -92,54 +87,36 @@ class _Tile(NamedTuple):
     place: Expr  # of its matrix among the sums
 
 
-class _Task:
-    """One function."""
-
+class _Task(ProductTask):
     def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.builder, self.type = schedule, Builder(), register_type(schedule.dtype)
-        self.sizes = [Expr("size", INDEX64, detail=number) for number in range(16)]
-        self.batch, self.rows, self.columns, self.inner, self.height, self.group = self.sizes[:6]
-        self.chunk, self.chunks, self.tasks = self.sizes[6:9]
-        self.left, self.right = self.sizes[9:13], self.sizes[13:]  # an offset and strides
-        count = 3 + schedule.bias
-        self.buffers = [Memory(self.type, number) for number in range(count + schedule.split + schedule.packed)]
-        self.result, self.sums = self.buffers[count - 1], self.buffers[count - 1 + schedule.split]
-        self.width, self.zero = schedule.vectors * schedule.lanes, constant(0, INDEX64)
-        self.number = Expr("group", INDEX64)
-
-    def _each(self, first: Expr, stop: Expr, step: int, body: Callable[[Expr], None]) -> None:
-        def turn(at: Expr, state: State) -> State:
-            body(at)
-            return state
-
-        self.builder.loop(first, stop, step, (), turn)
-
-    def _within(self, first: Expr, stop: Expr) -> Expr:
-        return ir.ramp(INDEX32, self.schedule.lanes) < smaller(stop - first, first.like(self.width)).to(INDEX32)
+        super().__init__(schedule.results, 9, scratch=schedule.packed)
+        self.schedule, self.width = schedule, schedule.vectors * self.lanes
+        self.height, self.group = self.own_sizes[:2]
+        self.left, self.right = self.own_sizes[2:6], self.own_sizes[6:]  # an offset and strides
 
     def _lay_out(self, laid_out: Memory, batch: Expr, column: Expr, start: Expr, depth: Expr) -> None:
-        builder, lanes, (offset, apart, leading) = self.builder, self.schedule.lanes, self.right
+        builder, lanes, (offset, apart, leading) = self.builder, self.lanes, self.right
         origin, right = offset + batch * apart, self.buffers[1]
 
         def copy(at: Expr) -> None:
             for n in range(0, self.width, lanes):
-                place, mask = origin + (start + at) * leading + (column + n), self._within(column + n, self.columns)
+                place, mask = origin + (start + at) * leading + (column + n), self.within(column + n, self.columns)
                 builder.store(laid_out, at * self.width + n, builder.load(right, place, mask, lanes), None)
 
         def turn(n: Expr) -> None:
             lines = [origin + smaller(column + n + lane, self.columns + -1) * leading + start for lane in range(lanes)]
 
             def square(at: Expr) -> None:
-                mask = self._within(at, depth)
+                mask = self.within(at, depth)
                 for step, line in enumerate(_transposed([builder.load(right, x + at, mask, lanes) for x in lines])):
                     builder.store(laid_out, at * self.width + n + step * self.width, line, None)
 
-            self._each(self.zero, depth, lanes, square)
+            self.each(self.zero, depth, lanes, square)
 
         if self.schedule.turned:
-            self._each(self.zero, self.zero.like(self.width), lanes, turn)
+            self.each(self.zero, self.zero.like(self.width), lanes, turn)
         else:
-            self._each(self.zero, depth, 1, copy)
+            self.each(self.zero, depth, 1, copy)
 
     def _packed_at(self, tile: _Tile, row: Expr) -> Expr:
         return (self.number * self.height + row - tile.top) / _ROWS * (_SLOT * _DEPTH)
@@ -158,17 +135,14 @@ class _Task:
                     values = builder.load(self.buffers[0], place, mask, _SLOT)
                     builder.store(self.buffers[-1], self._packed_at(tile, row) + at * _SLOT + n * _SLOT, values, None)
 
-            self._each(tile.top, bottom, _ROWS, block)
+            self.each(tile.top, bottom, _ROWS, block)
 
-        self._each(self.zero, depth, 8, lines)
-
-    def _bias(self, column: Expr, mask: Expr) -> Expr | None:
-        return self.builder.load(self.buffers[2], column, mask, self.schedule.lanes) if self.schedule.bias else None
+        self.each(self.zero, depth, 8, lines)
 
     def _block(self, laid_out: Memory, tile: _Tile, row: Expr, column: Expr, start: Expr, depth: Expr) -> None:
         """Rows beyond the last are stored over it, before it is."""
         builder, schedule, (offset, apart, down, across) = self.builder, self.schedule, self.left
-        lanes, starts, factor = schedule.lanes, range(0, self.width, schedule.lanes), self.buffers[0]
+        lanes, starts, factor = self.lanes, range(0, self.width, self.lanes), self.buffers[0]
         rows = [smaller(row + n, self.rows + -1) for n in reversed(range(_ROWS))]
         lines = [offset + tile.batch * apart + start * across + own * down for own in rows]
         if schedule.packed:
@@ -186,15 +160,13 @@ class _Task:
 
         places = [[tile.place + own * self.columns + column + n for own in rows] for n in starts]
         builder.add(*[ir.Prefetch(self.sums, place) for column in places for place in column])
-        sums = builder.loop(self.zero, depth, 1, (constant(0, self.type),) * (_ROWS * len(starts)), turn, lanes)
-        last, relu = start + depth >= self.inner, schedule.relu and not schedule.split
+        sums = builder.loop(self.zero, depth, 1, (self.nothing,) * (_ROWS * len(starts)), turn, lanes)
         for vector, n in enumerate(starts):
-            mask = self._within(column + n, self.columns)
-            bias = None if schedule.split else self._bias(column + n, mask & last)
+            mask = self.within(column + n, self.columns)
+            finished = self.early_epilogue(column + n, mask, start + depth >= self.inner)
             earlier = [builder.load(self.sums, place, mask & (start > tile.first), lanes) for place in places[vector]]
             for place, old, new in zip(places[vector], earlier, sums[vector :: len(starts)], strict=True):
-                value = old + new if bias is None else old + new + bias
-                builder.store(self.sums, place, select(last & (value <= 0), 0, value) if relu else value, mask)
+                builder.store(self.sums, place, finished(old + new), mask)
 
     def _tile(self, laid_out: Memory, tile: _Tile, column: Expr) -> None:
         bottom = smaller(tile.top + self.height, self.rows)
@@ -204,18 +176,17 @@ class _Task:
 
             def panel(column: Expr) -> None:
                 self._lay_out(laid_out, tile.batch, column, start, depth)
-                self._each(tile.top, bottom, _ROWS, lambda row: self._block(laid_out, tile, row, column, start, depth))
+                self.each(tile.top, bottom, _ROWS, lambda row: self._block(laid_out, tile, row, column, start, depth))
 
             if self.schedule.packed:
                 self._pack(tile, bottom, start, depth)
-            self._each(column, smaller(column + self.group * self.width, self.columns), self.width, panel)
+            self.each(column, smaller(column + self.group * self.width, self.columns), self.width, panel)
 
-        self._each(tile.first, tile.stop, _DEPTH, stretch)
+        self.each(tile.first, tile.stop, _DEPTH, stretch)
 
-    def product(self) -> ir.Function:
+    def product(self) -> None:
         laid_out, breadth = self.builder.shared_array(self.type, _DEPTH * self.width, True), self.group * self.width
         across, down = (self.columns + breadth + -1) / breadth, (self.rows + self.height + -1) / self.height
-        tiles = self.chunks * self.batch * down * across
 
         def tile(number: Expr) -> None:
             matrix, top = number / across / down, number / across % down * self.height
@@ -223,29 +194,9 @@ class _Task:
             found = _Tile(matrix % self.batch, top, first, smaller(first + self.chunk, self.inner), place)
             self._tile(laid_out, found, number % across * breadth)
 
-        self._each(tiles * self.number / self.tasks, tiles * (self.number + 1) / self.tasks, 1, tile)
-        return self.builder.function("product", 1)
-
-    def finish(self) -> ir.Function:
-        builder, lanes, rows, first = self.builder, self.schedule.lanes, self.batch * self.rows, self.number * _LOWEST
-
-        def vector(row: Expr, column: Expr) -> None:
-            mask = self._within(column, self.columns)
-
-            def turn(chunk: Expr, state: State) -> State:
-                return (state[0] + builder.load(self.sums, (chunk * rows + row) * self.columns + column, mask, lanes),)
-
-            (value,) = builder.loop(self.zero, self.chunks, 1, (constant(0, self.type),), turn, lanes)
-            value = value if (bias := self._bias(column, mask)) is None else value + bias
-            value = select(value <= 0, 0, value) if self.schedule.relu else value
-            builder.store(self.result, row * self.columns + column, value, mask)
-
-        stop = smaller(first + _LOWEST, rows)
-        self._each(first, stop, 1, lambda row: self._each(self.zero, self.columns, lanes, partial(vector, row)))
-        return builder.function("finish", 1)
+        self.share(self.chunks * self.batch * down * across, tile)
 
 
 def build(schedule: Schedule) -> ir.Kernel:
-    task = _Task(schedule)
-    functions = [task.product(), *([_Task(schedule).finish()] if schedule.split else [])]
-    return ir.Kernel(INDEX64, len(task.sizes), task.buffers, (), functions)
+    (task := _Task(schedule)).product()
+    return task.kernel()

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from fuseline.codegen import ir, product, simd, simd_product, simd_stencil, simt, simt_stencil
+from fuseline.codegen import ir, product, simd, simd_product, simd_stencil, simd_vector_product, simt, simt_stencil
 from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.verify import verify
 from fuseline.graph.plan import Product
@@ -27,7 +27,8 @@ class Given:
 
 def arrange(work: Spec | Product, sizes: Sequence[int], target: Target) -> tuple[KernelKey, Arrangement]:
     if isinstance(work, Product):
-        found = (product.arrange if target.simt else simd_product.arrange)(work, target)
+        on_cpu = simd_vector_product if 1 in (work.left.shape[1], work.right.shape[2]) else simd_product
+        found = (product if target.simt else on_cpu).arrange(work, target)
         return (None, found.schedule), found
     if work.outline:
         found = (simt_stencil.arrange if target.simt else simd_stencil.arrange)(work, sizes, target)
@@ -63,6 +64,8 @@ def build(key: KernelKey) -> ir.Kernel:
         return verify(product.build(schedule))
     if isinstance(schedule, simd_product.Schedule):
         return verify(simd_product.build(schedule))
+    if isinstance(schedule, simd_vector_product.Schedule):
+        return verify(simd_vector_product.build(schedule))
     assert spec is not None
     if isinstance(schedule, simt.Schedule):
         return verify(simt.build(spec, schedule))

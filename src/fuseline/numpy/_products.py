@@ -16,7 +16,6 @@ from fuseline.config import get_config
 from fuseline.errors import ArgumentError
 from fuseline.graph import dtypes, signature
 from fuseline.graph.dtypes import DType
-from fuseline.graph.products import is_summed
 from fuseline.graph.signature import Signature
 from fuseline.graph.view import Shape, View, matrix_layout
 from fuseline.numpy import _at_hand
@@ -95,7 +94,9 @@ def _as_sum(a: Lazy, b: Lazy, dtype: DType) -> Any:
 
 
 def _is_thin(a: View, b: View) -> bool:
-    return 1 in (_as_matrix(a, True).shape[-2], _as_matrix(b, False).shape[-1])
+    """A tile would be all but idle. Against one matrix, a batch counts as rows."""
+    rows = _as_matrix(a, True).shape[-2] if len(b.shape) > 2 else math.prod(a.shape[:-1])
+    return 1 in (rows, _as_matrix(b, False).shape[-1])
 
 
 @lru_cache(maxsize=4096)
@@ -114,7 +115,7 @@ def heavy_product(first: Lazy, second: Lazy) -> Any:
     if max(a.size, b.size) < get_config().min_gpu_elements or (known := _as_they_are(a, b)) is None:
         return None
     (found, thin), left, right = known, first._its_storage or first._storage, second._its_storage or second._storage
-    if thin and is_summed(max(a.size, b.size), a.dtype, target((left, right))):
+    if thin and not target((left, right)).blas:
         return None
     return wrap(record_short(found, left, right, ()), found.result)
 
@@ -141,9 +142,9 @@ def _matmul(narrow: bool, *given: Lazy) -> Any:
         hosts = on_host(operands[0]), on_host(operands[1])
         if hosts[0] is not None and hosts[1] is not None:
             return host_result(np.matmul(hosts[0], hosts[1]).astype(dtype, copy=False))
-    thin = _is_thin(a, b) and is_summed(max(a.size, b.size), dtype, target([x._storage for x in operands]))
-    if dtype.kind in "biu" or not shape or thin:
-        return _as_sum(operands[0], operands[1], dtype)
+    if dtype.kind in "biu" or not shape or (_is_thin(a, b) and not target([x._storage for x in operands]).blas):
+        total = _as_sum(operands[0], operands[1], dtype)
+        return total if len(shape) < 2 or total._view.contiguous else in_c_order(total)
     operands = [x if x._view.dtype == dtype else copied(x, dtype) for x in operands]
     while isinstance(found := _signature(operands[0]._view, operands[1]._view), int):
         view = operands[found]._view

@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 from time import perf_counter
@@ -169,6 +168,8 @@ class KernelCache:
     def _compile(compile: Callable[[str], _Compiled], sources: list[str], threads: int) -> list[_Compiled]:
         if min(len(sources), threads) > 1:
             try:
+                from concurrent.futures import ThreadPoolExecutor
+
                 with ThreadPoolExecutor(threads, "fuseline-compile") as pool:
                     return list(pool.map(compile, sources))
             except RuntimeError:

@@ -6,10 +6,9 @@ in with one append, so Ctrl-C cannot leave half of one.
 
 from __future__ import annotations
 
-# These lock in a fork and are used under our lock, so their hooks must be older than ours, which then runs first.
-import concurrent.futures.thread  # noqa: F401
+import contextlib
+import importlib
 import linecache
-import logging  # noqa: F401
 import os
 import sys
 import threading
@@ -44,6 +43,9 @@ _number_at = lru_cache(maxsize=256)(number_at)
 
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit a half-done flush.
+    # Thread pools and logging lock in a fork, and are used under our lock. The newest hook runs first.
+    with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+        importlib.import_module("concurrent.futures.thread")
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 

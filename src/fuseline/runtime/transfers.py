@@ -12,9 +12,8 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +23,9 @@ from fuseline.config import Config
 from fuseline.observe.figures import DOWNLOAD, UPLOAD
 from fuseline.runtime.clock import Marks
 from fuseline.runtime.order import Order
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
 
 CHUNK = 4 << 20
 _THREADS = min(8, os.cpu_count() or 1)
@@ -58,6 +60,8 @@ class Transfers:
 
     @cached_property
     def _threads(self) -> ThreadPoolExecutor:
+        from concurrent.futures import ThreadPoolExecutor
+
         return ThreadPoolExecutor(_THREADS, "fuseline-copy")
 
     def _start(self, work: Callable[..., None], *args: Any) -> Callable[[], None]:
