@@ -6,7 +6,7 @@ time, whose sums are in registers. The left factor is read where it lies, unless
 inner axis with few results is cut into chunks, whose sums a second function adds.
 
 All of a product's results add their terms in one order, so `a @ a.T` is symmetric. Unless the inner axis is cut, that
-order depends on no other extent, so a row does not depend on its batch.
+order depends on no other extent, so a row is the same in any batch of two or more.
 """
 
 from __future__ import annotations
@@ -61,10 +61,8 @@ def arrange(product: Product, target: Target) -> Arrangement:
     work = height * group * vectors * min(chunk, inner)
     tasks = min(tiles, max(tiles * work // _TASK, 1), TASKS_EACH * target.threads)
     results = Results(left.dtype, lanes, chunks > 1, product.bias, product.relu)
-    schedule, extents = (
-        Schedule(results, vectors, layout[0], packed),
-        Extents(batch, rows, columns, inner, chunk, chunks, tasks),
-    )
+    schedule = Schedule(results, vectors, layout[0], packed)
+    extents = Extents(batch, rows, columns, inner, chunk, chunks, tasks)
     factors = (left.offset, *left.strides, right.offset, right.strides[0], layout[1])
     blocks = tasks * height // _ROWS * _SLOT * _DEPTH * itemsize
     return extents.arrangement(schedule, results, height, group, *factors, scratch=blocks * packed)
