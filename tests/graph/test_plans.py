@@ -213,7 +213,7 @@ def test_a_product_takes_its_bias_and_relu(device, shape, dtype):
         lambda x, w, b: b + x @ w,
         lambda x, w, b: xp.clip(x @ w, 0.0, None),
     ]
-    apart = device == "cpu" and backend().target.lanes < 8  # The host's BLAS has no epilogue.
+    apart = not backend().target.simt and backend().target.lanes < 8  # The host's BLAS has no epilogue.
     for layer in layers:
         result = layer(x, w, b)
         assert (
