@@ -48,7 +48,7 @@ def test_a_fault_reaches_the_replays_that_were_launched_behind_it(device):
     try:
         second = look_up(small, first)
     except IndexError:
-        assert device == "cpu"  # It knows at once.
+        assert device in ("cpu", "avx2", "sse2")  # It knows at once.
         second = None
     with pytest.raises(IndexError, match="13 is out of bounds"):
         fl.synchronize()
