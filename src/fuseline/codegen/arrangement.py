@@ -23,6 +23,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def cut(length: int, pieces: int, unit: int) -> tuple[int, int]:
+    """The length of a chunk, in whole units, and how many there are: at least one, and at most `pieces`."""
+    chunk = ceil_div(length, max(pieces, 1) * unit) * unit
+    return chunk, ceil_div(length, chunk)
+
+
 def partials(spec: Spec, count: int) -> tuple[int, ...]:
     """The scratch for this many partial results of a spec's reductions."""
     return (8 * count,) * scratch_buffers(spec)

@@ -68,7 +68,7 @@ class Interface:
             values = tuple(Expr("scalar", type, detail=number) for number in range(first, len(self.scalars)))
             self.scalar_values.append(from_parts(values))
         self.free_axes = spec.free_axes()
-        self.levels, self.passes = passes_of(spec)
+        _, self.passes = passes_of(spec)
         self.along = _along_rows(spec)
         self.across = [output for output in spec.outputs if output not in self.along]
         self._sizes: dict[int, Expr] = {axis: constant(extent, self.index) for axis, extent in spec.unrolled}

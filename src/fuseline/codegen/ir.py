@@ -300,6 +300,15 @@ class Builder:
         self.blocks[-1].append(Loop(counter, start, stop, step, carried, initial, following, results, body))
         return results
 
+    def each(self, start: Expr, stop: Expr, step: int, turn: Callable[[Expr], None]) -> None:
+        """A loop that carries nothing."""
+
+        def stateless(counter: Expr, state: State) -> State:
+            turn(counter)
+            return state
+
+        self.loop(start, stop, step, (), stateless)
+
     def exchange(self, value: Expr, distance: int) -> Expr:
         result = self._variable(value.type)
         self.blocks[-1].append(Exchange(result, value, distance))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement, ceil_div
+from fuseline.codegen.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.ir import Builder, Memory, State
 from fuseline.graph import spec
 from fuseline.graph.casts import from_memory, memory_type, to_memory
@@ -72,8 +72,7 @@ def arrange(product: Product, target: Target) -> Arrangement:
     each = 8 if width == 4 and min(rows, columns) > side * 4 and tiles(8) >= enough else 4
     depth = 16 if 2 * side * each * (16 + PACK) * width <= target.shared_bytes else 8 if width <= 8 else 4
     chunks = max(min(2 * enough // tiles(each), inner // _LEAST_CHUNK), ceil_div(inner, _LONGEST_CHUNK))
-    chunk = ceil_div(inner, max(min(chunks, _MOST_PARTIALS // results), 1) * depth) * depth
-    chunks = ceil_div(inner, chunk)
+    chunk, chunks = cut(inner, min(chunks, _MOST_PARTIALS // results), depth)
     reach = max(product.left.span()[1], product.right.span()[1], results * chunks, inner + chunk)
     wide = reach * (2 if dtype.kind == "c" else 1) > spec.NARROW
     schedule = Schedule(dtype, left, right, product.bias, product.relu, side, each, depth, chunks > 1, wide)

@@ -224,7 +224,7 @@ def _row(interface: Interface, lanes: int, kept: Sequence[int]) -> ir.Kernel:
     task, (*leading, last) = _Task(interface, lanes, kept), interface.spec.reduced_axes
     length, first, stop = interface.size(last), task.number * interface.extra(0), interface.count(task.outer)
 
-    def row(number: Expr, state: State) -> State:
+    def row(number: Expr) -> None:
         point, following = (interface.unravel(at, task.outer) for at in (number, smaller(number + 1, stop + -1)))
 
         def walk(sweep: Pass, state: State, plainly: Visit) -> State:
@@ -241,9 +241,8 @@ def _row(interface: Interface, lanes: int, kept: Sequence[int]) -> ir.Kernel:
             return task.body.serially(point, leading, lanes)(state, lines)
 
         task.body.rows([point], lambda sweep: partial(walk, sweep), task.gather, widen=True)
-        return state
 
-    task.builder.loop(first, smaller(first + interface.extra(0), stop), 1, (), row)
+    task.builder.each(first, smaller(first + interface.extra(0), stop), 1, row)
     return interface.kernel(1, task.builder.function("row", 1))
 
 
@@ -280,7 +279,7 @@ def _column(interface: Interface, lanes: int) -> ir.Kernel:
     start, height = chunk * interface.extra(5), interface.extra(6)
     stop = smaller(start + interface.extra(5), interface.count(axes))
 
-    def band(number: Expr, state: State) -> State:
+    def band(number: Expr) -> None:
         top = start + number * height
 
         def rows(point: Point) -> None:
@@ -296,9 +295,9 @@ def _column(interface: Interface, lanes: int) -> ir.Kernel:
             for memory, value in zip(scratch, task.body.reduce(sweep, down, so_far, storing=True), strict=True):
                 builder.store(memory, slot, storable(value), mask)
 
-        return task.tile({}, task.outer, task.number / interface.extra(2), 3)(state, _each(rows))
+        task.tile({}, task.outer, task.number / interface.extra(2), 3)((), _each(rows))
 
-    builder.loop(start.like(0), (stop - start + height - 1) / height, 1, (), band)
+    builder.each(start.like(0), (stop - start + height - 1) / height, 1, band)
     return interface.kernel(7, builder.function("column", 1), _finish(interface, lanes, sweep, scratch))
 
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement, ceil_div
+from fuseline.codegen.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.ir import Memory, State
 from fuseline.codegen.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
 from fuseline.graph.plan import Product
@@ -48,9 +48,7 @@ def arrange(product: Product, target: Target) -> Arrangement:
     lanes, widest = target.lanes * 4 // itemsize, 4 if target.lanes == 16 else 2  # by the registers there are
     vectors = next(n for n in (1, 2, widest) if n * lanes >= columns or n == widest)
     panels, down = ceil_div(columns, vectors * lanes), ceil_div(rows, _TALLEST)
-    chunks = max(min(ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), 1)
-    chunk = ceil_div(inner, chunks * _DEPTH) * _DEPTH
-    chunks = ceil_div(inner, chunk)
+    chunk, chunks = cut(inner, min(ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), _DEPTH)
     packed = left.strides[1] == 1 and min(rows, inner) > _LOWEST and rows * inner * itemsize >= _PACKED_FROM
     wanted = ceil_div((2 if packed else TASKS_EACH) * target.threads, batch * chunks)  # tiles of one matrix
     group = ceil_div(panels, max(ceil_div(panels, _PANELS), min(ceil_div(wanted, down), panels)))
@@ -109,12 +107,12 @@ class _Task(ProductTask):
                 for step, line in enumerate(_transposed([builder.load(right, x + at, mask, lanes) for x in lines])):
                     builder.store(laid_out, at * self.width + n + step * self.width, line, None)
 
-            self.each(self.zero, depth, lanes, square)
+            self.builder.each(self.zero, depth, lanes, square)
 
         if self.schedule.turned:
-            self.each(self.zero, self.zero.like(self.width), lanes, turn)
+            self.builder.each(self.zero, self.zero.like(self.width), lanes, turn)
         else:
-            self.each(self.zero, depth, 1, copy)
+            self.builder.each(self.zero, depth, 1, copy)
 
     def _packed_at(self, tile: _Tile, row: Expr) -> Expr:
         return (self.number * self.height + row - tile.top) / _ROWS * (_SLOT * _DEPTH)
@@ -133,9 +131,9 @@ class _Task(ProductTask):
                     values = builder.load(self.buffers[0], place, mask, _SLOT)
                     builder.store(self.buffers[-1], self._packed_at(tile, row) + at * _SLOT + n * _SLOT, values, None)
 
-            self.each(tile.top, bottom, _ROWS, block)
+            self.builder.each(tile.top, bottom, _ROWS, block)
 
-        self.each(self.zero, depth, 8, lines)
+        self.builder.each(self.zero, depth, 8, lines)
 
     def _block(self, laid_out: Memory, tile: _Tile, row: Expr, column: Expr, start: Expr, depth: Expr) -> None:
         """Rows beyond the last are stored over it, before it is."""
@@ -174,13 +172,15 @@ class _Task(ProductTask):
 
             def panel(column: Expr) -> None:
                 self._lay_out(laid_out, tile.batch, column, start, depth)
-                self.each(tile.top, bottom, _ROWS, lambda row: self._block(laid_out, tile, row, column, start, depth))
+                self.builder.each(
+                    tile.top, bottom, _ROWS, lambda row: self._block(laid_out, tile, row, column, start, depth)
+                )
 
             if self.schedule.packed:
                 self._pack(tile, bottom, start, depth)
-            self.each(column, smaller(column + self.group * self.width, self.columns), self.width, panel)
+            self.builder.each(column, smaller(column + self.group * self.width, self.columns), self.width, panel)
 
-        self.each(tile.first, tile.stop, _DEPTH, stretch)
+        self.builder.each(tile.first, tile.stop, _DEPTH, stretch)
 
     def product(self) -> None:
         laid_out, breadth = self.builder.shared_array(self.type, _DEPTH * self.width, True), self.group * self.width

@@ -44,12 +44,8 @@ class ProductTask:
     """One function."""
 
     def __init__(self, results: Results, sizes: int, scratch: bool) -> None:
-        self.results, self.lanes, self.builder, self.type = (
-            results,
-            results.lanes,
-            Builder(),
-            register_type(results.dtype),
-        )
+        self.results, self.lanes = results, results.lanes
+        self.builder, self.type = Builder(), register_type(results.dtype)
         common, count = len(Extents._fields), 3 + results.bias
         self._sizes = [Expr("size", INDEX64, detail=number) for number in range(common + sizes)]
         self.batch, self.rows, self.columns, self.inner, self.chunk, self.chunks, self.tasks = self._sizes[:common]
@@ -58,16 +54,9 @@ class ProductTask:
         self.result, self.sums = self.buffers[count - 1], self.buffers[count - 1 + results.split]
         self.number, self.zero, self.nothing = Expr("group", INDEX64), constant(0, INDEX64), constant(0, self.type)
 
-    def each(self, first: Expr, stop: Expr, step: int, body: Callable[[Expr], None]) -> None:
-        def turn(at: Expr, state: State) -> State:
-            body(at)
-            return state
-
-        self.builder.loop(first, stop, step, (), turn)
-
     def share(self, count: Expr, body: Callable[[Expr], None]) -> None:
         """This task's part of the pieces."""
-        self.each(count * self.number / self.tasks, count * (self.number + 1) / self.tasks, 1, body)
+        self.builder.each(count * self.number / self.tasks, count * (self.number + 1) / self.tasks, 1, body)
 
     def within(self, first: Expr, stop: Expr) -> Expr:
         return ir.ramp(INDEX32, self.lanes) < smaller(stop - first, first.like(self.lanes)).to(INDEX32)
@@ -99,7 +88,7 @@ class ProductTask:
             builder.store(self.result, row * self.columns + column, self.epilogue(column, mask)(value), mask)
 
         stop = smaller(first + _FINISHED, rows)
-        self.each(first, stop, 1, lambda row: self.each(self.zero, self.columns, lanes, partial(vector, row)))
+        builder.each(first, stop, 1, lambda row: builder.each(self.zero, self.columns, lanes, partial(vector, row)))
         return builder.function("finish", 1)
 
     def kernel(self) -> ir.Kernel:

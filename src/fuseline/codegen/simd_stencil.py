@@ -113,13 +113,6 @@ class _Task(Body):
         loaded = (self.builder.load(*element, point[self.last].valid, self.lanes) for element in elements)
         return from_parts(tuple(value.to(register_type(dtype)) for value in loaded))
 
-    def _loop(self, start: Expr, stop: Expr, step: int, turn: Callable[[Expr], None]) -> None:
-        def stateless(counter: Expr, state: ir.State) -> ir.State:
-            turn(counter)
-            return state
-
-        self.builder.loop(start, stop, step, (), stateless)
-
     def _wrapped(self, sweep: _Sweep, axis: int, index: Expr) -> Expr:
         """No margin is longer than the grid."""
         if not self.outline.periodic[axis] or not any(sweep.need[axis]):
@@ -139,8 +132,8 @@ class _Task(Body):
         """The part of a row that is one time round the grid, which then starts at `base`."""
         start, stop = larger(start - base, 0), smaller(stop - base, self.interface.size(self.last))
         whole = start + larger(stop - start, 0) / self.lanes * self.lanes
-        self._loop(start, whole, self.lanes, functools.partial(self._vector, sweep, point, row + base, None))
-        self._loop(whole, stop, self.lanes, functools.partial(self._vector, sweep, point, row + base, stop))
+        self.builder.each(start, whole, self.lanes, functools.partial(self._vector, sweep, point, row + base, None))
+        self.builder.each(whole, stop, self.lanes, functools.partial(self._vector, sweep, point, row + base, stop))
 
     def _walk(self, sweep: _Sweep, point: Point, row: Expr) -> None:
         """The axes that the point lacks. `row` is where in a slot their index 0 would lie."""
@@ -157,12 +150,12 @@ class _Task(Body):
             self._lap(sweep, point, row, start, stop, number * extent)
 
         if axis != self.last:
-            self._loop(*((start, stop) if wraps else (larger(start, 0), smaller(stop, extent))), 1, line)
+            self.builder.each(*((start, stop) if wraps else (larger(start, 0), smaller(stop, extent))), 1, line)
         elif not sweep.exact:
             turn = functools.partial(self._vector, sweep, point, row, None)
-            self._loop(start + -(-before % self.lanes), stop, self.lanes, turn)
+            self.builder.each(start + -(-before % self.lanes), stop, self.lanes, turn)
         elif wraps:
-            self._loop(select(start < 0, start.like(-1), 0), select(stop > extent, stop.like(2), 1), 1, lap)
+            self.builder.each(select(start < 0, start.like(-1), 0), select(stop > extent, stop.like(2), 1), 1, lap)
         else:
             lap(extent.like(0))
 
@@ -204,14 +197,13 @@ def build(spec: Spec, schedule: Schedule) -> ir.Kernel:
     counts = [(interface.size(axis) + kept + -1) / kept for axis, kept in enumerate(task.kept)]
     total = functools.reduce(Expr.__mul__, counts)
 
-    def turn(number: Expr, state: ir.State) -> ir.State:
+    def turn(number: Expr) -> None:
         origin = list[Expr]()
         for count, kept in reversed(list(zip(counts, task.kept, strict=True))):
             origin.insert(0, number % count * kept)
             number /= count
         task.tile(origin)
-        return state
 
     start, stop = (total / tasks * n + smaller(n, total % tasks) for n in (task.number, task.number + 1))
-    task.builder.loop(start, stop, 1, (), turn)
+    task.builder.each(start, stop, 1, turn)
     return interface.kernel(2 * spec.outer + 2, task.builder.function("stencil", 1))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement, ceil_div
+from fuseline.codegen.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.ir import State
 from fuseline.codegen.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
 from fuseline.graph.plan import Product
@@ -39,9 +39,7 @@ def arrange(product: Product, target: Target) -> Arrangement:
     dots = across == 1 or inner == 1
     band = ceil_div(max(ceil_div(_TASK, inner), 1 if dots else min(count, _BAND)), lanes) * lanes
     pieces = batch * ceil_div(count, band)
-    chunks = max(min(ENOUGH // pieces, inner * min(band, count) // (4 * _TASK)), 1)
-    chunk = ceil_div(inner, chunks * lanes) * lanes
-    chunks = ceil_div(inner, chunk)
+    chunk, chunks = cut(inner, min(ENOUGH // pieces, inner * min(band, count) // (4 * _TASK)), lanes)
     tasks = min(pieces * chunks, max(matrix.size // _TASK, 1), TASKS_EACH * target.threads)
     results = Results(left.dtype, lanes, chunks > 1, product.bias, product.relu)
     schedule = Schedule(
@@ -98,7 +96,7 @@ class _Task(ProductTask):
             mask = self.within(column, self.columns)
             self.builder.store(self.sums, piece.place + column, self.early_epilogue(column, mask)(_totals(sums)), mask)
 
-        self.each(piece.left, piece.right, self.lanes, some)
+        self.builder.each(piece.left, piece.right, self.lanes, some)
 
     def _terms(self, piece: _Piece, at: Expr) -> Callable[[Expr, Expr], Expr]:
         """The sum over a few lines, for any column and its mask."""
@@ -124,9 +122,9 @@ class _Task(ProductTask):
                 finished = self.early_epilogue(column, mask, at + _LINES >= piece.stop)
                 self.builder.store(self.sums, place, finished(sums), mask)
 
-            self.each(piece.left, piece.right, self.lanes, some)
+            self.builder.each(piece.left, piece.right, self.lanes, some)
 
-        self.each(piece.first, piece.stop, _LINES, lines)
+        self.builder.each(piece.first, piece.stop, _LINES, lines)
 
     def _narrow_band(self, piece: _Piece) -> None:
         mask = self.within(self.zero, self.columns)
