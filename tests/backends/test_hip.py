@@ -56,7 +56,7 @@ def compiled(rocm, made, architecture="gfx90a"):
 def test_every_template_compiles(rocm, architecture):
     made = kernels.of_templates(TARGETS[architecture])
     assert {key[1].form for key in made if key[0]} == {"map", "serial", "row", "split", "column"}
-    assert {key[1].split for key in made if not key[0]} == {False, True}
+    assert {getattr(key[1], "split", "small") for key in made if not key[0]} == {False, True, "small"}
     assert amd_code.modes(compiled(rocm, made, architecture)) == (TARGETS[architecture], True)
 
 

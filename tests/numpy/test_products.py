@@ -59,6 +59,27 @@ def test_layouts(xp):
     return [[plus_zero(x) for x in group] for group in products], plus_zero(b), xp.outer(a[0, 0], a[1, :2])
 
 
+@pytest.mark.parametrize(
+    ("shape", "turned", "skip"),
+    [((20, 256, 12), (), 0), ((12, 132, 20), (0, 1), 0), ((17, 131, 3), (), 1), ((5, 128, 19), (0, 1), 1)],
+    ids=str,
+)
+def test_a_small_product_with_a_long_inner_axis_is_one_launch(device, shape, turned, skip):
+    def layer(xp, bias, *given):
+        a, b = (x.mT[..., skip:, skip:] if n in turned else x[..., skip:, skip:] for n, x in enumerate(given))
+        return xp.maximum(a[0] @ b[0] + bias, 0), a @ b
+
+    rows, inner, columns = (extent + skip for extent in shape)
+    hosts = [sample((2, rows, inner)), sample((2, inner, columns), seed=1)]
+    hosts = [sample(shape[2]), *(x.mT.copy() if n in turned else x for n, x in enumerate(hosts))]
+    got = layer(fnp, *map(fnp.asarray, hosts))
+    if device in ("emulated", "cuda"):
+        for result in got:
+            (kernel,) = [kernel for kernel in fl.explain(result).kernels if kernel.template == "matmul"]
+            assert kernel.source.count("__global__") == 1
+    assert_same([plus_zero(x) for x in got], [plus_zero(x) for x in layer(np, *hosts)])
+
+
 def test_float32_is_not_computed_in_tf32(device):
     a, b = np.random.default_rng(0).random((2, 512, 512), np.float32)
     np.testing.assert_allclose(fnp.asarray(a) @ fnp.asarray(b), a.astype("f8") @ b, rtol=3e-6)

@@ -41,7 +41,7 @@ def _templates():
     yield from (rows - rows.max(1, keepdims=True), _array((3, 1000)).sum(1), large.sum(), _array((500, 40)).sum(0))
     yield _array(9)[_array(4, "int64") + 1]
     yield xp.maximum(_array((8, 8)) @ _array((8, 8)) + _array(8), 0)
-    yield _array((4, 300)) @ _array((4, 300)).T
+    yield from (_array((4, inner)) @ _array((4, inner)).T for inner in (300, 1000))
 
 
 def _dtypes():

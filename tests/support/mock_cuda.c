@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-int version = 13000, major = 9, peers = 1, query_status, launches, graph_launches, peer_copies;
+int version = 13000, major = 9, peers = 1, query_status, launches, early_launches, graph_launches, peer_copies;
 int concurrent_access = 1, contexts, priority, frees, host_frees;
 int fault, handles, blocks, context_resets;  // what waits return; how many are alive; calls that must not come
 uint64_t updated_node, updated_argument;
-static uint64_t last_node = 100;
+uint64_t last_node = 100;
 
 int cuDriverGetVersion(int *out) { *out = version; return 0; }
 static int succeed(void) { return 0; }
@@ -46,6 +46,7 @@ static int copy_peer(void *to, void *here, void *from, void *there, size_t size)
 }
 static int query(void) { return fault ? fault : query_status; }
 static int launch(void) { launches++, last_node++; return 0; }
+static int launch_early(void) { early_launches++; return launch(); }
 static int launch_graph(void) { graph_launches++; return 0; }
 static int end_capture(void *stream, uint64_t *out) { return create(out); }
 static int capture_info_12(void *stream, int *status, void *id, void *graph, uint64_t **nodes, size_t *size) {
@@ -70,7 +71,8 @@ int cuGetProcAddress_v2(const char *symbol, void **out, int since, uint64_t flag
         {"cuModuleLoadData", create}, {"cuModuleGetFunction", make}, {"cuGraphInstantiateWithFlags", create},
         {"cuMemAlloc", allocate}, {"cuMemHostAlloc", allocate}, {"cuMemcpyHtoDAsync", copy}, {"cuMemcpyDtoHAsync", copy},
         {"cuDeviceCanAccessPeer", can_access}, {"cuMemcpyPeerAsync", copy_peer}, {"cuEventQuery", query},
-        {"cuLaunchKernel", launch}, {"cuGraphLaunch", launch_graph}, {"cuStreamEndCapture", end_capture},
+        {"cuLaunchKernel", launch}, {"cuLaunchKernelEx", launch_early},
+        {"cuGraphLaunch", launch_graph}, {"cuStreamEndCapture", end_capture},
         {"cuStreamGetCaptureInfo", since < 12030 ? (void *)capture_info_12 : (void *)capture_info_13},
         {"cuGraphExecKernelNodeSetParams", update}, {"cuMemAllocManaged", allocate}, {"cuMemFree", release},
         {"cuMemFreeHost", release_host}, {"cuMemHostGetDevicePointer", mapped}, {"cuMemGetInfo", memory_info},

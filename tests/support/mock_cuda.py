@@ -48,7 +48,10 @@ def _load_mock():
         return ctypes.CDLL(built)
 
 
-def _check_graphs(backend, variable):
+def _check_graphs(backend, variable, early):
+    """With `early`, the graph leaves it to the kernel to wait for those before it."""
+    for name in ("launches", "early_launches", "graph_launches"):
+        variable(name).value = 0
     builder, buffer = ir.Builder(), ir.Memory(F32, 0)
     builder.store(buffer, constant(0, INDEX32), constant(1, F32), None)
     kernel = ir.Kernel(INDEX32, 0, [buffer], [], [builder.function("fill", 32)])
@@ -60,9 +63,9 @@ def _check_graphs(backend, variable):
         graph.update(launch, [second], [])
         graph.launch(stream)
         assert backend.allocate(1 << 40) is None
-    assert (variable("launches").value, variable("graph_launches").value) == (2, 1)
+    assert [variable(name).value for name in ("launches", "early_launches", "graph_launches")] == [2, early, 1]
     updated = [variable(name, ctypes.c_uint64).value for name in ("updated_node", "updated_argument")]
-    assert updated == [102, second.handle]
+    assert updated == [variable("last_node", ctypes.c_uint64).value, second.handle]
 
 
 def _check_description(info, variable):
@@ -187,7 +190,10 @@ def main():
     assert copy_between(first, second) and variable("peer_copies").value == 1
     variable("peers").value = 0
     assert not copy_between(*opened()) and copy_between(first, opened()[0])
-    _check_graphs(first, variable)
+    _check_graphs(first, variable, early=True)
+    variable("major").value = 8
+    _check_graphs(opened()[0], variable, early=False)
+    variable("major").value = 9
     _check_accelerator(variable)
     with fl.settings(disk_cache=False):
         _check_reset(variable)

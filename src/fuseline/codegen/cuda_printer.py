@@ -65,6 +65,14 @@ template <int N> __device__ inline Batch<N> batch_of_quotients(Batch<N> a, Batch
     return y;
 }
 """
+# A graph may start such a kernel while those before it end, so it first waits until all their writes can be seen.
+# No pointer may be `__restrict__`: loads through one can be moved before the wait.
+WAITS_FROM = 90  # the architecture
+_WAIT = f"""\
+#if __CUDA_ARCH__ >= {WAITS_FROM}0
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+"""
 _LEAST_BATCH = 4
 _PRELUDE = """\
 template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
@@ -82,6 +90,7 @@ def _batch_of(expr: Expr) -> tuple[str, int] | None:
 
 class CudaPrinter(CPrinter):
     batches = True  # of roots and quotients
+    opening = _WAIT
     forms: ClassVar[Mapping[str, str]] = {
         **CPrinter.forms,
         "bitcast": "bitcast<{type}>({0})",
@@ -160,8 +169,9 @@ __device__ inline unsigned short to_half(float x) {
             if not a.private
         ]
         self.batches &= function.exact
-        head = f'extern "C" __global__ void __launch_bounds__({function.threads}) {function.name}(const Arguments args)'
-        return "\n    ".join([head + " {", *shared, *self.body(function)]) + "\n}\n"
+        bounds = f"{function.threads}, 1" if function.alone else function.threads
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {function.name}(const Arguments args)'
+        return f"{head} {{\n{self.opening}    " + "\n    ".join([*shared, *self.body(function)]) + "\n}\n"
 
 
 def print_cuda(kernel: Kernel, dialect: type[CudaPrinter] = CudaPrinter) -> str:

@@ -192,6 +192,7 @@ class Function:
     body: Sequence[Statement]
     exact: bool = True  # otherwise a compiler may contract and rearrange its float arithmetic
     branches: bool = False  # it is a user's, and describes one thread, on a CPU too
+    alone: bool = False  # few groups run at once, so a compiler need not save registers by putting loads off
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Schedule(NamedTuple):
     wide: bool
 
 
-def _factor(view: View, left: bool) -> tuple[Factor, tuple[int, ...]]:
+def factor_of(view: View, left: bool) -> tuple[Factor, tuple[int, ...]]:
     """With its offset, its batch stride and its leading dimension."""
     layout = matrix_layout(view)
     assert layout is not None
@@ -62,9 +62,9 @@ def _tile_length(schedule: Schedule, factor: Factor) -> int:
 
 def arrange(product: Product, target: Target) -> Arrangement:
     (batch, rows, inner), columns, dtype = product.left.shape, product.right.shape[2], product.left.dtype
-    (left, left_sizes), (right, right_sizes) = _factor(product.left, True), _factor(product.right, False)
+    (left, left_sizes), (right, right_sizes) = factor_of(product.left, True), factor_of(product.right, False)
     side, width = 16 if target.group >= 256 else 8 if target.group >= 64 else 4, max(dtype.itemsize, 4)
-    results, enough = batch * rows * columns, max(target.threads // 2048, 1)  # about a group a multiprocessor
+    results, enough = batch * rows * columns, target.units  # a group for each
 
     def tiles(each: int) -> int:
         return batch * ceil_div(rows, side * each) * ceil_div(columns, side * each)

@@ -5,10 +5,21 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from fuseline.codegen import ir, product, simd, simd_product, simd_stencil, simd_vector_product, simt, simt_stencil
+from fuseline.codegen import (
+    ir,
+    product,
+    simd,
+    simd_product,
+    simd_stencil,
+    simd_vector_product,
+    simt,
+    simt_stencil,
+    small_product,
+)
 from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.verify import verify
 from fuseline.graph.plan import Product
+from fuseline.graph.products import is_small
 from fuseline.graph.spec import Spec
 from fuseline.graph.stencil_tiles import ranked_tiles
 from fuseline.graph.target import Target
@@ -28,7 +39,8 @@ class Given:
 def arrange(work: Spec | Product, sizes: Sequence[int], target: Target) -> tuple[KernelKey, Arrangement]:
     if isinstance(work, Product):
         on_cpu = simd_vector_product if 1 in (work.left.shape[1], work.right.shape[2]) else simd_product
-        found = (product if target.simt else on_cpu).arrange(work, target)
+        on_gpu = small_product if is_small(work.left, work.right, target) else product
+        found = (on_gpu if target.simt else on_cpu).arrange(work, target)
         return (None, found.schedule), found
     if work.outline:
         found = (simt_stencil.arrange if target.simt else simd_stencil.arrange)(work, sizes, target)
@@ -62,6 +74,8 @@ def build(key: KernelKey) -> ir.Kernel:
         return verify(schedule.kernel)
     if isinstance(schedule, product.Schedule):
         return verify(product.build(schedule))
+    if isinstance(schedule, small_product.Schedule):
+        return verify(small_product.build(schedule))
     if isinstance(schedule, simd_product.Schedule):
         return verify(simd_product.build(schedule))
     if isinstance(schedule, simd_vector_product.Schedule):

@@ -2,18 +2,44 @@
 
 On a CPU, the BLAS's threads spin for up to a tenth of a second after a call, which halves the speed of our own. So it
 gets only products that take longer than that, and what the templates lack: other dtypes, and processors without AVX.
+
+On a GPU it gets all but the small ones, whose inner axis it would split over groups, at the cost of a second launch.
 """
 
 from fuseline.graph import dtypes
+from fuseline.graph.spec import NARROW
 from fuseline.graph.target import Target
 from fuseline.graph.view import View
 
 _HUGE = 1 << 32  # multiply-adds for each thread
 
+SMALL_TILE = 16  # results on each side, and a thread for each
+_LEAST_INNER = 128  # a library takes a shorter one in one launch too
+_LONGEST_WALK = 768  # steps of the inner axis, over all the tiles of one multiprocessor; at 1,024 the two are level
+
+
+def small_tiles(left: View, right: View) -> int:
+    (batch, rows, _), columns = left.shape, right.shape[2]
+    return batch * -(-rows // SMALL_TILE) * -(-columns // SMALL_TILE)
+
+
+def is_small(left: View, right: View, target: Target) -> bool:
+    """Whether a GPU's template for small products is faster than both a library and the tiled one."""
+    tiles_each = -(-small_tiles(left, right) // target.units)
+    return (
+        target.simt
+        and left.dtype == dtypes.FLOAT32
+        and min(left.shape[1], right.shape[2]) > 1
+        and target.group >= SMALL_TILE**2
+        and target.shared_bytes - target.drivers_bytes >= 4 * SMALL_TILE**3
+        and _LEAST_INNER <= left.shape[2] <= _LONGEST_WALK // tiles_each
+        and max(left.span()[1], right.span()[1]) <= NARROW
+    )
+
 
 def is_generated(left: View, right: View, target: Target) -> bool:
     if target.simt or not target.blas:
-        return not target.blas
+        return not target.blas or is_small(left, right, target)
     (_, rows, inner), columns = left.shape, right.shape[2]
     suits = left.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and target.lanes >= 8
     return suits and rows * inner * columns < _HUGE * target.threads

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 PACK = 4  # consecutive elements that one thread moves with one instruction
+UNIT_THREADS = 2048  # that one multiprocessor holds
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Target:
     def ordered_stores(self) -> bool:
         """Whether a kernel can write in index order, so that the last of several writes to one place wins."""
         return not self.simt
+
+    @property
+    def units(self) -> int:
+        """About how many multiprocessors a GPU has."""
+        return max(self.threads // UNIT_THREADS, 1)
 
     @property
     def group_sizes(self) -> list[int]:

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from fuseline.backends.cuda import attention, graphs, libraries
 from fuseline.backends.cuda.compiler import NvrtcCompiler, architecture
-from fuseline.backends.cuda.driver import CUDA, attribute
+from fuseline.backends.cuda.driver import CUDA, attribute, driver_version
 from fuseline.backends.cuda_family.backend import DriverBackend
 from fuseline.backends.cuda_family.launching import Dispatch, KernelLaunch
 from fuseline.backends.protocol import DeviceInfo, Launch, LibraryCall
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fuseline.backends.cuda.solver import Solver
 
 _BFLOAT16_FROM = 80  # the first architecture on which cuBLAS multiplies it
+_EARLY_STARTS_FROM = 12030  # the first driver whose graphs have such edges
 
 
 @dataclass(eq=False)
@@ -39,7 +40,8 @@ class CudaBackend(DriverBackend):
         CUDA.forks.check()
         lanes, threads = (attribute(info.index, name) for name in ("WARP_SIZE", "MAX_THREADS_PER_MULTIPROCESSOR"))
         super().__init__(info, CUDA, lanes, threads, blas=True)
-        self.compiler = NvrtcCompiler(architecture(info))
+        self.compiler = compiler = NvrtcCompiler(architecture(info))
+        self._starts_early = compiler.waits and driver_version() >= _EARLY_STARTS_FROM
         self._modules: WeakValueDictionary[bytes, _Module] = WeakValueDictionary()
 
     @cached_property
@@ -111,7 +113,7 @@ class CudaBackend(DriverBackend):
             library.close()
 
     def capture(self, stream: Any, issue: Callable[[], None]) -> graphs.Graph | None:
-        return graphs.capture(self, stream, issue)
+        return graphs.capture(self, stream, issue, self._starts_early)
 
     def mark_in_graph(self, stream: Any) -> Any:
         graphs.record_as_node(self.active(), (event := self._timed_event()).handle, stream)

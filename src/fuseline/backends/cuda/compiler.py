@@ -7,7 +7,7 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 from fuseline.backends.cuda.libraries import match_bindings
 from fuseline.backends.protocol import Compiler, DeviceInfo
-from fuseline.codegen.cuda_printer import print_cuda
+from fuseline.codegen.cuda_printer import WAITS_FROM, print_cuda
 from fuseline.codegen.ir import Kernel
 from fuseline.errors import CompileError
 
@@ -54,6 +54,7 @@ class NvrtcCompiler(Compiler):
         self._output = "CUBIN" if nearest == wanted else "PTX"
         self._architecture = f"--gpu-architecture={'sm' if nearest == wanted else 'compute'}_{nearest}"
         self._version = version()
+        self.waits = nearest >= WAITS_FROM  # a generated kernel does, for those before it
 
     @property
     def _options(self) -> list[str]:

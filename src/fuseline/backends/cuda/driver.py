@@ -63,6 +63,10 @@ def _handle(index: int) -> Any:
     return CUDA.check(cuda.cuDeviceGet(index), f"find device {index}")
 
 
+def driver_version() -> int:
+    return int(CUDA.check(cuda.cuDriverGetVersion(), "tell its version"))
+
+
 def attribute(index: int, name: str) -> int:
     which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(CUDA.check(cuda.cuDeviceGetAttribute(which, _handle(index)), f"read {name}"))

@@ -8,7 +8,7 @@ from cuda.bindings import driver as cuda
 
 from fuseline.backends.cuda_family.backend import DriverBackend
 from fuseline.backends.cuda_family.driver import Context
-from fuseline.backends.cuda_family.launching import KernelLaunch
+from fuseline.backends.cuda_family.launching import Dispatch, KernelLaunch, Program
 from fuseline.backends.protocol import Launch, Memory
 from fuseline.errors import DeviceError
 
@@ -48,14 +48,30 @@ def record_as_node(context: Context, event: Any, stream: Any) -> None:
     context.check(cuda.cuEventRecordWithFlags(event, stream, flag), "record an event")
 
 
-def capture(backend: DriverBackend, stream: Any, issue: Callable[[], None]) -> Graph | None:
+def _launch_early(call: Dispatch, stream: Any, parameters: int) -> Any:
+    """It may start before the kernels that it follows have quite ended."""
+    config, early = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
+    early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = call.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = call.group
+    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = call.shared_bytes, stream, [early], 1
+    return cuda.cuLaunchKernelEx(config, call.function, parameters, 0)
+
+
+def _launch_in_turn(call: Dispatch, stream: Any, parameters: int) -> Any:
+    return cuda.cuLaunchKernel(call.function, *call.grid, *call.group, call.shared_bytes, stream, parameters, 0)
+
+
+def capture(backend: DriverBackend, stream: Any, issue: Callable[[], None], early: bool) -> Graph | None:
+    """`early` says that generated kernels wait for those before them, so that the graph need not."""
     context, nodes = backend.active(), _Nodes()
 
     def follow(launch: KernelLaunch, buffers: Sequence[Memory], scalars: Sequence[Any], on: Any) -> None:
         launch.block.fill(buffers, scalars)
-        for function, grid, group, shared_bytes in launch.calls:
-            launched = cuda.cuLaunchKernel(function, *grid, *group, shared_bytes, on, launch.parameters, 0)
-            context.check(launched, "launch a kernel")
+        start = _launch_early if early and type(launch.owner) is Program else _launch_in_turn
+        for call in launch.calls:
+            context.check(start(call, on, launch.parameters), "launch a kernel")
             # CUDA 13 returns more than CUDA 12, but only after the stream's last nodes.
             context.check(info := cuda.cuStreamGetCaptureInfo(on), "follow a capture")
             nodes.setdefault(launch, []).append(cuda.CUgraphNode(int(info[4][0])))

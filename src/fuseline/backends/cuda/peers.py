@@ -5,7 +5,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from fuseline.backends import peers
-from fuseline.backends.cuda.driver import CUDA
+from fuseline.backends.cuda.driver import CUDA, driver_version
 from fuseline.backends.protocol import Event, Stream
 
 _CONTEXT_EVENTS_FROM = 12050
@@ -17,7 +17,7 @@ class CudaPeers(peers.Peers):
 
     def __init__(self, backend: Any) -> None:
         super().__init__(backend)
-        self._has_events = CUDA.check(cuda.cuDriverGetVersion(), "tell its version") >= _CONTEXT_EVENTS_FROM
+        self._has_events = driver_version() >= _CONTEXT_EVENTS_FROM
 
     def follow_all(self, stream: Stream) -> None:
         event = self.backend.record(stream)

@@ -40,7 +40,7 @@ class KernelLaunch:
         self, owner: object, context: Context, calls: Sequence[Dispatch], block: Arguments, addresses: Sequence[int]
     ) -> None:
         """The module stays loaded while its owner lives. Each parameter has an address in the block."""
-        self._owner, self._context, self._launch = owner, context, context.driver.launch
+        self.owner, self._context, self._launch = owner, context, context.driver.launch
         self.calls, self.block, self._pointers = calls, block, (ctypes.c_void_p * len(addresses))(*addresses)
         self.parameters = ctypes.addressof(self._pointers)
         self._heads = [(call.function, *call.grid, *call.group, call.shared_bytes) for call in calls]
