@@ -7,6 +7,8 @@ is still computed by the same operations, so the bits are the same.
 from __future__ import annotations
 
 import copy
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -181,8 +183,11 @@ class Grower:
         return seen[term]
 
     def _add(self, value: Value, term: Term) -> None:
-        terms, rank = terms_of([term]), len(self.grid)
-        loaded = sum(t.dtype.itemsize for t in terms if t.kind == "load" and len(t.detail.access.strides) == rank)
+        terms, read = terms_of([term]), Counter[Value]()
+        for load in [t.detail for t in terms if t.kind == "load" and len(t.detail.access.strides) == len(self.grid)]:
+            read[load.value] += load.access.dtype.itemsize
+        # Loads that overlap find each other's cells in the cache.
+        loaded = sum(min(nbytes, max(round(own.nbytes / math.prod(self.grid)), 1)) for own, nbytes in read.items())
         taps = tuple(sorted(t.detail for t in terms if t.kind == "tap"))
         self.numbers[value] = len(self.fields)
         self.terms.append(term)

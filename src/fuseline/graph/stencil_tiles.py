@@ -13,20 +13,20 @@ from typing import NamedTuple
 
 from fuseline.graph.stencil_edges import traffic
 from fuseline.graph.stencils import Margins, Outline, widest
-from fuseline.graph.target import PACK, Target
+from fuseline.graph.target import PACK, UNIT_THREADS, Target
 from fuseline.graph.view import Shape
 
 LINE = 16  # cells; on a CPU, a tile's rows start at a multiple of this
 
-# A GPU, in the proportions of an H100.
-_LAUNCH = 3500
-_UNIT_THREADS = 2048  # that one multiprocessor holds
-_UNIT_LANES = 128  # instructions that it starts in a cycle
-_UNIT_BYTES = 13  # its share of the memory's traffic in a cycle
+# A GPU, in the proportions of an H100. They are fitted to the times of 800 tiles on an H200, with a spread of a sixth.
+_LAUNCH = 2000
+_UNIT_LANES = 128  # instructions that one multiprocessor starts in a cycle
+_UNIT_BYTES = 12  # its share of the memory's traffic in a cycle
 _UNIT_REGISTERS = 1 << 16
-_BARRIER, _LATENCY = 80, 800  # cycles; the second is the memory's
-_EACH_TURN = 20
-_SET_UP, _EACH_CELL = 80, 8  # instructions in a thread that find its place, and that load and store a cell
+_BARRIER, _LATENCY = 200, 670  # cycles; the second is the memory's
+_SET_UP, _EACH_CELL = 40, 4  # instructions in a thread that find its place, and that load and store a cell
+_SCATTERED = 4  # more for such a load or store with no packs, times the cells between neighbouring threads
+_SHARED = 1.6  # instructions that an access to shared memory is worth
 _HELD_BYTES, _CARRIED_BYTES = 320, 416  # of a thread's registers, for the fields of a block and of a walk
 _MAX_UNROLLED = 3000  # instructions in a thread, which set the time to compile
 _BLOCKS = {
@@ -68,12 +68,8 @@ class Tile(NamedTuple):
         return math.prod(-(-extent // kept) for extent, kept in zip(grid, each, strict=True))
 
 
-def _overlapped(one: float, other: float) -> float:
-    return max(one, other) + 0.3 * min(one, other)
-
-
-def _units(target: Target) -> int:
-    return max(target.threads // _UNIT_THREADS, 1)
+def _overlapped(one: float, other: float, lost: float = 0.3) -> float:
+    return max(one, other) + lost * min(one, other)
 
 
 def _on_cores(cycles: float, target: Target) -> float:
@@ -93,7 +89,7 @@ def plain_cycles(elements: int, cost: int, width: int, nbytes: int, target: Targ
     if not target.simt:
         work = elements * cost * width / _vector_bytes(target)
         return _on_cores(_overlapped(work, _core_traffic(nbytes, target)), target)
-    return _LAUNCH + _overlapped(elements * cost / _UNIT_LANES, nbytes / _UNIT_BYTES) / _units(target)
+    return _LAUNCH + _overlapped(elements * cost / _UNIT_LANES, nbytes / _UNIT_BYTES) / target.units
 
 
 def _teams(threads: int, rank: int) -> Iterator[Shape]:
@@ -105,6 +101,10 @@ def _teams(threads: int, rank: int) -> Iterator[Shape]:
             yield (rest, across) if rank == 2 else (depth, rest // depth, across)
 
 
+def _has_packs(block: Shape, grid: Shape) -> bool:
+    return block[-1] % PACK == 0 and grid[-1] % PACK == 0
+
+
 def _shapes(outline: Outline, block: Shape, grid: Shape, target: Target) -> Iterator[tuple[Tile, int]]:
     """The tiles with this block, each with a thread's accesses to shared memory."""
     if math.prod(block) * sum(field.cost for field in outline.fields) > _MAX_UNROLLED:
@@ -112,7 +112,7 @@ def _shapes(outline: Outline, block: Shape, grid: Shape, target: Target) -> Iter
     if any(own > extent for own, extent in zip(block, grid[-len(block) :], strict=True)):
         return
     *leading, (before, after) = outline.spoiled[-len(block) :]
-    step = PACK if block[-1] % PACK == 0 and grid[-1] % PACK == 0 else 1
+    step = PACK if _has_packs(block, grid) else 1
     margins, (accesses, shared) = (*leading, (before + -before % step, after + -after % step)), traffic(outline, block)
     room = target.shared_bytes - target.drivers_bytes
     for threads in target.group_sizes:
@@ -121,39 +121,50 @@ def _shapes(outline: Outline, block: Shape, grid: Shape, target: Target) -> Iter
                 yield tile, accesses
 
 
-def _group_cycles(outline: Outline, grid: Shape, tile: Tile, instructions: float, planes: int, target: Target) -> float:
-    """`instructions` are a thread's, and it reads so many planes."""
-    count, units = tile.count(grid), _units(target)
-    work = -(-count // units) * math.prod(tile.threads) * instructions / _UNIT_LANES
+def _busy(outline: Outline, grid: Shape, tile: Tile, each: float, planes: int, target: Target) -> tuple[float, float]:
+    """Cycles of work and of traffic, if a thread takes `each` instructions and reads so many planes."""
+    count, units = tile.count(grid), target.units
+    work = -(-count // units) * math.prod(tile.threads) * each / _UNIT_LANES
     cells = (count * math.prod(tile.cells) * planes + math.prod(grid)) / 2  # Half of the overlap comes from the cache.
     moved = cells * sum(field.loaded for field in outline.fields)
     moved += math.prod(grid) * sum(outline.fields[field].width for field in outline.stored)
-    return _overlapped(work, moved / _UNIT_BYTES / units)
+    return work, moved / _UNIT_BYTES / units
+
+
+def _together(tile: Tile, registers: int) -> int:
+    """How many groups a multiprocessor holds, if a thread would like so many registers."""
+    return max(min(_UNIT_REGISTERS // registers, UNIT_THREADS) // math.prod(tile.threads), 1)
+
+
+def _cell_cost(outline: Outline) -> float:
+    return sum(field.cost * (1.5 if field.width > 4 else 1) for field in outline.fields)
 
 
 def _block_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:
-    held, phases, cost = outline.most_held, len(outline.phases), sum(field.cost for field in outline.fields)
+    """A group loads, computes and stores in turn, so only other groups overlap its work with traffic."""
+    held, moves = outline.most_held, len(outline.stored) + sum(field.loaded > 0 for field in outline.fields)
     for block in [block for block in _BLOCKS[len(grid)] if math.prod(block) * held <= _HELD_BYTES]:
+        cost = _cell_cost(outline) + _EACH_CELL + (0 if _has_packs(block, grid) else _SCATTERED * block[-1] * moves)
         for tile, accesses in _shapes(outline, block, grid, target):
-            instructions = math.prod(block) * (cost + _EACH_CELL) + 2 * accesses + _SET_UP
-            waits = _LAUNCH + phases * _BARRIER + instructions
-            yield waits + _group_cycles(outline, grid, tile, instructions, 1, target), tile
+            instructions = math.prod(block) * cost + _SHARED * accesses + _SET_UP
+            together = _together(tile, math.prod(block) * (held // 4 + 2) + 8)
+            busy = _overlapped(*_busy(outline, grid, tile, instructions, 1, target), 1.1 / together)
+            yield _LAUNCH + len(outline.phases) * _BARRIER + instructions + busy, tile
 
 
 def _walking_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:
     planes, depths, _, extra = outline.pipeline
     carried = sum(depth * field.width for depth, field in zip(depths, outline.fields, strict=True))
-    held, cost = carried + outline.most_held, sum(field.cost for field in outline.fields) + carried / 4
+    held, cost = carried + outline.most_held, _cell_cost(outline) + carried / 4
     strips = {-(-grid[0] // -(-grid[0] // longest)) for longest in _STRIPS}
     for block in [block for block in _WALKING_BLOCKS[len(grid)] if math.prod(block) * held <= _CARRIED_BYTES]:
         for flat, accesses in _shapes(outline, block, grid, target):
-            each = math.prod(block) * (cost + 2) + 2 * accesses + 3 * len(set(planes)) + _EACH_TURN
-            threads = math.prod(flat.threads)
-            together = min(_UNIT_REGISTERS // (threads * (math.prod(block) * held // 4 + 40)), _UNIT_THREADS // threads)
-            for tile in [flat._replace(strip=strip) for strip in strips if together]:
-                turns, waves = tile.strip + extra, -(-tile.count(grid) // (together * _units(target)))
-                busy = _group_cycles(outline, grid, tile, turns * each + _SET_UP, turns, target)
-                yield _LAUNCH + _overlapped(busy, waves * turns * max(_LATENCY, 2 * each)), tile
+            each = math.prod(block) * cost + _SHARED * accesses + 3 * len(set(planes))
+            together = _together(flat, math.prod(block) * held // 4 + 26)
+            for tile in [flat._replace(strip=strip) for strip in strips]:
+                turns, waves = tile.strip + extra, -(-tile.count(grid) // (together * target.units))
+                busy = _overlapped(*_busy(outline, grid, tile, turns * each + _SET_UP, turns, target))
+                yield _LAUNCH + _overlapped(busy, waves * turns * max(_LATENCY, each)), tile
 
 
 def _group_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:
