@@ -15,15 +15,6 @@ from fuseline.codegen import cuda_printer, templates
 from support import assert_same, flushes_subnormals, sample
 
 
-@pytest.fixture
-def keys(monkeypatch):
-    """Of the kernels that are arranged."""
-    found, arrange = [], templates.arrange
-    monkeypatch.setattr(templates, "arrange", lambda *args: found.append((own := arrange(*args))[0]) or own)
-    fl.configure(cache_graphs=False)
-    return found
-
-
 def same_as_numpy(program, *hosts):
     got = program(fnp, *map(fnp.asarray, hosts))
     fl.evaluate(*got)
@@ -153,3 +144,31 @@ def test_cudas_batches_go_the_long_way_wherever_the_short_one_leaves_the_range(n
     for got, right in zip((a, b), wanted, strict=True):
         np.testing.assert_array_equal(got, right)
         assert np.array_equal(np.signbit(got[got == 0]), np.signbit(right[got == 0]))
+
+
+EVERY_FLOAT = """
+__device__ int differ(float a, float b) { return __float_as_uint(a) != __float_as_uint(b) && (a == a || b == b); }
+__global__ void sweep(int* wrong) {
+    unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, other = thread, count = 0;
+    for (unsigned turn = 0; turn < 1024; turn++) {
+        float x = __uint_as_float(turn << 22 | thread);
+        count += differ(batch_of_roots(Batch<1>{{x}}).at[0], __fsqrt_rn(x));
+        for (int n = 0; n < 16; n++) {
+            other = (other ^ other >> 15) * 2654435761u + turn + 1;
+            float y = __uint_as_float(n == 0 ? other | 0x7FFFFC : n == 1 ? other & 0xFF800003 : other);
+            count += differ(batch_of_quotients(Batch<1>{{x}}, Batch<1>{{y}}).at[0], __fdiv_rn(x, y));
+            count += differ(batch_of_quotients(Batch<1>{{y}}, Batch<1>{{x}}).at[0], __fdiv_rn(y, x));
+        }
+    }
+    wrong[thread] = count;
+}
+"""
+
+
+def test_on_a_card_the_batches_agree_with_its_own_operations_for_every_float():
+    if not any(info.platform == "cuda" for info in fl.devices()):
+        pytest.skip("needs an NVIDIA GPU")
+    fl.configure(device="cuda")
+    wrong = fnp.ones(1 << 22, np.int32)
+    fl.RawKernel(cuda_printer.SEEDS + cuda_printer.BATCHES + EVERY_FLOAT, "sweep").launch(wrong.size, wrong, group=256)
+    assert not wrong.any()

@@ -99,3 +99,23 @@ def test_float32_sums_keep_their_digits_and_their_bits(device, shape, axis):
     sums = [np.asarray(fnp.asarray(x).sum(axis)) for _ in range(3)]
     np.testing.assert_allclose(sums[0], x.sum(axis, np.float64), rtol=2e-6)
     assert sums[0].tobytes() == sums[1].tobytes() == sums[2].tobytes()
+
+
+@pytest.mark.parametrize(("length", "lanes"), [(521, 10), (700, 12), (1000, 16), (835, 14), (8201, 18)])
+def test_a_row_in_registers_has_few_idle_lanes(device, keys, length, lanes):
+    x = sample((70_000 // length + 1, length))
+    assert_same(reductions(fnp, fnp.asarray(x), 1)[0], reductions(np, x, 1)[0])
+    assert device != "emulated" or [(own.lanes, own.looped) for _, own in keys] == [(lanes, False)]
+
+
+def test_a_lone_long_row_takes_few_turns(device, keys):
+    x = sample(6657)
+    ours = fnp.asarray(x)
+    assert_same(ours - ours.max(), x - x.max())
+    assert device != "emulated" or [(own.team, own.lanes) for _, own in keys] == [(512, 8)]
+
+
+def test_each_of_many_sliding_windows_is_one_threads(device, keys):
+    signal, taps = sample(3000), sample(101, seed=1)
+    assert_same(fnp.correlate(fnp.asarray(signal), fnp.asarray(taps)) + 0, np.correlate(signal, taps) + 0)
+    assert device != "emulated" or "serial" in [own.form for _, own in keys]

@@ -23,6 +23,7 @@ from fuseline.codegen.arrangement import (
     held_bytes,
     partials,
     runs_across_rows,
+    slides,
     streams_rows,
     sweeps,
 )
@@ -36,6 +37,7 @@ from fuseline.graph.target import PACK, Target
 
 _TUNED_FROM = 1 << 16  # elements; less is bound by launches, and gets one schedule that serves all sizes
 _HELD_ROW = 16384  # the longest row that stays in registers between passes
+_HELD_LANES = 32  # of it, in one thread
 _MAX_UNROLLED = 1200  # instructions in a thread's unrolled lanes
 _RADIX = 8  # partial results that a thread takes from shared memory, in each round of a team with no shuffles
 _MAX_SERIAL = 1024  # elements added one after another, so that float32 keeps its digits
@@ -83,13 +85,16 @@ def _packable(spec: Spec, sizes: Sequence[int], axis: int, peeled: bool = False)
 def _row_schedule(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Schedule:
     rows, length = extents(spec, sizes)
     if rows * length < _TUNED_FROM or not target.unrolls:
+        if length > PACK * target.group and target.unrolls and 2 * PACK * work <= _MAX_UNROLLED:
+            return _schedule("row", target, 2 * PACK, team=target.largest_group)  # Each turn would wait for memory.
         return _schedule("row", target, team=target.lanes if length <= 256 else target.group)
     packed = _packable(spec, sizes, spec.outer + spec.reduced - 1)
     each = 16 if rows * length >= 8 * target.threads else PACK
     if sweeps(spec) > 1 and length <= _HELD_ROW:
         team = _power_of_two(ceil_div(length, each), 4, target.largest_group)
-        lanes = PACK * _power_of_two(ceil_div(length, team * PACK), 1, 8)
-        if lanes * work <= _MAX_UNROLLED and lanes * team >= length:
+        step = PACK if packed else 2  # A lane that is masked costs as much as any other.
+        lanes = step * ceil_div(length, team * step)
+        if lanes * work <= _MAX_UNROLLED and lanes <= _HELD_LANES:
             return _schedule("row", target, lanes, packed, team)._replace(looped=False)
     team = _power_of_two(ceil_div(length, each), 4, target.group)
     return _schedule("row", target, _lanes(length // team, work), packed, team)
@@ -137,8 +142,9 @@ def _arrange_sharing(spec: Spec, sizes: Sequence[int], target: Target, work: int
     alone = length <= SHORT or (spec.reduced > 1 and length <= 256 and rows >= target.threads // 4)
     widest = 1 if alone else _power_of_two(length // (8 * lanes), 1, target.group)
     copies = length if spec.outer in dict(spec.unrolled) else 1
+    words = 2 if any(i.kind == "op" and i.dtype.itemsize > 4 for i in spec.instructions) else 1  # registers a value
     while each > 1 and (
-        each * lanes * work * sweeps(spec) > _TURN
+        each * lanes * work * words * sweeps(spec) > _TURN
         or each * copies * work * sweeps(spec) > 2 * _MAX_UNROLLED
         or each * held_bytes(spec, sizes) > _HELD_BYTES
         or rows // each * widest < target.threads // 4
@@ -168,7 +174,7 @@ def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
 def _arrange_rows(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Arrangement:
     (rows, length), warp = extents(spec, sizes), target.lanes
     filled = rows >= target.threads // 4
-    across = spec.template == "column" or runs_across_rows(spec)
+    across = spec.template == "column" or runs_across_rows(spec) or (filled and slides(spec))
     longest = (_MAX_SERIAL if filled else SHORT) if across else 256 if filled and not streams_rows(spec) else 12
     if length <= longest:
         return Arrangement(_schedule("serial", target), (_groups(rows, 1, target),))
