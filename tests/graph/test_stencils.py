@@ -335,6 +335,10 @@ def at_an_offset(xp, storage):
     return insulated(xp, heat(xp, storage[3 : 3 + 70 * 90].reshape(70, 90), 3)[0])
 
 
+def reshaped(xp, storage):
+    return insulated(xp, storage.reshape(70, 90))
+
+
 def stacked(xp, storage):
     u, v, _ = storage[:18900].reshape(3, 70, 90)
     for _ in range(6):
@@ -343,7 +347,9 @@ def stacked(xp, storage):
     return [u, v]
 
 
-@pytest.mark.parametrize(("program", "size"), [(at_an_offset, 6304), (at_an_offset, 19000), (stacked, 18900)])
+@pytest.mark.parametrize(
+    ("program", "size"), [(at_an_offset, 6304), (at_an_offset, 19000), (stacked, 18900), (reshaped, 6300)]
+)
 def test_steps_merge_on_a_grid_inside_a_larger_storage(device, any_chain, program, size):
     host = noise((size,)) / 4
     program(fnp, storage := fnp.array(host))

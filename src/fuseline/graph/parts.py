@@ -85,7 +85,9 @@ def _part_of(run: Sequence[Value], reads: dict[Value, list[_Read]]) -> View | No
         if regions.count(step) < _LEAST_STEPS or (step.size >= _MOSTLY * whole.size and as_box(step, whole.shape)):
             continue
         shifted = any(view is not step and _meets(view, *step.span()) for view in read)
-        if shifted and (part := _grid(step, read.union(regions), whole)) and part.size < whole.size:
+        part = _grid(step, read.union(regions), whole) if shifted else None
+        # All of a storage in another shape merges as it is, unless its boundaries are written too.
+        if part and (part.size < whole.size or (part.shape != whole.squeezed().shape and len(set(regions)) > 1)):
             return part
     return None
 
