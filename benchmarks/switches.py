@@ -46,7 +46,7 @@ def workload(name, calls=1):
 
 def heavy(x):
     for _ in range(56):
-        x = xp.sin(x) + xp.roll(x, 1) * 0.5
+        x = xp.sin(x) + xp.roll(x, 1024) * 0.5  # too far for steps to merge, so they take as long as the upload
     return x.max()
 
 
@@ -66,8 +66,9 @@ def batches(read_each):
 
 
 def branches():
-    inputs = [xp.asarray(np.random.default_rng(n).random((256, 256), np.float32)) for n in range(6)]
-    work = fl.jit(lambda arrays: [workloads.heat(xp, a.copy()) for a in arrays])
+    case = workloads.CASES["conjugate_gradient"]
+    inputs = [list(map(xp.asarray, case.inputs("gpu", seed))) for seed in range(6)]
+    work = fl.jit(lambda systems: [case.run(xp, *system) for system in systems])
 
     def run():
         for _ in range(20):
@@ -87,7 +88,7 @@ SWITCHES = [
     ("overlap_transfers", "8 batches of 256 MiB", batches(False), {"overlap_transfers": False}),
     ("prefetch", "the same, each result read", batches(True), {"prefetch": False}),
     ("pinned_memory", "8 batches of 256 MiB", batches(False), {"pinned_memory": False}),
-    ("compute_streams", "six small stencils", branches, {"compute_streams": 1}),
+    ("compute_streams", "six small solvers", branches, {"compute_streams": 1}),
     ("memory_pool", "softmax, 20 calls", workload("softmax", 20), {"memory_pool": False}),
 ]
 
