@@ -80,6 +80,15 @@ def test_a_small_product_with_a_long_inner_axis_is_one_launch(device, shape, tur
     assert_same([plus_zero(x) for x in got], [plus_zero(x) for x in layer(np, *hosts)])
 
 
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_many_long_products_with_a_vector_keep_their_digits(device, turned):
+    inner = 1 << 21
+    matrix, vector = fnp.full((inner, 2) if turned else (2, inner), 0.1, "f4"), fnp.ones((inner, 1), "f4")
+    got = fnp.broadcast_to(matrix.T if turned else matrix, (64, 2, inner)) @ fnp.broadcast_to(vector, (64, inner, 1))
+    np.testing.assert_allclose(got, np.full((64, 2, 1), 0.1 * inner), rtol=5e-4)
+
+
 def test_float32_is_not_computed_in_tf32(device):
     a, b = np.random.default_rng(0).random((2, 512, 512), np.float32)
     np.testing.assert_allclose(fnp.asarray(a) @ fnp.asarray(b), a.astype("f8") @ b, rtol=3e-6)

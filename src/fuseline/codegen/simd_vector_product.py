@@ -19,6 +19,7 @@ from fuseline.graph.target import Target
 _LINES = 4
 _TASK = 1 << 15  # elements of the matrix
 _BAND = 4096
+_MAX_SERIAL = 1 << 14  # terms that one lane adds, so that float32 keeps its digits
 
 
 @dataclass(frozen=True)  # As a tuple it could equal a matrix product's.
@@ -39,7 +40,8 @@ def arrange(product: Product, target: Target) -> Arrangement:
     dots = across == 1 or inner == 1
     band = ceil_div(max(ceil_div(_TASK, inner), 1 if dots else min(count, _BAND)), lanes) * lanes
     pieces = batch * ceil_div(count, band)
-    chunk, chunks = cut(inner, min(ENOUGH // pieces, inner * min(band, count) // (4 * _TASK)), lanes)
+    chunks = min(ENOUGH // pieces, inner * min(band, count) // (4 * _TASK))
+    chunk, chunks = cut(inner, max(chunks, ceil_div(inner, _MAX_SERIAL * (lanes if dots else 1))), lanes)
     tasks = min(pieces * chunks, max(matrix.size // _TASK, 1), TASKS_EACH * target.threads)
     results = Results(left.dtype, lanes, chunks > 1, product.bias, product.relu)
     schedule = Schedule(
@@ -76,7 +78,7 @@ class _Task(ProductTask):
         self.matrix, self.vector = self.buffers[:2] if schedule.matrix_first else self.buffers[1::-1]
 
     def _some_dots(self, piece: _Piece, column: Expr) -> State:
-        """Lines beyond the last repeat it, unless all are."""
+        """A line past the last repeats the last. If all are past it, the loop is skipped."""
         load, lanes = self.builder.load, self.lanes
         lines = [piece.matrix + smaller(column + n, self.columns + -1) * self.leading for n in range(_LINES)]
 
