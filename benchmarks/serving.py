@@ -14,6 +14,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -23,6 +24,7 @@ from fuseline.jobs import Hints, Service
 
 import workloads
 
+cloudpickle.register_pickle_by_value(workloads)  # A worker cannot import it by its name.
 _, *LAYERS = workloads.CASES["mlp"].inputs("gpu")
 ROWS = np.random.default_rng(0).uniform(-1, 1, (16_384, 512)).astype("f4")
 OVERLOADED_BATCH = 4  # With large batches the workers outrun one Python thread, and no queue forms.
