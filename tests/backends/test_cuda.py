@@ -43,6 +43,18 @@ def test_every_template_compiles_alone_and_fully_optimised(need):
         assert nvrtc.compile(nvrtc.source(kernel)).startswith(b"\x7fELF")
 
 
+def test_a_kernel_that_may_start_early_waits_before_it_touches_memory(need):
+    need(nvrtc_backlog.compiler, "NVRTC")
+    nvrtc = nvrtc_backlog.compiler.NvrtcCompiler(90)
+    nvrtc._output = "PTX"
+    assert nvrtc.waits and not nvrtc_backlog.compiler.NvrtcCompiler(89).waits
+    for kernel in kernels.of_templates(32).values():
+        for function in nvrtc.compile(nvrtc.source(kernel)).decode().split(".entry")[1:]:
+            before, _ = function.split("griddepcontrol.wait")
+            assert not re.search(r"\b(ld|st|atom|red)\.(?!param)|\bbra\b", before)
+            assert "ld.global.nc" not in function
+
+
 @pytest.mark.parametrize(("fault", "said"), [("absent();", '"absent" is undefined'), ('asm("absent;");', "ptxas")])
 def test_one_bad_kernel_among_the_emulators_is_found_and_its_test_named(need, fault, said):
     need(nvrtc_backlog.compiler, "NVRTC")

@@ -109,6 +109,7 @@ def drive_the_mock():
         assert (address(x), -step, step / 2) == read("arguments", "=Qh6xf")
         assert read("shape", "7I") == (2, 3, 1, 256, 1, 2, 100_000)
     assert [read(name, "i")[0] for name in ("allowed", "updates", "graph_launches")] == [100_000, 2, 2]
+    assert read("early_launches", "i") == (0,)  # It does not wait for those before it.
     assert read("symbol", "20s")[0].startswith(b"_ZN5outer4turnE")
     for options, message in [({}, "takes 1 to 231424"), ({"group": 1024, "shared_bytes": 8}, "at most 512")]:
         with pytest.raises(ValueError, match=message):

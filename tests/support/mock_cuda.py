@@ -204,6 +204,8 @@ def main():
     _check_loss(first, variable)
 
     if MAJOR == 12:
+        variable("version").value = 12020
+        _check_graphs(opened()[0], variable, early=False)
         variable("version").value, variable("major").value = 12000, 5
         factor = View.dense((1, 8, 8), FLOATS[1])
         with pytest.raises(Lacking, match="bfloat16"):

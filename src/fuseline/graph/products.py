@@ -8,14 +8,14 @@ On a GPU it gets all but the small ones, whose inner axis it would split over gr
 
 from fuseline.graph import dtypes
 from fuseline.graph.spec import NARROW
-from fuseline.graph.target import Target
+from fuseline.graph.target import PACK, Target
 from fuseline.graph.view import View
 
 _HUGE = 1 << 32  # multiply-adds for each thread
 
 SMALL_TILE = 16  # results on each side, and a thread for each
 _LEAST_INNER = 128  # a library takes a shorter one in one launch too
-_LONGEST_WALK = 768  # steps of the inner axis, over all the tiles of one multiprocessor; at 1,024 the two are level
+_LONGEST_WALK = 768  # steps of the inner axis, over all tiles of one multiprocessor; at 1,024 cuBLAS draws level
 
 
 def small_tiles(left: View, right: View) -> int:
@@ -31,7 +31,7 @@ def is_small(left: View, right: View, target: Target) -> bool:
         and left.dtype == dtypes.FLOAT32
         and min(left.shape[1], right.shape[2]) > 1
         and target.group >= SMALL_TILE**2
-        and target.shared_bytes - target.drivers_bytes >= 4 * SMALL_TILE**3
+        and target.shared_bytes - target.drivers_bytes >= 4 * (PACK * SMALL_TILE) ** 2
         and _LEAST_INNER <= left.shape[2] <= _LONGEST_WALK // tiles_each
         and max(left.span()[1], right.span()[1]) <= NARROW
     )

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fuseline.backends.cuda.solver import Solver
 
 _BFLOAT16_FROM = 80  # the first architecture on which cuBLAS multiplies it
-_EARLY_STARTS_FROM = 12030  # the first driver whose graphs have such edges
+_EARLY_STARTS_FROM = 12030  # the first driver whose graphs can start a kernel before the previous one ends
 
 
 @dataclass(eq=False)

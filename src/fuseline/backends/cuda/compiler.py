@@ -54,7 +54,7 @@ class NvrtcCompiler(Compiler):
         self._output = "CUBIN" if nearest == wanted else "PTX"
         self._architecture = f"--gpu-architecture={'sm' if nearest == wanted else 'compute'}_{nearest}"
         self._version = version()
-        self.waits = nearest >= WAITS_FROM  # a generated kernel does, for those before it
+        self.waits = nearest >= WAITS_FROM  # whether generated kernels open with a wait for those before them
 
     @property
     def _options(self) -> list[str]:
