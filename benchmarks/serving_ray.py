@@ -79,7 +79,8 @@ def main():
     if {name for name, state in psutil.net_if_stats().items() if state.isup} != {"lo"}:
         sys.exit("run this under scripts/loopback-only, since Ray's own start contacts outside addresses")
     fl.configure(device="cpu")
-    cloudpickle.register_pickle_by_value(workloads)
+    for pickler in (cloudpickle, ray.cloudpickle):  # A worker cannot import it by its name.
+        pickler.register_pickle_by_value(workloads)
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Ray {ray.__version__}")
     ours("local", batch)
     ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
