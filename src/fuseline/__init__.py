@@ -52,7 +52,7 @@ _LATER |= {"Profile": "observe.profile", "profile": "runtime.profiling", "ResetR
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")
 _LATER |= {"Health": "observe.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "Accelerator",
