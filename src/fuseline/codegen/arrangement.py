@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from fuseline.codegen.body import passes_of, scratch_buffers
+from fuseline.codegen.body import passes_of, scratch_buffers, stores_in_a_pass_of_its_own
 from fuseline.codegen.reducers import factors
 from fuseline.graph.spec import UNIT, Address, Spec
 from fuseline.graph.target import PACK
@@ -79,11 +79,7 @@ def held_bytes(spec: Spec, sizes: Sequence[int]) -> int:
 
 def sweeps(spec: Spec) -> int:
     """How often a row is walked."""
-    levels, passes = passes_of(spec)
-    return len(passes) + any(
-        levels[output.args[0]] == len(passes) and any(axis >= spec.outer for axis, _ in output.address.strides)
-        for output in spec.outputs
-    )
+    return len(passes_of(spec)[1]) + stores_in_a_pass_of_its_own(spec)
 
 
 def streams_rows(spec: Spec) -> bool:
