@@ -108,6 +108,13 @@ def need(request):
 
 
 @pytest.fixture(scope="session")
+def nvidia_gpu():
+    """It skips under --require-all too, since CI has no card."""
+    if not any(info.platform == "cuda" for info in fl.devices()):
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
 def device_name(need):
     """From a test's name for a device to the one that settings take."""
 

@@ -165,9 +165,7 @@ __global__ void sweep(int* wrong) {
 """
 
 
-def test_on_a_card_the_batches_agree_with_its_own_operations_for_every_float():
-    if not any(info.platform == "cuda" for info in fl.devices()):
-        pytest.skip("needs an NVIDIA GPU")
+def test_on_a_card_the_batches_agree_with_its_own_operations_for_every_float(nvidia_gpu):
     fl.configure(device="cuda")
     wrong = fnp.ones(1 << 22, np.int32)
     fl.RawKernel(cuda_printer.SEEDS + cuda_printer.BATCHES + EVERY_FLOAT, "sweep").launch(wrong.size, wrong, group=256)

@@ -100,9 +100,7 @@ def test_a_real_lack_of_memory_splits_a_batch_on_opencl(gate, device_name):
 
 
 @pytest.fixture(scope="module")
-def card():
-    if not any(info.platform == "cuda" for info in fl.devices()):
-        pytest.skip("needs an NVIDIA GPU")
+def card(nvidia_gpu):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fuseline.jobs._placement._WORTH_WAITING", 120)  # A slow start must not send jobs to the CPU.
         with fl.settings(device="cpu", min_gpu_elements=0):

@@ -133,9 +133,7 @@ def test_launches_and_graphs_against_a_mock_driver(need):
 
 
 @pytest.fixture
-def card():
-    if not any(info.platform == "cuda" for info in fl.devices()):
-        pytest.skip("needs an NVIDIA GPU")
+def card(nvidia_gpu):
     fl.configure(device="cuda", min_gpu_elements=0)
 
 

@@ -23,9 +23,7 @@ FILL = fl.RawKernel(
 
 
 @pytest.fixture
-def cuda():
-    if not any(info.platform == "cuda" for info in fl.devices()):
-        pytest.skip("needs a CUDA device")
+def cuda(nvidia_gpu):
     fl.configure(device="cuda:0", min_gpu_elements=0)
 
 

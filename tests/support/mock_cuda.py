@@ -52,6 +52,7 @@ def _check_graphs(backend, variable, early):
     """With `early`, the graph leaves it to the kernel to wait for those before it."""
     for name in ("launches", "early_launches", "graph_launches"):
         variable(name).value = 0
+    variable("last_node", ctypes.c_uint64).value = 100
     builder, buffer = ir.Builder(), ir.Memory(F32, 0)
     builder.store(buffer, constant(0, INDEX32), constant(1, F32), None)
     kernel = ir.Kernel(INDEX32, 0, [buffer], [], [builder.function("fill", 32)])
@@ -65,7 +66,7 @@ def _check_graphs(backend, variable, early):
         assert backend.allocate(1 << 40) is None
     assert [variable(name).value for name in ("launches", "early_launches", "graph_launches")] == [2, early, 1]
     updated = [variable(name, ctypes.c_uint64).value for name in ("updated_node", "updated_argument")]
-    assert updated == [variable("last_node", ctypes.c_uint64).value, second.handle]
+    assert updated == [102, second.handle]
 
 
 def _check_description(info, variable):
