@@ -13,8 +13,9 @@ from fuseline.arrays.memo import remember
 from fuseline.graph import signature
 from fuseline.graph.signature import Arg
 from fuseline.graph.view import Drift, Shape, View
+from fuseline.observe.lines import outside
 from fuseline.runtime import recorder
-from fuseline.runtime.log import OUR_PACKAGES, log
+from fuseline.runtime.log import log
 
 _STENCIL = 16  # regions that one expression may take from one array before it counts as a loop over it
 _seen: dict[object, tuple[int, View, Shape]] = {}  # by place and array: a count, the last region, the shape before
@@ -25,9 +26,7 @@ def with_drift(parent: View, region: View, remembered: dict[Any, Any]) -> View:
     """Call it for a region that is not among those `remembered`, whose keys start with their parent."""
     if parent.drift:
         return region.drifting(parent.drift)
-    frame = sys._getframe(2)
-    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
-        frame = frame.f_back
+    frame = outside(sys._getframe(2))
     place, code = frame.f_lasti, frame.f_code.co_code
     while place > 0 and not code[place]:  # Once Python has specialised an instruction, it points into its cache.
         place -= 2

@@ -19,8 +19,9 @@ from fuseline.graph.dtypes import FLOAT32, FLOAT64, DType
 from fuseline.graph.ops import COPY, Op
 from fuseline.graph.signature import Arg, Signature
 from fuseline.graph.view import Shape, View
+from fuseline.observe.lines import OUR_PACKAGES
 from fuseline.runtime import reading, recorder
-from fuseline.runtime.log import OUR_PACKAGES, lock, log
+from fuseline.runtime.log import lock, log
 from fuseline.runtime.stepping import steps
 
 _writes: dict[object, Signature] = {}
@@ -29,7 +30,7 @@ _writes: dict[object, Signature] = {}
 def warn(message: str, category: type[Warning]) -> None:
     """At the program's own line."""
     frame, level = sys._getframe(), 1
-    while frame.f_globals.get("__package__") in OUR_PACKAGES and frame.f_back:
+    while OUR_PACKAGES[frame.f_globals.get("__package__")] and frame.f_back:
         frame, level = frame.f_back, level + 1
     log.unrepeatable += 1
     warnings.warn(message, category, stacklevel=level)

@@ -4,7 +4,7 @@ import linecache
 import sys
 from contextvars import ContextVar
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import TypeAlias
 
 from fuseline.observe.figures import Line
@@ -13,7 +13,24 @@ Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the
 
 _NOT_THE_PROGRAM = sys.stdlib_module_names | {"fuseline", "numpy"}
 
+
+class _Packages(dict[str | None, bool]):
+    """By a frame's `__package__`, whether it is ours. The commands are a program like any other."""
+
+    def __missing__(self, package: str | None) -> bool:
+        root, _, rest = (package or "").partition(".")
+        return self.setdefault(package, root == "fuseline" and rest.partition(".")[0] != "cli")
+
+
+OUR_PACKAGES = _Packages()
 started_at: ContextVar[Site | None] = ContextVar("fuseline.started_at", default=None)  # of a thread of ours
+
+
+def outside(frame: FrameType) -> FrameType:
+    """The first frame, from this one up, that is not ours."""
+    while OUR_PACKAGES[frame.f_globals.get("__package__")] and (outer := frame.f_back):
+        frame = outer
+    return frame
 
 
 def number_at(site: Site) -> int:

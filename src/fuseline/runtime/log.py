@@ -26,7 +26,7 @@ from fuseline.graph.entries import LOG_BOUND, Entry
 from fuseline.graph.signature import Signature, existing
 from fuseline.graph.view import View
 from fuseline.observe.lines import Site as Site
-from fuseline.observe.lines import number_at
+from fuseline.observe.lines import number_at, outside
 from fuseline.runtime.order import Lane
 from fuseline.runtime.stepping import steps
 from fuseline.runtime.storage import Data, Storage, epochs
@@ -36,8 +36,6 @@ if TYPE_CHECKING:
 
 Record: TypeAlias = tuple[Entry, Callable[[], Storage | None], tuple[Any, ...], Site | None]
 
-_ABOVE = "accelerator arrays kernels kernels.raw nn numpy numpy._primitives numpy._topics optim runtime transforms"
-OUR_PACKAGES = frozenset(f"fuseline.{name}" for name in _ABOVE.split())
 _holder = itemgetter(1)
 _number_at = lru_cache(maxsize=256)(number_at)
 
@@ -139,8 +137,7 @@ class Log:
 
     def site_from(self, frame: FrameType) -> Site:
         """In the first frame, from this one up, that is not ours."""
-        while frame.f_globals.get("__package__") in OUR_PACKAGES and (outer := frame.f_back):
-            frame = outer
+        frame = outside(frame)
         self.program = code = frame.f_code
         return code, frame.f_lasti
 
