@@ -16,7 +16,7 @@ import numpy as np
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.graph import chains
+from fuseline.graph.stencils import chains
 
 from peer import set_up, wait_for_ours
 

@@ -25,7 +25,7 @@ import fuseline as fl  # noqa: E402
 from fuseline.backends import platforms  # noqa: E402
 from fuseline.backends.cpu.backend import CpuBackend  # noqa: E402
 from fuseline.backends.cpu.compiler import LlvmCompiler  # noqa: E402
-from fuseline.graph.scalar import F64  # noqa: E402
+from fuseline.graph.ops.scalar import F64  # noqa: E402
 from fuseline.runtime import device as devices  # noqa: E402
 from fuseline.runtime import kernels, takeover  # noqa: E402
 from fuseline.runtime.stepping import steps  # noqa: E402

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.arrays import drift
-from fuseline.graph import inlining, recipes, stages
+from fuseline.graph.passes import inlining, rematerialisation, stages
 from fuseline.numpy import _indexing
 from fuseline.runtime import stepping
 
@@ -228,8 +228,8 @@ def check_program(monkeypatch, share, seed, as_if_large, as_if_looping, budget, 
     with quiet(), monkeypatch.context() as patch:
         lines = write_program(4 * seed + share)
         if as_if_large:  # Recipes and unrolled reductions start at sizes that would make this slow.
-            patch.setattr(recipes, "LARGE", 16)
-            patch.setattr(recipes, "EXPANSION", 2)
+            patch.setattr(rematerialisation, "LARGE", 16)
+            patch.setattr(rematerialisation, "EXPANSION", 2)
             patch.setattr(inlining, "LARGE", 16)
             patch.setattr(stages, "UNROLL_FROM", 4)
         if as_if_looping:  # Every region moves, and arrays are fetched after a few steps.

@@ -18,8 +18,8 @@ from fuseline.backends.cpu.backend import CpuBackend
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.backends.protocol import Memory
 from fuseline.codegen import templates
+from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Product
-from fuseline.graph.view import View
 
 from support import assert_same, run_python, sample
 

@@ -21,7 +21,7 @@ from fuseline.backends import clashes, hip
 from fuseline.backends.hip import driver, graphs, libraries
 from fuseline.backends.hip.compiler import HiprtcCompiler
 from fuseline.codegen.hip_printer import ROUNDED_ROOT, print_hip
-from fuseline.graph.ops import OPS
+from fuseline.graph.ops.table import OPS
 from fuseline.runtime import device as devices
 
 from support import DTYPES, amd_code, assert_same, backend, counted, hip_headers, kernels, run_python, sample

@@ -20,7 +20,7 @@ from fuseline.codegen import ir
 from fuseline.codegen.opencl_printer import print_opencl
 from fuseline.codegen.printer import Lacking
 from fuseline.errors import ArgumentError
-from fuseline.graph.scalar import BOOL, F32, F64, I64, INDEX32, Expr, Type, call
+from fuseline.graph.ops.scalar import BOOL, F32, F64, I64, INDEX32, Expr, Type, call
 from fuseline.runtime.device import device_for
 
 from support import assert_same, backend, counted, run_python, sample

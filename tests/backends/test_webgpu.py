@@ -10,7 +10,7 @@ import fuseline.numpy as fnp
 from fuseline.backends import platforms
 from fuseline.codegen import portable_math
 from fuseline.codegen.wgsl_expressions import Expressions
-from fuseline.graph.scalar import F32, F64
+from fuseline.graph.ops.scalar import F32, F64
 from fuseline.runtime import device as devices
 from fuseline.runtime import profiling
 

@@ -5,7 +5,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.graph import spec
+from fuseline.graph.passes import spec
 
 from support import assert_same, sample
 

@@ -9,7 +9,7 @@ import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.codegen import templates
 from fuseline.codegen.tuning import Tuning
-from fuseline.graph import chains
+from fuseline.graph.stencils import chains
 from fuseline.runtime import tuner
 from fuseline.runtime.device import device_for
 

@@ -3,7 +3,7 @@ import pytest
 import fuseline as fl
 from fuseline.codegen import ir
 from fuseline.codegen.verify import verify
-from fuseline.graph.scalar import F32, F64, INDEX32, constant
+from fuseline.graph.ops.scalar import F32, F64, INDEX32, constant
 
 MEMORY, ZERO, ONE = ir.Memory(F32, 0), constant(0, INDEX32), constant(1, INDEX32)
 

@@ -11,8 +11,10 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.codegen import simd_stencil, simt_stencil
-from fuseline.graph import chains, fields, parts, stencil_tiles
-from fuseline.graph.spec import NARROW
+from fuseline.graph.passes import parts
+from fuseline.graph.passes.spec import NARROW
+from fuseline.graph.stencils import chains, fields
+from fuseline.graph.stencils import tiles as stencil_tiles
 
 from support import assert_same, backend, counted, quiet
 from support.interpreter import Threads

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
-from fuseline.graph.view import View, compose, disjoint
+from fuseline.graph.ir.view import View, compose, disjoint
 
 INT = np.dtype(np.int64)
 

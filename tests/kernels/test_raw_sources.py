@@ -4,7 +4,7 @@ import pytest
 
 import fuseline as fl
 from fuseline.backends.raw import Limits
-from fuseline.graph.target import Target
+from fuseline.graph.ir.target import Target
 from fuseline.kernels.raw.c_kernels import read_c
 from fuseline.kernels.raw.geometry import arrange
 from fuseline.kernels.raw.preprocessor import Preprocessor

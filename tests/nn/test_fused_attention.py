@@ -16,8 +16,8 @@ import fuseline.numpy as fnp
 from fuseline import nn
 from fuseline.backends.cuda import attention
 from fuseline.backends.installation import installed
-from fuseline.graph.routines import Routine
-from fuseline.graph.view import View
+from fuseline.graph.ir.routines import Routine
+from fuseline.graph.ir.view import View
 from fuseline.nn._fused_attention import fused_attention
 from fuseline.runtime import device as devices
 from fuseline.runtime.kernels import KernelCache

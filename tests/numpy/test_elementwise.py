@@ -7,8 +7,8 @@ from ml_dtypes import bfloat16, finfo
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.graph import complex_forms
-from fuseline.graph.ops import OPS
+from fuseline.graph.ops import complex_forms
+from fuseline.graph.ops.table import OPS
 
 from support import (
     COMPLEX,

@@ -13,7 +13,7 @@ from ml_dtypes import bfloat16
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.backends import peers
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.numpy import _capsules
 from fuseline.runtime import device as devices
 from fuseline.runtime.storage import Storage

@@ -9,7 +9,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.graph.entries import LOG_BOUND
+from fuseline.graph.ir.entries import LOG_BOUND
 from fuseline.runtime.disk_cache import DiskCache
 from fuseline.runtime.log import log
 

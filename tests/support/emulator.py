@@ -21,8 +21,8 @@ from fuseline.backends.protocol import Backend, DeviceInfo, Memory
 from fuseline.codegen import ir
 from fuseline.codegen.cuda_printer import print_cuda
 from fuseline.codegen.printer import Lacking
-from fuseline.graph.target import Target
-from fuseline.graph.view import View, matrix_layout
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.view import View, matrix_layout
 from fuseline.runtime.transfers import as_bytes
 
 from support import nvrtc_backlog

@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 from fuseline.codegen import ir
-from fuseline.graph.scalar import Expr, select
+from fuseline.graph.ops.scalar import Expr, select
 
 
 def power(a, b):

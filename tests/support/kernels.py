@@ -8,8 +8,8 @@ import numpy as np
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.codegen import templates
-from fuseline.graph import dtypes
-from fuseline.graph.ops import OPS
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import OPS
 from fuseline.runtime import device as devices
 
 from support import COMPLEX, DTYPES, FLOATS, outcome, quiet, sample

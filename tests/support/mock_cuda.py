@@ -16,9 +16,9 @@ from fuseline.accelerator import Accelerator
 from fuseline.backends import cuda
 from fuseline.codegen import ir
 from fuseline.codegen.printer import Lacking
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops.scalar import F32, INDEX32, constant
 from fuseline.graph.plan import Product
-from fuseline.graph.scalar import F32, INDEX32, constant
-from fuseline.graph.view import View
 from fuseline.observe.health import examine
 
 from support import FLOATS, sample

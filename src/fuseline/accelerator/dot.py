@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from fuseline.graph.calls import Call
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Plan, Product, Step
-from fuseline.graph.view import View
 from fuseline.runtime.log import Site, SourceLine
 
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "&": "&amp;"}

@@ -19,8 +19,8 @@ from fuseline.accelerator.waits import Steps
 from fuseline.arrays.array import ndarray, wrap
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
 from fuseline.runtime.anchors import host_bytes, in_log
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.graph.view import Drift, View
+from fuseline.graph.ir.view import Drift, View
 from fuseline.runtime import recorder
 from fuseline.runtime.storage import Data, Epoch, Storage, epochs
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from fuseline.arrays.access import DEFERRED, SOLE, Access, KeyHoldsArray, direct_indexers, located
 from fuseline.arrays.passing import seeming_class, wants_its_own
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir.view import Shape, View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 from fuseline.runtime import reading, recorder, uploads
 from fuseline.runtime.facts import Reader
 from fuseline.runtime.log import lock

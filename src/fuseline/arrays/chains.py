@@ -13,8 +13,8 @@ from fuseline.arrays.array import Scalar, ndarray, wrap
 from fuseline.arrays.macros import CONSTANTS
 from fuseline.arrays.memo import remember
 from fuseline.config import Config, get_config
-from fuseline.graph.signature import Kind, Signature
-from fuseline.graph.view import View
+from fuseline.graph.ir.signature import Kind, Signature
+from fuseline.graph.ir.view import View
 from fuseline.runtime.log import Record, lock, log
 from fuseline.runtime.recorder import record_short
 from fuseline.runtime.stepping import steps

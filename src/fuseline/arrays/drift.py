@@ -10,9 +10,9 @@ from typing import Any
 
 from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.memo import remember
-from fuseline.graph import signature
-from fuseline.graph.signature import Arg
-from fuseline.graph.view import Drift, Shape, View
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.signature import Arg
+from fuseline.graph.ir.view import Drift, Shape, View
 from fuseline.observe.lines import outside
 from fuseline.runtime import recorder
 from fuseline.runtime.log import log

@@ -14,7 +14,7 @@ from fuseline.arrays.array import Scalar, ndarray, wrap
 from fuseline.arrays.direct import light_limit
 from fuseline.arrays.memo import remember
 from fuseline.config import get_config
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.runtime import excerpts
 from fuseline.runtime.log import lock, log
 from fuseline.runtime.storage import Storage

@@ -14,11 +14,11 @@ from fuseline.arrays.drift import steadied, write_steadily
 from fuseline.arrays.memo import remember
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import signature
-from fuseline.graph.dtypes import FLOAT32, FLOAT64, DType
-from fuseline.graph.ops import COPY, Op
-from fuseline.graph.signature import Arg, Signature
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.signature import Arg, Signature
+from fuseline.graph.ir.view import Shape, View
+from fuseline.graph.ops.dtypes import FLOAT32, FLOAT64, DType
+from fuseline.graph.ops.table import COPY, Op
 from fuseline.observe.lines import OUR_PACKAGES
 from fuseline.runtime import reading, recorder
 from fuseline.runtime.log import lock, log

@@ -9,7 +9,7 @@ import numpy as np
 
 from fuseline.backends.protocol import Memory
 from fuseline.codegen.ir import Kernel
-from fuseline.graph.scalar import F32, Type
+from fuseline.graph.ops.scalar import F32, Type
 
 _CODES = {"b1": "?", "f4": "f", "f8": "d", "i1": "b", "i2": "h", "i4": "i", "i8": "q"}
 _CODES |= {"u1": "B", "u2": "H", "u4": "I", "u8": "Q"}

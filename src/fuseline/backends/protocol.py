@@ -16,9 +16,9 @@ from fuseline.codegen.ir import Kernel
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
 from fuseline.errors import DeviceError, DeviceLostError
+from fuseline.graph.ir.routines import Routine
+from fuseline.graph.ir.target import Target
 from fuseline.graph.plan import Product
-from fuseline.graph.routines import Routine
-from fuseline.graph.target import Target
 
 Stream: TypeAlias = Any
 Event: TypeAlias = Any

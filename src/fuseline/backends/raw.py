@@ -14,8 +14,8 @@ import numpy as np
 
 from fuseline.backends.protocol import Backend, Launch
 from fuseline.config import Config
-from fuseline.graph.dtypes import DType
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir.view import Shape, View
+from fuseline.graph.ops.dtypes import DType
 
 LOCAL_ALIGNMENT = 32  # of what a local parameter points to: four lanes of the widest type
 

@@ -10,7 +10,7 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from fuseline.graph.scalar import F32, F64, I32, I64, U16, U32, Expr, Type, call, fabs, fma, isnan, select, smaller
+from fuseline.graph.ops.scalar import F32, F64, I32, I64, U16, U32, Expr, Type, call, fabs, fma, isnan, select, smaller
 
 LN2 = Fraction(Context(prec=60).ln(Decimal(2)))
 HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459") / 2

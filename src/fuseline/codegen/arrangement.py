@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from fuseline.codegen.body import passes_of, scratch_buffers, stores_in_a_pass_of_its_own
 from fuseline.codegen.reducers import factors
-from fuseline.graph.spec import UNIT, Address, Spec
-from fuseline.graph.target import PACK
+from fuseline.graph.ir.target import PACK
+from fuseline.graph.passes.spec import UNIT, Address, Spec
 
 _CONTRACTED_FROM = 8  # terms; NumPy adds fewer in order, as a thread does, so those sums keep its bits
 

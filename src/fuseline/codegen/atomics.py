@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from fuseline.codegen.ir import Assign, Atomic, Builder, If, Jump, Repeat, Statement, Variable
-from fuseline.graph.ops import OPS
-from fuseline.graph.scalar import Expr, Type, parts
+from fuseline.graph.ops.scalar import Expr, Type, parts
+from fuseline.graph.ops.table import OPS
 
 _UFUNCS = {"add": "add", "min": "minimum", "max": "maximum", "and": "bitwise_and", "or": "bitwise_or"}
 _UFUNCS |= {"xor": "bitwise_xor"}

@@ -15,10 +15,10 @@ from typing import TypeAlias
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Builder, Memory, State, all_of
 from fuseline.codegen.reducers import Pass, Reducer, choose
-from fuseline.graph.casts import cast, from_memory, memory_type, rounded, to_memory
-from fuseline.graph.dtypes import DType
-from fuseline.graph.ops import COPY
-from fuseline.graph.scalar import (
+from fuseline.graph.ir.target import PACK
+from fuseline.graph.ops.casts import cast, from_memory, memory_type, rounded, to_memory
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import (
     BOOL,
     INDEX32,
     INDEX64,
@@ -33,8 +33,8 @@ from fuseline.graph.scalar import (
     select,
     select_number,
 )
-from fuseline.graph.spec import UNIT, Address, Output, Spec
-from fuseline.graph.target import PACK
+from fuseline.graph.ops.table import COPY
+from fuseline.graph.passes.spec import UNIT, Address, Output, Spec
 
 
 @dataclass(frozen=True, eq=False)

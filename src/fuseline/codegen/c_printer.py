@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from fuseline.codegen.ir import Atomic, Function, Line, Load, Loop, Memory, Routine, Store, Vote, WarpBarrier
 from fuseline.codegen.printer import BracedPrinter
-from fuseline.graph.scalar import F32, Expr, Type
+from fuseline.graph.ops.scalar import F32, Expr, Type
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from fuseline.codegen import ir
 from fuseline.codegen.body import Body, Interface, Point, passes_of, stores_in_a_pass_of_its_own
-from fuseline.graph.ops import MATH
-from fuseline.graph.scalar import Expr, Number, register_type
-from fuseline.graph.spec import UNIT, Spec
+from fuseline.graph.ops.scalar import Expr, Number, register_type
+from fuseline.graph.ops.table import MATH
+from fuseline.graph.passes.spec import UNIT, Spec
 
 _ROOM = 1 << 16  # bytes of the stack, for all that a row keeps
 _LINE_BITS = 512

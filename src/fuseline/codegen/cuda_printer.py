@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from fuseline.codegen.c_printer import AGREEING, CPrinter
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Memory
-from fuseline.graph.scalar import F32, F64, Expr, Type
+from fuseline.graph.ops.scalar import F32, F64, Expr, Type
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _ATOMICS = {"exchange": "Exch", "compare_exchange": "CAS"}

@@ -2,7 +2,7 @@
 
 from fuseline.codegen.cuda_printer import CudaPrinter, print_cuda
 from fuseline.codegen.ir import Kernel
-from fuseline.graph.scalar import F32, Type
+from fuseline.graph.ops.scalar import F32, Type
 
 # The empty asm keeps the compiler from doing the arithmetic before it in half precision, which rounds otherwise.
 _HALVES = """\

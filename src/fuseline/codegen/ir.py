@@ -17,7 +17,7 @@ from functools import reduce
 from operator import and_
 from typing import TypeAlias
 
-from fuseline.graph.scalar import U32, Expr, Type
+from fuseline.graph.ops.scalar import U32, Expr, Type
 
 State: TypeAlias = tuple[Expr, ...]
 

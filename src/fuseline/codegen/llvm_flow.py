@@ -7,7 +7,7 @@ when all have, each is called again and goes on from there.
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Assign, Atomic, Exchange, Function, If, Jump, Line, Memory, Read, Repeat, Routine
 from fuseline.codegen.llvm_printer import FunctionPrinter, Module, function_text, type_name
-from fuseline.graph.scalar import Expr
+from fuseline.graph.ops.scalar import Expr
 
 _ATOMICS = {"exchange": "xchg", "add": "add", "and": "and", "or": "or", "xor": "xor", "min": "min", "max": "max"}
 _GROUPS_A_TURN = 512  # a thread takes this share of the groups at once, so that the counter is not fought over

@@ -8,7 +8,7 @@ from fuseline.codegen import approximations, ir, vector_math
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Load, Loop, Memory, Routine, Store, shuffle, spread
 from fuseline.codegen.printer import Printer
 from fuseline.errors import CompileError
-from fuseline.graph.scalar import BOOL, F32, F64, I32, U8, Expr, Type
+from fuseline.graph.ops.scalar import BOOL, F32, F64, I32, U8, Expr, Type
 
 _INTRINSICS = {name: name for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign")} | {
     "fma": "fmuladd"

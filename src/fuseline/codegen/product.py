@@ -14,13 +14,13 @@ from typing import NamedTuple
 from fuseline.codegen import ir
 from fuseline.codegen.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.ir import Builder, Memory, State
-from fuseline.graph import spec
-from fuseline.graph.casts import from_memory, memory_type, to_memory
-from fuseline.graph.dtypes import DType
+from fuseline.graph.ir.target import PACK, Target
+from fuseline.graph.ir.view import View, matrix_layout
+from fuseline.graph.ops.casts import from_memory, memory_type, to_memory
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import INDEX32, INDEX64, Expr, constant, fma, register_type, select
+from fuseline.graph.passes import spec
 from fuseline.graph.plan import Product
-from fuseline.graph.scalar import INDEX32, INDEX64, Expr, constant, fma, register_type, select
-from fuseline.graph.target import PACK, Target
-from fuseline.graph.view import View, matrix_layout
 
 _LEAST_CHUNK = 64  # of the inner axis, for one group
 _LONGEST_CHUNK = 1 << 14  # so that float32 keeps its digits

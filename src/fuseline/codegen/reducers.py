@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from fuseline.codegen.ir import State
-from fuseline.graph import dtypes
-from fuseline.graph.ops import IDENTITIES
-from fuseline.graph.scalar import (
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.scalar import (
     F32,
     F64,
     Expr,
@@ -21,7 +20,8 @@ from fuseline.graph.scalar import (
     register_type,
     select,
 )
-from fuseline.graph.spec import UNIT, Spec
+from fuseline.graph.ops.table import IDENTITIES
+from fuseline.graph.passes.spec import UNIT, Spec
 
 
 def factors(spec: Spec, number: int) -> tuple[int, ...]:

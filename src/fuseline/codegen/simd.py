@@ -28,10 +28,10 @@ from fuseline.codegen.body import Index, Interface, Point, Visit, Walk, storable
 from fuseline.codegen.costly_rows import RowBody, worth_keeping
 from fuseline.codegen.ir import Memory, State
 from fuseline.codegen.reducers import Pass, choose
-from fuseline.graph.ops import MATH
-from fuseline.graph.scalar import Expr, smaller
-from fuseline.graph.spec import Output, Spec
-from fuseline.graph.target import Target
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ops.scalar import Expr, smaller
+from fuseline.graph.ops.table import MATH
+from fuseline.graph.passes.spec import Output, Spec
 
 # In instructions times elements. This is some 5 microseconds, and handing a task to a waiting thread takes one or two.
 _TASK = 1 << 18

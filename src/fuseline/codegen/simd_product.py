@@ -18,10 +18,10 @@ from fuseline.codegen import ir
 from fuseline.codegen.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.ir import Memory, State
 from fuseline.codegen.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.view import matrix_layout
+from fuseline.graph.ops.scalar import INDEX32, Expr, fma, smaller
 from fuseline.graph.plan import Product
-from fuseline.graph.scalar import INDEX32, Expr, fma, smaller
-from fuseline.graph.target import Target
-from fuseline.graph.view import matrix_layout
 
 _DEPTH = 128  # of a stretch
 _ROWS = 6

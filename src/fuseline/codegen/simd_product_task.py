@@ -7,8 +7,8 @@ from typing import NamedTuple
 from fuseline.codegen import ir
 from fuseline.codegen.arrangement import Arrangement, ceil_div
 from fuseline.codegen.ir import Builder, Memory, State
-from fuseline.graph.dtypes import DType
-from fuseline.graph.scalar import INDEX32, INDEX64, Expr, constant, register_type, select, smaller
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import INDEX32, INDEX64, Expr, constant, register_type, select, smaller
 
 TASKS_EACH = 8  # for a thread
 ENOUGH = 64  # pieces of the result. With fewer, a long inner axis is cut into chunks.

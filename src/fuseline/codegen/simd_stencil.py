@@ -15,11 +15,11 @@ from typing import NamedTuple
 from fuseline.codegen import ir
 from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.body import Body, Index, Interface, Point, held_type, storable, wrapped_once
-from fuseline.graph.scalar import Expr, Number, Type, from_parts, larger, parts, register_type, select, smaller
-from fuseline.graph.spec import Output, Spec
-from fuseline.graph.stencil_tiles import LINE, Tile, ranked_tiles, tasks_for
-from fuseline.graph.stencils import RADIUS, Margins, Outline, widest
-from fuseline.graph.target import Target
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ops.scalar import Expr, Number, Type, from_parts, larger, parts, register_type, select, smaller
+from fuseline.graph.passes.spec import Output, Spec
+from fuseline.graph.stencils.outline import RADIUS, Margins, Outline, widest
+from fuseline.graph.stencils.tiles import LINE, Tile, ranked_tiles, tasks_for
 
 
 class Schedule(NamedTuple):

@@ -12,9 +12,9 @@ from fuseline.codegen import ir
 from fuseline.codegen.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.ir import State
 from fuseline.codegen.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ops.scalar import INDEX64, Expr, fma, select, smaller
 from fuseline.graph.plan import Product
-from fuseline.graph.scalar import INDEX64, Expr, fma, select, smaller
-from fuseline.graph.target import Target
 
 _LINES = 4
 _TASK = 1 << 15  # elements of the matrix

@@ -30,10 +30,10 @@ from fuseline.codegen.arrangement import (
 from fuseline.codegen.body import Body, Index, Interface, Point, Visit, Walk, storable
 from fuseline.codegen.ir import State, all_of
 from fuseline.codegen.reducers import Pass, Reducer, choose
-from fuseline.graph.inlining import SHORT
-from fuseline.graph.scalar import Expr, Type, constant
-from fuseline.graph.spec import UNIT, Spec
-from fuseline.graph.target import PACK, Target
+from fuseline.graph.ir.target import PACK, Target
+from fuseline.graph.ops.scalar import Expr, Type, constant
+from fuseline.graph.passes.inlining import SHORT
+from fuseline.graph.passes.spec import UNIT, Spec
 
 _TUNED_FROM = 1 << 16  # elements; less is bound by launches, and gets one schedule that serves all sizes
 _HELD_ROW = 16384  # the longest row that stays in registers between passes

@@ -21,13 +21,13 @@ from typing import NamedTuple
 from fuseline.codegen import ir
 from fuseline.codegen.arrangement import Arrangement, aligned
 from fuseline.codegen.body import Body, Index, Interface, Point, below, held_type, storable, wrapped_once
-from fuseline.graph.dtypes import DType
-from fuseline.graph.scalar import Expr, Number, Type, constant, from_parts, parts, register_type, select
-from fuseline.graph.spec import UNIT, Address, Output, Spec
-from fuseline.graph.stencil_edges import Borrowed, borrowings, cells_of, lent, owner, traffic
-from fuseline.graph.stencil_tiles import Tile, ranked_tiles
-from fuseline.graph.target import PACK, Target
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.target import PACK, Target
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import Expr, Number, Type, constant, from_parts, parts, register_type, select
+from fuseline.graph.passes.spec import UNIT, Address, Output, Spec
+from fuseline.graph.stencils.edges import Borrowed, borrowings, cells_of, lent, owner, traffic
+from fuseline.graph.stencils.tiles import Tile, ranked_tiles
 
 
 class Schedule(NamedTuple):

@@ -17,10 +17,10 @@ from fuseline.codegen import ir
 from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.ir import Builder, Memory, State
 from fuseline.codegen.product import Factor, factor_of
+from fuseline.graph.ir.target import PACK, Target
+from fuseline.graph.ops.scalar import F32, INDEX32, Expr, constant, fma, select, smaller
+from fuseline.graph.passes.products import SMALL_TILE, small_tiles
 from fuseline.graph.plan import Product
-from fuseline.graph.products import SMALL_TILE, small_tiles
-from fuseline.graph.scalar import F32, INDEX32, Expr, constant, fma, select, smaller
-from fuseline.graph.target import PACK, Target
 
 _THREADS = SMALL_TILE**2  # one for each result
 _SIDE = SMALL_TILE // PACK  # a crew's threads, down and across; each has PACK rows and columns

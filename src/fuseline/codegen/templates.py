@@ -18,11 +18,11 @@ from fuseline.codegen import (
 )
 from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.verify import verify
+from fuseline.graph.ir.target import Target
+from fuseline.graph.passes.products import is_small
+from fuseline.graph.passes.spec import Spec
 from fuseline.graph.plan import Product
-from fuseline.graph.products import is_small
-from fuseline.graph.spec import Spec
-from fuseline.graph.stencil_tiles import ranked_tiles
-from fuseline.graph.target import Target
+from fuseline.graph.stencils.tiles import ranked_tiles
 
 _RIVALS = 6
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fuseline.codegen import portable_math
 from fuseline.codegen.approximations import patched
-from fuseline.graph.scalar import F64, Expr, call, fabs, select
+from fuseline.graph.ops.scalar import F64, Expr, call, fabs, select
 
 
 def _fmod(a: Expr, b: Expr) -> Expr:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Compute, Exchange, Kernel, Load, Loop, Statement, Store
 from fuseline.errors import CompileError
-from fuseline.graph.scalar import BOOL, F32, U16, Expr
+from fuseline.graph.ops.scalar import BOOL, F32, U16, Expr
 
 # The kinds of type on which each operation works, where all its operands have one type.
 _UNIFORM = dict.fromkeys(("add", "sub", "mul", "div"), "iuf") | dict.fromkeys(("rem", "shl", "shr"), "iu")

@@ -16,7 +16,7 @@ from fuseline.codegen import approximations, portable_math
 from fuseline.codegen.ir import Routine
 from fuseline.codegen.printer import Lacking, Namer
 from fuseline.codegen.wgsl_memory import narrowed, register
-from fuseline.graph.scalar import F32, I64, U32, Expr, Type, call
+from fuseline.graph.ops.scalar import F32, I64, U32, Expr, Type, call
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from fuseline.codegen.ir import Atomic, Function, Kernel, Load, Memory, Store, statements_in
 from fuseline.codegen.printer import Lacking
-from fuseline.graph.scalar import Type
+from fuseline.graph.ops.scalar import Type
 
 _Access: TypeAlias = Load | Store | Atomic
 

@@ -10,7 +10,7 @@ from fuseline.codegen.printer import BracedPrinter, Lacking
 from fuseline.codegen.wgsl_expressions import Abilities, Expressions, Library
 from fuseline.codegen.wgsl_memory import Binding, Bindings, Shared, register
 from fuseline.errors import CompileError
-from fuseline.graph.scalar import F64, Expr
+from fuseline.graph.ops.scalar import F64, Expr
 
 # A loop of two turns shows whether the driver has stopped running loops. The binding comes after all others.
 WITNESS_BINDING = 999

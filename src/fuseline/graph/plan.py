@@ -10,23 +10,23 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuseline.graph.blocks import Blocks, assign_blocks
-from fuseline.graph.calls import Call
-from fuseline.graph.chains import chain_stencils
-from fuseline.graph.entries import Entry
-from fuseline.graph.fusion import Group, fuse
-from fuseline.graph.inlining import choose_stages
-from fuseline.graph.ops import RELU
-from fuseline.graph.parts import lift_parts
-from fuseline.graph.recipes import Recipe, choose_recipes
-from fuseline.graph.recomputation import recompute_late
-from fuseline.graph.rewrites import absorb_epilogues, share_repeats, skip_copies
-from fuseline.graph.signature import Kind, Signature
-from fuseline.graph.spec import Spec, specify
-from fuseline.graph.stages import build_stages
-from fuseline.graph.target import Target
-from fuseline.graph.values import COMPUTED, Graph, Value, build_graph
-from fuseline.graph.view import View
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.entries import Entry
+from fuseline.graph.ir.signature import Kind, Signature
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.values import COMPUTED, Graph, Value, build_graph
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops.table import RELU
+from fuseline.graph.passes.blocks import Blocks, assign_blocks
+from fuseline.graph.passes.fusion import Group, fuse
+from fuseline.graph.passes.inlining import choose_stages
+from fuseline.graph.passes.parts import lift_parts
+from fuseline.graph.passes.recomputation import recompute_late
+from fuseline.graph.passes.rematerialisation import Recipe, choose_recipes
+from fuseline.graph.passes.rewrites import absorb_epilogues, share_repeats, skip_copies
+from fuseline.graph.passes.spec import Spec, specify
+from fuseline.graph.passes.stages import build_stages
+from fuseline.graph.stencils.chains import chain_stencils
 
 
 class Options(NamedTuple):

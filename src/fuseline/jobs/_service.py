@@ -20,7 +20,7 @@ from fuseline.backends import platforms
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.jobs._callables import is_kernel
 from fuseline.jobs._crew import Crew
 from fuseline.jobs._engine import Engine, Post

@@ -9,7 +9,7 @@ import numpy as np
 
 from fuseline.arrays.array import as_array, supported, to_numpy
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
 from fuseline.runtime.storage import Storage
 
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.codegen import ir
-from fuseline.graph.dtypes import DType
-from fuseline.graph.ops import MATH, Op
-from fuseline.graph.scalar import BOOL, INDEX32, Expr, Number, constant, from_parts, parts, register_type, select
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import BOOL, INDEX32, Expr, Number, constant, from_parts, parts, register_type, select
+from fuseline.graph.ops.table import MATH, Op
 from fuseline.kernels.front.context import Context, Guard
 from fuseline.kernels.front.parameters import Slot, scalar_parameter
 from fuseline.kernels.front.statements import Lowering

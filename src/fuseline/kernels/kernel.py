@@ -18,10 +18,12 @@ from fuseline.codegen.printer import Lacking
 from fuseline.codegen.templates import Given
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError
-from fuseline.graph import dtypes, signature, spec
-from fuseline.graph.calls import Call
-from fuseline.graph.signature import Signature
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.signature import Signature
+from fuseline.graph.ir.view import Shape, View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.passes import spec
 from fuseline.kernels.arguments import checked_group, extents, with_real_arrays
 from fuseline.kernels.front.arrays import EVIDENCE
 from fuseline.kernels.front.context import Access

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from fuseline.codegen import ir
 from fuseline.codegen.templates import Given
-from fuseline.graph.casts import memory_type
-from fuseline.graph.dtypes import DType
-from fuseline.graph.scalar import BOOL, INDEX32, INDEX64, U32, Expr, constant
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops.casts import memory_type
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import BOOL, INDEX32, INDEX64, U32, Expr, constant
 from fuseline.kernels.front import arrays
 from fuseline.kernels.front.arithmetic import operate
 from fuseline.kernels.front.context import Access, Context, Geometry, Guard

@@ -8,7 +8,7 @@ from fuseline.arrays.array import as_array
 from fuseline.arrays.tracking import untracked
 from fuseline.arrays.writing import record_map
 from fuseline.errors import ArgumentError
-from fuseline.graph.ops import NORMAL_CDF, RELU
+from fuseline.graph.ops.table import NORMAL_CDF, RELU
 from fuseline.nn._arrays import array_of, widened
 
 

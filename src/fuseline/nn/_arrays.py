@@ -8,7 +8,7 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 
 
 def array_of(value: Any, kinds: str, what: str) -> Any:

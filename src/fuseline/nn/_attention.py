@@ -10,7 +10,7 @@ from fuseline.arrays.array import Lazy, as_array
 from fuseline.arrays.tracking import alias, untracked
 from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, BoundsError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.nn._arrays import array_of, counts, uniform
 from fuseline.nn._dropout import Dropout
 from fuseline.nn._fused_attention import FEW_QUERIES, fused_attention, fused_step

@@ -13,7 +13,7 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import as_array, viewed
 from fuseline.errors import ArgumentError
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.nn._arrays import array_of, counts, require_extent, uniform
 from fuseline.nn._library_convolution import Geometry, library_convolution
 from fuseline.nn._module import Module

@@ -8,10 +8,10 @@ from fuseline import numpy as xp
 from fuseline.arrays.tracking import alias
 from fuseline.arrays.writing import record_map
 from fuseline.errors import ArgumentError
-from fuseline.graph import dtypes
-from fuseline.graph.scalar import Expr
-from fuseline.graph.signature import Arg, Kind
-from fuseline.graph.view import View, dense_strides
+from fuseline.graph.ir.signature import Arg, Kind
+from fuseline.graph.ir.view import View, dense_strides
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.scalar import Expr
 from fuseline.nn._arrays import array_of
 from fuseline.nn._module import Module
 from fuseline.numpy._topics.random_bits import KEY_WORDS, Bits, random_op

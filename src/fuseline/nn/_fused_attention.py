@@ -10,9 +10,9 @@ from fuseline.arrays.drift import steadied
 from fuseline.arrays.tracking import alias, is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied, zeros
 from fuseline.codegen.printer import Lacking
-from fuseline.graph import dtypes
-from fuseline.graph.routines import ALIGNMENT, FEATURES, MOST_PARTS, Routine
-from fuseline.graph.view import View
+from fuseline.graph.ir.routines import ALIGNMENT, FEATURES, MOST_PARTS, Routine
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
 from fuseline.nn._dropout import Dropout
 from fuseline.numpy._routines import on_device
 from fuseline.runtime import routines

@@ -13,8 +13,8 @@ from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied
 from fuseline.codegen.printer import Lacking
 from fuseline.config import get_config
-from fuseline.graph import dtypes
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops import dtypes
 from fuseline.numpy._routines import on_device
 from fuseline.runtime import routines
 from fuseline.runtime.log import log

@@ -4,7 +4,7 @@ from typing import Any
 
 from fuseline import numpy as xp
 from fuseline.errors import ArgumentError, BoundsError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.nn._activations import log_softmax
 from fuseline.nn._arrays import array_of, widened
 from fuseline.numpy._composing import require

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 from fuseline.arrays.array import Lazy, as_array, ndarray, supported
 from fuseline.config import get_config, settings
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.nn._arrays import floating
 from fuseline.nn._state import restore
 from fuseline.runtime.weights import weights

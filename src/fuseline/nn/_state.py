@@ -5,7 +5,7 @@ from typing import Any
 
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.errors import WeightsError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.runtime import recorder
 
 _LISTED = 50  # faults of each kind

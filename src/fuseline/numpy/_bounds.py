@@ -7,7 +7,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host, to_numpy
 from fuseline.arrays.macros import macro
-from fuseline.graph.ops import OPS
+from fuseline.graph.ops.table import OPS
 from fuseline.numpy._reductions import reduce
 from fuseline.runtime.facts import facts_of, note
 from fuseline.runtime.log import log

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fuseline.errors import ExchangeError
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 
 VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, adopt, wrap
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.numpy._fallback import is_installed
 from fuseline.numpy._namespace import reduce_module
 from fuseline.numpy._ufuncs import ufunc

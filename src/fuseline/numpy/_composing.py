@@ -5,9 +5,10 @@ from typing import Any
 
 from fuseline.arrays.array import Lazy, as_array, on_host, wrap
 from fuseline.arrays.writing import record_map
-from fuseline.graph import dtypes, signature
-from fuseline.graph.ops import WRAP_INDEX
-from fuseline.graph.view import View
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import WRAP_INDEX
 from fuseline.numpy import _reductions
 from fuseline.numpy._fallback import leave_small_work
 from fuseline.runtime import recorder

@@ -8,8 +8,8 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, as_array, checked_dtype, wrap
 from fuseline.arrays.writing import record_map
-from fuseline.graph import dtypes
-from fuseline.graph.ops import EXPONENT, FRACTION, MANTISSA, OPS, PLAIN_PRODUCT, WHERE, Op
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import EXPONENT, FRACTION, MANTISSA, OPS, PLAIN_PRODUCT, WHERE, Op
 from fuseline.numpy._fallback import leave_small_work
 
 

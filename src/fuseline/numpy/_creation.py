@@ -22,11 +22,11 @@ from fuseline.arrays.tracking import holds_tracked
 from fuseline.arrays.writing import copied, fitted, in_c_order, record_map
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.ops import COPY, OPS, WHERE
-from fuseline.graph.signature import Arg
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.signature import Arg
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.table import COPY, OPS, WHERE
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._joining import stack
 from fuseline.numpy._shapes import FUNCTIONS, broadcast_arrays, viewable

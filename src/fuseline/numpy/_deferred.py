@@ -17,7 +17,7 @@ from fuseline.arrays.direct import NUMBERS, light_limit, opened
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir.view import Shape, View
 from fuseline.runtime import facts
 from fuseline.runtime.log import lock
 from fuseline.runtime.storage import Data, Storage

@@ -18,11 +18,12 @@ from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import broadcast_shape, empty_result, record_map
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ScalarOverflowError
-from fuseline.graph import dtypes, signature
-from fuseline.graph.dtypes import DType
-from fuseline.graph.ops import CUBE, FOURTH_POWER, OPS, Op
-from fuseline.graph.signature import Arg, Signature
-from fuseline.graph.view import View
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.signature import Arg, Signature
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.table import CUBE, FOURTH_POWER, OPS, Op
 from fuseline.numpy._deferred import combined
 from fuseline.numpy._fallback import stacked_if_tracked
 from fuseline.numpy._reductions import reduce

@@ -10,7 +10,7 @@ from fuseline.arrays.writing import copied
 from fuseline.backends.peers import CUDA, DEFAULT_STREAMS, HOST, Peers, peers_of
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, ExchangeError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.numpy._capsules import Holder, Tensor, packed
 from fuseline.runtime import facts, reading
 from fuseline.runtime.device import Device

@@ -11,10 +11,10 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import viewed
 from fuseline.arrays.writing import blank, copied
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.routines import SMALL_SIDE
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.routines import SMALL_SIDE
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy._creation import positions
 from fuseline.numpy._primitives.launching import seen_as
 from fuseline.numpy._routines import Outcome, on_device

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fuseline.arrays.array import Lazy, Scalar, adopt, ndarray, supported, to_numpy, viewed
 from fuseline.arrays.writing import assign
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.runtime import reading
 
 _PLAIN = frozenset((float, int, str, bool, type(None)))

@@ -11,8 +11,8 @@ from fuseline.backends import peers
 from fuseline.backends.protocol import Memory
 from fuseline.config import get_config
 from fuseline.errors import ExchangeError
-from fuseline.graph import dtypes
-from fuseline.graph.view import View, dense_strides
+from fuseline.graph.ir.view import View, dense_strides
+from fuseline.graph.ops import dtypes
 from fuseline.numpy._capsules import VERSION, Tensor, unpacked
 from fuseline.runtime.device import Device, device_for, device_named, host
 from fuseline.runtime.log import lock, log

@@ -18,8 +18,8 @@ from fuseline.arrays.writing import (
 )
 from fuseline.config import get_config
 from fuseline.errors import ArgumentTypeError
-from fuseline.graph.ops import COPY
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops.table import COPY
 from fuseline.numpy._fallback import call_numpy, stacked_if_tracked
 from fuseline.numpy._keys import BASIC, BOUNDS, indexes, is_array, region_of
 from fuseline.numpy._selection import gathered, scattered

@@ -14,10 +14,10 @@ from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, view
 from fuseline.arrays.drift import steadied
 from fuseline.arrays.writing import assign, blank, copied, deliver, empty_result, in_c_order, kernel_scalar
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import signature
-from fuseline.graph.dtypes import DType
-from fuseline.graph.signature import Arg, Signature
-from fuseline.graph.view import Box, Shape, View
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.signature import Arg, Signature
+from fuseline.graph.ir.view import Box, Shape, View
+from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._shapes import FUNCTIONS
 from fuseline.runtime import recorder

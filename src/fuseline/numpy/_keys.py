@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, Scalar, ndarray
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 
 BASIC = (slice, type(Ellipsis))
 BOUNDS = frozenset((int, type(None), np.int64))  # of a slice that can be looked up

@@ -10,7 +10,7 @@ from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import assign, empty_result, fitted, warn_if_imaginary_part_is_lost
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir.view import Shape, View
 from fuseline.numpy import _deferred, _reductions
 from fuseline.numpy._bounds import bounded
 from fuseline.numpy._fallback import small_and_on_host

@@ -16,7 +16,7 @@ from fuseline.arrays.direct import attempt
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import assign
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph.ops import OPS
+from fuseline.graph.ops.table import OPS
 from fuseline.numpy import (
     _creation,
     _devices,

@@ -14,10 +14,11 @@ from fuseline.arrays.macros import macro
 from fuseline.arrays.writing import broadcast_shape, copied, deliver, in_c_order, shape_text
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError
-from fuseline.graph import dtypes, signature
-from fuseline.graph.dtypes import DType
-from fuseline.graph.signature import Signature
-from fuseline.graph.view import Shape, View, matrix_layout
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.signature import Signature
+from fuseline.graph.ir.view import Shape, View, matrix_layout
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy import _at_hand
 from fuseline.numpy._elementwise import host_result
 from fuseline.numpy._fallback import device, leave_small_work

@@ -14,11 +14,12 @@ from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import broadcast_shape, copied, deliver, kernel_scalar, record_map, warn
 from fuseline.config import get_config
 from fuseline.errors import ArgumentTypeError
-from fuseline.graph import dtypes, signature
-from fuseline.graph.dtypes import DType
-from fuseline.graph.ops import COPY, OPS, WHERE, Op
-from fuseline.graph.signature import Signature
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.signature import Signature
+from fuseline.graph.ir.view import Shape, View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.table import COPY, OPS, WHERE, Op
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._midsize import ANY, at_hand
 from fuseline.runtime.recorder import record

@@ -9,10 +9,10 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy
 from fuseline.arrays.writing import blank
 from fuseline.codegen.printer import Lacking
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.routines import Routine
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.routines import Routine
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 from fuseline.runtime import recorder, routines
 from fuseline.runtime.log import SourceLine, log
 

@@ -31,10 +31,11 @@ from fuseline.arrays.writing import (
 )
 from fuseline.config import get_config
 from fuseline.errors import BoundsError
-from fuseline.graph import dtypes, signature
-from fuseline.graph.ops import COPY, INDEX_RANK, OPS, WRAP_INDEX, Op
-from fuseline.graph.signature import Arg
-from fuseline.graph.view import Shape, View, dense_strides
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.signature import Arg
+from fuseline.graph.ir.view import Shape, View, dense_strides
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import COPY, INDEX_RANK, OPS, WRAP_INDEX, Op
 from fuseline.numpy import _bounds, _masks
 from fuseline.numpy._creation import positions
 from fuseline.numpy._elementwise import host_result

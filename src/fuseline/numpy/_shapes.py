@@ -14,7 +14,7 @@ from fuseline.arrays.direct import from_one, is_open
 from fuseline.arrays.memo import remember
 from fuseline.arrays.writing import broadcast_shape, copied, in_c_order
 from fuseline.errors import ArgumentError
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.numpy._fallback import device
 from fuseline.runtime.stepping import steps
 

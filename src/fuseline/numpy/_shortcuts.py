@@ -25,7 +25,7 @@ from fuseline.arrays.direct import (
     own,
 )
 from fuseline.config import get_config
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
 from fuseline.numpy._deferred import selection_of
 from fuseline.runtime.stepping import PRODUCT_DISCOUNT, steps
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
 
 Labels: TypeAlias = tuple[int, ...]  # a letter's place in the alphabet; the axes of an ellipsis count back from -1
 

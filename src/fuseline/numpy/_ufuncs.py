@@ -13,9 +13,9 @@ from fuseline.arrays.direct import NUMBERS, UNBROKEN, hosts_of, is_light, opened
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import assign, broadcast_shape, copied, deliver, mapped_alone, record_map, shape_text
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
-from fuseline.graph.ops import IDENTITIES, OPS, RELU, WHERE
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import IDENTITIES, OPS, RELU, WHERE
 from fuseline.numpy import _deferred, _products, _topics
 from fuseline.numpy._compound import SEVERAL_STEPS
 from fuseline.numpy._elementwise import WEAK, apply, binary, operand, unary

@@ -10,7 +10,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.arrays.tracking import alias
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.containers import leaves, map_leaves
 

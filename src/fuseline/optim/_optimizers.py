@@ -12,8 +12,8 @@ from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.tracking import alias
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
-from fuseline.graph.view import disjoint
+from fuseline.graph.ir.view import disjoint
+from fuseline.graph.ops import dtypes
 from fuseline.runtime.stepping import steps
 from fuseline.runtime.weights import weights
 from fuseline.transforms.containers import leaves

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from fuseline.codegen.printer import Lacking
 from fuseline.config import Config
-from fuseline.graph.calls import Call
-from fuseline.graph.entries import Entry
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.entries import Entry
+from fuseline.graph.ir.signature import Kind, Signature
+from fuseline.graph.passes.products import is_generated
 from fuseline.graph.plan import Plan, Product, Step
-from fuseline.graph.products import is_generated
-from fuseline.graph.signature import Kind, Signature
 from fuseline.observe import figures
 from fuseline.observe.figures import Line
 from fuseline.observe.history import HOST, Command, Work, kernel_for

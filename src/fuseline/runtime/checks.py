@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from fuseline.config import Config, get_config
 from fuseline.errors import DeviceLostError
-from fuseline.graph.entries import Entry, tainted
+from fuseline.graph.ir.entries import Entry, tainted
 from fuseline.runtime.attribution import PlanWork
 from fuseline.runtime.clock import Clock
 from fuseline.runtime.log import Check

@@ -10,9 +10,9 @@ from fuseline.backends import platforms
 from fuseline.backends.protocol import Backend, Compiler, DeviceInfo
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
-from fuseline.graph.entries import Entry
+from fuseline.graph.ir.entries import Entry
+from fuseline.graph.ir.target import Target
 from fuseline.graph.plan import Options, make_plan
-from fuseline.graph.target import Target
 from fuseline.observe import verbose
 from fuseline.observe.counters import counters
 from fuseline.observe.history import Record

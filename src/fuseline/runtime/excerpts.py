@@ -6,8 +6,8 @@ from typing import NamedTuple
 from weakref import ref
 
 from fuseline.config import get_config
-from fuseline.graph.entries import slots_of
-from fuseline.graph.signature import Kind
+from fuseline.graph.ir.entries import slots_of
+from fuseline.graph.ir.signature import Kind
 from fuseline.runtime.facts import forget
 from fuseline.runtime.log import Record, caller, log, nobody
 from fuseline.runtime.placement import home_of

@@ -9,11 +9,11 @@ from fuseline.backends.protocol import Event, Launch, Memory
 from fuseline.codegen.printer import Lacking
 from fuseline.config import Config
 from fuseline.errors import DeviceError
-from fuseline.graph.calls import Call
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.passes.products import is_generated
+from fuseline.graph.passes.spec import Spec
+from fuseline.graph.passes.streams import place_steps
 from fuseline.graph.plan import Plan, Product, Step
-from fuseline.graph.products import is_generated
-from fuseline.graph.spec import Spec
-from fuseline.graph.streams import place_steps
 from fuseline.runtime.kernels import Blame, KernelCache, here
 from fuseline.runtime.memory import size_class
 from fuseline.runtime.order import Order

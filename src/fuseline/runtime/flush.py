@@ -6,7 +6,7 @@ from itertools import chain
 from weakref import ref
 
 from fuseline.config import Config
-from fuseline.graph.entries import Entry
+from fuseline.graph.ir.entries import Entry
 from fuseline.graph.plan import Plan
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device

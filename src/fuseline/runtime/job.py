@@ -14,7 +14,7 @@ from weakref import ref
 
 from fuseline.config import Config
 from fuseline.errors import DeviceError, DeviceLostError, LostValueError
-from fuseline.graph.entries import Entry, slots_of, tainted, without
+from fuseline.graph.ir.entries import Entry, slots_of, tainted, without
 from fuseline.graph.plan import Plan, Step
 from fuseline.observe.counters import counters
 from fuseline.runtime import sharing, takeover

@@ -19,9 +19,9 @@ from fuseline.codegen.templates import KernelKey
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
 from fuseline.errors import CompileError
+from fuseline.graph.ir.target import Target
+from fuseline.graph.passes.spec import Spec
 from fuseline.graph.plan import Product
-from fuseline.graph.spec import Spec
-from fuseline.graph.target import Target
 from fuseline.observe.counters import counters
 from fuseline.observe.figures import COMPILE
 from fuseline.observe.history import Record

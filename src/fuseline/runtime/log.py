@@ -22,9 +22,9 @@ from weakref import ref
 
 from fuseline.config import Config
 from fuseline.errors import ReentryError
-from fuseline.graph.entries import LOG_BOUND, Entry
-from fuseline.graph.signature import Signature, existing
-from fuseline.graph.view import View
+from fuseline.graph.ir.entries import LOG_BOUND, Entry
+from fuseline.graph.ir.signature import Signature, existing
+from fuseline.graph.ir.view import View
 from fuseline.observe.lines import Site as Site
 from fuseline.observe.lines import number_at, outside
 from fuseline.runtime.order import Lane

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from fuseline.backends.protocol import Memory
+from fuseline.graph.passes.spec import Spec
+from fuseline.graph.passes.tiles import Tile, Tiling, cut_into_tiles, window_bytes
 from fuseline.graph.plan import Step
-from fuseline.graph.spec import Spec
-from fuseline.graph.tiles import Tile, Tiling, cut_into_tiles, window_bytes
 from fuseline.observe.counters import counters
 from fuseline.observe.figures import FALLBACK, SPILL, UPLOAD
 from fuseline.observe.history import Record

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fuseline.config import get_config
 from fuseline.errors import DeviceLostError, GradientError
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.runtime.checks import pending
 from fuseline.runtime.facts import forget
 from fuseline.runtime.flush import flush

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from fuseline.config import Config, get_config
 from fuseline.errors import ConfigError, DeviceLostError
-from fuseline.graph.entries import Entry, cut_point
-from fuseline.graph.ops import COPY
-from fuseline.graph.signature import Arg, Signature, elementwise
-from fuseline.graph.target import Target
-from fuseline.graph.view import View
+from fuseline.graph.ir.entries import Entry, cut_point
+from fuseline.graph.ir.signature import Arg, Signature, elementwise
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops.table import COPY
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device, device_for, opened
 from fuseline.runtime.facts import forget, resolve_readers

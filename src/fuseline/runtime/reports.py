@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fuseline.config import Config
-from fuseline.graph.entries import slots_of
+from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.plan import Step, make_plan
 from fuseline.observe.counters import Stats, counters
 from fuseline.observe.units import readable_size

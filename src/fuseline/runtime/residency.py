@@ -18,7 +18,7 @@ from fuseline.backends import platforms
 from fuseline.backends.protocol import Backend, Memory
 from fuseline.config import Config
 from fuseline.errors import OutOfMemoryError
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.observe.counters import Stats, counters
 from fuseline.observe.figures import DOWNLOAD, SPILL, UPLOAD
 from fuseline.observe.units import readable_size

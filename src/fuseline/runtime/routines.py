@@ -8,10 +8,10 @@ from fuseline.backends.protocol import Backend
 from fuseline.codegen.printer import Lacking
 from fuseline.config import Config, get_config
 from fuseline.errors import DeviceError
-from fuseline.graph import signature
-from fuseline.graph.calls import Call
-from fuseline.graph.routines import Routine
-from fuseline.graph.signature import Signature
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.routines import Routine
+from fuseline.graph.ir.signature import Signature
 from fuseline.runtime import recorder
 from fuseline.runtime.device import Device
 from fuseline.runtime.executable import Prepared

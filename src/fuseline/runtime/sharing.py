@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from fuseline.backends.peers import peers_of
 from fuseline.config import get_config
 from fuseline.errors import DeviceLostError
+from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Plan
-from fuseline.graph.view import View
 from fuseline.observe.counters import counters
 from fuseline.runtime.device import Device
 from fuseline.runtime.log import log, nobody

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from fuseline.graph.signature import Kind, Signature
-from fuseline.graph.view import Drift
+from fuseline.graph.ir.signature import Kind, Signature
+from fuseline.graph.ir.view import Drift
 
 TINY = 1 << 12  # the default `min_gpu_elements`, for paths that have no time to ask for it
 # Elements on which NumPy takes as long as we do to record and launch an operation (30 µs), or to plan it (400 µs).

@@ -12,7 +12,7 @@ from weakref import ref
 
 from numpy.typing import NDArray
 
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.runtime.memory import Anchor, Buffer
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from fuseline.codegen import templates
 from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.printer import Lacking
 from fuseline.config import Config
+from fuseline.graph.passes.spec import Spec
 from fuseline.graph.plan import Plan, Step
-from fuseline.graph.spec import Spec
 from fuseline.observe import verbose
 from fuseline.runtime.disk_cache import DiskCache
 from fuseline.runtime.kernels import KernelCache

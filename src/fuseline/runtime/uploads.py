@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fuseline.config import get_config
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.observe.counters import counters
 from fuseline.runtime.device import device_for
 from fuseline.runtime.log import lock, log

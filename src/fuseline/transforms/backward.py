@@ -10,10 +10,10 @@ from fuseline.arrays.array import Lazy, as_array, viewed
 from fuseline.arrays.tracking import alias
 from fuseline.arrays.writing import assign, copied, record_map
 from fuseline.errors import GradientError
-from fuseline.graph import dtypes
-from fuseline.graph.ops import COPY
-from fuseline.graph.signature import Arg, Kind
-from fuseline.graph.view import View
+from fuseline.graph.ir.signature import Arg, Kind
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import COPY
 from fuseline.numpy._bounds import bounded
 from fuseline.numpy._creation import positions
 from fuseline.numpy._products import product

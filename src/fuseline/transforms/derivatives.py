@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from fuseline import numpy as xp
 from fuseline.arrays.writing import record_map
-from fuseline.graph.ops import CHAINED, OPS
-from fuseline.graph.signature import Kind, Signature
+from fuseline.graph.ir.signature import Kind, Signature
+from fuseline.graph.ops.table import CHAINED, OPS
 
 Rule: TypeAlias = Callable[..., Any]
 _LOG2, _LOG10 = math.log(2), math.log(10)

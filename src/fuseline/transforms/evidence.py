@@ -1,8 +1,8 @@
 """Put the evidence for a trace's tests side by side, since each array costs every replay a block and a download."""
 
 from fuseline.arrays.array import wrap
-from fuseline.graph.dtypes import DType
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy._joining import MAX_PIECES, concatenate
 from fuseline.runtime.log import log
 from fuseline.runtime.storage import Storage

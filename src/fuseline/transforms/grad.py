@@ -13,8 +13,8 @@ from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.tracking import alias, is_tracked, untracked, with_gradient
 from fuseline.arrays.writing import copied, record_map, zeros
 from fuseline.errors import ArgumentError, ArgumentTypeError, GradientError
-from fuseline.graph import dtypes
-from fuseline.graph.ops import COPY
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import COPY
 from fuseline.runtime.log import SourceLine, caller, lock, log
 from fuseline.runtime.stepping import steps
 from fuseline.runtime.storage import Storage, Tracked

@@ -7,8 +7,8 @@ from typing import Any
 from fuseline import numpy as xp
 from fuseline.arrays.array import as_array, viewed
 from fuseline.arrays.writing import assign, copied, zeros
-from fuseline.graph import dtypes
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
 from fuseline.numpy._bounds import bounded
 from fuseline.numpy._creation import positions
 from fuseline.runtime.storage import Storage

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from fuseline.arrays.array import Lazy, Scalar, wrap
 from fuseline.arrays.tracking import alias
 from fuseline.errors import GradientError
-from fuseline.graph import dtypes
-from fuseline.graph.signature import Kind, Signature
-from fuseline.graph.view import View
+from fuseline.graph.ir.signature import Kind, Signature
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
 from fuseline.runtime import facts
 from fuseline.runtime.log import Site, SourceLine, caller, log
 from fuseline.runtime.storage import Data, Storage, Tracked, epochs

@@ -13,7 +13,7 @@ from fuseline.arrays.array import Lazy, Scalar, wrap
 from fuseline.arrays.symbolic import Tape, TracedFloat
 from fuseline.arrays.writing import empty_result
 from fuseline.config import Config, settings
-from fuseline.graph.entries import slots_of
+from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.plan import Plan, make_plan
 from fuseline.numpy._redraws import Recording
 from fuseline.runtime import facts, sharing

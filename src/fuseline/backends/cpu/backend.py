@@ -16,11 +16,11 @@ from fuseline.backends.cpu import routines, team
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.backends.protocol import Backend, DeviceInfo, Launch, LibraryCall, Memory
 from fuseline.codegen.ir import Kernel
-from fuseline.graph import dtypes
+from fuseline.graph.ir.routines import Routine
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
 from fuseline.graph.plan import Product
-from fuseline.graph.routines import Routine
-from fuseline.graph.target import Target
-from fuseline.graph.view import View
 
 _ALIGNMENT = 256  # as a GPU's driver gives
 _ALWAYS_ACTIVE = contextlib.nullcontext()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fuseline.backends.cpu.threads import Helpers
 from fuseline.backends.protocol import Launch, Memory
-from fuseline.graph.routines import Routine
+from fuseline.graph.ir.routines import Routine
 
 _SHARED_FROM = 1 << 15  # elements; handing work to a thread costs about as much as transforming a fifth of these
 _THREADED_SIDE = 64  # BLAS has threads of its own for larger matrices

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fuseline.backends.protocol import Memory
-from fuseline.graph.routines import MOST_PARTS, Routine
+from fuseline.graph.ir.routines import MOST_PARTS, Routine
 
 _DECODING = "attention_decoding"
 _INPUTS = ("query", "key", "value", "bias", "start")

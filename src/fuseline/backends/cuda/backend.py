@@ -15,8 +15,8 @@ from fuseline.backends.cuda_family.launching import Dispatch, KernelLaunch
 from fuseline.backends.protocol import DeviceInfo, Launch, LibraryCall
 from fuseline.codegen.printer import Lacking
 from fuseline.errors import DeviceError
+from fuseline.graph.ir.routines import Routine
 from fuseline.graph.plan import Product
-from fuseline.graph.routines import Routine
 
 if TYPE_CHECKING:
     from fuseline.backends.cuda.blas import Blas

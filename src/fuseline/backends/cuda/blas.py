@@ -16,9 +16,9 @@ from fuseline.backends.cuda.libraries import match_bindings
 from fuseline.backends.protocol import Launch, Memory
 from fuseline.codegen.printer import Lacking
 from fuseline.errors import DeviceError
-from fuseline.graph import dtypes
+from fuseline.graph.ir.view import View, matrix_layout
+from fuseline.graph.ops import dtypes
 from fuseline.graph.plan import Product
-from fuseline.graph.view import View, matrix_layout
 
 # The numbers are those of cublasLt.h and library_types.h.
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5, "bfloat16": 14}

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 from fuseline.backends.protocol import LibraryCall, Memory
 from fuseline.codegen.printer import Lacking
 from fuseline.errors import DeviceError
-from fuseline.graph import dtypes
-from fuseline.graph.routines import Routine
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir.routines import Routine
+from fuseline.graph.ir.view import Shape, View
+from fuseline.graph.ops import dtypes
 
 
 class _Type(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fuseline.backends.protocol import LibraryCall, Memory
 from fuseline.codegen.printer import Lacking
 from fuseline.errors import DeviceError
-from fuseline.graph.routines import Routine
+from fuseline.graph.ir.routines import Routine
 
 # The numbers are those of cufft.h. A kind is named by NumPy's letters for its source and its result.
 _KINDS = {"FF": ("C2C", 0x29), "fF": ("R2C", 0x2A), "Ff": ("C2R", 0x2C)}

@@ -15,8 +15,8 @@ import numpy as np
 from fuseline.backends.protocol import Backend, Event, LibraryCall, Memory, Stream
 from fuseline.codegen.printer import Lacking
 from fuseline.errors import DeviceError
-from fuseline.graph.routines import SMALL_SIDE, Routine
-from fuseline.graph.view import View
+from fuseline.graph.ir.routines import SMALL_SIDE, Routine
+from fuseline.graph.ir.view import View
 
 # The numbers are those of cublas_api.h and library_types.h.
 _LOWER = _AS_IT_IS = 0

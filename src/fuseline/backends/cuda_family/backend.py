@@ -27,7 +27,7 @@ from fuseline.backends.protocol import Backend, DeviceInfo, Memory
 from fuseline.codegen.ir import Kernel
 from fuseline.config import Config
 from fuseline.errors import DeviceError
-from fuseline.graph.target import Target
+from fuseline.graph.ir.target import Target
 
 _UNUSED_KEPT = 32  # dropping one waits for the device, so they go in batches
 

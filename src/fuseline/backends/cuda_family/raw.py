@@ -11,7 +11,7 @@ from fuseline.backends.cuda_family.launching import Dispatch, KernelLaunch
 from fuseline.backends.protocol import Launch, Memory
 from fuseline.backends.raw import LOCAL_ALIGNMENT, Limits, Packing, Request
 from fuseline.errors import CompileError
-from fuseline.graph.dtypes import UINT64
+from fuseline.graph.ops.dtypes import UINT64
 
 MOST_THREADS, STATIC_SHARED_BYTES = 0, 1  # attributes of a function, in both drivers
 

@@ -13,7 +13,7 @@ from fuseline.backends.raw import Compiled, Dialect, Limits, Packing, Parameter,
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
 from fuseline.errors import ArgumentError, ArgumentTypeError, CompileError, ConfigError
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 
 _ORDERS = {1: "R", 2: "RG", 4: "RGBA"}
 _CHANNELS = {"float32": "FLOAT", "float16": "HALF_FLOAT"}

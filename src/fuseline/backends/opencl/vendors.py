@@ -7,7 +7,7 @@ from typing import Any
 from fuseline.backends.opencl.devices import Device
 from fuseline.config import Config, OpenCLConfig
 from fuseline.errors import ConfigError
-from fuseline.graph.target import Target
+from fuseline.graph.ir.target import Target
 
 
 @dataclass(frozen=True)

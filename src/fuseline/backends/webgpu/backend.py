@@ -21,7 +21,7 @@ from fuseline.codegen.wgsl_expressions import Abilities
 from fuseline.codegen.wgsl_printer import print_wgsl
 from fuseline.config import Config
 from fuseline.errors import CompileError, DeviceError
-from fuseline.graph.target import Target
+from fuseline.graph.ir.target import Target
 
 _SPACING = 2 << 20  # of addresses: the largest alignment that can be asked for
 # wgpu does not say how large a GPU is. Too high a guess only splits small work more finely than it need be.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fuseline.codegen.ir import Builder, Kernel, Memory
 from fuseline.codegen.wgsl_expressions import Abilities
 from fuseline.errors import CompileError
-from fuseline.graph.scalar import F32, F64, I64, INDEX32, Expr, Type, call, fabs, fma
+from fuseline.graph.ops.scalar import F32, F64, I64, INDEX32, Expr, Type, call, fabs, fma
 
 COUNT, THREADS = 4096, 64
 Run: TypeAlias = Callable[[Kernel, Abilities, NDArray[Any]], NDArray[Any]]  # on one buffer, in COUNT threads

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.graph import casts, dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.ops import CUBE, FOURTH_POWER, OPS
-from fuseline.graph.scalar import I32, I64, INDEX32, Complex, Expr, Number, larger, parts, select
+from fuseline.graph.ops import casts, dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import I32, I64, INDEX32, Complex, Expr, Number, larger, parts, select
+from fuseline.graph.ops.table import CUBE, FOURTH_POWER, OPS
 from fuseline.kernels.front.values import (
     WEAK,
     WHOLE,

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from fuseline.codegen.ir import Assign, If, Jump, Repeat, Variable, all_of
-from fuseline.graph import dtypes
-from fuseline.graph.casts import from_memory, memory_type, to_memory
-from fuseline.graph.scalar import I32, I64, Expr, Type, constant, from_parts, parts, select
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.casts import from_memory, memory_type, to_memory
+from fuseline.graph.ops.scalar import I32, I64, Expr, Type, constant, from_parts, parts, select
 from fuseline.kernels.front.arithmetic import folded, is_weak, operate, ufunc
 from fuseline.kernels.front.context import Access, Context, Geometry
 from fuseline.kernels.front.values import (

@@ -13,8 +13,8 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy
 from fuseline.codegen.ir import Builder, If, Memory, Variable
-from fuseline.graph import dtypes
-from fuseline.graph.scalar import Type
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.scalar import Type
 from fuseline.kernels.front.joins import Junction, Names, origin
 from fuseline.kernels.front.values import Num, Refusal, is_number
 

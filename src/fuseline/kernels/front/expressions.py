@@ -10,7 +10,7 @@ from functools import partial, reduce
 from types import FunctionType
 from typing import Any
 
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.kernels.front import arrays, intrinsics
 from fuseline.kernels.front.arithmetic import all_true, folded, operate
 from fuseline.kernels.front.context import Context

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.codegen.ir import WarpBarrier
-from fuseline.graph.scalar import INDEX32, U32, Expr, register_type, smaller
+from fuseline.graph.ops.scalar import INDEX32, U32, Expr, register_type, smaller
 from fuseline.kernels.front.context import Context
 from fuseline.kernels.front.values import SMALL, WHOLE, Num, as_int, is_uniform, lifted, python_int
 from fuseline.kernels.lang import _outside

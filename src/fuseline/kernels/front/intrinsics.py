@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.graph import dtypes
-from fuseline.graph.ops import OPS
-from fuseline.graph.scalar import Complex, call, parts, select_number
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.scalar import Complex, call, parts, select_number
+from fuseline.graph.ops.table import OPS
 from fuseline.kernels import lang
 from fuseline.kernels.front import arrays, internal
 from fuseline.kernels.front.arithmetic import folded, is_weak, operate, ufunc

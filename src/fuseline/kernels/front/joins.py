@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.codegen.ir import Assign, Builder, Compute, Statement, Variable
-from fuseline.graph import dtypes
-from fuseline.graph.scalar import from_parts, parts, register_type
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.scalar import from_parts, parts, register_type
 from fuseline.kernels.front.values import (
     SMALL,
     WHOLE,

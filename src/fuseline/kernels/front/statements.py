@@ -12,7 +12,7 @@ from typing import Any
 
 from fuseline.codegen.ir import Assign, If, Jump, Line, Repeat, Variable
 from fuseline.errors import CompileError
-from fuseline.graph.scalar import BOOL, constant, parts
+from fuseline.graph.ops.scalar import BOOL, constant, parts
 from fuseline.kernels.front import arrays, internal
 from fuseline.kernels.front.arithmetic import folded, operate
 from fuseline.kernels.front.context import Context, Frame, Loop

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fuseline.codegen.ir import Memory
-from fuseline.graph import casts, dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.scalar import I32, I64, INDEX32, Expr, Number, Type, constant, from_parts, parts, register_type
+from fuseline.graph.ops import casts, dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import I32, I64, INDEX32, Expr, Number, Type, constant, from_parts, parts, register_type
 
 Bounds: TypeAlias = tuple[int, int]  # both included
 

@@ -12,11 +12,11 @@ from fuseline.arrays.writing import assign
 from fuseline.backends.raw import LOCAL_ALIGNMENT, Parameter, Request
 from fuseline.config import Config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
-from fuseline.graph import signature
-from fuseline.graph.calls import Call
-from fuseline.graph.signature import Signature
-from fuseline.graph.target import Target
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.signature import Signature
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.view import Shape, View
 from fuseline.kernels.arguments import with_real_arrays
 from fuseline.kernels.raw import staging, values
 from fuseline.kernels.raw.building import Built

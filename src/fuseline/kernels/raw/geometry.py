@@ -5,8 +5,8 @@ from typing import Any
 
 from fuseline.backends.raw import Limits
 from fuseline.errors import ArgumentError
-from fuseline.graph.target import Target
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.view import Shape
 from fuseline.kernels.arguments import checked_group
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.backends.raw import Parameter
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 
 LANES = "xyzw"
 _LARGEST_VALUE = 4096  # bytes; the most that CUDA takes for all of a kernel's parameters

@@ -9,9 +9,9 @@ from fuseline.arrays.array import Lazy, adopt
 from fuseline.arrays.writing import record_map
 from fuseline.backends.raw import Parameter
 from fuseline.errors import ArgumentError
-from fuseline.graph.ops import COPY
-from fuseline.graph.target import Target
-from fuseline.graph.view import View, disjoint
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.view import View, disjoint
+from fuseline.graph.ops.table import COPY
 from fuseline.runtime.log import lock, log
 from fuseline.runtime.memory import size_class
 from fuseline.runtime.storage import Storage

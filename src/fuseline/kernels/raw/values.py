@@ -11,7 +11,7 @@ from fuseline.arrays.array import Lazy, ndarray, to_numpy
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.backends.raw import Parameter
 from fuseline.errors import ArgumentError, ArgumentTypeError, ScalarOverflowError
-from fuseline.graph.dtypes import DType, is_bfloat16
+from fuseline.graph.ops.dtypes import DType, is_bfloat16
 
 Converter = Callable[[Any], Any]
 _INTEGERS = (int, np.integer, np.bool_)

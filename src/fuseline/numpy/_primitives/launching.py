@@ -11,10 +11,10 @@ import numpy as np
 from fuseline.arrays import writing
 from fuseline.arrays.array import Lazy, NeedsHost, viewed, wrap
 from fuseline.arrays.writing import in_c_order
-from fuseline.graph import signature
-from fuseline.graph.calls import Call
-from fuseline.graph.target import Target
-from fuseline.graph.view import Shape, View
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.view import Shape, View
 from fuseline.kernels import lang
 from fuseline.kernels.kernel import Kernel
 from fuseline.numpy._room import require_room

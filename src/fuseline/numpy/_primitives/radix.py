@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.arrays.array import Lazy
-from fuseline.graph.target import Target
+from fuseline.graph.ir.target import Target
 from fuseline.kernels import lang
 from fuseline.kernels.front.internal import bit_field, index, unrolled, warp_barrier, warp_count, warp_peers
 from fuseline.kernels.threads import Constant

@@ -12,9 +12,9 @@ from fuseline.arrays.array import Lazy, NeedsHost
 from fuseline.arrays.macros import macro
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import assign, copied, zeros
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.target import Target
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 from fuseline.kernels import lang
 from fuseline.kernels.front.internal import index, reinterpreted
 from fuseline.kernels.threads import Constant

@@ -16,9 +16,9 @@ from fuseline.arrays.macros import macro
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 from fuseline.kernels import lang
 from fuseline.kernels.front.internal import index, reinterpreted, smaller_index
 from fuseline.kernels.threads import Constant

@@ -6,8 +6,8 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array, viewed
-from fuseline.graph import dtypes
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
 from fuseline.numpy import _creation
 from fuseline.numpy._fallback import leave_small_work
 from fuseline.numpy._midsize import MIDDLING, middling

@@ -10,8 +10,8 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array, checked_dtype, viewed
 from fuseline.arrays.writing import copied, deliver
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
 from fuseline.numpy import _at_hand, _products, _subscripts
 from fuseline.numpy._composing import sizeable
 from fuseline.numpy._fallback import device

@@ -14,9 +14,9 @@ from fuseline.arrays.direct import NUMBERS, own
 from fuseline.arrays.writing import assign, blank, copied, deliver, warn
 from fuseline.codegen.printer import Lacking
 from fuseline.errors import ArgumentError
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy import _routines
 from fuseline.numpy._at_hand import at_hand, is_short
 from fuseline.numpy._composing import sizeable

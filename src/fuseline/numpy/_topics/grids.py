@@ -9,7 +9,7 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, Scalar, as_array, checked_dtype, ndarray
 from fuseline.errors import ArgumentError
-from fuseline.graph.view import Shape, dense_strides
+from fuseline.graph.ir.view import Shape, dense_strides
 from fuseline.numpy import _creation
 from fuseline.numpy._composing import along, require, sizeable
 from fuseline.numpy._fallback import call_numpy, device, leave_small_work

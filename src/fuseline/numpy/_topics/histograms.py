@@ -8,7 +8,7 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray
 from fuseline.errors import ArgumentError
-from fuseline.graph.view import dense_strides
+from fuseline.graph.ir.view import dense_strides
 from fuseline.numpy import _creation
 from fuseline.numpy._composing import along, looked_up, require, sizeable
 from fuseline.numpy._midsize import middling

@@ -6,7 +6,7 @@ import numpy as np
 
 from fuseline import numpy as ours
 from fuseline.arrays.array import NeedsHost, as_array, wrap
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.kernels import lang
 from fuseline.kernels.front.internal import index
 from fuseline.numpy._composing import sizeable

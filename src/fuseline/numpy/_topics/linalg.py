@@ -9,8 +9,8 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, on_host, to_numpy
 from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy import _factoring
 from fuseline.numpy._at_hand import at_hand
 from fuseline.numpy._composing import sizeable

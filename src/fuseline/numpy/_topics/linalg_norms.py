@@ -11,8 +11,8 @@ from fuseline.arrays.array import NeedsHost
 from fuseline.arrays.tracking import is_tracked
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph import dtypes
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops import dtypes
 from fuseline.numpy._at_hand import at_hand
 from fuseline.numpy._composing import sizeable
 

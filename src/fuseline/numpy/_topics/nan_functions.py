@@ -8,7 +8,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost
 from fuseline.arrays.writing import deliver
 from fuseline.errors import ArgumentError
-from fuseline.graph.ops import OPS
+from fuseline.graph.ops.table import OPS
 from fuseline.numpy import _reductions
 from fuseline.numpy._composing import require, sizeable
 from fuseline.numpy._midsize import middling

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed
 from fuseline.arrays.writing import assign, assignable, broadcast_shape, copied, deliver, in_c_order
 from fuseline.errors import ArgumentError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.numpy._composing import sizeable
 from fuseline.numpy._creation import arange, empty, ones, positions
 from fuseline.numpy._fallback import device, leave_small_work

@@ -12,8 +12,8 @@ from functools import cache
 from typing import TypeAlias
 
 from fuseline.codegen import ir
-from fuseline.graph.ops import Op
-from fuseline.graph.scalar import F32, F64, I32, U32, U64, Expr, Type, call, select
+from fuseline.graph.ops.scalar import F32, F64, I32, U32, U64, Expr, Type, call, select
+from fuseline.graph.ops.table import Op
 
 KEY_WORDS = 3  # two are Threefry's key, and the third is where the counter's high word starts
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

@@ -9,9 +9,9 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray
 from fuseline.arrays.writing import assign
-from fuseline.graph.dtypes import FLOAT64, INT64, UINT64
-from fuseline.graph.scalar import I64, Expr
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops.dtypes import FLOAT64, INT64, UINT64
+from fuseline.graph.ops.scalar import I64, Expr
 from fuseline.numpy._bounds import bounded
 from fuseline.numpy._creation import positions
 from fuseline.numpy._fallback import call_numpy, leave_small_work

@@ -20,12 +20,12 @@ from fuseline.arrays.symbolic import TracedFloat, pinned
 from fuseline.arrays.writing import assign, record_map
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import FLOAT32, FLOAT64, DType
-from fuseline.graph.ops import Op
-from fuseline.graph.scalar import F32, F64, U32, Expr, Type, register_type
-from fuseline.graph.signature import Arg, Kind
-from fuseline.graph.view import Shape, View, dense_strides
+from fuseline.graph.ir.signature import Arg, Kind
+from fuseline.graph.ir.view import Shape, View, dense_strides
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import FLOAT32, FLOAT64, DType
+from fuseline.graph.ops.scalar import F32, F64, U32, Expr, Type, register_type
+from fuseline.graph.ops.table import Op
 from fuseline.numpy._bounds import bounded
 from fuseline.numpy._fallback import call_numpy
 from fuseline.numpy._images import mapped, ours_in

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.graph.dtypes import FLOAT64, INT64, DType
-from fuseline.graph.ops import Op
-from fuseline.graph.scalar import F64, I64, Expr, call, constant, fabs, larger, select, smaller
+from fuseline.graph.ops.dtypes import FLOAT64, INT64, DType
+from fuseline.graph.ops.scalar import F64, I64, Expr, call, constant, fabs, larger, select, smaller
+from fuseline.graph.ops.table import Op
 from fuseline.numpy._topics.random_bits import Bits, random_op
 
 Form = Callable[..., Expr]

@@ -9,9 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, ndarray, on_host
 from fuseline.arrays.writing import copied, deliver
 from fuseline.errors import BoundsError
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.ops import IDENTITIES, OPS, Op
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.table import IDENTITIES, OPS, Op
 from fuseline.numpy._composing import sizeable
 from fuseline.numpy._creation import full
 from fuseline.numpy._fallback import call_numpy, device, leave_small_work

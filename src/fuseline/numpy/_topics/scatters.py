@@ -10,9 +10,9 @@ from fuseline.arrays.macros import macro
 from fuseline.arrays.writing import broadcast_shape, copied
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError
-from fuseline.graph import dtypes
-from fuseline.graph.ops import OPS
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import OPS
 from fuseline.numpy._bounds import extremes, within
 from fuseline.numpy._composing import sizeable
 from fuseline.numpy._creation import positions

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, checked_dtype
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.numpy._bounds import bounded
 from fuseline.numpy._composing import sizeable
 from fuseline.numpy._creation import empty, full

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, ndarray, to_numpy
 from fuseline.arrays.writing import assign, require_writeable
 from fuseline.errors import ArgumentError
-from fuseline.graph import dtypes
+from fuseline.graph.ops import dtypes
 from fuseline.numpy._composing import sizeable
 from fuseline.numpy._fallback import device
 from fuseline.numpy._midsize import MIDDLING, at_hand, middling

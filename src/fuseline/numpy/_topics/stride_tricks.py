@@ -7,7 +7,7 @@ import numpy as np
 
 from fuseline.arrays.array import NeedsHost, ndarray, viewed
 from fuseline.errors import ArgumentError
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.numpy._fallback import device
 
 SUBMODULE = "lib.stride_tricks"

@@ -8,7 +8,7 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, ndarray
 from fuseline.arrays.writing import assign
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 from fuseline.numpy import _creation
 from fuseline.numpy._composing import looked_up, sizeable
 from fuseline.numpy._fallback import device, leave_small_work

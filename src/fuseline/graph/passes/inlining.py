@@ -11,11 +11,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuseline.graph.recipes import EXPANSION, LARGE
-from fuseline.graph.signature import Kind
-from fuseline.graph.target import Target
-from fuseline.graph.values import COMPUTED, Value
-from fuseline.graph.view import View
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.values import COMPUTED, Value
+from fuseline.graph.ir.view import View
+from fuseline.graph.passes.rematerialisation import EXPANSION, LARGE
 
 SHORT = 32  # a reduction of this many elements or fewer is a loop inside a thread
 _MAX_WEIGHT = 96  # also bounds the depth to which stages.py recurses

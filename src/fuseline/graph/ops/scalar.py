@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
 
 
 class Type(NamedTuple):

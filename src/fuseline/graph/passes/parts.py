@@ -13,11 +13,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from fuseline.graph.ops import COPY
-from fuseline.graph.signature import Kind
-from fuseline.graph.stencils import RADIUS
-from fuseline.graph.values import Graph, Operand, Value
-from fuseline.graph.view import View, as_box, locate
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.values import Graph, Operand, Value
+from fuseline.graph.ir.view import View, as_box, locate
+from fuseline.graph.ops.table import COPY
+from fuseline.graph.stencils.outline import RADIUS
 
 _LEAST_STEPS = 3
 _LEAST_SIZE = 1 << 12  # elements

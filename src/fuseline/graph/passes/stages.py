@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.ops import COPY
-from fuseline.graph.signature import Kind
-from fuseline.graph.values import Operand, Value
-from fuseline.graph.view import Box, Location, Shape, View, compose, disjoint, locate
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.values import Operand, Value
+from fuseline.graph.ir.view import Box, Location, Shape, View, compose, disjoint, locate
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.table import COPY
 
 NESTED = 1000  # axes of reductions inside a thread are numbered from here
 UNROLL_FROM = 1024  # results that a short reduction needs before a kernel for its exact extent is worth compiling

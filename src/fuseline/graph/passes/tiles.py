@@ -11,9 +11,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fuseline.graph.dtypes import DType
-from fuseline.graph.spec import UNIT, Address, Instruction, Output, Spec
-from fuseline.graph.view import Shape, dense_strides
+from fuseline.graph.ir.view import Shape, dense_strides
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.passes.spec import UNIT, Address, Instruction, Output, Spec
 
 _ALIGNED = 64  # elements; windows and tiles start at multiples of this, so that packed loads stay aligned
 _MAX_TILES = 1 << 16

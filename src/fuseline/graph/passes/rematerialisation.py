@@ -7,8 +7,8 @@ reads it whole. Its ingredients are stored, and no write in place may replace th
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fuseline.graph.signature import Kind
-from fuseline.graph.values import Graph, Value
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.values import Graph, Value
 
 EXPANSION = 8  # a value expands if it is this many times larger than what it reads
 LARGE = 1 << 16  # elements; storing less is cheaper than carrying it

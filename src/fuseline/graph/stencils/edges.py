@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import TypeAlias
 
-from fuseline.graph.dtypes import DType
-from fuseline.graph.stencils import Outline
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.stencils.outline import Outline
 
 Borrowed: TypeAlias = dict[int, list[Shape]]  # by field: the cells that are another thread's
 

@@ -6,7 +6,7 @@ Each gives NumPy's result for every input: zero divisors, the lowest integer, si
 import math
 from collections.abc import Callable
 
-from fuseline.graph.scalar import (
+from fuseline.graph.ops.scalar import (
     F32,
     I32,
     I64,

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fuseline.graph import dtypes
-from fuseline.graph.calls import Call
-from fuseline.graph.dtypes import DType
-from fuseline.graph.entries import Entry
-from fuseline.graph.ops import COPY, IMAG, REAL, Op
-from fuseline.graph.signature import Kind, Signature
-from fuseline.graph.view import Box, Shape, View, as_box, frame_of
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.entries import Entry
+from fuseline.graph.ir.signature import Kind, Signature
+from fuseline.graph.ir.view import Box, Shape, View, as_box, frame_of
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.table import COPY, IMAG, REAL, Op
 
 COMPUTED = frozenset(Kind) - {Kind.INPUT, Kind.BLANK, Kind.SCALAR, Kind.POSITION}
 

@@ -6,10 +6,10 @@ gets only products that take longer than that, and what the templates lack: othe
 On a GPU it gets all but the small ones, whose inner axis it would split over groups, at the cost of a second launch.
 """
 
-from fuseline.graph import dtypes
-from fuseline.graph.spec import NARROW
-from fuseline.graph.target import PACK, Target
-from fuseline.graph.view import View
+from fuseline.graph.ir.target import PACK, Target
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops import dtypes
+from fuseline.graph.passes.spec import NARROW
 
 _HUGE = 1 << 32  # multiply-adds for each thread
 

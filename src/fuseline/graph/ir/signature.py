@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from fuseline.graph import dtypes
-from fuseline.graph.calls import Call
-from fuseline.graph.dtypes import DType
-from fuseline.graph.ops import COPY, Op
-from fuseline.graph.view import Box, Shape, View, dense_strides
+from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.view import Box, Shape, View, dense_strides
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.table import COPY, Op
 
 
 class Kind(enum.Enum):

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from fuseline.graph.dtypes import DType
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.ops.dtypes import DType
 
 RADIUS = 4  # the longest shift
 

@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from fuseline.graph.forms import hypot
-from fuseline.graph.scalar import F32, Complex, Expr, call, fabs, fma, isfinite, isinf, isnan, select
+from fuseline.graph.ops.forms import hypot
+from fuseline.graph.ops.scalar import F32, Complex, Expr, call, fabs, fma, isfinite, isinf, isnan, select
 
 
 def _signed(size: Expr, model: Expr) -> Expr:

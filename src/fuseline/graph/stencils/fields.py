@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.fusion import Group, Member
-from fuseline.graph.signature import Kind
-from fuseline.graph.stages import Access, Axis, Bounds, Load, Stage, Term, build_stage
-from fuseline.graph.stencils import RADIUS, Field, Outline, Tap
-from fuseline.graph.values import Value
-from fuseline.graph.view import Shape, View, as_box
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.values import Value
+from fuseline.graph.ir.view import Shape, View, as_box
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.passes.fusion import Group, Member
+from fuseline.graph.passes.stages import Access, Axis, Bounds, Load, Stage, Term, build_stage
+from fuseline.graph.stencils.outline import RADIUS, Field, Outline, Tap
 
 _MAX_SLACK = 32  # cells by which a field's array may be shorter than the grid
 

@@ -10,16 +10,16 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import DType
-from fuseline.graph.fields import Chain
-from fuseline.graph.fusion import Group, Member, template
-from fuseline.graph.inlining import SHORT
-from fuseline.graph.ops import Op
-from fuseline.graph.stages import NESTED, UNROLL_FROM, Access, Axis, Bounds, Term
-from fuseline.graph.stencils import Outline
-from fuseline.graph.target import Target
-from fuseline.graph.values import Value
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.values import Value
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.table import Op
+from fuseline.graph.passes.fusion import Group, Member, template
+from fuseline.graph.passes.inlining import SHORT
+from fuseline.graph.passes.stages import NESTED, UNROLL_FROM, Access, Axis, Bounds, Term
+from fuseline.graph.stencils.fields import Chain
+from fuseline.graph.stencils.outline import Outline
 
 UNIT = -1  # in place of a size: a stride of 1
 NARROW = 1 << 30  # leaves 32-bit indices room for a last, partly filled group of threads

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from fuseline.graph.signature import Kind
+from fuseline.graph.ir.signature import Kind
 
 Entry: TypeAlias = tuple[Any, ...]
 

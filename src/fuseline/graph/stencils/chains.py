@@ -7,14 +7,14 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from fuseline.graph.fields import Grower, Link, Unfit, as_whole, cost_of, terms_of, width_of
-from fuseline.graph.fusion import Group
-from fuseline.graph.signature import Kind
-from fuseline.graph.stages import Access
-from fuseline.graph.stencil_tiles import plain_cycles, ranked_tiles
-from fuseline.graph.stencils import Outline, widest
-from fuseline.graph.target import Target
-from fuseline.graph.values import Value
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.values import Value
+from fuseline.graph.passes.fusion import Group
+from fuseline.graph.passes.stages import Access
+from fuseline.graph.stencils.fields import Grower, Link, Unfit, as_whole, cost_of, terms_of, width_of
+from fuseline.graph.stencils.outline import Outline, widest
+from fuseline.graph.stencils.tiles import plain_cycles, ranked_tiles
 
 SMALLEST_GRID = 1 << 12  # elements
 _MAX_FIELDS = 32

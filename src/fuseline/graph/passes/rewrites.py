@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from fuseline.graph import dtypes
-from fuseline.graph.ops import COPY, OPS, RELU
-from fuseline.graph.products import takes_epilogue
-from fuseline.graph.signature import Kind
-from fuseline.graph.target import Target
-from fuseline.graph.values import COMPUTED, Operand, Value
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.values import COMPUTED, Operand, Value
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import COPY, OPS, RELU
+from fuseline.graph.passes.products import takes_epilogue
 
 
 def skip_copies(values: Sequence[Value], kept: Collection[Value]) -> None:

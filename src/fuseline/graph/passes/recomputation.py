@@ -8,9 +8,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from fuseline.graph.fusion import LARGE_TEMPORARY
-from fuseline.graph.signature import Kind
-from fuseline.graph.values import Graph, Operand, Value
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.values import Graph, Operand, Value
+from fuseline.graph.passes.fusion import LARGE_TEMPORARY
 
 _BARRIERS = (Kind.PRODUCT, Kind.CALL)  # no kernel reaches across one
 _MAX_COST = 48  # enough for a GELU

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from fuseline.graph.stencil_edges import traffic
-from fuseline.graph.stencils import Margins, Outline, widest
-from fuseline.graph.target import PACK, UNIT_THREADS, Target
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.target import PACK, UNIT_THREADS, Target
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.stencils.edges import traffic
+from fuseline.graph.stencils.outline import Margins, Outline, widest
 
 LINE = 16  # cells; on a CPU, a tile's rows start at a multiple of this
 

@@ -7,10 +7,10 @@ read by the thread that writes it. In doubt the answer is no: that costs a block
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fuseline.graph.fields import Chain
-from fuseline.graph.fusion import Group
-from fuseline.graph.signature import Kind
-from fuseline.graph.values import Value
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.values import Value
+from fuseline.graph.passes.fusion import Group
+from fuseline.graph.stencils.fields import Chain
 
 _SMALL = 4 << 20  # bytes; a kernel that writes more fills the device alone
 _CANDIDATES = 16  # free blocks looked at, most recently freed first

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.graph.dtypes import DType
+from fuseline.graph.ops.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[tuple[int, int], ...]  # (start, stop) on each axis

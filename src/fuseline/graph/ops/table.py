@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fuseline.graph import complex_forms, dtypes, forms
-from fuseline.graph.casts import truth
-from fuseline.graph.dtypes import DType
-from fuseline.graph.scalar import (
+from fuseline.graph.ops import complex_forms, dtypes, forms
+from fuseline.graph.ops.casts import truth
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import (
     BOOL,
     Complex,
     Expr,

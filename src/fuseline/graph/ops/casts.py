@@ -3,9 +3,9 @@
 A 16-bit float lives in a float32 register and is rounded to its own precision after every operation.
 """
 
-from fuseline.graph import dtypes
-from fuseline.graph.dtypes import FLOAT16, DType
-from fuseline.graph.scalar import (
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import FLOAT16, DType
+from fuseline.graph.ops.scalar import (
     BOOL,
     F32,
     F64,

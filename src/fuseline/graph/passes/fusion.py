@@ -13,12 +13,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fuseline.graph.inlining import SHORT
-from fuseline.graph.signature import Kind
-from fuseline.graph.stages import NESTED, Access, Axis, Load, Stage, conflicts
-from fuseline.graph.target import Target
-from fuseline.graph.values import Value
-from fuseline.graph.view import Shape
+from fuseline.graph.ir.signature import Kind
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.values import Value
+from fuseline.graph.ir.view import Shape
+from fuseline.graph.passes.inlining import SHORT
+from fuseline.graph.passes.stages import NESTED, Access, Axis, Load, Stage, conflicts
 
 _MAX_WEIGHT = 320
 _MAX_LOADS = 48

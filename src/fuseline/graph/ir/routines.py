@@ -49,7 +49,7 @@ into the dense `keys` and `values` at `length`, that is the start, they are put 
 
 from typing import Any, NamedTuple
 
-from fuseline.graph.view import View
+from fuseline.graph.ir.view import View
 
 SMALL_SIDE = 32
 FEATURES, ALIGNMENT, MOST_PARTS = 16, 16, 16

@@ -1,0 +1,1 @@
+"""Merge the steps of a stencil into one kernel."""
