@@ -17,7 +17,7 @@ from fuseline.backends.cpu import team
 from fuseline.backends.cpu.backend import CpuBackend
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.backends.protocol import Memory
-from fuseline.codegen import templates
+from fuseline.codegen.templates import choice
 from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Product
 
@@ -129,9 +129,9 @@ def test_products_of_every_edge_touch_only_their_arrays(processor, dtype):
             matrices(shape, dtype, draw.random() < 0.5, seed)
             for seed, shape in enumerate([(batch, rows, inner), (batch, inner, columns)])
         )
-        key, arranged = templates.arrange(Product(left, right, epilogue, epilogue), (), cpu.target)
+        key, arranged = choice.arrange(Product(left, right, epilogue, epilogue), (), cpu.target)
         if key not in programs:
-            kernel = templates.build(key)
+            kernel = choice.build(key)
             programs[key] = cpu.load(kernel, cpu.compiler.compile(cpu.compiler.source(kernel)))
         wanted, bias = left.on(a.view(np.uint8)) @ right.on(b.view(np.uint8)), sample(columns, dtype)
         scratch = [np.full(nbytes // dtype.itemsize, np.nan, dtype) for nbytes in arranged.scratch]

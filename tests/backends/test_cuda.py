@@ -11,8 +11,8 @@ import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.backends import cuda
 from fuseline.backends.installation import installed
-from fuseline.codegen.cuda_printer import print_cuda
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.cuda import print_cuda
 from fuseline.codegen.tuning import Tuning
 
 from support import kernels, nvrtc_backlog, run_python, sample

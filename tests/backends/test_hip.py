@@ -20,7 +20,7 @@ from fuseline.accelerator import Accelerator
 from fuseline.backends import clashes, hip
 from fuseline.backends.hip import driver, graphs, libraries
 from fuseline.backends.hip.compiler import HiprtcCompiler
-from fuseline.codegen.hip_printer import ROUNDED_ROOT, print_hip
+from fuseline.codegen.printers.hip import ROUNDED_ROOT, print_hip
 from fuseline.graph.ops.table import OPS
 from fuseline.runtime import device as devices
 

@@ -17,8 +17,8 @@ import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.backends import opencl, platforms
 from fuseline.codegen import ir
-from fuseline.codegen.opencl_printer import print_opencl
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.opencl import print_opencl
 from fuseline.errors import ArgumentError
 from fuseline.graph.ops.scalar import BOOL, F32, F64, I64, INDEX32, Expr, Type, call
 from fuseline.runtime.device import device_for
@@ -549,9 +549,10 @@ def test_the_place_on_the_bus(chosen):
 
 EVERY_TEMPLATE = """
     import numpy as np, fuseline as fl, fuseline.numpy as xp
-    from fuseline.codegen import simt, simt_stencil, templates
+    from fuseline.codegen.templates.gpu import simt, simt_stencil
+    from fuseline.codegen.templates import choice
 
-    simt._TUNED_FROM, seen, build = 0, set(), templates.build
+    simt._TUNED_FROM, seen, build = 0, set(), choice.build
 
     def noting(key):
         spec, s = key
@@ -597,7 +598,7 @@ EVERY_TEMPLATE = """
         ((6, 100), in_place),
         ((6, 11), scatter),
     ]
-    templates.build = noting
+    choice.build = noting
     for shape, program in programs:
         x = np.random.default_rng(0).integers(-4, 5, shape).astype("f4")
         np.testing.assert_array_equal(program(xp, xp.asarray(x)), program(np, x))
@@ -633,7 +634,7 @@ def test_every_template_is_clean_under_oclgrind(under_oclgrind):
 def test_oclgrind_finds_a_missing_barrier(under_oclgrind):
     code = """
         import numpy as np, fuseline.numpy as xp
-        from fuseline.codegen.opencl_printer import OpenCLPrinter
+        from fuseline.codegen.printers.opencl import OpenCLPrinter
         OpenCLPrinter.cooperate = lambda self, exchange: None
         print(xp.asarray(np.arange(600, dtype="f4").reshape(2, -1)).sum(1))
     """

@@ -8,8 +8,8 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.backends import platforms
-from fuseline.codegen import portable_math
-from fuseline.codegen.wgsl_expressions import Expressions
+from fuseline.codegen.math import portable
+from fuseline.codegen.printers.wgsl_expressions import Expressions
 from fuseline.graph.ops.scalar import F32, F64
 from fuseline.runtime import device as devices
 from fuseline.runtime import profiling
@@ -111,8 +111,8 @@ def test_a_rough_division_and_root_are_refined_to_the_nearest(type):
     a, b = np.hstack([special, anywhere, draw.normal(size=(2, 20_000))]).astype(type.dtype)
     with np.errstate(all="ignore"):
         normal = ~(np.abs(a / b) < info.tiny) | (a / b == 0)
-        assert_same(evaluate(portable_math, "divide", type, a, b)[normal], (a / b)[normal])
-        assert_same(evaluate(portable_math, "sqrt", type, a), np.sqrt(a))
+        assert_same(evaluate(portable, "divide", type, a, b)[normal], (a / b)[normal])
+        assert_same(evaluate(portable, "sqrt", type, a), np.sqrt(a))
 
 
 def test_a_plan_is_one_submit(adapter):

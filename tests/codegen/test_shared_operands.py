@@ -10,7 +10,8 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.codegen import cuda_printer, templates
+from fuseline.codegen.printers import cuda
+from fuseline.codegen.templates import choice
 
 from support import assert_same, flushes_subnormals, sample
 
@@ -110,7 +111,7 @@ def test_quotients_and_roots_in_a_loop_are_rounded_correctly(device, keys):
 
     same_as_numpy(program, floats_of_every_size((300, 32), 0), floats_of_every_size((300, 64), 1))
     if device == "emulated":
-        text = "".join(cuda_printer.print_cuda(templates.build(key)) for key in keys)
+        text = "".join(cuda.print_cuda(choice.build(key)) for key in keys)
         assert "= batch_of_roots(" in text
         assert "= batch_of_quotients(" in text
 
@@ -133,7 +134,7 @@ extern "C" void run(Batch<4>* a, Batch<4>* b, int count) {
 def test_cudas_batches_go_the_long_way_wherever_the_short_one_leaves_the_range(need, tmp_path):
     need(sys.platform == "linux" and shutil.which("g++"), "g++ on Linux")
     command = ["g++", "-ffp-contract=off", "-shared", "-fPIC", "-o", tmp_path / "batches", "-xc++", "-"]
-    subprocess.run(command, input=ON_THE_HOST % cuda_printer.BATCHES, text=True, check=True)
+    subprocess.run(command, input=ON_THE_HOST % cuda.BATCHES, text=True, check=True)
     # Random digits: the hardest ones come out right only from the card's own seeds.
     bits = np.random.default_rng(0).integers(0, 1 << 32, (2, 200_000, 4), np.uint32)
     a, b = (bits & 0x7FFFFF | bits[..., :1] & 0xFF800000).view(np.float32)
@@ -168,5 +169,5 @@ __global__ void sweep(int* wrong) {
 def test_on_a_card_the_batches_agree_with_its_own_operations_for_every_float(nvidia_gpu):
     fl.configure(device="cuda")
     wrong = fnp.ones(1 << 22, np.int32)
-    fl.RawKernel(cuda_printer.SEEDS + cuda_printer.BATCHES + EVERY_FLOAT, "sweep").launch(wrong.size, wrong, group=256)
+    fl.RawKernel(cuda.SEEDS + cuda.BATCHES + EVERY_FLOAT, "sweep").launch(wrong.size, wrong, group=256)
     assert not wrong.any()

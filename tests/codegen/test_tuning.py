@@ -7,7 +7,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.codegen import templates
+from fuseline.codegen.templates import choice
 from fuseline.codegen.tuning import Tuning
 from fuseline.graph.stencils import chains
 from fuseline.runtime import tuner
@@ -115,7 +115,7 @@ def test_level_3_keeps_its_launch_shape_on_disk(device, monkeypatch, tmp_path):
 
     (first, chosen), (second, recalled) = run(), run()
     assert first > 1 and second == 0 and recalled == chosen
-    assert all(own != templates.arrange(*work)[1] for work, own in chosen.items())
+    assert all(own != choice.arrange(*work)[1] for work, own in chosen.items())
     for file in (tmp_path / "kernels").iterdir():
         file.write_bytes(file.read_bytes()[:-1] + b"\xff")
     assert run() == (first, chosen)

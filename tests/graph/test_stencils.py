@@ -10,7 +10,8 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.codegen import simd_stencil, simt_stencil
+from fuseline.codegen.templates.cpu import simd_stencil
+from fuseline.codegen.templates.gpu import simt_stencil
 from fuseline.graph.passes import parts
 from fuseline.graph.passes.spec import NARROW
 from fuseline.graph.stencils import chains, fields

@@ -12,7 +12,7 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import nn
 from fuseline.backends.installation import installed
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.nn import _library_convolution
 from fuseline.runtime import device as devices
 from fuseline.runtime import routines

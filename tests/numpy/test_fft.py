@@ -3,7 +3,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 
 from support import assert_same, backend, budget_of, counted, matches_numpy, outcome
 from support.libraries import assert_agree, has_library, library, noise  # noqa: F401

@@ -19,8 +19,8 @@ import numpy as np
 from fuseline.backends import protocol
 from fuseline.backends.protocol import Backend, DeviceInfo, Memory
 from fuseline.codegen import ir
-from fuseline.codegen.cuda_printer import print_cuda
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.cuda import print_cuda
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View, matrix_layout
 from fuseline.runtime.transfers import as_bytes

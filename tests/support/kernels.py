@@ -7,7 +7,7 @@ import numpy as np
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.codegen import templates
+from fuseline.codegen.templates import choice
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import OPS
 from fuseline.runtime import device as devices
@@ -18,12 +18,12 @@ from support.emulator import Emulator
 
 def made_by(program, lanes):
     """The kernels by their keys. The program returns its results, so that they are computed."""
-    name, made, build = f"cpu:{200 + lanes}", {}, templates.build
+    name, made, build = f"cpu:{200 + lanes}", {}, choice.build
     if name not in devices.opened:
         devices.opened[name] = devices.Device(Emulator(200 + lanes, lanes=lanes, blas=False), fl.get_config())
     fl.synchronize()
     settings = {"min_gpu_elements": 0, "kernel_cache": False, "disk_cache": False, "cache_graphs": False}
-    watch = mock.patch.object(templates, "build", lambda key: made.get(key) or made.setdefault(key, build(key)))
+    watch = mock.patch.object(choice, "build", lambda key: made.get(key) or made.setdefault(key, build(key)))
     with watch, quiet(), fl.settings(device=name, **settings):
         fl.evaluate(*program())
         fl.synchronize()

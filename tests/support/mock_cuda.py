@@ -15,7 +15,7 @@ import fuseline.numpy as xp
 from fuseline.accelerator import Accelerator
 from fuseline.backends import cuda
 from fuseline.codegen import ir
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.scalar import F32, INDEX32, constant
 from fuseline.graph.plan import Product

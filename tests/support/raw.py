@@ -17,7 +17,7 @@ import fuseline as fl
 from fuseline.backends import clashes, hip
 from fuseline.backends.hip import driver, libraries
 from fuseline.backends.hip.compiler import HiprtcCompiler
-from fuseline.codegen.hip_printer import print_hip
+from fuseline.codegen.printers.hip import print_hip
 from fuseline.kernels.raw import translation
 from fuseline.kernels.raw.preprocessor import Preprocessor
 from fuseline.runtime import device as devices

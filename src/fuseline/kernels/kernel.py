@@ -14,8 +14,8 @@ import numpy as np
 from fuseline.arrays.array import Lazy, Scalar, adopt, ndarray
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
-from fuseline.codegen.printer import Lacking
-from fuseline.codegen.templates import Given
+from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.templates.choice import Given
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError
 from fuseline.graph.ir import signature

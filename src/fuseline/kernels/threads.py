@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.templates import Given
+from fuseline.codegen.templates.choice import Given
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops.casts import memory_type
 from fuseline.graph.ops.dtypes import DType

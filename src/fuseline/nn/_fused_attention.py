@@ -9,7 +9,7 @@ from fuseline.arrays.array import Lazy, viewed
 from fuseline.arrays.drift import steadied
 from fuseline.arrays.tracking import alias, is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied, zeros
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.graph.ir.routines import ALIGNMENT, FEATURES, MOST_PARTS, Routine
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes

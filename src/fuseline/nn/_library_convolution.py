@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from fuseline.arrays.array import Lazy
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.config import get_config
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes

@@ -8,7 +8,7 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy
 from fuseline.arrays.writing import blank
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.config import Config
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.ir.entries import Entry

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from fuseline.backends.protocol import Event, Launch, Memory
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.config import Config
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.calls import Call

@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from fuseline.backends.protocol import Backend, Program
 from fuseline.backends.raw import Function
-from fuseline.codegen import templates
-from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.ir import Kernel
-from fuseline.codegen.printer import Lacking
-from fuseline.codegen.templates import KernelKey
+from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.templates import choice as templates
+from fuseline.codegen.templates.arrangement import Arrangement
+from fuseline.codegen.templates.choice import KernelKey
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
 from fuseline.errors import CompileError

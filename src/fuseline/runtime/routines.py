@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fuseline.backends.protocol import Backend
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.config import Config, get_config
 from fuseline.errors import DeviceError
 from fuseline.graph.ir import signature

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from fuseline.backends.protocol import Launch, Memory
-from fuseline.codegen import templates
-from fuseline.codegen.arrangement import Arrangement
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.templates import choice as templates
+from fuseline.codegen.templates.arrangement import Arrangement
 from fuseline.config import Config
 from fuseline.graph.passes.spec import Spec
 from fuseline.graph.plan import Plan, Step

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 from fuseline.backends.protocol import Compiler
 from fuseline.codegen.ir import Kernel
-from fuseline.codegen.llvm_module import SCALAR_CODE, print_llvm
+from fuseline.codegen.printers.llvm_module import SCALAR_CODE, print_llvm
 from fuseline.errors import CompileError
 
 _library_numbers = itertools.count()

@@ -13,7 +13,7 @@ from fuseline.backends.cuda.driver import CUDA, attribute, driver_version
 from fuseline.backends.cuda_family.backend import DriverBackend
 from fuseline.backends.cuda_family.launching import Dispatch, KernelLaunch
 from fuseline.backends.protocol import DeviceInfo, Launch, LibraryCall
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.plan import Product

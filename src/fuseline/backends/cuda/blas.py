@@ -14,7 +14,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from fuseline.backends.cuda.libraries import match_bindings
 from fuseline.backends.protocol import Launch, Memory
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.view import View, matrix_layout
 from fuseline.graph.ops import dtypes

@@ -7,8 +7,8 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 from fuseline.backends.cuda.libraries import match_bindings
 from fuseline.backends.protocol import Compiler, DeviceInfo
-from fuseline.codegen.cuda_printer import WAITS_FROM, print_cuda
 from fuseline.codegen.ir import Kernel
+from fuseline.codegen.printers.cuda import WAITS_FROM, print_cuda
 from fuseline.errors import CompileError
 
 _EXACT = ["--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"]

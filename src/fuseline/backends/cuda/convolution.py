@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.backends.protocol import LibraryCall, Memory
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import Shape, View

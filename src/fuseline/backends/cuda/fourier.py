@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fuseline.backends.protocol import LibraryCall, Memory
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.routines import Routine
 

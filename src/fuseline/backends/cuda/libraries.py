@@ -7,7 +7,7 @@ from importlib import metadata
 
 from fuseline.backends.cuda.driver import MAJOR
 from fuseline.backends.installation import extra
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 
 _WHEELS_12 = {
     "nvrtc": ("nvidia-cuda-nvrtc-cu12", "libnvrtc.so.12", "nvrtc64_120_0.dll"),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.backends.protocol import Backend, Event, LibraryCall, Memory, Stream
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.routines import SMALL_SIDE, Routine
 from fuseline.graph.ir.view import View

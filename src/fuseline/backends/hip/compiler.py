@@ -6,8 +6,8 @@ from typing import Any
 
 from fuseline.backends.hip.libraries import Rocm
 from fuseline.backends.protocol import Compiler
-from fuseline.codegen.hip_printer import print_hip
 from fuseline.codegen.ir import Kernel
+from fuseline.codegen.printers.hip import print_hip
 from fuseline.errors import CompileError
 
 _lock = threading.Lock()  # The compiler keeps its options in globals, which not every version guards.

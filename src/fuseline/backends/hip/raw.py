@@ -5,7 +5,7 @@ import re
 from fuseline.backends.cuda_family.raw import MOST_THREADS, STATIC_SHARED_BYTES, Function, symbol_of
 from fuseline.backends.hip.backend import HipBackend
 from fuseline.backends.raw import Compiled, Dialect, Limits
-from fuseline.codegen.hip_printer import ROUNDED_ROOT
+from fuseline.codegen.printers.hip import ROUNDED_ROOT
 from fuseline.config import Config
 
 _KERNELS = re.compile(rb"\0(\w+)\.kd(?=\0)")  # their descriptors, in the table of symbols

@@ -12,7 +12,7 @@ from fuseline.backends.opencl.devices import Device
 from fuseline.backends.opencl.driver import Guard, cl
 from fuseline.backends.protocol import Compiler
 from fuseline.codegen.ir import Kernel
-from fuseline.codegen.opencl_printer import print_opencl
+from fuseline.codegen.printers.opencl import print_opencl
 from fuseline.errors import CompileError, ConfigError
 
 _PROBE = "__kernel void probe(__global int* out) { *out = 0; }"

@@ -14,7 +14,7 @@ from fuseline.backends.installation import vendor_name
 from fuseline.backends.opencl.driver import cl, forks
 from fuseline.backends.platforms import problems
 from fuseline.backends.protocol import DeviceInfo
-from fuseline.codegen.opencl_printer import Features
+from fuseline.codegen.printers.opencl import Features
 from fuseline.errors import DeviceError
 
 _PCI_BUS_INFO = 0x410F  # of cl_khr_pci_bus_info

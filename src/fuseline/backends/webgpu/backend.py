@@ -17,8 +17,8 @@ from fuseline.backends.webgpu.launching import Block, Program
 from fuseline.backends.webgpu.marks import INSIDE_PASSES, TIMESTAMPS, Mark, Marks
 from fuseline.backends.webgpu.queue import Queue
 from fuseline.codegen.ir import Kernel
-from fuseline.codegen.wgsl_expressions import Abilities
-from fuseline.codegen.wgsl_printer import print_wgsl
+from fuseline.codegen.printers.wgsl import print_wgsl
+from fuseline.codegen.printers.wgsl_expressions import Abilities
 from fuseline.config import Config
 from fuseline.errors import CompileError, DeviceError
 from fuseline.graph.ir.target import Target

@@ -12,9 +12,9 @@ from fuseline.backends.arguments import ArgumentBlock, ArgumentLayout
 from fuseline.backends.protocol import Launch, Memory
 from fuseline.backends.webgpu.queue import Queue
 from fuseline.codegen.ir import Kernel
-from fuseline.codegen.wgsl_expressions import Abilities
-from fuseline.codegen.wgsl_memory import Binding
-from fuseline.codegen.wgsl_printer import WITNESS, WITNESS_BINDING, print_wgsl
+from fuseline.codegen.printers.wgsl import WITNESS, WITNESS_BINDING, print_wgsl
+from fuseline.codegen.printers.wgsl_expressions import Abilities
+from fuseline.codegen.printers.wgsl_memory import Binding
 from fuseline.errors import CompileError
 
 _BOUND_KEPT = 8  # sets of addresses, for each launch

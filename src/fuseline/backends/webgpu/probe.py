@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.codegen.ir import Builder, Kernel, Memory
-from fuseline.codegen.wgsl_expressions import Abilities
+from fuseline.codegen.printers.wgsl_expressions import Abilities
 from fuseline.errors import CompileError
 from fuseline.graph.ops.scalar import F32, F64, I64, INDEX32, Expr, Type, call, fabs, fma
 

@@ -12,7 +12,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.arrays.direct import NUMBERS, own
 from fuseline.arrays.writing import assign, blank, copied, deliver, warn
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes

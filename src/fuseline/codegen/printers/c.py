@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from fuseline.codegen.ir import Atomic, Function, Line, Load, Loop, Memory, Routine, Store, Vote, WarpBarrier
-from fuseline.codegen.printer import BracedPrinter
+from fuseline.codegen.printers.base import BracedPrinter
 from fuseline.graph.ops.scalar import F32, Expr, Type
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.ir import State
-from fuseline.codegen.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
+from fuseline.codegen.templates.arrangement import Arrangement, ceil_div, cut
+from fuseline.codegen.templates.cpu.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ops.scalar import INDEX64, Expr, fma, select, smaller
 from fuseline.graph.plan import Product

@@ -1,7 +1,7 @@
 """Print the loop IR as HIP: CUDA C++, but for shuffles, halves and the float32 square root."""
 
-from fuseline.codegen.cuda_printer import CudaPrinter, print_cuda
 from fuseline.codegen.ir import Kernel
+from fuseline.codegen.printers.cuda import CudaPrinter, print_cuda
 from fuseline.graph.ops.scalar import F32, Type
 
 # The empty asm keeps the compiler from doing the arithmetic before it in half precision, which rounds otherwise.

@@ -19,8 +19,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement, aligned
-from fuseline.codegen.body import Body, Index, Interface, Point, below, held_type, storable, wrapped_once
+from fuseline.codegen.templates.arrangement import Arrangement, aligned
+from fuseline.codegen.templates.body import Body, Index, Interface, Point, below, held_type, storable, wrapped_once
 from fuseline.graph.ir.target import PACK, Target
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops.dtypes import DType

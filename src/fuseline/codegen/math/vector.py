@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from fuseline.codegen import portable_math
-from fuseline.codegen.approximations import patched
+from fuseline.codegen.math import portable
+from fuseline.codegen.math.approximations import patched
 from fuseline.graph.ops.scalar import F64, Expr, call, fabs, select
 
 
@@ -12,7 +12,7 @@ def _fmod(a: Expr, b: Expr) -> Expr:
     """Exact. The rounded quotient is right or one too large, and what it leaves is a float either way."""
     x, y = fabs(a).to(F64), fabs(b).to(F64)
     quotient = call("trunc", x / y)
-    product = portable_math.exact_product(quotient, y)
+    product = portable.exact_product(quotient, y)
     rest = x - product.high - product.low
     usual = call("copysign", select(rest < 0, rest + y, rest).to(a.type), a)
     return patched(~((quotient < 2.0**50) & (y < 1e270) & (y > 1e-270)), usual, "fmod", a, b)
@@ -26,7 +26,7 @@ def _log10(x: Expr) -> Expr:
 
 
 _PORTABLE = ("pow", "cbrt", "tan", "asin", "acos", "asinh", "acosh", "atanh")
-_FORMS: dict[str, Callable[..., Expr]] = {name: portable_math.FUNCTIONS[name] for name in _PORTABLE} | {
+_FORMS: dict[str, Callable[..., Expr]] = {name: portable.FUNCTIONS[name] for name in _PORTABLE} | {
     "fmod": _fmod,
     "log10": _log10,
 }

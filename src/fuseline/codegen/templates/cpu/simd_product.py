@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.ir import Memory, State
-from fuseline.codegen.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
+from fuseline.codegen.templates.arrangement import Arrangement, ceil_div, cut
+from fuseline.codegen.templates.cpu.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import matrix_layout
 from fuseline.graph.ops.scalar import INDEX32, Expr, fma, smaller

@@ -5,8 +5,8 @@ they run out, so any number of threads may call it at once.
 """
 
 from fuseline.codegen.ir import Kernel
-from fuseline.codegen.llvm_flow import groups_text, routine_text
-from fuseline.codegen.llvm_printer import Module, tasks_text
+from fuseline.codegen.printers.llvm import Module, tasks_text
+from fuseline.codegen.printers.llvm_flow import groups_text, routine_text
 
 SCALAR_CODE = "; scalar code, for the optimiser to vectorise"
 

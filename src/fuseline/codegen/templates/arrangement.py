@@ -4,8 +4,8 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from fuseline.codegen.body import passes_of, scratch_buffers, stores_in_a_pass_of_its_own
-from fuseline.codegen.reducers import factors
+from fuseline.codegen.templates.body import passes_of, scratch_buffers, stores_in_a_pass_of_its_own
+from fuseline.codegen.templates.reducers import factors
 from fuseline.graph.ir.target import PACK
 from fuseline.graph.passes.spec import UNIT, Address, Spec
 

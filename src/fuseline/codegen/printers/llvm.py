@@ -4,9 +4,11 @@ import struct
 from dataclasses import dataclass, field
 from functools import cache
 
-from fuseline.codegen import approximations, ir, vector_math
+from fuseline.codegen import ir
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Load, Loop, Memory, Routine, Store, shuffle, spread
-from fuseline.codegen.printer import Printer
+from fuseline.codegen.math import approximations
+from fuseline.codegen.math import vector as vector_math
+from fuseline.codegen.printers.base import Printer
 from fuseline.errors import CompileError
 from fuseline.graph.ops.scalar import BOOL, F32, F64, I32, U8, Expr, Type
 

@@ -7,7 +7,7 @@ during a costly second pass, so that one fetches the next row, and the lines tha
 from collections.abc import Collection, Iterable, Sequence
 
 from fuseline.codegen import ir
-from fuseline.codegen.body import Body, Interface, Point, passes_of, stores_in_a_pass_of_its_own
+from fuseline.codegen.templates.body import Body, Interface, Point, passes_of, stores_in_a_pass_of_its_own
 from fuseline.graph.ops.scalar import Expr, Number, register_type
 from fuseline.graph.ops.table import MATH
 from fuseline.graph.passes.spec import UNIT, Spec

@@ -11,8 +11,8 @@ from fractions import Fraction
 from functools import cache, partial
 from typing import NamedTuple
 
-from fuseline.codegen import approximations as series
-from fuseline.codegen.approximations import FORMATS, HALF_PI, LN2, patched, pieces, polynomial, two_to
+from fuseline.codegen.math import approximations as series
+from fuseline.codegen.math.approximations import FORMATS, HALF_PI, LN2, patched, pieces, polynomial, two_to
 from fuseline.graph.ops.scalar import F32, I32, Expr, Type, call, fabs, fma, isinf, isnan, larger, select, smaller
 
 _LN10 = Fraction(Context(prec=60).ln(Decimal(10)))

@@ -12,10 +12,10 @@ import struct
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from fuseline.codegen import approximations, portable_math
 from fuseline.codegen.ir import Routine
-from fuseline.codegen.printer import Lacking, Namer
-from fuseline.codegen.wgsl_memory import narrowed, register
+from fuseline.codegen.math import approximations, portable
+from fuseline.codegen.printers.base import Lacking, Namer
+from fuseline.codegen.printers.wgsl_memory import narrowed, register
 from fuseline.graph.ops.scalar import F32, I64, U32, Expr, Type, call
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -77,7 +77,7 @@ class Library(ABC):
     def routine(self, routine: Routine, exact: bool) -> str: ...
 
     def function(self, name: str, type: Type, count: int, rare: bool = False) -> str:
-        if name != "fmod" and name not in portable_math.FUNCTIONS:
+        if name != "fmod" and name not in portable.FUNCTIONS:
             raise Lacking(f"the function {name}")
         full = f"{'rare_' * rare}{name}_{register(type)}"
         if full not in self.functions and name == "fmod":
@@ -88,7 +88,7 @@ class Library(ABC):
         elif full not in self.functions:
             printer, args = Expressions(self, exact=True), [Expr("variable", type) for _ in range(count)]
             printer.names.update({arg: f"a{number}" for number, arg in enumerate(args)})
-            result = printer.name((portable_math.RARE if rare else portable_math.FUNCTIONS)[name](*args))
+            result = printer.name((portable.RARE if rare else portable.FUNCTIONS)[name](*args))
             parameters = ", ".join(f"a{number}: {register(type)}" for number in range(count))
             lines = [f"fn {full}({parameters}) -> {register(type)} {{", *printer.blocks[0], f"return {result};"]
             self.functions[full] = "\n    ".join(lines) + "\n}"

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.ir import Builder, Memory, State
+from fuseline.codegen.templates.arrangement import Arrangement, ceil_div, cut
 from fuseline.graph.ir.target import PACK, Target
 from fuseline.graph.ir.view import View, matrix_layout
 from fuseline.graph.ops.casts import from_memory, memory_type, to_memory

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from fuseline.codegen.ir import Atomic, Function, Kernel, Load, Memory, Store, statements_in
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
 from fuseline.graph.ops.scalar import Type
 
 _Access: TypeAlias = Load | Store | Atomic

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from fuseline.codegen.c_printer import AGREEING, CPrinter
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Memory
+from fuseline.codegen.printers.c import AGREEING, CPrinter
 from fuseline.graph.ops.scalar import F32, F64, Expr, Type
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}

@@ -13,7 +13,8 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import (
+from fuseline.codegen.ir import Memory, State
+from fuseline.codegen.templates.arrangement import (
     Arrangement,
     ceil_div,
     contracted,
@@ -24,10 +25,9 @@ from fuseline.codegen.arrangement import (
     slides,
     streams_rows,
 )
-from fuseline.codegen.body import Index, Interface, Point, Visit, Walk, storable
-from fuseline.codegen.costly_rows import RowBody, worth_keeping
-from fuseline.codegen.ir import Memory, State
-from fuseline.codegen.reducers import Pass, choose
+from fuseline.codegen.templates.body import Index, Interface, Point, Visit, Walk, storable
+from fuseline.codegen.templates.cpu.costly_rows import RowBody, worth_keeping
+from fuseline.codegen.templates.reducers import Pass, choose
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ops.scalar import Expr, smaller
 from fuseline.graph.ops.table import MATH

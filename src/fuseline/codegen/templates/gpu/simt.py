@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import (
+from fuseline.codegen.ir import State, all_of
+from fuseline.codegen.templates.arrangement import (
     Arrangement,
     aligned,
     ceil_div,
@@ -27,9 +28,8 @@ from fuseline.codegen.arrangement import (
     streams_rows,
     sweeps,
 )
-from fuseline.codegen.body import Body, Index, Interface, Point, Visit, Walk, storable
-from fuseline.codegen.ir import State, all_of
-from fuseline.codegen.reducers import Pass, Reducer, choose
+from fuseline.codegen.templates.body import Body, Index, Interface, Point, Visit, Walk, storable
+from fuseline.codegen.templates.reducers import Pass, Reducer, choose
 from fuseline.graph.ir.target import PACK, Target
 from fuseline.graph.ops.scalar import Expr, Type, constant
 from fuseline.graph.passes.inlining import SHORT

@@ -13,8 +13,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement
-from fuseline.codegen.body import Body, Index, Interface, Point, held_type, storable, wrapped_once
+from fuseline.codegen.templates.arrangement import Arrangement
+from fuseline.codegen.templates.body import Body, Index, Interface, Point, held_type, storable, wrapped_once
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ops.scalar import Expr, Number, Type, from_parts, larger, parts, register_type, select, smaller
 from fuseline.graph.passes.spec import Output, Spec

@@ -5,8 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement, ceil_div
 from fuseline.codegen.ir import Builder, Memory, State
+from fuseline.codegen.templates.arrangement import Arrangement, ceil_div
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.scalar import INDEX32, INDEX64, Expr, constant, register_type, select, smaller
 

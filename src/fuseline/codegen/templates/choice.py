@@ -5,18 +5,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from fuseline.codegen import (
-    ir,
-    product,
-    simd,
-    simd_product,
-    simd_stencil,
-    simd_vector_product,
-    simt,
-    simt_stencil,
-    small_product,
-)
-from fuseline.codegen.arrangement import Arrangement
+from fuseline.codegen import ir
+from fuseline.codegen.templates.arrangement import Arrangement
+from fuseline.codegen.templates.cpu import simd, simd_product, simd_stencil, simd_vector_product
+from fuseline.codegen.templates.gpu import product, simt, simt_stencil, small_product
 from fuseline.codegen.verify import verify
 from fuseline.graph.ir.target import Target
 from fuseline.graph.passes.products import is_small

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Load, Loop, Routine, Store
-from fuseline.codegen.printer import BracedPrinter, Lacking
-from fuseline.codegen.wgsl_expressions import Abilities, Expressions, Library
-from fuseline.codegen.wgsl_memory import Binding, Bindings, Shared, register
+from fuseline.codegen.printers.base import BracedPrinter, Lacking
+from fuseline.codegen.printers.wgsl_expressions import Abilities, Expressions, Library
+from fuseline.codegen.printers.wgsl_memory import Binding, Bindings, Shared, register
 from fuseline.errors import CompileError
 from fuseline.graph.ops.scalar import F64, Expr
 

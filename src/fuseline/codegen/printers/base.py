@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
 from fuseline.codegen import ir
-from fuseline.codegen.atomics import as_loop
 from fuseline.codegen.ir import Compute, Exchange, Load, Loop, Statement, Store
+from fuseline.codegen.printers.atomics import as_loop
 from fuseline.graph.ops.scalar import Expr
 
 _FLOW = {ir.Read: "read", ir.Assign: "assign", ir.If: "branch", ir.Repeat: "repeat", ir.Jump: "jump", ir.Line: "mark"}

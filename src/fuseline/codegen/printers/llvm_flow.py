@@ -6,7 +6,7 @@ when all have, each is called again and goes on from there.
 
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Assign, Atomic, Exchange, Function, If, Jump, Line, Memory, Read, Repeat, Routine
-from fuseline.codegen.llvm_printer import FunctionPrinter, Module, function_text, type_name
+from fuseline.codegen.printers.llvm import FunctionPrinter, Module, function_text, type_name
 from fuseline.graph.ops.scalar import Expr
 
 _ATOMICS = {"exchange": "xchg", "add": "add", "and": "and", "or": "or", "xor": "xor", "min": "min", "max": "max"}

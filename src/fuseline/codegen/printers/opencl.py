@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fuseline.codegen.c_printer import AGREEING, CPrinter
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Memory, Store, statements_in, types_in
-from fuseline.codegen.printer import Lacking
+from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.c import AGREEING, CPrinter
 from fuseline.graph.ops.scalar import BOOL, F32, F64, U8, U32, U64, Expr, Type, call
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}

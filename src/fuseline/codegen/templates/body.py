@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Builder, Memory, State, all_of
-from fuseline.codegen.reducers import Pass, Reducer, choose
+from fuseline.codegen.templates.reducers import Pass, Reducer, choose
 from fuseline.graph.ir.target import PACK
 from fuseline.graph.ops.casts import cast, from_memory, memory_type, rounded, to_memory
 from fuseline.graph.ops.dtypes import DType

@@ -14,9 +14,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fuseline.codegen import ir
-from fuseline.codegen.arrangement import Arrangement
 from fuseline.codegen.ir import Builder, Memory, State
-from fuseline.codegen.product import Factor, factor_of
+from fuseline.codegen.templates.arrangement import Arrangement
+from fuseline.codegen.templates.gpu.product import Factor, factor_of
 from fuseline.graph.ir.target import PACK, Target
 from fuseline.graph.ops.scalar import F32, INDEX32, Expr, constant, fma, select, smaller
 from fuseline.graph.passes.products import SMALL_TILE, small_tiles

@@ -1,0 +1,1 @@
+"""Write the loop IR out in the language of each platform."""

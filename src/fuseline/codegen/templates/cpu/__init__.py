@@ -1,0 +1,1 @@
+"""Templates for a few threads with vector registers."""

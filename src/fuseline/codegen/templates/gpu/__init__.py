@@ -1,0 +1,1 @@
+"""Templates for devices with many threads in groups."""
