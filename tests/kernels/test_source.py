@@ -15,7 +15,7 @@ import warnings
 import pytest
 
 from fuseline.errors import CompileError
-from fuseline.kernels.source import definition_of
+from fuseline.frontend.source import definition_of
 
 
 def body(function):
@@ -121,7 +121,7 @@ def test_an_edited_file_is_named_when_bytecode_is_not_enough(tmp_path):
 
 SESSION = """\
 import ast, math
-from fuseline.kernels.source import definition_of
+from fuseline.frontend.source import definition_of
 def f(out, i):
     if i < out.size:
         out[i] = math.sin(i)
@@ -139,7 +139,7 @@ def test_functions_typed_to_python(arguments):
 
 def test_fuseline_run_gives_the_text_as_written_even_after_an_edit(tmp_path):
     script = tmp_path / "script.py"
-    check = "import sys\nassert 'fuseline.kernels.decompiler' not in sys.modules\n"
+    check = "import sys\nassert 'fuseline.frontend.decompiler' not in sys.modules\n"
     script.write_text(f"open(__file__, 'w').close()\n{SESSION}{check}")
     assert python("-m", "fuseline", "run", script) == PRINTED
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Scalar, ndarray, to_numpy
-from fuseline.kernels.source import note_rewriting
+from fuseline.frontend.source import note_rewriting
 from fuseline.numpy._fallback import is_installed
 from fuseline.numpy._images import Images, mapped, ours_in
 

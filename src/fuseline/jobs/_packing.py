@@ -15,10 +15,10 @@ import cloudpickle
 import numpy as np
 
 from fuseline.arrays.array import Lazy, as_array, ndarray, to_numpy
+from fuseline.frontend.source import note_rewriting, rewritings
 from fuseline.jobs._errors import JobError
 from fuseline.jobs._residents import Resident, Version
 from fuseline.kernels.kernel import Kernel
-from fuseline.kernels.source import note_rewriting, rewritings
 from fuseline.kernels.vectorize import Vectorized
 
 ARRAY = "array"

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.codegen import ir
+from fuseline.frontend.context import Context, Guard
+from fuseline.frontend.parameters import Slot, scalar_parameter
+from fuseline.frontend.statements import Lowering
+from fuseline.frontend.values import Num, Refusal, converted, described, dtype_of, is_number
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.scalar import BOOL, INDEX32, Expr, Number, constant, from_parts, parts, register_type, select
 from fuseline.graph.ops.table import MATH, Op
-from fuseline.kernels.front.context import Context, Guard
-from fuseline.kernels.front.parameters import Slot, scalar_parameter
-from fuseline.kernels.front.statements import Lowering
-from fuseline.kernels.front.values import Num, Refusal, converted, described, dtype_of, is_number
 from fuseline.kernels.threads import Constant
 
 _LOOP_COST = 400  # enough that a thread takes one element, and that nothing computes it twice

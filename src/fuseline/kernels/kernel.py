@@ -18,6 +18,9 @@ from fuseline.codegen.printers.base import Lacking
 from fuseline.codegen.templates.choice import Given
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError
+from fuseline.frontend.arrays import EVIDENCE
+from fuseline.frontend.context import Access
+from fuseline.frontend.parameters import kind_of
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.ir.signature import Signature
@@ -25,9 +28,6 @@ from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.passes import spec
 from fuseline.kernels.arguments import checked_group, extents, with_real_arrays
-from fuseline.kernels.front.arrays import EVIDENCE
-from fuseline.kernels.front.context import Access
-from fuseline.kernels.front.parameters import kind_of
 from fuseline.kernels.threads import ArrayKind, Constant, Lowered, Variant, lower
 from fuseline.kernels.variants import Variants, is_constant_argument, python_function, reduced
 from fuseline.runtime import recorder

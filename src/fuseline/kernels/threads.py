@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 from fuseline.codegen import ir
 from fuseline.codegen.templates.choice import Given
+from fuseline.frontend import arrays
+from fuseline.frontend.arithmetic import operate
+from fuseline.frontend.context import Access, Context, Geometry, Guard
+from fuseline.frontend.parameters import Slot, scalar_parameter
+from fuseline.frontend.statements import Lowering
+from fuseline.frontend.values import SMALL, WHOLE, Array, Num, Refusal, lifted, python_int
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops.casts import memory_type
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.scalar import BOOL, INDEX32, INDEX64, U32, Expr, constant
-from fuseline.kernels.front import arrays
-from fuseline.kernels.front.arithmetic import operate
-from fuseline.kernels.front.context import Access, Context, Geometry, Guard
-from fuseline.kernels.front.parameters import Slot, scalar_parameter
-from fuseline.kernels.front.statements import Lowering
-from fuseline.kernels.front.values import SMALL, WHOLE, Array, Num, Refusal, lifted, python_int
 
 
 class ArrayKind(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from fuseline.errors import ArgumentTypeError
-from fuseline.kernels.front.context import Guard
+from fuseline.frontend.context import Guard
 from fuseline.runtime.log import lock
 
 _KINDS, _EACH = 64, 8

@@ -13,8 +13,8 @@ from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import broadcast_shape, record_map
 from fuseline.config import get_config
 from fuseline.errors import ArgumentTypeError
+from fuseline.frontend.parameters import kind_of
 from fuseline.kernels.elements import lower
-from fuseline.kernels.front.parameters import kind_of
 from fuseline.kernels.threads import Constant
 from fuseline.kernels.variants import Variants, is_constant_argument, python_function, reduced
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy
 from fuseline.codegen.ir import Builder, If, Memory, Variable
+from fuseline.frontend.joins import Junction, Names, origin
+from fuseline.frontend.values import Num, Refusal, is_number
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.scalar import Type
-from fuseline.kernels.front.joins import Junction, Names, origin
-from fuseline.kernels.front.values import Num, Refusal, is_number
 
 _ABSENT = object()
 _UNCHANGING = ("math", "cmath", "numpy", "fuseline", "ml_dtypes")

@@ -8,14 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.graph.ops import dtypes
-from fuseline.graph.ops.scalar import Complex, call, parts, select_number
-from fuseline.graph.ops.table import OPS
-from fuseline.kernels import lang
-from fuseline.kernels.front import arrays, internal
-from fuseline.kernels.front.arithmetic import folded, is_weak, operate, ufunc
-from fuseline.kernels.front.context import Context
-from fuseline.kernels.front.values import (
+from fuseline.frontend import arrays, internal
+from fuseline.frontend.arithmetic import folded, is_weak, operate, ufunc
+from fuseline.frontend.context import Context
+from fuseline.frontend.values import (
     WHOLE,
     Array,
     Num,
@@ -30,6 +26,10 @@ from fuseline.kernels.front.values import (
     python_int,
     truth,
 )
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.scalar import Complex, call, parts, select_number
+from fuseline.graph.ops.table import OPS
+from fuseline.kernels import lang
 
 _MATH = "sqrt exp exp2 expm1 log2 log10 log1p cbrt sin cos tan sinh cosh tanh fabs copysign fmod hypot"
 _UFUNCS = {name: name for name in (*_MATH.split(), "degrees", "radians", "isnan", "isinf", "isfinite")}

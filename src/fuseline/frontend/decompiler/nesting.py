@@ -9,8 +9,8 @@ import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fuseline.kernels.decompiler.bytecode import Unsupported
-from fuseline.kernels.decompiler.flow import Node, at, fold, negated, reachable
+from fuseline.frontend.decompiler.bytecode import Unsupported
+from fuseline.frontend.decompiler.flow import Node, at, fold, negated, reachable
 
 _TANGLE = "control flow that is so tangled"
 

@@ -65,7 +65,7 @@ def _definition(code: CodeType, identity: int) -> ast.FunctionDef:
 
 
 def _decompiled(code: CodeType) -> ast.FunctionDef:
-    from fuseline.kernels.decompiler import Unsupported, body_of
+    from fuseline.frontend.decompiler import Unsupported, body_of
 
     definition = _template("def f(): pass")
     try:

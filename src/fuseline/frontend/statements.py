@@ -12,14 +12,14 @@ from typing import Any
 
 from fuseline.codegen.ir import Assign, If, Jump, Line, Repeat, Variable
 from fuseline.errors import CompileError
+from fuseline.frontend import arrays, internal
+from fuseline.frontend.arithmetic import folded, operate
+from fuseline.frontend.context import Context, Frame, Loop
+from fuseline.frontend.expressions import Expressions, unsupported, usable
+from fuseline.frontend.joins import Cell, Junction, Names, changing, form, widened
+from fuseline.frontend.source import definition_of
+from fuseline.frontend.values import WHOLE, Array, Num, Refusal, as_int, described, is_constant, lifted, truth
 from fuseline.graph.ops.scalar import BOOL, constant, parts
-from fuseline.kernels.front import arrays, internal
-from fuseline.kernels.front.arithmetic import folded, operate
-from fuseline.kernels.front.context import Context, Frame, Loop
-from fuseline.kernels.front.expressions import Expressions, unsupported, usable
-from fuseline.kernels.front.joins import Cell, Junction, Names, changing, form, widened
-from fuseline.kernels.front.values import WHOLE, Array, Num, Refusal, as_int, described, is_constant, lifted, truth
-from fuseline.kernels.source import definition_of
 
 _DEEPEST = 16  # calls
 

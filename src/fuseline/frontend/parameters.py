@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fuseline.errors import ScalarOverflowError
+from fuseline.frontend.values import SMALL, WEAK, WHOLE, Num, python_int
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.scalar import Expr, from_parts, register_type
-from fuseline.kernels.front.values import SMALL, WEAK, WHOLE, Num, python_int
 
 
 class SmallInt:

@@ -7,12 +7,9 @@ from typing import Any
 import numpy as np
 
 from fuseline.codegen.ir import Assign, If, Jump, Repeat, Variable, all_of
-from fuseline.graph.ops import dtypes
-from fuseline.graph.ops.casts import from_memory, memory_type, to_memory
-from fuseline.graph.ops.scalar import I32, I64, Expr, Type, constant, from_parts, parts, select
-from fuseline.kernels.front.arithmetic import folded, is_weak, operate, ufunc
-from fuseline.kernels.front.context import Access, Context, Geometry
-from fuseline.kernels.front.values import (
+from fuseline.frontend.arithmetic import folded, is_weak, operate, ufunc
+from fuseline.frontend.context import Access, Context, Geometry
+from fuseline.frontend.values import (
     SMALL,
     WHOLE,
     Array,
@@ -29,6 +26,9 @@ from fuseline.kernels.front.values import (
     lifted,
     python_int,
 )
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.casts import from_memory, memory_type, to_memory
+from fuseline.graph.ops.scalar import I32, I64, Expr, Type, constant, from_parts, parts, select
 
 EVIDENCE = 5  # words: the access's number plus one, and the index and the extent in two halves each
 _SHARED_BYTES, _LOCAL_BYTES = 48 << 10, 16 << 10

@@ -7,9 +7,9 @@ instructions into a graph of statements, `flow` folds branches into expressions,
 import ast
 from types import CodeType
 
-from fuseline.kernels.decompiler.bytecode import Unsupported, steps_of
-from fuseline.kernels.decompiler.nesting import nested
-from fuseline.kernels.decompiler.stack import graph_of
+from fuseline.frontend.decompiler.bytecode import Unsupported, steps_of
+from fuseline.frontend.decompiler.nesting import nested
+from fuseline.frontend.decompiler.stack import graph_of
 
 __all__ = ["Unsupported", "body_of"]
 

@@ -11,9 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.codegen.ir import Assign, Builder, Compute, Statement, Variable
-from fuseline.graph.ops import dtypes
-from fuseline.graph.ops.scalar import from_parts, parts, register_type
-from fuseline.kernels.front.values import (
+from fuseline.frontend.values import (
     SMALL,
     WHOLE,
     Array,
@@ -27,6 +25,8 @@ from fuseline.kernels.front.values import (
     is_number,
     lifted,
 )
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.scalar import from_parts, parts, register_type
 
 Names: TypeAlias = dict[str, Any]
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}

@@ -10,21 +10,11 @@ from functools import partial, reduce
 from types import FunctionType
 from typing import Any
 
+from fuseline.frontend import arrays, intrinsics
+from fuseline.frontend.arithmetic import all_true, folded, operate
+from fuseline.frontend.context import Context
+from fuseline.frontend.values import Array, Conflict, Num, Refusal, as_int, described, is_constant, is_number, truth
 from fuseline.graph.ops import dtypes
-from fuseline.kernels.front import arrays, intrinsics
-from fuseline.kernels.front.arithmetic import all_true, folded, operate
-from fuseline.kernels.front.context import Context
-from fuseline.kernels.front.values import (
-    Array,
-    Conflict,
-    Num,
-    Refusal,
-    as_int,
-    described,
-    is_constant,
-    is_number,
-    truth,
-)
 
 OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
 OPERATORS |= {ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.Pow: "power", ast.LShift: "left_shift"}

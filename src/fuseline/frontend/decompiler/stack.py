@@ -10,8 +10,8 @@ import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fuseline.kernels.decompiler.bytecode import Step, Unsupported
-from fuseline.kernels.decompiler.flow import KEPT, Node, at, expression, fold, reachable
+from fuseline.frontend.decompiler.bytecode import Step, Unsupported
+from fuseline.frontend.decompiler.flow import KEPT, Node, at, expression, fold, reachable
 
 _REUSE = "an assignment expression or match"
 _TANGLE = "an expression whose branches are so tangled"

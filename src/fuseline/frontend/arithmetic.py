@@ -8,11 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.graph.ops import casts, dtypes
-from fuseline.graph.ops.dtypes import DType
-from fuseline.graph.ops.scalar import I32, I64, INDEX32, Complex, Expr, Number, larger, parts, select
-from fuseline.graph.ops.table import CUBE, FOURTH_POWER, OPS
-from fuseline.kernels.front.values import (
+from fuseline.frontend.values import (
     WEAK,
     WHOLE,
     Bounds,
@@ -30,6 +26,10 @@ from fuseline.kernels.front.values import (
     python_int,
     truth,
 )
+from fuseline.graph.ops import casts, dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import I32, I64, INDEX32, Complex, Expr, Number, larger, parts, select
+from fuseline.graph.ops.table import CUBE, FOURTH_POWER, OPS
 
 _PYTHON: dict[str, Callable[..., Any]] = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 _PYTHON |= {"divide": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod}
