@@ -16,7 +16,7 @@ import numpy as np
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.observe import history
+from fuseline.profiling import history
 
 import workloads
 

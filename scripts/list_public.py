@@ -20,7 +20,7 @@ import fuseline.prometheus
 from fuseline.accelerator import graphs, streams
 from fuseline.cli.commands import app
 from fuseline.kernels.kernel import Kernel
-from fuseline.observe import counters, figures
+from fuseline.profiling import counters, figures
 from fuseline.runtime import reports
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "public.md"

@@ -39,8 +39,8 @@ if _typing.TYPE_CHECKING:
     from fuseline.kernels.kernel import kernel
     from fuseline.kernels.raw import RawKernel
     from fuseline.kernels.vectorize import vectorize
-    from fuseline.observe.health import Health
-    from fuseline.observe.profile import Profile
+    from fuseline.profiling.health import Health
+    from fuseline.profiling.profile import Profile
     from fuseline.runtime.profiling import profile
     from fuseline.runtime.reset import ResetResult
     from fuseline.transforms.grad import custom_gradient, grad, stop_gradient, value_and_grad

@@ -14,8 +14,8 @@ from fuseline.accelerator import checkup
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.jobs._service import services
-from fuseline.observe.counters import counters
-from fuseline.observe.health import STATUSES, Health, examine
+from fuseline.profiling.counters import counters
+from fuseline.profiling.health import STATUSES, Health, examine
 from fuseline.runtime import profiling
 from fuseline.runtime.device import opened
 from fuseline.runtime.log import lock

@@ -8,7 +8,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.observe.health import examine
+from fuseline.profiling.health import examine
 from fuseline.runtime.log import lock
 
 from support import backend, run_python
@@ -146,7 +146,7 @@ def test_examining_a_real_card_makes_no_context(card):
     code = f"""
         from cuda.bindings import driver
         from fuseline.backends import platforms
-        from fuseline.observe.health import examine
+        from fuseline.profiling.health import examine
         health = examine(platforms.named("{card}"))
         _, _, active = driver.cuDevicePrimaryCtxGetState(driver.cuDeviceGet({card.index})[1])
         print("temperature" in health.readings, active)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import fuseline.numpy as fnp
-from fuseline.cli.report import fallback_report
-from fuseline.observe.fallbacks import Tally
+from fuseline.profiling.fallbacks import Tally
+from fuseline.profiling.reports.fallbacks import fallback_report
 from fuseline.runtime import takeover
 
 from support import run_python

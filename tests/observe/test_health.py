@@ -11,7 +11,7 @@ import pytest
 import fuseline as fl
 from fuseline.backends import platforms, sensors
 from fuseline.backends.sensors import amdgpu, slow
-from fuseline.observe.health import examine
+from fuseline.profiling.health import examine
 
 from support import mock_nvml
 from support.mock_nvml import GIB, Card, settle

@@ -10,8 +10,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.observe import history, profile
-from fuseline.runtime import clock
+from fuseline.profiling import clock, history, profile
 
 from support import assert_same, backend, budget_of, counted, quiet, run_python, sample
 

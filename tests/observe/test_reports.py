@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.cli.commands import app
-from fuseline.observe.figures import (
+from fuseline.profiling.figures import (
     Bottleneck,
     DeviceFigures,
     KernelStats,
@@ -23,11 +23,11 @@ from fuseline.observe.figures import (
     Span,
     TransferStats,
 )
-from fuseline.observe.reports.files import save
-from fuseline.observe.reports.page import embedded, page
-from fuseline.observe.reports.table import table
-from fuseline.observe.reports.trace import chrome_trace
-from fuseline.observe.reports.wording import duration, percent, rate
+from fuseline.profiling.reports.files import save
+from fuseline.profiling.reports.page import embedded, page
+from fuseline.profiling.reports.table import table
+from fuseline.profiling.reports.trace import chrome_trace
+from fuseline.profiling.reports.wording import duration, percent, rate
 
 from support import run_python
 from support.browser import CHROMIUM, TWO_FRAMES, Browser

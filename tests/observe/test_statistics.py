@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from fuseline.backends import platforms
-from fuseline.observe import history
-from fuseline.observe.figures import Line
-from fuseline.observe.history import Command, Record, Work
-from fuseline.observe.profile import Profile
+from fuseline.profiling import history
+from fuseline.profiling.figures import Line
+from fuseline.profiling.history import Command, Record, Work
+from fuseline.profiling.profile import Profile
 
 GPU = dataclasses.replace(platforms.host(), platform="cuda", kind="discrete")
 FIRST, SECOND = Line("a.py", 1, "a"), Line("a.py", 2, "b")

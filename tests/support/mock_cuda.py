@@ -19,7 +19,7 @@ from fuseline.codegen.printers.base import Lacking
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.scalar import F32, INDEX32, constant
 from fuseline.graph.plan import Product
-from fuseline.observe.health import examine
+from fuseline.profiling.health import examine
 
 from support import FLOATS, sample
 

@@ -23,8 +23,8 @@ from fuseline.backends.protocol import DeviceInfo
 from fuseline.backends.sensors.readings import Sensors
 from fuseline.config import get_config
 from fuseline.errors import DeviceError, DeviceLostError, DeviceTimeoutError
-from fuseline.observe.health import Health
-from fuseline.observe.profile import Profile
+from fuseline.profiling.health import Health
+from fuseline.profiling.profile import Profile
 from fuseline.runtime import profiling
 from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device, device_named, opened

@@ -13,7 +13,7 @@ from fuseline.backends.protocol import DeviceInfo
 from fuseline.backends.sensors.readings import Sensors
 from fuseline.config import settings
 from fuseline.errors import CompileError, DeviceError, DeviceLostError, HostFallbackError, OutOfMemoryError
-from fuseline.observe.health import CRITICAL, HEALTHY, UNAVAILABLE, WARNING, Finding, Health, assess
+from fuseline.profiling.health import CRITICAL, HEALTHY, UNAVAILABLE, WARNING, Finding, Health, assess
 from fuseline.runtime.device import Device
 
 

@@ -13,7 +13,7 @@ from fuseline.arrays.memo import remember
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.signature import Arg
 from fuseline.graph.ir.view import Drift, Shape, View
-from fuseline.observe.lines import outside
+from fuseline.profiling.lines import outside
 from fuseline.runtime import recorder
 from fuseline.runtime.log import log
 

@@ -19,7 +19,7 @@ from fuseline.graph.ir.signature import Arg, Signature
 from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops.dtypes import FLOAT32, FLOAT64, DType
 from fuseline.graph.ops.table import COPY, Op
-from fuseline.observe.lines import OUR_PACKAGES
+from fuseline.profiling.lines import OUR_PACKAGES
 from fuseline.runtime import reading, recorder
 from fuseline.runtime.log import lock, log
 from fuseline.runtime.stepping import steps

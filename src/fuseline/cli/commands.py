@@ -12,7 +12,7 @@ import fuseline as fl
 from fuseline.backends import platforms
 from fuseline.cli import compare as comparing
 from fuseline.cli.script import profile_script, run_script
-from fuseline.observe.units import readable_size
+from fuseline.profiling.units import readable_size
 from fuseline.runtime.disk_cache import DiskCache
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -30,7 +30,7 @@ def main(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 def _destinations(paths: list[Path] | None) -> list[Path] | None:
     for path in paths or ():
-        from fuseline.observe.reports.files import check_destination
+        from fuseline.profiling.reports.files import check_destination
 
         try:
             check_destination(path)

@@ -12,7 +12,7 @@ import fuseline.numpy as xp
 from fuseline.backends import platforms
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import PLATFORMS
-from fuseline.observe.units import readable_size
+from fuseline.profiling.units import readable_size
 
 _PATIENCE = 120  # seconds for one platform
 _MARK = "fuseline-doctor "  # A driver may print too.

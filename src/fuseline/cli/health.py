@@ -17,7 +17,7 @@ from fuseline.backends.protocol import DeviceInfo
 from fuseline.backends.sensors.readings import Sensors
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, DeviceError, FuselineError
-from fuseline.observe.health import STATUSES, UNAVAILABLE, Health, assess, examine
+from fuseline.profiling.health import STATUSES, UNAVAILABLE, Health, assess, examine
 from fuseline.runtime.device import device_named
 from fuseline.runtime.log import lock
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from fuseline.cli.boundary import HELPERS, compile_rewritten, with_real_scalars
 from fuseline.cli.redirection import OUR_FOLDER, redirect_numpy
-from fuseline.cli.report import fallback_report
-from fuseline.observe.fallbacks import tally
-from fuseline.observe.profile import Profile
+from fuseline.profiling.fallbacks import tally
+from fuseline.profiling.profile import Profile
+from fuseline.profiling.reports.fallbacks import fallback_report
 from fuseline.runtime import profiling, recorder
 
 

@@ -20,7 +20,7 @@ from fuseline.jobs._callables import Callables
 from fuseline.jobs._messages import Batch, Condition, Definition, Hello, Order, Part, Report
 from fuseline.jobs._packing import pickled_error, put_together, taken_apart, without_rows
 from fuseline.numpy._devices import to_device
-from fuseline.observe.health import examine
+from fuseline.profiling.health import examine
 from fuseline.runtime import recorder
 from fuseline.runtime.device import opened
 

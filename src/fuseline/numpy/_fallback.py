@@ -28,12 +28,12 @@ from fuseline.errors import GradientError, HostFallbackError, HostFallbackWarnin
 from fuseline.numpy._images import Compacted, Images, mapped, ours_in
 from fuseline.numpy._shortcuts import shortcut_for
 from fuseline.numpy._small import LONG_WAY, call_directly
-from fuseline.observe.counters import counters
-from fuseline.observe.fallbacks import tally
-from fuseline.observe.figures import FALLBACK
-from fuseline.observe.lines import running_site
+from fuseline.profiling.clock import host_record
+from fuseline.profiling.counters import counters
+from fuseline.profiling.fallbacks import tally
+from fuseline.profiling.figures import FALLBACK
+from fuseline.profiling.lines import running_site
 from fuseline.runtime import placement, recorder
-from fuseline.runtime.clock import host_record
 from fuseline.runtime.device import device_for
 from fuseline.runtime.log import SourceLine, caller, lock, log
 from fuseline.runtime.stepping import steps

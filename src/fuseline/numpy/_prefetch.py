@@ -11,7 +11,7 @@ import numpy as np
 
 from fuseline.arrays.array import as_array, ndarray, supported
 from fuseline.config import get_config
-from fuseline.observe.lines import Site, running_site, started_at
+from fuseline.profiling.lines import Site, running_site, started_at
 from fuseline.runtime import uploads
 
 _AHEAD = 2

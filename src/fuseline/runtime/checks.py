@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from fuseline.config import Config, get_config
 from fuseline.errors import DeviceLostError
 from fuseline.graph.ir.entries import Entry, tainted
-from fuseline.runtime.attribution import PlanWork
-from fuseline.runtime.clock import Clock
+from fuseline.profiling.attribution import PlanWork
+from fuseline.profiling.clock import Clock
 from fuseline.runtime.log import Check
 from fuseline.runtime.residency import fetch_small, to_host
 from fuseline.runtime.storage import Data, error_of

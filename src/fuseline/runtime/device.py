@@ -13,11 +13,11 @@ from fuseline.config import Config
 from fuseline.graph.ir.entries import Entry
 from fuseline.graph.ir.target import Target
 from fuseline.graph.plan import Options, make_plan
-from fuseline.observe import verbose
-from fuseline.observe.counters import counters
-from fuseline.observe.history import Record
-from fuseline.observe.lines import Site
-from fuseline.runtime.attribution import Planning, PlanWork
+from fuseline.profiling import verbose
+from fuseline.profiling.attribution import Planning, PlanWork
+from fuseline.profiling.counters import counters
+from fuseline.profiling.history import Record
+from fuseline.profiling.lines import Site
 from fuseline.runtime.executable import Executable
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.replay import Replay

@@ -14,8 +14,8 @@ from operator import ne
 from typing import Any
 
 from fuseline.backends.protocol import Graph, Memory
-from fuseline.runtime.attribution import PlanWork
-from fuseline.runtime.clock import Marks
+from fuseline.profiling.attribution import PlanWork
+from fuseline.profiling.clock import Marks
 from fuseline.runtime.executable import Executable
 from fuseline.runtime.order import Order
 from fuseline.runtime.stopwatch import with_marks

@@ -16,11 +16,11 @@ from fuseline.config import Config
 from fuseline.errors import DeviceError, DeviceLostError, LostValueError
 from fuseline.graph.ir.entries import Entry, slots_of, tainted, without
 from fuseline.graph.plan import Plan, Step
-from fuseline.observe.counters import counters
+from fuseline.profiling.clock import blamed
+from fuseline.profiling.counters import counters
 from fuseline.runtime import sharing, takeover
 from fuseline.runtime.binding import bind
 from fuseline.runtime.checks import Batch, pending
-from fuseline.runtime.clock import blamed
 from fuseline.runtime.device import Device
 from fuseline.runtime.log import Check, Site, SourceLine
 from fuseline.runtime.memory import Buffer

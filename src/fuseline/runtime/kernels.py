@@ -22,11 +22,11 @@ from fuseline.errors import CompileError
 from fuseline.graph.ir.target import Target
 from fuseline.graph.passes.spec import Spec
 from fuseline.graph.plan import Product
-from fuseline.observe.counters import counters
-from fuseline.observe.figures import COMPILE
-from fuseline.observe.history import Record
-from fuseline.observe.lines import Site, running_site
-from fuseline.runtime.clock import Clock, host_record
+from fuseline.profiling.clock import Clock, host_record
+from fuseline.profiling.counters import counters
+from fuseline.profiling.figures import COMPILE
+from fuseline.profiling.history import Record
+from fuseline.profiling.lines import Site, running_site
 from fuseline.runtime.disk_cache import DiskCache
 
 _Key: TypeAlias = tuple[KernelKey, str, Tuning]  # with the untuned compiler's fingerprint

@@ -25,8 +25,8 @@ from fuseline.errors import ReentryError
 from fuseline.graph.ir.entries import LOG_BOUND, Entry
 from fuseline.graph.ir.signature import Signature, existing
 from fuseline.graph.ir.view import View
-from fuseline.observe.lines import Site as Site
-from fuseline.observe.lines import number_at, outside
+from fuseline.profiling.lines import Site as Site
+from fuseline.profiling.lines import number_at, outside
 from fuseline.runtime.order import Lane
 from fuseline.runtime.stepping import steps
 from fuseline.runtime.storage import Data, Storage, epochs

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fuseline.backends.protocol import Memory
-from fuseline.observe.counters import Stats
+from fuseline.profiling.counters import Stats
 from fuseline.runtime.order import Order
 
 _SMALLEST = 256  # bytes, and the alignment that every back end gives unasked

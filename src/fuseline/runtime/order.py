@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from fuseline.backends.protocol import Backend, Event, Memory, Stream
 from fuseline.config import Config
-from fuseline.runtime.clock import Clock
+from fuseline.profiling.clock import Clock
 
 
 @dataclass(eq=False, slots=True)

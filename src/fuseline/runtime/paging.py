@@ -15,12 +15,12 @@ from fuseline.backends.protocol import Memory
 from fuseline.graph.passes.spec import Spec
 from fuseline.graph.passes.tiles import Tile, Tiling, cut_into_tiles, window_bytes
 from fuseline.graph.plan import Step
-from fuseline.observe.counters import counters
-from fuseline.observe.figures import FALLBACK, SPILL, UPLOAD
-from fuseline.observe.history import Record
-from fuseline.observe.lines import Site
-from fuseline.runtime.attribution import PlanWork
-from fuseline.runtime.clock import blamed, host_record
+from fuseline.profiling.attribution import PlanWork
+from fuseline.profiling.clock import blamed, host_record
+from fuseline.profiling.counters import counters
+from fuseline.profiling.figures import FALLBACK, SPILL, UPLOAD
+from fuseline.profiling.history import Record
+from fuseline.profiling.lines import Site
 from fuseline.runtime.executable import Executable, Prepared, prepare_each
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.memory import Buffer, size_class

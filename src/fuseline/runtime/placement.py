@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 from fuseline.config import Config, get_config
 from fuseline.errors import MixedDevicesError
-from fuseline.observe.counters import counters
-from fuseline.observe.figures import PEER_COPY
+from fuseline.profiling.counters import counters
+from fuseline.profiling.figures import PEER_COPY
 from fuseline.runtime.device import Device, device_for, host
 from fuseline.runtime.log import lock, log
 from fuseline.runtime.memory import Buffer, size_class

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from time import perf_counter
 
 from fuseline.errors import DeviceError
-from fuseline.observe import figures, history
-from fuseline.observe.lines import running_site
-from fuseline.observe.profile import Profile
+from fuseline.profiling import figures, history
+from fuseline.profiling.lines import running_site
+from fuseline.profiling.profile import Profile
 from fuseline.runtime.device import Device, opened
 from fuseline.runtime.flush import flush
 from fuseline.runtime.log import lock, log

@@ -8,10 +8,10 @@ from typing import Any
 from fuseline.backends.protocol import Backend, Memory
 from fuseline.config import Config
 from fuseline.errors import DeviceError
-from fuseline.observe.history import Record
-from fuseline.observe.lines import Site
-from fuseline.runtime.attribution import PlanWork
-from fuseline.runtime.clock import Marks, Reading
+from fuseline.profiling.attribution import PlanWork
+from fuseline.profiling.clock import Marks, Reading
+from fuseline.profiling.history import Record
+from fuseline.profiling.lines import Site
 from fuseline.runtime.executable import Executable
 from fuseline.runtime.graphs import Graphs
 from fuseline.runtime.order import Order

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from fuseline.config import Config
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.plan import Step, make_plan
-from fuseline.observe.counters import Stats, counters
-from fuseline.observe.units import readable_size
-from fuseline.runtime.attribution import StepCode, template_of
+from fuseline.profiling.attribution import StepCode, template_of
+from fuseline.profiling.counters import Stats, counters
+from fuseline.profiling.units import readable_size
 from fuseline.runtime.device import opened
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.log import SourceLine, lock, log

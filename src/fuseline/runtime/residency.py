@@ -19,9 +19,9 @@ from fuseline.backends.protocol import Backend, Memory
 from fuseline.config import Config
 from fuseline.errors import OutOfMemoryError
 from fuseline.graph.ir.view import View
-from fuseline.observe.counters import Stats, counters
-from fuseline.observe.figures import DOWNLOAD, SPILL, UPLOAD
-from fuseline.observe.units import readable_size
+from fuseline.profiling.counters import Stats, counters
+from fuseline.profiling.figures import DOWNLOAD, SPILL, UPLOAD
+from fuseline.profiling.units import readable_size
 from fuseline.runtime.memory import Anchor, Buffer, Pool, size_class
 from fuseline.runtime.order import Order
 from fuseline.runtime.storage import Data

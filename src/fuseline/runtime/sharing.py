@@ -20,7 +20,7 @@ from fuseline.config import get_config
 from fuseline.errors import DeviceLostError
 from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Plan
-from fuseline.observe.counters import counters
+from fuseline.profiling.counters import counters
 from fuseline.runtime.device import Device
 from fuseline.runtime.log import log, nobody
 from fuseline.runtime.memory import Buffer, size_class

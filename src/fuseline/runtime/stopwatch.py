@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from fuseline.backends.protocol import Backend, Launch, Memory, Stream
-from fuseline.runtime.attribution import PlanWork
-from fuseline.runtime.clock import Marks
+from fuseline.profiling.attribution import PlanWork
+from fuseline.profiling.clock import Marks
 from fuseline.runtime.executable import Calls, Executable
 
 

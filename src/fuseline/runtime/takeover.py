@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fuseline.config import Config
 from fuseline.errors import HostFallbackError, HostFallbackWarning
-from fuseline.observe.fallbacks import tally
+from fuseline.profiling.fallbacks import tally
 from fuseline.runtime.log import Site, SourceLine
 
 _warned: set[tuple[str, str]] = set()

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 from fuseline.backends.protocol import Memory, Stream
 from fuseline.config import Config
-from fuseline.observe.figures import DOWNLOAD, UPLOAD
-from fuseline.runtime.clock import Marks
+from fuseline.profiling.clock import Marks
+from fuseline.profiling.figures import DOWNLOAD, UPLOAD
 from fuseline.runtime.order import Order
 
 if TYPE_CHECKING:

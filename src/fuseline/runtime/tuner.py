@@ -14,7 +14,7 @@ from fuseline.codegen.templates.arrangement import Arrangement
 from fuseline.config import Config
 from fuseline.graph.passes.spec import Spec
 from fuseline.graph.plan import Plan, Step
-from fuseline.observe import verbose
+from fuseline.profiling import verbose
 from fuseline.runtime.disk_cache import DiskCache
 from fuseline.runtime.kernels import KernelCache
 from fuseline.runtime.memory import size_class

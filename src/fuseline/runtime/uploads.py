@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from fuseline.config import get_config
 from fuseline.graph.ir.view import View
-from fuseline.observe.counters import counters
+from fuseline.profiling.counters import counters
 from fuseline.runtime.device import device_for
 from fuseline.runtime.log import lock, log
 from fuseline.runtime.memory import size_class

@@ -22,10 +22,10 @@ from weakref import WeakSet
 from fuseline.backends.protocol import Backend, Event, Stream
 from fuseline.config import Config
 from fuseline.errors import DeviceError, DeviceLostError, DeviceTimeoutError
-from fuseline.observe import figures, history, verbose
-from fuseline.observe.counters import counters
-from fuseline.observe.history import HOST, History, Record, Work, single
-from fuseline.observe.lines import Site, line_at, running_site
+from fuseline.profiling import figures, history, verbose
+from fuseline.profiling.counters import counters
+from fuseline.profiling.history import HOST, History, Record, Work, single
+from fuseline.profiling.lines import Site, line_at, running_site
 
 _UNREAD = 2048  # marks; with more, the host waits
 _ORIGIN_LASTS = 4.0  # seconds; CUDA tells an interval in float32, which is then good to a microsecond

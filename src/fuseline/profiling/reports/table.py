@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from fuseline.observe.figures import Figures
-from fuseline.observe.reports.wording import (
+from fuseline.profiling.figures import Figures
+from fuseline.profiling.reports.wording import (
     ABSENT,
     counted,
     duration,

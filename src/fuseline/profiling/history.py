@@ -15,8 +15,8 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from fuseline.observe import figures
-from fuseline.observe.figures import Code, Line
+from fuseline.profiling import figures
+from fuseline.profiling.figures import Code, Line
 
 HOST = "host"
 WINDOW = 128  # records that a device keeps

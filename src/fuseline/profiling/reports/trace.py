@@ -3,9 +3,9 @@
 import json
 import math
 
-from fuseline.observe.figures import Figures, Line
-from fuseline.observe.reports.lanes import lanes, nanoseconds
-from fuseline.observe.reports.wording import caption, printable
+from fuseline.profiling.figures import Figures, Line
+from fuseline.profiling.reports.lanes import lanes, nanoseconds
+from fuseline.profiling.reports.wording import caption, printable
 
 
 def _microseconds(whole: int) -> float:

@@ -16,10 +16,10 @@ from fuseline.graph.ir.entries import Entry
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.passes.products import is_generated
 from fuseline.graph.plan import Plan, Product, Step
-from fuseline.observe import figures
-from fuseline.observe.figures import Line
-from fuseline.observe.history import HOST, Command, Work, kernel_for
-from fuseline.observe.lines import Site, line_at
+from fuseline.profiling import figures
+from fuseline.profiling.figures import Line
+from fuseline.profiling.history import HOST, Command, Work, kernel_for
+from fuseline.profiling.lines import Site, line_at
 from fuseline.runtime.kernels import KernelCache
 
 

@@ -1,7 +1,7 @@
 """How the reports write figures and names. A figure that was not measured is a dash, never a zero."""
 
-from fuseline.observe.figures import KERNEL, KINDS, LineCost
-from fuseline.observe.units import readable_size
+from fuseline.profiling.figures import KERNEL, KINDS, LineCost
+from fuseline.profiling.units import readable_size
 
 ABSENT = "-"
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import TypeAlias
 
-from fuseline.observe.figures import Line
+from fuseline.profiling.figures import Line
 
 Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the instruction in it
 

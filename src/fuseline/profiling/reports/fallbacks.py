@@ -2,7 +2,7 @@
 
 import os
 
-from fuseline.observe.fallbacks import Tally
+from fuseline.profiling.fallbacks import Tally
 from fuseline.runtime.log import SourceLine
 
 _ROWS, _TEXT = 10, 60

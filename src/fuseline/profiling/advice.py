@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from fuseline.observe import figures
-from fuseline.observe.figures import Bottleneck, Figures, Line
-from fuseline.observe.history import Record
+from fuseline.profiling import figures
+from fuseline.profiling.figures import Bottleneck, Figures, Line
+from fuseline.profiling.history import Record
 
 _NOTICEABLE = 0.1  # of the time that is not spent compiling or planning
 _COPIES_SHARE = 0.5  # of the kernels' time

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from string import Template
 
-from fuseline.observe.figures import COPIES, FALLBACK, KERNEL, KINDS, Figures, KernelStats, Line, LineCost
-from fuseline.observe.reports.lanes import lanes, nanoseconds
-from fuseline.observe.reports.table import table
-from fuseline.observe.reports.wording import (
+from fuseline.profiling.figures import COPIES, FALLBACK, KERNEL, KINDS, Figures, KernelStats, Line, LineCost
+from fuseline.profiling.reports.lanes import lanes, nanoseconds
+from fuseline.profiling.reports.table import table
+from fuseline.profiling.reports.wording import (
     ABSENT,
     caption,
     counted,
@@ -230,7 +230,7 @@ def _timeline_data(figures: Figures, costs: Sequence[LineCost]) -> str:
 
 
 def _asset(name: str) -> str:
-    return resources.files("fuseline.observe.reports").joinpath(name).read_text("utf-8")
+    return resources.files("fuseline.profiling.reports").joinpath(name).read_text("utf-8")
 
 
 def page(figures: Figures) -> str:

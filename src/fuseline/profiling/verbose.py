@@ -2,8 +2,8 @@
 
 import logging
 
-from fuseline.observe import figures
-from fuseline.observe.history import Record
+from fuseline.profiling import figures
+from fuseline.profiling.history import Record
 
 _NAMED = 3  # kernels of a plan
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fuseline.errors import ArgumentError
-from fuseline.observe.figures import Figures
-from fuseline.observe.reports.page import page
-from fuseline.observe.reports.table import table
-from fuseline.observe.reports.trace import chrome_trace
+from fuseline.profiling.figures import Figures
+from fuseline.profiling.reports.page import page
+from fuseline.profiling.reports.table import table
+from fuseline.profiling.reports.trace import chrome_trace
 
 _FORMATS: dict[str, Callable[[Figures], str]] = {".html": page, ".json": chrome_trace, ".txt": table}
 

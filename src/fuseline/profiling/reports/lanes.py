@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fuseline.observe.figures import Figures, Span
+from fuseline.profiling.figures import Figures, Span
 
 HOST = "host"
 Placed = tuple[int, int, Span]  # its start and its length

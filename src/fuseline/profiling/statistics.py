@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.observe import figures
-from fuseline.observe.figures import KernelStats, Line, LineCost, TransferStats
-from fuseline.observe.history import Kernel, Record, Work
+from fuseline.profiling import figures
+from fuseline.profiling.figures import KernelStats, Line, LineCost, TransferStats
+from fuseline.profiling.history import Kernel, Record, Work
 
 _COSTS = (*figures.ON_DEVICE, figures.FALLBACK)
 _NANOSECOND_BITS = 42  # over an hour

@@ -7,10 +7,18 @@ from functools import cached_property
 from fuseline.backends.platforms import is_gpu
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.errors import ArgumentError
-from fuseline.observe import advice, figures
-from fuseline.observe.figures import Bottleneck, DeviceFigures, KernelStats, LineCost, MemorySample, Span, TransferStats
-from fuseline.observe.history import Record
-from fuseline.observe.statistics import Launches, line_costs, transfer_stats
+from fuseline.profiling import advice, figures
+from fuseline.profiling.figures import (
+    Bottleneck,
+    DeviceFigures,
+    KernelStats,
+    LineCost,
+    MemorySample,
+    Span,
+    TransferStats,
+)
+from fuseline.profiling.history import Record
+from fuseline.profiling.statistics import Launches, line_costs, transfer_stats
 
 _KEPT = 200_000  # commands; when there are more, the older half stays only in the lines' totals
 
@@ -154,16 +162,16 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a report (.html), a Chrome trace that Perfetto opens (.json) or the table that `print` shows (.txt)."""
-        from fuseline.observe.reports.files import save
+        from fuseline.profiling.reports.files import save
 
         save(self, path)
 
     def __str__(self) -> str:
-        from fuseline.observe.reports.table import table
+        from fuseline.profiling.reports.table import table
 
         return table(self)
 
     def _repr_html_(self) -> str:
-        from fuseline.observe.reports.page import embedded
+        from fuseline.profiling.reports.page import embedded
 
         return embedded(self)
