@@ -27,7 +27,7 @@ from fuseline.backends.cpu.backend import CpuBackend  # noqa: E402
 from fuseline.backends.cpu.compiler import LlvmCompiler  # noqa: E402
 from fuseline.graph.ops.scalar import F64  # noqa: E402
 from fuseline.runtime import device as devices  # noqa: E402
-from fuseline.runtime import kernels, takeover  # noqa: E402
+from fuseline.runtime.launch import cpu_fallback, kernels  # noqa: E402
 from fuseline.runtime.stepping import steps  # noqa: E402
 
 from support import nvrtc_backlog  # noqa: E402
@@ -153,8 +153,8 @@ def restored_settings():
 @pytest.fixture(autouse=True)
 def no_kernel_is_refused(monkeypatch):
     """The CPU would take it over, and hide the fault."""
-    report, refused = takeover.report, []
-    monkeypatch.setattr(takeover, "report", lambda *args: refused.append(args[1]) or report(*args))
+    report, refused = cpu_fallback.report, []
+    monkeypatch.setattr(cpu_fallback, "report", lambda *args: refused.append(args[1]) or report(*args))
     yield refused
     assert not [lack for lack in refused if lack.startswith(kernels.REFUSED)]
 

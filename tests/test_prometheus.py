@@ -10,7 +10,7 @@ import fuseline as fl
 import fuseline.numpy as xp
 from fuseline import prometheus
 from fuseline.runtime.device import opened
-from fuseline.runtime.log import lock
+from fuseline.runtime.log.records import lock
 
 from support import backend, mock_nvml
 

@@ -27,7 +27,7 @@ from fuseline.errors import (
 )
 from fuseline.numpy._control import deferred, evaluate, explain
 from fuseline.numpy._prefetch import prefetch
-from fuseline.runtime.recorder import release_memory, synchronize
+from fuseline.runtime.log.recorder import release_memory, synchronize
 from fuseline.runtime.reports import stats
 from fuseline.transforms.jit import jit
 

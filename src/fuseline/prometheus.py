@@ -18,7 +18,7 @@ from fuseline.profiling.counters import counters
 from fuseline.profiling.health import STATUSES, Health, examine
 from fuseline.runtime import profiling
 from fuseline.runtime.device import opened
-from fuseline.runtime.log import lock
+from fuseline.runtime.log.records import lock
 from fuseline.runtime.reports import stats
 
 __all__ = ["Collector", "Endpoint", "serve"]

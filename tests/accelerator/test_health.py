@@ -9,7 +9,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.profiling.health import examine
-from fuseline.runtime.log import lock
+from fuseline.runtime.log.records import lock
 
 from support import backend, run_python
 from support.mock_nvml import settle

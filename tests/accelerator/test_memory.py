@@ -7,7 +7,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.runtime import uploads
+from fuseline.runtime.memory import uploads
 
 from support import FLOATS, assert_same, backend, budget_of, counted, sample
 

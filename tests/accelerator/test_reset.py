@@ -14,7 +14,7 @@ from fuseline.accelerator import Accelerator
 from fuseline.errors import LostValueError
 from fuseline.runtime import device as devices
 from fuseline.runtime import reset
-from fuseline.runtime.log import lock
+from fuseline.runtime.log.records import lock
 
 from support import assert_same, backend, counted, pending, sample
 

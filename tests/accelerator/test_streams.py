@@ -7,7 +7,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.accelerator import Accelerator
-from fuseline.runtime.log import lock
+from fuseline.runtime.log.records import lock
 
 from support import assert_same, backend, sample
 

@@ -4,7 +4,7 @@ import pytest
 import fuseline.numpy as fnp
 from fuseline.profiling.fallbacks import Tally
 from fuseline.profiling.reports.fallbacks import fallback_report
-from fuseline.runtime import takeover
+from fuseline.runtime.launch import cpu_fallback
 
 from support import run_python
 
@@ -51,7 +51,7 @@ def test_the_report_and_its_memory_are_bounded():
 
 @pytest.mark.parametrize("device", ["modest"], indirect=True)
 def test_steps_that_the_cpu_took_over_are_reported(device, monkeypatch):
-    monkeypatch.setattr(takeover, "tally", tally := Tally())
+    monkeypatch.setattr(cpu_fallback, "tally", tally := Tally())
     tally.on = True
     assert np.array_equal(fnp.arange(9.0) * 2, np.arange(9.0) * 2)
     assert "lacks float64  test_report.py:" in fallback_report(tally)

@@ -10,8 +10,8 @@ import fuseline.numpy as xp
 from fuseline.codegen.templates import choice
 from fuseline.codegen.tuning import Tuning
 from fuseline.graph.stencils import chains
-from fuseline.runtime import tuner
 from fuseline.runtime.device import device_for
+from fuseline.runtime.launch import tuner
 
 from support import assert_same, backend, counted, sample
 

@@ -60,9 +60,9 @@ def test_a_write_to_a_resident_does_not_wrap(service):
 
 
 def lane():
-    from fuseline.runtime import order
+    from fuseline.runtime.launch import streams
 
-    return order.chosen_lane.get() and order.chosen_lane.get().urgent
+    return streams.chosen_lane.get() and streams.chosen_lane.get().urgent
 
 
 def test_only_high_priority_runs_in_a_stream_of_its_own(service):

@@ -8,7 +8,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.kernels.raw import RawKernel
-from fuseline.runtime.recorder import release_memory
+from fuseline.runtime.log.recorder import release_memory
 
 from support import assert_same, backend, counted, sample
 

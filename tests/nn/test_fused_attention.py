@@ -20,7 +20,7 @@ from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import View
 from fuseline.nn._fused_attention import fused_attention
 from fuseline.runtime import device as devices
-from fuseline.runtime.kernels import KernelCache
+from fuseline.runtime.launch.kernels import KernelCache
 
 from support import assert_same, backend, counted
 

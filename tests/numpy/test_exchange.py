@@ -16,7 +16,7 @@ from fuseline.backends import peers
 from fuseline.graph.ir.view import View
 from fuseline.numpy import _capsules
 from fuseline.runtime import device as devices
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.memory.storage import Storage
 
 from support import DTYPES, assert_same, budget_of, counted, outcome, run_python, sample
 from support.emulator import Emulator

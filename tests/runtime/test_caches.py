@@ -10,8 +10,8 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.graph.ir.entries import LOG_BOUND
-from fuseline.runtime.disk_cache import DiskCache
-from fuseline.runtime.log import log
+from fuseline.runtime.launch.disk_cache import DiskCache
+from fuseline.runtime.log.records import log
 
 from support import assert_same, counted, run_python
 
@@ -161,7 +161,7 @@ def test_a_long_loop_is_cut_where_it_repeats(fresh, period):
 
 @pytest.mark.large
 def test_a_recipe_does_not_move_the_cut(fresh, monkeypatch):
-    monkeypatch.setattr("fuseline.runtime.log.LOG_BOUND", 100)
+    monkeypatch.setattr("fuseline.runtime.log.records.LOG_BOUND", 100)
     monkeypatch.setattr(log, "limit", 100)
 
     def program(xp):

@@ -5,7 +5,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.runtime import takeover
+from fuseline.runtime.launch import cpu_fallback
 
 from support import assert_same, backend, counted, sample
 
@@ -107,7 +107,7 @@ def test_always_cpu_takes_work_from_a_gpu(pair):
 @pytest.fixture
 def no_float64(device_name, monkeypatch):
     fl.configure(device=device_name("modest"), min_gpu_elements=0)
-    monkeypatch.setattr(takeover, "_warned", set())
+    monkeypatch.setattr(cpu_fallback, "_warned", set())
 
 
 def test_the_cpu_takes_over_only_the_steps_that_need_a_missing_dtype(no_float64):

@@ -8,8 +8,8 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.errors import LostValueError
-from fuseline.runtime import recorder
-from fuseline.runtime.executable import Executable
+from fuseline.runtime.launch.executable import Executable
+from fuseline.runtime.log import recorder
 
 from support import assert_same, counted
 

@@ -7,7 +7,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.runtime.executable import Executable
+from fuseline.runtime.launch.executable import Executable
 
 from support import assert_same, run_python
 
@@ -66,7 +66,7 @@ def test_a_forked_child_works_or_names_spawn(platform):
 def test_a_fork_waits_for_a_thread_that_compiles():
     code = """
         import faulthandler, os, threading, time, fuseline.numpy as xp
-        from fuseline.runtime.log import lock
+        from fuseline.runtime.log.records import lock
         faulthandler.dump_traceback_later(120, exit=True)
         def several_kernels(dtype):
             a = xp.arange(1_000_000, dtype=dtype)

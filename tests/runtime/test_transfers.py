@@ -6,7 +6,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.runtime.transfers import CHUNK
+from fuseline.runtime.memory.transfers import CHUNK
 
 from support import assert_same, backend, counted, sample
 

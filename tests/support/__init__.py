@@ -16,7 +16,7 @@ from ml_dtypes import bfloat16, finfo
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.runtime.device import device_for
-from fuseline.runtime.log import lock
+from fuseline.runtime.log.records import lock
 
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [np.dtype(name) for name in ("float16", bfloat16, "float32", "float64")]

@@ -23,7 +23,7 @@ from fuseline.codegen.printers.base import Lacking
 from fuseline.codegen.printers.cuda import print_cuda
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View, matrix_layout
-from fuseline.runtime.transfers import as_bytes
+from fuseline.runtime.memory.transfers import as_bytes
 
 from support import nvrtc_backlog
 from support.interpreter import Threads

@@ -5,8 +5,8 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.runtime import checks, recorder
-from fuseline.runtime.log import log
+from fuseline.runtime.log import checks, recorder
+from fuseline.runtime.log.records import log
 from fuseline.transforms import evidence, trace
 
 from support import assert_same, counted

@@ -26,12 +26,12 @@ from fuseline.errors import DeviceError, DeviceLostError, DeviceTimeoutError
 from fuseline.profiling.health import Health
 from fuseline.profiling.profile import Profile
 from fuseline.runtime import profiling
-from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device, device_named, opened
-from fuseline.runtime.log import lock
-from fuseline.runtime.order import chosen_lane
+from fuseline.runtime.launch.streams import chosen_lane
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.records import lock
+from fuseline.runtime.memory.storage import Anchored
 from fuseline.runtime.reset import ResetResult
-from fuseline.runtime.storage import Anchored
 
 if TYPE_CHECKING:
     from fuseline.kernels.raw import RawKernel

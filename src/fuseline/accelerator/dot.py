@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Plan, Product, Step
-from fuseline.runtime.log import Site, SourceLine
+from fuseline.runtime.log.records import Site, SourceLine
 
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "&": "&amp;"}
 

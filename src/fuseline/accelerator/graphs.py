@@ -11,8 +11,8 @@ from fuseline.accelerator.lease import Lease
 from fuseline.arrays.array import Lazy
 from fuseline.config import get_config, settings
 from fuseline.errors import ArgumentError, ArgumentTypeError, MixedDevicesError
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.placement import on_device
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.placement import on_device
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.snapshot import Opaque, Snapshot
 from fuseline.transforms.trace import Trace

@@ -2,7 +2,7 @@
 
 from fuseline.errors import DeviceError
 from fuseline.runtime.device import Device
-from fuseline.runtime.log import log, reentered
+from fuseline.runtime.log.records import log, reentered
 
 
 class Lease:

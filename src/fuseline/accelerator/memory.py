@@ -21,14 +21,14 @@ from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.runtime.anchors import host_bytes, in_log
-from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device
-from fuseline.runtime.flush import flush, flush_all
-from fuseline.runtime.memory import Anchor, size_class
-from fuseline.runtime.residency import download, owner_of, to_host
-from fuseline.runtime.storage import Anchored, Data, Lent, Storage
-from fuseline.runtime.transfers import view_of
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.flush import flush, flush_all
+from fuseline.runtime.memory.mapped import host_bytes, in_log
+from fuseline.runtime.memory.pool import Anchor, size_class
+from fuseline.runtime.memory.residency import download, owner_of, to_host
+from fuseline.runtime.memory.storage import Anchored, Data, Lent, Storage
+from fuseline.runtime.memory.transfers import view_of
 
 KINDS = ("device", "pinned", "mapped", "unified")
 

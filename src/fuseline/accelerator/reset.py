@@ -12,9 +12,9 @@ from fuseline.accelerator.waits import Deadline, Steps, Wait
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceLostError
 from fuseline.runtime.device import Device
-from fuseline.runtime.log import log
+from fuseline.runtime.log.records import log
+from fuseline.runtime.memory.storage import Anchored
 from fuseline.runtime.reset import ResetResult, release, reopen
-from fuseline.runtime.storage import Anchored
 
 LEVELS = ("soft", "context", "hard")
 

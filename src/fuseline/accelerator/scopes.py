@@ -5,8 +5,8 @@ from contextvars import ContextVar
 
 from fuseline.config import get_config, settings
 from fuseline.runtime.device import Device
-from fuseline.runtime.order import Lane, chosen_lane
-from fuseline.runtime.placement import on_device
+from fuseline.runtime.launch.streams import Lane, chosen_lane
+from fuseline.runtime.memory.placement import on_device
 
 _entered: ContextVar[tuple[ExitStack, ...]] = ContextVar("fuseline.entered", default=())
 

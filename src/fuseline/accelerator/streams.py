@@ -9,9 +9,9 @@ from fuseline.accelerator.lease import Lease
 from fuseline.accelerator.waits import Steps, Wait
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError, MixedDevicesError
-from fuseline.runtime.flush import flush
-from fuseline.runtime.log import lock
-from fuseline.runtime.order import Lane
+from fuseline.runtime.launch.streams import Lane
+from fuseline.runtime.log.flush import flush
+from fuseline.runtime.log.records import lock
 
 
 class Event:

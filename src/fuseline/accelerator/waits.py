@@ -13,12 +13,12 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from fuseline.backends.protocol import Backend, Event
 from fuseline.config import get_config
 from fuseline.errors import DeviceTimeoutError
-from fuseline.runtime.checks import pending
 from fuseline.runtime.device import opened
-from fuseline.runtime.flush import flush
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.memory import Buffer
-from fuseline.runtime.residency import owner_of
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.flush import flush
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.pool import Buffer
+from fuseline.runtime.memory.residency import owner_of
 
 _T = TypeVar("_T")
 _SPIN, _LONGEST_SLEEP = 1e-3, 5e-3  # seconds; an event loop's timer is no finer than the first

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.graph.ir.view import Drift, View
-from fuseline.runtime import recorder
-from fuseline.runtime.storage import Data, Epoch, Storage, epochs
+from fuseline.runtime.log import recorder
+from fuseline.runtime.memory.storage import Data, Epoch, Storage, epochs
 
 
 class Access:

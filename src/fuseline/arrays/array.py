@@ -15,10 +15,11 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
-from fuseline.runtime import reading, recorder, uploads
-from fuseline.runtime.facts import Reader
-from fuseline.runtime.log import lock
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.log import reading, recorder
+from fuseline.runtime.log.facts import Reader
+from fuseline.runtime.log.records import lock
+from fuseline.runtime.memory import uploads
+from fuseline.runtime.memory.storage import Storage
 
 
 class Lazy:

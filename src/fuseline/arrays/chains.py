@@ -15,10 +15,10 @@ from fuseline.arrays.memo import remember
 from fuseline.config import Config, get_config
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import View
-from fuseline.runtime.log import Record, lock, log
-from fuseline.runtime.recorder import record_short
+from fuseline.runtime.log.recorder import record_short
+from fuseline.runtime.log.records import Record, lock, log
+from fuseline.runtime.memory.storage import Storage
 from fuseline.runtime.stepping import steps
-from fuseline.runtime.storage import Storage
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _KEPT, _LONGEST = 512, 5  # A macro is quicker with more steps than these.

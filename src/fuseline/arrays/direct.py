@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from fuseline.arrays.access import SOLE, Access
 from fuseline.arrays.array import Lazy, Scalar, ndarray
 from fuseline.config import get_config
-from fuseline.runtime import reading
-from fuseline.runtime.log import lock, log
+from fuseline.runtime.log import reading
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.storage import epochs
 from fuseline.runtime.stepping import steps
-from fuseline.runtime.storage import epochs
 
 NUMBERS = frozenset((int, float, complex, bool, *(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")))
 UNBROKEN = 500  # NumPy keeps the GIL over so few elements, so writing them needs no lock against another's flush.

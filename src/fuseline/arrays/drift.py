@@ -14,8 +14,8 @@ from fuseline.graph.ir import signature
 from fuseline.graph.ir.signature import Arg
 from fuseline.graph.ir.view import Drift, Shape, View
 from fuseline.profiling.lines import outside
-from fuseline.runtime import recorder
-from fuseline.runtime.log import log
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import log
 
 _STENCIL = 16  # regions that one expression may take from one array before it counts as a loop over it
 _seen: dict[object, tuple[int, View, Shape]] = {}  # by place and array: a count, the last region, the shape before

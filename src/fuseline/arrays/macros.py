@@ -15,9 +15,9 @@ from fuseline.arrays.direct import light_limit
 from fuseline.arrays.memo import remember
 from fuseline.config import get_config
 from fuseline.graph.ir.view import View
-from fuseline.runtime import excerpts
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.log import excerpts
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.storage import Storage
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _KEPT, _TRIES = 512, 4

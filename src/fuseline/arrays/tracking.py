@@ -6,8 +6,8 @@ from typing import Any
 from fuseline.arrays.array import Lazy, Scalar, wrap
 from fuseline.arrays.writing import copied
 from fuseline.errors import GradientError
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.storage import Tracked
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.storage import Tracked
 
 _PART = 4
 

@@ -20,8 +20,8 @@ from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops.dtypes import FLOAT32, FLOAT64, DType
 from fuseline.graph.ops.table import COPY, Op
 from fuseline.profiling.lines import OUR_PACKAGES
-from fuseline.runtime import reading, recorder
-from fuseline.runtime.log import lock, log
+from fuseline.runtime.log import reading, recorder
+from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.stepping import steps
 
 _writes: dict[object, Signature] = {}

@@ -13,7 +13,7 @@ from fuseline.backends import platforms
 from fuseline.cli import compare as comparing
 from fuseline.cli.script import profile_script, run_script
 from fuseline.profiling.units import readable_size
-from fuseline.runtime.disk_cache import DiskCache
+from fuseline.runtime.launch.disk_cache import DiskCache
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 cache = typer.Typer()

@@ -19,7 +19,7 @@ from fuseline.config import get_config
 from fuseline.errors import ArgumentError, DeviceError, FuselineError
 from fuseline.profiling.health import STATUSES, UNAVAILABLE, Health, assess, examine
 from fuseline.runtime.device import device_named
-from fuseline.runtime.log import lock
+from fuseline.runtime.log.records import lock
 
 _NO_VERDICT = STATUSES.index(UNAVAILABLE)  # the exit status; 1 would read as a mere warning
 

@@ -18,7 +18,8 @@ from fuseline.cli.redirection import OUR_FOLDER, redirect_numpy
 from fuseline.profiling.fallbacks import tally
 from fuseline.profiling.profile import Profile
 from fuseline.profiling.reports.fallbacks import fallback_report
-from fuseline.runtime import profiling, recorder
+from fuseline.runtime import profiling
+from fuseline.runtime.log import recorder
 
 
 def _let_json_take_scalars() -> None:

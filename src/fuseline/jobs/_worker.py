@@ -21,8 +21,8 @@ from fuseline.jobs._messages import Batch, Condition, Definition, Hello, Order, 
 from fuseline.jobs._packing import pickled_error, put_together, taken_apart, without_rows
 from fuseline.numpy._devices import to_device
 from fuseline.profiling.health import examine
-from fuseline.runtime import recorder
 from fuseline.runtime.device import opened
+from fuseline.runtime.log import recorder
 
 _EXAMINED_EVERY = 1.0  # seconds
 _ROOM_KNOWN_FOR = 60.0  # seconds; what else holds memory may have gone by then

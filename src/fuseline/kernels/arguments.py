@@ -10,7 +10,7 @@ import numpy as np
 from fuseline.arrays.array import as_array, supported, to_numpy
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.view import Shape
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.memory.storage import Storage
 
 
 def extents(given: Any, what: str, least: int) -> Shape:

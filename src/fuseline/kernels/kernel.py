@@ -30,13 +30,13 @@ from fuseline.graph.passes import spec
 from fuseline.kernels.arguments import checked_group, extents, with_real_arrays
 from fuseline.kernels.threads import ArrayKind, Constant, Lowered, Variant, lower
 from fuseline.kernels.variants import Variants, is_constant_argument, python_function, reduced
-from fuseline.runtime import recorder
 from fuseline.runtime.device import Device
-from fuseline.runtime.executable import Prepared
-from fuseline.runtime.kernels import KernelCache
-from fuseline.runtime.log import SourceLine, lock
-from fuseline.runtime.placement import device_of, home_of
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.launch.executable import Prepared
+from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import SourceLine, lock
+from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.storage import Storage
 
 _GROUP = 256  # threads, unless the caller says
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fuseline.errors import ArgumentTypeError
 from fuseline.frontend.context import Guard
-from fuseline.runtime.log import lock
+from fuseline.runtime.log.records import lock
 
 _KINDS, _EACH = 64, 8
 

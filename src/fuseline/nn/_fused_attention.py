@@ -16,7 +16,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.nn._dropout import Dropout
 from fuseline.numpy._routines import on_device
 from fuseline.runtime import routines
-from fuseline.runtime.log import log
+from fuseline.runtime.log.records import log
 
 FEW_QUERIES = 4  # They would leave a tile all but idle.
 _PART, _GROUPS = 128, 128  # A query's keys are shared out in parts of at least so many, until there are so many groups.

@@ -17,7 +17,7 @@ from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.numpy._routines import on_device
 from fuseline.runtime import routines
-from fuseline.runtime.log import log
+from fuseline.runtime.log.records import log
 from fuseline.transforms.grad import grad
 
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 1, 2, 3)

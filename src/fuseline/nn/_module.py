@@ -13,7 +13,7 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
 from fuseline.nn._arrays import floating
 from fuseline.nn._state import restore
-from fuseline.runtime.weights import weights
+from fuseline.runtime.memory.weights import weights
 from fuseline.transforms.containers import HasParameters, of_models
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.tape import differentiating

@@ -6,7 +6,7 @@ from typing import Any
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.errors import WeightsError
 from fuseline.graph.ops import dtypes
-from fuseline.runtime import recorder
+from fuseline.runtime.log import recorder
 
 _LISTED = 50  # faults of each kind
 

@@ -9,8 +9,8 @@ from fuseline.arrays.array import Lazy, on_host, to_numpy
 from fuseline.arrays.macros import macro
 from fuseline.graph.ops.table import OPS
 from fuseline.numpy._reductions import reduce
-from fuseline.runtime.facts import facts_of, note
-from fuseline.runtime.log import log
+from fuseline.runtime.log.facts import facts_of, note
+from fuseline.runtime.log.records import log
 from fuseline.runtime.stepping import TINY
 
 

@@ -11,7 +11,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import WRAP_INDEX
 from fuseline.numpy import _reductions
 from fuseline.numpy._fallback import leave_small_work
-from fuseline.runtime import recorder
+from fuseline.runtime.log import recorder
 
 
 def sizeable(*values: Any, result_size: int = 0) -> list[Any]:

@@ -7,10 +7,11 @@ from typing import Any
 
 from fuseline.arrays.array import Lazy
 from fuseline.config import get_config, settings
-from fuseline.runtime import recorder, reports
-from fuseline.runtime.flush import flush
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.storage import Storage
+from fuseline.runtime import reports
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.flush import flush
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.storage import Storage
 
 _inside = ContextVar("fuseline.deferred", default=False)
 

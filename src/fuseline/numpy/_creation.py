@@ -30,8 +30,8 @@ from fuseline.graph.ops.table import COPY, OPS, WHERE
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._joining import stack
 from fuseline.numpy._shapes import FUNCTIONS, broadcast_arrays, viewable
-from fuseline.runtime import recorder
-from fuseline.runtime.log import log
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import log
 
 
 def _shape(shape: Any, dtype: DType) -> Shape:

@@ -18,9 +18,9 @@ from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
 from fuseline.graph.ir.view import Shape, View
-from fuseline.runtime import facts
-from fuseline.runtime.log import lock
-from fuseline.runtime.storage import Data, Storage
+from fuseline.runtime.log import facts
+from fuseline.runtime.log.records import lock
+from fuseline.runtime.memory.storage import Data, Storage
 
 # Beyond these, work on the elements that are masked off may cost more than the wait.
 _MOST_USES, _MOST_COST = 8, 64

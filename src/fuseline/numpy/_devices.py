@@ -13,10 +13,11 @@ from fuseline.config import get_config, settings
 from fuseline.errors import ArgumentError
 from fuseline.numpy import _imports
 from fuseline.numpy._shortcuts import shortcut_for
-from fuseline.runtime import placement, reading, recorder
 from fuseline.runtime.device import Device, device_for, device_named
 from fuseline.runtime.device import opened as open_devices
-from fuseline.runtime.log import lock, log
+from fuseline.runtime.log import reading, recorder
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory import placement
 
 _NOT_FOREIGN = frozenset((ndarray, Scalar, np.ndarray, list, tuple, float, int))
 

@@ -27,10 +27,10 @@ from fuseline.graph.ops.table import CUBE, FOURTH_POWER, OPS, Op
 from fuseline.numpy._deferred import combined
 from fuseline.numpy._fallback import stacked_if_tracked
 from fuseline.numpy._reductions import reduce
-from fuseline.runtime import recorder
-from fuseline.runtime.recorder import record, record_short
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.recorder import record, record_short
+from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.runtime.stepping import TINY, steps
-from fuseline.runtime.storage import Data, Storage
 
 WEAK = (int, float, complex)
 _COMPARISONS = {OPS[name] for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")}

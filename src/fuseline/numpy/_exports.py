@@ -12,13 +12,13 @@ from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, ExchangeError
 from fuseline.graph.ops import dtypes
 from fuseline.numpy._capsules import Holder, Tensor, packed
-from fuseline.runtime import facts, reading
 from fuseline.runtime.device import Device
-from fuseline.runtime.flush import flush, flush_all
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.placement import device_of
-from fuseline.runtime.sharing import Pin, Shared, share
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.log import facts, reading
+from fuseline.runtime.log.flush import flush, flush_all
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.placement import device_of
+from fuseline.runtime.memory.sharing import Pin, Shared, share
+from fuseline.runtime.memory.storage import Storage
 
 _ON_HOST = (HOST, 0)
 

@@ -33,9 +33,10 @@ from fuseline.profiling.counters import counters
 from fuseline.profiling.fallbacks import tally
 from fuseline.profiling.figures import FALLBACK
 from fuseline.profiling.lines import running_site
-from fuseline.runtime import placement, recorder
 from fuseline.runtime.device import device_for
-from fuseline.runtime.log import SourceLine, caller, lock, log
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import SourceLine, caller, lock, log
+from fuseline.runtime.memory import placement
 from fuseline.runtime.stepping import steps
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fuseline.arrays.array import Lazy, Scalar, adopt, ndarray, supported, to_numpy, viewed
 from fuseline.arrays.writing import assign
 from fuseline.graph.ir.view import View
-from fuseline.runtime import reading
+from fuseline.runtime.log import reading
 
 _PLAIN = frozenset((float, int, str, bool, type(None)))
 _MAPPINGS: frozenset[type] = frozenset((dict, defaultdict, OrderedDict))

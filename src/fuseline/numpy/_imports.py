@@ -15,10 +15,10 @@ from fuseline.graph.ir.view import View, dense_strides
 from fuseline.graph.ops import dtypes
 from fuseline.numpy._capsules import VERSION, Tensor, unpacked
 from fuseline.runtime.device import Device, device_for, device_named, host
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.memory import Buffer
-from fuseline.runtime.sharing import Pin, share
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.pool import Buffer
+from fuseline.runtime.memory.sharing import Pin, share
+from fuseline.runtime.memory.storage import Storage
 
 _ALIGNMENT = 256  # A GPU's kernels take a storage to start at a multiple of this.
 

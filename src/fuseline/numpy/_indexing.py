@@ -24,8 +24,8 @@ from fuseline.numpy._fallback import call_numpy, stacked_if_tracked
 from fuseline.numpy._keys import BASIC, BOUNDS, indexes, is_array, region_of
 from fuseline.numpy._selection import gathered, scattered
 from fuseline.numpy._shortcuts import index_hosts
-from fuseline.runtime import reading
-from fuseline.runtime.log import lock, log
+from fuseline.runtime.log import reading
+from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.stepping import LIMITS, TINY, steps
 
 _regions: dict[object, tuple[View, bool]] = {}

@@ -20,7 +20,7 @@ from fuseline.graph.ir.view import Box, Shape, View
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._shapes import FUNCTIONS
-from fuseline.runtime import recorder
+from fuseline.runtime.log import recorder
 
 MAX_PIECES = 7  # more are written one by one: each costs every element a test, and a kernel may have only 8 buffers
 

@@ -17,8 +17,8 @@ from fuseline.numpy._fallback import small_and_on_host
 from fuseline.numpy._keys import BASIC, indexes, is_array, region_of
 from fuseline.numpy._midsize import ANY, MIDDLING, at_hand
 from fuseline.numpy._ufuncs import where
-from fuseline.runtime import reading, recorder
-from fuseline.runtime.facts import facts_of, note
+from fuseline.runtime.log import reading, recorder
+from fuseline.runtime.log.facts import facts_of, note
 
 if TYPE_CHECKING:
     from fuseline.numpy._primitives.compaction import Compaction

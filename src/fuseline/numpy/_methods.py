@@ -38,7 +38,7 @@ from fuseline.numpy._elementwise import binary, unary
 from fuseline.numpy._fallback import call_numpy, device, host_function
 from fuseline.numpy._shortcuts import copy_of, light_product
 from fuseline.numpy._ufuncs import has_own_operators, in_place, ufunc_for
-from fuseline.runtime.sharing import Shared
+from fuseline.runtime.memory.sharing import Shared
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"}
 _ARITHMETIC |= {"mod": "remainder", "pow": "power", "lshift": "left_shift", "rshift": "right_shift"}

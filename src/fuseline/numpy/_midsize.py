@@ -14,8 +14,8 @@ from fuseline.arrays.array import Lazy, NeedsHost, Scalar, adopt, on_host, suppo
 from fuseline.config import get_config
 from fuseline.numpy._fallback import device
 from fuseline.numpy._images import mapped, ours_in
-from fuseline.runtime import recorder
-from fuseline.runtime.log import log
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import log
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -12,7 +12,7 @@ import numpy as np
 from fuseline.arrays.array import as_array, ndarray, supported
 from fuseline.config import get_config
 from fuseline.profiling.lines import Site, running_site, started_at
-from fuseline.runtime import uploads
+from fuseline.runtime.memory import uploads
 
 _AHEAD = 2
 

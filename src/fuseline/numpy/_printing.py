@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fuseline.arrays.array import Lazy, to_numpy
 from fuseline.graph.ir.view import View
-from fuseline.runtime import reading
+from fuseline.runtime.log import reading
 
 _ONE_READ = 256  # elements; so many take no longer to fetch than one
 

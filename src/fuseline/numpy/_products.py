@@ -24,7 +24,7 @@ from fuseline.numpy._elementwise import host_result
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._joining import stack
 from fuseline.numpy._reductions import ADD, reduce
-from fuseline.runtime.recorder import record, record_short, target
+from fuseline.runtime.log.recorder import record, record_short, target
 from fuseline.runtime.stepping import steps
 
 _FEW_COLUMNS = 8  # So few leave a CPU's vectors idle: one at a time, they took from a half to a fifth as long.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fuseline.arrays.symbolic import Tape
 from fuseline.config import Config
-from fuseline.runtime.log import Tracer, log
+from fuseline.runtime.log.records import Tracer, log
 
 
 class Redraw(NamedTuple):

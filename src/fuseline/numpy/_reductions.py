@@ -22,7 +22,7 @@ from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import COPY, OPS, WHERE, Op
 from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._midsize import ANY, at_hand
-from fuseline.runtime.recorder import record
+from fuseline.runtime.log.recorder import record
 
 ADD, MAXIMUM, MINIMUM = OPS["add"], OPS["maximum"], OPS["minimum"]
 _LOGICAL = OPS["logical_or"], OPS["logical_and"]

@@ -2,9 +2,9 @@
 
 from fuseline.arrays.array import Lazy, NeedsHost
 from fuseline.config import get_config
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.memory import size_class
-from fuseline.runtime.placement import device_of, home_of
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.pool import size_class
 
 
 def require_room(*arrays: Lazy, more: int = 0) -> None:

@@ -13,8 +13,9 @@ from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
-from fuseline.runtime import recorder, routines
-from fuseline.runtime.log import SourceLine, log
+from fuseline.runtime import routines
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import SourceLine, log
 
 Outcome: TypeAlias = tuple[Sequence[Any], Any]
 """Results, and an array that is not all zero if they are void, or None if they cannot be."""

@@ -43,8 +43,8 @@ from fuseline.numpy._fallback import call_numpy, device, small_and_on_host
 from fuseline.numpy._keys import BASIC, key_word, region_of
 from fuseline.numpy._reductions import reduce
 from fuseline.numpy._room import require_room
-from fuseline.runtime import reading, recorder
-from fuseline.runtime.log import SourceLine, lock
+from fuseline.runtime.log import reading, recorder
+from fuseline.runtime.log.records import SourceLine, lock
 
 _layouts: dict[object, "Layout"] = {}
 

@@ -22,7 +22,7 @@ from fuseline.numpy._elementwise import WEAK, apply, binary, operand, unary
 from fuseline.numpy._fallback import call_numpy, device, host_function, leave_small_work
 from fuseline.numpy._reductions import reduce_anywhere
 from fuseline.numpy._shortcuts import shortcut_for
-from fuseline.runtime.log import lock
+from fuseline.runtime.log.records import lock
 
 _OPS_BY_REFERENCE = {op.reference: op for op in OPS.values()}
 _FIRST_THEN_SECOND = np.array([True, False])

@@ -14,8 +14,8 @@ from fuseline.arrays.tracking import alias
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.view import disjoint
 from fuseline.graph.ops import dtypes
+from fuseline.runtime.memory.weights import weights
 from fuseline.runtime.stepping import steps
-from fuseline.runtime.weights import weights
 from fuseline.transforms.containers import leaves
 
 

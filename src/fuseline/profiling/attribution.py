@@ -20,7 +20,7 @@ from fuseline.profiling import figures
 from fuseline.profiling.figures import Line
 from fuseline.profiling.history import HOST, Command, Work, kernel_for
 from fuseline.profiling.lines import Site, line_at
-from fuseline.runtime.kernels import KernelCache
+from fuseline.runtime.launch.kernels import KernelCache
 
 
 def template_of(step: Step) -> str:

@@ -18,11 +18,11 @@ from fuseline.profiling.attribution import Planning, PlanWork
 from fuseline.profiling.counters import counters
 from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site
-from fuseline.runtime.executable import Executable
-from fuseline.runtime.kernels import KernelCache
-from fuseline.runtime.replay import Replay
-from fuseline.runtime.residency import Residency
-from fuseline.runtime.tuner import tune
+from fuseline.runtime.launch.executable import Executable
+from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.runtime.launch.replay import Replay
+from fuseline.runtime.launch.tuner import tune
+from fuseline.runtime.memory.residency import Residency
 
 _MAX_PLANS = 512
 _MAX_PLANNED_ENTRIES = 1 << 16  # over all cached plans

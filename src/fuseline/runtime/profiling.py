@@ -9,8 +9,8 @@ from fuseline.profiling import figures, history
 from fuseline.profiling.lines import running_site
 from fuseline.profiling.profile import Profile
 from fuseline.runtime.device import Device, opened
-from fuseline.runtime.flush import flush
-from fuseline.runtime.log import lock, log
+from fuseline.runtime.log.flush import flush
+from fuseline.runtime.log.records import lock, log
 
 _WINDOW = 2048  # commands
 _NAMES = {figures.PEER_COPY: "peer_copies"}  # the plurals that are not regular

@@ -11,9 +11,9 @@ from fuseline.profiling.attribution import StepCode, template_of
 from fuseline.profiling.counters import Stats, counters
 from fuseline.profiling.units import readable_size
 from fuseline.runtime.device import opened
-from fuseline.runtime.kernels import KernelCache
-from fuseline.runtime.log import SourceLine, lock, log
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.runtime.log.records import SourceLine, lock, log
+from fuseline.runtime.memory.storage import Storage
 
 
 def stats() -> Stats:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from fuseline.config import Config
 from fuseline.errors import DeviceError, DeviceLostError, LostValueError
-from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device
-from fuseline.runtime.log import log
-from fuseline.runtime.residency import Residency, to_host
-from fuseline.runtime.storage import Data, epochs
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.records import log
+from fuseline.runtime.memory.residency import Residency, to_host
+from fuseline.runtime.memory.storage import Data, epochs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,14 +12,14 @@ from fuseline.graph.ir import signature
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.signature import Signature
-from fuseline.runtime import recorder
 from fuseline.runtime.device import Device
-from fuseline.runtime.executable import Prepared
-from fuseline.runtime.kernels import KernelCache
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.memory import size_class
-from fuseline.runtime.placement import device_of, home_of
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.launch.executable import Prepared
+from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.pool import size_class
+from fuseline.runtime.memory.storage import Storage
 
 
 class _Code(NamedTuple):

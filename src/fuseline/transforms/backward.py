@@ -17,7 +17,7 @@ from fuseline.graph.ops.table import COPY
 from fuseline.numpy._bounds import bounded
 from fuseline.numpy._creation import positions
 from fuseline.numpy._products import product
-from fuseline.runtime.log import SourceLine
+from fuseline.runtime.log.records import SourceLine
 from fuseline.transforms.derivatives import REDUCTIONS, rules_of
 from fuseline.transforms.sums import Sums, places_of, through
 from fuseline.transforms.tape import Argument, Custom, Node, Operation, Tape

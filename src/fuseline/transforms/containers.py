@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakSet
 
 from fuseline.errors import ArgumentError
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.memory.storage import Storage
 
 of_models: WeakSet[Storage] = WeakSet()
 

@@ -4,8 +4,8 @@ from fuseline.arrays.array import wrap
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy._joining import MAX_PIECES, concatenate
-from fuseline.runtime.log import log
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.log.records import log
+from fuseline.runtime.memory.storage import Storage
 
 _WORTH_PACKING = 3  # arrays; it may take a launch
 

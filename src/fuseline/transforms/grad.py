@@ -15,9 +15,9 @@ from fuseline.arrays.writing import copied, record_map, zeros
 from fuseline.errors import ArgumentError, ArgumentTypeError, GradientError
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import COPY
-from fuseline.runtime.log import SourceLine, caller, lock, log
+from fuseline.runtime.log.records import SourceLine, caller, lock, log
+from fuseline.runtime.memory.storage import Storage, Tracked
 from fuseline.runtime.stepping import steps
-from fuseline.runtime.storage import Storage, Tracked
 from fuseline.transforms.backward import run_backward
 from fuseline.transforms.containers import HasParameters, leaves, map_leaves, of_models
 from fuseline.transforms.sums import Sums, through

@@ -19,11 +19,12 @@ from fuseline.arrays.symbolic import Tape
 from fuseline.config import get_config, settings
 from fuseline.errors import JitWarning
 from fuseline.numpy._images import mapped
-from fuseline.runtime import facts, sharing
-from fuseline.runtime.checks import pending
-from fuseline.runtime.flush import flush
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.placement import on_device
+from fuseline.runtime.log import facts
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.flush import flush
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory import sharing
+from fuseline.runtime.memory.placement import on_device
 from fuseline.transforms.snapshot import Opaque, Snapshot
 from fuseline.transforms.trace import Trace, record_call
 

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fuseline.arrays.array import Scalar, ndarray
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.containers import HasParameters
 
 OURS = ("fuseline.nn", "fuseline.optim")

@@ -18,7 +18,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, Scalar, ndarray
 from fuseline.arrays.symbolic import TracedFloat
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.outline import OURS, ROOT, aliases, has_outline, outline_of
 
 _MAX_WORDS = 100_000

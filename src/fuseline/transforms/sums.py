@@ -11,7 +11,7 @@ from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.numpy._bounds import bounded
 from fuseline.numpy._creation import positions
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.tape import Node
 
 _MOST_WINDOWS = 128  # shifted copies that are added one by one, where a view names an element many times

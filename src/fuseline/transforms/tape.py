@@ -18,9 +18,9 @@ from fuseline.errors import GradientError
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.runtime import facts
-from fuseline.runtime.log import Site, SourceLine, caller, log
-from fuseline.runtime.storage import Data, Storage, Tracked, epochs
+from fuseline.runtime.log import facts
+from fuseline.runtime.log.records import Site, SourceLine, caller, log
+from fuseline.runtime.memory.storage import Data, Storage, Tracked, epochs
 from fuseline.transforms.derivatives import needs_values
 
 

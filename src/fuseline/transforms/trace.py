@@ -16,15 +16,16 @@ from fuseline.config import Config, settings
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.plan import Plan, make_plan
 from fuseline.numpy._redraws import Recording
-from fuseline.runtime import facts, sharing
-from fuseline.runtime.checks import pending
 from fuseline.runtime.device import device_for
-from fuseline.runtime.executable import picker
-from fuseline.runtime.flush import current_job, flush, flush_all
-from fuseline.runtime.job import Job, run
-from fuseline.runtime.log import Check, Site, lock, log, reentered
-from fuseline.runtime.order import chosen_lane
-from fuseline.runtime.storage import Data, Storage
+from fuseline.runtime.launch.executable import picker
+from fuseline.runtime.launch.job import Job, run
+from fuseline.runtime.launch.streams import chosen_lane
+from fuseline.runtime.log import facts
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.flush import current_job, flush, flush_all
+from fuseline.runtime.log.records import Check, Site, lock, log, reentered
+from fuseline.runtime.memory import sharing
+from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.transforms.evidence import pack_evidence
 from fuseline.transforms.snapshot import Opaque, Snapshot
 

@@ -22,12 +22,12 @@ from fuseline.kernels.raw import staging, values
 from fuseline.kernels.raw.building import Built
 from fuseline.kernels.raw.geometry import arrange
 from fuseline.runtime.device import Device
-from fuseline.runtime.executable import Prepared
-from fuseline.runtime.kernels import KernelCache
-from fuseline.runtime.log import lock
-from fuseline.runtime.memory import size_class
-from fuseline.runtime.recorder import record_call
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.launch.executable import Prepared
+from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.runtime.log.recorder import record_call
+from fuseline.runtime.log.records import lock
+from fuseline.runtime.memory.pool import size_class
+from fuseline.runtime.memory.storage import Storage
 
 MOST_LAYOUTS = 1024
 _Found = TypeVar("_Found")

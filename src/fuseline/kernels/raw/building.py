@@ -13,8 +13,8 @@ from fuseline.kernels.raw.preprocessor import Preprocessor
 from fuseline.kernels.raw.ptx import read_ptx
 from fuseline.kernels.raw.translation.constants import COMMON
 from fuseline.kernels.raw.wgsl import read_wgsl, with_defines
-from fuseline.runtime.kernels import KernelCache
-from fuseline.runtime.log import lock
+from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.runtime.log.records import lock
 
 _ENDINGS = {"cuda": "cu", "opencl": "cl", "ptx": "ptx", "wgsl": "wgsl"}
 _TRANSLATED = ("cuda", "opencl")

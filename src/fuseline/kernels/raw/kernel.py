@@ -14,9 +14,9 @@ from fuseline.kernels.arguments import extents
 from fuseline.kernels.raw.binding import MOST_LAYOUTS, Binder, Extent, Shortcut, remember
 from fuseline.kernels.raw.building import Built, build
 from fuseline.runtime.device import Device
-from fuseline.runtime.log import lock
-from fuseline.runtime.placement import device_of, home_of
-from fuseline.runtime.recorder import record_call
+from fuseline.runtime.log.recorder import record_call
+from fuseline.runtime.log.records import lock
+from fuseline.runtime.memory.placement import device_of, home_of
 
 _MOST_BUILDS = 16
 

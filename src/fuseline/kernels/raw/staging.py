@@ -12,9 +12,9 @@ from fuseline.errors import ArgumentError
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View, disjoint
 from fuseline.graph.ops.table import COPY
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.memory import size_class
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.pool import size_class
+from fuseline.runtime.memory.storage import Storage
 
 EMPTY_BYTES = 256  # of what stands in for an empty array, since no platform binds nothing
 

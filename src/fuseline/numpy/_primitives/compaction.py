@@ -25,9 +25,9 @@ from fuseline.numpy._primitives.launching import (
     target_of,
 )
 from fuseline.numpy._primitives.scan import scan
-from fuseline.runtime import reading
-from fuseline.runtime.facts import facts_of, note
-from fuseline.runtime.log import lock, log
+from fuseline.runtime.log import reading
+from fuseline.runtime.log.facts import facts_of, note
+from fuseline.runtime.log.records import lock, log
 
 _ITEMS = 12  # of a GPU's thread
 _CHUNK, _RUN = 1 << 16, 128  # of a CPU's thread, which skips a run with nothing in it

@@ -18,9 +18,9 @@ from fuseline.graph.ir.view import Shape, View
 from fuseline.kernels import lang
 from fuseline.kernels.kernel import Kernel
 from fuseline.numpy._room import require_room
-from fuseline.runtime import recorder
-from fuseline.runtime.executable import Prepared
-from fuseline.runtime.placement import home_of
+from fuseline.runtime.launch.executable import Prepared
+from fuseline.runtime.log import recorder
+from fuseline.runtime.memory.placement import home_of
 
 TASK = 1 << 16  # elements that are worth handing to another of a CPU's threads
 

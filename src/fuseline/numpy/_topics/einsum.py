@@ -18,7 +18,7 @@ from fuseline.numpy._fallback import device
 from fuseline.numpy._reductions import ADD, reduce
 from fuseline.numpy._shapes import viewable
 from fuseline.numpy._subscripts import Equation, Labels
-from fuseline.runtime import recorder
+from fuseline.runtime.log import recorder
 
 _SMALL_PRODUCT = 512  # multiplications; a GPU's tile would be all but idle on each such product of a batch
 

@@ -9,8 +9,9 @@ from numpy.lib.npyio import NpzFile
 from fuseline.arrays.array import ndarray
 from fuseline.arrays.symbolic import pinned
 from fuseline.numpy._images import Images, mapped, ours_in
-from fuseline.runtime import placement, recorder
-from fuseline.runtime.log import log
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import log
+from fuseline.runtime.memory import placement
 
 
 def _ours(value: Any, images: Images) -> Any:

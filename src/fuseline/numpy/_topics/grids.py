@@ -14,7 +14,7 @@ from fuseline.numpy import _creation
 from fuseline.numpy._composing import along, require, sizeable
 from fuseline.numpy._fallback import call_numpy, device, leave_small_work
 from fuseline.numpy._midsize import middling
-from fuseline.runtime.log import log
+from fuseline.runtime.log.records import log
 
 
 def _extents(shape: Any) -> Shape:

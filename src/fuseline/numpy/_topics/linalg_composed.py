@@ -18,7 +18,7 @@ from fuseline.numpy._fallback import device, leave_small_work
 from fuseline.numpy._midsize import middling
 from fuseline.numpy._topics import linalg
 from fuseline.numpy._topics.linalg import operands, refuse_infinities, size_if_finite
-from fuseline.runtime.log import log
+from fuseline.runtime.log.records import log
 
 SUBMODULE = "linalg"
 

@@ -19,7 +19,7 @@ from fuseline.numpy._midsize import ANY, MIDDLING, middling
 from fuseline.numpy._primitives.sort import order_of
 from fuseline.numpy._selection import index_array, picked
 from fuseline.numpy._ufuncs import where
-from fuseline.runtime import recorder
+from fuseline.runtime.log import recorder
 
 
 def _truth(value: Any) -> Any:

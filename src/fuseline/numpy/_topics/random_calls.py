@@ -18,7 +18,7 @@ from fuseline.arrays.direct import own
 from fuseline.numpy._fallback import is_installed
 from fuseline.numpy._redraws import refuse
 from fuseline.numpy._topics.random_draws import LARGE, LEFT, Draw, directly
-from fuseline.runtime.log import log
+from fuseline.runtime.log.records import log
 
 
 class Method(NamedTuple):

@@ -32,7 +32,7 @@ from fuseline.numpy._images import mapped, ours_in
 from fuseline.numpy._redraws import recording
 from fuseline.numpy._topics.random_bits import KEY_WORDS, Bits, random_op
 from fuseline.numpy._topics.random_forms import DISTRIBUTIONS, LEGACY_UNIFORM, UNIFORM_COST, Distribution
-from fuseline.runtime import recorder
+from fuseline.runtime.log import recorder
 
 LARGE = 16_384  # It is a part of the stream's definition. On a CPU, NumPy drew fewer in under half our time.
 GLOBAL: Any = np.random.mtrand._rand  # behind the legacy functions, ours and NumPy's alike

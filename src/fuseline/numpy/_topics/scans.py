@@ -19,8 +19,8 @@ from fuseline.numpy._joining import concatenate
 from fuseline.numpy._midsize import MIDDLING, at_hand
 from fuseline.numpy._primitives.ranges import reduce_ranges
 from fuseline.numpy._primitives.scan import scan
-from fuseline.runtime import recorder
-from fuseline.runtime.log import SourceLine
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import SourceLine
 
 
 @lru_cache(maxsize=256)

@@ -22,8 +22,8 @@ from fuseline.numpy._midsize import MIDDLING, at_hand, middling
 from fuseline.numpy._primitives.launching import line
 from fuseline.numpy._primitives.scatter import combine_at, count_at, sum_at
 from fuseline.numpy._selection import Layout, select
-from fuseline.runtime import reading, recorder
-from fuseline.runtime.log import lock
+from fuseline.runtime.log import reading, recorder
+from fuseline.runtime.log.records import lock
 
 
 def _at_once(ufunc: np.ufunc, array: Lazy, key: Any, values: Lazy) -> bool:

@@ -3,7 +3,7 @@
 import os
 
 from fuseline.profiling.fallbacks import Tally
-from fuseline.runtime.log import SourceLine
+from fuseline.runtime.log.records import SourceLine
 
 _ROWS, _TEXT = 10, 60
 

@@ -27,7 +27,7 @@ from fuseline.profiling.counters import counters
 from fuseline.profiling.figures import COMPILE
 from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site, running_site
-from fuseline.runtime.disk_cache import DiskCache
+from fuseline.runtime.launch.disk_cache import DiskCache
 
 _Key: TypeAlias = tuple[KernelKey, str, Tuning]  # with the untuned compiler's fingerprint
 _Compiled: TypeAlias = tuple[bytes, float, float, str]  # with when and in which thread

@@ -10,11 +10,11 @@ from operator import attrgetter
 from typing import Any
 
 from fuseline.config import Config
-from fuseline.runtime.anchors import blocks_in_place
-from fuseline.runtime.memory import Buffer
-from fuseline.runtime.replay import Replay
-from fuseline.runtime.residency import Residency
-from fuseline.runtime.storage import Data, Storage
+from fuseline.runtime.launch.replay import Replay
+from fuseline.runtime.memory.mapped import blocks_in_place
+from fuseline.runtime.memory.pool import Buffer
+from fuseline.runtime.memory.residency import Residency
+from fuseline.runtime.memory.storage import Data, Storage
 
 _LARGEST_ARENA = 64 << 20  # a plan with more temporaries than this is not bound by its launches
 _address = attrgetter("memory.handle")

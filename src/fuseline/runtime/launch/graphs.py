@@ -16,9 +16,9 @@ from typing import Any
 from fuseline.backends.protocol import Graph, Memory
 from fuseline.profiling.attribution import PlanWork
 from fuseline.profiling.clock import Marks
-from fuseline.runtime.executable import Executable
-from fuseline.runtime.order import Order
-from fuseline.runtime.stopwatch import with_marks
+from fuseline.runtime.launch.executable import Executable
+from fuseline.runtime.launch.stopwatch import with_marks
+from fuseline.runtime.launch.streams import Order
 
 _VARIANTS = 4
 _PATCHES = 3  # of each step, which cost about as much as a capture

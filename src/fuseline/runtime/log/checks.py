@@ -14,9 +14,9 @@ from fuseline.errors import DeviceLostError
 from fuseline.graph.ir.entries import Entry, tainted
 from fuseline.profiling.attribution import PlanWork
 from fuseline.profiling.clock import Clock
-from fuseline.runtime.log import Check
-from fuseline.runtime.residency import fetch_small, to_host
-from fuseline.runtime.storage import Data, error_of
+from fuseline.runtime.log.records import Check
+from fuseline.runtime.memory.residency import fetch_small, to_host
+from fuseline.runtime.memory.storage import Data, error_of
 
 
 @dataclass(slots=True)

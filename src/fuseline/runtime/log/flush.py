@@ -8,11 +8,11 @@ from weakref import ref
 from fuseline.config import Config
 from fuseline.graph.ir.entries import Entry
 from fuseline.graph.plan import Plan
-from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device
-from fuseline.runtime.job import Job, mark_lost, run
-from fuseline.runtime.log import log, reentered
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.launch.job import Job, mark_lost, run
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.records import log, reentered
+from fuseline.runtime.memory.storage import Storage
 
 _RECIPE_READS = 2  # a recipe that more logs than this have read is stored, if there is ample room
 

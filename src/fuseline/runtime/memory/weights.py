@@ -2,6 +2,6 @@
 
 from weakref import WeakSet
 
-from fuseline.runtime.storage import Storage
+from fuseline.runtime.memory.storage import Storage
 
 weights: WeakSet[Storage] = WeakSet()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fuseline.config import Config
 from fuseline.errors import HostFallbackError, HostFallbackWarning
 from fuseline.profiling.fallbacks import tally
-from fuseline.runtime.log import Site, SourceLine
+from fuseline.runtime.log.records import Site, SourceLine
 
 _warned: set[tuple[str, str]] = set()
 

@@ -22,7 +22,7 @@ from fuseline.backends.protocol import Memory, Stream
 from fuseline.config import Config
 from fuseline.profiling.clock import Marks
 from fuseline.profiling.figures import DOWNLOAD, UPLOAD
-from fuseline.runtime.order import Order
+from fuseline.runtime.launch.streams import Order
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor

@@ -12,11 +12,11 @@ from fuseline.profiling.attribution import PlanWork
 from fuseline.profiling.clock import Marks, Reading
 from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site
-from fuseline.runtime.executable import Executable
-from fuseline.runtime.graphs import Graphs
-from fuseline.runtime.order import Order
-from fuseline.runtime.residency import Residency
-from fuseline.runtime.stopwatch import with_marks
+from fuseline.runtime.launch.executable import Executable
+from fuseline.runtime.launch.graphs import Graphs
+from fuseline.runtime.launch.stopwatch import with_marks
+from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.memory.residency import Residency
 
 _WORTH_A_GRAPH = 2  # launches
 _CAPTURE_FROM = 2  # runs before the first capture, which costs several of them

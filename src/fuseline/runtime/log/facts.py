@@ -7,8 +7,8 @@ A trace's replay resolves every reader first, and then clears `facts` itself.
 from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.storage import Storage, epochs
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.storage import Storage, epochs
 
 _MOST_READERS = 16  # Each keeps whole arrays alive.
 _MOST_FACTS = 16  # of one storage

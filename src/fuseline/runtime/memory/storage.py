@@ -13,7 +13,7 @@ from weakref import ref
 from numpy.typing import NDArray
 
 from fuseline.graph.ir.view import View
-from fuseline.runtime.memory import Anchor, Buffer
+from fuseline.runtime.memory.pool import Anchor, Buffer
 
 if TYPE_CHECKING:
     from fuseline.runtime.device import Device

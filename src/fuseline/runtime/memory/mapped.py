@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.graph.plan import Plan
-from fuseline.runtime.log import log
-from fuseline.runtime.memory import Anchor, Pool
-from fuseline.runtime.storage import Anchored, Data, Storage
+from fuseline.runtime.log.records import log
+from fuseline.runtime.memory.pool import Anchor, Pool
+from fuseline.runtime.memory.storage import Anchored, Data, Storage
 
 
 def in_log(anchor: Anchor) -> bool:

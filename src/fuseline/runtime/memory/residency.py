@@ -22,14 +22,14 @@ from fuseline.graph.ir.view import View
 from fuseline.profiling.counters import Stats, counters
 from fuseline.profiling.figures import DOWNLOAD, SPILL, UPLOAD
 from fuseline.profiling.units import readable_size
-from fuseline.runtime.memory import Anchor, Buffer, Pool, size_class
-from fuseline.runtime.order import Order
-from fuseline.runtime.storage import Data
-from fuseline.runtime.transfers import Transfers, as_bytes, view_of
-from fuseline.runtime.weights import weights
+from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.memory.pool import Anchor, Buffer, Pool, size_class
+from fuseline.runtime.memory.storage import Data
+from fuseline.runtime.memory.transfers import Transfers, as_bytes, view_of
+from fuseline.runtime.memory.weights import weights
 
 if TYPE_CHECKING:
-    from fuseline.runtime.sharing import Pin
+    from fuseline.runtime.memory.sharing import Pin
 
 _ARENA_BYTES = 256 << 20  # over all graphs
 _NEVER = 1 << 62

@@ -21,12 +21,12 @@ from fuseline.profiling.counters import counters
 from fuseline.profiling.figures import FALLBACK, SPILL, UPLOAD
 from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site
-from fuseline.runtime.executable import Executable, Prepared, prepare_each
-from fuseline.runtime.kernels import KernelCache
-from fuseline.runtime.memory import Buffer, size_class
-from fuseline.runtime.residency import Residency
-from fuseline.runtime.storage import Data
-from fuseline.runtime.transfers import view_of
+from fuseline.runtime.launch.executable import Executable, Prepared, prepare_each
+from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.runtime.memory.pool import Buffer, size_class
+from fuseline.runtime.memory.residency import Residency
+from fuseline.runtime.memory.storage import Data
+from fuseline.runtime.memory.transfers import view_of
 
 _TILES_IN_FLIGHT = 3  # one coming, one computed and one going
 _LARGEST_TILE = 192 << 20  # bytes; the first upload and the last download hide behind nothing

@@ -18,17 +18,18 @@ from fuseline.graph.ir.entries import Entry, slots_of, tainted, without
 from fuseline.graph.plan import Plan, Step
 from fuseline.profiling.clock import blamed
 from fuseline.profiling.counters import counters
-from fuseline.runtime import sharing, takeover
-from fuseline.runtime.binding import bind
-from fuseline.runtime.checks import Batch, pending
 from fuseline.runtime.device import Device
-from fuseline.runtime.log import Check, Site, SourceLine
-from fuseline.runtime.memory import Buffer
-from fuseline.runtime.order import Lane
-from fuseline.runtime.paging import Paging, footprint
-from fuseline.runtime.replay import Replay
-from fuseline.runtime.storage import Data, Lent, Storage, Tracked, epochs
-from fuseline.runtime.weights import weights
+from fuseline.runtime.launch import cpu_fallback
+from fuseline.runtime.launch.binding import bind
+from fuseline.runtime.launch.paging import Paging, footprint
+from fuseline.runtime.launch.replay import Replay
+from fuseline.runtime.launch.streams import Lane
+from fuseline.runtime.log.checks import Batch, pending
+from fuseline.runtime.log.records import Check, Site, SourceLine
+from fuseline.runtime.memory import sharing
+from fuseline.runtime.memory.pool import Buffer
+from fuseline.runtime.memory.storage import Data, Lent, Storage, Tracked, epochs
+from fuseline.runtime.memory.weights import weights
 
 
 @dataclass(slots=True)
@@ -86,7 +87,7 @@ def _refuse_takeover(job: Job, replay: Replay, device: Device, config: Config) -
     """Report the steps that the CPU will take over, and fail the first that the settings do not allow."""
     for number, lack in replay.executable.lacks.items():
         step = replay.executable.plan.steps[number]
-        if error := takeover.report(str(device), lack, [job.sites[entry] for entry in step.entries], config):
+        if error := cpu_fallback.report(str(device), lack, [job.sites[entry] for entry in step.entries], config):
             return _leave_out(job, replay, number, error, device)
     return None
 

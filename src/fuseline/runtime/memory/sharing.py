@@ -22,11 +22,11 @@ from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Plan
 from fuseline.profiling.counters import counters
 from fuseline.runtime.device import Device
-from fuseline.runtime.log import log, nobody
-from fuseline.runtime.memory import Buffer, size_class
-from fuseline.runtime.residency import download
-from fuseline.runtime.storage import Data, Storage, epochs
-from fuseline.runtime.transfers import as_bytes
+from fuseline.runtime.log.records import log, nobody
+from fuseline.runtime.memory.pool import Buffer, size_class
+from fuseline.runtime.memory.residency import download
+from fuseline.runtime.memory.storage import Data, Storage, epochs
+from fuseline.runtime.memory.transfers import as_bytes
 
 _data_field, _slot_field = vars(Storage)["data"], vars(Storage)["slot"]
 pins: weakref.WeakSet[Pin] = weakref.WeakSet()

@@ -9,7 +9,7 @@ from typing import Any
 
 from fuseline.backends.protocol import Memory
 from fuseline.profiling.counters import Stats
-from fuseline.runtime.order import Order
+from fuseline.runtime.launch.streams import Order
 
 _SMALLEST = 256  # bytes, and the alignment that every back end gives unasked
 _ALWAYS_KEPT = 64 << 20

@@ -15,11 +15,11 @@ from fuseline.config import Config
 from fuseline.graph.passes.spec import Spec
 from fuseline.graph.plan import Plan, Step
 from fuseline.profiling import verbose
-from fuseline.runtime.disk_cache import DiskCache
-from fuseline.runtime.kernels import KernelCache
-from fuseline.runtime.memory import size_class
-from fuseline.runtime.order import Order
-from fuseline.runtime.residency import Residency
+from fuseline.runtime.launch.disk_cache import DiskCache
+from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.memory.pool import size_class
+from fuseline.runtime.memory.residency import Residency
 
 _TUNED_FROM = 1 << 20  # elements; a smaller step takes about as long as its launch
 _ROUNDS, _LAUNCHES = 3, 4

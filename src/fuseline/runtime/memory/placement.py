@@ -11,10 +11,10 @@ from fuseline.errors import MixedDevicesError
 from fuseline.profiling.counters import counters
 from fuseline.profiling.figures import PEER_COPY
 from fuseline.runtime.device import Device, device_for, host
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.memory import Buffer, size_class
-from fuseline.runtime.residency import owner_of, to_host
-from fuseline.runtime.storage import Data, Storage
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.pool import Buffer, size_class
+from fuseline.runtime.memory.residency import owner_of, to_host
+from fuseline.runtime.memory.storage import Data, Storage
 
 
 def _shared_home(first: Device, second: Device) -> Device:

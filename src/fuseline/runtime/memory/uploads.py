@@ -8,12 +8,12 @@ from fuseline.config import get_config
 from fuseline.graph.ir.view import View
 from fuseline.profiling.counters import counters
 from fuseline.runtime.device import device_for
-from fuseline.runtime.log import lock, log
-from fuseline.runtime.memory import size_class
-from fuseline.runtime.placement import device_of, settle
-from fuseline.runtime.recorder import bound_held_inputs
-from fuseline.runtime.storage import Data, Storage
-from fuseline.runtime.transfers import view_of
+from fuseline.runtime.log.recorder import bound_held_inputs
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.placement import device_of, settle
+from fuseline.runtime.memory.pool import size_class
+from fuseline.runtime.memory.storage import Data, Storage
+from fuseline.runtime.memory.transfers import view_of
 
 DIRECT_FROM = 1 << 20  # bytes
 

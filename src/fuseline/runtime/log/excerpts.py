@@ -8,11 +8,11 @@ from weakref import ref
 from fuseline.config import get_config
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.ir.signature import Kind
-from fuseline.runtime.facts import forget
-from fuseline.runtime.log import Record, caller, log, nobody
-from fuseline.runtime.placement import home_of
-from fuseline.runtime.recorder import evaluate, make_room
-from fuseline.runtime.storage import Storage, epochs
+from fuseline.runtime.log.facts import forget
+from fuseline.runtime.log.recorder import evaluate, make_room
+from fuseline.runtime.log.records import Record, caller, log, nobody
+from fuseline.runtime.memory.placement import home_of
+from fuseline.runtime.memory.storage import Storage, epochs
 
 
 class Start(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from fuseline.backends.protocol import Backend, Launch, Memory, Stream
 from fuseline.profiling.attribution import PlanWork
 from fuseline.profiling.clock import Marks
-from fuseline.runtime.executable import Calls, Executable
+from fuseline.runtime.launch.executable import Calls, Executable
 
 
 def with_marks(executable: Executable, work: PlanWork, backend: Backend, in_graph: bool) -> tuple[Calls, Marks]:

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from fuseline.config import get_config
 from fuseline.errors import DeviceLostError, GradientError
 from fuseline.graph.ir.view import View
-from fuseline.runtime.checks import pending
-from fuseline.runtime.facts import forget
-from fuseline.runtime.flush import flush
-from fuseline.runtime.log import SourceLine, caller, lock, log
-from fuseline.runtime.placement import device_of
-from fuseline.runtime.residency import download, to_host
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.facts import forget
+from fuseline.runtime.log.flush import flush
+from fuseline.runtime.log.records import SourceLine, caller, lock, log
+from fuseline.runtime.memory.placement import device_of
+from fuseline.runtime.memory.residency import download, to_host
+from fuseline.runtime.memory.storage import Data, Storage, Tracked, epochs
+from fuseline.runtime.memory.weights import weights
 from fuseline.runtime.stepping import steps
-from fuseline.runtime.storage import Data, Storage, Tracked, epochs
-from fuseline.runtime.weights import weights
 
 
 def host_memory(storage: Storage) -> NDArray[Any] | None:

@@ -14,9 +14,9 @@ from fuseline.graph.passes.products import is_generated
 from fuseline.graph.passes.spec import Spec
 from fuseline.graph.passes.streams import place_steps
 from fuseline.graph.plan import Plan, Product, Step
-from fuseline.runtime.kernels import Blame, KernelCache, here
-from fuseline.runtime.memory import size_class
-from fuseline.runtime.order import Order
+from fuseline.runtime.launch.kernels import Blame, KernelCache, here
+from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.memory.pool import size_class
 
 Pick = Callable[[Any], Sequence[Any]]
 PickedLaunch = tuple[Launch, Pick, Pick]  # a step's launch, and what picks its blocks and its scalars

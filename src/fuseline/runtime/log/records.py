@@ -27,9 +27,9 @@ from fuseline.graph.ir.signature import Signature, existing
 from fuseline.graph.ir.view import View
 from fuseline.profiling.lines import Site as Site
 from fuseline.profiling.lines import number_at, outside
-from fuseline.runtime.order import Lane
+from fuseline.runtime.launch.streams import Lane
+from fuseline.runtime.memory.storage import Data, Storage, epochs
 from fuseline.runtime.stepping import steps
-from fuseline.runtime.storage import Data, Storage, epochs
 
 if TYPE_CHECKING:
     from fuseline.runtime.device import Device

@@ -18,14 +18,14 @@ from fuseline.graph.ir.signature import Arg, Signature, elementwise
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
-from fuseline.runtime.checks import pending
 from fuseline.runtime.device import Device, device_for, opened
-from fuseline.runtime.facts import forget, resolve_readers
-from fuseline.runtime.flush import flush, flush_all
-from fuseline.runtime.log import Check, SourceLine, caller, lock, log, nobody, reentered
-from fuseline.runtime.order import chosen_lane
-from fuseline.runtime.placement import device_of, home_of
-from fuseline.runtime.storage import Data, Lent, Storage, epochs
+from fuseline.runtime.launch.streams import chosen_lane
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.facts import forget, resolve_readers
+from fuseline.runtime.log.flush import flush, flush_all
+from fuseline.runtime.log.records import Check, SourceLine, caller, lock, log, nobody, reentered
+from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.storage import Data, Lent, Storage, epochs
 
 _HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
 _LONGEST_TRACE = 1 << 16

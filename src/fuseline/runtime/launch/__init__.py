@@ -1,0 +1,1 @@
+"""Bind a plan to a device and its memory, and run it."""

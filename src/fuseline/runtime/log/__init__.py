@@ -1,0 +1,1 @@
+"""Record operations, run them, and raise the errors that they find."""
