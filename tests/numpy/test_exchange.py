@@ -14,7 +14,7 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.backends import peers
 from fuseline.graph.ir.view import View
-from fuseline.numpy import _capsules
+from fuseline.interop import capsules
 from fuseline.runtime import device as devices
 from fuseline.runtime.memory.storage import Storage
 
@@ -52,7 +52,7 @@ class Neighbour(peers.Peers):
         )
 
     def take(self, array):
-        tensor, holder = _capsules.unpacked(array.__dlpack__(stream=1, max_version=(1, 0)))
+        tensor, holder = capsules.unpacked(array.__dlpack__(stream=1, max_version=(1, 0)))
         view = View.of(0, tensor.shape, tensor.strides, tensor.dtype)
         low, high = (end * tensor.dtype.itemsize for end in view.span())
         return Held(self, view.on(self.memory_at(tensor.address + low, high - low).hidden, view.span()[0]), holder)
@@ -62,9 +62,9 @@ class Neighbour(peers.Peers):
         held = Held(self, block.hidden[skip * width :][: host.nbytes].view(host.dtype).reshape(host.shape), None)
         held.write(lambda values: np.copyto(values, host))
         steps = [stride // width for stride in host.strides]
-        tensor = _capsules.Tensor(block.handle + skip * width, (peers.CUDA, 0), host.dtype, host.shape, steps, True)
+        tensor = capsules.Tensor(block.handle + skip * width, (peers.CUDA, 0), host.dtype, host.shape, steps, True)
         held.__dlpack_device__ = lambda: tensor.device
-        held.__dlpack__ = lambda stream, max_version: _capsules.packed(tensor, held, True)
+        held.__dlpack__ = lambda stream, max_version: capsules.packed(tensor, held, True)
         return held
 
 

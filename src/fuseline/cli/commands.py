@@ -11,7 +11,7 @@ import typer
 import fuseline as fl
 from fuseline.backends import platforms
 from fuseline.cli import compare as comparing
-from fuseline.cli.script import profile_script, run_script
+from fuseline.interop.activation import profile_script, run_script
 from fuseline.profiling.units import readable_size
 from fuseline.runtime.launch.disk_cache import DiskCache
 

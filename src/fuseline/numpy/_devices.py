@@ -11,7 +11,7 @@ from fuseline.arrays.writing import copied
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import get_config, settings
 from fuseline.errors import ArgumentError
-from fuseline.numpy import _imports
+from fuseline.interop import imports
 from fuseline.numpy._shortcuts import shortcut_for
 from fuseline.runtime.device import Device, device_for, device_named
 from fuseline.runtime.device import opened as open_devices
@@ -60,7 +60,7 @@ def to_device(array: Lazy, device: Any, /, *, stream: None = None) -> Any:
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
     """An array on the memory of any object that has `__dlpack__`, unless `copy` or `device` asks for a copy."""
     target = None if device is None else opened(device)
-    array = _imports.from_dlpack(x, target, copy)
+    array = imports.from_dlpack(x, target, copy)
     if target is None or device_of(array) == target.backend.info:
         return copied(array) if copy else array
     if copy is False:
@@ -83,7 +83,7 @@ def creating(function: Callable[..., Any]) -> Callable[..., Any]:
         if homeless and shortcut is not None and (made := shortcut(args, options)) is not None:
             return made
         if converts and args and type(args[0]) not in _NOT_FOREIGN:
-            args = (_imports.from_cuda_interface(args[0]), *args[1:])
+            args = (imports.from_cuda_interface(args[0]), *args[1:])
         if device is not None:
             return _made_on(opened(device), function, args, options)
         given = [x._its_storage for x in (*args, *options.values()) if type(x) is ndarray and x._its_storage]

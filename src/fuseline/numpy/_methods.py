@@ -17,11 +17,11 @@ from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import assign
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops.table import OPS
+from fuseline.interop import exports
 from fuseline.numpy import (
     _creation,
     _devices,
     _dispatch,
-    _exports,
     _flat,
     _indexing,
     _joining,
@@ -268,9 +268,9 @@ def install() -> None:
         "__format__": lambda self, spec: format(_shown(self), spec) if spec or not self.ndim else str(self),
         "__sizeof__": lambda self: object.__sizeof__(self) + self.nbytes * (self._base is None),
         "__array_function__": _dispatch.array_function,
-        "__dlpack__": _exports.dlpack,
-        "__dlpack_device__": _exports.dlpack_device,
-        "__cuda_array_interface__": property(_exports.cuda_array_interface),
+        "__dlpack__": exports.dlpack,
+        "__dlpack_device__": exports.dlpack_device,
+        "__cuda_array_interface__": property(exports.cuda_array_interface),
     }
     for special, name in _ARITHMETIC.items():
         if special != "divmod":

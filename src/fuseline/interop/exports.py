@@ -11,7 +11,7 @@ from fuseline.backends.peers import CUDA, DEFAULT_STREAMS, HOST, Peers, peers_of
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, ExchangeError
 from fuseline.graph.ops import dtypes
-from fuseline.numpy._capsules import Holder, Tensor, packed
+from fuseline.interop.capsules import Holder, Tensor, packed
 from fuseline.runtime.device import Device
 from fuseline.runtime.log import facts, reading
 from fuseline.runtime.log.flush import flush, flush_all

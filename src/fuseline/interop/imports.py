@@ -13,7 +13,7 @@ from fuseline.config import get_config
 from fuseline.errors import ExchangeError
 from fuseline.graph.ir.view import View, dense_strides
 from fuseline.graph.ops import dtypes
-from fuseline.numpy._capsules import VERSION, Tensor, unpacked
+from fuseline.interop.capsules import VERSION, Tensor, unpacked
 from fuseline.runtime.device import Device, device_for, device_named, host
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.pool import Buffer

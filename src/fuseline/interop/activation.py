@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fuseline.cli.boundary import HELPERS, compile_rewritten, with_real_scalars
-from fuseline.cli.redirection import OUR_FOLDER, redirect_numpy
+from fuseline.interop.boundary import HELPERS, compile_rewritten, with_real_scalars
+from fuseline.interop.redirection import OUR_FOLDER, redirect_numpy
 from fuseline.profiling.fallbacks import tally
 from fuseline.profiling.profile import Profile
 from fuseline.profiling.reports.fallbacks import fallback_report

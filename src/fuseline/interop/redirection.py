@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 
 import fuseline.numpy
-from fuseline.cli.boundary import HELPERS, compile_rewritten
+from fuseline.interop.boundary import HELPERS, compile_rewritten
 from fuseline.numpy._fallback import is_installed
 from fuseline.numpy._namespace import SUBMODULES
 

@@ -1,0 +1,1 @@
+"""How fuseline meets other code: running a script, redirecting its imports, calls of libraries, and DLPack."""
