@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import fuseline.numpy as fnp
-from fuseline.numpy import _products, _topics, _ufuncs
-from fuseline.numpy._topics import random_generators
+from fuseline.numpy.core import products, ufuncs
+from fuseline.numpy.dispatch import registry
+from fuseline.numpy.random import _generators
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "functions.md"
 OWNERS = {
@@ -37,7 +38,7 @@ rare option, goes to the host. So do `linalg`'s factorisations and `fft` on a GP
 
 
 def _ufunc_is_recorded(real, ours):
-    special = (np.divmod, np.matmul, *_ufuncs.SEVERAL_STEPS, *getattr(_products, "GENERALIZED", ()))
+    special = (np.divmod, np.matmul, *ufuncs.SEVERAL_STEPS, *getattr(products, "GENERALIZED", ()))
     return ours._op is not None or real in special
 
 
@@ -52,12 +53,12 @@ def place_of(owner, name):
     if isinstance(real, np.ufunc):
         return "device" if _ufunc_is_recorded(real, ours) else "host"
     if owner.startswith("numpy.random"):
-        draws = random_generators._METHODS if owner.endswith("Generator") else random_generators._LEGACY_METHODS
+        draws = _generators._METHODS if owner.endswith("Generator") else _generators._LEGACY_METHODS
         return "device" if name in draws or name in ("ranf", "sample") else "host"
     if owner == "numpy.ndarray" and name in READING:
         return "input and output"
     if owner == "numpy.ndarray" and ours.__code__.co_name == "first_call":
-        return "device" if f"ndarray.{name}" in _topics.members() else "host"
+        return "device" if registry.member(f"ndarray.{name}") else "host"
     return getattr(ours, "runs_on", "device")
 
 

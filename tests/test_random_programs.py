@@ -16,7 +16,7 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.arrays import drift
 from fuseline.graph.passes import inlining, rematerialisation, stages
-from fuseline.numpy import _indexing
+from fuseline.numpy.indexing import subscripts
 from fuseline.runtime import stepping
 
 from support import assert_same, backend, budget_of, quiet, sample
@@ -234,7 +234,7 @@ def check_program(monkeypatch, share, seed, as_if_large, as_if_looping, budget, 
             patch.setattr(stages, "UNROLL_FROM", 4)
         if as_if_looping:  # Every region moves, and arrays are fetched after a few steps.
             patch.setattr(drift, "_STENCIL", 0)
-            patch.setattr(_indexing, "_regions", {})
+            patch.setattr(subscripts, "_regions", {})
             patch.setattr(stepping, "_PATIENCE", [2, 24, 1000][seed % 3])
         wanted = execute(lines, np)
         with fl.settings(**switches), budget_of(budget):

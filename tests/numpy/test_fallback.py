@@ -8,7 +8,7 @@ from PIL import Image
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.numpy import _fallback
+from fuseline.numpy.dispatch import fallback
 
 from support import assert_same, counted, matches_numpy, outcome, sample
 
@@ -60,7 +60,7 @@ def test_random_numbers_are_numpys_on_request(xp):
 
 
 def test_a_fallback_is_counted_and_warns_once_at_the_users_line(device, monkeypatch):
-    monkeypatch.setattr(_fallback, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     with counted() as grown, pytest.warns(fl.HostFallbackWarning, match="packbits") as caught:
         results = [fnp.packbits(fnp.arange(5)[::-1]) for _ in range(3)]
     assert (grown["host_fallbacks"], len(caught), caught[0].filename) == (3, 1, __file__)
@@ -68,7 +68,7 @@ def test_a_fallback_is_counted_and_warns_once_at_the_users_line(device, monkeypa
 
 
 def test_host_fallback_setting(device, monkeypatch):
-    monkeypatch.setattr(_fallback, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     a = fnp.arange(5)
     with fl.settings(host_fallback="raise"), pytest.raises(fl.HostFallbackError, match="byteswap"):
         a.byteswap()

@@ -8,8 +8,8 @@ import scipy.stats as st
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.arrays.writing import record_map
-from fuseline.numpy._topics.random_bits import random_op
-from fuseline.numpy._topics.random_draws import LARGE
+from fuseline.numpy.random._bits import random_op
+from fuseline.numpy.random._draws import LARGE
 
 from support import INTEGERS, assert_same, counted, matches_numpy, outcome, pending
 

@@ -5,7 +5,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.numpy import _reductions
+from fuseline.numpy.core import reductions
 
 from support import assert_same, counted, matches_numpy, pending, sample
 
@@ -62,7 +62,7 @@ def test_bincount_follows_its_array(xp):
 def test_a_function_that_has_been_seen_is_not_run_again(device, monkeypatch):
     arrays = [pending(fnp, sample(SIZE, seed=seed)) for seed in range(4)]
     results = [fnp.var(a) for a in arrays[:3]]
-    monkeypatch.setattr(_reductions, "_statistic", None)
+    monkeypatch.setattr(reductions, "_statistic", None)
     assert_same([*results, fnp.var(arrays[3])], [np.var(np.asarray(a)) for a in arrays], rtol=1e-6)
 
 
@@ -110,7 +110,7 @@ def test_steps_that_have_been_seen_write_and_multiply_as_the_first_did(xp):
 def test_a_short_function_that_has_been_seen_is_not_run_again(device, monkeypatch):
     first, second = (pending(fnp, sample(SIZE, seed=seed)) for seed in range(2))
     found = first.max()
-    monkeypatch.setattr(_reductions, "reduce_anywhere", None)
+    monkeypatch.setattr(reductions, "reduce_anywhere", None)
     assert_same([found, second.max()], [sample(SIZE, seed=seed).max() for seed in range(2)])
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.numpy._topics.random_draws import LARGE
 from fuseline.numpy.random import random
+from fuseline.numpy.random._draws import LARGE
 
 from support import assert_same, counted
 

@@ -18,8 +18,8 @@ import numpy as np
 
 from fuseline.arrays.array import Scalar, ndarray, to_numpy
 from fuseline.frontend.source import note_rewriting
-from fuseline.numpy._fallback import is_installed
-from fuseline.numpy._images import Images, mapped, ours_in
+from fuseline.numpy.dispatch.fallback import is_installed
+from fuseline.numpy.dispatch.images import Images, mapped, ours_in
 
 # Most of the standard library only passes objects along. These parts look at numbers or at bytes.
 _LOOKING = "array base64 csv datetime decimal fractions gzip hashlib io json sqlite3 statistics struct time wave zlib"

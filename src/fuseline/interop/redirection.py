@@ -13,8 +13,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 
 import fuseline.numpy
 from fuseline.interop.boundary import HELPERS, compile_rewritten
-from fuseline.numpy._fallback import is_installed
 from fuseline.numpy._namespace import SUBMODULES
+from fuseline.numpy.dispatch.fallback import is_installed
 
 OUR_FOLDER = os.path.dirname(fuseline.__file__) + os.sep
 

@@ -16,10 +16,10 @@ from fuseline.nn._dropout import Dropout
 from fuseline.nn._fused_attention import FEW_QUERIES, fused_attention, fused_step
 from fuseline.nn._layers import Linear, affine
 from fuseline.nn._module import Module
-from fuseline.numpy._composing import require
-from fuseline.numpy._creation import positions
-from fuseline.numpy._products import product
-from fuseline.numpy._selection import write_from
+from fuseline.numpy.core.composing import require
+from fuseline.numpy.core.creation import positions
+from fuseline.numpy.core.products import product
+from fuseline.numpy.indexing.selection import write_from
 
 
 def _places(count: int) -> Any:

@@ -17,7 +17,7 @@ from fuseline.graph.ir.view import View
 from fuseline.nn._arrays import array_of, counts, require_extent, uniform
 from fuseline.nn._library_convolution import Geometry, library_convolution
 from fuseline.nn._module import Module
-from fuseline.numpy._products import product
+from fuseline.numpy.core.products import product
 
 _Size: TypeAlias = int | Sequence[int]
 _Pair: TypeAlias = tuple[int, ...]

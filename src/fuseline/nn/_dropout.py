@@ -14,8 +14,8 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.scalar import Expr
 from fuseline.nn._arrays import array_of
 from fuseline.nn._module import Module
-from fuseline.numpy._topics.random_bits import KEY_WORDS, Bits, random_op
-from fuseline.numpy._topics.random_forms import UNIFORM_COST
+from fuseline.numpy.random._bits import KEY_WORDS, Bits, random_op
+from fuseline.numpy.random._forms import UNIFORM_COST
 
 _WORD = np.dtype(np.uint32)
 

@@ -14,7 +14,7 @@ from fuseline.graph.ir.routines import ALIGNMENT, FEATURES, MOST_PARTS, Routine
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.nn._dropout import Dropout
-from fuseline.numpy._routines import on_device
+from fuseline.numpy.linalg._routines import on_device
 from fuseline.runtime import routines
 from fuseline.runtime.log.records import log
 

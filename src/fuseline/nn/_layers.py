@@ -10,7 +10,7 @@ from fuseline import numpy as xp
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.nn._arrays import array_of, counts, floating, require_extent, uniform
 from fuseline.nn._module import Module
-from fuseline.numpy._products import product
+from fuseline.numpy.core.products import product
 
 
 def affine(module: Module, x: Any, weight: Any, bias: Any) -> Any:

@@ -15,7 +15,7 @@ from fuseline.codegen.printers.base import Lacking
 from fuseline.config import get_config
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
-from fuseline.numpy._routines import on_device
+from fuseline.numpy.linalg._routines import on_device
 from fuseline.runtime import routines
 from fuseline.runtime.log.records import log
 from fuseline.transforms.grad import grad

@@ -7,8 +7,8 @@ from fuseline.errors import ArgumentError, BoundsError
 from fuseline.graph.ops import dtypes
 from fuseline.nn._activations import log_softmax
 from fuseline.nn._arrays import array_of, widened
-from fuseline.numpy._composing import require
-from fuseline.numpy._creation import positions
+from fuseline.numpy.core.composing import require
+from fuseline.numpy.core.creation import positions
 
 
 def _reduced(losses: Any, reduction: str, count: Any = None) -> Any:

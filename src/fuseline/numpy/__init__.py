@@ -5,21 +5,22 @@ from typing import Any as _Any
 import numpy as _numpy
 
 from fuseline.arrays.array import ndarray
-from fuseline.numpy import _creation, _devices, _methods, _namespace, _shapes, _standard
-from fuseline.numpy._creation import *  # noqa: F403
+from fuseline.numpy import _devices, _methods, _namespace, _standard
 from fuseline.numpy._devices import from_dlpack  # noqa: F401
-from fuseline.numpy._joining import *  # noqa: F403
-from fuseline.numpy._products import *  # noqa: F403
-from fuseline.numpy._reductions import *  # noqa: F403
-from fuseline.numpy._selection import *  # noqa: F403
-from fuseline.numpy._shapes import *  # noqa: F403
 from fuseline.numpy._standard import finfo, iinfo  # noqa: F401
-from fuseline.numpy._ufuncs import *  # noqa: F403
+from fuseline.numpy.core import creation, shapes
+from fuseline.numpy.core.creation import *  # noqa: F403
+from fuseline.numpy.core.joining import *  # noqa: F403
+from fuseline.numpy.core.products import *  # noqa: F403
+from fuseline.numpy.core.reductions import *  # noqa: F403
+from fuseline.numpy.core.shapes import *  # noqa: F403
+from fuseline.numpy.core.ufuncs import *  # noqa: F403
+from fuseline.numpy.indexing.selection import *  # noqa: F403
 
 _methods.install()
 _namespace.register_submodules()
-globals().update(_shapes.FUNCTIONS)
-globals().update({name: _devices.creating(getattr(_creation, name)) for name in _creation.__all__})
+globals().update(shapes.FUNCTIONS)
+globals().update({name: _devices.creating(getattr(creation, name)) for name in creation.__all__})
 
 __array_api_version__, __array_namespace_info__ = _standard.VERSION, _standard.Info
 

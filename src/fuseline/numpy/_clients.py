@@ -15,9 +15,9 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, adopt, wrap
 from fuseline.graph.ops import dtypes
-from fuseline.numpy._fallback import is_installed
 from fuseline.numpy._namespace import reduce_module
-from fuseline.numpy._ufuncs import ufunc
+from fuseline.numpy.core.ufuncs import ufunc
+from fuseline.numpy.dispatch.fallback import is_installed
 
 _MODULES = ("fuseline.numpy", "fuseline.numpy.linalg")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor lt le gt ge eq ne neg pos abs invert"

@@ -12,7 +12,7 @@ from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import get_config, settings
 from fuseline.errors import ArgumentError
 from fuseline.interop import imports
-from fuseline.numpy._shortcuts import shortcut_for
+from fuseline.numpy.dispatch.shortcuts import shortcut_for
 from fuseline.runtime.device import Device, device_for, device_named
 from fuseline.runtime.device import opened as open_devices
 from fuseline.runtime.log import reading, recorder

@@ -18,26 +18,14 @@ from fuseline.arrays.writing import assign
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops.table import OPS
 from fuseline.interop import exports
-from fuseline.numpy import (
-    _creation,
-    _devices,
-    _dispatch,
-    _flat,
-    _indexing,
-    _joining,
-    _printing,
-    _products,
-    _reductions,
-    _selection,
-    _shapes,
-    _standard,
-    _topics,
-    _ufuncs,
-)
-from fuseline.numpy._elementwise import binary, unary
-from fuseline.numpy._fallback import call_numpy, device, host_function
-from fuseline.numpy._shortcuts import copy_of, light_product
-from fuseline.numpy._ufuncs import has_own_operators, in_place, ufunc_for
+from fuseline.numpy import _array_function, _devices, _printing, _standard
+from fuseline.numpy.core import creation, joining, products, reductions, shapes, ufuncs
+from fuseline.numpy.core.elementwise import binary, unary
+from fuseline.numpy.core.ufuncs import has_own_operators, in_place, ufunc_for
+from fuseline.numpy.dispatch import registry
+from fuseline.numpy.dispatch.fallback import call_numpy, device, host_function
+from fuseline.numpy.dispatch.shortcuts import copy_of, light_product
+from fuseline.numpy.indexing import flat, selection, subscripts
 from fuseline.runtime.memory.sharing import Shared
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"}
@@ -75,12 +63,12 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[[Any
     def product(self: Any, other: Any) -> Any:
         if type(self) is not ndarray or type(other) is not ndarray:
             return general(self, other)
-        if (heavy := _products.heavy_product(self, other)) is not None:
+        if (heavy := products.heavy_product(self, other)) is not None:
             return heavy
         if (light := light_product(np.matmul, (self, other), {})) is not None:
             return light
         try:
-            return _products.matmul(self, other)
+            return products.matmul(self, other)
         except NeedsHost:
             return call_numpy(np.matmul, (self, other), {})
 
@@ -112,7 +100,7 @@ def _shown(self: Lazy) -> Any:
 def _from_a_topic(name: str, real: Any) -> Callable[..., Any]:
     @functools.wraps(real)
     def first_call(self: Lazy, *args: Any, **options: Any) -> Any:
-        method = _topics.members().get(f"ndarray.{name}") or host_function(real)
+        method = registry.member(f"ndarray.{name}") or host_function(real)
         setattr(Lazy, name, method)
         return method(self, *args, **options)
 
@@ -167,7 +155,7 @@ def _spread(function: Callable[..., Any]) -> Callable[..., Any]:
 def _view(self: Lazy, dtype: Any = None) -> Any:
     if isinstance(dtype, type) and issubclass(dtype, np.ndarray):
         raise NeedsHost
-    result = viewed(self, self._view) if dtype is None else _shapes.reinterpreted(self, dtype)
+    result = viewed(self, self._view) if dtype is None else shapes.reinterpreted(self, dtype)
     return result[()] if type(self) is Scalar else result
 
 
@@ -175,7 +163,7 @@ def _copy(self: Lazy, order: Any = "C") -> Any:
     if type(self) is Scalar:
         return self
     copy = copy_of(self) if order == "C" else None
-    return _creation.array(self, order=order) if copy is None else copy
+    return creation.array(self, order=order) if copy is None else copy
 
 
 def _delete(self: Lazy, key: Any) -> None:
@@ -195,49 +183,49 @@ def _resize(self: Lazy, *shape: Any, refcheck: bool = True) -> None:
         raise ArgumentError("cannot resize an array that another library holds")
     host = to_numpy(self).copy("K")
     host.resize(*shape, refcheck=False)
-    resized = _creation.array(host)
+    resized = creation.array(host)
     self._storage, self._view = resized._storage, resized._view
 
 
 def _members() -> dict[str, Any]:
     members: dict[str, Any] = {
-        "__getitem__": _indexing.getitem,
-        "__setitem__": _indexing.setitem,
+        "__getitem__": subscripts.getitem,
+        "__setitem__": subscripts.setitem,
         "__array_ufunc__": _array_ufunc,
         "__array_namespace__": _standard.namespace,
         "__index__": _index,
-        "item": _flat.item,
+        "item": flat.item,
         "__bool__": _truth,
         "__copy__": lambda self: _copy(self, "K"),
         "__deepcopy__": lambda self, memo: _copy(self, "K"),
-        "T": property(lambda self: self if type(self) is Scalar else _shapes.reversed_axes(self)),
-        "mT": property(_shapes.FUNCTIONS["matrix_transpose"]),
-        "real": property(_ufuncs.real, lambda self, value: assign(_ufuncs.real(self), value)),
-        "imag": property(_ufuncs.imag, lambda self, value: assign(_ufuncs.imag(self), value)),
-        "flat": property(_flat.Flat, lambda self, value: _flat.Flat(self).__setitem__(slice(None), value)),
+        "T": property(lambda self: self if type(self) is Scalar else shapes.reversed_axes(self)),
+        "mT": property(shapes.FUNCTIONS["matrix_transpose"]),
+        "real": property(ufuncs.real, lambda self, value: assign(ufuncs.real(self), value)),
+        "imag": property(ufuncs.imag, lambda self, value: assign(ufuncs.imag(self), value)),
+        "flat": property(flat.Flat, lambda self, value: flat.Flat(self).__setitem__(slice(None), value)),
         "device": property(_devices.device_of),
         "to_device": _devices.to_device,
-        "astype": device(np.ndarray.astype, short=True)(_creation.cast),
+        "astype": device(np.ndarray.astype, short=True)(creation.cast),
         "view": device(np.ndarray.view)(_view),
         "copy": chained(_copy),
         "resize": _resize,
         "fill": lambda self, value: assign(self, _single(value)),
-        "flatten": lambda self, order="C": _shapes.ravel(self, order).copy(),
-        "reshape": lambda self, *shape, **options: _shapes.reshape(
+        "flatten": lambda self, order="C": shapes.ravel(self, order).copy(),
+        "reshape": lambda self, *shape, **options: shapes.reshape(
             self, shape[0] if len(shape) == 1 else shape, **options
         ),
-        "transpose": _spread(_shapes.FUNCTIONS["transpose"]),
+        "transpose": _spread(shapes.FUNCTIONS["transpose"]),
         "conj": lambda self: ufunc_for(np.conjugate)(self) if self.dtype.kind == "c" else self,
-        "ravel": _shapes.ravel,
-        "clip": _ufuncs.clip,
-        "round": _ufuncs.round,
-        "dot": _products.dot,
-        "take": _selection.take,
-        "repeat": _joining.repeat,
+        "ravel": shapes.ravel,
+        "clip": ufuncs.clip,
+        "round": ufuncs.round,
+        "dot": products.dot,
+        "take": selection.take,
+        "repeat": joining.repeat,
     }
     members["conjugate"] = members["conj"]
-    members |= {name: _shapes.FUNCTIONS[name] for name in ("swapaxes", "squeeze", "diagonal")}
-    members |= {name: getattr(_reductions, name) for name in _reductions.__all__ if hasattr(np.ndarray, name)}
+    members |= {name: shapes.FUNCTIONS[name] for name in ("swapaxes", "squeeze", "diagonal")}
+    members |= {name: getattr(reductions, name) for name in reductions.__all__ if hasattr(np.ndarray, name)}
     for name in ("__int__", "__float__", "__complex__", "tolist", "tobytes", "tofile", "dump", "dumps"):
         members[name] = _reading(name)
     members["__complex__"] = lambda self: complex(to_numpy(self))
@@ -260,14 +248,14 @@ def install() -> None:
         "__iter__": _iterate,
         "to_numpy": to_numpy,  # Matplotlib takes an object without it for a list of rows.
         "__delitem__": _delete,
-        "__contains__": lambda self, value: bool(_reductions.any(self == value)),
+        "__contains__": lambda self, value: bool(reductions.any(self == value)),
         "__reduce__": lambda self: to_numpy(self).__reduce__(),  # It opens as a real array, with or without fuseline.
         "__reduce_ex__": _reading("__reduce_ex__"),
         "__repr__": lambda self: _printing.as_repr(untracked(self)),
         "__str__": lambda self: _printing.as_str(untracked(self)),
         "__format__": lambda self, spec: format(_shown(self), spec) if spec or not self.ndim else str(self),
         "__sizeof__": lambda self: object.__sizeof__(self) + self.nbytes * (self._base is None),
-        "__array_function__": _dispatch.array_function,
+        "__array_function__": _array_function.array_function,
         "__dlpack__": exports.dlpack,
         "__dlpack_device__": exports.dlpack_device,
         "__cuda_array_interface__": property(exports.cuda_array_interface),

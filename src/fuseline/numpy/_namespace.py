@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.numpy import _topics
-from fuseline.numpy._fallback import call_numpy, host_function
-from fuseline.numpy._shapes import viewing
-from fuseline.numpy._ufuncs import ufunc_for
+from fuseline.numpy.core.shapes import viewing
+from fuseline.numpy.core.ufuncs import ufunc_for
+from fuseline.numpy.dispatch import registry
+from fuseline.numpy.dispatch.fallback import call_numpy, host_function
 
 # Submodules whose functions take and give arrays. The others, such as `ma` and `testing`, stay as they are.
 SUBMODULES = ("linalg", "fft", "random", "lib", "lib.stride_tricks")
+_PACKAGES = ("linalg", "random")  # those that also hold our code for them
 _INDEXERS = ("mgrid", "ogrid", "r_", "c_")
 # These keep or describe their argument, or hand it to the caller's own code.
 _UNWRAPPED = frozenset(("errstate", "printoptions", "info", "test", "show_config"))
@@ -46,7 +47,7 @@ def translated(module: ModuleType, name: str) -> Any:
     if isinstance(real, np.ufunc):
         return ufunc_for(real)
     is_constant = not (callable(real) or path in _INDEXERS) or (module is np and isinstance(real, type))
-    if not is_constant and (ours := _topics.members().get(path)) is not None:
+    if not is_constant and (ours := registry.member(path)) is not None:
         if type(ours) is FunctionType and module is not np:
             ours.__module__, ours.__qualname__ = f"fuseline.{module.__name__}", name  # where pickle finds it
         return ours
@@ -91,5 +92,9 @@ class _Submodule(ModuleType):
 
 def register_submodules() -> None:
     for path in SUBMODULES:
-        module = sys.modules[f"fuseline.numpy.{path}"] = _Submodule(f"fuseline.numpy.{path}")
-        module.__path__ = []
+        name = f"fuseline.numpy.{path}"
+        if path in _PACKAGES:
+            importlib.import_module(name).__class__ = _Submodule
+        else:
+            sys.modules[name] = _Submodule(name)
+            sys.modules[name].__path__ = []

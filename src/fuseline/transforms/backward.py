@@ -14,9 +14,9 @@ from fuseline.graph.ir.signature import Arg, Kind
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import COPY
-from fuseline.numpy._bounds import bounded
-from fuseline.numpy._creation import positions
-from fuseline.numpy._products import product
+from fuseline.numpy.core.bounds import bounded
+from fuseline.numpy.core.creation import positions
+from fuseline.numpy.core.products import product
 from fuseline.runtime.log.records import SourceLine
 from fuseline.transforms.derivatives import REDUCTIONS, rules_of
 from fuseline.transforms.sums import Sums, places_of, through

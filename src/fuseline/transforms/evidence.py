@@ -3,7 +3,7 @@
 from fuseline.arrays.array import wrap
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.dtypes import DType
-from fuseline.numpy._joining import MAX_PIECES, concatenate
+from fuseline.numpy.core.joining import MAX_PIECES, concatenate
 from fuseline.runtime.log.records import log
 from fuseline.runtime.memory.storage import Storage
 

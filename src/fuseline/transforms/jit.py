@@ -18,7 +18,7 @@ from fuseline.arrays.array import as_array, ndarray, supported, to_numpy
 from fuseline.arrays.symbolic import Tape
 from fuseline.config import get_config, settings
 from fuseline.errors import JitWarning
-from fuseline.numpy._images import mapped
+from fuseline.numpy.dispatch.images import mapped
 from fuseline.runtime.log import facts
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.flush import flush

@@ -9,8 +9,8 @@ from fuseline.arrays.array import as_array, viewed
 from fuseline.arrays.writing import assign, copied, zeros
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.numpy._bounds import bounded
-from fuseline.numpy._creation import positions
+from fuseline.numpy.core.bounds import bounded
+from fuseline.numpy.core.creation import positions
 from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.tape import Node
 

@@ -15,7 +15,7 @@ from fuseline.arrays.writing import empty_result
 from fuseline.config import Config, settings
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.plan import Plan, make_plan
-from fuseline.numpy._redraws import Recording
+from fuseline.numpy.dispatch.redraws import Recording
 from fuseline.runtime.device import device_for
 from fuseline.runtime.launch.executable import picker
 from fuseline.runtime.launch.job import Job, run

@@ -19,7 +19,7 @@ INLINE int first_row() { return threadIdx.x / 32 * 16; }
 INLINE int row_of(int i) { return first_row() + lane() / 4 + i / 2 * 8; }
 INLINE int column_of(int piece, int i) { return 8 * piece + lane() % 4 * 2 + i % 2; }
 
-// The first word of Threefry-2x32, as numpy/_topics/random_bits.py draws it for an element at this position.
+// The first word of Threefry-2x32, as numpy/random/_bits.py draws it for an element at this position.
 INLINE unsigned random_word(const unsigned (&state)[3], unsigned long long position) {
     const unsigned keys[3] = {state[0], state[1], state[0] ^ state[1] ^ 0x1BD11BDA};
     constexpr int rotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};

@@ -1,0 +1,46 @@
+"""`__array_function__`: the real NumPy, called on our arrays.
+
+The program gets our function, so its work stays on the device. An installed library goes on to treat the result as
+a real array, in C too, so it gets one.
+"""
+
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fuseline.arrays.array import Lazy
+from fuseline.numpy.core.shapes import FUNCTIONS
+from fuseline.numpy.dispatch.fallback import host_function, is_installed
+from fuseline.numpy.dispatch.images import call_on_copies
+
+# These read no values, or must compare the arrays themselves.
+_NAMES = "shape ndim size result_type can_cast iscomplexobj isrealobj common_type shares_memory may_share_memory"
+_ASKING = {getattr(np, name): FUNCTIONS[name] for name in _NAMES.split()}
+
+
+@lru_cache(1024)
+def _namesake(function: Any) -> Any:
+    """Of a function outside the modules that we stand in for, the counted fallback."""
+    module, name = getattr(function, "__module__", None) or "", function.__name__
+    ours = sys.modules.get(f"fuseline.{module}")
+    known = ours is not None and getattr(sys.modules.get(module), name, None) is function
+    return getattr(ours, name) if known else host_function(function)
+
+
+def array_function(
+    self: Lazy, function: Any, types: Collection[type], args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    if not all(issubclass(kind, Lazy | np.ndarray) for kind in types):
+        return NotImplemented
+    caller = sys._getframe(1)
+    package = (caller.f_globals.get("__name__") or "").partition(".")[0]
+    if package == "fuseline":  # As in a fallback whose arguments hide an array, which must not come round again.
+        return getattr(function, "_implementation", function)(*args, **options)
+    if package == "__main__" or not is_installed(caller.f_code.co_filename):
+        return _namesake(function)(*args, **options)
+    if function is np.may_share_memory and any(type(x) is np.ndarray and not x.flags.writeable for x in args):
+        return True  # It may be what `asarray` gave, and the library is asking whether it must copy before it writes.
+    return _ASKING[function](*args, **options) if function in _ASKING else call_on_copies(function, args, options)

@@ -1,0 +1,264 @@
+"""Functions that put pieces side by side. A reader's kernel picks among a few pieces, so nothing is copied."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, viewed, wrap
+from fuseline.arrays.drift import steadied
+from fuseline.arrays.writing import assign, blank, copied, deliver, empty_result, in_c_order, kernel_scalar
+from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph.ir import signature
+from fuseline.graph.ir.signature import Arg, Signature
+from fuseline.graph.ir.view import Box, Shape, View
+from fuseline.graph.ops.dtypes import DType
+from fuseline.numpy.core.shapes import FUNCTIONS
+from fuseline.numpy.dispatch.fallback import device, leave_small_work
+from fuseline.runtime.log import recorder
+
+MAX_PIECES = 7  # more are written one by one: each costs every element a test, and a kernel may have only 8 buffers
+
+
+def _slab(shape: Shape, axis: int, start: int, stop: int) -> Box:
+    return tuple((start, stop) if place == axis else (0, extent) for place, extent in enumerate(shape))
+
+
+@lru_cache(maxsize=1024)
+def _side_by_side(views: tuple[View, ...], shape: Shape, axis: int, dtype: DType) -> Signature:
+    edges = itertools.pairwise(itertools.accumulate((view.shape[axis] for view in views), initial=0))
+    pieces = [(Arg.array(view), _slab(shape, axis, *edge)) for view, edge in zip(views, edges, strict=True)]
+    return signature.join(pieces, shape, dtype)
+
+
+def _joined(arrays: Sequence[Lazy], axis: int, dtype: DType) -> Any:
+    first = arrays[0].shape
+    shape = (*first[:axis], sum(array.shape[axis] for array in arrays), *first[axis + 1 :])
+    if 0 in shape:
+        return empty_result(shape, dtype)
+    arrays = [steadied(array) for array in arrays if array.size]
+    if len(arrays) <= MAX_PIECES:
+        found = _side_by_side(tuple(array._view for array in arrays), shape, axis, dtype)
+        return wrap(recorder.record(found, [array._storage for array in arrays]), found.result)
+    result = blank((), shape, dtype)
+    whole, start = result._view, 0
+    for array in arrays:
+        assign(result, array, whole.cropped(_slab(shape, axis, start, start := start + array.shape[axis])))
+    return result
+
+
+def _all_arrays(items: Any) -> list[Any]:
+    if (
+        not hasattr(items, "__getitem__")
+        or not len(items)
+        or any(type(item) in (int, float, complex) for item in items)
+    ):
+        raise NeedsHost
+    arrays = [as_array(item) for item in items]
+    leave_small_work(*arrays)
+    return arrays
+
+
+@device(np.concatenate, repeats=True)
+def concatenate(
+    arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Any:
+    parts = _all_arrays(arrays)
+    if axis is None:
+        parts, axis = [part.reshape(-1) for part in parts], 0
+    if parts[0].ndim == 0:
+        raise ArgumentError("zero-dimensional arrays cannot be concatenated")
+    if out is not None and dtype is not None:
+        raise ArgumentTypeError("concatenate() only takes `out` or `dtype` as an argument, but both were provided.")
+    axis, first = normalize_axis_index(axis, parts[0].ndim), parts[0].shape
+    for number, part in enumerate(parts):
+        if part.ndim != len(first) or any(
+            a != b for n, (a, b) in enumerate(zip(first, part.shape, strict=True)) if n != axis
+        ):
+            raise ArgumentError(
+                "all the input array dimensions except for the concatenation axis must match exactly, "
+                f"but the array at index 0 has shape {first} and the array at index {number} has shape {part.shape}"
+            )
+    given = {part.dtype for part in parts}
+    dtype = checked_dtype(out.dtype if out is not None else np.result_type(*given) if dtype is None else dtype)
+    for source in given:
+        if not np.can_cast(source, dtype, casting):
+            raise ArgumentTypeError(
+                f"Cannot cast array data from {source!r} to {dtype!r} according to the rule {casting!r}"
+            )
+    return deliver(_joined(parts, axis, dtype), out, "concatenate")
+
+
+@device(np.stack, repeats=True)
+def stack(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
+    parts = _all_arrays(arrays)
+    if any(part.shape != parts[0].shape for part in parts):
+        raise ArgumentError("all input arrays must have the same shape")
+    axis = normalize_axis_index(axis, parts[0].ndim + 1)
+    key = (*[slice(None)] * axis, None)
+    return concatenate([part[key] for part in parts], axis, out, dtype=dtype, casting=casting)
+
+
+def _stacking(reference: Any, lift: Any, axis: int) -> Any:
+    @device(reference)
+    def function(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
+        parts = [lift(part) for part in _all_arrays(tup)]
+        return concatenate(parts, min(axis, parts[0].ndim - 1), dtype=dtype, casting=casting)
+
+    return function
+
+
+hstack = _stacking(np.hstack, FUNCTIONS["atleast_1d"], 1)
+vstack = _stacking(np.vstack, FUNCTIONS["atleast_2d"], 0)
+dstack = _stacking(np.dstack, FUNCTIONS["atleast_3d"], 2)
+column_stack = _stacking(np.column_stack, lambda part: part.reshape(-1, 1) if part.ndim < 2 else part, 1)
+
+
+@device(np.append)
+def append(arr: Any, values: Any, axis: Any = None) -> Any:
+    return concatenate(_all_arrays((arr, values)), axis)
+
+
+@lru_cache(maxsize=1024)
+def _rolled(view: View, axis: int, shift: int) -> Signature:
+    extent = view.shape[axis]
+    halves = (_slab(view.shape, axis, extent - shift, extent), _slab(view.shape, axis, 0, extent - shift))
+    return _side_by_side(tuple(map(view.cropped, halves)), view.shape, axis, view.dtype)
+
+
+@device(np.roll, repeats=True, short=True)
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    array = given = as_array(a)
+    leave_small_work(array)
+    if array.size == 0:
+        raise NeedsHost
+    if axis is None:
+        if array.ndim != 1:
+            return roll(array.reshape(-1), shift, 0).reshape(array.shape)
+        axis = 0
+    pairs: Any = [(shift, axis)] if type(shift) is type(axis) is int else np.broadcast(shift, axis)
+    if getattr(pairs, "ndim", 0) > 1:
+        raise ArgumentError("'shift' and 'axis' should be scalars or 1D sequences")
+    for steps, along in pairs:
+        along = normalize_axis_index(along, array.ndim)
+        if steps := int(steps) % array.shape[along]:
+            found = _rolled(array._view, along, steps)
+            array = wrap(recorder.record(found, (array._storage, array._storage)), found.result)
+    return copied(array) if array is given else array
+
+
+def _margins(array: Lazy, axis: int, widths: Sequence[int], mode: str, values: Any) -> list[Any]:
+    """What goes before and after the array on one axis."""
+    view, extent = array._view, array.shape[axis]
+    skip, margins = int(mode == "reflect"), []
+    for after, width in enumerate(widths):
+        shape = (*view.shape[:axis], width, *view.shape[axis + 1 :])
+        if mode == "constant":
+            filler = as_array(np.array(kernel_scalar(values[after], view.dtype), view.dtype))
+            margins.append(viewed(filler, filler._view.broadcast(shape)))
+            continue
+        if mode != "edge" and width > extent - skip:
+            raise NeedsHost
+        taken = 1 if mode == "edge" else width
+        start = extent - skip - taken if bool(after) != (mode == "wrap") else skip
+        part = view.cropped(_slab(view.shape, axis, start, start + taken))
+        margins.append(viewed(array, part.broadcast(shape) if mode in ("edge", "wrap") else part.flipped([axis])))
+    return margins
+
+
+@lru_cache(maxsize=256)
+def _framed(view: View, widths: tuple[tuple[int, int], ...]) -> Signature:
+    shape = tuple(extent + before + after for extent, (before, after) in zip(view.shape, widths, strict=True))
+    inside = tuple((before, before + extent) for extent, (before, _) in zip(view.shape, widths, strict=True))
+    everywhere = tuple((0, extent) for extent in shape)
+    return signature.join([(Arg.array(view), inside), (Arg.scalar(view.dtype), everywhere)], shape, view.dtype)
+
+
+@device(np.pad, repeats=True)
+def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None) -> Any:
+    source, given = as_array(array), np.asarray(pad_width)
+    modes = ("constant", "edge", "wrap", "reflect", "symmetric") if constant_values is None else ("constant",)
+    if (
+        mode not in modes
+        or given.dtype.kind != "i"
+        or given.ndim > 2
+        or (given < 0).any()
+        or not source.ndim * source.size
+    ):
+        raise NeedsHost
+    widths = tuple(map(tuple, np.broadcast_to(given, (source.ndim, 2)).tolist()))
+    leave_small_work(source, result_size=math.prod(map(operator.add, source.shape, map(sum, widths))))
+    values = np.asarray(0 if constant_values is None else constant_values)
+    if mode == "constant" and values.size == 1:
+        found, scalars = _framed(source._view, widths), (kernel_scalar(values.flat[0], source.dtype),)
+        return wrap(recorder.record(found, (source._storage,), scalars), found.result)
+    for axis, (width, value) in enumerate(zip(widths, np.broadcast_to(values, (source.ndim, 2)), strict=True)):
+        before, after = _margins(source, axis, width, mode, value)
+        source = _joined([before, source, after], axis, source.dtype)
+    return source
+
+
+def _repeated(view: View, counts: Sequence[int], inner: bool) -> View:
+    """Each axis paired with a broadcast one, which comes after it if `inner`."""
+    pairs = [[(n, 0), (e, s)][:: -1 if inner else 1] for n, e, s in zip(counts, view.shape, view.strides, strict=True)]
+    axes = list(itertools.chain.from_iterable(pairs))
+    return View.of(view.offset, [extent for extent, _ in axes], [stride for _, stride in axes], view.dtype)
+
+
+def _expanded(array: Lazy, counts: Sequence[int], inner: bool) -> Any:
+    shape = tuple(map(operator.mul, array.shape, counts))
+    leave_small_work(array, result_size=math.prod(shape))
+    if min(counts, default=0) < 1:
+        raise NeedsHost
+    result = in_c_order(viewed(array, _repeated(array._view, counts, inner)))
+    result._view = View.dense(shape, array.dtype)
+    return result
+
+
+@device(np.tile, repeats=True)
+def tile(A: Any, reps: Any) -> Any:
+    array, counts = as_array(A), [operator.index(count) for count in (reps if np.ndim(reps) else [reps])]
+    array = array[(*[None] * (len(counts) - array.ndim), ...)]
+    return _expanded(array, [1] * (array.ndim - len(counts)) + counts, inner=False)
+
+
+@device(np.repeat)
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    array = as_array(a)
+    if array.ndim == 0:
+        raise NeedsHost
+    array, axis = (array.reshape(-1), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
+    if not isinstance(repeats, int | np.integer):
+        from fuseline.numpy.primitives.search import repeated
+
+        counts = as_array(repeats)
+        if counts.ndim > 1 or not np.can_cast(counts.dtype, np.intp) or counts.size not in (1, array.shape[axis]):
+            raise NeedsHost
+        leave_small_work(array, counts)
+        if counts.size != 1:
+            return repeated(array, counts, axis)
+        repeats = counts.item()
+    return _expanded(array, [int(repeats) if place == axis else 1 for place in range(array.ndim)], inner=True)
+
+
+concat = concatenate
+
+__all__ = [
+    "append",
+    "column_stack",
+    "concat",
+    "concatenate",
+    "dstack",
+    "hstack",
+    "pad",
+    "repeat",
+    "roll",
+    "stack",
+    "tile",
+]
+__all__ += ["vstack"]

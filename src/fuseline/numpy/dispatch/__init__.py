@@ -1,0 +1,1 @@
+"""Send each call to the device or to NumPy."""

@@ -1,0 +1,98 @@
+"""Arrays put together from blocks, ranges and repeats, and taken apart again."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fuseline import numpy as xp
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype
+from fuseline.numpy.core import creation
+from fuseline.numpy.core.elementwise import operand
+from fuseline.numpy.core.shapes import viewable
+from fuseline.numpy.dispatch.fallback import call_numpy, device, leave_small_work
+from fuseline.numpy.dispatch.midsize import middling
+
+
+def _nested(blocks: Any, depth: int, leaves: list[Any]) -> Any:
+    """The lists with our arrays in them, which are also added to `leaves`."""
+    if isinstance(blocks, tuple) or (type(blocks) is list) != (depth > 0) or (depth and not blocks):
+        raise NeedsHost
+    if depth:
+        return [_nested(block, depth - 1, leaves) for block in blocks]
+    leaves.append(as_array(blocks))
+    return leaves[-1]
+
+
+@middling(np.block)
+def block(arrays: Any) -> Any:
+    depth, first = 0, arrays
+    while type(first) is list and first:
+        depth, first = depth + 1, first[0]
+    leaves: list[Any] = []
+    nest = _nested(arrays, depth, leaves)
+    leave_small_work(*leaves)
+    ndim, dtype = max(depth, *[leaf.ndim for leaf in leaves]), np.result_type(*{leaf.dtype for leaf in leaves})
+
+    def joined(blocks: Any, depth: int) -> Any:
+        if depth:
+            return xp.concatenate([joined(block, depth - 1) for block in blocks], -depth, dtype=dtype)
+        return creation.array(blocks, copy=None, ndmin=ndim)
+
+    return joined(nest, depth) if depth else creation.array(nest)
+
+
+def _range(key: Any) -> Any:
+    start = 0 if key.start is None else key.start
+    if isinstance(key.step, complex | np.complexfloating):
+        return creation.linspace(start, key.stop, int(np.abs(key.step)))
+    return creation.arange(start, key.stop, step=key.step)
+
+
+class _Joiner:
+    """`r_` and `c_`. A directive in a string is left to NumPy."""
+
+    def __init__(self, real: Any, columns: bool) -> None:
+        self._real, self._columns = real, columns
+
+    def _recorded(self, items: Any) -> Any:
+        if not any(isinstance(item, Lazy) for item in items):
+            raise NeedsHost
+        parts = [operand(_range(item) if type(item) is slice else item) for item in items]
+        leave_small_work(*[part for part in parts if isinstance(part, Lazy)])
+        dtype = checked_dtype(np.result_type(*[getattr(part, "dtype", part) for part in parts]))
+        arrays = [creation.array(part, dtype, copy=None, ndmin=1) for part in parts]
+        return (
+            xp.concatenate([a[:, None] if a.ndim == 1 else a for a in arrays], -1)
+            if self._columns
+            else xp.concatenate(arrays)
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self._recorded(key if type(key) is tuple else (key,))
+        except NeedsHost:
+            return call_numpy(self._real.__getitem__, (key,), {})
+
+
+r_, c_ = _Joiner(np.r_, columns=False), _Joiner(np.c_, columns=True)
+
+
+@device(np.unstack)
+def unstack(x: Any, /, *, axis: Any = 0) -> Any:
+    if not isinstance(x, Lazy) or x.ndim == 0:
+        raise NeedsHost
+    return tuple(xp.moveaxis(viewable(x), axis, 0))
+
+
+@middling(np.resize)
+def resize(a: Any, new_shape: Any) -> Any:
+    line, shape = as_array(a).reshape(-1), [new_shape] if isinstance(new_shape, int | np.integer) else list(new_shape)
+    size = int(math.prod(shape))
+    leave_small_work(line, result_size=size)
+    if line.size == 0 or min(shape, default=1) <= 0:
+        raise NeedsHost
+    return xp.tile(line, -(-size // line.size))[:size].reshape(shape).copy()
+
+
+__all__ = ["block", "c_", "r_", "resize", "unstack"]

@@ -1,0 +1,1 @@
+"""Reading and writing through slices, masks and index arrays."""

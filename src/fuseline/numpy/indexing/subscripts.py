@@ -1,0 +1,186 @@
+"""`array[key]` and `array[key] = value`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fuseline.arrays.access import SOLE, KeyHoldsArray, direct_indexers
+from fuseline.arrays.array import Lazy, NeedsHost, Scalar, ndarray, viewed, wrap
+from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, is_light, light_limit, may_be_light, opened
+from fuseline.arrays.drift import with_drift
+from fuseline.arrays.memo import remember
+from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.writing import (
+    assign,
+    record_map,
+    require_writeable,
+)
+from fuseline.config import get_config
+from fuseline.errors import ArgumentTypeError
+from fuseline.graph.ir.view import View
+from fuseline.graph.ops.table import COPY
+from fuseline.numpy.dispatch.fallback import call_numpy, stacked_if_tracked
+from fuseline.numpy.dispatch.shortcuts import index_hosts
+from fuseline.numpy.indexing.keys import BASIC, BOUNDS, indexes, is_array, region_of
+from fuseline.numpy.indexing.selection import gathered, scattered
+from fuseline.runtime.log import reading
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.stepping import LIMITS, TINY, steps
+
+_regions: dict[object, tuple[View, bool]] = {}
+_BASIC = frozenset((int, slice, np.int64, np.int32, type(None), type(Ellipsis)))
+_real = np.ndarray
+_new = object.__new__
+
+
+def _is_advanced(item: Any) -> bool:
+    return is_array(item) or not (item is None or isinstance(item, BASIC) or indexes(item))
+
+
+def _basic(view: View, key: Any) -> tuple[View, bool] | None:
+    """The region, and whether NumPy would give a scalar. None if the key holds an array."""
+    items = key if type(key) is tuple else (key,)
+    word: tuple[Any, ...] = (view,)
+    for item in items:
+        if type(item) is slice:
+            start, stop, step = item.start, item.stop, item.step
+            if (
+                (type(start) is int or start is None or type(start) in BOUNDS)
+                and (type(stop) is int or stop is None or type(stop) in BOUNDS)
+                and (step is None or type(step) in BOUNDS)
+            ):
+                word += (slice, start, stop, step)
+                continue
+        elif type(item) in BOUNDS or item is Ellipsis:
+            word += (item,)
+            continue
+        return None if any(map(_is_advanced, items)) else region_of(view, items)
+    if (found := _regions.get(word)) is None:
+        region, scalar = region_of(view, items)
+        found = remember(_regions, word, (with_drift(view, region, _regions), scalar))
+    return found
+
+
+def _step(array: Lazy, region: View) -> None:
+    """Take note of a light region, which may show that the program is in a loop over rows or elements."""
+    threshold = get_config().min_gpu_elements
+    if threshold and region.size < max(LIMITS[region.drift], threshold):
+        steps.add(log.records, threshold, region.drift)
+        if array._storage.data is not None or steps.worth_fetching(0):
+            opened(array)  # so that the next step is direct
+
+
+def _with_arrays(array: Lazy, key: Any) -> tuple[Any, ...] | None:
+    """A key that holds arrays as NumPy takes it, if that is light work and the array has an open access for it."""
+    if type(key) is ndarray and key._access is not None and key._access.epoch.open and array._access is not None:
+        host, index = array._host, key._host
+        if array._access.epoch.open and is_light(index.size * math.prod(host.shape[1:])):
+            return (index,)
+    if type(key) is ndarray and key._its_view is not None and key._its_view.size >= light_limit():
+        return None
+    items = key if type(key) is tuple else (key,)
+    if type(array) is Scalar or _BASIC.issuperset(map(type, items)) or (found := index_hosts(array, items)) is None:
+        return None
+    if opened(array) is None:
+        steps.add(log.records, get_config().min_gpu_elements)
+    return found if array._access is not None and array._access.epoch.open else None
+
+
+def getitem(self: Lazy, key: Any) -> Any:
+    """The first part is written out flat, for loops over elements and rows."""
+    access = self._access
+    if access is not None and access.epoch.open and type(key) is not ndarray:
+        try:
+            host = self._host[key]
+        except KeyHoldsArray:
+            pass
+        else:
+            if type(host) is not _real:
+                return host
+            if host.base is access.owner and host.size < steps.unwatched and access is not SOLE:
+                other: Any = _new(ndarray)
+                other._host, other._access, other._writeable = host, access, self._writeable
+                other._base, other._its_storage, other._its_view = (
+                    self if self._base is None else self._base,
+                    None,
+                    None,
+                )
+                return other
+            if host.size < steps.unwatched or not np.may_share_memory(host, self._host):
+                return from_one(self, host)
+    if access is not None and (direct := _with_arrays(self, key)) is not None:
+        return from_one(self, self._host[direct])
+    found = None if type(key) is ndarray else _basic(self._its_view or self._view, key)
+    if found is None:
+        if access is None and (direct := _with_arrays(self, key)) is not None:
+            return from_one(self, self._host[direct])
+        try:
+            return gathered(self, key)
+        except NeedsHost:
+            return call_numpy(np.ndarray.__getitem__, (viewed(self, self._view), key), {})
+    region, scalar = found
+    if region.size < TINY or region.drift:
+        _step(self, region)
+    if scalar:
+        if (memory := reading.host_memory(self._storage)) is not None:
+            return region.on(memory)[()]
+        element = record_map(COPY, [viewed(self, region)], (self.dtype,), (), self.dtype)
+        return wrap(element._storage, element._view, scalar=True)
+    if type(self) is Scalar:
+        return viewed(self, region).copy()
+    other = _new(ndarray)
+    other._its_storage, other._its_view, other._writeable = self._its_storage, region, self._writeable
+    other._base, other._access = self if self._base is None else self._base, None
+    return other
+
+
+def setitem(self: Lazy, key: Any, value: Any) -> None:
+    access = self._access
+    if access is not None and access.epoch.open and self._writeable and type(key) is not ndarray:
+        try:
+            if type(value) in NUMBERS:
+                self._host[key] = value
+                if access.epoch.open:  # Else another thread may have moved the values meanwhile, so write again.
+                    return
+            elif type(value) is ndarray and (theirs := value._access) is not None and theirs.epoch.open:
+                if value._host.size <= UNBROKEN and access.epoch.open:
+                    self._host[key] = value._host
+                    return
+                with lock:
+                    if access.epoch.open and theirs.epoch.open:
+                        self._host[key] = value._host
+                        return
+        except (KeyHoldsArray, ValueError):
+            pass  # It may be read-only for now. Any other fault comes again below.
+    if type(self) is Scalar:
+        raise ArgumentTypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+    if type(value) is TracedFloat:
+        value = value.placeholder()
+    elif type(value) in (list, tuple):
+        value = stacked_if_tracked(value)
+    view = self._its_view or self._view
+    found = (view, False) if key is Ellipsis else None if type(key) is ndarray else _basic(view, key)
+    if found is not None:
+        if found[1] and (value.ndim if isinstance(value, Lazy) else type(value) is not float and np.ndim(value)):
+            # NumPy decides whether a sequence may stand for an element.
+            np.empty(1, self.dtype)[0] = np.zeros(value.shape) if isinstance(value, Lazy) else value
+        if found[0].drift:
+            _step(self, found[0])
+        return assign(self, value, found[0])
+    require_writeable(self)
+    direct = _with_arrays(self, key)
+    source = direct and may_be_light([value]) and hosts_of([value])
+    if source:
+        with lock:
+            if (target := opened(self, writing=True)) is not None:
+                target[direct] = source[0]
+                return
+    try:
+        return scattered(self, key, value)
+    except NeedsHost:
+        pass
+    call_numpy(np.ndarray.__setitem__, (self, key, value), {})
+
+
+direct_indexers.update((getitem.__code__, setitem.__code__))

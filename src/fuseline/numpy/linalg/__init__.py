@@ -1,0 +1,1 @@
+"""NumPy's `linalg`. Its private modules also hold einsum, the other products and the Fourier transforms."""
