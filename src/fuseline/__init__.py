@@ -35,7 +35,7 @@ if _typing.TYPE_CHECKING:
     from fuseline import nn, optim
     from fuseline.accelerator import Accelerator
     from fuseline.backends.sensors.readings import Reading, Sensors
-    from fuseline.kernels import lang
+    from fuseline.frontend import lang
     from fuseline.kernels.kernel import kernel
     from fuseline.kernels.raw import RawKernel
     from fuseline.kernels.vectorize import vectorize
@@ -46,7 +46,7 @@ if _typing.TYPE_CHECKING:
     from fuseline.transforms.grad import custom_gradient, grad, stop_gradient, value_and_grad
 
 # These take a third of the time of an import, so each comes in when it is first used.
-_LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "kernels.lang"}
+_LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "frontend.lang"}
 _LATER |= {"kernel": "kernels.kernel", "vectorize": "kernels.vectorize", "nn": "nn", "optim": "optim"}
 _LATER |= {"Profile": "observe.profile", "profile": "runtime.profiling", "ResetResult": "runtime.reset"}
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")

@@ -12,9 +12,9 @@ import numpy as np
 
 from fuseline.codegen.ir import WarpBarrier
 from fuseline.frontend.context import Context
+from fuseline.frontend.lang import _outside
 from fuseline.frontend.values import SMALL, WHOLE, Num, as_int, is_uniform, lifted, python_int
 from fuseline.graph.ops.scalar import INDEX32, U32, Expr, register_type, smaller
-from fuseline.kernels.lang import _outside
 
 _UINT32 = np.dtype(np.uint32)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.frontend import arrays, internal
+from fuseline.frontend import arrays, internal, lang
 from fuseline.frontend.arithmetic import folded, is_weak, operate, ufunc
 from fuseline.frontend.context import Context
 from fuseline.frontend.values import (
@@ -29,7 +29,6 @@ from fuseline.frontend.values import (
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.scalar import Complex, call, parts, select_number
 from fuseline.graph.ops.table import OPS
-from fuseline.kernels import lang
 
 _MATH = "sqrt exp exp2 expm1 log2 log10 log1p cbrt sin cos tan sinh cosh tanh fabs copysign fmod hypot"
 _UFUNCS = {name: name for name in (*_MATH.split(), "degrees", "radians", "isnan", "isinf", "isfinite")}

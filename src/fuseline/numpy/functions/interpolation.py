@@ -6,9 +6,9 @@ import numpy as np
 
 from fuseline import numpy as ours
 from fuseline.arrays.array import NeedsHost, as_array, wrap
+from fuseline.frontend import lang
 from fuseline.frontend.internal import index
 from fuseline.graph.ir.view import View
-from fuseline.kernels import lang
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.dispatch.midsize import middling
 from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, parts, primitive, target_of

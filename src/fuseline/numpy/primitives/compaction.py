@@ -10,10 +10,10 @@ import numpy as np
 from fuseline.arrays.array import Lazy, on_host, to_numpy, viewed
 from fuseline.arrays.macros import macro
 from fuseline.arrays.writing import copied, empty_result
+from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, smaller_index, unrolled
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.kernels import lang
 from fuseline.numpy.primitives.launching import blank, flat, group_of, line, parts, primitive, sum_before, target_of
 from fuseline.numpy.primitives.scan import scan
 from fuseline.runtime.log import reading

@@ -11,11 +11,11 @@ import numpy as np
 from fuseline.arrays import writing
 from fuseline.arrays.array import Lazy, NeedsHost, viewed, wrap
 from fuseline.arrays.writing import in_c_order
+from fuseline.frontend import lang
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import Shape, View
-from fuseline.kernels import lang
 from fuseline.kernels.kernel import Kernel
 from fuseline.numpy.dispatch.room import require_room
 from fuseline.runtime.launch.executable import Prepared

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.arrays.array import Lazy
+from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, unrolled, warp_barrier, warp_count, warp_peers
 from fuseline.graph.ir.target import Target
-from fuseline.kernels import lang
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.primitives.launching import TASK, blank, group_of, parts, primitive, sum_before, target_of
 from fuseline.numpy.primitives.scan import scan

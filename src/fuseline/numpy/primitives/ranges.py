@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy
+from fuseline.frontend import lang
 from fuseline.frontend.internal import index, smaller_index
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import Op
-from fuseline.kernels import lang
 from fuseline.numpy.core.reductions import reduce
 from fuseline.numpy.primitives.launching import (
     around,

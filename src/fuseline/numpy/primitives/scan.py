@@ -11,13 +11,13 @@ import numpy as np
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, viewed
 from fuseline.arrays.macros import macro
 from fuseline.arrays.tracking import is_tracked, with_gradient
+from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, smaller_index, unrolled
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import IDENTITIES
-from fuseline.kernels import lang
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.dispatch.midsize import at_hand
 from fuseline.numpy.primitives.launching import TASK, around, blank, flat, group_of, owning, parts, primitive, target_of

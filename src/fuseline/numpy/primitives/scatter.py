@@ -12,11 +12,11 @@ from fuseline.arrays.array import Lazy, NeedsHost
 from fuseline.arrays.macros import macro
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import assign, copied, zeros
+from fuseline.frontend import lang
 from fuseline.frontend.internal import index, reinterpreted
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
-from fuseline.kernels import lang
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.joining import concatenate
 from fuseline.numpy.indexing.selection import picked

@@ -7,10 +7,10 @@ import numpy as np
 from fuseline.arrays.array import Lazy, NeedsHost, adopt
 from fuseline.arrays.writing import empty_result
 from fuseline.errors import ArgumentError
+from fuseline.frontend import lang
 from fuseline.frontend.internal import index, smaller_index, unrolled
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.kernels import lang
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, at_hand

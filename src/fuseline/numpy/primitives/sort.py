@@ -16,11 +16,11 @@ from fuseline.arrays.macros import macro
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
+from fuseline.frontend import lang
 from fuseline.frontend.internal import index, reinterpreted, smaller_index
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
-from fuseline.kernels import lang
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
