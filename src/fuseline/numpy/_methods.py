@@ -19,7 +19,7 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops.table import OPS
 from fuseline.interop import exports
 from fuseline.numpy import _array_function, _devices, _printing, _standard
-from fuseline.numpy.core import creation, joining, products, reductions, shapes, ufuncs
+from fuseline.numpy.core import creation, products, reductions, shapes, ufuncs
 from fuseline.numpy.core.elementwise import binary, unary
 from fuseline.numpy.core.ufuncs import has_own_operators, in_place, ufunc_for
 from fuseline.numpy.dispatch import registry
@@ -221,7 +221,6 @@ def _members() -> dict[str, Any]:
         "round": ufuncs.round,
         "dot": products.dot,
         "take": selection.take,
-        "repeat": joining.repeat,
     }
     members["conjugate"] = members["conj"]
     members |= {name: shapes.FUNCTIONS[name] for name in ("swapaxes", "squeeze", "diagonal")}

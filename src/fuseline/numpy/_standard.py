@@ -1,6 +1,5 @@
 """What the array API standard asks of a namespace beyond its functions on arrays."""
 
-import inspect
 import sys
 from types import ModuleType
 from typing import Any
@@ -22,17 +21,6 @@ def namespace(array: Lazy, /, *, api_version: str | None = None) -> ModuleType:
         raise ArgumentError(f'Version "{api_version}" of the Array API Standard is not supported.')
     _clients.note_client(sys._getframe(1))
     return sys.modules["fuseline.numpy"]
-
-
-def declare(function: Any, **options: Any) -> None:
-    """Show in a function's signature, which is NumPy's, the standard's options that only ours has."""
-    signature = inspect.signature(function)
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value)
-        for name, value in options.items()
-        if name not in signature.parameters
-    ]
-    function.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *added])
 
 
 class Info:

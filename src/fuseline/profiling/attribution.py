@@ -5,46 +5,22 @@ from __future__ import annotations
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
-from fuseline.codegen.printers.base import Lacking
-from fuseline.config import Config
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.ir.entries import Entry
 from fuseline.graph.ir.signature import Kind, Signature
-from fuseline.graph.passes.products import is_generated
 from fuseline.graph.plan import Plan, Product, Step
 from fuseline.profiling import figures
 from fuseline.profiling.figures import Line
 from fuseline.profiling.history import HOST, Command, Work, kernel_for
 from fuseline.profiling.lines import Site, line_at
-from fuseline.runtime.launch.kernels import KernelCache
 
 
 def template_of(step: Step) -> str:
     work = step.work
     return "matmul" if isinstance(work, Product) else work.name if isinstance(work, Call) else work.template
-
-
-class StepCode(NamedTuple):
-    step: Step
-    kernels: KernelCache
-    config: Config
-
-    def source(self) -> str:
-        (step, kernels, config), work = self, self.step.work
-        if isinstance(work, Product) and not is_generated(work.left, work.right, kernels.backend.target):
-            left, right = work.left, work.right
-            text = f"BLAS: {left.dtype}{list(left.shape)} @ {right.dtype}{list(right.shape)}"
-            return text + " + bias" * work.bias + ", ReLU" * work.relu
-        try:
-            if isinstance(work, Call):
-                return str(work.code.source(kernels, config))
-            return kernels.printed(kernels.arranged(work, step.sizes, config)[0], config)[1]
-        except Lacking as lack:
-            return f"Runs on the CPU, because {kernels.backend.info} lacks {lack}."
 
 
 def _cost(signature: Signature) -> float:
@@ -72,16 +48,16 @@ class PlanWork(Work):
         entries: Sequence[Entry],
         sites: Sequence[Site | None],
         tracks: Mapping[int, str],
-        kernels: KernelCache,
-        config: Config,
+        device: str,
+        code_of: Callable[[Step], figures.Code],
     ) -> None:
         """`tracks` is by step."""
         self.plan, self.sites, self.tracks, self.size = plan, sites, tracks, len(tracks)
-        self._entries, self._kernels, self._config = entries, kernels, config
+        self._entries, self._device, self._code_of = entries, device, code_of
         self._parts: dict[int, PlanWork] = {}
 
     def like(self, sites: Sequence[Site | None], tracks: Mapping[int, str]) -> PlanWork:
-        return PlanWork(self.plan, self._entries, sites, tracks, self._kernels, self._config)
+        return PlanWork(self.plan, self._entries, sites, tracks, self._device, self._code_of)
 
     def part(self, step: int) -> PlanWork:
         if step not in self._parts:
@@ -118,13 +94,13 @@ class PlanWork(Work):
 
     @cached_property
     def commands(self) -> Sequence[Command]:
-        found, device = [], str(self._kernels.backend.info)
+        found, device = [], self._device
         for number, track in self.tracks.items():
             weights = self._weights(step := self.plan.steps[number])
             lines, total = tuple(sorted(weights, key=lambda line: -weights[line])), sum(weights.values())
             name = template_of(step) + "".join(f" at {line}" for line in lines[:1])
             identity = None if isinstance(step.work, Call) else step.work
-            kernel = kernel_for(identity, name, device, lines, StepCode(step, self._kernels, self._config))
+            kernel = kernel_for(identity, name, device, lines, self._code_of(step))
             shares = tuple((line, weights[line] / total) for line in lines)
             found.append(Command(figures.KERNEL, name, device, track, shares, kernel, _traffic(step)))
         return found

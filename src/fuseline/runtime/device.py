@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
@@ -21,6 +22,7 @@ from fuseline.profiling.lines import Site
 from fuseline.runtime.launch.executable import Executable
 from fuseline.runtime.launch.kernels import KernelCache
 from fuseline.runtime.launch.replay import Replay
+from fuseline.runtime.launch.step_code import StepCode
 from fuseline.runtime.launch.tuner import tune
 from fuseline.runtime.memory.residency import Residency
 
@@ -79,7 +81,11 @@ class Device:
         start, plan = perf_counter(), make_plan(entries, reachable, wanted, target, options)
         if Tuning.of(config).level == 3:
             tune(plan, self.kernels, self.residency, config)
-        work = PlanWork(plan, entries, sites, dict.fromkeys(range(len(plan.steps)), ""), self.kernels, config)
+        tracks, code_of = (
+            dict.fromkeys(range(len(plan.steps)), ""),
+            partial(StepCode, kernels=self.kernels, config=config),
+        )
+        work = PlanWork(plan, entries, sites, tracks, str(self), code_of)
         built = Executable(plan, self.kernels, lambda: host(config).kernels, config, options.streams, work.site_of)
         found, compiling = Replay(built, work), self.kernels.began_compiling
         if plan.steps:

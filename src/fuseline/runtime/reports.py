@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from fuseline.config import Config
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.plan import Step, make_plan
-from fuseline.profiling.attribution import StepCode, template_of
+from fuseline.profiling.attribution import template_of
 from fuseline.profiling.counters import Stats, counters
 from fuseline.profiling.units import readable_size
 from fuseline.runtime.device import opened
 from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.runtime.launch.step_code import StepCode
 from fuseline.runtime.log.records import SourceLine, lock, log
 from fuseline.runtime.memory.storage import Storage
 

@@ -1,9 +1,10 @@
 """Put the evidence for a trace's tests side by side, since each array costs every replay a block and a download."""
 
 from fuseline.arrays.array import wrap
+from fuseline.arrays.joins import MAX_PIECES
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.dtypes import DType
-from fuseline.numpy.core.joining import MAX_PIECES, concatenate
+from fuseline.numpy.core.joining import concatenate
 from fuseline.runtime.log.records import log
 from fuseline.runtime.memory.storage import Storage
 

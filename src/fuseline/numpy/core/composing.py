@@ -1,5 +1,6 @@
 """What the functions that are composed of others share."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -51,3 +52,14 @@ def require(condition: Any, error: Callable[[str], Exception], message: str, *re
     for result in results:
         suspect = result._storage if isinstance(result, Lazy) else None
         recorder.watch(holds._storage, lambda good, line: None if good else error(f"{message} ({line})"), suspect)
+
+
+def declare(function: Any, **options: Any) -> None:
+    """Show in a function's signature, which is NumPy's, the standard's options that only ours has."""
+    signature = inspect.signature(function)
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value)
+        for name, value in options.items()
+        if name not in signature.parameters
+    ]
+    function.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *added])

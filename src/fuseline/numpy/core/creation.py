@@ -18,6 +18,7 @@ from fuseline.arrays.array import (
     supported,
     viewed,
 )
+from fuseline.arrays.joins import stacked
 from fuseline.arrays.tracking import holds_tracked
 from fuseline.arrays.writing import copied, fitted, in_c_order, record_map
 from fuseline.config import get_config
@@ -127,8 +128,7 @@ def array(
     object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", subok: bool = False, ndmin: int = 0
 ) -> Any:
     if log.tapes and type(object) in (list, tuple) and holds_tracked(object):
-        object = [as_array(array(item)) for item in object]
-        object, copy = stack(object), None
+        object, copy = stacked(object), None
     elif _pending_arrays(object) and copy is not False:
         object, copy = stack(object), None
     if not isinstance(object, Lazy):

@@ -1,4 +1,4 @@
-"""Functions that put pieces side by side. A reader's kernel picks among a few pieces, so nothing is copied."""
+"""Functions that put pieces side by side: concatenation, rolls, padding and tiling."""
 
 import itertools
 import math
@@ -11,45 +11,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, viewed, wrap
-from fuseline.arrays.drift import steadied
-from fuseline.arrays.writing import assign, blank, copied, deliver, empty_result, in_c_order, kernel_scalar
+from fuseline.arrays.joins import joined, side_by_side, slab
+from fuseline.arrays.writing import copied, deliver, in_c_order, kernel_scalar
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.signature import Arg, Signature
-from fuseline.graph.ir.view import Box, Shape, View
-from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ir.view import View
 from fuseline.numpy.core.shapes import FUNCTIONS
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.runtime.log import recorder
-
-MAX_PIECES = 7  # more are written one by one: each costs every element a test, and a kernel may have only 8 buffers
-
-
-def _slab(shape: Shape, axis: int, start: int, stop: int) -> Box:
-    return tuple((start, stop) if place == axis else (0, extent) for place, extent in enumerate(shape))
-
-
-@lru_cache(maxsize=1024)
-def _side_by_side(views: tuple[View, ...], shape: Shape, axis: int, dtype: DType) -> Signature:
-    edges = itertools.pairwise(itertools.accumulate((view.shape[axis] for view in views), initial=0))
-    pieces = [(Arg.array(view), _slab(shape, axis, *edge)) for view, edge in zip(views, edges, strict=True)]
-    return signature.join(pieces, shape, dtype)
-
-
-def _joined(arrays: Sequence[Lazy], axis: int, dtype: DType) -> Any:
-    first = arrays[0].shape
-    shape = (*first[:axis], sum(array.shape[axis] for array in arrays), *first[axis + 1 :])
-    if 0 in shape:
-        return empty_result(shape, dtype)
-    arrays = [steadied(array) for array in arrays if array.size]
-    if len(arrays) <= MAX_PIECES:
-        found = _side_by_side(tuple(array._view for array in arrays), shape, axis, dtype)
-        return wrap(recorder.record(found, [array._storage for array in arrays]), found.result)
-    result = blank((), shape, dtype)
-    whole, start = result._view, 0
-    for array in arrays:
-        assign(result, array, whole.cropped(_slab(shape, axis, start, start := start + array.shape[axis])))
-    return result
 
 
 def _all_arrays(items: Any) -> list[Any]:
@@ -91,7 +61,7 @@ def concatenate(
             raise ArgumentTypeError(
                 f"Cannot cast array data from {source!r} to {dtype!r} according to the rule {casting!r}"
             )
-    return deliver(_joined(parts, axis, dtype), out, "concatenate")
+    return deliver(joined(parts, axis, dtype), out, "concatenate")
 
 
 @device(np.stack, repeats=True)
@@ -127,8 +97,8 @@ def append(arr: Any, values: Any, axis: Any = None) -> Any:
 @lru_cache(maxsize=1024)
 def _rolled(view: View, axis: int, shift: int) -> Signature:
     extent = view.shape[axis]
-    halves = (_slab(view.shape, axis, extent - shift, extent), _slab(view.shape, axis, 0, extent - shift))
-    return _side_by_side(tuple(map(view.cropped, halves)), view.shape, axis, view.dtype)
+    halves = (slab(view.shape, axis, extent - shift, extent), slab(view.shape, axis, 0, extent - shift))
+    return side_by_side(tuple(map(view.cropped, halves)), view.shape, axis, view.dtype)
 
 
 @device(np.roll, repeats=True, short=True)
@@ -166,7 +136,7 @@ def _margins(array: Lazy, axis: int, widths: Sequence[int], mode: str, values: A
             raise NeedsHost
         taken = 1 if mode == "edge" else width
         start = extent - skip - taken if bool(after) != (mode == "wrap") else skip
-        part = view.cropped(_slab(view.shape, axis, start, start + taken))
+        part = view.cropped(slab(view.shape, axis, start, start + taken))
         margins.append(viewed(array, part.broadcast(shape) if mode in ("edge", "wrap") else part.flipped([axis])))
     return margins
 
@@ -199,7 +169,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         return wrap(recorder.record(found, (source._storage,), scalars), found.result)
     for axis, (width, value) in enumerate(zip(widths, np.broadcast_to(values, (source.ndim, 2)), strict=True)):
         before, after = _margins(source, axis, width, mode, value)
-        source = _joined([before, source, after], axis, source.dtype)
+        source = joined([before, source, after], axis, source.dtype)
     return source
 
 
@@ -210,7 +180,7 @@ def _repeated(view: View, counts: Sequence[int], inner: bool) -> View:
     return View.of(view.offset, [extent for extent, _ in axes], [stride for _, stride in axes], view.dtype)
 
 
-def _expanded(array: Lazy, counts: Sequence[int], inner: bool) -> Any:
+def expanded(array: Lazy, counts: Sequence[int], inner: bool) -> Any:
     shape = tuple(map(operator.mul, array.shape, counts))
     leave_small_work(array, result_size=math.prod(shape))
     if min(counts, default=0) < 1:
@@ -224,26 +194,7 @@ def _expanded(array: Lazy, counts: Sequence[int], inner: bool) -> Any:
 def tile(A: Any, reps: Any) -> Any:
     array, counts = as_array(A), [operator.index(count) for count in (reps if np.ndim(reps) else [reps])]
     array = array[(*[None] * (len(counts) - array.ndim), ...)]
-    return _expanded(array, [1] * (array.ndim - len(counts)) + counts, inner=False)
-
-
-@device(np.repeat)
-def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    array = as_array(a)
-    if array.ndim == 0:
-        raise NeedsHost
-    array, axis = (array.reshape(-1), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
-    if not isinstance(repeats, int | np.integer):
-        from fuseline.numpy.primitives.search import repeated
-
-        counts = as_array(repeats)
-        if counts.ndim > 1 or not np.can_cast(counts.dtype, np.intp) or counts.size not in (1, array.shape[axis]):
-            raise NeedsHost
-        leave_small_work(array, counts)
-        if counts.size != 1:
-            return repeated(array, counts, axis)
-        repeats = counts.item()
-    return _expanded(array, [int(repeats) if place == axis else 1 for place in range(array.ndim)], inner=True)
+    return expanded(array, [1] * (array.ndim - len(counts)) + counts, inner=False)
 
 
 concat = concatenate
@@ -256,7 +207,6 @@ __all__ = [
     "dstack",
     "hstack",
     "pad",
-    "repeat",
     "roll",
     "stack",
     "tile",

@@ -19,6 +19,7 @@ import numpy as np
 from fuseline.arrays.array import Lazy, NeedsHost, Scalar, ndarray, on_host
 from fuseline.arrays.chains import chained
 from fuseline.arrays.direct import light_limit, opened
+from fuseline.arrays.joins import stacked
 from fuseline.arrays.macros import macro
 from fuseline.arrays.symbolic import pinned
 from fuseline.arrays.tracking import holds_tracked, is_tracked, untracked
@@ -120,9 +121,7 @@ def stacked_if_tracked(value: Any, several: bool = False) -> Any:
     """A list that holds differentiated values as an array, or as `several`. NumPy would have to read them."""
     if type(value) not in (list, tuple) or not log.tapes or not holds_tracked(value):
         return value
-    from fuseline.numpy.core.creation import array
-
-    return type(value)(map(stacked_if_tracked, value)) if several else array(value)
+    return type(value)(map(stacked_if_tracked, value)) if several else stacked(value)
 
 
 def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:

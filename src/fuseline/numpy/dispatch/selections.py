@@ -6,7 +6,7 @@ those that are masked off, and assigning it through the same mask is a `where`. 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import numpy as np
@@ -44,12 +44,19 @@ def _apart(array: Lazy) -> Any:
     return copied(array)
 
 
+class Picker(NamedTuple):
+    """What indexing does for a selection that can be put off no longer."""
+
+    count: Callable[[Lazy], int]  # of a mask's true elements
+    pick: Callable[[Lazy, Lazy], Any]  # the elements of an array where a mask is true
+
+
 class Selection:
     """The mask covers the first axes of `values`. `version` is equal for selections by one unchanged mask."""
 
-    def __init__(self, values: Lazy, mask: Lazy, version: tuple[object, View], cost: int) -> None:
+    def __init__(self, values: Lazy, mask: Lazy, version: tuple[object, View], cost: int, picker: Picker) -> None:
         self.values, self.mask, self.version = _own(values), _own(mask), version
-        self.cost, self.uses = cost, 0
+        self.cost, self.uses, self.picker = cost, 0, picker
         self.owner: Callable[[], Any]
         facts.watched(values._storage)
         facts.watched(mask._storage)
@@ -69,9 +76,7 @@ class Selection:
 
     @property
     def shape(self) -> Shape:
-        from fuseline.numpy.indexing.masks import count_true
-
-        return count_true(self.mask), *self.trailing
+        return self.picker.count(self.mask), *self.trailing
 
     @property
     def size(self) -> int:
@@ -88,12 +93,10 @@ class Selection:
         self.values, self.mask = (_apart(x) if x._storage is storage else x for x in (self.values, self.mask))
 
     def resolve(self) -> None:
-        from fuseline.numpy.indexing.selection import selected_now
-
         with lock:
             if selection_of(array := self.owner()) is self:
                 try:
-                    result = selected_now(self.values, self.mask)
+                    result = self.picker.pick(self.values, self.mask)
                 except Exception:
                     if _has_failed(self.values) or _has_failed(self.mask):  # Only its own uses are to raise that.
                         self.values, self.mask = _apart(self.values), _apart(self.mask)
@@ -119,7 +122,7 @@ class Selection:
         return getattr(self.values, name)(axis if axis is None else tuple(range(covered)), where=self.spread_mask)
 
     def derived(self, values: Lazy, cost: int) -> Any:
-        return _standing_for(Selection(values, self.mask, self.version, cost))
+        return _standing_for(Selection(values, self.mask, self.version, cost, self.picker))
 
 
 def _standing_for(selection: Selection, array: Any = None) -> Any:
@@ -135,7 +138,7 @@ def _version(mask: Lazy) -> tuple[object, View]:
     return facts.watched(mask._storage), mask._view
 
 
-def deferred(array: Lazy, mask: Lazy) -> Any:
+def deferred(array: Lazy, mask: Lazy, picker: Picker) -> Any:
     """`array[mask]`, or None if it cannot wait. The mask has the shape of the array's first axes."""
     config = get_config()
     if not config.fusion or config.debug or config.execution_mode in ("eager", "scoped"):
@@ -145,7 +148,7 @@ def deferred(array: Lazy, mask: Lazy) -> Any:
             return None
         if (data := operand._storage.data) is not None:
             data.check()
-    return _standing_for(Selection(array, mask, _version(mask), 0))
+    return _standing_for(Selection(array, mask, _version(mask), 0, picker))
 
 
 def selection_of(value: Any) -> Any:
@@ -193,5 +196,5 @@ def replace(array: Lazy, result: Any) -> bool:
         or (old.dtype, old.trailing) != (new.dtype, new.trailing)
     ):
         return False
-    _standing_for(Selection(new.values, new.mask, new.version, new.cost), array)
+    _standing_for(Selection(new.values, new.mask, new.version, new.cost, new.picker), array)
     return True

@@ -4,14 +4,17 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.elementwise import operand
+from fuseline.numpy.core.joining import expanded
 from fuseline.numpy.core.shapes import viewable
 from fuseline.numpy.dispatch.fallback import call_numpy, device, leave_small_work
 from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.primitives.search import repeated
 
 
 def _nested(blocks: Any, depth: int, leaves: list[Any]) -> Any:
@@ -95,4 +98,23 @@ def resize(a: Any, new_shape: Any) -> Any:
     return xp.tile(line, -(-size // line.size))[:size].reshape(shape).copy()
 
 
-__all__ = ["block", "c_", "r_", "resize", "unstack"]
+@device(np.repeat)
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    array = as_array(a)
+    if array.ndim == 0:
+        raise NeedsHost
+    array, axis = (array.reshape(-1), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
+    if not isinstance(repeats, int | np.integer):
+        counts = as_array(repeats)
+        if counts.ndim > 1 or not np.can_cast(counts.dtype, np.intp) or counts.size not in (1, array.shape[axis]):
+            raise NeedsHost
+        leave_small_work(array, counts)
+        if counts.size != 1:
+            return repeated(array, counts, axis)
+        repeats = counts.item()
+    return expanded(array, [int(repeats) if place == axis else 1 for place in range(array.ndim)], inner=True)
+
+
+METHODS = {"repeat": repeat}
+
+__all__ = ["block", "c_", "r_", "repeat", "resize", "unstack"]

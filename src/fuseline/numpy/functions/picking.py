@@ -17,7 +17,8 @@ from fuseline.numpy.core.ufuncs import where
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, middling
 from fuseline.numpy.indexing.masks import compaction, flat_nonzero, unravelled
-from fuseline.numpy.indexing.selection import index_array, picked
+from fuseline.numpy.indexing.selection import index_array
+from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.sort import order_of
 from fuseline.runtime.log import recorder
 

@@ -14,7 +14,7 @@ from fuseline.numpy.core.joining import concatenate
 from fuseline.numpy.dispatch.fallback import device
 from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, at_hand, middling
 from fuseline.numpy.indexing.masks import compaction
-from fuseline.numpy.indexing.selection import picked
+from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.scan import scan
 from fuseline.numpy.primitives.search import search
 from fuseline.numpy.primitives.sort import order_of, sorted_values, sorted_with_order

@@ -9,8 +9,7 @@ from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtyp
 from fuseline.arrays.writing import assign, require_writeable
 from fuseline.errors import ArgumentError
 from fuseline.graph.ops import dtypes
-from fuseline.numpy._standard import declare
-from fuseline.numpy.core.composing import sizeable
+from fuseline.numpy.core.composing import declare, sizeable
 from fuseline.numpy.dispatch.fallback import device
 from fuseline.numpy.dispatch.midsize import MIDDLING, at_hand, middling
 from fuseline.numpy.primitives.search import search

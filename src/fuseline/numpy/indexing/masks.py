@@ -1,5 +1,6 @@
 """Boolean masks in an index. What a mask selects has a shape that depends on it, so reading waits for its count."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -93,7 +94,7 @@ def covers(items: tuple[Any, ...], array: Lazy) -> bool:
     return len(items) == 1 and _is_mask(items[0]) and items[0].shape == array.shape and array.size > 0
 
 
-def put_off(array: Lazy, mask: Any) -> Any:
+def put_off(array: Lazy, mask: Any, pick: Callable[[Lazy, Lazy], Any]) -> Any:
     """`array[mask]` with no wait, or None if that does not apply or is not worth it."""
     if not _is_mask(mask) or not mask.ndim or mask.shape != array.shape[: mask.ndim]:
         return None
@@ -104,7 +105,7 @@ def put_off(array: Lazy, mask: Any) -> Any:
         few = array.size < max(light_limit(), 0 if simt else MIDDLING // 4) and on_host(array) is not None
         if few or (not simt and count_true(mask) * _THIN < host.size):
             return None
-    return selections.deferred(array, mask)
+    return selections.deferred(array, mask, selections.Picker(count_true, pick))
 
 
 def host_items(array: Lazy, items: tuple[Any, ...], *values: Lazy, waits: bool) -> tuple[Any, ...] | None:

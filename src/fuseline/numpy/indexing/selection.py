@@ -21,7 +21,6 @@ from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import (
     assignable,
     blank,
-    copied,
     deliver,
     empty_result,
     fitted,
@@ -191,7 +190,7 @@ def gathered(array: Lazy, key: Any, may_defer: bool = True) -> Any:
     if array.size < threshold and host is not None and (host_key := _host_key(key)) is not None:
         return _host_copy(host, host_key)
     items = masks.key_items(key)
-    if may_defer and len(items) == 1 and (result := masks.put_off(array, items[0])) is not None:
+    if may_defer and len(items) == 1 and (result := masks.put_off(array, items[0], selected_now)) is not None:
         return result
     if host_key := masks.host_items(array, items, waits=True):
         return _host_copy(on_host(array), host_key)
@@ -215,21 +214,6 @@ def selected_now(array: Lazy, mask: Lazy) -> Any:
         return gathered(array, mask, may_defer=False)
     except NeedsHost:
         return call_numpy(np.ndarray.__getitem__, (array, mask), {})
-
-
-@macro
-def picked(array: Lazy, index: Lazy, axis: int = 0) -> Any:
-    """`take`, of indices that are known to be in range and not negative. The result has elements."""
-    view, stride = array._view, array._view.strides[axis]
-    shape = (*view.shape[:axis], *index.shape, *view.shape[axis + 1 :])
-    region = View.of(
-        view.offset, shape, (*view.strides[:axis], *[0] * index.ndim, *view.strides[axis + 1 :]), view.dtype
-    )
-    require_room(array, more=region.nbytes + 8 * index.size)
-    offsets = index if index.dtype == dtypes.INT64 else copied(index, dtypes.INT64)
-    offsets = offsets if stride == 1 else as_array(offsets * stride)
-    found = signature.gather(region, Layout(region, (), index.shape, array.ndim - axis - 1).placed(offsets))
-    return wrap(recorder.record(found, (array._storage, offsets._storage)), found.result)
 
 
 def _record_scatter(target: Lazy, region: View, value: Any, placed: Sequence[tuple[Lazy, View]], combine: Op) -> None:

@@ -17,8 +17,7 @@ from fuseline.errors import ArgumentError
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
-from fuseline.numpy._standard import declare
-from fuseline.numpy.core.composing import sizeable
+from fuseline.numpy.core.composing import declare, sizeable
 from fuseline.numpy.dispatch.at_hand import at_hand, is_short
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.linalg import _routines

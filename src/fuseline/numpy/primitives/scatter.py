@@ -19,7 +19,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.joining import concatenate
-from fuseline.numpy.indexing.selection import picked
+from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.launching import TASK, group_of, line, parts, primitive, target_of
 from fuseline.numpy.primitives.scan import joinable, scan_segments
 from fuseline.numpy.primitives.sort import sorted_with_order

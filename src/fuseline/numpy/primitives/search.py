@@ -14,7 +14,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, at_hand
-from fuseline.numpy.indexing.selection import picked
+from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, owning, parts, primitive, target_of
 from fuseline.numpy.primitives.scan import scan
 

@@ -25,7 +25,7 @@ from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.dispatch.midsize import MIDDLING, at_hand
-from fuseline.numpy.indexing.selection import picked
+from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.launching import (
     TASK,
     blank,

@@ -1,9 +1,9 @@
 """The report of fallbacks that ends `fuseline run`."""
 
+import linecache
 import os
 
 from fuseline.profiling.fallbacks import Tally
-from fuseline.runtime.log.records import SourceLine
 
 _ROWS, _TEXT = 10, 60
 
@@ -18,7 +18,7 @@ def fallback_report(tally: Tally) -> str:
         return ""
     shown, rows = tally.counts.most_common(_ROWS), []
     for (cause, file, number), count in shown:
-        text = SourceLine(file, number).text
+        text = linecache.getline(file, number).strip()
         text = text if len(text) <= _TEXT else f"{text[: _TEXT - 3]}..."
         rows.append((f"{count:,}x", cause, f"{os.path.basename(file)}:{number}", text))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
