@@ -99,7 +99,7 @@ def test_usage_level_sets_where_kernels_start(level, least):
     fl.synchronize()
     for size, launches in ((least - 1, 0), (least, 1)):
         with counted() as grown:
-            fl.evaluate(xp.asarray([1] * size) + 1)
+            fl.evaluate(xp.array([1] * size) + 1)
         assert grown["launches"] == launches
 
 

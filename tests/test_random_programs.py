@@ -44,7 +44,7 @@ class Writer:
 
     def define(self, text):
         name = self.random.choice(self.arrays) if self.arrays and self.random.random() < 0.3 else f"v{len(self.lines)}"
-        self.run(f"{name} = xp.asarray({text})")
+        self.run(f"{name} = xp.array({text})")
         self.arrays += [name] * (name not in self.arrays)
 
     def view(self):
@@ -94,7 +94,7 @@ class Writer:
 
     def indices(self, text):
         extent = self.value(text).shape[0]
-        return f"xp.asarray({[self.random.randrange(-extent, extent) for _ in range(3)]}).copy()"
+        return f"xp.array({[self.random.randrange(-extent, extent) for _ in range(3)]}).copy()"
 
     def element(self, text):
         return f"{text}[{tuple(self.random.randrange(-n, n) for n in self.value(text).shape)}]"

@@ -85,7 +85,7 @@ def test_repeated_stencil_is_not_inlined_without_end():
 
 def test_more_inputs_than_a_kernel_takes():
     for n in (9, 33, 600, 5000):
-        parts = [xp.asarray(np.full(3, k, np.int32)) for k in range(n)]
+        parts = [xp.array(np.full(3, k, np.int32)) for k in range(n)]
         eq(sum(parts), [n * (n - 1) // 2] * 3)
         eq(xp.stack(parts)[:, 0], np.arange(n))
 
@@ -99,7 +99,7 @@ def test_jit_keeps_earlier_outputs():
 
 def test_jit_sees_new_scalars():
     f = fl.jit(lambda v, s: xp.minimum(v * s, s + 1))
-    x = xp.asarray([1.0, 100.0], f4)
+    x = xp.array([1.0, 100.0], f4)
     for s in (1.0, 2.0, 3.0, 4.0, 2.0):
         eq(f(x, s), [s, s + 1])
 
@@ -130,12 +130,12 @@ def test_constants_keep_every_digit():
 
 
 def test_floor_division_and_modulo():
-    a, b = xp.asarray([-9, 9, -9, 5], np.int32), xp.asarray([4, -4, -4, 0], np.int32)
+    a, b = xp.array([-9, 9, -9, 5], np.int32), xp.array([4, -4, -4, 0], np.int32)
     eq(a // b, [-3, -3, 2, 0])
     eq(a % b, [3, -3, -1, 0])  # NumPy warns on /0
-    eq(xp.asarray([-(2**31)], np.int32) // -1, [-(2**31)])  # traps in x86 C
-    eq(xp.asarray([-5.5], f4) % 2, [0.5])
-    eq(xp.asarray([1.0]) // 0.1, [9])
+    eq(xp.array([-(2**31)], np.int32) // -1, [-(2**31)])  # traps in x86 C
+    eq(xp.array([-5.5], f4) % 2, [0.5])
+    eq(xp.array([1.0]) // 0.1, [9])
 
 
 def test_nan_in_max_and_argmax():
@@ -146,8 +146,8 @@ def test_nan_in_max_and_argmax():
     eq(a.max(), nan)
     eq(a.argmax(), 70_001)
     eq(a.argmin(), 70_001)
-    eq(xp.maximum(xp.asarray([nan, 0]), xp.asarray([0, nan])), [nan, nan])
-    eq(xp.maximum.accumulate(xp.asarray([2, nan, 7])), [2, nan, nan])
+    eq(xp.maximum(xp.array([nan, 0]), xp.array([0, nan])), [nan, nan])
+    eq(xp.maximum.accumulate(xp.array([2, nan, 7])), [2, nan, nan])
     eq(xp.full(100_003, -inf, f4).argmax(), 0)  # ties: first index
 
 
@@ -160,26 +160,26 @@ def test_long_sums_do_not_stall():
 
 
 def test_no_fma_contraction():
-    x = xp.asarray([7.7e10, 1.0], f4)
+    x = xp.array([7.7e10, 1.0], f4)
     z = x * 0.37
     e = xp.exp(z - z.max())
     eq(e / e.sum(), [1, 0])
-    p, q = xp.asarray([4097.0], f4), xp.asarray([4097.0], f4)
+    p, q = xp.array([4097.0], f4), xp.array([4097.0], f4)
     eq(p * p - q * q, [0])  # FMA gives +1 or -1
 
 
 def test_intermediates_round_to_their_dtype():
-    eq(xp.asarray([2049.0], f4).astype(np.float16).astype(f4), [2048])
-    h = xp.asarray([40000.0], np.float16)
+    eq(xp.array([2049.0], f4).astype(np.float16).astype(f4), [2048])
+    h = xp.array([40000.0], np.float16)
     eq((h + h) / 2, [inf])
-    u = xp.asarray([200], np.uint8)
+    u = xp.array([200], np.uint8)
     eq((u + u) // 2, [72])
-    i = xp.asarray([2**31 - 1], np.int32)
+    i = xp.array([2**31 - 1], np.int32)
     eq(i + 1 > i, [False])  # undefined in C
 
 
 def test_no_algebraic_rewrites():
-    x = xp.asarray([inf, nan, 0, 2], f4)
+    x = xp.array([inf, nan, 0, 2], f4)
     eq(x * 0, [nan, nan, 0, 0])
     eq(x - x, [nan, nan, 0, 0])
     eq(x / x, [nan, nan, nan, 1])
@@ -189,11 +189,11 @@ def test_no_algebraic_rewrites():
 
 
 def test_mixed_integer_comparisons():
-    u = xp.asarray([44], np.uint8)
+    u = xp.array([44], np.uint8)
     eq(u == 300, [False])
     eq(u > -1, [True])
     raises(OverflowError, lambda: u + 300)
-    eq(xp.asarray([2**64 - 1], np.uint64) == xp.asarray([-1], np.int64), [False])
+    eq(xp.array([2**64 - 1], np.uint64) == xp.array([-1], np.int64), [False])
     assert (xp.ones(1, f4) * 2.5).dtype == f4 and (xp.ones(1, f4) * np.float64(2.5)).dtype == np.float64
 
 
@@ -224,15 +224,15 @@ def test_unusual_host_layouts():
     h = np.arange(6, dtype=f4).reshape(2, 3)
     odd = np.frombuffer(b"x" + h.tobytes(), f4, offset=1).reshape(2, 3)  # read-only, unaligned
     for src in (np.asfortranarray(h), h.astype(">f4"), h[:, ::-1].copy()[:, ::-1], odd):
-        eq(xp.asarray(src) + xp.asarray(h), [[0, 2, 4], [6, 8, 10]])
+        eq(xp.array(src) + xp.array(h), [[0, 2, 4], [6, 8, 10]])
     eq(xp.from_dlpack(h.T[::-1]), [[2, 5], [1, 4], [0, 3]])
 
 
 def test_bad_index_raises_and_process_lives():
     a = xp.arange(10, 15)
     for bad in (5, -6, 2**32 + 1):
-        raises(IndexError, lambda: a[xp.asarray([0, bad])])
-    eq(a[xp.asarray([-1, -5])], [14, 10])  # still alive
+        raises(IndexError, lambda: a[xp.array([0, bad])])
+    eq(a[xp.array([-1, -5])], [14, 10])  # still alive
 
 
 def test_scalars_are_snapshots():

@@ -21,7 +21,7 @@ def test_it_opens_closes_and_opens_again(device):
     name = fl.get_config().device
     fl.configure(device="cpu")
     with Accelerator(name) as first:
-        x = xp.asarray(sample(100)) + 1
+        x = xp.array(sample(100)) + 1
         with Accelerator(first.info) as same:
             assert same is first and x.device == first.info
         stream, event, graphs = first.stream(), first.record(), first.graphs
@@ -80,7 +80,7 @@ def test_info_is_the_listed_device_with_its_free_memory(accelerator, device):
         assert info in fl.devices(all=True) and {"float32", "int32"} <= set(info.dtypes) <= {d.name for d in DTYPES}
         assert 0 < info.free_memory <= info.total_memory if device in ("cpu", "cuda", "hip") else not info.free_memory
         with counted() as grown:
-            fl.evaluate(xp.asarray(sample(10, "f8")) * 3)
+            fl.evaluate(xp.array(sample(10, "f8")) * 3)
         assert ("float64" in info.dtypes) == (not grown["host_fallbacks"])
 
 

@@ -18,7 +18,7 @@ def step(u, rate):
 @pytest.mark.every_platform
 def test_replays_and_updates_run_no_python(accelerator, monkeypatch):
     graphs, first, second = accelerator.graphs, sample(300), sample(300, seed=1)
-    u, v = xp.asarray(first), xp.asarray(second)
+    u, v = xp.array(first), xp.array(second)
     got, wanted = [graphs.capture("step", step, u, rate=0.5)], [step(first, 0.5)]
     monkeypatch.setattr(jit, "record_call", None)
     for _ in range(3):
@@ -37,7 +37,7 @@ def test_replays_and_updates_run_no_python(accelerator, monkeypatch):
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
 def test_a_replay_is_a_graph_of_the_devices(accelerator):
-    accelerator.graphs.capture("step", step, xp.asarray(sample(20_000)), 0.5)
+    accelerator.graphs.capture("step", step, xp.array(sample(20_000)), 0.5)
     before = backend().graph_launches
     for _ in range(4):
         accelerator.graphs.replay("step")
@@ -57,7 +57,7 @@ def test_a_graph_sees_what_the_host_writes(accelerator, kind):
 
 
 def test_an_integer_or_an_offset_may_change_too(accelerator):
-    rows = xp.asarray(x := sample((3, 50)))
+    rows = xp.array(x := sample((3, 50)))
     accelerator.graphs.capture("scale", lambda row, n: row * n, rows[0], 2)
     accelerator.graphs.update("scale", rows[2], 3)
     assert_same(accelerator.graphs.replay("scale"), x[2] * 3)
@@ -77,7 +77,7 @@ def test_names_are_listed_and_removed(accelerator):
 
 
 def test_what_cannot_be_replayed_is_refused(accelerator):
-    graphs, x = accelerator.graphs, xp.asarray(sample(50))
+    graphs, x = accelerator.graphs, xp.array(sample(50))
     for function, why in [
         (lambda x: float(x.sum()), r"reads an array's values at test_graphs\.py"),
         (lambda x: print(x), "print"),

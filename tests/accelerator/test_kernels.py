@@ -29,7 +29,7 @@ def test_a_kernel_writes_host_visible_memory_in_order(accelerator, kind):
     with accelerator.view(total) as view:
         view[:] = 1
     with counted() as grown:
-        accumulate.launch(256, total, xp.asarray(x), 2.0)
+        accumulate.launch(256, total, xp.array(x), 2.0)
         with accelerator.view(total) as view:
             assert_same(view, 1 + 2 * x)
             with pytest.raises(ValueError, match="the host has a view"):
@@ -47,10 +47,10 @@ def test_a_graph_holds_launches_and_operations(accelerator):
         return total.sum()
 
     graphs, total, x = accelerator.graphs, xp.zeros(256, "f4"), sample(256)
-    graphs.capture("step", step, total, xp.asarray(x), 1.0)
+    graphs.capture("step", step, total, xp.array(x), 1.0)
     for _ in range(3):
         graphs.replay("step")
-    graphs.update("step", total, xp.asarray(-x), 0.5)
+    graphs.update("step", total, xp.array(-x), 0.5)
     wanted = 4 * (x + 1) + 0.5 * (1 - x)
     assert_same([graphs.replay("step"), total], [wanted.sum(), wanted])
     assert "accumulate" in graphs.to_dot("step")
@@ -66,7 +66,7 @@ def test_compile_does_the_work_of_the_first_launch(accelerator):
         accelerator.compile(
             {language: text.replace("*=", "*= absent *") for language, text in SOURCES.items()}, "scale"
         )
-    kernel, x = asyncio.run(accelerator.compile_async(SOURCES, "scale")), xp.asarray(sample(256))
+    kernel, x = asyncio.run(accelerator.compile_async(SOURCES, "scale")), xp.array(sample(256))
     with counted() as grown, accelerator.stream("high"):
         accelerator.graphs.capture("scale", lambda x, by: kernel.launch(256, x, by, group=64), x, 2.0)
         accelerator.graphs.update("scale", x, 3.0)

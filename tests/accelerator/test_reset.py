@@ -46,7 +46,7 @@ def centred(x):
 
 
 def computed(host):
-    fl.evaluate(array := xp.asarray(host) + 1)
+    fl.evaluate(array := xp.array(host) + 1)
     return array
 
 
@@ -68,15 +68,15 @@ class Program:
 
     def __init__(self, accelerator):
         self.graphs, self.stream, self.jitted = accelerator.graphs, accelerator.stream(), fl.jit(step)
-        self.graphs.capture("centred", centred, xp.asarray(X))
+        self.graphs.capture("centred", centred, xp.array(X))
 
     def __call__(self):
         scaled = X * (1 + (has_raw := backend().info.platform != "cpu"))
         for _ in range(5):  # By the last, it is a graph where there are any.
-            assert_same(self.jitted(xp.asarray(X), has_raw), centred(scaled))
+            assert_same(self.jitted(xp.array(X), has_raw), centred(scaled))
             assert_same(self.graphs.replay("centred"), centred(X))
         with self.stream:
-            step(x := xp.asarray(X), has_raw)
+            step(x := xp.array(X), has_raw)
             shift.launch(256, x)
         self.stream.wait(self.stream.record())
         self.stream.synchronize()
@@ -103,7 +103,7 @@ def test_what_the_program_holds_works_after_each_level(accelerator):
 
 def test_hard_gives_back_what_it_says_and_leaks_nothing(accelerator, leftovers):
     large, results = sample(1 << 19), []
-    kept = xp.asarray(large)
+    kept = xp.array(large)
     for _ in range(3):
         with accelerator.stream():
             fl.evaluate(result := kept[:256] + 1)
@@ -138,8 +138,8 @@ def test_libraries_work_again(accelerator):
         got = [a @ a, xp.fft.fft(a), xp.linalg.inv(a), xp.linalg.eigvalsh(a + a.T)]
         wanted = [matrix @ matrix, np.fft.fft(matrix), np.linalg.inv(matrix), np.linalg.eigvalsh(matrix + matrix.T)]
         assert_same(got, wanted, rtol=1e-10)
-        output = np.asarray(layer(xp.asarray(images)))
-        assert_same(xp.asarray(output), first := output if first is None else first, rtol=1e-5)
+        output = np.asarray(layer(xp.array(images)))
+        assert_same(xp.array(output), first := output if first is None else first, rtol=1e-5)
         accelerator.reset("hard")
 
 
@@ -147,7 +147,7 @@ def test_libraries_work_again(accelerator):
 def test_spilled_arrays_recipes_and_the_reserve_survive(accelerator, leftovers):
     with fl.settings(memory_limit=1 << 20, initial_pool_size=1 << 19), counted() as grown:
         arrays, large = [computed(X), computed(X + 1)], sample(100_000)
-        copies = [xp.asarray(large + n).to_device(fl.get_config().device) for n in range(4)]
+        copies = [xp.array(large + n).to_device(fl.get_config().device) for n in range(4)]
         fl.evaluate([copy[:256] + 1 for copy in copies])
         outer = arrays[0][:40, None] * arrays[1][:40]
         fl.evaluate(outer.sum())
@@ -236,7 +236,7 @@ def test_hard_opens_a_lost_device_again(platform, device_name, monkeypatch):
     fl.configure(device=str(info), min_gpu_elements=0)
     with Accelerator() as accelerator:
         (program := Program(accelerator))()
-        gone, event, on_host = computed(X), accelerator.record(), xp.asarray(X)
+        gone, event, on_host = computed(X), accelerator.record(), xp.array(X)
         pinned = accelerator.allocate(256, "f4", kind="pinned") if platform == "opencl" else xp.empty(256, "f4")
         if platform == "opencl":
             with accelerator.view(pinned) as view:
@@ -258,7 +258,7 @@ def test_hard_opens_a_lost_device_again(platform, device_name, monkeypatch):
         with pytest.raises(fl.DeviceError, match="record another"):
             event.query()
         assert platform != "opencl" or np.array_equal(pinned + 1, X + 1)
-        program.graphs.update("centred", xp.asarray(X))
+        program.graphs.update("centred", xp.array(X))
         program()
         accelerator.close()
     devices.opened.pop(str(info))

@@ -28,7 +28,7 @@ def test_work_that_passes_between_streams_keeps_its_order(accelerator):
         return x.sum() - y
 
     streams = [accelerator.stream(), accelerator.stream("high")]
-    got, wanted = [xp.asarray(sample(500, "i4")), xp.ones(500, "i4")], [sample(500, "i4"), np.ones(500, "i4")]
+    got, wanted = [xp.array(sample(500, "i4")), xp.ones(500, "i4")], [sample(500, "i4"), np.ones(500, "i4")]
     for turn in range(12):
         with streams[turn % 3] if turn % 3 < 2 else fl.settings():
             got[1], wanted[1] = step(*got), step(*wanted)
@@ -37,7 +37,7 @@ def test_work_that_passes_between_streams_keeps_its_order(accelerator):
 
 @emulated
 def test_work_runs_on_the_stream_in_which_it_was_recorded(accelerator):
-    x, double, stream = xp.asarray(sample(100)), fl.jit(lambda x: x * 2), accelerator.stream("high")
+    x, double, stream = xp.array(sample(100)), fl.jit(lambda x: x * 2), accelerator.stream("high")
     fl.evaluate(double(x))
     streams_used()
     fl.evaluate(x + 1)
@@ -57,7 +57,7 @@ def test_work_runs_on_the_stream_in_which_it_was_recorded(accelerator):
 
 @emulated
 def test_another_thread_is_not_drawn_into_a_stream(accelerator):
-    x, results = xp.asarray(sample(100)), []
+    x, results = xp.array(sample(100)), []
     with accelerator.stream("high"):
         thread = threading.Thread(target=lambda: fl.evaluate(results.append(x + 1) or results))
         streams_used()
@@ -68,7 +68,7 @@ def test_another_thread_is_not_drawn_into_a_stream(accelerator):
 
 @emulated
 def test_streams_with_nothing_in_common_do_not_wait_for_each_other(accelerator):
-    (first, second), (x, y) = (accelerator.stream() for _ in "ab"), (xp.asarray(sample(777)) + n for n in (1, 2))
+    (first, second), (x, y) = (accelerator.stream() for _ in "ab"), (xp.array(sample(777)) + n for n in (1, 2))
     fl.synchronize()
     with first:
         dropped = x * 2
@@ -90,7 +90,7 @@ def test_dropped_streams_are_used_again(accelerator):
 
 @pytest.mark.every_platform
 def test_a_stream_waits_for_an_event(accelerator):
-    first, second, x = accelerator.stream(), accelerator.stream(), xp.asarray(sample(100))
+    first, second, x = accelerator.stream(), accelerator.stream(), xp.array(sample(100))
     with first:
         result = x + 1
         event = accelerator.record()
@@ -109,7 +109,7 @@ def test_a_stream_waits_for_an_event(accelerator):
 def test_elapsed_time_is_told_or_refused(accelerator, device):
     def measure():
         start = accelerator.record()
-        fl.evaluate(xp.asarray(sample(100)) + 1)
+        fl.evaluate(xp.array(sample(100)) + 1)
         return accelerator.record().elapsed_since(start)
 
     if device == "opencl":
@@ -134,7 +134,7 @@ def test_bad_arguments(accelerator):
 def test_tasks_wait_side_by_side(accelerator):
     async def task(number):
         with accelerator.stream() as stream:
-            x = xp.asarray(sample(100)) + number
+            x = xp.array(sample(100)) + number
             await stream.record().synchronize_async()
             x += 1
         await stream.synchronize_async()

@@ -151,7 +151,7 @@ def generated(need):
 
 def test_a_long_product_with_its_own_transpose_is_symmetric(generated):
     a = np.random.default_rng(0).standard_normal((20_001, 70))
-    found = np.asarray((ours := fnp.asarray(a)).T @ ours)
+    found = np.asarray((ours := fnp.array(a)).T @ ours)
     np.testing.assert_allclose(found, a.T @ a, atol=1e-9)
     assert_same(found, found.T)
 
@@ -159,7 +159,7 @@ def test_a_long_product_with_its_own_transpose_is_symmetric(generated):
 @pytest.mark.parametrize("rows", [70, 500])
 def test_a_result_has_the_same_bits_in_any_batch_or_layout(generated, rows):
     a = np.random.default_rng(0).standard_normal((rows, 333), np.float32)
-    ours, turned = fnp.asarray(a), fnp.asarray(a.T.copy())
+    ours, turned = fnp.array(a), fnp.array(a.T.copy())
     whole = np.asarray(ours @ ours.T)
     np.testing.assert_allclose(whole, a.astype("f8") @ a.T, atol=2e-4)
     assert_same(whole, whole.T)
@@ -171,9 +171,9 @@ def test_infinities_and_nan_stay_in_their_rows_and_columns(generated):
     a, b = sample((7, 200)) + 5, sample((200, 19), seed=1) + 5
     a[6, 199], a[0, 3], b[130, 18], b[0, 0] = np.inf, -np.inf, np.nan, 0
     with np.errstate(all="ignore"):
-        assert_same(fnp.maximum(fnp.asarray(a) @ fnp.asarray(b) + 1, 0), np.maximum(a @ b + 1, 0))
+        assert_same(fnp.maximum(fnp.array(a) @ fnp.array(b) + 1, 0), np.maximum(a @ b + 1, 0))
         for left, right in [(a, b[:, 1]), (a[1], b), (b.T, a[6]), (b[:, 0], a.T)]:
-            assert_same(fnp.maximum(fnp.asarray(left) @ fnp.asarray(right), 0), np.maximum(left @ right, 0))
+            assert_same(fnp.maximum(fnp.array(left) @ fnp.array(right), 0), np.maximum(left @ right, 0))
 
 
 @pytest.mark.parametrize(
@@ -232,18 +232,18 @@ def filled_with_the_mean(xp, x):
 def test_rows_that_keep_their_costly_values(device, program):
     for shape in [(3, 2, 37), (40, 5456), (3, 5457), (2, 16384), (2, 16385)]:
         x = np.random.default_rng(0).random(shape, np.float32)
-        np.testing.assert_allclose(program(fnp, fnp.asarray(x)), program(np, x.copy()), rtol=1e-5, atol=1e-6)
+        np.testing.assert_allclose(program(fnp, fnp.array(x)), program(np, x.copy()), rtol=1e-5, atol=1e-6)
 
 
 def test_the_gradient_of_a_function_of_row_sums(generated):
     x = sample((300, 1000))
-    gradient = fl.grad(lambda x: (x.sum(-1) ** 2).sum())(fnp.asarray(x))
+    gradient = fl.grad(lambda x: (x.sum(-1) ** 2).sum())(fnp.array(x))
     np.testing.assert_allclose(gradient, np.broadcast_to(2 * x.sum(-1, keepdims=True), x.shape), rtol=1e-5)
 
 
 def test_a_softmax_takes_one_exponential_of_each_element(generated):
     def multiply_adds(length):
-        x = fnp.asarray(sample((20, length)))
+        x = fnp.array(sample((20, length)))
         fl.synchronize()
         (kernel,) = fl.explain(softmax(fnp, x)).kernels
         return kernel.source.count("fmuladd") - 1  # and its declaration

@@ -76,7 +76,7 @@ def test_every_operation_compiles(rocm):
 @pytest.mark.parametrize("architecture", TARGETS)
 def test_a_product_and_a_sum_round_apart_and_halves_in_float32(rocm, architecture):
     def program():
-        factors = [[xp.asarray(sample(9, dtype, seed)) for seed in range(3)] for dtype in ("f2", "f4", "f8")]
+        factors = [[xp.array(sample(9, dtype, seed)) for seed in range(3)] for dtype in ("f2", "f4", "f8")]
         return [a * b + c for a, b, c in factors]
 
     made = kernels.made_by(program, TARGETS[architecture])
@@ -87,7 +87,7 @@ def test_a_product_and_a_sum_round_apart_and_halves_in_float32(rocm, architectur
 
 @pytest.mark.parametrize(("function", "step"), [(lambda x: 3 / x, "v_div_fixup"), (xp.sqrt, "v_fma")])
 def test_quotients_and_roots_are_not_the_bare_estimates(rocm, function, step):
-    made = kernels.made_by(lambda: [function(xp.asarray(sample(9, dtype))) for dtype in ("f4", "f8")], 64)
+    made = kernels.made_by(lambda: [function(xp.array(sample(9, dtype))) for dtype in ("f4", "f8")], 64)
     found = " ".join(rocm(amd_code.instructions, compiled(rocm, made), "gfx90a"))
     assert all(re.search(rf"{step}\w*_f{bits}", found) for bits in (32, 64))
 
@@ -112,7 +112,7 @@ def test_the_float32_root_is_right_from_an_estimate_one_place_off(cxx, tmp_path)
     for off in (-1, 0, 1):
         got = x.copy()
         ctypes.CDLL(tmp_path / "roots.so").roots(got.ctypes, got.size, off)
-        assert_same(xp.asarray(got), np.sqrt(x))
+        assert_same(xp.array(got), np.sqrt(x))
 
 
 def test_a_rejected_kernel_gives_the_log(rocm):
@@ -135,7 +135,7 @@ def test_reductions_in_wavefronts_of_64(device, shape):
     def program(x):
         return [(x.sum(axis), x.argmin(axis), x - x.max(axis, keepdims=True)) for axis in (0, 1, None)]
 
-    assert_same(program(xp.asarray(sample(shape))), program(sample(shape)))
+    assert_same(program(xp.array(sample(shape))), program(sample(shape)))
 
 
 @pytest.mark.skipif(os.path.exists("/dev/kfd") or libraries.WINDOWS, reason="needs a machine with no AMD driver")
@@ -197,7 +197,7 @@ def mock(request, monkeypatch):
 @pytest.mark.parametrize(("index", "lanes", "bus"), [(0, 64, "0000:3b:00.0"), (1, 32, "0000:5e:00.0")])
 def test_a_program_runs_on_each_card_and_leaves_the_current_one(mock, index, lanes, bus):
     def program(xp):
-        x, large, small = (xp.asarray(a) for a in (sample((40, 300)), sample(600_000), sample(70, "int8")))
+        x, large, small = (xp.array(a) for a in (sample((40, 300)), sample(600_000), sample(70, "int8")))
         return xp.maximum(x @ x.T - 3, 0), x.argmax(1), (large * 0.5).sum(), large + 1, small * np.int8(-3), small > 0
 
     fl.configure(device=f"hip:{index}")
@@ -217,7 +217,7 @@ def test_graphs_follow_the_version_and_the_setting(mock, wanted, used, monkeypat
 
     monkeypatch.setattr(graphs, "_MOST_UPDATES", 3)
     fl.configure(cuda={"graphs": wanted})
-    got, expected = [xp.asarray(sample((90, 8), "int32"))], [sample((90, 8), "int32")]
+    got, expected = [xp.array(sample((90, 8), "int32"))], [sample((90, 8), "int32")]
     for turn in range(2, 16):
         got.append(step(xp, got[-1], turn))
         expected.append(step(np, expected[-1], turn))
@@ -229,7 +229,7 @@ def test_graphs_follow_the_version_and_the_setting(mock, wanted, used, monkeypat
 def test_a_refused_graph_leaves_plain_launches(mock):
     mock.failing["hipGraphInstantiateWithFlags"], x = INVALID, sample((90, 8))
     for _ in range(5):
-        assert_same(xp.roll(xp.asarray(x) - xp.asarray(x).sum(0), 1), np.roll(x - x.sum(0), 1))
+        assert_same(xp.roll(xp.array(x) - xp.array(x).sum(0), 1), np.roll(x - x.sum(0), 1))
     assert "hipGraphInstantiateWithFlags" in mock.calls and "hipGraphLaunch" not in mock.calls
 
 
@@ -246,7 +246,7 @@ def test_dropped_modules_and_memory_go_back(mock):
 def test_peer_copies_only_where_the_driver_allows_them(mock, allowed):
     mock.peers, x = allowed, sample(1000)
     with counted() as grown:
-        assert_same((xp.asarray(x) + 1).to_device("hip:1") * 2, (x + 1) * 2)
+        assert_same((xp.array(x) + 1).to_device("hip:1") * 2, (x + 1) * 2)
     assert grown["bytes_to_peers"] == x.nbytes * allowed
 
 
@@ -288,7 +288,7 @@ def test_a_lost_card_fails_with_the_first_cause_and_the_other_works_on(mock):
 def test_nothing_uses_what_a_hard_reset_has_destroyed(mock):
     step, x = fl.jit(lambda x: x - x.sum(0) - x.sum(1)), sample((16, 16))
     with Accelerator() as card:
-        stream, kept = card.stream(), xp.asarray(x)
+        stream, kept = card.stream(), xp.array(x)
         for _ in range(2):
             with stream:
                 result = [step(kept) for _ in range(5)][-1]

@@ -110,7 +110,7 @@ def test_a_program_under_each_preset(preset, changes):
     fl.configure(opencl=preset().replace(**changes), transfer_streams=3)
     hosts = [sample(1_500_000, seed=seed) for seed in range(3)]
     for _ in range(3):
-        results = [xp.asarray(x)[: 1_400_000 + 4 * n] * 3 for n, x in enumerate(hosts)]
+        results = [xp.array(x)[: 1_400_000 + 4 * n] * 3 for n, x in enumerate(hosts)]
         fl.evaluate(*results)
         assert_same(results, [x[: 1_400_000 + 4 * n] * 3 for n, x in enumerate(hosts)])
 
@@ -153,7 +153,7 @@ def test_work_in_flight_is_bounded(opened):
 @pytest.mark.parametrize("zero_copy", [False, True])
 def test_a_read_past_its_timeout_is_an_error_and_can_be_tried_again(zero_copy):
     fl.configure(opencl={"zero_copy": zero_copy})
-    x = xp.asarray(X) * 3
+    x = xp.array(X) * 3
     fl.evaluate(x)
     fl.synchronize()
     main = device_for(fl.get_config()).residency.order.main
@@ -247,7 +247,7 @@ def test_profiling_and_validation_follow_the_root_unless_given(root, own, on):
     fl.synchronize()
     fl.configure(profiling=root, validation=root, opencl={"profiling": own, "validation": own})
     with counted() as grown:
-        assert_same(xp.asarray(X) * 3, X * 3)
+        assert_same(xp.array(X) * 3, X * 3)
         fl.synchronize()
     assert (grown["timed_commands"] > 0, backend().queues.settings.validation) == (on, on)
 
@@ -376,12 +376,12 @@ def test_build_options_reach_the_compiler_and_the_cache_key(opened):
 def test_a_rejected_build_option_is_named_and_the_earlier_settings_hold(opened):
     with pytest.raises(fl.ConfigError, match=r"build_options.*-no-such-option"):
         opened(build_options="-no-such-option")
-    assert_same(xp.asarray(X) * 3, X * 3)
+    assert_same(xp.array(X) * 3, X * 3)
     before = backend().compiler, backend().target, backend().queues.settings
-    y = xp.asarray(X) * 3
+    y = xp.array(X) * 3
     bad = {"build_options": "-no-such-option", "work_group_size": 16, "max_queues": 1}
     with pytest.raises(fl.ConfigError, match="-no-such-option"), fl.settings(opencl=bad):
-        np.asarray(xp.asarray(X) * 3)
+        np.asarray(xp.array(X) * 3)
     assert (backend().compiler, backend().target, backend().queues.settings) == before
     assert_same(y, X * 3)
 
@@ -389,8 +389,8 @@ def test_a_rejected_build_option_is_named_and_the_earlier_settings_hold(opened):
 def test_work_group_size(opened, chosen):
     fl.configure(opencl={"work_group_size": 16})
     x = sample((5, 300))
-    assert_same(xp.asarray(x).sum(1), x.sum(1))
-    assert "reqd_work_group_size(16, 1, 1)" in fl.explain(xp.asarray(x).sum(1)).kernels[0].source
+    assert_same(xp.array(x).sum(1), x.sum(1))
+    assert "reqd_work_group_size(16, 1, 1)" in fl.explain(xp.array(x).sum(1)).kernels[0].source
     with pytest.raises(fl.ConfigError, match=r"work_group_size is 512.*at most 256"):
         opened(dataclasses.replace(chosen, largest_group=256), work_group_size=512)
 
@@ -474,7 +474,7 @@ def test_a_second_process_takes_binaries_from_the_disk_and_pyopencl_keeps_none(t
         builds, build = [], OpenCLCompiler._from_source
         OpenCLCompiler._from_source = lambda *args: builds.append(1) or build(*args)
         x = np.arange(64, dtype="f4")
-        print(np.array_equal(xp.asarray(x) * 3, x * 3), len(builds), fl.stats().disk_cache_hits)
+        print(np.array_equal(xp.array(x) * 3, x * 3), len(builds), fl.stats().disk_cache_hits)
     """
     variables = {"FUSELINE_DEVICE": "opencl", "FUSELINE_MIN_GPU_ELEMENTS": 0, "FUSELINE_CACHE_DIR": tmp_path / "ours"}
     variables |= {"XDG_CACHE_HOME": tmp_path, "PYTHONWARNINGS": "error"}
@@ -487,7 +487,7 @@ def test_two_devices_exchange_arrays_and_do_not_mix(pocl):
         import numpy as np, pytest, fuseline as fl, fuseline.numpy as xp
         first, second = [d for d in fl.devices(all=True) if (d.platform, d.kind) == ("opencl", "software")][:2]
         x = np.arange(64, dtype="f4")
-        a = xp.asarray(x, device=str(first)) * 3
+        a = xp.array(x, device=str(first)) * 3
         b = a.to_device(second) * 3
         back = b.to_device(first) * 3
         assert (a.device, b.device, back.device) == (first, second, first)
@@ -569,7 +569,7 @@ EVERY_TEMPLATE = """
         return x
 
     def scatter(xp, x):
-        x[xp.asarray([3, 1, 3, 0, 1])] = x[:5] + 1
+        x[xp.array([3, 1, 3, 0, 1])] = x[:5] + 1
         return x
 
     def steps(xp, x):
@@ -601,7 +601,7 @@ EVERY_TEMPLATE = """
     choice.build = noting
     for shape, program in programs:
         x = np.random.default_rng(0).integers(-4, 5, shape).astype("f4")
-        np.testing.assert_array_equal(program(xp, xp.asarray(x)), program(np, x))
+        np.testing.assert_array_equal(program(xp, xp.array(x)), program(np, x))
     print(*sorted(seen), sep=",")
 """
 
@@ -636,6 +636,6 @@ def test_oclgrind_finds_a_missing_barrier(under_oclgrind):
         import numpy as np, fuseline.numpy as xp
         from fuseline.codegen.printers.opencl import OpenCLPrinter
         OpenCLPrinter.cooperate = lambda self, exchange: None
-        print(xp.asarray(np.arange(600, dtype="f4").reshape(2, -1)).sum(1))
+        print(xp.array(np.arange(600, dtype="f4").reshape(2, -1)).sum(1))
     """
     assert "data race" in under_oclgrind(code)[1]

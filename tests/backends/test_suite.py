@@ -88,7 +88,7 @@ def test_math_functions_are_within_four_ulp(device, names, dtype):
     drawn = np.hstack([draw.normal(size=(2, 500)) * size for size in (0.5, 30, 1e5, 1e20)])
     hosts = np.hstack([np.reshape(np.meshgrid(special, special), (2, -1)), drawn]).astype(dtype)
     functions = [getattr(np, name) for name in names.split()]
-    got = [getattr(fnp, f.__name__)(*fnp.asarray(hosts)[: f.nin]) for f in functions]
+    got = [getattr(fnp, f.__name__)(*fnp.array(hosts)[: f.nin]) for f in functions]
     assert_same(got, [f(*hosts[: f.nin].astype(np.longdouble)).astype(dtype) for f in functions], ulp=4)
 
 

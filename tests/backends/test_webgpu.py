@@ -116,7 +116,7 @@ def test_a_rough_division_and_root_are_refined_to_the_nearest(type):
 
 
 def test_a_plan_is_one_submit(adapter):
-    queue, x = adapter().active(), fnp.asarray(sample(5000))
+    queue, x = adapter().active(), fnp.array(sample(5000))
     fl.configure(fusion=False)
     fl.evaluate(x + 0)
     with counted() as grown:
@@ -132,7 +132,7 @@ def test_marks_share_submits_and_keep_their_times_while_others_come_and_go(adapt
     need("timestamp-query" in backend.active().device.features, "an adapter with timestamp queries")
     with backend.active():
         first = backend.mark(None)
-    fl.evaluate(y := fnp.asarray(sample(5000)) + 1)
+    fl.evaluate(y := fnp.array(sample(5000)) + 1)
     with backend.active():
         before, marks = backend.active().submitted, [backend.mark(None) for _ in range(1100)]
         assert backend.active().submitted - before < 5 and not backend.done(marks[-1])
@@ -158,7 +158,7 @@ def test_without_timestamps_a_mark_is_only_an_event(adapter):
 
 
 def test_a_lost_device_is_an_error_and_the_cpu_still_works(adapter):
-    backend, x = adapter(), fnp.asarray(sample(5000)) + 1
+    backend, x = adapter(), fnp.array(sample(5000)) + 1
     fl.evaluate(x)
     backend.active().device.destroy()
     for use in (lambda: np.asarray(x * 2), lambda: np.asarray(x), fl.synchronize):
@@ -185,7 +185,7 @@ def test_a_long_loop_is_right_or_an_error(adapter):
 
 
 def test_a_snapshot_waits_for_no_work_and_gives_no_time_to_compiling(adapter, monkeypatch):
-    backend, a = adapter(), fnp.asarray(sample(60))
+    backend, a = adapter(), fnp.array(sample(60))
     with fl.settings(profiling=True):
         fl.evaluate(a - a)
         backend.finish(backend.record(None))

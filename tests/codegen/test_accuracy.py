@@ -45,19 +45,19 @@ def test_within_four_ulp(device, name, dtype):
 def test_our_own_approximations_are_exact_where_the_result_is_whole(dtype):
     fl.configure(device="cpu", min_gpu_elements=0)
     whole = np.arange(11, dtype=dtype)
-    np.testing.assert_array_equal(fnp.log2(fnp.asarray(2**whole)), whole)
-    np.testing.assert_array_equal(fnp.log10(fnp.asarray(10 ** whole.astype("f8"), dtype)), whole)
-    np.testing.assert_array_equal(fnp.exp2(fnp.asarray(whole)), 2**whole)
-    np.testing.assert_array_equal(2 ** fnp.asarray(whole), 2**whole)
-    np.testing.assert_array_equal(fnp.hypot(fnp.asarray(3 * whole), fnp.asarray(4 * whole)), 5 * whole)
+    np.testing.assert_array_equal(fnp.log2(fnp.array(2**whole)), whole)
+    np.testing.assert_array_equal(fnp.log10(fnp.array(10 ** whole.astype("f8"), dtype)), whole)
+    np.testing.assert_array_equal(fnp.exp2(fnp.array(whole)), 2**whole)
+    np.testing.assert_array_equal(2 ** fnp.array(whole), 2**whole)
+    np.testing.assert_array_equal(fnp.hypot(fnp.array(3 * whole), fnp.array(4 * whole)), 5 * whole)
 
 
 def test_exact_powers_and_logarithms_of_ten_stay_exact():
     fl.configure(device="cpu", min_gpu_elements=0)
     exponents, bases = np.arange(23.0), np.arange(1.0, 1000)
     tens = np.array([10**n for n in range(23)], float)
-    assert_same((10.0 ** fnp.asarray(exponents), fnp.log10(fnp.asarray(tens))), (tens, exponents))
-    assert_same((fnp.asarray(bases) ** 5.0, fnp.cbrt(fnp.asarray(bases**3))), ((bases.astype(int) ** 5) * 1.0, bases))
+    assert_same((10.0 ** fnp.array(exponents), fnp.log10(fnp.array(tens))), (tens, exponents))
+    assert_same((fnp.array(bases) ** 5.0, fnp.cbrt(fnp.array(bases**3))), ((bases.astype(int) ** 5) * 1.0, bases))
 
 
 @pytest.mark.large
@@ -71,9 +71,9 @@ def test_remainders_and_whole_quotients_are_exact(device, fast_math):
             a, b = arguments(dtype, 0), arguments(dtype, 1)
             a = np.concatenate([a, np.nextafter(b * draw.integers(1, 99, b.size).astype(dtype), 0)])
             a, b = (x[~(is_subnormal(a) | is_subnormal(np.tile(b, 2)))] for x in (a, np.tile(b, 2)))
-            assert_same(fnp.fmod(fnp.asarray(a), fnp.asarray(b)), np.fmod(a, b))
+            assert_same(fnp.fmod(fnp.array(a), fnp.array(b)), np.fmod(a, b))
     for dtype in ("int32", "int64", "uint64"):
         a, b = ((draw.integers(-(2**63), 2**63, 9999) >> draw.integers(0, 64, 9999)).astype(dtype) for _ in "ab")
         multiples = np.arange(9999, dtype=dtype) * 49
-        assert_same(divmod(fnp.asarray(a), fnp.asarray(b)), outcome(lambda: divmod(a, b)))
-        assert_same(divmod(fnp.asarray(multiples), 49), divmod(multiples, 49))
+        assert_same(divmod(fnp.array(a), fnp.array(b)), outcome(lambda: divmod(a, b)))
+        assert_same(divmod(fnp.array(multiples), 49), divmod(multiples, 49))

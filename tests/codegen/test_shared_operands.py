@@ -63,7 +63,7 @@ def test_a_short_axis_inside_another_moves_in_packs_where_it_is_aligned(device, 
 @pytest.mark.large
 def test_a_long_float32_sum_over_pairs_keeps_its_digits(device):
     x, y = (np.random.default_rng(0).random(count, np.float32) + 1 for count in (300, 200_001))
-    got = (fnp.asarray(x)[:, None] * fnp.asarray(y)).sum(1)
+    got = (fnp.array(x)[:, None] * fnp.array(y)).sum(1)
     np.testing.assert_allclose(np.asarray(got), x * y.sum(dtype=np.float64), rtol=1e-6)
 
 
@@ -81,7 +81,7 @@ def test_short_rows_are_stored_in_packs(device, keys):
 
 def test_a_sum_of_few_products_has_the_bits_that_numpy_gives(device):
     a, b = np.random.default_rng(0).standard_normal((2, 2000, 7), np.float32)
-    assert np.asarray((fnp.asarray(a) * fnp.asarray(b)).sum(1)).tobytes() == (a * b).sum(1).tobytes()
+    assert np.asarray((fnp.array(a) * fnp.array(b)).sum(1)).tobytes() == (a * b).sum(1).tobytes()
 
 
 @pytest.mark.parametrize("shape", [(7, 5), (7, 300), (4, 40_000)], ids=str)

@@ -27,7 +27,7 @@ def test_reductions_and_the_work_around_them(device, shape, axis):
     x = sample(shape) + 4
     if axis is None:
         x = x * (x > 7) / 8  # keeps the sum exact
-    assert_same(reductions(fnp, fnp.asarray(x), axis), reductions(np, x, axis))
+    assert_same(reductions(fnp, fnp.array(x), axis), reductions(np, x, axis))
 
 
 def strided(xp, x):
@@ -40,7 +40,7 @@ def strided(xp, x):
 @pytest.mark.parametrize("dtype", ["int8", "float64"])
 def test_several_axes_that_do_not_coalesce(device, shape, dtype):
     x = sample(shape, dtype)
-    assert_same(strided(fnp, fnp.asarray(x)), strided(np, x))
+    assert_same(strided(fnp, fnp.array(x)), strided(np, x))
 
 
 @pytest.mark.parametrize("count", [5, 70_000, 600_000, 600_001])
@@ -52,7 +52,7 @@ def test_maps_aligned_and_not(device, count, dtype):
         return y, x[1:] - x[:-1], x[: count // 4 * 4].reshape(-1, 4) * x[:4]
 
     x = sample(count, dtype)
-    assert_same(program(fnp, fnp.asarray(x)), program(np, x))
+    assert_same(program(fnp, fnp.array(x)), program(np, x))
 
 
 @pytest.mark.parametrize("rows", [10, 3000])
@@ -61,7 +61,7 @@ def test_a_short_reduction_inside_another(device, rows):
         return ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
 
     points, centres = sample((rows, 5)), sample((40, 5), seed=1)
-    assert_same(nearest(fnp.asarray(points), fnp.asarray(centres)), nearest(points, centres))
+    assert_same(nearest(fnp.array(points), fnp.array(centres)), nearest(points, centres))
 
 
 @pytest.mark.parametrize("shape", [(300, 4096), (70_000, 5), (2, 200_000)], ids=str)
@@ -72,7 +72,7 @@ def test_a_row_result_stored_over_what_the_row_reads(device, shape):
         return y, total
 
     x, total = sample(shape), sample(shape[0], seed=1)
-    assert_same(program(fnp, fnp.asarray(x), fnp.asarray(total)), program(np, x, total.copy()))
+    assert_same(program(fnp, fnp.array(x), fnp.array(total)), program(np, x, total.copy()))
 
 
 def test_64_bit_indices(device, monkeypatch):
@@ -80,15 +80,15 @@ def test_64_bit_indices(device, monkeypatch):
     fl.configure(cache_graphs=False)
     x = sample((40, 20_000)) + 4
     for axis in (0, 1):
-        assert_same(reductions(fnp, fnp.asarray(x), axis), reductions(np, x, axis))
-    assert_same(fnp.roll(fnp.asarray(x), 3, 1)[[5, 1]].argmax(), np.roll(x, 3, 1)[[5, 1]].argmax())
+        assert_same(reductions(fnp, fnp.array(x), axis), reductions(np, x, axis))
+    assert_same(fnp.roll(fnp.array(x), 3, 1)[[5, 1]].argmax(), np.roll(x, 3, 1)[[5, 1]].argmax())
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("shape", [(12_001, 101), (200_001, 20)], ids=str)
 def test_columns_that_are_too_long_for_the_cache(device, shape):
     x = sample(shape) + 4
-    assert_same(reductions(fnp, fnp.asarray(x), 0), reductions(np, x, 0))
+    assert_same(reductions(fnp, fnp.array(x), 0), reductions(np, x, 0))
 
 
 @pytest.mark.large
@@ -96,7 +96,7 @@ def test_columns_that_are_too_long_for_the_cache(device, shape):
 @pytest.mark.parametrize("axis", [0, 1, None])
 def test_float32_sums_keep_their_digits_and_their_bits(device, shape, axis):
     x = np.random.default_rng(0).random(shape, np.float32) + 1
-    sums = [np.asarray(fnp.asarray(x).sum(axis)) for _ in range(3)]
+    sums = [np.asarray(fnp.array(x).sum(axis)) for _ in range(3)]
     np.testing.assert_allclose(sums[0], x.sum(axis, np.float64), rtol=2e-6)
     assert sums[0].tobytes() == sums[1].tobytes() == sums[2].tobytes()
 
@@ -104,18 +104,18 @@ def test_float32_sums_keep_their_digits_and_their_bits(device, shape, axis):
 @pytest.mark.parametrize(("length", "lanes"), [(521, 10), (700, 12), (1000, 16), (835, 14), (8201, 18)])
 def test_a_row_in_registers_has_few_idle_lanes(device, keys, length, lanes):
     x = sample((70_000 // length + 1, length))
-    assert_same(reductions(fnp, fnp.asarray(x), 1)[0], reductions(np, x, 1)[0])
+    assert_same(reductions(fnp, fnp.array(x), 1)[0], reductions(np, x, 1)[0])
     assert device != "emulated" or [(own.lanes, own.looped) for _, own in keys] == [(lanes, False)]
 
 
 def test_a_lone_long_row_takes_few_turns(device, keys):
     x = sample(6657)
-    ours = fnp.asarray(x)
+    ours = fnp.array(x)
     assert_same(ours - ours.max(), x - x.max())
     assert device != "emulated" or [(own.team, own.lanes) for _, own in keys] == [(512, 8)]
 
 
 def test_each_of_many_sliding_windows_is_one_threads(device, keys):
     signal, taps = sample(3000), sample(101, seed=1)
-    assert_same(fnp.correlate(fnp.asarray(signal), fnp.asarray(taps)) + 0, np.correlate(signal, taps) + 0)
+    assert_same(fnp.correlate(fnp.array(signal), fnp.array(taps)) + 0, np.correlate(signal, taps) + 0)
     assert device != "emulated" or "serial" in [own.form for _, own in keys]

@@ -29,7 +29,7 @@ def test_every_level_gives_the_same_bits(device):
     codes = []
     for settings in [{"optimization_level": level} for level in range(4)] + [{"optimize": False}]:
         with fl.settings(**settings):
-            result, code = built(xp.asarray(A), xp.asarray(B))
+            result, code = built(xp.array(A), xp.array(B))
             assert_same(result, A * B + A)
             codes.append(code)
     assert codes[0] != codes[2] and codes[4] == codes[0]
@@ -39,7 +39,7 @@ def test_fast_math_is_its_own_kernel_and_leaves_the_exact_one_alone(device):
     codes = []
     for fast_math in (False, True, False):
         with fl.settings(fast_math=fast_math):
-            result, code = built(xp.asarray(A), xp.asarray(B))
+            result, code = built(xp.array(A), xp.array(B))
             assert_same(result, A * B + A, rtol=1e-6 * fast_math)
             codes.append(code)
     assert codes[0] == codes[2] != codes[1]
@@ -48,8 +48,8 @@ def test_fast_math_is_its_own_kernel_and_leaves_the_exact_one_alone(device):
 def test_fast_math_keeps_functions_and_products_close(device):
     fl.configure(fast_math=True)
     x, m = np.linspace(0.1, 3, 999, dtype="f4"), A[:4096].reshape(64, 64)
-    assert_same(xp.exp(xp.asarray(x)) / xp.sqrt(x) + xp.sin(x), np.exp(x) / np.sqrt(x) + np.sin(x), rtol=1e-5)
-    assert_same(xp.asarray(m) @ m, m @ m, rtol=3e-3)
+    assert_same(xp.exp(xp.array(x)) / xp.sqrt(x) + xp.sin(x), np.exp(x) / np.sqrt(x) + np.sin(x), rtol=1e-5)
+    assert_same(xp.array(m) @ m, m @ m, rtol=3e-3)
 
 
 def test_debug_runs_at_once_and_marks_a_kernels_lines(device):
@@ -57,7 +57,7 @@ def test_debug_runs_at_once_and_marks_a_kernels_lines(device):
     def double(x):
         x[fl.lang.global_id()] *= 2
 
-    x = xp.asarray(sample(50))
+    x = xp.array(sample(50))
     with fl.settings(debug=True):
         with counted() as grown:
             y = x + 1
@@ -72,7 +72,7 @@ def test_debug_runs_at_once_and_marks_a_kernels_lines(device):
 @pytest.mark.parametrize("preset", [fl.Config.development, fl.Config.high_performance])
 def test_a_program_under_each_preset(device, preset):
     with fl.settings(preset(device=fl.get_config().device, min_gpu_elements=0)):
-        x = xp.asarray(sample((40, 300)))
+        x = xp.array(sample((40, 300)))
         assert_same(
             (x - x.max(1, keepdims=True)).sum(0), (sample((40, 300)) - sample((40, 300)).max(1, keepdims=True)).sum(0)
         )
@@ -109,8 +109,8 @@ def test_level_3_keeps_its_launch_shape_on_disk(device, monkeypatch, tmp_path):
     def run():
         timed.clear()
         device_for(fl.get_config()).drop_plans()
-        assert_same(smoothed(xp, xp.asarray(host)), smoothed(np, host))
-        assert_same(xp.asarray(host) * 3 + 1, host * 3 + 1)
+        assert_same(smoothed(xp, xp.array(host)), smoothed(np, host))
+        assert_same(xp.array(host) * 3 + 1, host * 3 + 1)
         return len(timed), dict(device_for(fl.get_config()).kernels._chosen)
 
     (first, chosen), (second, recalled) = run(), run()

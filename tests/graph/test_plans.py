@@ -16,7 +16,7 @@ def nothing_pending(device):
 
 
 def given(*shapes, dtype="float32"):
-    return [xp.asarray(sample(shape, dtype, seed)) for seed, shape in enumerate(shapes)]
+    return [xp.array(sample(shape, dtype, seed)) for seed, shape in enumerate(shapes)]
 
 
 def templates(*arrays):
@@ -61,7 +61,7 @@ def test_workloads_give_numpys_answers_in_the_launches_explained(name):
 
 def test_named_square_intermediates_are_not_stored_and_can_still_be_read():
     host = sample(600)
-    x = xp.asarray(host)
+    x = xp.array(host)
     gap = x[:, None] - x
     square = gap * gap + 1
     force = (gap / square).sum(1)
@@ -120,7 +120,7 @@ def test_what_nobody_can_reach_is_not_computed():
         lambda a: (a - a.mean(1, keepdims=True)) / a.std(1, keepdims=True),
         lambda a: (lambda z: z.real**2 + z.imag**2)(a * 1j + 1),
         lambda a: (a.min(1), a.max(1), xp.sin(a).sum(1)),
-        lambda a: a[xp.asarray([3, 1, 2])] * 2 + 1,
+        lambda a: a[xp.array([3, 1, 2])] * 2 + 1,
     ],
 )
 def test_one_kernel(program):
@@ -246,7 +246,7 @@ def far_apart(xp, x, w, shift, overwrite):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_gpu_computes_again_what_is_larger_than_its_inputs(overwrite):
     hosts = [sample((4200, 32), "f2"), np.eye(32, dtype="f4")[::-1].copy(), sample(32, seed=1)]
-    result = far_apart(xp, *(ours := [xp.asarray(host) for host in hosts]), overwrite)
+    result = far_apart(xp, *(ours := [xp.array(host) for host in hosts]), overwrite)
     if backend().target.simt:
         assert written(result) // result.nbytes == 3  # the factor, the product and the result
     assert_same([result, *ours], [far_apart(np, *hosts, overwrite), *hosts])

@@ -97,7 +97,7 @@ class Program:
 
     def assign(self, field, where, value):
         field[where] = (
-            self.xp.asarray(value).astype(field.dtype)
+            self.xp.array(value).astype(field.dtype)
             if np.can_cast(value.dtype, field.dtype, "same_kind") or field.dtype == bool
             else field[where]
         )

@@ -113,7 +113,7 @@ def pair(request, other):
     """Our array and theirs on one memory, and its values."""
     host = sample((8, 6))
     if request.param == "exported":
-        return (ours := fnp.asarray(host) + 0), other.take(ours), host
+        return (ours := fnp.array(host) + 0), other.take(ours), host
     theirs = other.make(host.copy(), skip=3 * ("unaligned" in request.param))
     return fnp.from_dlpack(theirs), theirs, host
 
@@ -200,7 +200,7 @@ def test_two_imports_of_one_memory_may_overlap(other):
 
 def test_an_export_outlives_our_array_and_is_not_given_to_another(other):
     host = sample(5000)
-    ours = fnp.asarray(host) + 0
+    ours = fnp.array(host) + 0
     theirs = other.take(ours[::2])
     ours = ours + 1
     for _ in range(3):
@@ -241,7 +241,7 @@ def test_an_import_keeps_its_producer_for_as_long_as_a_view_lives():
 def test_an_export_is_not_spilled_and_the_error_names_it(other):
     host = sample(4096)
     with budget_of(56 << 10):
-        theirs = other.take(ours := fnp.asarray(host) + 0)
+        theirs = other.take(ours := fnp.array(host) + 0)
         with counted() as grown:
             fl.evaluate(*(rest := [fnp.arange(4096, dtype="f4") + n for n in range(6)]))
             ours += rest[5]
@@ -271,7 +271,7 @@ def test_the_cuda_array_interface_describes_the_memory_in_place(other):
     described = view.__cuda_array_interface__
     assert described == view.__cuda_array_interface__ and view._storage.pin.exports == 1
     assert [described[key] for key in ("version", "shape", "strides", "typestr")] == [3, (2, 2), (32, 16), "<f8"]
-    twin = fnp.asarray(SimpleNamespace(__cuda_array_interface__=described))
+    twin = fnp.array(SimpleNamespace(__cuda_array_interface__=described))
     snapshot = fnp.array(SimpleNamespace(__cuda_array_interface__=described))
     twin *= -1
     assert_same([view, snapshot], [-np.array([[5.0, 7], [9, 11]]), np.array([[5.0, 7], [9, 11]])])
@@ -292,7 +292,7 @@ LAYOUTS = [
 def test_every_dtype_and_layout_goes_both_ways(dtype):
     fl.configure(device="cpu")
     for layout in LAYOUTS:
-        ours, host = layout(fnp.asarray(sample((4, 6), dtype))), layout(sample((4, 6), dtype))
+        ours, host = layout(fnp.array(sample((4, 6), dtype))), layout(sample((4, 6), dtype))
         assert_same(fnp.from_dlpack(SimpleNamespace(__dlpack__=ours.__dlpack__)), host)
         if dtype != bfloat16:
             assert_same([np.from_dlpack(ours), fnp.from_dlpack(host)], [host, host])

@@ -61,7 +61,7 @@ def slow_fill(array, value):
 @pytest.mark.parametrize("way", ["dlpack", "interface"])
 def test_pytorch_and_we_write_to_one_memory(torch, way):
     host = sample((40, 30))
-    ours = fnp.asarray(host) * 2
+    ours = fnp.array(host) * 2
     fl.evaluate(ours)
     with counted() as grown:
         theirs = torch.from_dlpack(ours) if way == "dlpack" else torch.as_tensor(ours, device="cuda")
@@ -91,9 +91,9 @@ def test_a_slice_of_a_tensor_is_taken_in_place(torch, take):
 
 def test_every_dtype_goes_to_pytorch_and_back(torch):
     for dtype in DTYPES:
-        theirs = torch.from_dlpack(fnp.asarray(host := sample((5, 4), dtype)).T)
+        theirs = torch.from_dlpack(fnp.array(host := sample((5, 4), dtype)).T)
         assert str(theirs.dtype) == f"torch.{dtype.name}"
-        assert_same([fnp.from_dlpack(theirs), fnp.asarray(theirs)], [host.T, host.T])
+        assert_same([fnp.from_dlpack(theirs), fnp.array(theirs)], [host.T, host.T])
     assert fnp.from_dlpack(torch.from_dlpack(fnp.zeros((0, 3)))).shape == (0, 3)
 
 
@@ -193,7 +193,7 @@ def test_cupy_both_ways_on_a_stream_that_is_then_destroyed(cupy, way):
 
 def test_jax_both_ways(jax):
     host = sample((40, 30))
-    theirs = jax.numpy.from_dlpack(ours := fnp.asarray(host) * 2)
+    theirs = jax.numpy.from_dlpack(ours := fnp.array(host) * 2)
     assert theirs.unsafe_buffer_pointer() == address(ours)
     for take in (fnp.from_dlpack, fnp.asarray):
         taken = take(made := theirs + 1)
@@ -226,8 +226,8 @@ def test_pytorch_on_the_cpu():
 def test_a_hard_reset_leaves_pytorch_and_shared_arrays_alone(torch):
     x = sample(1 << 20)
     own, theirs = torch.from_numpy(x).cuda(), torch.from_numpy(x).cuda()
-    imported, exported, private = fnp.from_dlpack(theirs), fnp.asarray(x) + 1, fnp.asarray(x) + 2
-    view, described = torch.from_dlpack(exported), fnp.asarray(x) + 3
+    imported, exported, private = fnp.from_dlpack(theirs), fnp.array(x) + 1, fnp.array(x) + 2
+    view, described = torch.from_dlpack(exported), fnp.array(x) + 3
     stream = torch.cuda.ExternalStream(described.__cuda_array_interface__["stream"])
     with fl.Accelerator("cuda:0") as accelerator:
         result = accelerator.reset("hard")

@@ -27,7 +27,7 @@ def same(got, wanted, **tolerance):
 
 
 def test_a_function_gets_our_arrays_and_gives_real_ones(service):
-    weights = xp.asarray(sample((5, 3)))
+    weights = xp.array(sample((5, 3)))
 
     def job(x, scale, *, pair):
         assert type(x) is type(weights) is xp.ndarray
@@ -36,7 +36,7 @@ def test_a_function_gets_our_arrays_and_gives_real_ones(service):
     service.register("job", job)
     for turn in range(4):  # The later ones are replayed.
         x = sample((4, 5), seed=turn)
-        found = service.submit("job", x, 2, pair=(xp.asarray(x), "text")).result()
+        found = service.submit("job", x, 2, pair=(xp.array(x), "text")).result()
         same(found["y"], x @ sample((5, 3)) * 2)
         assert found["rest"] == [x.sum(), "text", None] and type(found["rest"][0]) is np.float32
 
@@ -132,7 +132,7 @@ def test_max_micro_batch_bounds_a_launch_with_its_padding(service, gate):
 
 @pytest.mark.parametrize("bad", [[4], [0, 9, 10]])
 def test_only_the_item_at_fault_fails(service, gate, bad):
-    table = xp.asarray(sample(50))
+    table = xp.array(sample(50))
     service.register("job", lambda index: table[index + 0], batched=True)
     gate.close(service)
     futures = [service.submit("job", 99 if n in bad else n) for n in range(11)]
@@ -253,7 +253,7 @@ def test_a_resident_is_not_sent_again_nor_changed_by_a_job(service, eventually):
     assert len({future.result()[0] for future in [service.submit("job", table, False) for _ in range(5)]}) == 1
     with pytest.raises(ValueError, match="broadcast"):
         table.write([1, 2])
-    assert_same(xp.asarray(table.read()), sample(1 << 18))
+    assert_same(xp.array(table.read()), sample(1 << 18))
 
 
 def test_persistent_keeps_a_job_loaded_and_off_releases_it(service, gate):

@@ -34,8 +34,8 @@ def test_the_examples(device):
     re, im = np.arange(40, dtype="f4") * (3 / 40) - 2.25, np.arange(9, dtype="f4") * (2.5 / 9) - 1.25
     escape_time = picture.__globals__["escape_time"].__wrapped__
     with counted() as grown:
-        assert_same(product(xp.asarray(a), xp.asarray(b)) + 0, a @ b + 0)
-        assert_same(histogram(xp.asarray(data)), np.bincount(data, minlength=256))
+        assert_same(product(xp.array(a), xp.array(b)) + 0, a @ b + 0)
+        assert_same(histogram(xp.array(data)), np.bincount(data, minlength=256))
         assert_same(picture(9, 40, 50), np.array([[escape_time(x, y, 50) for x in re] for y in im]))
     assert not grown["host_fallbacks"]
 
@@ -43,7 +43,7 @@ def test_the_examples(device):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype(device, dtype):
     x, out = sample(300, dtype), xp.zeros(300, dtype)
-    scale.launch(300, xp.asarray(x), out, dtype.type(3))
+    scale.launch(300, xp.array(x), out, dtype.type(3))
     assert_same(out + dtype.type(0), x * dtype.type(3) + dtype.type(0))
 
 
@@ -61,7 +61,7 @@ def test_strided_views_rows_tuples_and_negative_indices(device):
 
     host, b = sample((7, 9, 22)), sample((9, 11), seed=1)
     a, whole, wanted = host[::-1, :, ::2], xp.ones((11, 9, 8), "f4"), np.ones((11, 9, 8), "f4")
-    stencil.launch(a.shape, (xp.asarray(host)[::-1, :, ::2], xp.asarray(b)), whole.T[1:], (2, 0.5))
+    stencil.launch(a.shape, (xp.array(host)[::-1, :, ::2], xp.array(b)), whole.T[1:], (2, 0.5))
     wanted.T[1:] += 2 * np.roll(a, (1, 1), (0, 2)) + 0.5 * b + (a[..., -1:] - a[..., :1]) * 3
     assert_same(whole, wanted)
 
@@ -97,7 +97,7 @@ def test_local_arrays_loops_and_early_returns(device):
         return -1 if row[0] < -2 else len(set(before) - {0}) + 100 * (4 not in row)
 
     rows, out = sample((500, 9), "i1"), xp.full(500, -1, "i2")
-    distinct.launch(500, xp.asarray(rows), out)
+    distinct.launch(500, xp.array(rows), out)
     assert_same(out, np.array([expected(row) for row in rows.tolist()], "i2"))
 
 
@@ -120,7 +120,7 @@ def test_group_reductions_and_a_scan_with_barriers(device, group):
 
     x, counts = sample((8, 75)), (8 // group[0], 75 // group[1])
     out, scan = xp.empty_like(x), xp.empty((*counts, math.prod(group)), "i8")
-    summarise.launch(x.shape, xp.asarray(x), out, scan, group=group)
+    summarise.launch(x.shape, xp.array(x), out, scan, group=group)
     tiles = x.reshape(counts[0], group[0], counts[1], group[1])
     wanted = tiles + tiles.sum((1, 3), keepdims=True) * np.ptp(tiles, (1, 3), keepdims=True)
     assert_same(out + 0, wanted.reshape(x.shape) + 0)
@@ -140,7 +140,7 @@ def test_threads_that_skip_the_rest_of_a_turn_meet_at_the_next_barrier(device):
             x[i] = cells[i - 1] / lang.group_size() * 8
 
     x = np.arange(8, dtype="f4")
-    rotate.launch(8, got := xp.asarray(x), group=8)
+    rotate.launch(8, got := xp.array(x), group=8)
     for turn in range(3):
         x = np.where(np.arange(8) == turn, x, np.roll(x, 1))
     assert_same(got, x)
@@ -164,7 +164,7 @@ def test_atomics(device, dtype):
         tickets[2, i] = lang.atomic_compare_exchange(cells, (4, 2), 1, 7) == 1
 
     x, cells, tickets = sample(300, dtype), xp.ones((5, 3), dtype), xp.zeros((3, 300), "i4")
-    gather.launch(300, xp.asarray(x), cells, tickets, None if x.dtype.kind == "f" else 1)
+    gather.launch(300, xp.array(x), cells, tickets, None if x.dtype.kind == "f" else 1)
     columns, (added, exchanged, won) = x.reshape(-1, 3), np.asarray(tickets)
     assert_same(cells[:3], np.stack([columns.sum(0, dtype) + 1, columns.min(0, initial=1), columns.max(0, initial=1)]))
     assert sorted(added) == list(range(1, 301)) and won.sum() == 1 and cells[4, 2] == 7
@@ -217,7 +217,7 @@ def test_launches_replay_under_jit_with_new_scalars_and_no_compile(device):
 
 
 def test_reads_and_writes_are_inferred(device):
-    x, out = xp.asarray(sample(99)), xp.zeros(99, "f4")
+    x, out = xp.array(sample(99)), xp.zeros(99, "f4")
     x.flags.writeable = False
     scale.launch(99, x, xp.zeros(99, "f4"), 2)
     assert fl.explain().kernels[-1].template != "scale"
@@ -232,7 +232,7 @@ def test_real_arrays_are_written_back_and_an_empty_launch_does_nothing(device):
     x, out = sample(10), np.ones(20, "f4")
     scale.launch(10, x, out[::2], 2)
     scale.launch(0, x[:0], xp.zeros(0), 2)
-    assert_same(xp.asarray(out), np.stack([x * 2, np.ones(10, "f4")], 1).reshape(-1))
+    assert_same(xp.array(out), np.stack([x * 2, np.ones(10, "f4")], 1).reshape(-1))
 
 
 OFFSET = 1
@@ -338,6 +338,6 @@ def test_the_cpu_takes_over_a_kernel_that_needs_what_the_device_lacks(device_nam
     fl.configure(device=device_name("modest"), min_gpu_elements=0)
     for dtype, fallbacks in (("f4", 0), ("f8", 1)):
         with counted() as grown:
-            scale.launch(99, xp.asarray(sample(99, dtype)), out := xp.asarray(sample(99, dtype)), 0.1)
+            scale.launch(99, xp.array(sample(99, dtype)), out := xp.array(sample(99, dtype)), 0.1)
             assert_same(out, sample(99, dtype) * 0.1)
         assert grown["host_fallbacks"] == fallbacks and backend().target.simt

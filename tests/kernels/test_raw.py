@@ -47,7 +47,7 @@ swap = RawKernel(
 
 def arrays(*shapes, dtype="f4"):
     hosts = [sample(shape, dtype, seed) for seed, shape in enumerate(shapes)]
-    return hosts, [xp.asarray(host) for host in hosts]
+    return hosts, [xp.array(host) for host in hosts]
 
 
 def test_launches_are_ordered_with_the_operations_around_them(raw_device):
@@ -134,14 +134,14 @@ def test_real_arrays_and_lazy_scalars(raw_device):
     x, y = sample(50), sample(100, seed=1)
     wanted = y.copy()
     wanted[::2] += x.max() * x
-    saxpy.launch([50], x, y[::2], xp.asarray(x).max(), 50)
+    saxpy.launch([50], x, y[::2], xp.array(x).max(), 50)
     np.testing.assert_array_equal(y, wanted)
 
 
 def test_an_empty_shape_launches_nothing_and_an_empty_array_is_taken(raw_device):
-    y, nothing = xp.asarray(sample(4)), xp.zeros(0, "f4")
+    y, nothing = xp.array(sample(4)), xp.zeros(0, "f4")
     with counted() as grown:
-        saxpy.launch((4, 0), y, xp.asarray(sample(4)), 1.0, 4)
+        saxpy.launch((4, 0), y, xp.array(sample(4)), 1.0, 4)
         saxpy.launch(0, nothing, nothing, 1.0, 0)
         fl.synchronize()
     assert grown["launches"] == 0
@@ -155,7 +155,7 @@ def test_blocks_that_are_cut_from_a_reserve(raw_device, monkeypatch):
     release_memory()
     with fl.settings(initial_pool_size="1MiB"):
         for coarse in (False, True)[: 1 + (raw_device == "opencl")]:
-            dx, dy = xp.asarray(x) + 0, xp.asarray(y) + 0
+            dx, dy = xp.array(x) + 0, xp.array(y) + 0
             own.launch(300, dx, dy, 2.0, 300)
             own.launch(300, dy, dy, 1.0, 300)
             for built in own._builds.values() if coarse else ():
@@ -167,7 +167,7 @@ def test_blocks_that_are_cut_from_a_reserve(raw_device, monkeypatch):
 def test_bad_arguments_are_refused_at_the_launch(raw_device):
     _, (x, y) = arrays(64, 64)
     saxpy.launch(64, x, y, 0.0, 64)
-    frozen = xp.asarray(sample(64))
+    frozen = xp.array(sample(64))
     frozen.flags.writeable = False
     for args, error, message in [
         ((x, y, 1.0), TypeError, r"takes 4 arguments \(x, y, a, n\), but was given 3"),
@@ -271,7 +271,7 @@ def test_values_of_every_kind_reach_their_parameters(c_device):
             1 << 63,
             (1, 2.5, 3, 4),
             struct,
-            xp.asarray([1, 2 + 7j], "c8"),
+            xp.array([1, 2 + 7j], "c8"),
             np.arange(3.0),
             flags,
         ]
@@ -314,7 +314,7 @@ def test_defines_and_includes_are_in_the_cache_key(c_device, tmp_path):
         (4, {"ELEMENT": "int"}, "i4", 0),
     ]:
         (tmp_path / "inner/value.h").write_text(f"#define VALUE {value}")
-        out = xp.asarray(np.zeros(4, dtype))
+        out = xp.array(np.zeros(4, dtype))
         with counted() as grown:
             RawKernel(source, "fill", defines=own).launch(4, out)
         assert (grown["disk_cache_hits"], grown["compiles"]) == (hits, 1 - hits)
@@ -360,7 +360,7 @@ def test_the_settings_choose_the_language(c_device):
 
 def test_a_product_and_a_sum_round_apart(c_device):
     x, y = np.random.default_rng(0).random((2, 256), "f4")
-    saxpy.launch(256, xp.asarray(x), dy := xp.asarray(y), 1.1, 256)
+    saxpy.launch(256, xp.array(x), dy := xp.array(y), 1.1, 256)
     assert_same(dy, np.float32(1.1) * x + y)
 
 
@@ -457,7 +457,7 @@ def test_images(c_device):
             write_imageui(to, at, (uint4)(1, 2, 3, 4) * (uint)read_imagef(from, edge, at + (int2)(1, 0)).x);
         }"""
     shift, x = RawKernel(source, "shift", "opencl"), np.abs(sample((5, 7)))
-    dx, out = xp.asarray(x), xp.full((5, 7, 4), 77, "u1")
+    dx, out = xp.array(x), xp.full((5, 7, 4), 77, "u1")
     with pytest.raises(ValueError, match="'from' needs the OpenCL setting images"):
         shift.launch((7, 4), dx, out)
     with fl.settings(opencl={"images": True}):

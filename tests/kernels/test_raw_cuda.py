@@ -102,7 +102,7 @@ def drive_the_mock():
         return array._storage.data.buffer.memory.handle
 
     fl.configure(device="cuda", min_gpu_elements=0)
-    turn, x = RawKernel(ROOMY, "turn"), xp.asarray(sample(64, "f2"))
+    turn, x = RawKernel(ROOMY, "turn"), xp.array(sample(64, "f2"))
     for step in range(4):
         for _ in range(2):
             turn.launch((500, 3, 2), x, -step, (step / 2, 0), group=(256, 1, 2), shared_bytes=100_000)
@@ -146,7 +146,7 @@ def test_ptx_on_a_card(card):
 
 def test_more_than_48_kib_of_shared_memory_in_a_graph_on_a_card(card):
     turn, x = RawKernel(ROOMY, "turn"), sample(15_000, "f2")
-    dx = xp.asarray(x)
+    dx = xp.array(x)
     with counted() as grown:
         for step in range(5):
             for by in ((-1, step), (1, 1)):

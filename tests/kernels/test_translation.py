@@ -103,7 +103,7 @@ __kernel void vectors(__global const float4* x, __global float4* out, volatile _
 def test_a_tiled_product(c_device):
     a, b, c = sample((20, 20)), sample((20, 20), seed=1), xp.zeros((20, 20), "f4")
     product = RawKernel(PRODUCT, "product")
-    product.launch((20, 20), xp.asarray(a), xp.asarray(b), c, 20, group=(8, 8))
+    product.launch((20, 20), xp.array(a), xp.array(b), c, 20, group=(8, 8))
     assert_same(c, a @ b)
     with pytest.raises(ValueError, match="takes at most 64"):
         product.launch((20, 20), c, c, c, 20, group=(16, 8))

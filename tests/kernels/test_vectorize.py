@@ -32,7 +32,7 @@ def test_a_loop_runs_only_on_the_programs_own_elements(device):
         return library.concatenate([n, steps(n + 1)]), steps(n[:77].reshape(7, 11)).sum(1), steps(n).max()
 
     n = np.arange(1, 302, dtype="i4")
-    assert_same(program(xp, fl.vectorize(collatz), xp.asarray(n)), program(np, lambda x: elementwise(collatz, x), n))
+    assert_same(program(xp, fl.vectorize(collatz), xp.array(n)), program(np, lambda x: elementwise(collatz, x), n))
 
 
 def piecewise(x, edge):
@@ -51,7 +51,7 @@ def piecewise(x, edge):
 )
 def test_it_broadcasts_and_fuses_with_its_neighbours(device, function):
     x, edge = sample((50, 1)), sample(60, seed=1)
-    result = (fl.vectorize(function)(xp.asarray(x) + 1, edge) * 2).max(1)
+    result = (fl.vectorize(function)(xp.array(x) + 1, edge) * 2).max(1)
     assert len(fl.explain(result).kernels) == 1
     assert_same(result + 0, (elementwise(function, x + 1, edge).astype("f4") * 2).max(1) + 0)
 
@@ -105,7 +105,7 @@ def test_arithmetic_is_pythons_and_numpys(device, name):
     function, dtype = CASES[name]
     a, b = sample(100, dtype), sample(100, dtype, seed=1)
     wanted = [np.array(column) for column in zip(*map(function, a, b), strict=True)]
-    got = fl.vectorize(function)(xp.asarray(a), xp.asarray(b))
+    got = fl.vectorize(function)(xp.array(a), xp.array(b))
     assert_same([x + x.dtype.type(0) for x in got], [x + x.dtype.type(0) for x in wanted])
 
 
@@ -129,7 +129,7 @@ def test_scalars_are_arguments_and_keywords_and_lists_work(device):
     step, x = fl.jit(lambda x, slope: affine(x, slope)), sample(30)
     for turn in range(4):
         with counted() as grown:
-            assert_same(step(xp.asarray(x), turn / 7), x * (turn / 7) + 1)
+            assert_same(step(xp.array(x), turn / 7), x * (turn / 7) + 1)
         assert turn == 0 or not grown["compiles"]
     assert_same(affine(xp.zeros((0, 3), "f4"), 2), np.zeros((0, 3), "f4"))
     with pytest.raises(ValueError, match="broadcast"):

@@ -112,7 +112,7 @@ def test_values_and_gradients(ran, case, dtype):
 
 
 def test_a_layer_with_a_cache_under_jit(ran):
-    layer, x = nn.MultiheadAttention(32, 2), fnp.asarray(normal(2, 48, 32, seed=0, dtype="f4"))
+    layer, x = nn.MultiheadAttention(32, 2), fnp.array(normal(2, 48, 32, seed=0, dtype="f4"))
     cache, twin = layer.cache(2, 50), nn.MultiheadAttention(32, 2, dtype="f8")
     step = fl.jit(lambda part: layer(part, cache=cache))
     parts = [step(x[:, place : place + 8].copy()) for place in range(0, 48, 8)]
@@ -135,7 +135,7 @@ def twins(width, heads, dtype="f4", **options):
 )
 def test_dropout_draws_the_mask_of_the_stored_scores_at_each_replay(ran, p, dtype, queries):
     x, keys = normal(2, queries, 64, seed=0, dtype=dtype), normal(2, 67, 64, seed=1, dtype=dtype)
-    found, weights = [], fnp.asarray(normal(*x.shape, seed=4, dtype="f4"))
+    found, weights = [], fnp.array(normal(*x.shape, seed=4, dtype="f4"))
     for layer in twins(64, 2, dtype, dropout=p):
 
         def loss(x, keys, layer=layer):
@@ -143,7 +143,7 @@ def test_dropout_draws_the_mask_of_the_stored_scores_at_each_replay(ran, p, dtyp
             return (out * weights).sum(), out
 
         step = fl.jit(fl.grad(loss, (0, 1), has_aux=True))
-        given = [fnp.asarray(array, layer.in_proj_weight.dtype) for array in (x, keys)]
+        given = [fnp.array(array, layer.in_proj_weight.dtype) for array in (x, keys)]
         results = [np.asarray(y, "f8") for _ in range(3) for grads, out in [step(*given)] for y in (out, *grads)]
         found.append((results, np.asarray(layer.dropout.random_state)))
     assert set(ran) == {"attention", "attention_backward"}
@@ -169,7 +169,7 @@ def test_dropout_beyond_32_bits_of_positions(ran):
     wanted = kept[..., -1, 0].copy()
     del kept
     dropout.random_state[...] = state
-    got = fused_attention(q, k, k, None, fnp.asarray(1 - queries, "i4"), 1.0, dropout)
+    got = fused_attention(q, k, k, None, fnp.array(1 - queries, "i4"), 1.0, dropout)
     assert_same(got[..., -1, 0], np.asarray(wanted))
 
 
@@ -209,8 +209,8 @@ def test_few_queries(ran, case, dtype):
 
 @pytest.mark.parametrize(("dtype", "masked"), [("f4", False), (bfloat16, True)], ids=["float32", "bfloat16, masked"])
 def test_decoding_extends_a_cache_until_it_is_full(ran, dtype, masked):
-    (layer, twin), x = twins(256, 2, dtype), fnp.asarray(normal(2, 134, 256, seed=0, dtype=dtype))
-    mask = fnp.asarray(normal(2, 1, 1, 134, seed=1, dtype="f4") > -1) if masked else None
+    (layer, twin), x = twins(256, 2, dtype), fnp.array(normal(2, 134, 256, seed=0, dtype=dtype))
+    mask = fnp.array(normal(2, 1, 1, 134, seed=1, dtype="f4") > -1) if masked else None
     wanted, rtol = np.asarray(twin(x, mask=mask, causal=True)), 1e-5 if dtype == "f4" else 3e-2
     cache = layer.cache(2, 134)
     step = fl.jit(lambda part: layer(part, mask=mask, cache=cache))
@@ -233,7 +233,7 @@ def test_decoding_extends_a_cache_until_it_is_full(ran, dtype, masked):
 
 def test_a_mask_that_moves_along_in_a_loop(ran):
     q, k = normal(1, 64, seed=0, dtype="f4"), normal(40, 64, seed=1, dtype="f4")
-    biases = fnp.asarray(normal(24, 40, seed=2, dtype="f4"))
+    biases = fnp.array(normal(24, 40, seed=2, dtype="f4"))
     got = [nn.attention(q, k, k, biases[row : row + 1]) for row in range(24)]
     wanted = nn.attention(np.repeat(q, 24, 0).astype("f8"), k.astype("f8"), k.astype("f8"), biases)
     assert_same(fnp.concatenate(got), np.asarray(wanted, "f4"), rtol=1e-5)
@@ -242,7 +242,7 @@ def test_a_mask_that_moves_along_in_a_loop(ran):
 
 @pytest.mark.parametrize("queries", [1, 4])
 def test_a_step_of_decoding_is_one_launch_between_the_projections(ran, queries):
-    layer, x = nn.MultiheadAttention(256, 2, bias=False), fnp.asarray(normal(2, queries, 256, seed=0, dtype="f4"))
+    layer, x = nn.MultiheadAttention(256, 2, bias=False), fnp.array(normal(2, queries, 256, seed=0, dtype="f4"))
     cache = layer.cache(2, 300)
     np.asarray(layer(x, cache=cache))
     kinds = [kernel.template for kernel in fl.explain(layer(x, cache=cache), cache.length).kernels]
@@ -252,7 +252,7 @@ def test_a_step_of_decoding_is_one_launch_between_the_projections(ran, queries):
 def test_no_scores_are_stored(device):
     if backend().info.platform != "cuda":
         pytest.skip("only CUDA stores none")
-    x = fnp.asarray(normal(4096, 32, seed=0, dtype="f4"))
+    x = fnp.array(normal(4096, 32, seed=0, dtype="f4"))
     gradient = fl.grad(lambda x: fnp.square(nn.attention(x, x, x, causal=True)).sum())(x)
     assert max(kernel.bytes_written for kernel in fl.explain(gradient).kernels) <= 3 * x.nbytes
     with counted() as grown:

@@ -114,7 +114,7 @@ def test_attention_with_a_bias_and_with_a_query_that_sees_nothing(torch, device)
 
 
 def test_a_cache_gives_what_the_whole_sequence_does_and_then_is_full(device):
-    layer, x = nn.MultiheadAttention(6, 2, dtype="f8"), fnp.asarray(normal(2, 7, 6))
+    layer, x = nn.MultiheadAttention(6, 2, dtype="f8"), fnp.array(normal(2, 7, 6))
     cache = layer.cache(2, 7)
     step = fl.jit(lambda part: layer(part, cache=cache))
     parts = [step(x[:, :3].copy()), *(step(x[:, place : place + 1].copy()) for place in range(3, 7))]
@@ -286,7 +286,7 @@ class Wrapped(nn.Module):
 
 @pytest.mark.filterwarnings("error::fuseline.JitWarning")
 def test_no_layer_is_left_untrained_unsaved_or_in_another_mode(device):
-    model, x = Wrapped().eval(), fnp.asarray(normal(1, 3, 2), "f4")
+    model, x = Wrapped().eval(), fnp.array(normal(1, 3, 2), "f4")
     names = {"_stem.weight", "scales.0", "attend.in_proj_weight", "attend.out_proj.weight", "head.weight"}
     assert model.state_dict().keys() == names | {"_shift", "_dropouts.0.random_state"}
     assert not model._dropouts[0].training and "again: ..." in repr(model)

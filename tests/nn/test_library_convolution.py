@@ -118,7 +118,7 @@ def layer_and_images(case="usual", dtype="float32"):
     if case.startswith("large") and backend().info.platform != "cuda":
         pytest.skip("too much work for the emulator")
     (args, shape), dtype = LAYERS[case], np.dtype(bfloat16 if dtype == "bfloat16" else dtype)
-    return nn.Conv2d(*args, dtype=dtype), fnp.asarray(normal(*shape, dtype=dtype))
+    return nn.Conv2d(*args, dtype=dtype), fnp.array(normal(*shape, dtype=dtype))
 
 
 @pytest.mark.parametrize(("case", "dtype"), CASES)
@@ -132,8 +132,8 @@ def test_values_and_gradients(torch, ran, case, dtype):
 
 def test_views_of_images_and_weights(torch, ran):
     layer, _ = layer_and_images()
-    layer.weight = fnp.asarray(normal(16, 8, 3, 3))
-    last = fnp.asarray(normal(3, 6, 5, 8)).transpose(0, 3, 1, 2)
+    layer.weight = fnp.array(normal(16, 8, 3, 3))
+    last = fnp.array(normal(3, 6, 5, 8)).transpose(0, 3, 1, 2)
     for x in (last[1:], last[:2], last[:2, :, ::-1], fnp.broadcast_to(last[0], (2, 8, 6, 5))):
         assert_as_in_pytorch(torch, layer, x, outcomes(layer, x) | {"y": layer(x)})
     assert set(ran) == ALL
@@ -162,7 +162,7 @@ def test_a_nan_reaches_just_the_windows_that_hold_it(ran, case, dtype):
 @pytest.mark.parametrize(("case", "dtype"), [("usual", "float32"), ("large", "float32"), ("large", "bfloat16")])
 def test_a_step_replays_as_a_graph_with_the_same_bits(torch, ran, case, dtype):
     layer, x = layer_and_images(case, dtype)
-    step, batches = fl.jit(lambda x: outcomes(layer, x)), [x, fnp.asarray(normal(*x.shape, seed=2, dtype=x.dtype))]
+    step, batches = fl.jit(lambda x: outcomes(layer, x)), [x, fnp.array(normal(*x.shape, seed=2, dtype=x.dtype))]
     with counted() as grown:
         got = [{name: np.array(a) for name, a in step(batches[turn % 2]).items()} for turn in range(10)]
     assert grown["graph_replays"] and set(ran) == expected(case, dtype)
@@ -191,7 +191,7 @@ def test_windows_do_what_the_library_refuses(torch, ran, monkeypatch, refused):
 def test_a_second_derivative(torch, ran, wrap):
     layer, x = nn.Conv2d(2, 2, 2, bias=False), normal(1, 2, 3, 3)
     slope = wrap(fl.grad(lambda x: fnp.square(layer(x)).sum()))
-    fl.evaluate(slope(fnp.asarray(x)))
+    fl.evaluate(slope(fnp.array(x)))
     assert set(ran) == ALL - {"convolution_to_filters"}
     got, weight = fl.grad(lambda x: fnp.square(slope(x)).sum())(x), torch.tensor(np.array(layer.weight))
     y = torch.nn.functional.conv2d(given := torch.tensor(x, requires_grad=True), weight)

@@ -21,7 +21,7 @@ def draws(seed):
 
 
 def follow(torch, make_ours, make_theirs, clip=None, their_clip=None, jitted=True):
-    ours, theirs = {n: fnp.asarray(x) for n, x in draws(0).items()}, {n: torch.tensor(x) for n, x in draws(0).items()}
+    ours, theirs = {n: fnp.array(x) for n, x in draws(0).items()}, {n: torch.tensor(x) for n, x in draws(0).items()}
     optimizer, (reference, scheduler) = make_ours(ours), make_theirs(list(theirs.values()))
 
     def step(gradients):
@@ -30,7 +30,7 @@ def follow(torch, make_ours, make_theirs, clip=None, their_clip=None, jitted=Tru
     step = fl.jit(step) if jitted else step
     for seed in range(1, 9):
         with counted() as grown:
-            step({name: fnp.asarray(x) for name, x in draws(seed).items()})
+            step({name: fnp.array(x) for name, x in draws(seed).items()})
         for name, gradient in draws(seed).items():
             theirs[name].grad = torch.tensor(gradient)
         if their_clip:
@@ -101,7 +101,7 @@ def test_a_rate_for_each_step_records_once(device):
 
 
 def test_gradients_that_do_not_fit_change_nothing(device):
-    parameters = {name: fnp.asarray(x) for name, x in draws(0).items()}
+    parameters = {name: fnp.array(x) for name, x in draws(0).items()}
     optimizer = optim.Adam(parameters)
     with pytest.raises(ValueError, match=r"'w' has none; 'b' has shape \(3,\), and its gradient \(1,\); 'c' is no"):
         optimizer.step({"b": np.ones(1), "c": np.ones(1)})

@@ -54,7 +54,7 @@ def test_a_steady_step_is_one_replay_and_copies_only_its_batch(device, jitted):
     step, losses = fl.jit(step) if jitted else step, []
     for _ in range(6):
         with counted() as grown:
-            losses.append(float(step(fnp.asarray(x), fnp.asarray(labels))))
+            losses.append(float(step(fnp.array(x), fnp.array(labels))))
     assert (grown["plans"], grown["graph_replays"]) == (0, 1) and losses[-1] < losses[0]
     if not backend().host_memory:  # Besides the loss, the verdict on the labels comes back.
         assert grown["bytes_to_host"] <= 4 + 1 and grown["bytes_to_device"] <= x.nbytes + 2 * labels.nbytes
@@ -226,7 +226,7 @@ def test_a_kill_during_saving_leaves_the_last_checkpoint(tmp_path):
 
 def test_batches(device):
     x = np.arange(10)
-    found = [tuple(map(np.asarray, batch)) for batch in nn.batches(x, fnp.asarray(-x), batch_size=4, seed=1)]
+    found = [tuple(map(np.asarray, batch)) for batch in nn.batches(x, fnp.array(-x), batch_size=4, seed=1)]
     rows = np.concatenate([first for first, _ in found])
     assert [len(a) for a, b in found if (a == -b).all()] == [4, 4, 2] and sorted(rows) == list(x) != list(rows)
     assert [a.tolist() for (a,) in nn.batches(x, batch_size=6, shuffle=False, drop_last=True)] == [list(range(6))]

@@ -18,7 +18,7 @@ def noise(shape, dtype="float64", seed=0):
 @pytest.mark.large
 @matches_numpy()
 def test_closeness_and_equality(xp):
-    a = xp.asarray(SPECIAL)
+    a = xp.array(SPECIAL)
     close = xp.isclose(a[:, None], a), xp.isclose(a, 1, rtol=0, atol=1), xp.isclose(a, a, equal_nan=True)
     whole = xp.allclose(a, a), xp.array_equal(a, a, True), xp.array_equal(a, a[1:]), xp.array_equiv(a[:2], [0])
     return close, whole, [type(answer) for answer in whole], xp.array_equal(a, [[1], []])
@@ -27,7 +27,7 @@ def test_closeness_and_equality(xp):
 @pytest.mark.large
 @matches_numpy()
 def test_kinds_of_number(xp):
-    a, z = xp.asarray(SPECIAL), xp.asarray(np.array([1, complex(np.nan, -np.inf), 1e-20j]))
+    a, z = xp.array(SPECIAL), xp.array(np.array([1, complex(np.nan, -np.inf), 1e-20j]))
     tests = xp.isposinf(a), xp.isneginf(a), xp.isreal(z), xp.iscomplex(z), xp.real_if_close(z[::2]), xp.fix(a)
     replaced = xp.nan_to_num(a), xp.nan_to_num(z, neginf=-1)
     return tests, replaced, xp.nan_to_num(a, False, 7) is a, a
@@ -36,7 +36,7 @@ def test_kinds_of_number(xp):
 @pytest.mark.large
 @matches_numpy()
 def test_choices_by_condition(xp):
-    a, into = xp.asarray(sample((3, 8))), xp.zeros((3, 8), "int16")
+    a, into = xp.array(sample((3, 8))), xp.zeros((3, 8), "int16")
     xp.copyto(into, a[0], "unsafe", where=a > 0)
     refused = [outcome(lambda: xp.copyto(into, source)) for source in (a, 1.5, 1 << 20, into[:2])]
     pieces = xp.piecewise(a, [a < 0, a > 2], [lambda x: x - x.max(), 9, lambda x: x * 2])
@@ -46,7 +46,7 @@ def test_choices_by_condition(xp):
 @pytest.mark.large
 @matches_numpy()
 def test_polynomials(xp):
-    x = xp.asarray(noise(9, "float32"))
+    x = xp.array(noise(9, "float32"))
     return xp.polyval([2, -1.5, 3], x), xp.polyval(x[:3], x), xp.vander(x, 4), xp.vander(x[:3], increasing=True)
 
 
@@ -60,7 +60,7 @@ def test_sinc_windows_and_logarithmic_ranges(xp):
 @pytest.mark.large
 @matches_numpy()
 def test_differences(xp):
-    a = xp.asarray(sample((4, 6), "uint8"))
+    a = xp.array(sample((4, 6), "uint8"))
     ends = xp.diff(a, axis=0, prepend=0), xp.ediff1d(a, to_end=a[0]), outcome(lambda: xp.ediff1d(a, 0.5))
     return xp.diff(a, 2), xp.diff(a > 2), xp.diff(a, 9), ends, outcome(lambda: xp.diff(a, axis=2))
 
@@ -69,7 +69,7 @@ def test_differences(xp):
 @pytest.mark.parametrize("order", [1, 2])
 @matches_numpy()
 def test_gradient_has_numpys_bits(xp, order):
-    f, x = xp.asarray(noise((5, 7), "float32")), xp.asarray(np.cumsum(abs(noise(7))))
+    f, x = xp.array(noise((5, 7), "float32")), xp.array(np.cumsum(abs(noise(7))))
     by_coordinates = [xp.gradient(f, coordinates, axis=1, edge_order=order) for coordinates in (x, xp.arange(7) * 3.0)]
     return xp.gradient(f, 0.1, edge_order=order), by_coordinates, outcome(lambda: xp.gradient(f[:1]))
 
@@ -77,22 +77,22 @@ def test_gradient_has_numpys_bits(xp, order):
 @pytest.mark.large
 @matches_numpy(rtol=1e-14)
 def test_trapezoid_and_unwrap(xp):
-    y = xp.asarray(noise((3, 9)))
+    y = xp.array(noise((3, 9)))
     return xp.trapezoid(y, y[0]), xp.trapezoid(y, dx=0.1, axis=0), xp.unwrap(y), xp.unwrap(y.astype(int), period=4)
 
 
 @pytest.mark.every_platform
 @matches_numpy()
 def test_interp_of_rising_points(xp):
-    return xp.interp(xp.asarray(np.sort(noise(40))), xp.asarray(np.linspace(-9, 9, 200)), xp.asarray(noise(200)))
+    return xp.interp(xp.array(np.sort(noise(40))), xp.array(np.linspace(-9, 9, 200)), xp.array(noise(200)))
 
 
 @pytest.mark.large
 @matches_numpy()
 def test_interp_has_numpys_bits(xp):
     knots, values = np.array([-3, -1, 0.3, 0.3, 2, 4, 5, 7]), np.array([1, 0.1, 2, -1, np.inf, np.inf, 3, 0.7])
-    x = xp.asarray(np.concatenate([noise(40), knots, SPECIAL]))
-    knots, values = xp.asarray(knots), xp.asarray(values)
+    x = xp.array(np.concatenate([noise(40), knots, SPECIAL]))
+    knots, values = xp.array(knots), xp.array(values)
     periodic = xp.interp(x[:40], knots[:3], values[:3], period=2.5)
     return (
         xp.interp(x, knots, values),
@@ -105,14 +105,14 @@ def test_interp_has_numpys_bits(xp):
 @pytest.mark.parametrize("mode", ["full", "same", "valid"])
 @matches_numpy()
 def test_convolve_and_correlate(xp, mode):
-    a, short, z = xp.asarray(sample(50)), xp.asarray(np.array([np.inf, 1, -2, 3], "f4")), xp.asarray(sample(40, "c8"))
+    a, short, z = xp.array(sample(50)), xp.array(np.array([np.inf, 1, -2, 3], "f4")), xp.array(sample(40, "c8"))
     return xp.convolve(a, short, mode), xp.correlate(short, a, mode), xp.correlate(z, a, mode)
 
 
 @pytest.mark.large
 @matches_numpy()
 def test_triangles_and_diagonals(xp):
-    a = xp.asarray(sample((2, 4, 5)))
+    a = xp.array(sample((2, 4, 5)))
     made = xp.tril(a), xp.triu(a, 2), xp.tri(4, 5, -1), xp.diag(a[0, 0], -2), xp.diagflat(a[0, :1], 1), xp.diag(a[0], 1)
     xp.fill_diagonal(a[0].T, 9)
     xp.fill_diagonal(a[1], [7, 8, 9])
@@ -130,7 +130,7 @@ def test_grids(xp):
 @pytest.mark.large
 @matches_numpy()
 def test_linspace_between_arrays_and_into_integers(xp):
-    a = xp.asarray(noise(3, "float32"))
+    a = xp.array(noise(3, "float32"))
     between = xp.linspace(a, 2, 5, retstep=True, axis=1), xp.linspace(a.min(), a.max(), 5), xp.linspace(a, a, 5)
     return between, xp.linspace(-3, 4, 6, dtype=int), xp.arange(2, stop=9, step=3)
 
@@ -147,14 +147,14 @@ def test_flat_and_nested_indices(xp):
 @pytest.mark.large
 @matches_numpy()
 def test_assembling(xp):
-    a = xp.asarray(sample((2, 3)))
+    a = xp.array(sample((2, 3)))
     joined = xp.block([[a, a[:, :1]], [a[0], 7]]), xp.r_[0.5, a[0], 1:3], xp.c_[a, a[:, 0]], xp.r_["1", a, a]
     return joined, xp.resize(a, (2, 5)), xp.unstack(a, axis=1), outcome(lambda: xp.block([a, [a]]))
 
 
 @matches_numpy()
 def test_windows_are_views(xp):
-    a, tricks = xp.asarray(sample((6, 6))) * 2, xp.lib.stride_tricks
+    a, tricks = xp.array(sample((6, 6))) * 2, xp.lib.stride_tricks
     windows, diagonal = tricks.sliding_window_view(a, (3, 3)), tricks.as_strided(a[0], (6,), (28,))
     diagonal += 1
     return a, windows.max((2, 3)), (windows * a[:3, :3]).sum((2, 3)), tricks.as_strided(a, (9, 4), (4, 4)) @ a[0, :4]

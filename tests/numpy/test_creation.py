@@ -18,7 +18,7 @@ def test_options(xp):
     model = np.ones((90, 60), "i2")
     made = [xp.zeros((90, 60), order="F"), xp.ones_like(model), xp.zeros_like(model.T), xp.ones_like([1.5, 2])]
     made += [xp.full((90, 60), np.arange(60)), xp.full((), True), xp.full(5000, xp.ones(3).sum()), xp.identity(70)]
-    made += [xp.zeros_like(xp.asarray(model), "f4", shape=7), xp.asfortranarray(xp.asarray(model)), xp.zeros((4, 0))]
+    made += [xp.zeros_like(xp.array(model), "f4", shape=7), xp.asfortranarray(xp.array(model)), xp.zeros((4, 0))]
     return made, [x.strides for x in made], xp.empty((3, 2), "u1").shape
 
 
@@ -61,7 +61,7 @@ def test_linspace_and_meshgrid(xp):
 
 def test_host_data_is_copied_at_the_call(device, threshold):
     host = sample(5000)
-    wanted, array, total, into = host.copy(), fnp.asarray(host), fnp.zeros(5000, "f4") + host, fnp.zeros(5000, "f4")
+    wanted, array, total, into = host.copy(), fnp.array(host), fnp.zeros(5000, "f4") + host, fnp.zeros(5000, "f4")
     into[:] = host
     host[:] = 99
     assert_same([array, total, into], [wanted] * 3)

@@ -75,7 +75,7 @@ def reference(function, operands):
 
 def check_ufuncs(operands):
     """Every row of the op table, all fused, against NumPy."""
-    arrays, results = [fnp.asarray(x) for x in operands], {}
+    arrays, results = [fnp.array(x) for x in operands], {}
     inexact = ("absolute", "sqrt", "sign", *([] if fuses_multiply_add() else ["square", "multiply"]))
     with quiet(), counted() as grown:
         for op in UFUNCS:
@@ -120,7 +120,7 @@ def test_complex_functions_on_edge_values_cuts_and_extremes(device, name, dtype)
     with quiet():
         precise = getattr(np, name)(others.astype(np.clongdouble)).astype(dtype)
         wanted = np.concatenate([getattr(np, name)(edges), precise[np.isfinite(precise)]])
-        got = getattr(fnp, name)(fnp.asarray(np.concatenate([edges, others[np.isfinite(precise)]])))
+        got = getattr(fnp, name)(fnp.array(np.concatenate([edges, others[np.isfinite(precise)]])))
         assert_same(got[: edges.size], wanted[: edges.size], ulp=4)
         assert ulps(np.asarray(got), wanted)[edges.size :].max() <= 4
 
@@ -141,7 +141,7 @@ def test_arithmetic_is_bit_for_bit(device, dtype):
 
     if dtype.kind == "c" and not fuses_multiply_add():
         pytest.skip("NumPy's complex product is fused, and this device's cannot be")
-    assert_same(program(fnp.asarray(a), fnp.asarray(b)), program(a, b))
+    assert_same(program(fnp.array(a), fnp.array(b)), program(a, b))
 
 
 @pytest.mark.every_processor
@@ -154,7 +154,7 @@ def test_casts(device, source):
             # C leaves a float that no int32 holds undefined, and NumPy's loops differ on it.
             safe = target.kind not in "iu" or source.kind in "biu"
             given = values if safe else values[np.abs(values.real.astype(np.float64)) < 2**31]
-            cases[str(target)] = fnp.asarray(given).astype(target), reference(lambda x: x.astype(target), [given])
+            cases[str(target)] = fnp.array(given).astype(target), reference(lambda x: x.astype(target), [given])
         for name, (got, wanted) in cases.items():
             assert_same(got, wanted, label=name)
 
@@ -165,26 +165,26 @@ def test_every_float16_and_the_ties_between_them(device):
     with quiet():
         wide = halves.astype(np.float64)
         near_ties = (wide[:-1] + wide[1:]) / 2 * np.array([[1], [1 + 2**-40], [1 - 2**-40]])
-        assert_same(fnp.asarray(halves).astype(np.float32), halves.astype(np.float32))
+        assert_same(fnp.array(halves).astype(np.float32), halves.astype(np.float32))
         for values in (near_ties, near_ties.astype(np.float32)):
-            assert_same(fnp.asarray(values).astype(np.float16), values.astype(np.float16))
+            assert_same(fnp.array(values).astype(np.float16), values.astype(np.float16))
 
 
 @matches_numpy()
 def test_large_floats_to_64_bit_integers(xp):
-    return xp.asarray([2.0**62, 2.0**63, 1.8e19]).astype(np.uint64), xp.asarray([-(2.0**63), 9e18]).astype(np.int64)
+    return xp.array([2.0**62, 2.0**63, 1.8e19]).astype(np.uint64), xp.array([-(2.0**63), 9e18]).astype(np.int64)
 
 
 @matches_numpy(dtypes=["bool", "int8", "uint64", "float16", "float32", "complex64"])
 def test_promotion_with_every_dtype(xp, dtype):
-    a = xp.asarray(sample(5, dtype))
-    others = [xp.asarray(sample(5, other, seed=1)) for other in DTYPES]
+    a = xp.array(sample(5, dtype))
+    others = [xp.array(sample(5, other, seed=1)) for other in DTYPES]
     return [[outcome(lambda: f(a, b)) for f in (operator.add, operator.lt)] for b in others]
 
 
 @matches_numpy(dtypes=DTYPES)
 def test_scalars_are_weak_and_numpy_scalars_are_not(xp, dtype):
-    a = xp.asarray(sample(5, dtype))
+    a = xp.array(sample(5, dtype))
     scalars = [True, 3, -1, 300, 2**63, 2**70, 2.5, 1e300, 2j, np.float32(2), np.int8(3), np.float64(0.1)]
     if dtype in (bool, bfloat16):  # These go through a C long, and what happens beyond it varies.
         scalars = [s for s in scalars if s not in (2**63, 2**70)]
@@ -195,13 +195,13 @@ def test_scalars_are_weak_and_numpy_scalars_are_not(xp, dtype):
 
 @matches_numpy(dtypes=["float32", "float64"], ulp=4)
 def test_powers_with_a_scalar(xp, dtype):
-    a = xp.asarray(edge_values(np.dtype(dtype)))
+    a = xp.array(edge_values(np.dtype(dtype)))
     return [a**power for power in (0, 1, 2, 3, 4, 5, -1, -2, 0.5, 2.0, 1.5)], 2**a, 0.5**a
 
 
 @matches_numpy(dtypes=INTEGERS)
 def test_integer_powers(xp, dtype):
-    a = xp.asarray(edge_values(dtype))
+    a = xp.array(edge_values(dtype))
     return [a**power for power in (0, 1, 2, 3, 4, 11)], 3 ** (a & 63), outcome(lambda: a**-1), a**0.5 > 3
 
 
@@ -214,7 +214,7 @@ def test_a_negative_integer_exponent_found_on_the_device_raises(device):
 
 @matches_numpy()
 def test_out_where_dtype_and_casting(xp):
-    a, b = xp.asarray(sample((3, 4))), xp.asarray(sample(4, seed=1))
+    a, b = xp.array(sample((3, 4))), xp.array(sample(4, seed=1))
     into, wide, whole = xp.ones((3, 4), "f4"), xp.zeros((2, 3, 4)), xp.zeros((3, 4), "i2")
     assert xp.add(a, b, out=into, where=a > 0) is into
     xp.multiply(a, b, wide)
@@ -237,7 +237,7 @@ def test_out_where_dtype_and_casting(xp):
 
 @matches_numpy(dtypes=["uint8", "int32", "float32", "float64"])
 def test_where_clip_and_round(xp, dtype):
-    a = xp.asarray(sample((4, 5), dtype))
+    a = xp.array(sample((4, 5), dtype))
     picked = [
         xp.where(a > 0, a, 0),
         xp.where(a, 1.5, a[0]),
@@ -250,7 +250,7 @@ def test_where_clip_and_round(xp, dtype):
 
 @matches_numpy(dtypes=COMPLEX, ulp=4)
 def test_real_and_imaginary_parts_are_views(xp, dtype):
-    z = xp.asarray(sample((3, 4), dtype)) * 2
+    z = xp.array(sample((3, 4), dtype)) * 2
     before = z.real * z.imag, xp.angle(z), z.sum().imag
     z.imag[1:] = z.real[:-1]
     z.real += 1
@@ -259,7 +259,7 @@ def test_real_and_imaginary_parts_are_views(xp, dtype):
 
 @matches_numpy()
 def test_operands_of_other_kinds(xp):
-    a = xp.asarray(sample(4))
+    a = xp.array(sample(4))
     masked = np.ma.masked_array(np.ones(4), [0, 1, 0, 0])
     mixed = [a - [1, 2, 3, 4], (1, 2, 3, 4) * a, np.ones(4) - a, a + range(4), np.float32(2) * a, np.square(a)]
     return mixed, (a + masked).filled(9), a == None, xp.sqrt(4), xp.add([1], [2])  # noqa: E711
@@ -267,7 +267,7 @@ def test_operands_of_other_kinds(xp):
 
 @matches_numpy()
 def test_results_keep_their_operands_memory_order(xp):
-    a = xp.asarray(sample((3, 4, 5)))
+    a = xp.array(sample((3, 4, 5)))
     results = [
         a.T + 1,
         a.T + a.T,
@@ -287,8 +287,8 @@ def test_an_error_comes_from_the_call_and_is_ours(device):
 
 @matches_numpy(dtypes=["float16", "float32", "float64"])
 def test_floats_taken_apart_and_put_together(xp, dtype):
-    a = xp.asarray(edge_values(np.dtype(dtype)))
-    powers = xp.asarray([0, 3, -3, -20, 127, -127, 1023, -1023, 2000, -2000, 1 << 40, -1 << 40])
+    a = xp.array(edge_values(np.dtype(dtype)))
+    powers = xp.array([0, 3, -3, -20, 127, -127, 1023, -1023, 2000, -2000, 1 << 40, -1 << 40])
     mantissas, exponents = xp.frexp(a)
     return xp.modf(a), mantissas, xp.where(xp.isfinite(a), exponents, 0), xp.ldexp(a[:, None], powers), xp.modf(a.max())
 
@@ -296,5 +296,5 @@ def test_floats_taken_apart_and_put_together(xp, dtype):
 @pytest.mark.large
 @matches_numpy(dtypes=["complex64"])
 def test_whole_powers_of_complex_numbers(xp, dtype):
-    z = xp.asarray(edge_values(np.dtype(dtype)))
+    z = xp.array(edge_values(np.dtype(dtype)))
     return [z**power for power in (1, 3, 4.0, 7, -3)]

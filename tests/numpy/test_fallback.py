@@ -15,7 +15,7 @@ from support import assert_same, counted, matches_numpy, outcome, sample
 
 @matches_numpy()
 def test_functions_with_no_kernel_give_numpys_answers(xp):
-    a = xp.asarray(sample((70, 70), "f8")) + xp.eye(70) * 50
+    a = xp.array(sample((70, 70), "f8")) + xp.eye(70) * 50
     plain = xp.sort(a), a.cumsum(0), xp.unique(a, return_counts=True), xp.median(a), xp.nonzero(a > 3), xp.modf(a / 3)
     nested = (
         xp.block([[a, a]]),
@@ -29,7 +29,7 @@ def test_functions_with_no_kernel_give_numpys_answers(xp):
 
 @matches_numpy()
 def test_functions_that_write_to_an_argument(xp):
-    arrays = [xp.asarray(sample((80, 80), "f8", seed)) + 0 for seed in range(10)]
+    arrays = [xp.array(sample((80, 80), "f8", seed)) + 0 for seed in range(10)]
     xp.fill_diagonal(arrays[0], 9)
     xp.copyto(arrays[1][::2], 5, where=arrays[1][::2] > 0)
     arrays[2][:, 3].sort()
@@ -44,7 +44,7 @@ def test_functions_that_write_to_an_argument(xp):
 
 @matches_numpy()
 def test_an_output_passed_by_position_and_options_that_allow_a_write(xp):
-    a, b, c = (xp.asarray(sample(5000, "f8", seed)) + 0 for seed in range(3))
+    a, b, c = (xp.array(sample(5000, "f8", seed)) + 0 for seed in range(3))
     xp.cumsum(a, 0, None, b)
     xp.nan_to_num(xp.divide(c, 0, out=c), False)
     return b, c, xp.median(a, overwrite_input=True)
@@ -88,9 +88,9 @@ def test_small_work_is_done_by_numpy_and_is_no_fallback(device):
 
 def test_other_libraries_take_our_arrays(device, threshold):
     host = sample((70, 80, 3), "u1")
-    a = fnp.asarray(host) + 0
+    a = fnp.array(host) + 0
     assert_same(np.asarray(Image.fromarray(a[::-1])), host[::-1])
-    assert_same(fnp.asarray(Image.fromarray(host)), host)
+    assert_same(fnp.array(Image.fromarray(host)), host)
     assert_same(
         [np.concatenate([a, a]), np.sum(a), np.from_dlpack(a, device="cpu"), host[a[0, :, 0] % 9]],
         [np.concatenate([host, host]), host.sum(), host, host[host[0, :, 0] % 9]],

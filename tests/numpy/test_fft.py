@@ -42,7 +42,7 @@ def test_transforms(device, name, shape, dtype, options):
     """The input of an inverse real transform is not Hermitian, and must stay as it was."""
 
     def body(xp):
-        x = xp.asarray(noise(shape, dtype))
+        x = xp.array(noise(shape, dtype))
         result = getattr(xp.fft, name)(x, **options)
         return result, x, result.flags.c_contiguous
 
@@ -53,21 +53,21 @@ def test_transforms(device, name, shape, dtype, options):
 def test_views(device, name):
     x = noise((5, 9), "f8" if name == "rfft" else "c16")
     views = [lambda x: x[1:], lambda x: x[2], lambda x: x.T, lambda x: x[:, ::-2]]
-    assert_agree(lambda xp: [getattr(xp.fft, name)(view(xp.asarray(x))) for view in views])
+    assert_agree(lambda xp: [getattr(xp.fft, name)(view(xp.array(x))) for view in views])
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("shape", [(10_007,), (1 << 18,), (300, 500), (5000, 30)], ids=str)
 def test_large_round_trips(device, shape):
     def body(xp):
-        spectrum = xp.fft.rfftn(x := xp.asarray(noise(shape)))
+        spectrum = xp.fft.rfftn(x := xp.array(noise(shape)))
         return spectrum, xp.fft.irfftn(spectrum, shape, range(len(shape))), xp.fft.ifft(xp.fft.fftn(x), axis=0)
 
     assert_agree(body)
 
 
 def test_out_may_be_the_input(device):
-    x = fnp.asarray(host := noise((3, 8), "c16"))
+    x = fnp.array(host := noise((3, 8), "c16"))
     assert fnp.fft.fft(x, out=x) is x
     assert_same(x, np.fft.fft(host), rtol=1e-13)
 
@@ -83,7 +83,7 @@ def test_bad_arguments(device):
 
 @matches_numpy()
 def test_frequencies_and_shifts(xp):
-    x = xp.asarray(noise((4, 5)))
+    x = xp.array(noise((4, 5)))
     bins = [f(n, 0.3) for f in (xp.fft.fftfreq, xp.fft.rfftfreq) for n in (6, 7)]
     return bins, xp.fft.fftshift(x), xp.fft.ifftshift(x, 1), xp.fft.fftfreq(5, device="cpu")
 
@@ -95,7 +95,7 @@ def test_a_loop_with_results_that_are_kept(device, wrap):
     def step(xp, u, rate):
         return xp.fft.irfft2(xp.fft.rfft2(u) * rate) + xp.fft.fft(u).real
 
-    ours, states = wrap(lambda u, rate: step(fnp, u, rate)), [fnp.asarray(wanted := noise((6, 8)))]
+    ours, states = wrap(lambda u, rate: step(fnp, u, rate)), [fnp.array(wanted := noise((6, 8)))]
     for number in range(14):
         states.append(ours(states[-1], 0.5 + number))
         fl.evaluate(states[-1])
@@ -105,7 +105,7 @@ def test_a_loop_with_results_that_are_kept(device, wrap):
 
 
 def test_a_graph_outlives_the_cache_of_plans(device):
-    x = fnp.asarray(host := noise((90,), "c16"))
+    x = fnp.array(host := noise((90,), "c16"))
     for lengths in ([90] * 6, range(2, 90), [90] * 2):
         for n in lengths:
             assert_same(fnp.fft.fft(x[:n]) * 2, np.fft.fft(host[:n]) * 2, rtol=1e-12)
@@ -116,7 +116,7 @@ def test_a_graph_outlives_the_cache_of_plans(device):
 def test_the_host_takes_what_a_device_cannot_hold(device):
     host = noise((64, 512), "c16")
     with budget_of(host.nbytes * 3 // 2), fl.settings(host_fallback="allow"), counted() as grown:
-        assert_same(fnp.fft.fft(fnp.asarray(host)), np.fft.fft(host), rtol=1e-13)
+        assert_same(fnp.fft.fft(fnp.array(host)), np.fft.fft(host), rtol=1e-13)
     assert grown["host_fallbacks"] == (not backend().host_memory)
 
 
@@ -129,12 +129,12 @@ def test_the_warning_says_what_a_device_lacks(device, monkeypatch):
     fl.configure(host_fallback="warn")
     lack = r"cuFFT \(install it\)" if has_library() else "a library for FFTs and linear algebra"
     with pytest.warns(fl.HostFallbackWarning, match=rf"lacks {lack}, so the CPU runs the work at test_fft\.py"):
-        assert_same(fnp.fft.rfft(fnp.asarray(host := noise((101,), "f4"))), np.fft.rfft(host))
+        assert_same(fnp.fft.rfft(fnp.array(host := noise((101,), "f4"))), np.fft.rfft(host))
 
 
 @pytest.mark.every_platform
 def test_a_transform_is_one_step_and_a_fallback_only_without_a_library(device):
-    x = fnp.asarray(host := noise((8,), "f4"))
+    x = fnp.array(host := noise((8,), "f4"))
     with counted() as grown:
         result = fnp.fft.rfft(x)
         assert len(fl.explain(result).kernels) == 1
@@ -145,7 +145,7 @@ def test_a_transform_is_one_step_and_a_fallback_only_without_a_library(device):
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_short_work_on_the_cpu_goes_straight_to_numpy(device):
     def body(xp):
-        a = xp.asarray(noise((100, 100)))
+        a = xp.array(noise((100, 100)))
         same = xp.linalg.matrix_power(a, 1) is a
         return xp.fft.fft2(a), xp.linalg.svd(a), xp.linalg.qr(a, "raw"), xp.einsum("ij,j", a, a[0]), same
 

@@ -126,7 +126,7 @@ def keys(draw):
         got = outcome(lambda: x[key].copy())
         whole = getattr(got, "shape", ())
         part = [whole, None, whole[1:], whole[-1:], (1,) * len(whole)][form]
-        value = 77 if part is None else xp.asarray(10 + np.arange(np.prod(part, dtype=int)).reshape(part))
+        value = 77 if part is None else xp.array(10 + np.arange(np.prod(part, dtype=int)).reshape(part))
         return got, outcome(lambda: x.__setitem__(key, value)), x
 
     return call
@@ -143,7 +143,7 @@ def scatters(draw):
         values[draw.integers(count, size=3)], values[0] = draw.pick(np.nan, np.inf, -np.inf), np.inf
 
     def call(xp):
-        getattr(xp, name).at(x := put(xp, a), put(xp, places), xp.asarray(values))
+        getattr(xp, name).at(x := put(xp, a), put(xp, places), xp.array(values))
         return x + np.False_
 
     return call

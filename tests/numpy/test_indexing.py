@@ -88,7 +88,7 @@ def test_what_may_be_assigned(xp):
         [1, 2, 3],
         [[1], [2]],
         np.ones((1, 1, 3)),
-        xp.asarray([4, 5, 6.5]),
+        xp.array([4, 5, 6.5]),
         np.float64(2),
         range(3),
     ]
@@ -98,7 +98,7 @@ def test_what_may_be_assigned(xp):
 
 @matches_numpy()
 def test_masks(xp):
-    a = xp.asarray(sample((70, 80)))
+    a = xp.array(sample((70, 80)))
     picked = a[a > 2]
     a[a < 0] = 0.5
     a[a > 3] = a.mean().round()
@@ -122,7 +122,7 @@ def test_read_only_views(xp):
 
 @matches_numpy()
 def test_take(xp):
-    a = xp.asarray(sample((5, 6)))
+    a = xp.array(sample((5, 6)))
     return xp.take(a, [7, -1]), a.take([[1], [2]], axis=1), a.take(3), xp.take(a, [99], mode="wrap")
 
 
@@ -171,14 +171,14 @@ def test_work_recorded_after_a_bad_gather_was_started_is_not_wrong(device):
 
 def test_a_scatter_with_a_bad_index_writes_nothing(device):
     a = fnp.arange(5)
-    a[pending(fnp, np.array([1, 7]))] = fnp.asarray([-1, -2])
+    a[pending(fnp, np.array([1, 7]))] = fnp.array([-1, -2])
     with pytest.raises(IndexError, match="index 7"):
         fl.synchronize()
     assert_same(a, np.arange(5))
 
 
 def test_a_bad_gather_spares_other_recipes_and_is_raised_once(device):
-    x, y = fnp.arange(5000.0), fnp.asarray(np.arange(300.0))
+    x, y = fnp.arange(5000.0), fnp.array(np.arange(300.0))
     good, picked = y[:, None] * y, x[fnp.arange(5000)[-300:] + 1]
     bad = picked[:, None] - picked
     with pytest.raises(IndexError):

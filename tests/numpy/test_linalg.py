@@ -44,7 +44,7 @@ def assert_close(got, wanted, dtype):
 def factors(name, host, **options):
     """Our results on the host, with NumPy's types and shapes, and NumPy's results. The argument must stay as it is."""
     ours, wanted = (
-        getattr(fnp.linalg, name)(a := fnp.asarray(host), **options),
+        getattr(fnp.linalg, name)(a := fnp.array(host), **options),
         getattr(np.linalg, name)(host, **options),
     )
     assert type(ours) is type(wanted) and np.array_equal(np.asarray(a), host)
@@ -55,7 +55,7 @@ def factors(name, host, **options):
 @SQUARE
 def test_solve_and_inv(device, shape, dtype):
     def body(xp):
-        a, b = xp.asarray(dominant(shape, dtype)[..., ::-1].copy()), xp.asarray(noise((*shape[:-1], 2), dtype))
+        a, b = xp.array(dominant(shape, dtype)[..., ::-1].copy()), xp.array(noise((*shape[:-1], 2), dtype))
         return xp.linalg.solve(a, b), xp.linalg.inv(a), a, b
 
     assert_agree(body, tolerance(dtype))
@@ -65,19 +65,19 @@ def test_solve_and_inv(device, shape, dtype):
     ("a", "b"), [((4, 4), (4,)), ((4, 4), (3, 4, 2)), ((3, 4, 4), (4,)), ((3, 4, 4), (2, 1, 4, 2))]
 )
 def test_solve_broadcasts(device, a, b):
-    assert_agree(lambda xp: xp.linalg.solve(xp.asarray(dominant(a, "f8")), xp.asarray(noise(b))))
+    assert_agree(lambda xp: xp.linalg.solve(xp.array(dominant(a, "f8")), xp.array(noise(b))))
 
 
 @SQUARE
 def test_determinants(device, shape, dtype):
-    assert_agree(lambda xp: xp.linalg.det(xp.asarray(noise(shape, dtype))), tolerance(dtype))
-    assert_agree(lambda xp: xp.linalg.slogdet(xp.asarray(noise(shape, dtype))), tolerance(dtype))
+    assert_agree(lambda xp: xp.linalg.det(xp.array(noise(shape, dtype))), tolerance(dtype))
+    assert_agree(lambda xp: xp.linalg.slogdet(xp.array(noise(shape, dtype))), tolerance(dtype))
 
 
 @SQUARE
 @pytest.mark.parametrize("upper", [False, True])
 def test_cholesky_reads_one_triangle(device, shape, dtype, upper):
-    assert_agree(lambda xp: xp.linalg.cholesky(xp.asarray(dominant(shape, dtype)), upper=upper), tolerance(dtype))
+    assert_agree(lambda xp: xp.linalg.cholesky(xp.array(dominant(shape, dtype)), upper=upper), tolerance(dtype))
 
 
 @SQUARE
@@ -90,7 +90,7 @@ def test_eigh(device, shape, dtype):
 
 @SQUARE
 def test_eigvalsh(device, shape, dtype):
-    assert_agree(lambda xp: xp.linalg.eigvalsh(xp.asarray(noise(shape, dtype)), "U"), tolerance(dtype))
+    assert_agree(lambda xp: xp.linalg.eigvalsh(xp.array(noise(shape, dtype)), "U"), tolerance(dtype))
 
 
 @OBLONG
@@ -104,7 +104,7 @@ def test_qr(device, shape, dtype, mode):
 
 @pytest.mark.parametrize("mode", ["r", "raw"])
 def test_qr_without_q(device, mode):
-    assert_agree(lambda xp: xp.linalg.qr(xp.asarray(noise((6, 4))), mode))
+    assert_agree(lambda xp: xp.linalg.qr(xp.array(noise((6, 4))), mode))
 
 
 def assert_svd(host, dtype, full=True):
@@ -124,7 +124,7 @@ def test_svd(device, shape, dtype, full):
 
 @OBLONG
 def test_svdvals(device, shape, dtype):
-    assert_agree(lambda xp: xp.linalg.svdvals(xp.asarray(noise(shape, dtype))), tolerance(dtype))
+    assert_agree(lambda xp: xp.linalg.svdvals(xp.array(noise(shape, dtype))), tolerance(dtype))
 
 
 def test_eigh_of_several_middling_matrices(device):
@@ -163,7 +163,7 @@ def test_qr_of_zero_columns(device, batch):
 def test_hermitian_svd(device):
     fl.configure(host_fallback="allow")
     host = (x := noise((4, 4))) + x.T
-    u, values, vh = map(np.asarray, fnp.linalg.svd(fnp.asarray(host), hermitian=True))
+    u, values, vh = map(np.asarray, fnp.linalg.svd(fnp.array(host), hermitian=True))
     assert_close(values, np.linalg.svdvals(host), "f8")
     assert_close(u * values @ vh, host, "f8")
 
@@ -173,7 +173,7 @@ def test_hermitian_svd(device):
 def test_a_failure_is_raised_at_the_call(device, name, shape):
     host = dominant(shape, "f8")
     host.reshape(-1, 3, 3)[-1, 1] = 0
-    a = fnp.asarray(host)
+    a = fnp.array(host)
     with pytest.raises(np.linalg.LinAlgError, match=r"Singular|not positive definite") as caught:
         getattr(fnp.linalg, name)(*[a] * (1 + (name == "solve")))
     assert caught.type is fnp.linalg.LinAlgError is np.linalg.LinAlgError
@@ -191,10 +191,10 @@ def test_under_jit_a_failure_is_raised_at_the_next_read(device):
         for scale in range(1, 7):
             a = host * scale
             assert_same(
-                step(fnp.asarray(a)), np.linalg.solve(a, a.T) + np.linalg.cholesky(a) + np.linalg.det(a), rtol=1e-12
+                step(fnp.array(a)), np.linalg.solve(a, a.T) + np.linalg.cholesky(a) + np.linalg.det(a), rtol=1e-12
             )
     assert grown["plans"] <= 2
-    result = step(fnp.asarray(-host))
+    result = step(fnp.array(-host))
     for _ in range(2):
         with pytest.raises(np.linalg.LinAlgError, match=r"positive definite, at test_linalg\.py"):
             np.asarray(result)
@@ -206,7 +206,7 @@ def test_nan(device, name, batch):
     fl.configure(host_fallback="allow")
     host = dominant((*batch, 3, 3), "f8")
     host.reshape(-1, 3, 3)[0] = np.nan
-    assert_agree(lambda xp: getattr(xp.linalg, name)(xp.asarray(host) * 1))
+    assert_agree(lambda xp: getattr(xp.linalg, name)(xp.array(host) * 1))
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_nan(device, name, batch):
 def test_an_infinity_on_which_lapack_never_returns(device, threshold, call):
     fl.configure(host_fallback="allow")
     with pytest.raises(np.linalg.LinAlgError, match="SVD did not converge"):
-        call(fnp.asarray(np.diag([np.inf, 3, 3])) + 1)
+        call(fnp.array(np.diag([np.inf, 3, 3])) + 1)
 
 
 def test_bad_arguments(device):
@@ -231,7 +231,7 @@ def test_bad_arguments(device):
 
 @pytest.mark.parametrize(("a", "b"), [((6, 4), (6,)), ((4, 6), (4, 2)), ((70, 4), (70, 2))], ids=str)
 def test_lstsq(device, a, b):
-    assert_agree(lambda xp: xp.linalg.lstsq(xp.asarray(noise(a)), xp.asarray(noise(b, seed=1))))
+    assert_agree(lambda xp: xp.linalg.lstsq(xp.array(noise(a)), xp.array(noise(b, seed=1))))
 
 
 COMPOSED = {
@@ -254,22 +254,22 @@ COMPOSED = {
 
 @pytest.mark.parametrize("name", COMPOSED)
 def test_composed(device, name):
-    assert_agree(lambda xp: COMPOSED[name](xp.linalg, xp.asarray(dominant((4, 4), "f8"))))
+    assert_agree(lambda xp: COMPOSED[name](xp.linalg, xp.array(dominant((4, 4), "f8"))))
 
 
 def test_a_norm_fuses_with_its_argument(device):
-    x, y = fnp.asarray(noise((50, 40))), fnp.asarray(noise((40,)))
+    x, y = fnp.array(noise((50, 40))), fnp.array(noise((40,)))
     assert len(fl.explain(fnp.linalg.norm(x - y, axis=1)).kernels) == 1
 
 
 def test_eig_is_a_fallback_only_on_a_gpu(device):
     with fl.settings(host_fallback="allow"), counted() as grown:
-        assert_agree(lambda xp: xp.linalg.eig(xp.asarray(noise((4, 4)))))
+        assert_agree(lambda xp: xp.linalg.eig(xp.array(noise((4, 4)))))
     assert grown["host_fallbacks"] == (not backend().host_memory)
 
 
 def test_a_loop_is_not_captured_in_a_graph(device):
-    a, b = (fnp.asarray(noise((5, 5), seed=seed)) for seed in (0, 1))
+    a, b = (fnp.array(noise((5, 5), seed=seed)) for seed in (0, 1))
     for _ in range(6):
         wanted = np.linalg.det(np.asarray(a) + 1) * np.linalg.det(np.asarray(b) + 1)
         assert_same(fnp.linalg.det(a + 1) * fnp.linalg.det(b + 1), wanted, rtol=1e-11)
@@ -278,5 +278,5 @@ def test_a_loop_is_not_captured_in_a_graph(device):
 def test_the_host_takes_what_a_device_cannot_hold(device):
     host = dominant((200, 200), "f8")
     with budget_of(host.nbytes * 3 // 2), fl.settings(host_fallback="allow"), counted() as grown:
-        assert_same(fnp.linalg.inv(fnp.asarray(host)), np.linalg.inv(host), rtol=1e-11)
+        assert_same(fnp.linalg.inv(fnp.array(host)), np.linalg.inv(host), rtol=1e-11)
     assert grown["host_fallbacks"] == (not backend().host_memory)

@@ -118,7 +118,7 @@ def test_a_moving_view_of_an_array_over_the_budget_is_still_cut_into_tiles(devic
 
 @matches_numpy()
 def test_direct_steps_and_recorded_work_see_each_other(xp):
-    big, seen = xp.asarray(sample((80, 80), float)), []
+    big, seen = xp.array(sample((80, 80), float)), []
     small = xp.array([1.0, 2.0, 3.0]) * 2
     row, part = big[3, :3], small[1:]
     for turn in range(3):
@@ -133,7 +133,7 @@ def test_direct_steps_and_recorded_work_see_each_other(xp):
 
 @matches_numpy()
 def test_direct_results_keep_numpys_layout_and_flags(xp):
-    a = xp.asarray(sample((4, 6), float))
+    a = xp.array(sample((4, 6), float))
     result = a.T * 2
     view = result[1:, ::-2]
     view.flags.writeable = False
@@ -173,7 +173,7 @@ def test_an_array_of_no_axes_in_a_key_selects_a_copy(xp):
 
 def test_a_small_array_under_a_pending_mask_is_no_fallback(device):
     fl.configure(min_gpu_elements=None, host_fallback="raise")
-    small = fnp.asarray(sample(50))
+    small = fnp.array(sample(50))
     mask = small > pending(fnp, np.ones(5000)).mean()
     assert_same(
         [small.sum(where=mask), small.mean(where=mask)], [f(sample(50)[sample(50) > 1]) for f in (np.sum, np.mean)]

@@ -119,7 +119,7 @@ def test_what_has_a_known_shape_replays_under_jit(device):
     quick = fl.jit(lambda a: ranks(fnp, a))
     for seed in range(4):
         a = sample(TILES, "int32", seed)
-        assert_same(quick(fnp.asarray(a)), ranks(np, a))
+        assert_same(quick(fnp.array(a)), ranks(np, a))
 
 
 BAD_CALLS = [
@@ -131,7 +131,7 @@ BAD_CALLS = [
     lambda xp, a: xp.bincount(a.ravel()),
     lambda xp, a: a[xp.ones(71, bool)],
     lambda xp, a: a.__setitem__(a > 0, xp.ones(3, int)),
-    lambda xp, a: xp.add.at(a, xp.asarray([0, 70]), 1),
+    lambda xp, a: xp.add.at(a, xp.array([0, 70]), 1),
     lambda xp, a: xp.repeat(a, xp.arange(70) - 1, 0),
 ]
 

@@ -22,26 +22,26 @@ def plus_zero(result):
 
 @matches_numpy(dtypes=["int32", "float32"])
 def test_shapes(xp, dtype):
-    pairs = [(xp.asarray(sample(a, dtype)), xp.asarray(sample(b, dtype, seed=1))) for a, b in SHAPES]
+    pairs = [(xp.array(sample(a, dtype)), xp.array(sample(b, dtype, seed=1))) for a, b in SHAPES]
     return [[outcome(lambda: plus_zero(f(a, b))) for f in (xp.matmul, xp.dot)] for a, b in pairs]
 
 
 @matches_numpy(dtypes=["int32", "float32"])
 def test_a_batch_of_products_with_a_vector_is_in_c_order(xp, dtype):
-    result = xp.asarray(sample((60, 50, 4), dtype)).transpose(1, 0, 2) @ xp.asarray(sample(4, dtype, seed=1))
+    result = xp.array(sample((60, 50, 4), dtype)).transpose(1, 0, 2) @ xp.array(sample(4, dtype, seed=1))
     result.reshape(-1)[1] = 777
     return plus_zero(result)
 
 
 @matches_numpy(dtypes=["float32", "float64"])
 def test_a_batch_of_single_rows(xp, dtype):
-    rows, weight = xp.asarray(sample((30, 2, 70), dtype)), xp.asarray(sample((70, 90), dtype, seed=1))
+    rows, weight = xp.array(sample((30, 2, 70), dtype)), xp.array(sample((70, 90), dtype, seed=1))
     return [plus_zero(x @ weight) for x in (rows[:, :1], rows.reshape(60, 1, 70), rows[::-1, None, 1])]
 
 
 @matches_numpy(dtypes=DTYPES)
 def test_dtypes(xp, dtype):
-    a, b = xp.asarray(sample((70, 65), dtype)), xp.asarray(sample((65, 9), dtype, seed=1))
+    a, b = xp.array(sample((70, 65), dtype)), xp.array(sample((65, 9), dtype, seed=1))
     return [
         plus_zero(x)
         for x in (a @ b, a[0] @ a[1], a[1:, 1:] @ b[1:], a @ b.astype("f8" if dtype.kind != "c" else "c16"))
@@ -50,7 +50,7 @@ def test_dtypes(xp, dtype):
 
 @matches_numpy()
 def test_layouts(xp):
-    a = xp.asarray(sample((3, 80, 80))) + 1
+    a = xp.array(sample((3, 80, 80))) + 1
     views = [a[0], a[1].T, a[0, 1:41, 3:43], a[0, ::2, ::2], a[2, ::-1], a.transpose(1, 0, 2)[:3, :, :3], a[::-1].mT]
     views += [xp.broadcast_to(a[0, 0], (80, 80)), a[:, :1, :1]]
     products = [(v @ v, v.mT @ v, v @ v[(0,) * (v.ndim - 2)][:, 0]) for v in views]
@@ -91,18 +91,18 @@ def test_many_long_products_with_a_vector_keep_their_digits(device, turned):
 
 def test_float32_is_not_computed_in_tf32(device):
     a, b = np.random.default_rng(0).random((2, 512, 512), np.float32)
-    np.testing.assert_allclose(fnp.asarray(a) @ fnp.asarray(b), a.astype("f8") @ b, rtol=3e-6)
+    np.testing.assert_allclose(fnp.array(a) @ fnp.array(b), a.astype("f8") @ b, rtol=3e-6)
 
 
 @pytest.mark.parametrize("product", [lambda a: a.T @ a, lambda a: a[1:, 2:] @ a[2:].T[:-2], lambda a: a[0] @ a])
 def test_transposes_and_slices_reach_blas_with_no_copy(device, product):
-    a = fnp.asarray(sample((64, 64)))
+    a = fnp.array(sample((64, 64)))
     fl.synchronize()
     assert len(fl.explain(product(a)).kernels) == 1
 
 
 def whole(xp, *shapes, dtype="float32"):
-    return [xp.asarray(sample(shape, dtype, seed)) for seed, shape in enumerate(shapes)]
+    return [xp.array(sample(shape, dtype, seed)) for seed, shape in enumerate(shapes)]
 
 
 def in_kernels(body):
@@ -191,5 +191,5 @@ def test_einsum_makes_no_large_intermediate_and_uses_the_library(device):
 @pytest.mark.large
 @matches_numpy()
 def test_integer_products_with_many_rows_and_few_columns(xp):
-    a, b = xp.asarray(sample((2000, 3, 2), "int32")), xp.asarray(sample((2000, 2, 3), "int32", seed=1))
+    a, b = xp.array(sample((2000, 3, 2), "int32")), xp.array(sample((2000, 2, 3), "int32", seed=1))
     return a @ b, a @ b[0]

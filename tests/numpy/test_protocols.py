@@ -107,7 +107,7 @@ def test_printing_is_numpys(options):
     for shape, dtype in [(5000, "f8"), ((7, 6, 90), "c8"), ((2, 700), "i1"), ((900, 2), bool), ((3,) * 7, "f2")]:
         host = (sample(shape, "f8") * np.pi**3).astype(dtype)
         with np.printoptions(**options):
-            for ours, wanted in zip(*[(a, a.T, a[::-2]) for a in (fnp.asarray(host), host)], strict=True):
+            for ours, wanted in zip(*[(a, a.T, a[::-2]) for a in (fnp.array(host), host)], strict=True):
                 assert (repr(ours), str(ours)) == (repr(wanted), str(wanted))
 
 
@@ -185,7 +185,7 @@ def test_the_table_of_functions_is_current():
 
 def test_a_write_through_asarray_reaches_a_memory_map(tmp_path):
     mapped = np.memmap(tmp_path / "values", "f4", "w+", shape=5000)
-    fnp.asarray(mapped)[:] = fnp.ones(5000) * 2
+    fnp.array(mapped)[:] = fnp.ones(5000) * 2
     assert (mapped == 2).all()
 
 

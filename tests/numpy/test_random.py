@@ -136,7 +136,7 @@ def test_array_parameters_give_what_plain_numbers_do(rng):
         )
         for place, args in enumerate(zip(*columns, strict=True)):
             assert_same(
-                xp.asarray(both[:, place]),
+                xp.array(both[:, place]),
                 np.asarray(getattr(copy.deepcopy(rng), name)(*args, size=(LARGE, 2)))[:, place],
                 ulp=4,
             )

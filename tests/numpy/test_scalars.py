@@ -68,7 +68,7 @@ def test_scalars_are_snapshots_and_never_change(xp):
     first = kept = a[0]
     a[0] = 9
     first += 1
-    as_array, reshaped = xp.asarray(kept), kept.reshape(1)
+    as_array, reshaped = xp.array(kept), kept.reshape(1)
     as_array += 5
     reshaped += 7
     return first, kept, as_array, reshaped, a

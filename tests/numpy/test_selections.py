@@ -42,7 +42,7 @@ def test_they_replay_under_jit_whatever_the_count(device):
 
     quick = fl.jit(step)
     for seed in range(4):
-        ours, theirs = fnp.asarray(host := sample(SHAPE, seed=seed)), host.copy()
+        ours, theirs = fnp.array(host := sample(SHAPE, seed=seed)), host.copy()
         assert_same((quick(ours), ours), (step(theirs), theirs))
 
 
@@ -50,7 +50,7 @@ def test_jit_refuses_to_return_one(device):
     quick = fl.jit(lambda a: a[a > 0] + 1)
     with pytest.warns(fl.JitWarning, match="reads an array's values"):
         for seed in range(3):
-            assert_same(quick(fnp.asarray(host := sample(SHAPE, seed=seed))), host[host > 0] + 1)
+            assert_same(quick(fnp.array(host := sample(SHAPE, seed=seed))), host[host > 0] + 1)
 
 
 WRITES = {
@@ -143,7 +143,7 @@ def test_one_from_a_failed_array_raises_only_when_it_is_used(device):
 @pytest.mark.parametrize("name", ["sum", "var", "any"])
 def test_a_small_array_and_a_pending_mask_are_no_fallback(device, name):
     def work(xp):
-        small = xp.asarray(sample(100, "f8"))
+        small = xp.array(sample(100, "f8"))
         return getattr(small[small > arrays(xp)[0].min()], name)()
 
     with fl.settings(min_gpu_elements=None, host_fallback="raise"):

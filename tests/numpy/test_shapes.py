@@ -10,7 +10,7 @@ VIEWS = [
     "a[:, ::2].reshape(4, 2, 2)", "a[..., ::2].reshape(-1)", "a[:, 1:].reshape(2, 8)", "a.reshape(4, 6, order='F')",
     "a.T.reshape(-1, order='F')", "a.ravel()", "a.T.ravel()", "a.T.ravel('K')", "a[..., ::2].ravel()", "a.flatten()",
     "xp.split(a, 2, axis=2)[1]", "xp.array_split(a, 2, 1)[0]", "xp.atleast_3d(a[0])", "a.view()", "a.view('u4')",
-    "a.view('i2')[..., ::2]", "a.view('i8')", "a.T.view('u4')", "xp.unstack(a)[1]", "xp.asarray(a)", "xp.array(a)",
+    "a.view('i2')[..., ::2]", "a.view('i8')", "a.T.view('u4')", "xp.unstack(a)[1]", "xp.array(a)", "xp.array(a)",
     "xp.ascontiguousarray(a.T)", "xp.ascontiguousarray(a)", "a.astype('i4', copy=False)", "a.astype('i4')",
     "xp.einsum('ij->ji', a[0])", "xp.real(a)",
     "xp.array(a, copy=None, ndmin=5)", "xp.reshape(a, -1, copy=True)", "xp.trim_zeros(a[0, 0])",
@@ -76,7 +76,7 @@ def test_attributes(xp):
 @pytest.mark.parametrize("count", [1, 3, 20])
 @matches_numpy()
 def test_joining(xp, count):
-    parts = [xp.asarray(sample((40, 3, 50), "i2" if n % 2 else "f4", seed=n)) + 1 for n in range(count)]
+    parts = [xp.array(sample((40, 3, 50), "i2" if n % 2 else "f4", seed=n)) + 1 for n in range(count)]
     ragged = [part[:, : n % 4] for n, part in enumerate(parts)]
     joined = [xp.concatenate(parts, axis) for axis in (0, -1, None)], xp.concatenate(ragged, 1), xp.stack(parts, 2)
     lines = [part[0, 0] for part in parts]
@@ -86,7 +86,7 @@ def test_joining(xp, count):
 
 @matches_numpy()
 def test_roll(xp):
-    a = xp.asarray(sample((70, 9, 8))) * 2
+    a = xp.array(sample((70, 9, 8))) * 2
     cases = [(1, None), (-1, 0), (0, 1), (9, 1), (-31, 2), ((1, 2), (0, 2)), (3, (1, 1)), (np.int64(2), -1)]
     return [xp.roll(a, *case) for case in cases], xp.roll(a.T, 5)[::2] + 1, xp.roll(a, 2, 0).reshape(7, -1).max(0)
 
@@ -94,13 +94,13 @@ def test_roll(xp):
 @pytest.mark.parametrize("mode", ["constant", "edge", "wrap", "reflect", "symmetric", "mean"])
 @matches_numpy()
 def test_pad(xp, mode):
-    a = xp.asarray(sample((60, 70), "i4")) - 1
+    a = xp.array(sample((60, 70), "i4")) - 1
     return [xp.pad(a, width, mode) for width in (1, (0, 3), ((2, 0), (4, 1)), 65)], xp.pad(a, 2, mode)[2:-2, 1:]
 
 
 @matches_numpy()
 def test_pad_values_tile_and_repeat(xp):
-    a = xp.asarray(sample((60, 70), "u1"))
+    a = xp.array(sample((60, 70), "u1"))
     padded = [xp.pad(a, 2, constant_values=values) for values in (7, 2.5, (1, 2), ((1, 2), (3, 4)))]
     return (
         padded,

@@ -54,4 +54,4 @@ def test_steps_that_the_cpu_took_over_are_reported(device, monkeypatch):
     monkeypatch.setattr(cpu_fallback, "tally", tally := Tally())
     tally.on = True
     assert np.array_equal(fnp.arange(9.0) * 2, np.arange(9.0) * 2)
-    assert "lacks float64  test_report.py:" in fallback_report(tally)
+    assert "lacks float64  test_fallback_report.py:" in fallback_report(tally)

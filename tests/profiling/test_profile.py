@@ -37,7 +37,7 @@ def two_kernels(a, b):
 @pytest.mark.parametrize("wrap", [lambda f: f, fl.jit], ids=["plain", "jit"])
 def test_each_launch_is_timed_and_the_answers_stay(device, wrap):
     hosts, step = (sample((70, 9)), sample((70, 9), seed=1)), wrap(two_kernels)
-    arrays = [xp.asarray(host) for host in hosts]
+    arrays = [xp.array(host) for host in hosts]
     with counted() as grown, fl.profile() as found:
         for _ in range(9):
             assert_same(step(*arrays), np.roll(hosts[0] - hosts[0].sum(0), 1, 0) + hosts[1])
@@ -58,7 +58,7 @@ def test_each_launch_is_timed_and_the_answers_stay(device, wrap):
 @pytest.mark.parametrize("streams", [1, 3])
 def test_a_replayed_graph_is_timed_inside(device, streams):
     fl.configure(compute_streams=streams)
-    arrays = [xp.asarray(sample((rows, 9))) for rows in (71, 710)]
+    arrays = [xp.array(sample((rows, 9))) for rows in (71, 710)]
     step, before = fl.jit(lambda: [two_kernels(a, a) for a in arrays]), backend().graph_launches
     with fl.profile() as found:
         for _ in range(12):
@@ -97,7 +97,7 @@ def upload_in_a_loop(a, small):
     ("program", "kind"), [(slow_line, "kernel"), (transfer_in_a_loop, "download"), (upload_in_a_loop, "upload")]
 )
 def test_the_planted_line_comes_first(device, program, kind):
-    fl.evaluate(*(arrays := [xp.asarray(sample(shape)) + 0 for shape in ((256, 256), (8, 8))]))
+    fl.evaluate(*(arrays := [xp.array(sample(shape)) + 0 for shape in ((256, 256), (8, 8))]))
     with fl.profile() as found:
         program(*arrays)
     first = found.lines[0]
@@ -106,7 +106,7 @@ def test_the_planted_line_comes_first(device, program, kind):
 
 
 def test_one_plan_from_two_places_counts_for_each(device):
-    a = xp.asarray(sample(333))
+    a = xp.array(sample(333))
 
     def program():
         for _ in range(2):
@@ -120,7 +120,7 @@ def test_one_plan_from_two_places_counts_for_each(device):
 
 @emulated_only
 def test_compiles_waits_fallbacks_and_products_have_their_lines(device):
-    a = xp.asarray(sample((40, 40)))
+    a = xp.array(sample((40, 40)))
     fl.configure(kernel_cache=False, disk_cache=False, cache_graphs=False)
 
     def program():
@@ -141,7 +141,7 @@ def test_compiles_waits_fallbacks_and_products_have_their_lines(device):
 
 @emulated_only
 def test_no_work_counts_for_a_librarys_line(device):
-    a = xp.asarray(sample(60))
+    a = xp.array(sample(60))
 
     def program():
         fl.evaluate(fl.grad(lambda x: (x * x).sum())(a))
@@ -161,12 +161,12 @@ def test_a_profile_under_jit_names_its_line(device):
             return x - x
 
     with pytest.warns(fl.JitWarning, match=r"takes a profile at test_profile\.py"):
-        assert_same(timed(xp.asarray(sample(60))), np.zeros(60, "f4"))
+        assert_same(timed(xp.array(sample(60))), np.zeros(60, "f4"))
 
 
 @emulated_only
 def test_plans_count_for_all_their_lines(device):
-    a = xp.asarray(sample(60))
+    a = xp.array(sample(60))
 
     def program(size):
         b = a[: 30 + size] + 1  # first
@@ -180,7 +180,7 @@ def test_plans_count_for_all_their_lines(device):
 
 @emulated_only
 def test_a_fallback_that_writes_counts_once(device):
-    a = xp.asarray(sample(60))
+    a = xp.array(sample(60))
     with quiet(), counted() as grown, fl.profile() as found:
         a.byteswap(True)
     assert_same(a, sample(60).byteswap())
@@ -200,7 +200,7 @@ def test_a_copy_whose_marks_were_forgotten_still_counts(device, monkeypatch):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_fork_during_a_snapshot_leaves_no_lock_held(device):
-    a, held, done = xp.asarray(sample(60)), threading.Event(), threading.Event()
+    a, held, done = xp.array(sample(60)), threading.Event(), threading.Event()
     fl.evaluate(a - a)
     own = fl.runtime.device.opened[str(backend().info)].residency.order.clock
 
@@ -225,20 +225,20 @@ def test_a_fork_during_a_snapshot_leaves_no_lock_held(device):
 def test_spills_are_told(device, elements):
     hosts = [sample(elements, seed=n) for n in range(8 if elements < 1 << 17 else 1)]
     with budget_of(300 << 10), counted() as grown, fl.profile() as found:
-        results = [xp.asarray(host) * 2 for host in hosts]
+        results = [xp.array(host) * 2 for host in hosts]
         fl.evaluate(results)
     assert_same(results, [host * 2 for host in hosts])
     assert found.transfers["spill"].nbytes == grown["bytes_to_host"] > 0
     assert found.transfers["upload"].nbytes == grown["bytes_to_device"]
     (spilling,) = [each for each in found.bottlenecks if each.name == "spilling"]
-    assert "xp.asarray(host) * 2" in spilling.line.text
+    assert "xp.array(host) * 2" in spilling.line.text
     assert sum(kernel.count for kernel in found.kernels) == grown["launches"]
 
 
 @pytest.mark.every_platform
 @pytest.mark.parametrize("profiling", [False, True])
 def test_an_accelerators_profile_has_times_only_if_they_were_taken(device, profiling):
-    a = xp.asarray(sample(500))
+    a = xp.array(sample(500))
     with fl.Accelerator(fl.get_config().device) as accelerator, fl.settings(profiling=profiling):
         accelerator.synchronize()
         before = accelerator.metrics()
@@ -257,10 +257,10 @@ def test_an_accelerators_profile_has_times_only_if_they_were_taken(device, profi
 
 @emulated_only
 def test_a_kernel_that_fails_is_counted(device, monkeypatch):
-    table = xp.asarray(sample(30))
+    table = xp.array(sample(30))
     with fl.profile() as found:
         for index in (3, 40, 50):
-            result = table[xp.asarray([index]) + 0] * 2
+            result = table[xp.array([index]) + 0] * 2
             outcome = pytest.raises(IndexError) if index > 30 else np.errstate()
             with outcome:
                 np.asarray(result)
@@ -277,7 +277,7 @@ def test_a_device_with_no_clock_still_counts(device, monkeypatch):
     monkeypatch.setattr(own, "_origin", None)
     monkeypatch.setattr(own, "_able", True)
     with fl.profile() as found:
-        assert_same(xp.asarray(sample(50)) + 1, sample(50) + 1)
+        assert_same(xp.array(sample(50)) + 1, sample(50) + 1)
     (kernel,) = found.kernels
     assert (kernel.count, kernel.mean, found.utilization, found.transfers["upload"].seconds) == (1, None, None, None)
     assert "1 launches were not timed" in found.notes[0]
@@ -287,7 +287,7 @@ def test_a_device_with_no_clock_still_counts(device, monkeypatch):
 def test_everything_is_bounded_and_the_lines_keep_their_totals(device, monkeypatch):
     monkeypatch.setattr(profile, "_KEPT", 16)
     monkeypatch.setattr(clock, "_UNREAD", 8)
-    a, own = xp.asarray(sample(60)) + 0, fl.runtime.device.opened[str(backend().info)].residency.order.clock
+    a, own = xp.array(sample(60)) + 0, fl.runtime.device.opened[str(backend().info)].residency.order.clock
 
     def program():
         for _ in range(50):
@@ -301,7 +301,7 @@ def test_everything_is_bounded_and_the_lines_keep_their_totals(device, monkeypat
 
 
 def test_blocks_nest_cover_all_threads_and_end_on_an_error(device):
-    a, config = xp.asarray(sample(64)), fl.get_config()
+    a, config = xp.array(sample(64)), fl.get_config()
     earlier = a + 5
 
     def work():
@@ -327,7 +327,7 @@ def test_blocks_nest_cover_all_threads_and_end_on_an_error(device):
 @emulated_only
 @pytest.mark.parametrize("level", ["context", "hard"])
 def test_a_reset_inside_a_profile_loses_no_time(device, level):
-    a = xp.asarray(sample((72, 9)))
+    a = xp.array(sample((72, 9)))
     with fl.Accelerator(fl.get_config().device) as accelerator, fl.profile() as found:
         for turn in range(10):
             fl.evaluate(two_kernels(a, a))
@@ -341,7 +341,7 @@ def test_a_reset_inside_a_profile_loses_no_time(device, level):
 def test_verbose_logs_choice_placement_transfers_and_times(device, verbose, caplog):
     fl.synchronize()
     with caplog.at_level(logging.INFO, "fuseline"), fl.settings(verbose=verbose, preferred_platforms=["hip"]):
-        np.asarray(xp.asarray(sample(99)) * 2)
+        np.asarray(xp.array(sample(99)) * 2)
         fl.synchronize()
     for words in (
         "is cpu:100 (emulator)",

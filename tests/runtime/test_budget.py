@@ -36,7 +36,7 @@ def watched(device, monkeypatch):
 def test_a_cyclic_pass_over_more_than_fits(watched, settings, each_alone):
     fl.configure(**settings)
     hosts = [sample(MIB // 4 + 7 * n, seed=n) for n in range(10)]
-    arrays = [xp.asarray(host) for host in hosts]
+    arrays = [xp.array(host) for host in hosts]
     for turn in range(4):
         for array, host in zip(arrays, hosts, strict=True):
             array[1:] += array[:-1] * 2 if turn % 2 else 1
@@ -75,13 +75,13 @@ PROGRAMS = {
 def test_one_array_larger_than_the_budget(watched, name):
     host = sample((1500, 1002))
     host[1200, 17], host[[900, 1400], 5] = 50, -50
-    assert_same(PROGRAMS[name](xp, xp.asarray(host)), PROGRAMS[name](np, host))
+    assert_same(PROGRAMS[name](xp, xp.array(host)), PROGRAMS[name](np, host))
 
 
 def test_a_graph_survives_the_spilling_of_its_inputs(watched):
     step = fl.jit(lambda a, b: xp.roll(a + b, 1) * (a + b).max())
     hosts = [sample(MIB // 16, seed=n) for n in range(2)]
-    arrays = [xp.asarray(host) for host in hosts]
+    arrays = [xp.array(host) for host in hosts]
     for turn in range(8):
         assert_same(step(*arrays), np.roll(sum(hosts), 1) * sum(hosts).max())
         if turn % 3 == 2:
@@ -93,7 +93,7 @@ def test_what_cannot_fit_even_alone_says_why_and_spoils_nothing(device, fresh):
         pytest.skip("the CPU can work on what it has spilled")
     fl.configure(memory_limit="4 MiB")
     host, small = sample((900, 900)), xp.arange(1000)
-    a = xp.asarray(host)
+    a = xp.array(host)
     small += 1
     message = r"float32\[900, 900\] at test_budget.py:\d+ needs .* budget is 4.0 MiB.*\[900, 900\], 3.1 MiB"
     with pytest.raises(fl.OutOfMemoryError, match=message):
@@ -144,7 +144,7 @@ def test_alignment(device):
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
 def test_a_misfit_is_dropped_even_where_unused_work_runs(device):
     fl.configure(memory_limit="4 MiB", graph_compilation=False)
-    a = xp.asarray(sample((900, 900)))
+    a = xp.array(sample((900, 900)))
     with pytest.raises(fl.OutOfMemoryError):
         fl.evaluate(a @ a)
     assert_same(a + 1, sample((900, 900)) + 1)
@@ -154,7 +154,7 @@ def test_a_misfit_is_dropped_even_where_unused_work_runs(device):
 def test_the_target_of_what_cannot_fit_keeps_its_values(device):
     fl.configure(memory_limit="4 MiB")
     host = sample((900, 900))
-    a, total = xp.asarray(host), xp.asarray(host)
+    a, total = xp.array(host), xp.array(host)
     for earlier in (0, 1):
         if earlier:
             total[0] = host[0] = 7

@@ -38,7 +38,7 @@ def on_disk(fresh):
 def work(function=xp.negative, size=50):
     gc.collect()  # The emulator's launches are in cycles.
     with counted() as grown:
-        assert_same(function(xp.asarray(np.arange(size))), getattr(np, function.__name__)(np.arange(size)))
+        assert_same(function(xp.array(np.arange(size))), getattr(np, function.__name__)(np.arange(size)))
     return grown
 
 
@@ -125,7 +125,7 @@ def test_plan_cache(fresh):
 def test_one_plan_serves_scalars_that_compare_equal(device):
     host = np.array([1, 0], np.int8)
     for scalar in (1, 1.0, True, 0.0, -0.0, 0, 1):
-        assert_same(xp.asarray(host) * scalar, host * scalar)
+        assert_same(xp.array(host) * scalar, host * scalar)
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -149,7 +149,7 @@ def test_a_long_loop_is_cut_where_it_repeats(fresh, period):
     def program(xp):
         x, lengths = xp.zeros(8, int), []
         for step in itertools.islice(itertools.cycle(range(period)), 20 * LOG_BOUND):
-            x = x + step if step else x ^ xp.asarray([5] * 8)
+            x = x + step if step else x ^ xp.array([5] * 8)
             lengths.append(len(log.records))
         return x, max(lengths)
 

@@ -25,8 +25,8 @@ def pair(device_name):
     "view", [lambda a: a, lambda a: a.T, lambda a: a[::-2, 3:], lambda a: a[:0], lambda a: a[1, 2]]
 )
 def test_an_array_goes_to_another_device_and_back(device, device_name, view):
-    here, other = xp.asarray(HOST).device, device_name("wave64")
-    original = xp.asarray(HOST) + 0
+    here, other = xp.array(HOST).device, device_name("wave64")
+    original = xp.array(HOST) + 0
     moved = view(original).to_device(other)
     original += 1
     doubled = moved * 2
@@ -38,7 +38,7 @@ def test_an_array_goes_to_another_device_and_back(device, device_name, view):
 @pytest.mark.parametrize("peer_access", [True, False])
 def test_peer_access(pair, peer_access):
     fl.configure(peer_access=peer_access)
-    fl.evaluate(a := xp.asarray(HOST) * 2)
+    fl.evaluate(a := xp.array(HOST) * 2)
     with counted() as grown:
         b = a.to_device(pair[1])
     direct, through_host = HOST.nbytes * peer_access, HOST.nbytes * (not peer_access)
@@ -61,7 +61,7 @@ MIXES = [
 
 @pytest.mark.parametrize("mix", MIXES)
 def test_mixing_two_gpus_is_an_error_that_spoils_nothing(pair, mix):
-    a = xp.asarray(HOST) + 1
+    a = xp.array(HOST) + 1
     with fl.settings(device=pair[1]):
         b = xp.ones(HOST.shape, "f4") * 2
     with pytest.raises(fl.MixedDevicesError, match=r"from cpu:10\d and from cpu:10\d.*to_device"):
@@ -80,15 +80,15 @@ def test_work_follows_its_arrays_whatever_the_settings_name(pair, device_name, u
     fl.configure(device=device_name(usual), min_gpu_elements=0)
     index, run = np.arange(40) % 7, (fl.jit if jit else lambda f: f)(lambda *arrays: program(xp, *arrays))
     for place in (pair[1], pair[0], pair[1], pair[1], "cpu:0"):
-        result = run(xp.asarray(HOST, device=place), xp.asarray(index, device=place))
+        result = run(xp.array(HOST, device=place), xp.array(index, device=place))
         assert str(result.device) == str(xp.sort(result).device) == place
         assert_same(result, program(np, HOST, index))
 
 
 def test_the_device_argument(pair):
     a = xp.arange(5000, device=pair[1])
-    assert {str(x.device) for x in (a, xp.zeros(3, device=a.device), xp.asarray(a), xp.ones_like(a))} == {pair[1]}
-    assert str(xp.asarray(a, device=pair[0]).device) == str(xp.ones_like(a, device=pair[0]).device) == pair[0]
+    assert {str(x.device) for x in (a, xp.zeros(3, device=a.device), xp.array(a), xp.ones_like(a))} == {pair[1]}
+    assert str(xp.array(a, device=pair[0]).device) == str(xp.ones_like(a, device=pair[0]).device) == pair[0]
     assert str(a.device) == pair[1]
     with pytest.raises(ValueError, match="device is 'gpu'"):
         a.to_device("gpu")
@@ -96,7 +96,7 @@ def test_the_device_argument(pair):
 
 
 def test_always_cpu_takes_work_from_a_gpu(pair):
-    a = xp.asarray(HOST) + 1
+    a = xp.array(HOST) + 1
     fl.synchronize()
     with fl.settings(usage_level="always_cpu"), counted() as grown:
         a[0] = 5
@@ -119,15 +119,15 @@ def test_the_cpu_takes_over_only_the_steps_that_need_a_missing_dtype(no_float64)
     with pytest.warns(fl.HostFallbackWarning, match=r"cpu:104 lacks float64.* at test_devices.py:\d+") as caught:
         for _ in range(3):
             with counted() as grown:
-                assert_same(program(xp, xp.asarray(HOST)), program(np, HOST))
+                assert_same(program(xp, xp.array(HOST)), program(np, HOST))
             assert 0 < grown["host_fallbacks"] < grown["launches"] and not grown["bytes_spilled"]
     assert len(caught) == 1
-    assert "lacks float64" in fl.explain(xp.asarray(HOST).astype("f8")).kernels[0].source
+    assert "lacks float64" in fl.explain(xp.array(HOST).astype("f8")).kernels[0].source
 
 
 def test_a_takeover_can_be_refused_and_the_rest_still_runs(no_float64):
     fl.configure(host_fallback="raise")
-    x = xp.asarray(HOST)
+    x = xp.array(HOST)
     narrow, wide = x + 1, x.astype("f8") * 2
     with pytest.raises(fl.HostFallbackError, match="lacks float64"):
         np.asarray(wide)
@@ -154,7 +154,7 @@ def test_a_jitted_function_that_runs_as_python_makes_its_arrays_in_the_same_plac
         return y if y.sum() > 0 else -y
 
     with pytest.warns(fl.JitWarning):
-        assert_same([function(xp.asarray(HOST, device=pair[1])) for _ in range(2)], [HOST + 1] * 2)
+        assert_same([function(xp.array(HOST, device=pair[1])) for _ in range(2)], [HOST + 1] * 2)
 
 
 def test_a_kernel_that_a_driver_refuses_runs_on_the_cpu(no_float64, monkeypatch, no_kernel_is_refused):
@@ -164,7 +164,7 @@ def test_a_kernel_that_a_driver_refuses_runs_on_the_cpu(no_float64, monkeypatch,
         return source.encode()
 
     monkeypatch.setattr(type(backend().compiler), "compile", compile)
-    x = xp.asarray(HOST)
+    x = xp.array(HOST)
     with pytest.warns(fl.HostFallbackWarning, match="internal error 7"), counted() as grown:
         assert_same([xp.cbrt(x), x[0] * 3 - 1], [np.cbrt(HOST), HOST[0] * 3 - 1], ulp=4)
     assert (grown["host_fallbacks"], grown["launches"]) == (1, 2)

@@ -43,7 +43,7 @@ def test_device_bytes_follow_the_arrays(device):
 
 def test_data_crosses_once_each_way(device):
     fl.synchronize()
-    a = xp.asarray(np.arange(10_000))
+    a = xp.array(np.arange(10_000))
     with counted() as grown:
         for _ in range(3):
             fl.evaluate(b := a * 2)
@@ -66,7 +66,7 @@ def test_an_interrupted_flush_leaves_each_array_right_or_raising(device, monkeyp
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    source = xp.asarray(np.arange(9))
+    source = xp.array(np.arange(9))
     for where, survives in (("__init__", True), ("issue", False)):
         with fl.settings(cache_graphs=False):
             result = source * 2
@@ -99,7 +99,7 @@ def test_the_log_does_not_hoard_dropped_inputs(device, monkeypatch):
     monkeypatch.setattr(recorder, "_HELD_BYTES", 1 << 20)
     total, chunk = xp.zeros((), int), np.ones(1 << 15, int)
     for _ in range(40):
-        total += xp.asarray(chunk).sum()
+        total += xp.array(chunk).sum()
         assert len(recorder.log.inputs) <= 8
     assert total == 40 * chunk.size
 
@@ -108,7 +108,7 @@ def test_ctrl_c_at_any_call_of_a_flush_leaves_each_array_right_or_raising(fresh)
     """One that lands inside the pool may cost it a block, so the pool is this test's own."""
 
     def program(xp):
-        kept, a = xp.asarray(np.arange(300)), xp.asarray(np.arange(300))
+        kept, a = xp.array(np.arange(300)), xp.array(np.arange(300))
         rolled, square = xp.roll(a, 1) + kept, kept[:, None] * kept
         a[1:3] += 1
         return a, rolled.sum(), square, kept

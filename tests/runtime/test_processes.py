@@ -107,7 +107,7 @@ def test_arrays_can_be_read_while_the_interpreter_shuts_down():
 
 
 def test_a_signal_handler_during_a_flush_gets_an_error_and_spoils_nothing(device, monkeypatch):
-    prepare, k = Executable.__init__, xp.asarray(np.full(9, 7))
+    prepare, k = Executable.__init__, xp.array(np.full(9, 7))
 
     def with_handler(*args):
         for use in (lambda: k * 2, lambda: k.fill(0), fl.synchronize):

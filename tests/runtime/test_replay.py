@@ -16,7 +16,7 @@ emulated_only = pytest.mark.parametrize("device", ["emulated"], indirect=True)
     ("mode", "outside", "inside"), [("auto", 0, 0), ("deferred", 0, 0), ("eager", 3, 3), ("scoped", 3, 0)]
 )
 def test_execution_modes(device, mode, outside, inside):
-    a = xp.asarray(np.arange(9))
+    a = xp.array(np.arange(9))
     fl.synchronize()
     fl.configure(execution_mode=mode)
     with counted() as before:
@@ -45,11 +45,11 @@ def step(xp, x, w, b, rate):
 def test_a_replay_sees_new_scalars_and_buffers_and_overwrites_nothing(device, graphs, keep):
     fl.configure(cuda={"graphs": graphs})
     w, b, results = sample((40, 40)), sample(40), []
-    ours, inputs = (xp.asarray(w), xp.asarray(b)), []
+    ours, inputs = (xp.array(w), xp.array(b)), []
     with counted() as grown:
         for turn, rate in enumerate([1.0, 1.0, 2.0, 0.0, -0.0, 0.0, 3.0] * 4):
             x = sample((50, 40), seed=turn)
-            inputs.append(xp.asarray(x))
+            inputs.append(xp.array(x))
             results.append((step(xp, inputs[-1], *ours, rate), step(np, x, w, b, rate)))
             fl.evaluate(results[-1][0])
             if not keep:
@@ -83,7 +83,7 @@ def test_independent_kernels_go_on_their_own_streams(device, settings, streams, 
     fl.configure(**settings)
     size = 100 + len(str(settings)) + streams  # a plan that no other test has run
     hosts, before = [sample((size, 9), seed=n) for n in range(6)], backend().graph_launches
-    arrays = [xp.asarray(host) for host in hosts]
+    arrays = [xp.array(host) for host in hosts]
     fl.evaluate(arrays[0] + 0)
     for _ in range(4):
         backend().history.clear()
@@ -97,7 +97,7 @@ def test_a_failed_capture_falls_back_to_plain_launches(device, monkeypatch):
     monkeypatch.setattr(backend(), "can_capture", False)
     host, before = sample((77, 5)), backend().graph_launches
     for _ in range(5):
-        assert_same(branches([xp.asarray(host)]), [np.roll(host - host.sum(0), 1)])
+        assert_same(branches([xp.array(host)]), [np.roll(host - host.sum(0), 1)])
     assert backend().graph_launches == before
 
 

@@ -17,14 +17,14 @@ def test_large_copies_arrive_whole(device, nbytes, pinned):
     fl.configure(pinned_memory=pinned)
     host = np.random.default_rng(0).integers(0, 256, nbytes, np.uint8)
     source = host.copy()
-    array = xp.asarray(source)
+    array = xp.array(source)
     source[:] = 0
     assert_same([array, array[5:-7]], [host, host[5:-7]])
 
 
 def test_a_large_fortran_array_keeps_its_layout(device):
     host = np.asfortranarray(sample((700, 500)))
-    assert_same([xp.asarray(host) + 1, xp.asarray(host).strides], [host + 1, host.strides])
+    assert_same([xp.array(host) + 1, xp.array(host).strides], [host + 1, host.strides])
 
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
@@ -39,7 +39,7 @@ def test_which_streams_copies_take(device, settings, up, shared, with_compute, p
     host = sample(1 << 18)
     backend().history.clear()
     for _ in range(3):
-        assert_same(xp.asarray(host) + 1, host + 1)
+        assert_same(xp.array(host) + 1, host + 1)
     used = {kind: {s for k, s, _ in backend().history if k == kind} for kind in ("upload", "download", "launch")}
     assert (len(used["upload"]), used["upload"] == used["download"], used["upload"] == used["launch"]) == (
         up,
@@ -51,7 +51,7 @@ def test_which_streams_copies_take(device, settings, up, shared, with_compute, p
 
 def test_a_chain_does_not_bounce(device):
     fl.configure(min_gpu_elements=None)
-    x = xp.asarray(sample(10_000))
+    x = xp.array(sample(10_000))
     fl.evaluate(x := x + 1)
     with counted() as grown:
         for _ in range(5):

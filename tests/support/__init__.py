@@ -47,7 +47,7 @@ def fuses_multiply_add():
 
 def pending(xp, host):
     """An array with these values that is not on the host, so nothing can look at them early."""
-    return xp.asarray(host).copy("K")
+    return xp.array(host).copy("K")
 
 
 def ulps(got, wanted):

@@ -31,7 +31,7 @@ def made_by(program, lanes):
 
 
 def _array(shape, dtype="float32"):
-    return xp.asarray(sample(shape, dtype))
+    return xp.array(sample(shape, dtype))
 
 
 def _templates():

@@ -103,7 +103,7 @@ def _check_reset(variable):
     with fl.settings(min_gpu_elements=0), Accelerator("cuda:1") as card:
         card.reset("hard")
         alive.append((variable("handles").value, variable("blocks").value))
-        kept, stream = xp.asarray(sample(1 << 19)), card.stream("high")
+        kept, stream = xp.array(sample(1 << 19)), card.stream("high")
         for _ in range(2):
             with stream:
                 fl.evaluate([step(kept) for _ in range(5)][-1])
@@ -123,11 +123,11 @@ def check_permanent_fault(name, fault):
     """`fault` makes an illegal access on the named card, which the process can then never use again."""
     fl.configure(device=name, min_gpu_elements=0)
     card, x = Accelerator(name), sample(1000)
-    stream, pinned, on_host = card.stream(), card.allocate(1000, "f4", kind="pinned"), xp.asarray(x)
+    stream, pinned, on_host = card.stream(), card.allocate(1000, "f4", kind="pinned"), xp.array(x)
     with card.view(pinned) as view:
         view[...] = x
     with fl.settings(min_gpu_elements=2000):  # A small array keeps its copy on the host.
-        in_both = xp.asarray(x).to_device(name)
+        in_both = xp.array(x).to_device(name)
     fl.evaluate(gone := xp.arange(1000) + 1)
     event = card.record()
     card.synchronize()

@@ -21,8 +21,8 @@ def values(*shape, seed=0):
 
 def weighted(xp, result):
     """One number in which each element has a weight of its own."""
-    result = xp.asarray(result)
-    return (result * xp.asarray(values(result.size, seed=9).reshape(result.shape) + 1)).sum()
+    result = xp.array(result)
+    return (result * xp.array(values(result.size, seed=9).reshape(result.shape) + 1)).sum()
 
 
 def differences(function, arrays, step=1e-6):
@@ -107,7 +107,7 @@ def scattered(xp, a, b):
 
 
 def overwritten_constants(xp, a, b):
-    scale, index, mask = xp.asarray(values(4)), xp.asarray([2, 0]), xp.asarray(values(3, 4) > 0.5)
+    scale, index, mask = xp.array(values(4)), xp.array([2, 0]), xp.array(values(3, 4) > 0.5)
     result = (a * scale)[index].sum() + xp.where(mask, b * b, a)
     scale[1], index[0], mask[...] = 7, 1, False
     return result
@@ -123,7 +123,7 @@ BODIES = {
     "sums": lambda xp, a, b: a.sum(0) * b.mean(1, keepdims=True) + a.var() + b.std(0, ddof=1),
     "extremes": lambda xp, a, b: a.max(1)[:, None] * b.min() + xp.clip(a, 0.4, b) + xp.maximum(a * b - 0.3, 0),
     "products with zeros": lambda xp, a, b: (
-        xp.prod(a - xp.asarray(values(3, 4) * (np.tri(3, 4, -1) > 0)), 1) * b.prod()
+        xp.prod(a - xp.array(values(3, 4) * (np.tri(3, 4, -1) > 0)), 1) * b.prod()
     ),
     "joins": lambda xp, a, b: xp.concatenate([a, b, a * b], 1) * xp.roll(xp.tile(a, 3), 2) + xp.stack([a, b] * 5).sum(),
     "padding": lambda xp, a, b: xp.pad(a, 1, constant_values=2) * xp.pad(b, 1, "edge") * xp.pad(a, 1, "wrap"),
@@ -161,7 +161,7 @@ def test_rows_of_a_large_array_in_a_loop(device, threshold):
 
 
 def test_containers_floats_and_shared_arguments(device, threshold):
-    a = fnp.asarray(values(3).astype("f4"))
+    a = fnp.array(values(3).astype("f4"))
     function = fl.value_and_grad(lambda p, q, k: ((p["x"][0] * q * a).sum() * p["x"][1], k), (0, -2), has_aux=True)
     (value, extra), (first, second) = function({"x": [a, 2.0], "y": None}, a, "kept")
     assert extra == "kept" and first["y"] is None and first["x"][0].dtype == np.float32
@@ -291,7 +291,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("words", REFUSED)
 def test_what_has_no_gradient_is_refused(device, threshold, words):
-    x = fnp.asarray(values(4))
+    x = fnp.array(values(4))
     with pytest.raises(fl.GradientError, match=words):
         fl.grad(REFUSED[words])(x)
     assert_same(fl.grad(lambda x: (x * x).sum() + 0 * (cube(x) > 0).sum())(x), 2 * values(4))
@@ -314,7 +314,7 @@ def test_it_fuses_and_replays_under_jit_with_a_changing_float(device):
     def loss(x, power):
         return (fnp.tanh(x * power) ** 2).sum()
 
-    quick, x = fl.jit(fl.grad(loss)), fnp.asarray(values(5000))
+    quick, x = fl.jit(fl.grad(loss)), fnp.array(values(5000))
     for power in (1.0, 2.0, 0.5, 3.0):
         with counted() as grown:
             got = quick(x, power)

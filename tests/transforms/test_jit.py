@@ -100,7 +100,7 @@ def test_containers_mutation_and_aliasing(device, traces):
 
     jitted = fl.jit(train)
     theirs = {"w": sample(4), "history": [sample(4, seed=1)], "name": "a"}
-    ours = {"w": xp.asarray(theirs["w"]), "history": [xp.asarray(theirs["history"][0])], "name": "a"}
+    ours = {"w": xp.array(theirs["w"]), "history": [xp.array(theirs["history"][0])], "name": "a"}
     for seed in range(5):
         host = Pair(sample(4, seed=seed), sample(4, seed=9 + seed))
         batch = Pair(*map(xp.asarray, host))
@@ -164,7 +164,7 @@ def test_a_method_that_rebinds_its_state(device, traces):
 
 def test_constants_real_arguments_and_index_checks(device, threshold):
     def function(x, index):
-        table = xp.asarray([1.0, 2.0, 3.0])
+        table = xp.array([1.0, 2.0, 3.0])
         table += x
         x *= 2
         return table[index], table
@@ -173,10 +173,10 @@ def test_constants_real_arguments_and_index_checks(device, threshold):
     for seed in range(4):
         ours, theirs = sample(3, "f8", seed), sample(3, "f8", seed)
         assert_same(
-            [jitted(ours, xp.asarray([seed % 3])), ours], [[*map(np.asarray, function(theirs, [seed % 3]))], theirs]
+            [jitted(ours, xp.array([seed % 3])), ours], [[*map(np.asarray, function(theirs, [seed % 3]))], theirs]
         )
     with pytest.raises(IndexError, match=r"test_jit\.py"):
-        np.asarray(jitted(np.ones(3), xp.asarray([3]))[0])
+        np.asarray(jitted(np.ones(3), xp.array([3]))[0])
 
 
 def test_pending_work_on_an_argument_comes_first(device):
@@ -300,7 +300,7 @@ def test_identity_shapes_and_floats_that_are_left_behind(device):
 
     state, a = {}, xp.ones(1)
     same, storing = fl.jit(lambda a, b: a * 2 if a is b else a * 3), fl.jit(lambda x, t: state.update(s=t * 2))
-    assert (same(a, a)[0], same(a, xp.asarray(a)[:])[0], same(a, a)[0]) == (2, 3, 2)
+    assert (same(a, a)[0], same(a, xp.array(a)[:])[0], same(a, a)[0]) == (2, 3, 2)
     with pytest.warns(fl.JitWarning):
         storing(a, 1.5)
         reshaping = fl.jit(reshaping)

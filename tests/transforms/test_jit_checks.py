@@ -22,7 +22,7 @@ def look_up(table, indices):
 
 
 def indices(*bad):
-    return [xp.asarray([n, 10 + n if n in bad else 2]) for n in range(COUNT)]
+    return [xp.array([n, 10 + n if n in bad else 2]) for n in range(COUNT)]
 
 
 def raises_for_good(array, index):
@@ -33,7 +33,7 @@ def raises_for_good(array, index):
 
 @pytest.mark.parametrize("bad", [0, 4, COUNT - 1])
 def test_only_the_faulty_look_up_fails(device, bad):
-    table = xp.asarray(TABLE)
+    table = xp.array(TABLE)
     for _ in range(3):
         found = look_up(table, indices(bad))
         raises_for_good(found.pop(bad), 10 + bad)
@@ -41,10 +41,10 @@ def test_only_the_faulty_look_up_fails(device, bad):
 
 
 def test_a_fault_reaches_the_replays_that_were_launched_behind_it(device):
-    table, small = xp.asarray(TABLE), xp.asarray(np.arange(30) % 10)
+    table, small = xp.array(TABLE), xp.array(np.arange(30) % 10)
     fl.evaluate(look_up(small, look_up(table, indices())), look_up(small, look_up(table, indices())))
     first = look_up(table, indices(3))
-    first[5] = xp.asarray([1, 77])
+    first[5] = xp.array([1, 77])
     try:
         second = look_up(small, first)
     except IndexError:
@@ -60,7 +60,7 @@ def test_a_fault_reaches_the_replays_that_were_launched_behind_it(device):
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
 def test_an_interrupted_wait_loses_no_test_and_no_value(device, monkeypatch):
-    table, good = xp.asarray(TABLE), indices()
+    table, good = xp.array(TABLE), indices()
     fl.evaluate(look_up(table, good), look_up(table, good))
     with counted() as grown:
         first = look_up(table, indices(1))
@@ -84,7 +84,7 @@ def test_a_trace_with_no_room_to_pack_its_evidence_is_refused(device, monkeypatc
         evidence.pack_evidence()
 
     monkeypatch.setattr(trace, "pack_evidence", pack_into_a_full_log)
-    table, step = xp.asarray(TABLE), fl.jit(look_up.__wrapped__)
+    table, step = xp.array(TABLE), fl.jit(look_up.__wrapped__)
     with pytest.warns(fl.JitWarning, match="too many operations"):
         for _ in range(2):
             assert_same(step(table, indices()), [TABLE[[n, 2]] for n in range(COUNT)])

@@ -45,7 +45,7 @@ CHANGES = [
 
 
 def test_every_change_is_seen(device):
-    net, x = Net(), fnp.asarray(np.float32([[1, -2, 3], [0.5, 4, 1]]))
+    net, x = Net(), fnp.array(np.float32([[1, -2, 3], [0.5, 4, 1]]))
     run = fl.jit(lambda net: net(x))
     for change in CHANGES:
         change(net)

@@ -5,24 +5,31 @@ runtime. That holds while its access's epoch is open. What is made this way gets
 something asks for them.
 """
 
-from types import CodeType
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.graph.ir.view import Drift, View
 from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import lock, nobody
+from fuseline.runtime.memory.sharing import Foreign, HostPin, Lease, Shared, share
 from fuseline.runtime.memory.storage import Data, Epoch, Storage, epochs
 
 
 class Access:
-    """Shared by an array and the views that were sliced from it directly."""
+    """Shared by an array and the views that were sliced from it directly.
 
-    __slots__ = ("epoch", "memory", "owner", "storage")
+    Until there is a storage, it also knows whether others can reach the memory: through a lease, or because it
+    is `foreign`, and came from them.
+    """
 
-    def __init__(self, epoch: Epoch, memory: Any, storage: Storage | None) -> None:
-        self.epoch, self.memory, self.storage = epoch, memory, storage
+    __slots__ = ("epoch", "foreign", "lease", "memory", "owner", "storage")
+
+    def __init__(self, epoch: Epoch, memory: Any, storage: Storage | None, foreign: bool = False) -> None:
+        self.epoch, self.memory, self.storage, self.foreign = epoch, memory, storage, foreign
+        self.lease: Callable[[], Lease | None] = nobody
         base = getattr(memory, "base", None)
         self.owner = base if type(base) is np.ndarray else memory  # what NumPy gives each view as its base
 
@@ -32,24 +39,55 @@ DEFERRED = Access(Epoch(), None, None)  # of a result whose length is not known 
 DEFERRED.epoch.open = False
 
 
-class KeyHoldsArray(Exception):
-    """NumPy met one of our arrays in a key that one of `direct_indexers` gave it unseen.
-
-    Looking through each key first would double the cost of reading an element.
-    """
+def address_of(host: NDArray[Any]) -> int:
+    address: int = host.__array_interface__["data"][0]
+    return address
 
 
-direct_indexers: set[CodeType] = set()
+def view_in(memory: NDArray[Any], host: NDArray[Any]) -> View:
+    """Where a NumPy array lies in contiguous memory. Its offset and strides must be whole elements."""
+    start, width = 0 if host is memory else address_of(host) - address_of(memory), host.itemsize
+    return View.of(start // width, host.shape, [step // width for step in host.strides], host.dtype)
 
 
-def located(access: Access, host: NDArray[Any]) -> tuple[Storage, View]:
-    memory, width = access.memory, host.itemsize
-    if access.storage is None:
+def on_foreign_memory(address: int, view: View, owner: object, writeable: bool) -> tuple[Storage, View]:
+    """A storage on just the memory that a view spans, whose first element is at the address."""
+    (low, high), width = view.span(), view.dtype.itemsize
+    view = View.of(-low, view.shape, view.strides, view.dtype)
+    whole = view if view.contiguous else View.dense((high - low,), view.dtype)
+    foreign = Foreign(owner, address + low * width, whole.nbytes, writeable)
+    pin = HostPin(whole, whole.on(np.asarray(foreign)), None, foreign, view if view.footprint < whole.size else None)
+    with lock:
+        return share(Storage(None), pin), view
+
+
+def on_real_array(real: NDArray[Any]) -> tuple[Storage, View]:
+    """The storage refers only to the array that owns the memory, so that it can tell when all others have let go."""
+    owner = real
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    writeable = real.flags.writeable or owner.flags.owndata
+    return on_foreign_memory(address_of(real), view_in(real, real), owner, writeable)
+
+
+def _give_storage(access: Access) -> Storage:
+    memory = access.memory
+    if access.foreign:
+        storage = on_real_array(memory)[0]
+        access.memory = cast(Shared, storage).pin.host
+    else:
         if not memory.flags.c_contiguous:  # NumPy's results are dense in some order of their axes.
             memory = access.memory = memory.transpose(np.argsort([-step for step in memory.strides], kind="stable"))
         assert memory.flags.c_contiguous
-        access.epoch, access.storage = epochs.current, Storage(Data(View.dense(memory.shape, memory.dtype), memory))
-        recorder.bound_held_inputs(memory.nbytes)
-    start = 0 if host is memory else host.__array_interface__["data"][0] - memory.__array_interface__["data"][0]
-    view = View.of(start // width, host.shape, [step // width for step in host.strides], host.dtype)
-    return access.storage, view.drifting(Drift.MOVING) if start else view  # Nothing saw whether it moves.
+        storage = Storage(Data(View.dense(memory.shape, memory.dtype), memory))
+    access.epoch, access.storage = epochs.current, storage
+    if not access.foreign and access.lease() is not None:
+        share(storage, pin := HostPin(View.dense(memory.shape, memory.dtype), memory))
+        pin.lease = access.lease
+    recorder.bound_held_inputs(memory.nbytes)
+    return storage
+
+
+def located(access: Access, host: NDArray[Any]) -> tuple[Storage, View]:
+    storage, view = access.storage or _give_storage(access), view_in(access.memory, host)
+    return storage, view.drifting(Drift.MOVING) if view.offset else view  # Nothing saw whether it moves.

@@ -1,25 +1,31 @@
-"""The array: a view on a storage. `_methods` gives it the operators and methods that record work."""
+"""The array, which is a view on a storage, and the scalar whose value is still to be computed."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.arrays.access import DEFERRED, SOLE, Access, KeyHoldsArray, direct_indexers, located
-from fuseline.arrays.passing import seeming_class, wants_its_own
-from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.arrays.access import DEFERRED, SOLE, Access, located
+from fuseline.arrays.flags import Flags
+from fuseline.arrays.passing import seeming_class
+from fuseline.errors import ArgumentTypeError
 from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
+from fuseline.profiling.lines import is_installed
 from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.facts import Reader
 from fuseline.runtime.log.records import lock
 from fuseline.runtime.memory import uploads
 from fuseline.runtime.memory.storage import Storage
+
+if TYPE_CHECKING:
+
+    def _method(self: Any, /, *args: Any, **options: Any) -> Any: ...
 
 
 class Lazy:
@@ -77,6 +83,14 @@ class Lazy:
     def dtype(self) -> DType:
         return (self._its_view or self._host).dtype
 
+    @dtype.setter
+    def dtype(self, dtype: Any) -> None:
+        if type(viewing := self.view(dtype)) is not ndarray:
+            raise ArgumentTypeError(
+                f"an array's dtype cannot be set to {viewing.dtype} in place; use a = a.view(dtype)"
+            )
+        self._view = viewing._view
+
     @property
     def ndim(self) -> int:
         return len(self._its_view.shape) if self._its_view else self._host.ndim
@@ -87,11 +101,11 @@ class Lazy:
 
     @property
     def itemsize(self) -> int:
-        return self._view.dtype.itemsize
+        return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        return self._view.nbytes
+        return self.size * self.dtype.itemsize
 
     @property
     def strides(self) -> Shape:
@@ -110,38 +124,21 @@ class Lazy:
     def flags(self) -> Flags:
         return Flags(self)
 
-    def setflags(self, write: bool | None = None) -> None:
-        if write is not None:
-            self.flags.writeable = write
+    if TYPE_CHECKING:  # `numpy/_methods.py` supplies these, since they stand on NumPy's functions.
+        T: Any
+        mT: Any
+        real: Any
+        imag: Any
+        flat: Any
+        device: Any
+        all = any = argmax = argmin = argpartition = argsort = astype = choose = clip = compress = _method
+        conj = conjugate = copy = cumprod = cumsum = diagonal = dot = fill = flatten = item = max = _method
+        mean = min = nonzero = partition = prod = put = ravel = repeat = reshape = resize = round = _method
+        searchsorted = setflags = sort = squeeze = std = sum = swapaxes = take = to_device = _method
+        tobytes = tolist = trace = transpose = var = view = _method
 
-    def __len__(self) -> int:
-        if not (shape := (self._its_view or self._host).shape):
-            raise ArgumentTypeError("len() of unsized object")
-        return shape[0]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False:
-            raise ArgumentError("a fuseline array becomes a NumPy array only by a copy")
-        host = np.asarray(to_numpy(self), dtype)
-        host.flags.writeable = bool(copy)  # Unless a copy was asked for, a write would be meant for this array.
-        return host
-
-    @property
-    def data(self) -> memoryview:
-        return self.__array__().data
-
-    def __bytes__(self) -> bytes:
-        return to_numpy(self).tobytes()
-
-    def __repr__(self) -> str:
-        return repr(to_numpy(self))
-
-    def __str__(self) -> str:
-        return str(to_numpy(self))
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+        def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]: ...
+        def __len__(self) -> int: ...
         def __getitem__(self, key: Any) -> Any: ...
         def __setitem__(self, key: Any, value: Any) -> None: ...
         def __iter__(self) -> Iterator[Any]: ...
@@ -192,70 +189,56 @@ class ndarray(Lazy, metaclass=_ArrayType):
         made = np.ndarray(*args, **options)
         return adopt(made) if made.base is None and supported(made) else made
 
-    @property
-    def __array_interface__(self) -> dict[str, Any]:
-        """Describes a copy, for libraries such as Pillow that look for nothing else."""
-        if sys._getframe(1).f_code in direct_indexers:
-            raise KeyHoldsArray
-        if dtypes.is_bfloat16(self._view.dtype):
-            raise AttributeError("__array_interface__ cannot describe bfloat16")
-        host = np.asarray(to_numpy(self), order="C")
-        host.flags.writeable = wants_its_own(sys._getframe(1))
-        return {"version": 3, "shape": host.shape, "typestr": host.dtype.str, "strides": host.strides, "data": host}
+    def __len__(self) -> int:
+        if not (shape := (self._its_view or self._host).shape):
+            raise ArgumentTypeError("len() of unsized object")
+        return shape[0]
 
 
 class Scalar(Lazy):
-    """Stands for the NumPy scalar that an operation will give. It owns its storage and never changes."""
+    """Stands for the NumPy scalar that an operation will give. It owns its storage and never changes.
+
+    Each of NumPy's scalar types has a subclass here, with that type's attributes and no others.
+    """
 
     __slots__ = ()
+    members: ClassVar[dict[str, Any]] = {}  # of which each subclass takes those that its NumPy type has
+
+    def __new__(cls, *args: Any) -> Any:
+        return cast(DType, cls.dtype).type(*args)
 
     @property  # type: ignore[misc, unused-ignore]
     def __class__(self) -> type:  # type: ignore[override, unused-ignore]
-        return self._view.dtype.type
+        return self.dtype.type
 
-    def __hash__(self) -> int:
-        return hash(to_numpy(self)[()])
+    if not TYPE_CHECKING:
+        __iter__ = None  # Else Python would iterate through `__getitem__`.
+
+        def __getattribute__(self, name: str) -> Any:
+            """It hides `__iter__`, for which programs look to tell a sequence from a number."""
+            if name == "__iter__":
+                raise AttributeError(f"'numpy.{type(self).__name__}' object has no attribute '__iter__'")
+            return _attribute(self, name)
 
 
-class Flags:
-    def __init__(self, array: Lazy) -> None:
-        view = array._view
-        self._array = array
-        self.c_contiguous = self.contiguous = view.contiguous
-        self.f_contiguous = self.fortran = view.transposed(range(array.ndim)[::-1]).contiguous
-        self.forc, self.fnc = self.c_contiguous or self.f_contiguous, self.f_contiguous and not self.c_contiguous
-        self.owndata, self.aligned, self.writebackifcopy = array._base is None, True, False
+class _ScalarTypes(dict[type, type[Scalar]]):
+    def __missing__(self, real: type) -> type[Scalar]:
+        members = {name: member for name, member in Scalar.members.items() if name in _PROTOCOLS or hasattr(real, name)}
+        for name in set(dir(real)).difference(members, dir(Scalar)):
+            if name[0] != "_":
+                members[name] = property(lambda self, name=name: getattr(to_numpy(self)[()], name))  # type: ignore[misc]
+        members |= {"__slots__": (), "__module__": "fuseline.numpy", "dtype": np.dtype(real)}
+        made = self.setdefault(real, type(real.__name__, (Scalar,), members))
+        SCALARS.add(made)
+        OURS.add(made)
+        return made
 
-    @property
-    def writeable(self) -> bool:
-        return self._array._writeable
 
-    @writeable.setter
-    def writeable(self, allowed: bool) -> None:
-        base = self._array._base
-        if allowed and (type(self._array) is Scalar or (base is not None and not base._writeable)):
-            raise ArgumentError("cannot set WRITEABLE flag to True of this array")
-        self._array._writeable = bool(allowed)
-
-    behaved = property(lambda self: self.writeable)
-    carray = property(lambda self: self.writeable and self.c_contiguous)
-    farray = property(lambda self: self.writeable and self.fnc)
-
-    _LETTERS: ClassVar = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata", "A": "aligned"}
-
-    def __getitem__(self, name: str) -> bool:
-        try:
-            return bool(getattr(self, self._LETTERS.get(name, name.lower())))
-        except AttributeError:
-            raise KeyError("Unknown flag") from None
-
-    def __setitem__(self, name: str, value: bool) -> None:
-        if name not in ("W", "WRITEABLE"):
-            raise KeyError("Unknown flag")
-        self.writeable = value
-
-    def __repr__(self) -> str:
-        return "".join(f"  {name.upper()} : {getattr(self, name)}\n" for name in self._LETTERS.values())
+_PROTOCOLS = ("__array_ufunc__", "__complex__")  # which NumPy's own scalars do not all need
+_attribute = object.__getattribute__
+SCALARS: set[type] = set()
+OURS: set[type] = {ndarray}
+scalar_types = _ScalarTypes()  # by NumPy's scalar type
 
 
 class NeedsHost(Exception):
@@ -266,7 +249,7 @@ _new: Callable[[type], Any] = object.__new__
 
 
 def wrap(storage: Storage, view: View, scalar: bool = False) -> Any:
-    array = _new(Scalar if scalar else ndarray)
+    array = _new(scalar_types[view.dtype.type] if scalar else ndarray)
     array._its_storage, array._its_view, array._base, array._writeable = storage, view, None, not scalar
     array._access = None
     return array
@@ -298,7 +281,7 @@ def on_host(array: Lazy) -> NDArray[Any] | None:
 
 
 def supported(host: Any) -> bool:
-    return type(host) is np.ndarray and dtypes.supported(host.dtype)
+    return type(host) is np.ndarray and dtypes.supported(host.dtype) and host.dtype.metadata is None
 
 
 def adopt(host: NDArray[Any]) -> Any:
@@ -312,17 +295,31 @@ def adopt(host: NDArray[Any]) -> Any:
     return array
 
 
+@lru_cache(maxsize=256)
+def _converts_itself(kind: Any) -> bool:
+    code = getattr(getattr(kind, "__array__", None), "__code__", None)
+    return code is not None and not is_installed(code.co_filename) and not kind.__module__.startswith("fuseline.")
+
+
+def from_own_class(value: Any) -> Any:
+    """What the `__array__` of a program's own class gives, if that is our array, which NumPy would refuse."""
+    kind: Any = type(value)
+    return own if _converts_itself(kind) and type(own := value.__array__()) is ndarray else None
+
+
 def as_array(value: Any) -> Any:
     """One of our arrays or scalars as it is. Anything else is copied."""
     if isinstance(value, Lazy):
         return value
     if type(value) not in (np.ndarray, np.memmap) and hasattr(value, "__array_ufunc__"):
         raise NeedsHost  # masked arrays, matrices and data frames have meanings of their own
+    if (own := from_own_class(value)) is not None:
+        return own
     host = np.asarray(value)
     dtype = dtypes.native(host.dtype)
     if dtype is None:
         raise NeedsHost
-    return adopt(np.asarray(host, dtype)) if isinstance(value, list | tuple) or dtype != host.dtype else copy_in(host)
+    return adopt(np.asarray(host, dtype)) if type(value) in (list, tuple) or dtype != host.dtype else copy_in(host)
 
 
 def copy_in(host: NDArray[Any]) -> Any:
@@ -336,7 +333,7 @@ def copy_in(host: NDArray[Any]) -> Any:
 
 
 def checked_dtype(dtype: Any) -> DType:
-    found: DType = np.dtype(dtype)
+    found: DType = np.dtype(object if dtype is ndarray else dtype)
     if not dtypes.supported(found):
         raise NeedsHost
     return found

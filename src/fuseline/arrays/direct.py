@@ -7,16 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.arrays.access import SOLE, Access
-from fuseline.arrays.array import Lazy, Scalar, ndarray
+from fuseline.arrays.array import OURS, SCALARS, Lazy, ndarray
+from fuseline.arrays.costs import Below, is_light, light_limit
 from fuseline.config import get_config
 from fuseline.runtime.log import reading
 from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.storage import epochs
 from fuseline.runtime.stepping import steps
 
 NUMBERS = frozenset((int, float, complex, bool, *(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")))
 UNBROKEN = 500  # NumPy keeps the GIL over so few elements, so writing them needs no lock against another's flush.
-_OURS = (ndarray, Scalar)
 _new: Callable[[type], Any] = object.__new__
 
 
@@ -47,17 +48,6 @@ def from_one(array: Any, result: Any) -> Any:
     return other
 
 
-def is_light(size: int) -> bool:
-    threshold = get_config().min_gpu_elements
-    return size < threshold or (size < steps.limit and threshold > 0 and steps.spend())
-
-
-def light_limit() -> int:
-    """NumPy takes work on the host that is smaller than this."""
-    threshold = get_config().min_gpu_elements
-    return threshold and max(threshold, steps.limit)
-
-
 def opened(array: Lazy, writing: bool = False) -> NDArray[Any] | None:
     """The values, if they are on the host or a loop has made it worth fetching them. Not to be kept."""
     access = array._access
@@ -75,11 +65,11 @@ def opened(array: Lazy, writing: bool = False) -> NDArray[Any] | None:
         if memory is None and (writing or (memory := reading.host_memory(storage)) is None):
             return None
         host = view.on(memory)
-        if type(array) is Scalar or log.tracer is not None or not reading.is_plain(storage):
-            return host[()] if type(array) is Scalar else host
+        if type(array) in SCALARS or log.tracer is not None or not reading.is_plain(storage):
+            return host[()] if type(array) in SCALARS else host
         access = Access(epochs.opened(), memory, storage)
         array._host = host = host.view()
-        host.flags.writeable = reading.is_alone(storage)
+        host.flags.writeable = host.flags.writeable and reading.is_alone(storage)
         array._access = access if host.base is access.owner else None
     return host
 
@@ -94,7 +84,7 @@ def hosts_of(values: Sequence[Any]) -> list[Any] | None:
     found = []
     for value in values:
         kind = type(value)
-        if kind is ndarray or kind is Scalar:
+        if kind in OURS:
             access = value._access
             value = value._host if access is not None and access.epoch.open else opened(value)
             if value is None:
@@ -105,19 +95,24 @@ def hosts_of(values: Sequence[Any]) -> list[Any] | None:
     return found
 
 
-def may_be_light(values: Sequence[Any]) -> bool:
+def may_be_light(values: Sequence[Any], limit: int = 0) -> bool:
     """Whether none of the arrays among these is too large. Asking this first fetches nothing in vain."""
-    limit = light_limit()
+    limit = limit or light_limit()
     return all(value.size < limit for value in values if type(value) in (ndarray, np.ndarray))
 
 
 def attempt(function: Callable[..., Any], operands: Sequence[Any], size: int | None = None) -> Any:
     """The result of a ufunc, or None if it is not light work on the host."""
     threshold = get_config().min_gpu_elements
-    if not threshold or not (may_be_light(operands) if size is None else size < max(threshold, steps.limit)):
+    if not threshold:
+        return None
+    limit = max(threshold, steps.limit)
+    if sharing.pins and any(type(x) is ndarray and sharing.host_pin(x._its_storage) for x in operands):
+        limit = max(limit, Below.SEVERAL_STEPS)
+    if not (may_be_light(operands, limit) if size is None else size < limit):
         return None
     first = operands[0]
-    pending = type(first) in _OURS and first._access is None and first._its_storage.data is None
+    pending = type(first) in OURS and first._access is None and first._its_storage.data is None
     if (pending and not steps.worth_fetching(0)) or (hosts := hosts_of(operands)) is None:
         steps.add(log.records, threshold)
         return None
@@ -125,4 +120,4 @@ def attempt(function: Callable[..., Any], operands: Sequence[Any], size: int | N
         size = np.broadcast(*hosts).size if size is None else size
     except ValueError:
         return None
-    return own(function(*hosts)) if is_light(size) else None
+    return own(function(*hosts)) if is_light(size) or size < limit else None

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import Scalar, ndarray, wrap
-from fuseline.arrays.direct import light_limit
+from fuseline.arrays.array import OURS, SCALARS, wrap
+from fuseline.arrays.costs import light_limit
 from fuseline.arrays.memo import remember
 from fuseline.config import get_config
 from fuseline.graph.ir.view import View
@@ -44,7 +44,7 @@ def _describe(args: Iterable[Any], words: list[Any], operands: list[Storage]) ->
     largest = 0
     for arg in args:
         kind = type(arg)
-        if kind is ndarray or kind is Scalar:
+        if kind in OURS:
             if arg._access is DEFERRED or (view := arg._its_view or arg._view).drift:
                 return -1
             if type(storage := arg._its_storage) is not Storage:
@@ -75,12 +75,12 @@ def _describe(args: Iterable[Any], words: list[Any], operands: list[Storage]) ->
 
 def _learn(start: excerpts.Start, result: Any) -> _Known | None:
     given = result if type(result) is tuple else (result,)
-    if not all(x is None or (type(x) in (ndarray, Scalar) and x._its_storage and not x._view.drift) for x in given):
+    if not all(x is None or (type(x) in OURS and x._its_storage and not x._view.drift) for x in given):
         return None
     storages = list(dict.fromkeys([array._storage for array in given if array is not None]))
     if len(storages) != sum(array is not None for array in given) or not (found := excerpts.since(start, storages)):
         return None
-    shown = [x if x is None else (storages.index(x._storage), x._view, type(x) is Scalar, x._writeable) for x in given]
+    shown = [x if x is None else (storages.index(x._storage), x._view, type(x) in SCALARS, x._writeable) for x in given]
     return _Known(found, shown, given is result)
 
 

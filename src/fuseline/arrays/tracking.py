@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fuseline.arrays.array import Lazy, Scalar, wrap
+from fuseline.arrays.array import SCALARS, Lazy, wrap
 from fuseline.arrays.writing import copied
 from fuseline.errors import GradientError
 from fuseline.runtime.log.records import lock, log
@@ -22,13 +22,13 @@ def is_tracked(*values: Any) -> bool:
 
 def holds_tracked(items: Any) -> bool:
     """The same, of nested lists and tuples."""
-    return any(map(holds_tracked, items)) if type(items) in (list, tuple) else is_tracked(items)
+    return any(map(holds_tracked, items)) if isinstance(items, list | tuple) else is_tracked(items)
 
 
 def alias(array: Lazy) -> Any:
     """A copy that is recorded wherever the values are. A plan leaves it out unless one of the two is written to."""
     copy = copied(array, recorded=True)
-    return wrap(copy._storage, copy._view, type(array) is Scalar)
+    return wrap(copy._storage, copy._view, type(array) in SCALARS)
 
 
 def _unseen(array: Lazy) -> Any:
@@ -36,7 +36,7 @@ def _unseen(array: Lazy) -> Any:
     whole = log.whole(array._storage)
     if array._view.drift or whole.dtype != array.dtype or _PART * array._view.footprint < whole.size:
         return alias(array)
-    return wrap(alias(wrap(array._storage, whole))._storage, array._view, type(array) is Scalar)
+    return wrap(alias(wrap(array._storage, whole))._storage, array._view, type(array) in SCALARS)
 
 
 def untracked(value: Any, copy: Callable[[Lazy], Any] = alias) -> Any:

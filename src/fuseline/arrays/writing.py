@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, on_host, wrap
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, on_host, to_numpy, viewed, wrap
+from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.direct import opened
 from fuseline.arrays.drift import steadied, write_steadily
+from fuseline.arrays.host import lend
 from fuseline.arrays.memo import remember
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
@@ -22,8 +24,11 @@ from fuseline.graph.ops.table import COPY, Op
 from fuseline.profiling.lines import OUR_PACKAGES
 from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.sharing import Shared, host_pin
+from fuseline.runtime.memory.storage import Zeros
 from fuseline.runtime.stepping import steps
 
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)  # NumPy may warn or raise beyond it.
 _writes: dict[object, Signature] = {}
 
 
@@ -97,7 +102,7 @@ def mapped_alone(op: Op, array: Lazy, dtype: DType, order: Shape | None = None) 
     if view.drift or not view.size:
         return record_map(op, [array], (dtype,), view.shape, dtype, order)
     found = _map_signature(op, (view,), (dtype,), view.shape, dtype, order)
-    return wrap(recorder.record_short(found, array._its_storage or array._storage, None, ()), found.result)
+    return wrap(recorder.record(found, (array._its_storage or array._storage,)), found.result)
 
 
 def blank(beside: Sequence[Lazy], shape: Shape, dtype: DType, order: Shape | None = None) -> Any:
@@ -124,6 +129,8 @@ def copied(array: Lazy, dtype: DType | None = None, order: Shape | None = None, 
         if order is None:
             return adopt(host.astype(dtype))
         return adopt(host.transpose(order).astype(dtype, "C").transpose(np.argsort(order)))
+    if dtype != array.dtype and not recorded and array.dtype.kind in "fc" and reports_float_errors():
+        return copied(adopt(lend(array).astype(dtype)), order=order) if order else adopt(lend(array).astype(dtype))
     warn_if_imaginary_part_is_lost(array.dtype, dtype)
     return mapped_alone(COPY, array, dtype, order)
 
@@ -148,7 +155,7 @@ def assignable(value: Any, dtype: DType) -> Any:
     """The right side of an assignment, as one of our arrays or as a number."""
     if isinstance(value, Lazy):
         return value
-    if type(value) is float and dtype in (FLOAT32, FLOAT64):
+    if type(value) is float and (dtype is FLOAT64 or (dtype is FLOAT32 and abs(value) < _LARGEST_FLOAT32)):
         return value
     if isinstance(value, int | float | complex | np.generic | str):
         return kernel_scalar(value, dtype)
@@ -171,6 +178,14 @@ def _memory_to_write(array: Lazy, threshold: int) -> Any:
     return reading.writable_host_memory(array._storage, threshold) if threshold else None
 
 
+def _assign_on_host(array: Lazy, value: Any, region: View) -> None:
+    """NumPy writes only the region, whereas a plan may write back the rest too, which others may be changing."""
+    if isinstance(value, Lazy):
+        recorder.evaluate([value._storage])
+        value = to_numpy(value) if (host := on_host(value)) is None else host
+    lend(viewed(array, region))[...] = value
+
+
 def assign(array: Lazy, value: Any, region: View | None = None) -> None:
     """`array[...] = value`, or the same on another region of the array's storage."""
     region, storage = region or array._view, array._its_storage or array._storage
@@ -182,9 +197,15 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
         its_storage, its_view = value._its_storage or value._storage, value._its_view or value._view
         if its_storage is storage and its_view is region:
             return  # the last step of `array[key] += other`
-        if heavy and its_view.dtype is region.dtype and (found := _writes.get((region, its_view))):
+    if type(storage) is Shared and log.tracer is None and host_pin(storage) is not None:
+        return _assign_on_host(array, value, region)
+    if lazy:
+        if its_view.dtype is not region.dtype:
+            if its_view.dtype.kind in "fc" and reports_float_errors():
+                return _assign_on_host(array, value, region)
+        elif heavy and (found := _writes.get((region, its_view))):
             return recorder.record_write(found, (storage, its_storage))
-    if not heavy:
+    if not heavy and (region.size == 1 or type(storage.data) is not Zeros or not recorder.target([storage]).simt):
         if storage.data is None or storage.slot >= 0 or (lazy and value._storage.data is None):
             steps.add(log.records, threshold)
         with lock:  # Another thread's flush must not move the values meanwhile.

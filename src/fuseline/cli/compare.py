@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import fuseline as fl
@@ -40,12 +39,10 @@ class _Input:
                 pipe.flush()
 
 
-def _timed(command: Sequence[str], given: _Input | None, echo: bool, **variables: str) -> _Run:
+def _timed(command: Sequence[str], given: _Input | None, echo: bool) -> _Run:
     start, output = time.perf_counter(), bytearray()
     stdin = subprocess.PIPE if given else None
-    with subprocess.Popen(
-        [sys.executable, *command], stdin=stdin, stdout=subprocess.PIPE, env=os.environ | variables
-    ) as process:
+    with subprocess.Popen([sys.executable, *command], stdin=stdin, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
         if given:
             threading.Thread(target=given.feed, args=(process.stdin,), daemon=True).start()
@@ -61,12 +58,11 @@ def _timed(command: Sequence[str], given: _Input | None, echo: bool, **variables
 
 def compare(argv: Sequence[str]) -> int:
     """Fuseline's run comes last, so its output is shown and its files are the ones that stay."""
-    draws = b"random" in Path(argv[0]).read_bytes()
     given = None if sys.stdin is None or sys.stdin.isatty() else _Input()
     print("fuseline: running it on NumPy first, with its output hidden", file=sys.stderr, flush=True)
     theirs = _timed(argv, given, echo=False)
     command = ["-m", "fuseline", "run", "--device", fl.get_config().device, *argv]
-    ours = _timed(command, given, echo=True, FUSELINE_RANDOM_STREAM="numpy")
+    ours = _timed(command, given, echo=True)
     if theirs.exit_code or ours.exit_code:
         verdict = (
             f"no speed-up to report: the exit code was {theirs.exit_code} on NumPy and {ours.exit_code} on fuseline"
@@ -77,7 +73,5 @@ def compare(argv: Sequence[str]) -> int:
             f"speed-up {theirs.seconds / ours.seconds:.2f}x. "
             f"The printed output {'is the same' if theirs.output == ours.output else 'differs'}."
         )
-        if draws:
-            verdict += " Random numbers were NumPy's, drawn on the host; without --compare, kernels draw large arrays."
     print(f"fuseline: {verdict}", file=sys.stderr)
     return ours.exit_code

@@ -33,7 +33,7 @@ class Config:
     usage_level: str = setting("default", choice(*_THRESHOLDS))
     min_gpu_elements: int = setting(None, whole(0).or_none())
     host_fallback: str = setting("warn", choice("allow", "warn", "raise"))
-    random_stream: str = setting("fuseline", choice("fuseline", "numpy"))
+    random_stream: str = setting("numpy", choice("numpy", "fuseline"))
     execution_mode: str = setting("auto", choice("auto", "eager", "deferred", "scoped"))
     graph_compilation: bool = setting(True, SWITCH)
     fusion: bool = setting(True, SWITCH)

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fuseline.interop.boundary import HELPERS, compile_rewritten, with_real_scalars
+from fuseline.interop.boundary import HELPERS, with_real_scalars
 from fuseline.interop.redirection import OUR_FOLDER, redirect_numpy
+from fuseline.interop.rewriting import compile_rewritten
 from fuseline.profiling.fallbacks import tally
 from fuseline.profiling.profile import Profile
 from fuseline.profiling.reports.fallbacks import fallback_report

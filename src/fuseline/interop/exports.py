@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, to_numpy
+from fuseline.arrays.host import lend
 from fuseline.arrays.writing import copied
 from fuseline.backends.peers import CUDA, DEFAULT_STREAMS, HOST, Peers, peers_of
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, ExchangeError
 from fuseline.graph.ops import dtypes
 from fuseline.interop.capsules import Holder, Tensor, packed
-from fuseline.runtime.device import Device
+from fuseline.runtime.device import Device, host
 from fuseline.runtime.log import facts, reading
 from fuseline.runtime.log.flush import flush, flush_all
 from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.device_sharing import DevicePin, device_pin
 from fuseline.runtime.memory.placement import device_of
-from fuseline.runtime.memory.sharing import Pin, Shared, share
+from fuseline.runtime.memory.sharing import Shared, host_pin
 from fuseline.runtime.memory.storage import Storage
 
 _ON_HOST = (HOST, 0)
@@ -26,7 +28,9 @@ _ON_HOST = (HOST, 0)
 def _home(array: Lazy) -> tuple[Device, Peers | None]:
     storage = array._storage
     with lock:
-        device = storage.pin.device if type(storage) is Shared else device_of(storage.home, get_config())
+        if host_pin(storage) is not None:
+            return host(get_config()), None
+        device = pin.device if (pin := device_pin(storage)) else device_of(storage.home, get_config())
         return device, peers_of(device.backend)
 
 
@@ -36,7 +40,7 @@ def dlpack_device(array: Lazy) -> tuple[int, int]:
     return _ON_HOST if peers is None else (peers.kind, device.backend.info.index)
 
 
-def _pinned(array: Lazy, device: Device, holder: object, how: str) -> Pin:
+def _pinned(array: Lazy, device: Device, holder: object, how: str) -> DevicePin:
     """The caller holds the lock."""
     storage, residency = array._storage, device.residency
     if log.tracer is not None and log.tracer.is_mine():
@@ -49,17 +53,16 @@ def _pinned(array: Lazy, device: Device, holder: object, how: str) -> Pin:
     with device.backend.active():
         residency.configure(get_config())
         data = reading.checked_data(storage)
-        if type(storage) is not Shared:
+        if (pin := device_pin(storage)) is None:
             if (buffer := residency.bring(data, ())) is None:
                 raise residency.out_of_memory(f"exporting {array.dtype}{list(array.shape)}", data.whole.nbytes)
-            storage = share(storage, Pin(device, data.whole, buffer))
-    if not device.backend.host_memory:
-        storage.home, storage.firm = device, True
-    storage.pin.lend(holder, how)
-    return storage.pin
+            (pin := DevicePin(device, data.whole, buffer)).attach(storage)
+    storage.home, storage.firm = device, True
+    pin.lend(holder, how)
+    return pin
 
 
-def _address(array: Lazy, pin: Pin | None) -> int:
+def _address(array: Lazy, pin: DevicePin | None) -> int:
     return 0 if pin is None else pin.buffer.memory.handle + array._view.offset * array.itemsize
 
 
@@ -108,6 +111,9 @@ def dlpack(
     holder: object = Holder()
     if unreachable:
         source = holder = to_numpy(array)
+        address = source.ctypes.data
+    elif device.backend.host_memory:
+        source = holder = lend(_private(array, device) if copies else array)
         address = source.ctypes.data
     else:
         source = _private(array, device) if copies else array

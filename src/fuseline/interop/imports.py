@@ -1,14 +1,13 @@
 """Arrays on another library's memory, which is never pooled, spilled or counted against the budget."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from fuseline.arrays.access import on_foreign_memory
 from fuseline.arrays.array import ndarray, viewed, wrap
 from fuseline.arrays.writing import empty_result
 from fuseline.backends import peers
-from fuseline.backends.protocol import Memory
 from fuseline.config import get_config
 from fuseline.errors import ExchangeError
 from fuseline.graph.ir.view import View, dense_strides
@@ -16,8 +15,8 @@ from fuseline.graph.ops import dtypes
 from fuseline.interop.capsules import VERSION, Tensor, unpacked
 from fuseline.runtime.device import Device, device_for, device_named, host
 from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.device_sharing import DevicePin
 from fuseline.runtime.memory.pool import Buffer
-from fuseline.runtime.memory.sharing import Pin, share
 from fuseline.runtime.memory.storage import Storage
 
 _ALIGNMENT = 256  # A GPU's kernels take a storage to start at a multiple of this.
@@ -34,6 +33,21 @@ def _device(kind: int, index: int | None, address: int) -> Device:
     return device
 
 
+def _on_device_memory(
+    address: int, view: View, producer: object, writeable: bool, device: Device
+) -> tuple[Storage, View]:
+    (low, high), dtype, width = view.span(), view.dtype, view.dtype.itemsize
+    lead = (address + low * width) % _ALIGNMENT
+    start, length = address + low * width - lead, high - low + lead // width
+    view = View.of(lead // width - low, view.shape, view.strides, dtype)
+    whole = view if view.contiguous and not view.offset else View.dense((length,), dtype)
+    with lock:
+        others = peers.peers_of(device.backend)
+        assert others is not None
+        buffer = Buffer(device.residency.pool, others.memory_at(start, whole.nbytes), None)
+        return DevicePin(device, whole, buffer, producer, lead, frozen=not writeable).attach(Storage(None)), view
+
+
 def _on_memory(tensor: Tensor, producer: object, device: Device) -> Any:
     dtype, width, on_host = tensor.dtype, tensor.dtype.itemsize, device.backend.host_memory
     view = View.of(0, tensor.shape, dense_strides(tensor.shape) if tensor.strides is None else tensor.strides, dtype)
@@ -43,25 +57,17 @@ def _on_memory(tensor: Tensor, producer: object, device: Device) -> Any:
         return array
     if not tensor.address or min(view.shape, default=1) < 0 or (tensor.address % width and not on_host):
         raise ExchangeError(f"no {dtype} array of shape {view.shape} can be at address {tensor.address:#x} on {device}")
-    low, high = view.span()
-    lead = 0 if on_host else (tensor.address + low * width) % _ALIGNMENT
-    start, length = tensor.address + low * width - lead, high - low + lead // width
-    view = View.of(lead // width - low, view.shape, view.strides, dtype)
-    whole = view if view.contiguous and not view.offset else View.dense((length,), dtype)
+    if log.tracer is not None and log.tracer.is_mine():
+        log.tracer.refuse("it takes an array from another library")
+    writeable = tensor.writeable and view.injective()
+    if on_host:
+        storage, view = on_foreign_memory(tensor.address, view, producer, writeable)
+    else:
+        storage, view = _on_device_memory(tensor.address, view, producer, writeable, device)
     with lock:
-        if log.tracer is not None and log.tracer.is_mine():
-            log.tracer.refuse("it takes an array from another library")
-        if (others := peers.peers_of(device.backend)) is not None:
-            memory = others.memory_at(start, whole.nbytes)
-        else:
-            described = {"data": (start, False), "shape": (whole.nbytes,), "typestr": "|u1", "version": 3}
-            memory = Memory(
-                start, whole.nbytes, np.asarray(SimpleNamespace(__array_interface__=described, of=producer))
-            )
-        writeable = tensor.writeable and view.injective()
-        pin = Pin(device, whole, Buffer(device.residency.pool, memory, None), producer, lead, frozen=not writeable)
-        usual = on_host and device is device_for(get_config())
-        array = wrap(share(Storage(None, home=None if usual else device), pin), view)
+        if not (on_host and device is device_for(get_config())):
+            storage.home, storage.firm = device, True
+    array = wrap(storage, view)
     array._writeable = writeable
     return viewed(array, view)  # It does not own its memory, and cannot be more writeable than its base.
 

@@ -4,6 +4,7 @@
 """
 
 import builtins
+import functools
 import importlib
 import os
 import sys
@@ -11,12 +12,12 @@ import types
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 
-import fuseline.numpy
-from fuseline.interop.boundary import HELPERS, compile_rewritten
-from fuseline.numpy._namespace import SUBMODULES
-from fuseline.numpy.dispatch.fallback import is_installed
+from fuseline.arrays.host import SUBMODULES
+from fuseline.interop.boundary import HELPERS
+from fuseline.interop.rewriting import compile_rewritten
+from fuseline.profiling.lines import is_installed
 
-OUR_FOLDER = os.path.dirname(fuseline.__file__) + os.sep
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class _Loader(SourceFileLoader):
@@ -55,6 +56,7 @@ class _Neighbours:
 
 def redirect_numpy(script: str) -> None:
     real_import, neighbours = builtins.__import__, _Neighbours(script)
+    ours = importlib.import_module("fuseline.numpy")
     sys.meta_path.insert(sys.meta_path.index(PathFinder), neighbours)
 
     def redirecting_import(
@@ -70,8 +72,8 @@ def redirect_numpy(script: str) -> None:
             return module
         if not globals or globals.get("__file__") not in neighbours:
             return module
-        if not fromlist or name == "numpy":
-            return fuseline.numpy
-        return importlib.import_module(f"fuseline.{name}") if name.removeprefix("numpy.") in SUBMODULES else module
+        if not fromlist or name.removeprefix("numpy.") not in ("numpy", *SUBMODULES):
+            return module if fromlist else ours
+        return functools.reduce(getattr, name.split(".")[1:], ours)
 
     builtins.__import__ = redirecting_import

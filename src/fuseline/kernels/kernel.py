@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, Scalar, adopt, ndarray
+from fuseline.arrays.array import SCALARS, Lazy, Scalar, adopt, ndarray
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.codegen.printers.base import Lacking
@@ -76,7 +76,7 @@ def _flatten(args: Sequence[Any], key: list[Any], arrays: list[Lazy], scalars: l
         elif (found := kind_of(arg)) is not None:
             key.append(found)
             scalars.append(arg)
-        elif kind is Scalar:
+        elif kind in SCALARS:
             key += Scalar, arg._view
             arrays.append(arg)
         elif kind is tuple:
@@ -96,7 +96,7 @@ def _flatten(args: Sequence[Any], key: list[Any], arrays: list[Lazy], scalars: l
 def _kind(arg: Any) -> Any:
     if isinstance(arg, Lazy):
         unit = (stride == 1 or extent == 1 for extent, stride in zip(arg.shape, arg._view.strides, strict=True))
-        return ArrayKind(arg.dtype, tuple(unit), type(arg) is Scalar)
+        return ArrayKind(arg.dtype, tuple(unit), type(arg) in SCALARS)
     if type(arg) is Constant:
         return arg
     if type(arg) is tuple:
@@ -172,10 +172,10 @@ class Kernel:
             return []
         taken = tuple([slot.convert(scalars[slot.source]) for slot in lowered.slots])
         if not lowered.accesses:
-            recorder.record_call(found, storages, taken, home)
+            recorder.record_call(found, storages, taken)
         else:
             evidence = adopt(np.zeros(EVIDENCE, np.uint32))._storage
-            recorder.record_call(found, [*storages, evidence], taken, home)
+            recorder.record_call(found, [*storages, evidence], taken)
             recorder.watch(evidence, functools.partial(_judge, self._function.__name__, lowered.accesses), None)
         return [storages[place] for place in written]
 

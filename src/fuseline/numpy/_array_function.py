@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy
+from fuseline.arrays.containers import mapped
+from fuseline.arrays.host import Lender
 from fuseline.numpy.core.shapes import FUNCTIONS
-from fuseline.numpy.dispatch.fallback import host_function, is_installed
-from fuseline.numpy.dispatch.images import call_on_copies
+from fuseline.numpy.dispatch.fallback import host_function
+from fuseline.profiling.lines import is_installed
 
 # These read no values, or must compare the arrays themselves.
 _NAMES = "shape ndim size result_type can_cast iscomplexobj isrealobj common_type shares_memory may_share_memory"
@@ -41,6 +43,7 @@ def array_function(
         return getattr(function, "_implementation", function)(*args, **options)
     if package == "__main__" or not is_installed(caller.f_code.co_filename):
         return _namesake(function)(*args, **options)
-    if function is np.may_share_memory and any(type(x) is np.ndarray and not x.flags.writeable for x in args):
-        return True  # It may be what `asarray` gave, and the library is asking whether it must copy before it writes.
-    return _ASKING[function](*args, **options) if function in _ASKING else call_on_copies(function, args, options)
+    if function in _ASKING:
+        return _ASKING[function](*args, **options)
+    args, options = mapped((tuple(args), dict(options)), Lender())
+    return function(*args, **options)

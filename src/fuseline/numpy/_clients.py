@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, adopt, wrap
+from fuseline.arrays.array import Lazy, adopt, ndarray, wrap
 from fuseline.graph.ops import dtypes
-from fuseline.numpy._namespace import reduce_module
+from fuseline.numpy._namespace import Unbound, reduce_module
 from fuseline.numpy.core.ufuncs import ufunc
-from fuseline.numpy.dispatch.fallback import is_installed
+from fuseline.profiling.lines import is_installed
 
 _MODULES = ("fuseline.numpy", "fuseline.numpy.linalg")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor lt le gt ge eq ne neg pos abs invert"
@@ -55,7 +55,7 @@ def _attribute(module: ModuleType, name: str) -> Any:
     found = _plain_attribute(module, name)
     return (
         _for_clients(found)
-        if type(found) in (FunctionType, ufunc) and _package(sys._getframe(1)) in _clients
+        if type(found) in (FunctionType, ufunc, Unbound) and _package(sys._getframe(1)) in _clients
         else found
     )
 
@@ -93,5 +93,5 @@ def note_client(frame: FrameType) -> None:
             members = {"__getattribute__": _attribute, "__reduce__": reduce_module}
             module.__class__ = type(type(module).__name__, (type(module),), members)
         for name in ("getitem", *_OPERATORS.split(), *(f"r{name}" for name in _OPERATORS.split())):
-            if (plain := vars(Lazy).get(f"__{name}__")) is not None:
-                setattr(Lazy, f"__{name}__", _operator(plain))
+            if (plain := vars(ndarray).get(f"__{name}__")) is not None:
+                setattr(ndarray, f"__{name}__", _operator(plain))

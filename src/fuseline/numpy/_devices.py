@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, Scalar, ndarray, wrap
+from fuseline.arrays.array import SCALARS, Lazy, Scalar, ndarray, wrap
 from fuseline.arrays.writing import copied
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import get_config, settings
@@ -54,7 +54,7 @@ def to_device(array: Lazy, device: Any, /, *, stream: None = None) -> Any:
         array = copied(array) if type(array) is ndarray else array
     with lock:
         storage = placement.copied_to(reading.checked_data(array._storage), target, get_config())
-    return wrap(storage, array._view, type(array) is Scalar)
+    return wrap(storage, array._view, type(array) in SCALARS)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:

@@ -1,19 +1,21 @@
 """Every name that NumPy has and fuseline does not: functions run on the host, and the rest is NumPy's own."""
 
+import dis
 import importlib
 import sys
-from types import FunctionType, ModuleType
+from functools import lru_cache
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from fuseline.arrays.array import ndarray
+from fuseline.arrays.host import SUBMODULES, namesakes
 from fuseline.numpy.core.shapes import viewing
 from fuseline.numpy.core.ufuncs import ufunc_for
 from fuseline.numpy.dispatch import registry
 from fuseline.numpy.dispatch.fallback import call_numpy, host_function
 
-# Submodules whose functions take and give arrays. The others, such as `ma` and `testing`, stay as they are.
-SUBMODULES = ("linalg", "fft", "random", "lib", "lib.stride_tricks")
 _PACKAGES = ("linalg", "random")  # those that also hold our code for them
 _INDEXERS = ("mgrid", "ogrid", "r_", "c_")
 # These keep or describe their argument, or hand it to the caller's own code.
@@ -23,6 +25,9 @@ _VALUELESS = """isdtype issubdtype promote_types broadcast_shapes typename minty
     get_printoptions set_printoptions geterr seterr geterrcall seterrcall getbufsize setbufsize get_include
     show_runtime"""
 _UNWRAPPED |= frozenset(_VALUELESS.split())
+
+
+_exposed: list[Any] = []  # kept alive, since `namesakes` knows them by their ids
 
 
 class _Indexer:
@@ -35,12 +40,36 @@ class _Indexer:
         return call_numpy(self._real.__getitem__, (key,), {})
 
 
+class Unbound(staticmethod):  # type: ignore[type-arg]
+    """Stands for a built-in function, which does not become a method when it is kept in a class."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__func__, name)
+
+    def __reduce__(self) -> str:
+        return str(self.__qualname__)
+
+
+def standing_for(real: Any, ours: Any) -> Any:
+    """Ours, as programs get it. Where a library is handed it, the library gets NumPy's own."""
+    if type(ours) is FunctionType and isinstance(real, BuiltinFunctionType | MethodType):
+        ours = Unbound(ours)
+    if ours is not real:
+        _exposed.append(ours)
+        namesakes[id(ours)] = real
+    return ours
+
+
 def translated(module: ModuleType, name: str) -> Any:
     """Our stand-in for an attribute of NumPy or of one of its submodules."""
     if module is np and name == "bfloat16":
         import ml_dtypes
 
         return ml_dtypes.bfloat16
+    return standing_for(getattr(module, name), _stand_in(module, name))
+
+
+def _stand_in(module: ModuleType, name: str) -> Any:
     real, path = getattr(module, name), f"{module.__name__}.{name}".removeprefix("numpy.")
     if path in SUBMODULES:
         return sys.modules[f"fuseline.numpy.{path}"]
@@ -61,6 +90,24 @@ def translated(module: ModuleType, name: str) -> Any:
     function = host_function(real)
     function.__module__, function.__qualname__ = f"fuseline.{module.__name__}", name  # where pickle finds it
     return function
+
+
+@lru_cache(maxsize=1024)
+def _is_given_to_view(code: CodeType, offset: int) -> bool:
+    """Whether what the instruction loads is the last argument of a call of a method named `view`."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("KW_NAMES", "PRECALL", "LOAD_CONST")]
+    call = next((step for step in steps if step.offset > offset), None)
+    if call is None or not call.opname.startswith("CALL") or call.positions is None:
+        return False
+    start = call.positions.lineno, call.positions.col_offset
+    methods = [step for step in steps if step.offset < offset and step.opname in ("LOAD_METHOD", "LOAD_ATTR")]
+    return next((m.argval == "view" for m in methods[::-1] if m.positions and m.positions[::2] == start), False)
+
+
+def array_class(caller: FrameType) -> type:
+    """`np.ndarray`. NumPy's C code takes only its own class in `real.view(np.ndarray)`, and ours is no subclass."""
+    code = caller.f_code
+    return np.ndarray if "view" in code.co_names and _is_given_to_view(code, caller.f_lasti) else ndarray
 
 
 def reduce_module(module: ModuleType) -> tuple[Any, ...]:
@@ -98,3 +145,11 @@ def register_submodules() -> None:
         else:
             sys.modules[name] = _Submodule(name)
             sys.modules[name].__path__ = []
+    # Pickles that 0.1.0 wrote of generators and ufuncs name these modules.
+    sys.modules["fuseline.numpy._topics"] = sys.modules["fuseline.numpy.lib"]
+    for name, member in (("_topics.random_generators", _rebuild), ("_ufuncs", ufunc_for)):
+        vars(sys.modules.setdefault(f"fuseline.numpy.{name}", ModuleType(name)))[member.__name__] = member
+
+
+def _rebuild(name: str, bit_generator: Any) -> Any:
+    return getattr(sys.modules["fuseline.numpy.random"], name)(bit_generator)

@@ -2,8 +2,9 @@
 
 import linecache
 import sys
+import sysconfig
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import CodeType, FrameType
 from typing import TypeAlias
 
@@ -57,3 +58,13 @@ def running_site() -> Site | None:
             return started_at.get()
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
+
+
+@cache
+def _installed_folders() -> tuple[str, ...]:
+    return tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+
+
+def is_installed(file: str) -> bool:
+    """Whether a module's file belongs to a library, and not to the user's program."""
+    return file.startswith(_installed_folders()) or "site-packages" in file or "dist-packages" in file

@@ -39,7 +39,8 @@ class ResetResult:
 def _undisturbed() -> Iterator[None]:
     collecting = gc.isenabled()
     try:
-        log.busy, epochs.current.open = True, False
+        log.busy = True
+        epochs.end()
         gc.disable()  # A finaliser might use an array.
         yield
     finally:

@@ -74,9 +74,9 @@ def record_on_device(routine: Routine, operands: Sequence[Storage]) -> None:
         room = device.residency.pool.budget - 16 * config.alignment - sum(map(size_class, blocks))
         if room < 0 or size_class(_workspace(routine, device)) > room:
             raise Lacking("room in its memory budget for a library call on arrays this large")
-        recorder.record_call(_signature(routine, ""), operands, (), home)
+        recorder.record_call(_signature(routine, ""), operands)
 
 
 def record_on_host(routine: Routine, operands: Sequence[Storage], lack: str) -> None:
     """One of NumPy's functions. A GPU's plan gives it to the CPU, and reports that it lacks `lack`."""
-    recorder.record_call(_signature(routine, lack), operands, (), home_of(operands))
+    recorder.record_call(_signature(routine, lack), operands)

@@ -38,7 +38,7 @@ class Steps:
         self.unwatched = TINY  # a smaller slice of an array on the host is not looked at
         self._light = self._left = self._seen = 0
         self._lighter = 0  # steps since the last that was as heavy as `_light`
-        self._holds: list[None] = []
+        self.is_held: list[None] = []  # an item for each block of `held` that is running
 
     def look_at(self, records: Sequence[Any]) -> None:
         for record in reversed(records[self._seen :]) if self.count else ():
@@ -68,17 +68,17 @@ class Steps:
             self._left = 2 * _SPELL
 
     def worth_fetching(self, nbytes: int) -> bool:
-        return not self._holds and self.count >= _PATIENCE + nbytes // _BYTES_A_STEP
+        return not self.is_held and self.count >= _PATIENCE + nbytes // _BYTES_A_STEP
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """For work that is one graph, however light its steps are."""
-        self._holds.append(None)
+        self.is_held.append(None)
         try:
             yield
         finally:
             self.count = 0
-            self._holds.pop()
+            self.is_held.pop()
 
     def spend(self) -> bool:
         """Count an operation of a spell. In its second half slices are watched again, and may renew it."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar, as_array, ndarray, wrap
+from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, as_array, ndarray, wrap
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.tracking import alias, is_tracked, untracked, with_gradient
 from fuseline.arrays.writing import copied, record_map, zeros
@@ -29,7 +29,7 @@ def _floats(value: Any, what: str) -> Lazy:
         value = record_map(COPY, [value.placeholder()], (dtypes.FLOAT64,), (), dtypes.FLOAT64)[()]
     with contextlib.suppress(NeedsHost, ValueError):
         if dtypes.kind((array := as_array(value)).dtype) == "f":
-            found: Lazy = wrap(array._storage, array._view, type(value) is Scalar or np.isscalar(value))
+            found: Lazy = wrap(array._storage, array._view, type(value) in SCALARS or np.isscalar(value))
             return found
     kind = f"{value.dtype} array" if hasattr(value, "dtype") else type(value).__name__
     raise ArgumentTypeError(f"grad needs real floating-point values, but {what} is of type {kind}")
@@ -37,7 +37,7 @@ def _floats(value: Any, what: str) -> Lazy:
 
 class _Input:
     def __init__(self, tape: Tape, array: Lazy) -> None:
-        self.given, self.view, self.scalar = array, array._view, type(array) is Scalar
+        self.given, self.view, self.scalar = array, array._view, type(array) in SCALARS
         with lock:
             self.node: Node | None = (
                 (tape.node_of(array._storage) or tape.track(array._storage)) if array.size else None

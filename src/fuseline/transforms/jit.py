@@ -14,14 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import as_array, ndarray, supported, to_numpy
+from fuseline.arrays.containers import mapped
+from fuseline.arrays.costs import reports_float_errors
+from fuseline.arrays.host import shared
 from fuseline.arrays.symbolic import Tape
 from fuseline.config import get_config, settings
 from fuseline.errors import JitWarning
-from fuseline.numpy.dispatch.images import mapped
-from fuseline.runtime.log import facts
+from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.flush import flush
+from fuseline.runtime.log.reading import nothing_to_raise
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.placement import on_device
@@ -36,10 +38,6 @@ def _definition(function: Any) -> str:
         function = function.func
     code = getattr(function, "__code__", None)
     return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}" if code else repr(function)
-
-
-def _overlap(arrays: Sequence[Any]) -> bool:
-    return any(np.may_share_memory(a, b) for place, a in enumerate(arrays) for b in arrays[:place])
 
 
 class Jitted:
@@ -59,30 +57,16 @@ class Jitted:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        if log.tapes or (log.tracer is not None and log.tracer.is_mine()):
+        if log.tapes or (log.tracer is not None and log.tracer.is_mine()) or reports_float_errors():
             return self._function(*args, **options)
         values = [*args, *options.values()] if options else args
         kinds = set(map(type, values))
         if np.ndarray not in kinds:
             return self._call(values, values, tuple(options), float in kinds)
-        ours = [as_array(value) if supported(value) else value for value in values]
-        copies = [(real, copy, copy._storage.data) for real, copy in zip(values, ours, strict=True) if copy is not real]
-        for real, copy, _ in copies:
-            copy._writeable = real.flags.writeable
-
-        def original(item: Any) -> Any:
-            """A result that views a copy views the array that was copied."""
-            for real, copy, _ in copies:
-                if type(item) is ndarray and item._storage is copy._storage and real.flags.forc:
-                    return real if item._view is copy._view else item._view.on(real.reshape(-1, order="A"))
-            return item
-
-        try:
-            return mapped(self._call(ours, values, tuple(options), float in kinds), original)
-        finally:
-            for real, copy, data in copies:
-                if copy._storage.data is not data:
-                    real[...] = to_numpy(copy)
+        ours = [shared(value) if type(value) is np.ndarray else value for value in values]
+        reals = {id(array): real for array, real in zip(ours, values, strict=True) if array is not real}
+        result = self._call(ours, values, tuple(options), float in kinds)
+        return mapped(result, lambda item: reals.get(id(item), item))
 
     def _plainly(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
         count = len(values) - len(names)
@@ -94,7 +78,7 @@ class Jitted:
             warnings.warn(f"jit runs {_definition(self._function)} as plain Python, because {refusal}", JitWarning, 4)
 
     def _call(self, values: Sequence[Any], given: Sequence[Any], names: tuple[str, ...], has_floats: bool) -> Any:
-        """`values` is `given` with real arrays copied in."""
+        """`values` is `given` with our arrays on the memory of its real ones."""
         config = get_config()
         floats = [value for value in values if type(value) is float] if has_floats else []
         others = tuple([float if type(value) is float else value for value in values] if floats else values)
@@ -103,9 +87,7 @@ class Jitted:
         except Opaque as opaque:
             self._warn(f"it uses {opaque}, which may give another answer next time")
             return self._plainly(given, names)
-        if given is not values and _overlap([x for x in (*given, *snapshot.containers) if type(x) is np.ndarray]):
-            return self._plainly(given, names)
-        if sharing.pins and sharing.alias(snapshot.storages):
+        if sharing.pins and sharing.alias(snapshot.storages, (x for x in snapshot.containers if type(x) is np.ndarray)):
             return self._plainly(given, names)
         with lock:
             if facts.readers:  # The function may write to what they read.
@@ -145,6 +127,8 @@ class Jitted:
                 self._traces[(key, marshal.dumps(floats, 2)) if getattr(outcome, "pinned", False) else key] = outcome
                 if len(self._traces) > _MAX_TRACES:
                     self._traces.popitem(last=False)
+        if not nothing_to_raise() and not recorder.may_raise_later(snapshot.storages):
+            recorder.raise_deferred_errors()
         return result
 
 

@@ -14,11 +14,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fuseline.arrays.array import Scalar, ndarray
+from fuseline.arrays.array import OURS
 from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.containers import HasParameters
 
-OURS = ("fuseline.nn", "fuseline.optim")
+OUR_MODELS = ("fuseline.nn", "fuseline.optim")
 ROOT = object()  # as a home: the root's own attributes
 _KEPT_AS = "_outline"
 _BY_VALUE = frozenset((int, bool, str, bytes, type(None)))
@@ -47,14 +47,14 @@ def _has_outline(kind: type) -> bool:
         return False
     if issubclass(kind, HasParameters):
         return not any(vars(base).get("__slots__") for base in kind.__mro__)
-    return kind.__module__.startswith(OURS)
+    return kind.__module__.startswith(OUR_MODELS)
 
 
 has_outline: Callable[[type], bool] = lru_cache(maxsize=1024)(_has_outline)
 
 
 def _is_our_function(value: Any) -> bool:
-    return type(value) is FunctionType and value.__module__.startswith(OURS) and not value.__closure__
+    return type(value) is FunctionType and value.__module__.startswith(OUR_MODELS) and not value.__closure__
 
 
 class Outline:
@@ -91,7 +91,7 @@ class Outline:
 
     def _attributes(self, owner: Any, home: Any, words: list[Any], seen: dict[int, int]) -> None:
         words.append(kind := type(owner))
-        if id(kind) not in seen and not kind.__module__.startswith(OURS):
+        if id(kind) not in seen and not kind.__module__.startswith(OUR_MODELS):
             seen[id(kind)] = -2
             self.others.append((kind, None, None))
         for name, value in [pair for pair in vars(owner).items() if pair[0] != _KEPT_AS]:
@@ -101,7 +101,7 @@ class Outline:
 
     def _take(self, value: Any, home: Any, name: Any, words: list[Any], seen: dict[int, int]) -> None:
         words.append(kind := type(value))
-        if kind is ndarray or kind is Scalar:
+        if kind in OURS:
             self.arrays.append(value)
             self.homes.append((home, name))
         elif kind in _BY_VALUE or isinstance(value, np.dtype) or _is_our_function(value):

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, Scalar, ndarray
+from fuseline.arrays.array import OURS, Lazy, ndarray
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.runtime.memory.storage import Storage
-from fuseline.transforms.outline import OURS, ROOT, aliases, has_outline, outline_of
+from fuseline.transforms.outline import OUR_MODELS, ROOT, aliases, has_outline, outline_of
 
 _MAX_WORDS = 100_000
 _BY_VALUE = frozenset((int, bool, str, bytes, type(None), type(Ellipsis)))
@@ -30,7 +30,7 @@ _IMPURE = frozenset((print, input, open, eval, exec, globals, breakpoint, __impo
 _IMPURE_IN_NUMPY = frozenset(
     ("random", "load", "loadtxt", "genfromtxt", "fromfile", "save", "savez", "savetxt", "memmap")
 )
-_LOOKED_INTO = (*OURS, "fuseline.transforms.grad")  # Their closures hold the program's values.
+_LOOKED_INTO = (*OUR_MODELS, "fuseline.transforms.grad")  # Their closures hold the program's values.
 _OUR_RANDOM = "fuseline.numpy.random"
 _ABSENT = object()
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # in type.__flags__
@@ -66,7 +66,8 @@ def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
         elif isinstance(inner, CodeType):
             found |= dict.fromkeys(_names(inner)[0])
             every |= dict.fromkeys(_names(inner)[1])
-    return tuple(found), tuple(every)
+    own = tuple(name for name in found if not name.startswith("__fuseline_"))  # `fuseline run` adds the others.
+    return own, tuple(every)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -103,7 +104,7 @@ class Snapshot:
         key, storages, arrays, homes = self.key, self.storages, self.arrays, self.homes
         for name, value in items:
             kind = type(value)
-            if kind is ndarray or kind is Scalar:
+            if kind in OURS:
                 number = storages.setdefault(value._its_storage or value._storage, len(storages))
                 arrays.append(value)
                 homes.append((home, name))
@@ -116,7 +117,7 @@ class Snapshot:
         if kind is tuple:
             key += kind, len(value)
             self._walk_all(enumerate(value), None)
-        elif kind is ndarray or kind is Scalar:
+        elif kind in OURS:
             self._walk_all(((name, value),), home)
         elif kind is ModuleType:
             key.append(value)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from fuseline.arrays.array import Lazy, Scalar, wrap
+from fuseline.arrays.array import SCALARS, Lazy, wrap
 from fuseline.arrays.tracking import alias
 from fuseline.errors import GradientError
 from fuseline.graph.ir.signature import Kind, Signature
@@ -96,7 +96,8 @@ class Tape:
         if type(storage) not in (Storage, Tracked):
             where = SourceLine.at(caller())
             raise GradientError(f"a differentiated value is written to memory that others can read, at {where}")
-        storage.__class__, epochs.current.open = Tracked, False
+        storage.__class__ = Tracked
+        epochs.end()
         return node
 
     def stop(self) -> None:
@@ -157,7 +158,7 @@ class Tape:
         self, name: str, backward: Callable[..., Any], args: Sequence[Any], results: Sequence[Lazy], several: bool
     ) -> None:
         def argument(array: Lazy, node: Node | None) -> Argument:
-            return Argument(self._save(array._storage), array._view, type(array) is Scalar, node)
+            return Argument(self._save(array._storage), array._view, type(array) in SCALARS, node)
 
         nodes = [self.node_of(x._storage) if isinstance(x, Lazy) and _is_float(x._view) else None for x in args]
         if any(nodes):

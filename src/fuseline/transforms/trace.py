@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from types import CellType
 from typing import Any
 
-from fuseline.arrays.array import Lazy, Scalar, wrap
+from fuseline.arrays.array import SCALARS, Lazy, wrap
 from fuseline.arrays.symbolic import Tape, TracedFloat
 from fuseline.arrays.writing import empty_result
 from fuseline.config import Config, settings
@@ -20,7 +20,7 @@ from fuseline.runtime.device import device_for
 from fuseline.runtime.launch.executable import picker
 from fuseline.runtime.launch.job import Job, run
 from fuseline.runtime.launch.streams import chosen_lane
-from fuseline.runtime.log import facts
+from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.flush import current_job, flush, flush_all
 from fuseline.runtime.log.records import Check, Site, lock, log, reentered
@@ -155,7 +155,7 @@ class Trace:
         return lambda call: build([make(call) for make in makers])
 
     def _array_maker(self, array: Lazy, before: Snapshot) -> _Maker:
-        view, slot, scalar, writeable = array._view, array._storage.slot, type(array) is Scalar, array._writeable
+        view, slot, scalar, writeable = array._view, array._storage.slot, type(array) in SCALARS, array._writeable
         same = [number for number, other in enumerate(before.arrays) if other._storage is array._storage]
         for number in same:
             if before.arrays[number] is array:
@@ -248,6 +248,8 @@ class Trace:
             device.replays.pop(self, None)
         elif job.replay is not known:
             device.replays[self] = job.replay
+        if job.checks and not recorder.may_wait_on(device):
+            pending.raise_first()
 
 
 _NO_STORAGE = Storage(None)

@@ -176,7 +176,7 @@ class Binder:
             found = self._signature(parameters, [array._view for array in taken], extent)
             if 0 in extent.shape:
                 return ()
-            record_call(found, [array._storage for array in taken], scalars, home)
+            record_call(found, [array._storage for array in taken], scalars)
             for array, copy in back:
                 assign(array, copy)
             if all(type(x) is ndarray and x._storage is y._storage for x, y in zip(given, taken, strict=True)):

@@ -72,14 +72,14 @@ class RawKernel:
             else:
                 numbers.append(arg)
                 layout.append(type(arg))
-        key = (shape, group, shared_bytes, get_config(), home := home_of(storages), *layout)
+        key = (shape, group, shared_bytes, get_config(), home_of(storages), *layout)
         try:
             signature, converters, bindable = self._shortcuts[key]
         except (KeyError, TypeError):  # A shape that is a list has no hash.
             pass
         else:
             if bindable is None or bindable(storages):
-                return record_call(signature, storages, tuple(map(operator.call, converters, numbers)), home)
+                return record_call(signature, storages, tuple(map(operator.call, converters, numbers)))
         if shortcut := self._launch_with_checks(shape, args, group, shared_bytes):
             with contextlib.suppress(TypeError):
                 remember(self._shortcuts, MOST_LAYOUTS, key, shortcut)

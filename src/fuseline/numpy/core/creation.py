@@ -7,24 +7,28 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import (
+    SCALARS,
     Lazy,
     NeedsHost,
-    Scalar,
     adopt,
     as_array,
     checked_dtype,
     copy_in,
+    from_own_class,
     ndarray,
     supported,
     viewed,
+    wrap,
 )
+from fuseline.arrays.containers import mapped, ours_in
+from fuseline.arrays.host import is_shared, real_scalar, received, shared
 from fuseline.arrays.joins import stacked
 from fuseline.arrays.tracking import holds_tracked
 from fuseline.arrays.writing import copied, fitted, in_c_order, record_map
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.signature import Arg
-from fuseline.graph.ir.view import Shape
+from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import COPY, OPS, WHERE
@@ -33,6 +37,9 @@ from fuseline.numpy.core.shapes import FUNCTIONS, broadcast_arrays, viewable
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import log
+from fuseline.runtime.memory.storage import Storage, Zeros
+
+_MAPPED_FROM = 32 << 20  # bytes; for fewer, glibc's calloc may clear memory that it already has
 
 
 def _shape(shape: Any, dtype: DType) -> Shape:
@@ -72,10 +79,24 @@ def _filled(shape: Any, value: Any, dtype: Any, order: Any, model: Lazy | None =
     return record_map(COPY, [value], (dtype,), shape, dtype, axes)
 
 
+def _untouched(shape: Any, dtype: Any, order: Any) -> Any:
+    """Large zeros as pages that the system has not given yet, so that a sparse use of them takes little memory."""
+    shape = _shape(shape, dtype := checked_dtype(dtype))
+    if math.prod(shape) * dtype.itemsize < _MAPPED_FROM or log.tracer is not None:
+        return None
+    axes = _axis_order(order, len(shape))
+    whole = View.dense([shape[axis] for axis in axes], dtype)
+    try:
+        return wrap(Storage(Zeros(whole, np.zeros(whole.shape, dtype))), whole.transposed(axes))
+    except MemoryError:  # A GPU may have more room than the host.
+        return None
+
+
 def _constant(reference: Any, value: int) -> Any:
-    @device(reference)
+    @device(reference, computes=False)
     def function(shape: Any, dtype: Any = None, order: Any = "C") -> Any:
-        return _filled(shape, value, dtype, order)
+        untouched = None if value else _untouched(shape, dtype, order)
+        return _filled(shape, value, dtype, order) if untouched is None else untouched
 
     return function
 
@@ -90,7 +111,7 @@ def _like(a: Any, value: Any, dtype: Any, order: Any, shape: Any) -> Any:
 
 
 def _constant_like(reference: Any, value: int) -> Any:
-    @device(reference, repeats=True)
+    @device(reference, repeats=True, computes=False)
     def function(a: Any, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None) -> Any:
         return _like(a, value, dtype, order, shape)
 
@@ -102,14 +123,14 @@ zeros_like, ones_like = _constant_like(np.zeros_like, 0), _constant_like(np.ones
 empty_like = _constant_like(np.empty_like, 0)
 
 
-@device(np.full)
+@device(np.full, computes=False)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Any:
     if dtype is None:
         dtype = fill_value.dtype if isinstance(fill_value, Lazy) else np.asarray(fill_value).dtype
     return _filled(shape, fill_value, dtype, order)
 
 
-@device(np.full_like)
+@device(np.full_like, computes=False)
 def full_like(
     a: Any, fill_value: Any, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None
 ) -> Any:
@@ -123,52 +144,79 @@ def _pending_arrays(items: Any) -> bool:
     return all(type(item) is ndarray and (item.shape, item.dtype) == (items[0].shape, items[0].dtype) for item in items)
 
 
-@device(np.array)
+def _converted(value: Any, dtype: Any, **options: Any) -> Any:
+    """NumPy takes a lazy scalar beside numbers for a number, but beside anything else it must be a real one."""
+    try:
+        host = np.array(value, dtype, **options)
+        if host.dtype.kind in "biufc":
+            return host
+    except (TypeError, ValueError):
+        if not isinstance(value, list | tuple):
+            raise
+    else:
+        if not isinstance(value, list | tuple) or SCALARS.isdisjoint(map(type, ours_in(value))):
+            return host
+    return np.array(mapped(value, real_scalar), dtype, **options)
+
+
+def _from_outside(value: Any, dtype: Any, copy: bool | None, **options: Any) -> Any:
+    """An array from anything but one of ours. Unless a copy is asked for, it shares what NumPy's would share."""
+    if isinstance(copy, str) or getattr(copy, "name", None) == "IF_NEEDED":
+        raise NeedsHost
+    dtype = np.ndarray if dtype is ndarray else dtype
+    # A large real array is copied straight to the device.
+    direct = copy and type(value) is np.ndarray
+    result = received([_converted(value, dtype, copy=None if direct else copy, **options)])
+    if type(result) is not np.ndarray:
+        return copied(result) if direct and is_shared(result) else result
+    if not direct:
+        return shared(result)
+    return copy_in(result) if supported(result) else result.copy("K")
+
+
+@device(np.array, computes=False)
 def array(
     object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", subok: bool = False, ndmin: int = 0
 ) -> Any:
-    if log.tapes and type(object) in (list, tuple) and holds_tracked(object):
+    if log.tapes and isinstance(object, list | tuple) and holds_tracked(object):
         object, copy = stacked(object), None
     elif _pending_arrays(object) and copy is not False:
         object, copy = stack(object), None
+    elif not isinstance(object, Lazy) and (own := from_own_class(object)) is not None:
+        object = own
     if not isinstance(object, Lazy):
-        host = np.array(object, dtype, copy=False if copy is False else None, order=order, subok=subok, ndmin=ndmin)
-        if copy is False or (not copy and type(object) is np.memmap and object.flags.writeable):
-            return host  # Writes to a memory map must reach its file.
-        if not supported(host):
-            return host.copy("K") if copy else host
-        return adopt(host) if isinstance(object, list | tuple) else copy_in(host)
+        return _from_outside(object, dtype, copy, order=order, subok=subok, ndmin=ndmin)
     dtype = object.dtype if dtype is None else checked_dtype(dtype)
     axes = _axis_order(order, object.ndim, object)
     in_order = order in ("K", "A", None) or object._view.transposed(axes).contiguous
-    if copy or dtype != object.dtype or not in_order or type(object) is Scalar:
+    if copy or dtype != object.dtype or not in_order or type(object) in SCALARS:
         if copy is False:
             raise ArgumentError("Unable to avoid copy while creating an array as requested.")
         object = copied(object, dtype, axes)
     return object[(None,) * (ndmin - object.ndim)] if ndmin > object.ndim else object
 
 
-@device(np.asarray)
+@device(np.asarray, computes=False)
 def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
     return a if type(a) is ndarray and dtype is order is copy is None else array(a, dtype, copy=copy, order=order)
 
 
-@device(np.asanyarray)
+@device(np.asanyarray, computes=False)
 def asanyarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
     return array(a, dtype, copy=copy, order=order, subok=True)
 
 
-@device(np.ascontiguousarray)
+@device(np.ascontiguousarray, computes=False)
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
     return array(a, dtype, copy=None, order="C", ndmin=1)
 
 
-@device(np.asfortranarray)
+@device(np.asfortranarray, computes=False)
 def asfortranarray(a: Any, dtype: Any = None) -> Any:
     return array(a, dtype, copy=None, order="F", ndmin=1)
 
 
-@device(np.copy)
+@device(np.copy, computes=False)
 def copy(a: Any, order: Any = "K", subok: bool = False) -> Any:
     return array(a, order=order, subok=subok)
 
@@ -183,10 +231,10 @@ def cast(a: Lazy, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: 
             f"Cannot cast array data from {a.dtype!r} to {dtype!r} according to the rule {casting!r}"
         )
     result = array(a, dtype, copy=copy or None, order=order)
-    return result[()] if type(a) is Scalar else result
+    return result[()] if type(a) in SCALARS else result
 
 
-@device(np.astype)
+@device(np.astype, computes=False)
 def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
     if not isinstance(x, Lazy):
         raise NeedsHost
@@ -221,7 +269,7 @@ def arange(*bounds: Any, start: Any = None, stop: Any = None, step: Any = None, 
     if (start is not None and (bounds or stop is None)) or (stop is not None and len(bounds) > 1):
         raise NeedsHost
     bounds += tuple(bound for bound in (start, stop) if bound is not None)
-    numbers = [x.item() if type(x) is Scalar and x.itemsize == 8 else x for x in bounds]
+    numbers = [x.item() if type(x) in SCALARS and x.itemsize == 8 else x for x in bounds]
     if not 1 <= len(numbers) <= (3 if step is None else 2):
         raise NeedsHost
     start, stop, step = (*([0] if len(numbers) == 1 else []), *numbers, 1 if step is None else step)[:3]
@@ -291,7 +339,7 @@ def linspace(
     return (values, step) if retstep else values
 
 
-@device(np.eye)
+@device(np.eye, computes=False)
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: Any = "C") -> Any:
     dtype = checked_dtype(dtype)
     shape = _shape((N, N if M is None else M), dtype)
@@ -300,12 +348,12 @@ def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: Any = "C")
     return asarray(record_map(OPS["equal"], operands, (dtypes.INT64,) * 2, shape, dtypes.BOOL, axes), dtype)
 
 
-@device(np.identity)
+@device(np.identity, computes=False)
 def identity(n: Any, dtype: Any = None) -> Any:
     return eye(n, dtype=dtype)
 
 
-@device(np.meshgrid)
+@device(np.meshgrid, computes=False)
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     if indexing not in ("xy", "ij"):
         raise NeedsHost

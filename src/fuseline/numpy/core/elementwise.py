@@ -10,8 +10,20 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED, SOLE
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar, adopt, as_array, ndarray, on_host, wrap
-from fuseline.arrays.direct import NUMBERS, attempt, is_light, own
+from fuseline.arrays.array import (
+    OURS,
+    SCALARS,
+    Lazy,
+    NeedsHost,
+    adopt,
+    as_array,
+    ndarray,
+    on_host,
+    scalar_types,
+    wrap,
+)
+from fuseline.arrays.costs import is_light, reports_float_errors
+from fuseline.arrays.direct import NUMBERS, attempt, own
 from fuseline.arrays.drift import steadied
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
@@ -28,7 +40,7 @@ from fuseline.numpy.core.reductions import reduce
 from fuseline.numpy.dispatch.fallback import stacked_if_tracked
 from fuseline.numpy.dispatch.selections import combined
 from fuseline.runtime.log import recorder
-from fuseline.runtime.log.recorder import record, record_short
+from fuseline.runtime.log.recorder import record
 from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.runtime.stepping import TINY, steps
 
@@ -91,9 +103,8 @@ def _resolve(op: Op, kinds: Sequence[Any], options: dict[str, Any]) -> Call:
     converters = tuple(converter(kind, to) for kind, to in pairs if not isinstance(kind, View))
     size = math.prod(shape)
     found = signature.elementwise(op, args, loop, shape, dtype)
-    return Call(
-        found, converters, ndarray if shape else Scalar, size, size > 0 and op is not _POWER, found.result, bool(shape)
-    )
+    cls = ndarray if shape else scalar_types[dtype.type]
+    return Call(found, converters, cls, size, size > 0 and op is not _POWER, found.result, bool(shape))
 
 
 def operand(value: Any) -> Any:
@@ -102,7 +113,9 @@ def operand(value: Any) -> Any:
         return value
     if type(value) is TracedFloat:
         return value.placeholder()
-    if isinstance(value, np.generic | bool) and dtypes.supported(np.dtype(type(value))):
+    if type(value) is bool or (
+        isinstance(value, np.generic) and dtypes.supported(value.dtype) and type(value) is value.dtype.type
+    ):
         return value
     return as_array(stacked_if_tracked(value))
 
@@ -132,15 +145,15 @@ def _power(call: Call, base: Any, exponent: Any) -> Any:
             result = record(call.signature, [x._storage for x in (base, exponent) if isinstance(x, Lazy)], scalars)
             lowest = reduce(OPS["minimum"], exponent, None, None, False)
             recorder.watch(lowest._storage, lambda n, at: ArgumentError(f"{refusal} ({at})") if n < 0 else None, result)
-            return wrap(result, out, call.cls is Scalar)
+            return wrap(result, out, call.cls is not ndarray)
         if np.any(known < 0):
             raise refusal
     special = None if isinstance(exponent, Lazy) else _SMALL_POWERS.get(exponent)
     # NumPy's scalars take no short cut for 0.5, which shows at -inf and -0.0.
-    if special is None or special.form(loop[:1]) is None or (type(base) is Scalar and exponent == 0.5):
+    if special is None or special.form(loop[:1]) is None or (type(base) in SCALARS and exponent == 0.5):
         return None
     result = record_map(special, [base], loop[:1], out.shape, out.dtype)
-    return wrap(result._storage, result._view, call.cls is Scalar)
+    return wrap(result._storage, result._view, call.cls is not ndarray)
 
 
 def apply(op: Op, values: Sequence[Any], **options: Any) -> Any:
@@ -178,7 +191,7 @@ def apply(op: Op, values: Sequence[Any], **options: Any) -> Any:
         return empty_result(call.signature.result.shape, call.signature.result.dtype)
     if op is _POWER and (result := _power(call, *operands)) is not None:
         return result
-    return wrap(record(call.signature, arrays, scalars), call.result, call.cls is Scalar)
+    return wrap(record(call.signature, arrays, scalars), call.result, call.cls is not ndarray)
 
 
 def _power_cost(exponent: Any) -> int:
@@ -196,11 +209,12 @@ def unary(op: Op, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     def method(self: Any) -> Any:
         access = self._access
-        if access is not None:
-            if access.epoch.open and is_light(self._host.size):
-                return own(reference(self._host))
-            if access is DEFERRED and (result := combined(method, op.cost, self)) is not None:
-                return result
+        if access is not None and access.epoch.open and is_light(self._host.size):
+            return own(reference(self._host))
+        if reports_float_errors():
+            return otherwise(self)
+        if access is DEFERRED and (result := combined(method, op.cost, self)) is not None:
+            return result
         call, storage = find((self._its_view or self._view,)), self._its_storage
         if call is None or not call.direct:
             return otherwise(self)
@@ -208,7 +222,7 @@ def unary(op: Op, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if may_be_light and (result := attempt(reference, (self,), call.size)) is not None:
             return result
         made: Any = _new(call.cls)
-        made._its_storage, made._access = record_short(call.signature, storage, None, ()), None
+        made._its_storage, made._access = record(call.signature, (storage,)), None
         made._its_view, made._base, made._writeable = call.result, None, call.writeable
         return made
 
@@ -222,11 +236,8 @@ def binary(
 
     def method(self: Any, other: Any) -> Any:
         kind, access = type(other), self._access
-        if access is DEFERRED or (kind is ndarray and other._access is DEFERRED):
-            cost = _power_cost(self if reflected else other) if op is _POWER else op.cost
-            if (put_off := combined(method, cost, self, other)) is not None:
-                return put_off
-        elif access is not None and access.epoch.open:
+        put_off = access is DEFERRED or (kind is ndarray and other._access is DEFERRED)
+        if access is not None and access.epoch.open and not put_off:
             left = self._host
             if kind is ndarray and (access := other._access) is not None and access.epoch.open:
                 right = other._host
@@ -243,8 +254,14 @@ def binary(
                 return result
             if (result := attempt(reference, (other, self) if reflected else (self, other))) is not None:
                 return result
+        if reports_float_errors():
+            return otherwise(self, other)
+        if put_off:
+            cost = _power_cost(self if reflected else other) if op is _POWER else op.cost
+            if (result := combined(method, cost, self, other)) is not None:
+                return result
         view, storage = self._its_view or self._view, self._its_storage
-        second = other._its_view or other._view if kind is ndarray or kind is Scalar else kind
+        second = other._its_view or other._view if kind in OURS else kind
         call = find((second, view) if reflected else (view, second))
         if call is None or not call.direct:
             return otherwise(self, other)
@@ -258,11 +275,11 @@ def binary(
                 scalar = call.converters[0](other)
             except ScalarOverflowError:
                 return otherwise(self, other)
-            result._its_storage = record_short(call.signature, storage, None, (scalar,))
+            result._its_storage = record(call.signature, (storage,), (scalar,))
         elif reflected:
-            result._its_storage = record_short(call.signature, other._its_storage, storage, ())
+            result._its_storage = record(call.signature, (other._its_storage, storage))
         else:
-            result._its_storage = record_short(call.signature, storage, other._its_storage, ())
+            result._its_storage = record(call.signature, (storage, other._its_storage))
         result._its_view, result._writeable = call.result, call.writeable
         result._access = result._base = None
         return result

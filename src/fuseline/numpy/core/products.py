@@ -24,7 +24,7 @@ from fuseline.numpy.core.joining import stack
 from fuseline.numpy.core.reductions import ADD, reduce
 from fuseline.numpy.dispatch import at_hand
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
-from fuseline.runtime.log.recorder import record, record_short, target
+from fuseline.runtime.log.recorder import record, target
 from fuseline.runtime.stepping import steps
 
 _FEW_COLUMNS = 8  # So few leave a CPU's vectors idle: one at a time, they took from a half to a fifth as long.
@@ -118,7 +118,7 @@ def heavy_product(first: Lazy, second: Lazy) -> Any:
     (found, thin), left, right = known, first._its_storage or first._storage, second._its_storage or second._storage
     if thin and not target((left, right)).blas:
         return None
-    return wrap(record_short(found, left, right, ()), found.result)
+    return wrap(record(found, (left, right)), found.result)
 
 
 def matmul(first: Any, second: Any) -> Any:

@@ -9,25 +9,35 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar, as_array, checked_dtype, ndarray, resolve_shape, viewed
+from fuseline.arrays.array import (
+    SCALARS,
+    Lazy,
+    NeedsHost,
+    as_array,
+    checked_dtype,
+    ndarray,
+    resolve_shape,
+    viewed,
+)
 from fuseline.arrays.direct import from_one, is_open
+from fuseline.arrays.host import is_shared
 from fuseline.arrays.memo import remember
 from fuseline.arrays.writing import broadcast_shape, copied, in_c_order
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir.view import View
-from fuseline.numpy.dispatch.fallback import device
+from fuseline.numpy.dispatch.fallback import call_numpy, device
 from fuseline.runtime.stepping import steps
 
 _reshapes: dict[object, tuple[View | None, tuple[int, ...]]] = {}
 
 
 def viewable(a: Any) -> Any:
-    """Our array. A real one is left to NumPy, so that its views still write through to it."""
+    """Our array. Whatever has memory of its own is left to NumPy, so that its views still write through to it."""
     if type(a) is ndarray:
         return a
-    if type(a) is Scalar:
+    if type(a) in SCALARS:
         return copied(a)
-    if isinstance(a, np.ndarray):
+    if not isinstance(a, list | tuple | int | float | complex | np.generic):
         raise NeedsHost
     return as_array(a)
 
@@ -35,7 +45,7 @@ def viewable(a: Any) -> Any:
 def viewing(reference: Callable[..., Any]) -> Any:
     """Our version of a NumPy function that returns one or several views of its first argument."""
 
-    @device(reference)
+    @device(reference, computes=False)
     def function(*args: Any, **options: Any) -> Any:
         if not args or (args[1:] and reference.__name__.startswith("atleast")):
             raise NeedsHost
@@ -72,7 +82,7 @@ def _plain_shape(shape: Any) -> bool:
     return type(shape) is int or (type(shape) is tuple and all(type(extent) is int for extent in shape))
 
 
-@device(np.reshape)
+@device(np.reshape, computes=False)
 def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Any:
     array = viewable(a)
     if is_fortran(array, order):
@@ -91,7 +101,7 @@ def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None
     return result
 
 
-@device(np.ravel)
+@device(np.ravel, computes=False)
 def ravel(a: Any, order: Any = "C") -> Any:
     array = viewable(a)
     if order == "K":
@@ -101,7 +111,7 @@ def ravel(a: Any, order: Any = "C") -> Any:
     return reshape(array, -1, copy=None if array._view.contiguous else True)
 
 
-@device(np.broadcast_arrays)
+@device(np.broadcast_arrays, computes=False)
 def broadcast_arrays(*args: Any) -> Any:
     arrays = [viewable(a) for a in args]
     shape = broadcast_shape([array.shape for array in arrays])
@@ -131,17 +141,21 @@ def _asking(reference: Callable[..., Any]) -> Any:
     def stand_in(value: Any) -> Any:
         if not isinstance(value, Lazy):
             return value
-        return value.dtype.type(0) if type(value) is Scalar else np.broadcast_to(np.zeros((), value.dtype), value.shape)
+        return (
+            value.dtype.type(0) if type(value) in SCALARS else np.broadcast_to(np.zeros((), value.dtype), value.shape)
+        )
 
-    return device(reference)(lambda *args, **options: reference(*map(stand_in, args), **options))
+    return device(reference, computes=False)(lambda *args, **options: reference(*map(stand_in, args), **options))
 
 
 def _sharing(reference: Callable[..., Any]) -> Any:
-    @device(reference)
+    @device(reference, computes=False)
     def function(a: Any, b: Any, /, **options: Any) -> bool:
-        if not (isinstance(a, Lazy) and isinstance(b, Lazy)):
-            return not isinstance(a, Lazy) and not isinstance(b, Lazy) and bool(reference(a, b, **options))
-        return a._storage is b._storage and bool(reference(a._view.addresses(), b._view.addresses()))
+        if all(type(x) is not ndarray or is_shared(x) for x in (a, b)):
+            return bool(call_numpy(reference, (a, b), options, fallback=False))
+        if not (type(a) is type(b) is ndarray and a._storage is b._storage):
+            return False
+        return bool(reference(a._view.addresses(), b._view.addresses()))
 
     return function
 

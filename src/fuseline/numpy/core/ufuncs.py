@@ -8,8 +8,21 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar, as_array, checked_dtype, ndarray, viewed, wrap
-from fuseline.arrays.direct import NUMBERS, UNBROKEN, hosts_of, is_light, opened
+from fuseline.arrays.array import (
+    OURS,
+    SCALARS,
+    Lazy,
+    NeedsHost,
+    as_array,
+    checked_dtype,
+    ndarray,
+    on_host,
+    viewed,
+    wrap,
+)
+from fuseline.arrays.costs import is_light, light_limit, reports_float_errors
+from fuseline.arrays.direct import NUMBERS, UNBROKEN, hosts_of, opened
+from fuseline.arrays.host import is_shared, namesakes, real_on_the_cpu
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import assign, broadcast_shape, copied, deliver, mapped_alone, record_map, shape_text
 from fuseline.errors import ArgumentError, ArgumentTypeError
@@ -23,7 +36,8 @@ from fuseline.numpy.core.reductions import reduce_anywhere
 from fuseline.numpy.dispatch import registry, selections
 from fuseline.numpy.dispatch.fallback import call_numpy, device, host_function, leave_small_work
 from fuseline.numpy.dispatch.shortcuts import shortcut_for
-from fuseline.runtime.log.records import lock
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.sharing import Shared
 
 _OPS_BY_REFERENCE = {op.reference: op for op in OPS.values()}
 _FIRST_THEN_SECOND = np.array([True, False])
@@ -93,22 +107,31 @@ class ufunc(metaclass=_UfuncType):
             if first in NUMBERS and self.nin < 3:
                 if last in NUMBERS:
                     return self._reference(*args)
-                if self._reflected and (last is ndarray or last is Scalar):
+                if self._reflected and last in OURS:
                     return self._reflected(args[1], args[0])
-            elif self._quick and (first is ndarray or first is Scalar):
+            elif self._quick and first in OURS:
                 return self._quick(*args)
         return self._plain(*args, **options)
 
     def _plain(self, *args: Any, **options: Any) -> Any:
+        if reports_float_errors():
+            return call_numpy(self._reference, args, options, fallback=False)
         if len(options) == 1 and len(args) == self.nin and type(out := options.get("out")) is ndarray:
             if _directly_into(self._reference, args, out):
                 return out
+            if type(out._its_storage) is Shared and _is_numpys_to_write(out, *args):
+                return call_numpy(self._reference, args, options, fallback=False)
             if self._quick and type(args[0]) is ndarray and type(args[-1]) in (ndarray, float):
                 return _into(out, self._quick(*args), True, self.__name__, "same_kind")
         if self._shortcut is not None and (result := self._shortcut(args, options)) is not None:
             return result
         try:
-            return self._record(*args, **options)
+            result = self._record(*args, **options)
+            return (
+                result
+                if type(result) is ndarray or not SCALARS.isdisjoint(map(type, args))
+                else real_on_the_cpu(result)
+            )
         except NeedsHost:
             return call_numpy(self._reference, args, options)
 
@@ -148,8 +171,10 @@ class ufunc(metaclass=_UfuncType):
                 raise NeedsHost
             return reduce_anywhere(self._op, array, axis, dtype, out, keepdims, **others)
 
+        if reports_float_errors():
+            return call_numpy(self._reference.reduce, (array, axis, *args), options, fallback=False)
         try:
-            return recorded(*args, **options)
+            return real_on_the_cpu(recorded(*args, **options))
         except NeedsHost:
             return call_numpy(self._reference.reduce, (array, axis, *args), options)
 
@@ -194,7 +219,7 @@ def ufunc_for(reference: np.ufunc) -> ufunc:
     if found is None:
         found = ufunc(reference)
         if getattr(np, reference.__name__, None) is reference:  # A program may make others without end.
-            _ufuncs[reference] = found
+            _ufuncs[reference], namesakes[id(found)] = found, reference
     return found
 
 
@@ -229,6 +254,12 @@ def _directly(operate: Callable[[Any, Any], Any], array: Any, other: Any) -> boo
     return still_open
 
 
+def _is_numpys_to_write(out: Any, *inputs: Any) -> bool:
+    """A kernel's result would have to be copied into shared memory at once, and NumPy writes there in one pass."""
+    ready = all(on_host(x) is not None for x in inputs if isinstance(x, Lazy))
+    return ready and log.tracer is None and light_limit() > 0 and is_shared(out)
+
+
 def in_place(function: ufunc, plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     compute = function._quick or function
 
@@ -239,6 +270,8 @@ def in_place(function: ufunc, plain: Callable[[Any, Any], Any]) -> Callable[[Any
             return self
         if type(other) not in (ndarray, float) and has_own_operators(other):
             return call_numpy(plain, (self, other), {})
+        if reports_float_errors() or (type(self._its_storage) is Shared and _is_numpys_to_write(self, other)):
+            return call_numpy(plain, (self, other), {}, fallback=False)
         result = compute(self, other)
         if self._access is DEFERRED and selections.replace(self, result):
             return self
@@ -272,13 +305,16 @@ def where(condition: Any, *choices: Any) -> Any:
 
 
 @device(np.clip, repeats=True, short=True)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    array, low, high = as_array(a), a_min if min is None else min, a_max if max is None else max
+def clip(a: Any, a_min: Any = ..., a_max: Any = ..., out: Any = None, *, min: Any = ..., max: Any = ...) -> Any:
+    if (a_min is ...) != (a_max is ...) or (a_min is not ... and not (min is max is ...)):
+        raise NeedsHost  # NumPy has the error.
+    low, high = (None if bound is ... else bound for bound in ((min, max) if a_min is ... else (a_min, a_max)))
+    array = as_array(a)
     dtype = array._view.dtype
     if dtype.kind in "iu":  # A Python integer beyond the dtype's range clips nothing.
         low = None if type(low) is int and low <= np.iinfo(dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(dtype).max else high
-    if (low is None and high is None) or dtype.kind == "c" or (min is not None and a_min is not None):
+    if (low is None and high is None) or dtype.kind == "c":
         raise NeedsHost
     if low is not None and high is not None:
         low, high = (n if type(n) is TracedFloat else operand(n) for n in (low, high))
@@ -297,6 +333,8 @@ def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     leave_small_work(array)
     if array.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or type(decimals) is not int or abs(decimals) > 22:
         raise NeedsHost
+    if out is not None and getattr(out, "dtype", None) != array.dtype:
+        raise NeedsHost  # NumPy works in `out`, and so in its dtype.
     rint, scale = ufunc_for(np.rint), 10.0 ** abs(int(decimals))
     result = (
         rint(array) if decimals == 0 else rint(array * scale) / scale if decimals > 0 else rint(array / scale) * scale
@@ -307,24 +345,24 @@ def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
 def _part(array: Lazy, number: int) -> Any:
     view = array._view
     part = View.of(2 * view.offset + number, view.shape, [2 * s for s in view.strides], dtypes.component(view.dtype))
-    return wrap(array._storage, part, scalar=True) if type(array) is Scalar else viewed(array, part)
+    return wrap(array._storage, part, scalar=True) if type(array) in SCALARS else viewed(array, part)
 
 
-@device(np.real)
+@device(np.real, computes=False)
 def real(val: Any) -> Any:
     if not isinstance(val, Lazy):
         raise NeedsHost
     return _part(val, 0) if val.dtype.kind == "c" else val
 
 
-@device(np.imag)
+@device(np.imag, computes=False)
 def imag(val: Any) -> Any:
     if not isinstance(val, Lazy):
         raise NeedsHost
     if val.dtype.kind == "c":
         return _part(val, 1)
     zero = as_array(np.zeros((), val.dtype))
-    return val.dtype.type(0) if type(val) is Scalar else viewed(zero, zero._view.broadcast(val.shape), writeable=False)
+    return val.dtype.type(0) if type(val) in SCALARS else viewed(zero, zero._view.broadcast(val.shape), writeable=False)
 
 
 @device(np.angle)

@@ -1,14 +1,12 @@
-"""Run a NumPy function on the host: for small work, and for whatever has no kernel.
+"""Send a call to its recorded form or to NumPy, which works on our arrays' own memory (`arrays/host`).
 
-NumPy gets read-only copies. If it refuses them because it wants to write, it gets writeable ones, and what
-it changed is written back. A result that views an argument becomes a view of that array.
+NumPy takes small work, and whatever has no kernel. The second is a fallback, which is counted and reported.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-import sysconfig
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from types import FrameType
@@ -16,24 +14,24 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar, ndarray, on_host
-from fuseline.arrays.chains import chained
-from fuseline.arrays.direct import light_limit, opened
+from fuseline.arrays import host
+from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, adopt, ndarray, on_host, to_numpy
+from fuseline.arrays.containers import mapped, ours_in
+from fuseline.arrays.costs import light_limit, reports_float_errors
+from fuseline.arrays.direct import opened
 from fuseline.arrays.joins import stacked
 from fuseline.arrays.macros import macro
 from fuseline.arrays.symbolic import pinned
 from fuseline.arrays.tracking import holds_tracked, is_tracked, untracked
-from fuseline.arrays.writing import warn
+from fuseline.arrays.writing import assign, warn
 from fuseline.config import get_config
 from fuseline.errors import GradientError, HostFallbackError, HostFallbackWarning
-from fuseline.numpy.dispatch.images import Compacted, Images, mapped, ours_in
 from fuseline.numpy.dispatch.shortcuts import shortcut_for
-from fuseline.numpy.dispatch.small import LONG_WAY, call_directly
 from fuseline.profiling.clock import host_record
 from fuseline.profiling.counters import counters
 from fuseline.profiling.fallbacks import tally
 from fuseline.profiling.figures import FALLBACK
-from fuseline.profiling.lines import running_site
+from fuseline.profiling.lines import is_installed, running_site
 from fuseline.runtime.device import device_for
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import SourceLine, caller, lock, log
@@ -88,29 +86,33 @@ def small_and_on_host(array: Lazy, threshold: int) -> bool:
     return array.size < threshold and on_host(array) is not None
 
 
-def _timed(function: Any, /, *args: Any, **options: Any) -> Any:
-    """The copies before and after it are timed apart. A try that refuses read-only arrays is not a second call."""
-    start, result = perf_counter(), function(*args, **options)
+def _timed(function: Any, args: Sequence[Any], options: Mapping[str, Any], ours: Sequence[Lazy]) -> Any:
+    """The copies from a device are timed apart."""
+    for array in ours:
+        if type(array) is ndarray and not host.is_held_on_a_gpu(array):
+            host.lend(array)
+    start, result = perf_counter(), _call(function, args, options, ours)
     record = host_record(FALLBACK, _name(function), running_site(), start, perf_counter())
     with lock:
         device_for(get_config()).kernels.clock.add(record)
     return result
 
 
-def _run(
-    function: Any, args: Sequence[Any], options: Mapping[str, Any], writeable: bool, whole: bool, timed: bool = False
-) -> Any:
-    images = Images(writeable, whole)
+def _call(function: Any, args: Sequence[Any], options: Mapping[str, Any], ours: Sequence[Lazy]) -> Any:
+    """An array that another library holds on a GPU cannot be lent, so NumPy gets a copy, which is written back."""
+    held = {id(array): array for array in ours if host.is_held_on_a_gpu(array)}
+    if not held:
+        return host.call(function, args, options)
+    before = {key: to_numpy(array) for key, array in held.items()}
+    copies = {key: adopt(values.copy("K")) for key, values in before.items()}
+    args, options = mapped((tuple(args), dict(options)), lambda value: copies.get(id(value), value))
     try:
-        result = images.call(functools.partial(_timed, function) if timed else function, args, options)
-    except ValueError as error:
-        if writeable or not any(word in str(error) for word in ("read-only", "writeable", "writable")):
-            raise
-        return _run(function, args, options, True, whole, timed)
-    try:
-        return mapped(result, images.adopted)
-    except Compacted:
-        return _run(function, args, options, writeable, True, timed)
+        result = host.call(function, args, options)
+    finally:
+        for key, copy in copies.items():
+            if to_numpy(copy).tobytes() != before[key].tobytes():
+                assign(held[key], copy)
+    return next((held[key] for key, copy in copies.items() if copy is result), result)
 
 
 def _constant_if_empty(value: Any) -> Any:
@@ -119,47 +121,45 @@ def _constant_if_empty(value: Any) -> Any:
 
 def stacked_if_tracked(value: Any, several: bool = False) -> Any:
     """A list that holds differentiated values as an array, or as `several`. NumPy would have to read them."""
-    if type(value) not in (list, tuple) or not log.tapes or not holds_tracked(value):
+    if not log.tapes or not isinstance(value, list | tuple) or not holds_tracked(value):
         return value
-    return type(value)(map(stacked_if_tracked, value)) if several else stacked(value)
+    return list(map(stacked_if_tracked, value)) if several else stacked(value)
 
 
-def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """Call a real NumPy function with our arrays among the arguments."""
-    name, given = function.__name__, [*args, *options.values()]
+def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], fallback: bool = True) -> Any:
+    """Call a real NumPy function with our arrays among the arguments. Without `fallback`, NumPy is meant to do it."""
+    name = function.__name__
     log.unrepeatable += 1
     if log.tracer is not None and log.tracer.is_mine():
-        log.tracer.refuse(f"it calls {_name(function)}, which has no kernel,")
-        args, options = mapped(tuple(args), pinned), mapped(dict(options), pinned)
-    if name == "shuffle" and any(type(value) is list for value in given):
+        why = "which has no kernel" if fallback else "which is NumPy's to do here"
+        log.tracer.refuse(f"it calls {_name(function)}, {why},")
+        args, options = mapped((tuple(args), dict(options)), pinned)
+    if name == "shuffle" and any(isinstance(value, list) for value in (*args, *options.values())):
         return function(*args, **options)
     if log.tapes and name != "as_strided":
-        args, options = mapped(tuple(args), _constant_if_empty), mapped(dict(options), _constant_if_empty)
-        given = [*args, *options.values()]
-    ours = list(ours_in(given))
-    if is_tracked(*ours):
+        args, options = mapped((tuple(args), dict(options)), _constant_if_empty)
+    ours = list(ours_in([*args, *options.values()]))
+    if log.tapes and is_tracked(*ours):
         raise GradientError(
             f"this call of {_name(function)} at {SourceLine.at(caller())} runs in NumPy, and has no gradient. "
             "Wrap it with custom_gradient, or pass its arguments through stop_gradient"
         )
-    moves = not all(type(array) is Scalar or small_and_on_host(array, light_limit()) for array in ours)
+    limit = light_limit()
+    moves = fallback and not all(type(array) in SCALARS or small_and_on_host(array, limit) for array in ours)
     if moves:
         _report(function)
         _count(function)
-    home = placement.home_of(array._storage for array in ours)
-    recorder.evaluate(array._storage for array in ours)
-    # `ufunc.at` does not look at the flag, and a function that calls the program back must not be run twice.
-    writes = name in ("at", "__setitem__") or options.get("out") is not None or any(map(callable, given)) or not ours
-    result = _run(function, args, options, writes, whole=name == "as_strided", timed=moves)
+    storages = [array._its_storage or array._storage for array in ours if moves or array._access is None]
+    home, firm = placement.home_of(storages), any(storage.firm for storage in storages)
+    if storages:
+        recorder.evaluate(storages)
+    result = (_timed if moves else _call)(function, args, options, ours)
     for made in ours_in([result]):
-        if made._storage.home is None and not any(made._storage is array._storage for array in ours):
-            made._storage.home, made._storage.firm = home, any(array._storage.firm for array in ours)
+        if (home is not None or made._access is None) and made._storage.home is None and made._storage not in storages:
+            made._storage.home, made._storage.firm = home, firm
             placement.settle(made._storage, made._view.size)
-    if type(result) is ndarray:
-        if name in ("diag", "diagonal") and result._base is not None:
-            result._writeable = False
-        if not moves and result.size >= max(light_limit(), 1):
-            _count(function)
+    if fallback and not moves and type(result) is ndarray and result.size >= max(limit, 1):
+        _count(function)
     return result
 
 
@@ -172,25 +172,17 @@ def host_function(function: _Function) -> _Function:
     return cast(_Function, on_the_host)
 
 
-@functools.cache
-def _installed_folders() -> tuple[str, ...]:
-    return tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-
-
-def is_installed(file: str) -> bool:
-    """Whether a module's file belongs to a library, and not to the user's program."""
-    return file.startswith(_installed_folders()) or "site-packages" in file or "dist-packages" in file
-
-
 class SmallWork(NeedsHost):
     """Its arrays and its result are small, and on the host."""
 
 
-def device(reference: Any, repeats: bool = False, short: bool = False) -> Callable[[_Function], _Function]:
+def device(
+    reference: Any, repeats: bool = False, short: bool = False, computes: bool = True
+) -> Callable[[_Function], _Function]:
     """Make a function NumPy's namesake. It may raise NeedsHost, and options that it lacks mean the same.
 
-    One that `repeats` takes long enough over its Python to be worth making a macro. One that is `short` is worth
-    a chain: as a rule it takes one array, and records a few steps.
+    One that `repeats` takes long enough over its Python to be worth making a macro. Unless it `computes`, it can
+    meet no floating-point error.
     """
 
     def decorate(function: _Function) -> _Function:
@@ -199,12 +191,14 @@ def device(reference: Any, repeats: bool = False, short: bool = False) -> Callab
         open_ended, most = code.co_flags & 0x08, sys.maxsize if code.co_flags & 0x04 else code.co_argcount
         shortcut, pure = shortcut_for(reference), reference.__name__ not in _WRITERS
         takes_lists, several = pure and reference not in (np.array, np.block), reference.__name__ in _OF_SEQUENCES
-        record = macro(function, unless_light=True) if repeats else function
+        record = macro(function, unless_light=True) if repeats or short else function
 
         @functools.wraps(reference, assigned=("__name__", "__qualname__", "__doc__"), updated=())
         def on_the_device(*args: Any, **options: Any) -> Any:
             if shortcut is not None and (result := shortcut(args, options)) is not None:
                 return result
+            if computes and reports_float_errors() and "descending" not in options:
+                return call_numpy(reference, args, options, fallback=False)
             if log.tracer is not None and reference is not np.clip:
                 args, options = mapped(args, pinned), mapped(options, pinned)
             if log.tapes and takes_lists:
@@ -213,20 +207,17 @@ def device(reference: Any, repeats: bool = False, short: bool = False) -> Callab
                 options = {name: value for name, value in options.items() if value is not _NOT_GIVEN}
             if len(args) <= most and (not options or open_ended or names.issuperset(options)):
                 try:
-                    return record(*args, **options)
+                    result = record(*args, **options)
+                    return result if type(result) is ndarray else host.real_on_the_cpu(result)
                 except SmallWork:
-                    if (
-                        pure
-                        and "out" not in options
-                        and (result := call_directly(reference, args, options)) is not LONG_WAY
-                    ):
-                        return result
+                    if log.tracer is None and not log.tapes:
+                        return host.call(reference, args, options)
                 except NeedsHost:
                     pass
             return call_numpy(reference, args, options)
 
         on_the_device.__module__ = "fuseline.numpy"
-        return cast(_Function, chained(on_the_device) if short else on_the_device)
+        return cast(_Function, on_the_device)
 
     return decorate
 

@@ -12,8 +12,9 @@ from weakref import ref
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import Lazy, Scalar, ndarray, on_host, wrap
-from fuseline.arrays.direct import NUMBERS, light_limit, opened
+from fuseline.arrays.array import SCALARS, Lazy, ndarray, on_host, wrap
+from fuseline.arrays.costs import light_limit
+from fuseline.arrays.direct import NUMBERS, opened
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
@@ -175,7 +176,7 @@ def combined(operate: Callable[..., Any], cost: int, *operands: Any) -> Any:
         elif type(operand) is ndarray:
             if operand.ndim >= first.ndim or operand.shape != first.trailing[len(first.trailing) - operand.ndim :]:
                 return None
-        elif type(operand) not in NUMBERS and type(operand) is not Scalar:
+        elif type(operand) not in NUMBERS and type(operand) not in SCALARS:
             return None
         wholes.append(operand)
     if cost > _MOST_COST or any(selection.uses >= _MOST_USES for selection in selections):

@@ -13,17 +13,8 @@ import numpy as np
 
 from fuseline.arrays.access import DEFERRED
 from fuseline.arrays.array import ndarray
-from fuseline.arrays.direct import (
-    NUMBERS,
-    from_one,
-    hosts_of,
-    is_light,
-    is_open,
-    light_limit,
-    may_be_light,
-    opened,
-    own,
-)
+from fuseline.arrays.costs import is_light, light_limit
+from fuseline.arrays.direct import NUMBERS, from_one, hosts_of, is_open, may_be_light, opened, own
 from fuseline.config import get_config
 from fuseline.graph.ir.view import Shape
 from fuseline.numpy.dispatch.selections import selection_of

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar
+from fuseline.arrays.array import SCALARS, Lazy, NeedsHost
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.elementwise import operand
@@ -98,7 +98,7 @@ def real_if_close(a: Any, tol: Any = 100) -> Any:
 
 @middling(np.nan_to_num)
 def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    if not copy and (type(x) is Scalar or not isinstance(x, Lazy)):
+    if not copy and (type(x) in SCALARS or not isinstance(x, Lazy)):
         raise NeedsHost
     array = creation.array(sizeable(x)[0], copy=copy)
     if array.dtype.kind in "fc":

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from fuseline.arrays.array import ndarray
+from fuseline.arrays import host
+from fuseline.arrays.array import ndarray, on_host, to_numpy
+from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.symbolic import pinned
-from fuseline.numpy.dispatch.images import Images, mapped, ours_in
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import log
 from fuseline.runtime.memory import placement
 
 
-def _ours(value: Any, images: Images) -> Any:
-    value = images.adopted(value)
-    if type(value) is ndarray:
+def _settled(value: Any) -> Any:
+    if type(value) is ndarray and value._access is None:
         placement.settle(value._storage, value.size)
     elif type(value) is NpzFile:
         value.__class__ = _Archive
@@ -25,7 +25,11 @@ def _ours(value: Any, images: Images) -> Any:
 
 class _Archive(NpzFile):
     def __getitem__(self, key: str) -> Any:
-        return _ours(super().__getitem__(key), Images(writeable=False))
+        return _settled(host.received([super().__getitem__(key)]))
+
+
+def _snapshot(value: Any) -> Any:
+    return to_numpy(value) if type(value) is ndarray and on_host(value) is None else value
 
 
 def _through_numpy(reference: Any) -> Any:
@@ -35,9 +39,10 @@ def _through_numpy(reference: Any) -> Any:
             log.tracer.refuse(f"it calls {reference.__name__}")
             args, options = mapped(args, pinned), mapped(options, pinned)
         recorder.evaluate(array._storage for array in ours_in([*args, *options.values()]))
-        images = Images(writeable=False)
         options.pop("like", None)
-        return mapped(images.call(reference, args, options), lambda value: _ours(value, images))
+        if reference.__name__.startswith(("save", "array")):  # These only read, so a device keeps its copy.
+            args, options = mapped((args, options), _snapshot)
+        return mapped(host.call(reference, args, options), _settled)
 
     function.__module__, function.runs_on = "fuseline.numpy", "input and output"  # type: ignore[attr-defined]
     return function

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar, as_array, checked_dtype, ndarray
+from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, as_array, checked_dtype, ndarray
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir.view import Shape, dense_strides
 from fuseline.numpy.core import creation
@@ -52,7 +52,7 @@ def _steps(key: Any) -> tuple[int, Any, Any, Any]:
     if type(key) is not slice or key.stop is None:
         raise NeedsHost
     given = (0 if key.start is None else key.start, key.stop, 1 if key.step is None else key.step)
-    start, stop, step = (np.asarray(n)[()] if type(n) is Scalar else n for n in given)
+    start, stop, step = (np.asarray(n)[()] if type(n) in SCALARS else n for n in given)
     if not all(isinstance(n, int | float | np.integer | np.floating) for n in (start, stop, abs(step))) or step == 0:
         raise NeedsHost
     numbers = (start, stop, abs(step))
@@ -128,7 +128,7 @@ def _whole_numbers(values: Any, order: Any) -> list[Any]:
     arrays = sizeable(*values)
     if order not in ("C", "F") or any(array.dtype.kind not in "iu" or array.size == 0 for array in arrays):
         raise NeedsHost
-    if log.tracer is None and all(type(array) is Scalar for array in arrays):
+    if log.tracer is None and all(type(array) in SCALARS for array in arrays):
         raise NeedsHost  # These are about to be used as Python's integers, and reading them costs less than a kernel.
     return [array.astype(np.intp, copy=False) for array in arrays]
 

@@ -13,7 +13,7 @@ from fuseline.numpy.dispatch.fallback import device
 SUBMODULE = "lib.stride_tricks"
 
 
-@device(np.lib.stride_tricks.as_strided)
+@device(np.lib.stride_tricks.as_strided, computes=False)
 def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: Any = False, writeable: Any = True) -> Any:
     if type(x) is not ndarray:
         raise NeedsHost

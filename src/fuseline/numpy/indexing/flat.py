@@ -68,7 +68,7 @@ class Flat:
             array[index] = value
             return
         try:
-            if type(key) is tuple or key is None:
+            if isinstance(key, tuple) or key is None:
                 raise NeedsHost
             values = as_array(value if isinstance(value, Lazy) else np.array(value, array.dtype)).reshape(-1)
         except NeedsHost:
@@ -93,7 +93,7 @@ class Flat:
 
 def item(array: Lazy, *index: Any) -> Any:
     """`array.item(...)`, which reads one element."""
-    index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
+    index = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
     if not index or not array.ndim or len(index) not in (1, array.ndim):
         return (to_numpy(array) if array.size == 1 else np.broadcast_to(0, array.shape)).item(*index)
     np.broadcast_to(0, array.shape).item(*index)  # for NumPy's errors

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, Scalar, ndarray
+from fuseline.arrays.array import SCALARS, Lazy, ndarray
 from fuseline.graph.ir.view import View
 
 BASIC = (slice, type(Ellipsis))
@@ -26,7 +26,7 @@ def is_array(item: Any) -> bool:
     if type(item) is ndarray or type(item) in _NO_ARRAYS:
         return type(item) is ndarray
     if isinstance(item, Lazy):
-        return type(item) is not Scalar or item.dtype == bool
+        return type(item) not in SCALARS or item.dtype == bool
     return isinstance(item, bool | np.bool_ | np.ndarray | list | tuple | range)
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar, adopt, as_array, ndarray, on_host, viewed
-from fuseline.arrays.direct import light_limit
+from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, adopt, as_array, ndarray, on_host, viewed
+from fuseline.arrays.costs import light_limit
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import assign, empty_result, fitted, warn_if_imaginary_part_is_lost
 from fuseline.config import get_config
@@ -72,7 +72,7 @@ def key_items(key: Any) -> tuple[Any, ...]:
     """The items of an index that holds arrays, with each of those as one of ours. NumPy judges anything else."""
     items = []
     for item in key if type(key) is tuple else (key,):
-        if is_array(item) or (type(item) is Scalar and item.dtype == bool):
+        if is_array(item) or (type(item) in SCALARS and item.dtype == bool):
             array = as_array(np.empty(0, np.intp) if type(item) is list and not item else item)
             if array.dtype.kind not in "biu":
                 raise NeedsHost

@@ -1,14 +1,17 @@
 """`array[key]` and `array[key] = value`."""
 
+import contextlib
 import math
 from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.access import SOLE, KeyHoldsArray, direct_indexers
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar, ndarray, viewed, wrap
-from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, is_light, light_limit, may_be_light, opened
+from fuseline.arrays.access import SOLE
+from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, ndarray, viewed, wrap
+from fuseline.arrays.costs import is_light, light_limit, reports_float_errors
+from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, may_be_light, opened
 from fuseline.arrays.drift import with_drift
+from fuseline.arrays.host import is_shared, real_on_the_cpu
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import (
@@ -17,7 +20,6 @@ from fuseline.arrays.writing import (
     require_writeable,
 )
 from fuseline.config import get_config
-from fuseline.errors import ArgumentTypeError
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
 from fuseline.numpy.dispatch.fallback import call_numpy, stacked_if_tracked
@@ -80,35 +82,43 @@ def _with_arrays(array: Lazy, key: Any) -> tuple[Any, ...] | None:
     if type(key) is ndarray and key._its_view is not None and key._its_view.size >= light_limit():
         return None
     items = key if type(key) is tuple else (key,)
-    if type(array) is Scalar or _BASIC.issuperset(map(type, items)) or (found := index_hosts(array, items)) is None:
+    if type(array) in SCALARS or _BASIC.issuperset(map(type, items)) or (found := index_hosts(array, items)) is None:
         return None
     if opened(array) is None:
         steps.add(log.records, get_config().min_gpu_elements)
     return found if array._access is not None and array._access.epoch.open else None
 
 
+def _holds_no_array(key: Any) -> bool:
+    """Of ours. NumPy would read one on the host, however large, and take a 0-d one for an integer."""
+    if isinstance(key, tuple):
+        for item in key:  # noqa: SIM110  # A generator would double the cost of reading an element.
+            if type(item) is ndarray:
+                return False
+        return True
+    return type(key) is not ndarray
+
+
+def _plain_key(key: Any) -> Any:
+    """NumPy takes a named tuple, or any other subclass, for a tuple."""
+    return tuple(key) if type(key) is not tuple and isinstance(key, tuple) else key
+
+
 def getitem(self: Lazy, key: Any) -> Any:
     """The first part is written out flat, for loops over elements and rows."""
     access = self._access
-    if access is not None and access.epoch.open and type(key) is not ndarray:
-        try:
-            host = self._host[key]
-        except KeyHoldsArray:
-            pass
-        else:
-            if type(host) is not _real:
-                return host
-            if host.base is access.owner and host.size < steps.unwatched and access is not SOLE:
-                other: Any = _new(ndarray)
-                other._host, other._access, other._writeable = host, access, self._writeable
-                other._base, other._its_storage, other._its_view = (
-                    self if self._base is None else self._base,
-                    None,
-                    None,
-                )
-                return other
-            if host.size < steps.unwatched or not np.may_share_memory(host, self._host):
-                return from_one(self, host)
+    if access is not None and access.epoch.open and (type(key) is int or _holds_no_array(key)):
+        host = self._host[key]
+        if type(host) is not _real:
+            return host
+        if host.base is access.owner and host.size < steps.unwatched and access is not SOLE:
+            other: Any = _new(ndarray)
+            other._host, other._access, other._writeable = host, access, self._writeable
+            other._base, other._its_storage, other._its_view = self if self._base is None else self._base, None, None
+            return other
+        if host.size < steps.unwatched or not np.may_share_memory(host, self._host):
+            return from_one(self, host)
+    key = _plain_key(key)
     if access is not None and (direct := _with_arrays(self, key)) is not None:
         return from_one(self, self._host[direct])
     found = None if type(key) is ndarray else _basic(self._its_view or self._view, key)
@@ -116,7 +126,7 @@ def getitem(self: Lazy, key: Any) -> Any:
         if access is None and (direct := _with_arrays(self, key)) is not None:
             return from_one(self, self._host[direct])
         try:
-            return gathered(self, key)
+            return real_on_the_cpu(gathered(self, key))
         except NeedsHost:
             return call_numpy(np.ndarray.__getitem__, (viewed(self, self._view), key), {})
     region, scalar = found
@@ -126,8 +136,8 @@ def getitem(self: Lazy, key: Any) -> Any:
         if (memory := reading.host_memory(self._storage)) is not None:
             return region.on(memory)[()]
         element = record_map(COPY, [viewed(self, region)], (self.dtype,), (), self.dtype)
-        return wrap(element._storage, element._view, scalar=True)
-    if type(self) is Scalar:
+        return real_on_the_cpu(wrap(element._storage, element._view, scalar=True))
+    if type(self) in SCALARS:
         return viewed(self, region).copy()
     other = _new(ndarray)
     other._its_storage, other._its_view, other._writeable = self._its_storage, region, self._writeable
@@ -137,7 +147,7 @@ def getitem(self: Lazy, key: Any) -> Any:
 
 def setitem(self: Lazy, key: Any, value: Any) -> None:
     access = self._access
-    if access is not None and access.epoch.open and self._writeable and type(key) is not ndarray:
+    if access is not None and access.epoch.open and self._writeable and (type(key) is int or _holds_no_array(key)):
         try:
             if type(value) in NUMBERS:
                 self._host[key] = value
@@ -151,13 +161,12 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
                     if access.epoch.open and theirs.epoch.open:
                         self._host[key] = value._host
                         return
-        except (KeyHoldsArray, ValueError):
+        except ValueError:
             pass  # It may be read-only for now. Any other fault comes again below.
-    if type(self) is Scalar:
-        raise ArgumentTypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+    key = _plain_key(key)
     if type(value) is TracedFloat:
         value = value.placeholder()
-    elif type(value) in (list, tuple):
+    elif log.tapes:
         value = stacked_if_tracked(value)
     view = self._its_view or self._view
     found = (view, False) if key is Ellipsis else None if type(key) is ndarray else _basic(view, key)
@@ -176,11 +185,9 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
             if (target := opened(self, writing=True)) is not None:
                 target[direct] = source[0]
                 return
-    try:
-        return scattered(self, key, value)
-    except NeedsHost:
-        pass
-    call_numpy(np.ndarray.__setitem__, (self, key, value), {})
-
-
-direct_indexers.update((getitem.__code__, setitem.__code__))
+    by_numpy = log.tracer is None and is_shared(self)  # It writes only those elements, and others may write the rest.
+    with contextlib.suppress(NeedsHost):
+        if not by_numpy and not (getattr(value, "dtype", None) != self.dtype and reports_float_errors()):
+            return scattered(self, key, value)
+        by_numpy = True
+    call_numpy(np.ndarray.__setitem__, (self, key, value), {}, fallback=not by_numpy)

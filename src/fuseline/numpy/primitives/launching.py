@@ -20,7 +20,6 @@ from fuseline.kernels.kernel import Kernel
 from fuseline.numpy.dispatch.room import require_room
 from fuseline.runtime.launch.executable import Prepared
 from fuseline.runtime.log import recorder
-from fuseline.runtime.memory.placement import home_of
 
 TASK = 1 << 16  # elements that are worth handing to another of a CPU's threads
 
@@ -126,4 +125,4 @@ def record_library_step(function: Callable[..., None], out: Lazy, source: Lazy, 
         _library_step(_Library(function, (out._view, source._view), options)),
         [out._storage, source._storage],
     )
-    recorder.record_call(found, storages, (), home_of(storages))
+    recorder.record_call(found, storages)

@@ -15,9 +15,9 @@ import numpy as np
 
 from fuseline.arrays.array import NeedsHost, ndarray
 from fuseline.arrays.direct import own
-from fuseline.numpy.dispatch.fallback import is_installed
 from fuseline.numpy.dispatch.redraws import refuse
 from fuseline.numpy.random._draws import LARGE, LEFT, Draw, directly
+from fuseline.profiling.lines import is_installed
 from fuseline.runtime.log.records import log
 
 

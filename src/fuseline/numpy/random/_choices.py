@@ -8,6 +8,7 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray
+from fuseline.arrays.containers import ours_in
 from fuseline.arrays.writing import assign
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops.dtypes import FLOAT64, INT64, UINT64
@@ -15,7 +16,6 @@ from fuseline.graph.ops.scalar import I64, Expr
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.dispatch.fallback import call_numpy, leave_small_work
-from fuseline.numpy.dispatch.images import ours_in
 from fuseline.numpy.random import _draws
 from fuseline.numpy.random._bits import Bits, random_op
 from fuseline.numpy.random._draws import Draw, shape_of

@@ -8,13 +8,14 @@ threshold, so a seed gives one stream everywhere. A function here raises NeedsHo
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, NeedsHost, Scalar, adopt, as_array, ndarray, on_host, supported, wrap
+from fuseline.arrays.array import OURS, Lazy, NeedsHost, adopt, as_array, ndarray, on_host, supported, wrap
+from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.direct import opened, own
 from fuseline.arrays.symbolic import TracedFloat, pinned
 from fuseline.arrays.writing import assign, record_map
@@ -28,11 +29,11 @@ from fuseline.graph.ops.scalar import F32, F64, U32, Expr, Type, register_type
 from fuseline.graph.ops.table import Op
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.dispatch.fallback import call_numpy
-from fuseline.numpy.dispatch.images import mapped, ours_in
 from fuseline.numpy.dispatch.redraws import recording
 from fuseline.numpy.random._bits import KEY_WORDS, Bits, random_op
 from fuseline.numpy.random._forms import DISTRIBUTIONS, LEGACY_UNIFORM, UNIFORM_COST, Distribution
 from fuseline.runtime.log import recorder
+from fuseline.runtime.memory import placement
 
 LARGE = 16_384  # It is a part of the stream's definition. On a CPU, NumPy drew fewer in under half our time.
 GLOBAL: Any = np.random.mtrand._rand  # behind the legacy functions, ours and NumPy's alike
@@ -63,21 +64,19 @@ def directly(method: Any, generator: Any, args: Sequence[Any], options: Mapping[
     places: Any
     for places, keys in ((args, range(len(args))), (options, options)):
         for key in keys:
-            if (kind := type(value := places[key])) is ndarray or kind is Scalar:
+            if type(value := places[key]) in OURS:
                 places[key] = opened(value, writes) if value.size < threshold else None
                 if places[key] is None or (writes and not value._writeable):
                     return LEFT
     result = method(generator, *args, **options)
     if not supported(result):
         return result
-    return (
-        own(result) if result.size < LARGE or result.size < threshold else call_numpy(_giving(method, result), (), {})
-    )
+    return own(result) if result.size < threshold else _placed(adopt(result))
 
 
-def _giving(method: Any, result: Any) -> Any:
-    """It stands for the method's call, which the fallback then counts."""
-    return wraps(method)(lambda: result)
+def _placed(array: Any) -> Any:
+    placement.settle(array._storage, array.size)
+    return array
 
 
 class Draw:
@@ -103,7 +102,7 @@ class Draw:
         if self._trace is None and (result := directly(method, self.generator, args, options)) is not LEFT:
             return result
         if self._trace is None or writes or next(ours_in([*args, *options.values()]), None) is not None:
-            return call_numpy(method.__get__(self.generator), args, options)
+            return call_numpy(method.__get__(self.generator), args, options, fallback=False)
         args, options = mapped(args, pinned), mapped(options, pinned)
         value = method(self.generator, *args, **options)
         return self._traced(value, partial(_again, method, *copy.deepcopy((args, options))))

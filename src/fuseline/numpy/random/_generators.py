@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, to_numpy
-from fuseline.numpy.dispatch.images import mapped
+from fuseline.arrays.containers import mapped
 from fuseline.numpy.dispatch.redraws import recording, refuse
 from fuseline.numpy.random import _choices, _draws
 from fuseline.numpy.random._calls import Method, drawing
@@ -73,14 +73,10 @@ class _LikeReal(type):
         return isinstance(instance, cls.__mro__[1]) if cls in _CLASSES else super().__instancecheck__(instance)
 
 
-def _rebuild(name: str, bit_generator: Any) -> Any:
-    return globals()[name](bit_generator)
-
-
 def _subclass(real: Any, methods: Mapping[str, Method], others: Mapping[str, Any]) -> Any:
     def __reduce__(self: Any) -> tuple[Any, ...]:
         _, (bit_generator,), *state = real.__reduce__(self)
-        return _rebuild, (real.__name__, bit_generator), *state
+        return globals()[real.__name__], (bit_generator,), *state
 
     names = [name for name in vars(real) if name[0] != "_" and name not in others]
     members = {name: drawing(real, name, methods.get(name)) for name in names} | dict(others)

@@ -188,7 +188,7 @@ def _abandon(job: Job, cause: BaseException, commit: Callable[[], None]) -> None
 
 def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -> tuple[Plan, list[Storage]]:
     """Returns the plan and its recipes' ingredients. `commit` is called once there is no going back."""
-    epochs.current.open = False
+    epochs.end()
     job.shared = shared = sharing.among(job.storages) if sharing.pins else None
     if not shared:
         return _run(job, device, config, commit)

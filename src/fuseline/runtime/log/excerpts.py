@@ -5,13 +5,11 @@ from operator import itemgetter
 from typing import NamedTuple
 from weakref import ref
 
-from fuseline.config import get_config
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.ir.signature import Kind
 from fuseline.runtime.log.facts import forget
-from fuseline.runtime.log.recorder import evaluate, make_room
+from fuseline.runtime.log.recorder import evaluate, room_for
 from fuseline.runtime.log.records import Record, caller, log, nobody
-from fuseline.runtime.memory.placement import home_of
 from fuseline.runtime.memory.storage import Storage, epochs
 
 
@@ -23,9 +21,7 @@ class Start(NamedTuple):
 
 
 def _entered(operands: Sequence[Storage]) -> list[int]:
-    config, home = get_config(), home_of(operands)
-    if config is not log.config or (home or log.default) is not log.device or len(log.records) >= log.limit or log.busy:
-        make_room(config, home)
+    room_for(operands)
     return [operand.slot if operand.slot >= 0 else log.enter(operand) for operand in operands]
 
 
@@ -60,16 +56,9 @@ class Excerpt:
             made.append(storage := Storage(None, first + place, home))
             entry, _, scalars, _ = records[place]
             storage.firm, records[place] = firm, (entry, ref(storage), scalars, site)
-        before = [target.data for target in written] if written else ()
         try:
             log.busy = True
-            for target in written:
-                target.data, epochs.current.open = None, False
-            log.records += records
-        except BaseException:  # Ctrl-C may come on either side of the append.
-            for target, data in zip(written, before, strict=True) if len(log.records) == first else ():
-                target.data = data
-            raise
+            log.extend(records, written)
         finally:
             log.busy = False
         if log.eager:
@@ -78,7 +67,8 @@ class Excerpt:
 
 
 def begin(operands: Sequence[Storage]) -> Start:
-    slots, epochs.current.open = _entered(operands), False  # A direct read would go unseen.
+    slots = _entered(operands)
+    epochs.end()  # A direct read would go unseen.
     return Start(log.records, len(log.records), log.unrepeatable, slots)
 
 

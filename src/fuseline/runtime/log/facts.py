@@ -31,7 +31,8 @@ readers: WeakKeyDictionary[Reader, None] = WeakKeyDictionary()  # oldest first
 def watched(storage: Storage) -> dict[Any, Any]:
     """A dict that stays the storage's for as long as its values do."""
     if storage.facts is None:
-        storage.facts, epochs.current.open = {}, False  # Direct writes would not be seen.
+        storage.facts = {}
+        epochs.end()  # Direct writes would not be seen.
     return storage.facts
 
 

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from weakref import ref
 
 from fuseline.config import Config
 from fuseline.graph.ir.entries import Entry
@@ -73,9 +72,8 @@ def _flush(device: Device, config: Config, wanted: Iterable[Storage]) -> None:
 def _carry(plan: Plan, job: Job, known: list[Storage], reads: dict[int, int]) -> None:
     for entry, signature, operands, places, reachable in plan.carried:
         slots = [known[place].slot if known[place].slot >= 0 else log.enter(known[place]) for place in operands]
-        storage, slot = job.storages[entry] if reachable else Storage(None), len(log.records)
-        log.records.append(((signature, *slots), ref(storage), tuple(job.scalars[p] for p in places), job.sites[entry]))
-        storage.slot = slot
+        storage = job.storages[entry] if reachable else Storage(None)
+        slot = log.append((signature, *slots), storage, tuple(job.scalars[p] for p in places), job.sites[entry])
         known.append(storage)
         if reachable:
             log.recipe_reads[slot] = reads.get(entry, 0)

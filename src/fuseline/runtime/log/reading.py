@@ -11,11 +11,12 @@ from fuseline.errors import DeviceLostError, GradientError
 from fuseline.graph.ir.view import View
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.facts import forget
-from fuseline.runtime.log.flush import flush
+from fuseline.runtime.log.flush import flush, flush_all
 from fuseline.runtime.log.records import SourceLine, caller, lock, log
 from fuseline.runtime.memory.placement import device_of
 from fuseline.runtime.memory.residency import download, to_host
-from fuseline.runtime.memory.storage import Data, Storage, Tracked, epochs
+from fuseline.runtime.memory.sharing import HostPin, Shared, share
+from fuseline.runtime.memory.storage import Data, Storage, Tracked, Zeros, epochs
 from fuseline.runtime.memory.weights import weights
 from fuseline.runtime.stepping import steps
 
@@ -42,26 +43,28 @@ def writable_host_memory(storage: Storage, copy_below: int) -> NDArray[Any] | No
         data = storage.data
         if data is None or data.host is not host or log.busy:
             return None
+        if type(data) is Zeros:
+            data.__class__ = Data  # type: ignore[assignment]
         if storage.slot >= 0:
-            if host.size >= copy_below:
+            if host.size >= copy_below or type(storage) is Shared:
                 return None
             storage.slot, storage.data = -1, Data(data.whole, host := host.copy())
-            epochs.current.open = False
+            epochs.end()
         elif data.buffer is None or data.buffer.memory.host is None:
             data.buffer = data.parked = None
     return host
 
 
 def is_plain(storage: Storage) -> bool:
-    """Whether only the runtime can change where its values are."""
-    return type(storage) is Storage
+    """Whether its values on the host stay where they are until the runtime ends direct access."""
+    return type(storage) is Storage or (type(storage) is Shared and type(storage.pin) is HostPin)
 
 
 def is_alone(storage: Storage) -> bool:
     """Whether its host memory is the only copy of its values, and nothing depends on what they are."""
     data = storage.data
     assert data is not None
-    if storage.slot >= 0 or storage.facts is not None:
+    if storage.slot >= 0 or storage.facts is not None or type(data) is Zeros:
         return False
     return data.parked is None and (data.buffer is None or data.buffer.memory.host is not None)
 
@@ -128,6 +131,33 @@ def read(storage: Storage, view: View) -> NDArray[Any]:
         start, stop = view.span()
         values = view.on(download(data, start * view.dtype.itemsize, np.empty(stop - start, view.dtype), config), start)
         return values if values.flags.forc else values.copy("K")
+
+
+def pinned_on_host(storage: Storage) -> HostPin:
+    """Make the host's memory the one home of its values, for others to read and write. The caller holds the lock.
+
+    The storage is ordinary again as soon as the runtime sees that nothing holds the pin's lease.
+    """
+    if log.tracer is not None and log.tracer.is_mine():
+        log.tracer.refuse("it gives an array to another library")
+    if storage.facts is not None:
+        forget(storage)
+    config = get_config()
+    if storage.slot >= 0 and writable_host_memory(storage, config.min_gpu_elements) is None:
+        flush([storage])
+    data = checked_data(storage)
+    if type(storage) is Shared:
+        assert type(storage.pin) is HostPin
+        if storage.slot >= 0:
+            flush_all()
+        return storage.pin
+    host, block = to_host(data, config), data.buffer
+    if storage.slot >= 0:  # A value that the log will compute again reads it, and keeps the old memory.
+        storage.slot, host, block = -1, host.copy(), None
+        epochs.end()
+    pin = HostPin(data.whole, host, block if block is not None and block.memory.host is not None else None)
+    share(storage, pin)
+    return pin
 
 
 def storage_bytes(storage: Storage) -> int:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from operator import attrgetter, itemgetter
 from typing import Any
-from weakref import ref
 
 from numpy.typing import NDArray
 
@@ -23,9 +22,10 @@ from fuseline.runtime.launch.streams import chosen_lane
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.facts import forget, resolve_readers
 from fuseline.runtime.log.flush import flush, flush_all
+from fuseline.runtime.log.handlers import has_handler
 from fuseline.runtime.log.records import Check, SourceLine, caller, lock, log, nobody, reentered
 from fuseline.runtime.memory.placement import device_of, home_of
-from fuseline.runtime.memory.storage import Data, Lent, Storage, epochs
+from fuseline.runtime.memory.storage import Data, Lent, Storage
 
 _HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
 _LONGEST_TRACE = 1 << 16
@@ -72,152 +72,89 @@ def make_room(config: Config, home: Device | None) -> None:
         flush()
 
 
-def record(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> Storage:
-    """Add an operation that makes a new storage. `home_of` is inlined, for speed."""
-    site = log.site_from(_getframe(2))
-    config, home, firm = get_config(), None, False
-    for operand in operands:
-        if operand.home is not None:
-            home, firm = (
-                operand.home if home is None or home is operand.home else home_of(operands),
-                firm or operand.firm,
-            )
-    with lock:
-        if (
-            config is not log.config
-            or (home or log.default) is not log.device
-            or len(log.records) >= log.limit
-            or log.busy
-        ):
-            make_room(config, home)
-        try:
-            log.busy = True
-            entry: tuple[Any, ...] = (signature,)
-            for operand in operands:
-                entry += (operand.slot if operand.slot >= 0 else log.enter(operand),)
-            storage = _new(Storage)
-            storage.data, storage.slot, storage.facts = None, len(log.records), None
-            storage.home, storage.firm = home or log.loose_home, firm
-            log.records.append((entry, ref(storage), scalars, site))
-        finally:
-            log.busy = False
-        for tape in log.tapes:
-            tape.note(signature, operands, scalars, storage)
-        if log.eager:
-            evaluate([storage])
-    return storage
+def room_for(operands: Sequence[Storage]) -> Device | None:
+    """Make the log ready for an operation on these, and return their home. The caller holds the lock."""
+    config, home = get_config(), home_of(operands)
+    if config is not log.config or (home or log.default) is not log.device or len(log.records) >= log.limit or log.busy:
+        make_room(config, home)
+    return home
 
 
-def record_short(signature: Signature, first: Storage, second: Storage | None, scalars: tuple[Any, ...]) -> Storage:
-    """`record` for one or two operands. This is the hot path, and it leaves all but the usual case to that."""
-    frame, home = _getframe(2), first.home
-    if second is not None and second.home is not home and second.home is not None:
-        home = home_of((first, second))
+def record(
+    signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = (), written: Sequence[int] = ()
+) -> Storage:
+    """Add an operation, and return the storage that it makes, or else the first that it writes to.
+
+    `written` has the places of the operands that it writes to. Every operation of a program passes through here, so
+    the usual case, in which the operands are in the log and have one home, takes one loop and no call.
+    """
+    frame = _getframe(2)
     site = (code, frame.f_lasti) if (code := frame.f_code) is log.program else log.site_from(frame)
     with lock:
-        if (
-            get_config() is log.config
-            and (home or log.default) is log.device
-            and len(log.records) < log.limit
-            and not (log.busy or log.tapes)
-        ):
-            try:
-                log.busy, storage = True, _new(Storage)
-                slot = first.slot if first.slot >= 0 else log.enter(first)
-                if second is None:
-                    entry: Entry = (signature, slot)
-                    storage.firm = first.firm
-                else:
-                    entry = (signature, slot, second.slot if second.slot >= 0 else log.enter(second))
-                    storage.firm = first.firm or second.firm
-                storage.data = storage.facts = None
-                storage.home, storage.slot = home or log.loose_home, len(log.records)
-                log.records.append((entry, ref(storage), scalars, site))
-            finally:
-                log.busy = False
-            if log.eager:
-                evaluate([storage])
-            return storage
-    return record(signature, (first,) if second is None else (first, second), scalars)
-
-
-def _record_in_place(
-    signature: Signature,
-    operands: Sequence[Storage],
-    written: Sequence[int],
-    scalars: tuple[Any, ...],
-    home: Device | None,
-) -> None:
-    site, config = log.site_from(_getframe(2)), get_config()
-    with lock:
+        if log.busy:
+            raise reentered()
+        parting = False  # whether a target still has data of its own
         for place in written:
             if operands[place].facts is not None:
                 forget(operands[place])
-        if (
-            config is not log.config
-            or (home or log.default) is not log.device
-            or len(log.records) >= log.limit
-            or log.busy
-        ):
-            make_room(config, home)
-        entry: tuple[Any, ...] = (signature,)
-        epochs.current.open = False
-        before: list[tuple[Storage, Data | None]] = []
-        for place in written:
-            before.append((target := operands[place], data := target.data))
-            if data and data.error is not None and _replaces(signature, data) and target not in operands[1:]:
-                target.data, target.slot = Data(data.whole, None), -1  # Nothing reads what was lost.
+            parting = parting or operands[place].data is not None
         try:
             log.busy = True
+            entry: Entry = (signature,)
+            home, firm = operands[0].home if operands else None, False
+            usual = get_config() is log.config and (home or log.default) is log.device and len(log.records) < log.limit
             for operand in operands:
-                entry += (operand.slot if operand.slot >= 0 else log.enter(operand),)
-            for target, _ in before:
-                target.data = None
-            log.records.append((entry, nobody, scalars, site))
-        except BaseException:  # Ctrl-C may come on either side of the append.
-            if not log.records or log.records[-1][0] is not entry:
-                for target, data in before:
-                    target.data = data
-            raise
+                entry += (slot := operand.slot,)
+                if slot < 0 or operand.home is not home:
+                    usual = False
+                if operand.firm:
+                    firm = True
+            if parting or not usual:
+                log.busy = False
+                home, log.busy = room_for(operands), True
+                entry = _entered(signature, operands, written)
+            if not written:
+                storage = _new(Storage)
+                storage.data = storage.facts = None
+                storage.home, storage.firm = home or log.loose_home, firm
+                log.append(entry, storage, scalars, site)
+            elif usual and not parting:
+                storage = operands[written[0]]
+                log.append(entry, None, scalars, site)
+            else:
+                storage = operands[written[0]]
+                log.extend([(entry, nobody, scalars, site)], [operands[place] for place in written])
         finally:
             log.busy = False
-        for tape in log.tapes:
-            for target, _ in before:
-                tape.note(signature, operands, scalars, target)
-        if log.eager:
-            evaluate([target for target, _ in before])
+        if log.tapes or log.eager:
+            results = [operands[place] for place in written] or [storage]
+            for tape in log.tapes:
+                for result in results:
+                    tape.note(signature, operands, scalars, result)
+            if log.eager:
+                evaluate(results)
+    return storage
+
+
+def _entered(signature: Signature, operands: Sequence[Storage], written: Sequence[int]) -> Entry:
+    for place in written:
+        data = (target := operands[place]).data
+        if data and data.error is not None and _replaces(signature, data) and target not in operands[1:]:
+            target.data, target.slot = Data(data.whole, None), -1  # Nothing reads what was lost.
+        if target.slot < 0:
+            log.enter(target)
+    return (signature, *[operand.slot if operand.slot >= 0 else log.enter(operand, True) for operand in operands])
 
 
 def record_write(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:
-    """Add a write to the first operand. A target that is still to be computed has no data to part from."""
-    target, source = operands[0], operands[-1]
-    if type(target) is Storage and len(operands) < 3 and (home := target.home) is source.home:
-        site = log.site_from(_getframe(2))
-        with lock:
-            if (
-                get_config() is log.config
-                and (home or log.default) is log.device
-                and len(log.records) < log.limit
-                and not (log.busy or log.tapes or log.eager)
-                and (target.data is None and target.facts is None)
-                and target.slot >= 0 <= source.slot
-            ):
-                try:
-                    log.busy = True
-                    entry = (signature, target.slot, source.slot) if len(operands) == 2 else (signature, target.slot)
-                    log.records.append((entry, nobody, scalars, site))
-                finally:
-                    log.busy = False
-                return
-    _record_in_place(signature, operands, (0,), scalars, home_of(operands))
+    """Add a write to the first operand."""
+    record(signature, operands, scalars, (0,))
 
 
-def record_call(
-    signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...], home: Device | None
-) -> None:
-    """Add a launch of a user's kernel. `home` is that of the operands."""
+def record_call(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:
+    """Add a launch of a user's kernel or a library's routine."""
     assert signature.call is not None
-    _record_in_place(signature, operands, signature.call.written, scalars, home)
+    record(signature, operands, scalars, signature.call.written)
 
 
 def _replaces(write: Signature, data: Data) -> bool:
@@ -225,8 +162,23 @@ def _replaces(write: Signature, data: Data) -> bool:
     return whole and write.call is None and type(data) is not Lent
 
 
+def may_wait_on(device: Device) -> bool:
+    """Whether an error that this device finds may wait for the next read, so that the host need not wait for it now.
+
+    On the CPU a check is cheap. On a GPU the error may wait only if no handler is there to catch it at the call.
+    Inside `jit` and `deferred`, the program has asked for its work to run as a whole.
+    """
+    return get_config().execution_mode == "deferred" or not (device.backend.host_memory or has_handler())
+
+
+def may_raise_later(operands: Iterable[Storage]) -> bool:
+    """The same, of the device that would run an operation on these."""
+    with lock:
+        return may_wait_on(device_of(home_of(operands), get_config()))
+
+
 def watch(evidence: Storage, judge: Callable[[Any, SourceLine], Exception | None], suspect: Storage | None) -> None:
-    """Test a one-element storage once it is computed. If that fails, `suspect` has no right value."""
+    """Test a one-element storage, now or once it is computed. If that fails, `suspect` has no right value."""
     line = SourceLine.at(caller())
     with lock:
         log.unrepeatable += 1
@@ -234,7 +186,7 @@ def watch(evidence: Storage, judge: Callable[[Any, SourceLine], Exception | None
         if evidence.slot < 0:
             log.enter(evidence)
         log.checks.append(Check(evidence, lambda value: judge(value, line), slot, threading.current_thread()))
-        if log.eager:
+        if log.eager or not may_raise_later((evidence,)):
             raise_deferred_errors()
 
 

@@ -23,12 +23,13 @@ from weakref import ref
 from fuseline.config import Config
 from fuseline.errors import ReentryError
 from fuseline.graph.ir.entries import LOG_BOUND, Entry
-from fuseline.graph.ir.signature import Signature, existing
+from fuseline.graph.ir.signature import Arg, Signature, elementwise, existing
 from fuseline.graph.ir.view import View
+from fuseline.graph.ops.table import COPY
 from fuseline.profiling.lines import Site as Site
 from fuseline.profiling.lines import number_at, outside
 from fuseline.runtime.launch.streams import Lane
-from fuseline.runtime.memory.storage import Data, Storage, epochs
+from fuseline.runtime.memory.storage import Data, Storage, Zeros, epochs
 from fuseline.runtime.stepping import steps
 
 if TYPE_CHECKING:
@@ -70,6 +71,11 @@ def caller() -> Site:
 
 def nobody() -> None:
     """In a record, for an entry that brings no storage."""
+
+
+@lru_cache(maxsize=256)
+def fill(whole: View) -> Signature:
+    return elementwise(COPY, [Arg.scalar(whole.dtype)], [whole.dtype], whole.shape, whole.dtype)
 
 
 def reentered() -> ReentryError:
@@ -143,7 +149,8 @@ class Log:
 
     def trace(self, tracer: Tracer | None) -> None:
         """A tracer must see every use of an array, so none is direct meanwhile."""
-        self.tracer, epochs.private.open, epochs.current.open = tracer, tracer is None, False
+        self.tracer, epochs.private.open = tracer, tracer is None
+        epochs.end()
 
     def clear(self) -> None:
         steps.restart(self.records)
@@ -154,19 +161,45 @@ class Log:
         self.recipe_reads: dict[int, int] = {}  # by slot: in how many logs it has been read
         self.limit, self.limit_is_final = LOG_BOUND, False
 
-    def enter(self, storage: Storage) -> int:
-        """Give a storage that has data a slot."""
-        data, slot = storage.data, len(self.records)
-        assert data is not None
-        if data.error is not None or type(data) is not Data:
-            data.check()
-        self.inputs[slot], epochs.current.open = data, False
-        self.records.append(((existing(data.whole),), ref(storage), (), None))
-        storage.slot = slot
+    def append(self, entry: Entry, storage: Storage | None, scalars: tuple[Any, ...], site: Site | None) -> int:
+        """Add a record, and give its slot to the storage that it brings, if there is one."""
+        slot = len(self.records)
+        self.records.append((entry, nobody if storage is None else ref(storage), scalars, site))
+        if storage is not None:
+            storage.slot = slot
         return slot
 
-    def slots(self, storages: Sequence[Storage]) -> list[int]:
-        return [storage.slot if storage.slot >= 0 else self.enter(storage) for storage in storages]
+    def extend(self, records: Sequence[Record], targets: Sequence[Storage]) -> None:
+        """Add records that write to these storages, which part from their data. Ctrl-C leaves all of it or none."""
+        before, length = [target.data for target in targets], len(self.records)
+        try:
+            for target in targets:
+                target.data = None
+                epochs.end()
+            self.records += records
+        except BaseException:
+            for target, data in zip(targets, before, strict=True) if len(self.records) == length else ():
+                target.data = data
+            raise
+
+    def enter(self, storage: Storage, only_read: bool = False) -> int:
+        """The slot for a storage that has data. With `only_read`, that may be the slot of a copy."""
+        if type(storage) is not Storage and (copy := storage.snapshot_for_log(only_read and self.tracer is None)):
+            self.inputs[len(self.records)] = copy
+            return self.append((existing(copy.whole),), None, (), None)
+        data = storage.data
+        assert data is not None
+        epochs.end()
+        if type(data) is Zeros and self.tracer is None:
+            slot, storage.data = (
+                self.append((fill(data.whole),), storage, (data.whole.dtype.type(0).item(),), None),
+                None,
+            )
+            return slot
+        if data.error is not None or type(data) is not Data:
+            data.check()
+        self.inputs[len(self.records)] = data
+        return self.append((existing(data.whole),), storage, (), None)
 
     def whole(self, storage: Storage) -> View:
         return storage.data.whole if storage.data is not None else self.records[storage.slot][0][0].out

@@ -29,7 +29,7 @@ from fuseline.runtime.memory.transfers import Transfers, as_bytes, view_of
 from fuseline.runtime.memory.weights import weights
 
 if TYPE_CHECKING:
-    from fuseline.runtime.memory.sharing import Pin
+    from fuseline.runtime.memory.device_sharing import DevicePin
 
 _ARENA_BYTES = 256 << 20  # over all graphs
 _NEVER = 1 << 62
@@ -57,8 +57,8 @@ class Residency:
         self._arenas: OrderedDict[object, dict[int, Buffer]] = OrderedDict()
         self.anchors: dict[Memory, bool] = {}  # and whether each is unified memory
         self._dropped_anchors: deque[Memory] = deque()
-        self.exported: dict[Pin, str] = {}  # and through what
-        self.ended_exports: deque[Pin] = deque()  # Consumers add to it, from any thread.
+        self.exported: dict[DevicePin, str] = {}  # and through what
+        self.ended_exports: deque[DevicePin] = deque()  # Consumers add to it, from any thread.
         self._unified = 0  # bytes, which are taken off the pool's budget since they cannot be spilled
         _owners[self.pool] = _owners[self.pinned] = self
         self._process = os.getpid()

@@ -1,33 +1,32 @@
 """Storages whose memory another library can read and write at any time.
 
-So work that touches one runs at once, and is ordered against all other work on the device. The runtime never holds
-such a storage's data, only a fresh description of it, so nothing can spill, move or cache it. A new value that a
-plan leaves elsewhere is copied in, and a plan that would leave another value there gets a copy.
+So work that touches one runs at once, or on a copy if it only reads a small one. The runtime never holds such a
+storage's data, only a fresh description of it, so nothing can spill, move or cache it. A new value that a plan leaves
+elsewhere is copied in, and a plan that would leave another value there gets a copy.
 """
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.backends.peers import peers_of
 from fuseline.config import get_config
-from fuseline.errors import DeviceLostError
 from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Plan
-from fuseline.profiling.counters import counters
 from fuseline.runtime.device import Device
-from fuseline.runtime.log.records import log, nobody
-from fuseline.runtime.memory.pool import Buffer, size_class
-from fuseline.runtime.memory.residency import download
-from fuseline.runtime.memory.storage import Data, Storage, epochs
+from fuseline.runtime.log.records import lock, log, nobody
+from fuseline.runtime.memory.pool import Buffer
+from fuseline.runtime.memory.residency import download, to_host
+from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.runtime.memory.transfers import as_bytes
 
+_COPIED_BELOW = 1 << 18  # bytes; a copy of fewer takes less time than a flush, and lets the work stay lazy
 _data_field, _slot_field = vars(Storage)["data"], vars(Storage)["slot"]
 pins: weakref.WeakSet[Pin] = weakref.WeakSet()
 # The log must not take a dropped one's memory for its own to reuse. With each is what `log.eager` was before.
@@ -35,117 +34,123 @@ _in_log: dict[Storage, bool] = {}
 
 
 class Pin:
-    """`producer` keeps imported memory alive. The first `lead` bytes only align it, and are not the array's."""
+    """Keeps a storage's memory where others can reach it."""
 
-    def __init__(
-        self, device: Device, whole: View, buffer: Buffer, producer: object = None, lead: int = 0, frozen: bool = False
-    ) -> None:
-        self.device, self.whole, self.buffer = device, whole, buffer
-        self.producer, self.lead, self.frozen = producer, lead, frozen
-        self.peers = peers_of(device.backend)
-        self.host: NDArray[Any] | None = None if buffer.memory.host is None else whole.on(buffer.memory.host)
-        self.storage: Callable[[], Storage | None] = nobody
-        self.exports = 0  # that have not been ended
-        self._holders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+    buffer: Buffer | None = None  # the memory, if a device has it
+    lead = 0  # bytes at the start that only align it, and are not the array's
+
+    def __init__(self, whole: View, host: NDArray[Any] | None, frozen: bool) -> None:
+        self.whole, self.host, self.frozen = whole, host, frozen
         self.written = self.in_job = False  # whether the log has a write to it, and whether a plan is using it
         self.error: Exception | None = None
+        self.kind: type[Storage] = Storage  # that the storage has when it is not shared
         pins.add(self)
 
+    @property
+    def address(self) -> int:
+        raise NotImplementedError
+
     def overlaps(self, other: Pin) -> bool:
-        start, other_start = self.buffer.memory.handle, other.buffer.memory.handle
+        start, other_start = self.address, other.address
         return start < other_start + other.whole.nbytes and other_start < start + self.whole.nbytes
 
-    def follow_peers(self) -> None:
-        if self.peers is not None:
-            order, blocks = self.device.residency.order, (self.buffer.memory,)
-            with self.device.backend.active():
-                self.peers.follow_all(order.main)
-                order.before(order.main, blocks)
-                order.after(order.main, blocks)
+    def is_held(self) -> bool:
+        raise NotImplementedError
 
-    def precede_peers(self) -> None:
-        if self.peers is not None and (fence := self.buffer.memory.fence) is not None:
-            with self.device.backend.active():
-                self.peers.precede_all(fence.event)
-
-    def _copy_on_device(self, source: Buffer, target: Buffer, start: int) -> bool:
-        backend, order, nbytes = self.device.backend, self.device.residency.order, self.whole.nbytes - start
-        blocks = source.memory, target.memory
-        with backend.active():
-            order.before(order.main, blocks)
-            first, second = (backend.part(block, start, nbytes) for block in blocks)
-            copied = backend.copy_from_peer(backend, first, second, nbytes, order.main)
-            order.after(order.main, blocks)
-        return copied
+    def may_write_in_place(self) -> bool:
+        return True
 
     def private_copy(self, needed: Iterable[Data]) -> Data:
-        if self.host is not None:
-            return Data(self.whole, self.host.copy())
-        with self.device.backend.active():
-            buffer = self.device.residency.obtain(size_class(self.whole.nbytes), list(needed))
-        if buffer is not None and self._copy_on_device(self.buffer, buffer, 0):
-            return Data.computed(self.whole, buffer)
-        host = np.empty(self.whole.shape, self.whole.dtype)
-        return Data(self.whole, download(_Described(self), 0, host, get_config()))
+        raise NotImplementedError
 
     def take(self, data: Data) -> None:
         """Make these the values in the shared memory."""
-        memory, residency, source = self.buffer.memory, self.device.residency, data.buffer
-        residency.pool.holders.pop(memory, None)
-        if self.frozen or type(data) is _Described or (source is not None and source.memory is memory):
-            return
-        if data.host is None and source is None and data.parked is None:
-            return  # It is blank.
-        on_device = self.host is None and source is not None and source.pool is residency.pool
-        if on_device and source is not None and self._copy_on_device(source, self.buffer, self.lead):
-            return
-        host = data.host
-        if host is None:
-            host = download(data, 0, np.empty(data.whole.shape, data.whole.dtype), get_config())
-        if self.host is not None:
-            as_bytes(self.host)[:] = as_bytes(host)
-            return
-        with self.device.backend.active():
-            residency.order.finish(memory)
-            part = self.device.backend.part(memory, self.lead, self.whole.nbytes - self.lead)
-            residency.transfers.upload(as_bytes(host)[self.lead :], part, get_config())
-            residency.order.finish(part)
-        counters.bytes_to_device += part.nbytes
+        raise NotImplementedError
 
-    def lend(self, holder: object, how: str) -> None:
-        """The memory stays where it is for as long as the holder is alive."""
-        residency = self.device.residency
-        if id(holder) in self._holders:
-            return
-        self._holders[id(holder)] = holder
-        self.exports += 1
-        residency.exported[self] = how
-        weakref.finalize(holder, residency.ended_exports.append, self).atexit = False
+    def follow_peers(self) -> None:
+        """Order our next work on it after all that others have queued."""
+
+    def end_job(self) -> None:
+        """Order what others queue from now on after our work on it."""
+
+
+class Lease:
+    """Every NumPy array that was lent from one storage holds this, so a weak reference tells when all have gone."""
+
+    __slots__ = ("__weakref__",)
+
+
+class Foreign:
+    """Host memory that came from elsewhere. NumPy keeps this as the base of each of our views of it."""
+
+    def __init__(self, owner: object, address: int, nbytes: int, writeable: bool) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, not writeable),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
 
     def is_held(self) -> bool:
-        return bool(self._holders)
-
-    def end_export(self) -> bool:
-        """After the last, it is an ordinary array again. False if this must wait until it is out of use."""
-        storage = self.storage()
-        if self.in_job or (storage is not None and (storage.slot >= 0 or self.written)):
-            return False
-        if self.exports == 1:
-            self.follow_peers()  # A consumer may let go while its kernels still run.
-            del self.device.residency.exported[self]
-            if storage is not None and self.producer is None:
-                data = Data.failed(self.whole, self.error) if self.error else Data.computed(self.whole, self.buffer)
-                _data_field.__set__(storage, data)
-                storage.__class__ = Storage
-        self.exports -= 1
-        return True
+        """It is ours alone only if an array owns it, and nothing else refers to that array. Each view of it does."""
+        if type(self.owner) is not np.ndarray or not self.owner.flags.owndata:
+            return True
+        return sys.getrefcount(self.owner) > 2 or weakref.getweakrefcount(self.owner) > 0
 
 
-class _Described(Data):
+class HostPin(Pin):
+    """The host's memory holds the values, and a device gets a copy for each operation.
+
+    `block` keeps pooled memory alive. If `region` is given, the other elements are not ours to write.
+    """
+
+    host: NDArray[Any]
+
+    def __init__(
+        self,
+        whole: View,
+        host: NDArray[Any],
+        block: Buffer | None = None,
+        foreign: Foreign | None = None,
+        region: View | None = None,
+    ) -> None:
+        super().__init__(whole, host, frozen=not host.flags.writeable)
+        self.block, self._foreign, self._region = block, foreign, region
+        self.lease: Callable[[], Lease | None] = nobody
+        self.kept: Lease | None = None  # for good, once a bare address has been given out
+
+    @property
+    def address(self) -> int:
+        return self.host.ctypes.data
+
+    def is_held(self) -> bool:
+        return self.lease() is not None or self.frozen or (self._foreign is not None and self._foreign.is_held())
+
+    def may_write_in_place(self) -> bool:
+        return self._region is None
+
+    def private_copy(self, needed: Iterable[Data]) -> Data:
+        return Data(self.whole, self.host.copy())
+
+    def take(self, data: Data) -> None:
+        if self.frozen or type(data) is Described or not (data.host is not None or data.buffer or data.parked):
+            return  # The last is blank.
+        if data.host is not None and data.host.ctypes.data == self.address:
+            return
+        if self._region is not None:
+            self._region.on(self.host)[...] = self._region.on(to_host(data, get_config()))
+        elif data.host is None:
+            download(data, 0, self.host, get_config())
+        else:
+            as_bytes(self.host)[:] = as_bytes(data.host)
+
+
+class Described(Data):
     __slots__ = ("_pin",)
 
-    def __init__(self, pin: Pin, direct: bool = True) -> None:
-        super().__init__(pin.whole, pin.host if direct else None)
+    def __init__(self, pin: Pin) -> None:
+        super().__init__(pin.whole, pin.host)
         self.buffer, self._pin = pin.buffer, pin
 
     def fail(self, error: Exception | None) -> None:
@@ -172,13 +177,12 @@ class Shared(Storage):
     @property
     def data(self) -> Data | None:
         pin = _data_field.__get__(self)
-        if type(pin) is not Pin:  # Another thread is ending the last export.
+        if not isinstance(pin, Pin):  # Another thread is ending the last export.
             return pin  # type: ignore[no-any-return]
         if pin.error is not None and not pin.written:
             size = pin.whole.size - pin.lead // pin.whole.dtype.itemsize  # A write of so many elements mends it.
             return Data.failed(View.dense((size,), pin.whole.dtype), pin.error)
-        # While the log reads it, the host must not write to it directly.
-        return None if pin.written else _Described(pin, direct=self.slot < 0)
+        return None if pin.written else Described(pin)
 
     @data.setter
     def data(self, data: Data | None) -> None:
@@ -202,15 +206,40 @@ class Shared(Storage):
         elif self in _in_log:
             log.eager = _in_log.pop(self)
 
+    def snapshot_for_log(self, only_read: bool) -> Data | None:
+        pin = host_pin(self)
+        if pin is None or not only_read or pin.whole.nbytes >= _COPIED_BELOW or pin.error is not None:
+            return None
+        return pin.private_copy(())
+
 
 def share(storage: Storage, pin: Pin) -> Shared:
     """The caller holds the lock, and the storage is not in the log."""
-    epochs.current.open = False
-    pin.device.residency.pool.holders.pop(pin.buffer.memory, None)
-    pin.storage, storage.__class__ = weakref.ref(storage), Shared
+    pin.kind, storage.__class__ = type(storage), Shared
     _data_field.__set__(storage, pin)
     assert type(storage) is Shared
     return storage
+
+
+def unshare(storage: Shared, data: Data) -> None:
+    pin = storage.pin
+    _data_field.__set__(storage, Data.failed(pin.whole, pin.error) if pin.error else data)
+    storage.__class__ = pin.kind  # type: ignore[assignment]
+
+
+def host_pin(storage: Storage | None) -> HostPin | None:
+    """If others hold the storage's host memory. Once they have let go, asking this makes it an ordinary storage."""
+    if type(storage) is not Shared:
+        return None
+    with lock:
+        if type(storage) is not Shared or type(pin := storage.pin) is not HostPin:
+            return None
+        if pin.is_held() or pin.in_job or pin.written or storage.slot >= 0:
+            return pin
+        data = Data(pin.whole, pin.host)
+        data.buffer = pin.block
+        unshare(storage, data)
+        return None
 
 
 def in_log() -> bool:
@@ -221,9 +250,15 @@ def among(storages: Mapping[int, Storage]) -> dict[int, Pin]:
     return {slot: storage.pin for slot, storage in storages.items() if type(storage) is Shared}
 
 
-def alias(storages: Iterable[Storage]) -> bool:
-    """Whether two of them have memory in common, which no plan can know."""
-    return any(a.overlaps(b) for a, b in combinations([s.pin for s in storages if type(s) is Shared], 2))
+def alias(storages: Collection[Storage], reals: Iterable[NDArray[Any]]) -> bool:
+    """Whether two of the storages, or one and a real array, have memory in common, which no plan can know."""
+    for storage in storages:
+        host_pin(storage)  # Others may have let go.
+    found = [storage.pin for storage in storages if type(storage) is Shared]
+    hosts = [pin.host for pin in found if pin.host is not None]
+    return any(a.overlaps(b) for a, b in combinations(found, 2)) or any(
+        np.may_share_memory(real, host) for real in (reals if hosts else ()) for host in hosts
+    )
 
 
 def protect(plan: Plan, shared: Mapping[int, Pin], inputs: dict[int, Data], device: Device) -> dict[int, Buffer]:
@@ -233,13 +268,15 @@ def protect(plan: Plan, shared: Mapping[int, Pin], inputs: dict[int, Data], devi
     read = {slot: block for block, slot in plan.inputs if slot in shared}
     for slot, block in read.items():
         aliased = any(other != slot and shared[other].overlaps(shared[slot]) for other in results)
-        if type(inputs[slot]) is _Described and (aliased or (block in written and results.get(slot) != block)):
+        its_own = results.get(slot) == block and shared[slot].may_write_in_place()
+        if type(inputs[slot]) is Described and (aliased or (block in written and not its_own)):
             inputs[slot] = shared[slot].private_copy(inputs.values())
     given = dict(plan.inputs)
     return {
         block: pin.buffer
         for slot, block in results.items()
-        if (pin := shared[slot]).device is device
+        if (pin := shared[slot]).buffer is not None
+        and pin.buffer.pool is device.residency.pool
         and not (slot in read or block in given or pin.lead)
         and plan.block_sizes[block] <= pin.whole.nbytes
     }
@@ -255,8 +292,4 @@ def end_job(shared: Iterable[Pin]) -> None:
     for pin in shared:
         pin.in_job = False
     for pin in shared:
-        try:
-            pin.precede_peers()
-            pin.device.residency.end_exports()
-        except DeviceLostError:  # Its arrays say so when they are read.
-            continue
+        pin.end_job()

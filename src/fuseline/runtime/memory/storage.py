@@ -40,6 +40,10 @@ class Epochs:
             self.current = Epoch()
         return self.current
 
+    def end(self) -> None:
+        """End all direct access. Call it whenever values move, or something comes to depend on what they are."""
+        self.current.open = False
+
 
 epochs = Epochs()
 _new = object.__new__
@@ -68,7 +72,7 @@ class Data:
             data.whole, data.buffer = whole, buffer
             data.host = data.parked = data.error = None
             buffer.pool.holders[buffer.memory] = ref(data)
-            epochs.current.open = False
+            epochs.end()
             return data
         if type(buffer) is Anchor:
             return Data.anchored(whole, buffer)
@@ -89,13 +93,14 @@ class Data:
         return data
 
     def hold(self, buffer: Buffer) -> None:
-        self.buffer, epochs.current.open = buffer, False
+        self.buffer = buffer
+        epochs.end()
         if buffer.memory.host is None:
             buffer.pool.holders[buffer.memory] = ref(self)
 
     def fail(self, error: Exception | None) -> None:
         self.host, self.buffer, self.parked, self.error = None, None, None, error
-        epochs.current.open = False
+        epochs.end()
 
     def check(self) -> None:
         if self.error is not None:
@@ -108,14 +113,24 @@ class Lent(Data):
     __slots__ = ()
 
 
+class Zeros(Data):
+    """Pages of zeros that nothing has touched, which take no memory. The log takes a fill in their place."""
+
+    __slots__ = ()
+
+
 class Storage:
     """`data` is None while the log has a write to it. `slot` is its number in the log, or -1."""
 
-    __slots__ = ("__weakref__", "data", "facts", "firm", "home", "slot")
+    __slots__ = ("__weakref__", "anchor", "data", "facts", "firm", "home", "slot")
 
     def __init__(self, data: Data | None, slot: int = -1, home: Device | None = None) -> None:
         self.data, self.slot, self.home, self.firm = data, slot, home, home is not None
         self.facts: dict[Any, Any] | None = None
+
+    def snapshot_for_log(self, only_read: bool) -> Data | None:
+        """Values that the log can take in place of this storage, if others might change its own."""
+        return None
 
 
 class Tracked(Storage):
@@ -127,5 +142,5 @@ class Tracked(Storage):
 class Anchored(Storage):
     """Its values may be anywhere, but they return to the anchor when the host wants a view of them."""
 
-    __slots__ = ("anchor",)
+    __slots__ = ()
     anchor: Anchor | None  # None once its accelerator has closed

@@ -1,0 +1,100 @@
+"""When NumPy does the work, and when it is recorded for a device. Only sizes and places count, never a clock.
+
+Work below `min_gpu_elements` on arrays that are on the host is small, and is NumPy's on any device. On the CPU, NumPy
+takes more of some kinds, as `Below` says. None of this is a fallback, since nothing moves, and `min_gpu_elements=0`
+turns it all off. Whatever its size, work is also NumPy's while the program wants to hear of floating-point errors.
+"""
+
+import contextvars
+import enum
+import warnings
+from typing import Any
+
+import numpy as np
+
+from fuseline.arrays.array import Lazy, on_host
+from fuseline.config import get_config
+from fuseline.runtime.log import recorder
+from fuseline.runtime.log.records import log
+from fuseline.runtime.stepping import steps
+
+
+class Below(enum.IntEnum):
+    """The elements below which NumPy is quicker than the CPU's kernels. These drew level on two cores."""
+
+    STABLE_SORT = 1 << 14
+    SEARCH = 1 << 15  # also scatters and selections by a mask
+    LIBRARY_CALL = 1 << 16  # a flush takes about 150 microseconds, which an FFT of these hides
+    SEVERAL_STEPS = 1 << 17  # most functions that are composed of others, and work on shared memory, which cannot fuse
+    SETS = 1 << 18
+    COMPACTION = 1 << 19  # also convolutions: on 300,000 samples the kernels ran at 0.4 times NumPy's speed
+    ONE_PASS = 1 << 20  # a sum of products over everything, which BLAS does at the memory's speed
+    ANY_SIZE = 1 << 62
+
+
+def is_light(size: int) -> bool:
+    """Whether work of this size is small, or is one of a loop's steps that NumPy has been given."""
+    threshold = get_config().min_gpu_elements
+    return size < threshold or (size < steps.limit and threshold > 0 and steps.spend())
+
+
+def light_limit() -> int:
+    """NumPy takes work on the host that is smaller than this."""
+    threshold = get_config().min_gpu_elements
+    return threshold and max(threshold, steps.limit)
+
+
+def cpu_values(*arrays: Lazy, below: int = Below.SEVERAL_STEPS, waits: bool = False) -> list[Any] | None:
+    """Their values, to read and not to keep, if the work is the CPU's and NumPy would be quicker at it.
+
+    With `waits` the caller needs the values anyway, so pending work is run.
+    """
+    if not get_config().min_gpu_elements or log.tracer is not None:
+        return None
+    if any(x.size >= below or x.dtype.kind == "V" for x in arrays):
+        return None
+    storages = [array._storage for array in arrays]
+    if recorder.target(storages).simt:
+        return None
+    if waits:
+        recorder.evaluate(storages)
+    hosts = [on_host(array) for array in arrays]
+    return None if any(host is None for host in hosts) else hosts
+
+
+def _errstate_variable() -> contextvars.ContextVar[Any]:
+    """NumPy keeps its error modes in a context variable, which is much quicker to look at than `np.geterr`."""
+    context = contextvars.Context()
+    context.run(np.seterr, over="ignore")
+    (variable,) = context
+    return variable
+
+
+def _listens() -> bool:
+    modes = np.geterr()
+    if modes["under"] == "warn" or not {"ignore", "warn"}.issuperset(modes.values()):
+        return True
+    for action, message, category, module, line in warnings.filters:
+        if issubclass(RuntimeWarning, category):
+            if action in ("error", "always", "all"):
+                return True
+            if not (message or module or line):
+                break
+    return False
+
+
+_errstate = _errstate_variable().get
+_last: tuple[Any, Any, bool] = (None, None, False)  # the error modes, the warning filters, and what they meant
+
+
+def reports_float_errors() -> bool:
+    """Whether the program has asked to hear of floating-point errors, which kernels do not report.
+
+    It does so through `np.errstate` or `np.seterr`, or with a filter that raises or records every RuntimeWarning.
+    A gradient can be taken only of recorded work, so that is exempt.
+    """
+    global _last
+    state, filters, listens = _last
+    if _errstate() is not state or warnings.filters != filters:
+        _last = _errstate(), list(warnings.filters), (listens := _listens())
+    return listens and not (log.tapes or steps.is_held)

@@ -1,0 +1,264 @@
+"""How memory crosses between our arrays and real ones. It is shared, never copied, so there is only one of it.
+
+Going out, an array is lent: the real array views the storage's own host memory, and holds a lease on it. Coming in, a
+real array is adopted if nothing else can reach its memory, and shared if something can. `runtime/memory/sharing` keeps
+work on shared memory in program order, and makes it lazy again once the others have let go.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from sys import getrefcount
+from typing import Any
+from weakref import getweakrefcount, ref
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuseline.arrays.access import SOLE, Access, address_of, on_real_array, view_in
+from fuseline.arrays.array import SCALARS, Lazy, adopt, from_own_class, ndarray, supported, to_numpy, viewed, wrap
+from fuseline.arrays.containers import PLAIN, mapped, rebuilt
+from fuseline.arrays.direct import NUMBERS, own
+from fuseline.config import get_config
+from fuseline.graph.ir.view import View
+from fuseline.runtime.log import reading
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory.device_sharing import device_pin
+from fuseline.runtime.memory.sharing import Lease, host_pin
+from fuseline.runtime.memory.storage import epochs
+from fuseline.runtime.stepping import steps
+
+# Submodules whose functions take and give arrays. The others, such as `ma` and `testing`, stay as they are.
+SUBMODULES = ("linalg", "fft", "random", "lib", "lib.stride_tricks")
+namesakes: dict[int, Any] = {id(ndarray): np.ndarray}  # NumPy's own, by the id of our function, class or module
+_INERT = PLAIN | NUMBERS | {np.ndarray}
+_ONE_HOLDER = 2  # what `getrefcount` says of an item or an attribute that nothing else refers to
+
+
+class Loan:
+    """NumPy keeps this in the base of a lent array, and so of every view of that."""
+
+    __slots__ = ("__array_struct__", "array", "held")
+
+    def __init__(self, array: Lazy, host: NDArray[Any], held: object) -> None:
+        self.__array_struct__, self.array, self.held = host.__array_struct__, array, held
+
+
+def _lease_of(holder: Any) -> Lease:
+    if (lease := holder.lease()) is None:
+        holder.lease = ref(lease := Lease())
+    return lease  # type: ignore[no-any-return]
+
+
+def _on_loan(array: Lazy, host: NDArray[Any], held: object) -> NDArray[Any]:
+    real = np.asarray(Loan(array, host, held))
+    if real.dtype is not host.dtype:
+        real = real.view(host.dtype)  # The protocol has no name for bfloat16.
+    if not array._writeable:
+        real.flags.writeable = False
+    return real
+
+
+def lend(array: Lazy, for_good: bool = False) -> NDArray[Any]:
+    """A real array on this one's memory. `for_good` is for a bare address, whose last use nothing can see.
+
+    Memory that another library holds on a GPU cannot also be on the host, so that gives a read-only copy.
+    """
+    access = array._access
+    if access is not None and access.storage is None and access.epoch.open and not for_good:
+        if access is SOLE:
+            access = array._access = Access(epochs.private, array._host, None)
+        lease = _lease_of(access)
+        if access.storage is None:  # Else another thread has made one meanwhile, and may not have seen the lease.
+            return _on_loan(array, array._host, lease)
+    storage, view = array._storage, array._view
+    if not view.size:
+        return _on_loan(array, np.empty(view.shape, view.dtype), None)
+    with lock:
+        if is_held_on_a_gpu(array):
+            (copy := to_numpy(array)).flags.writeable = False
+            return copy
+        pin = reading.pinned_on_host(storage)
+        lease = _lease_of(pin)
+        if for_good:
+            pin.kept = lease
+    return _on_loan(array, view.on(pin.host), (lease, pin))
+
+
+def is_held_on_a_gpu(array: Lazy) -> bool:
+    if array._its_storage is None or (pin := device_pin(array._its_storage)) is None:
+        return False
+    with lock, pin.device.backend.active():
+        pin.device.residency.end_exports()
+    return device_pin(array._its_storage) is not None
+
+
+def is_shared(array: Lazy) -> bool:
+    """Whether others hold its memory on the host."""
+    access = array._access
+    if (storage := array._its_storage or (None if access is None else access.storage)) is None:
+        return access is not None and (access.foreign or access.lease() is not None)
+    return host_pin(storage) is not None
+
+
+def real_scalar(value: Any) -> Any:
+    return to_numpy(value)[()] if type(value) in SCALARS else value
+
+
+def real_on_the_cpu(result: Any) -> Any:
+    """A result with NumPy's own scalars, unless lazy ones save a wait for a GPU or keep a graph whole."""
+    if type(result) in SCALARS:
+        home = result._its_storage.home
+        if home is not None and not home.backend.host_memory:
+            return result
+        return (
+            result if log.tapes or steps.is_held or get_config().execution_mode == "deferred" else real_scalar(result)
+        )
+    if isinstance(result, tuple) and not SCALARS.isdisjoint(map(type, result)):
+        return rebuilt(result, [real_on_the_cpu(item) for item in result])
+    return result
+
+
+class Lender:
+    """Turns our arrays, scalars and functions into NumPy's own, for one call. One array gives one real array."""
+
+    def __init__(self) -> None:
+        self.loans: dict[int, NDArray[Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) is not ndarray:
+            return real_scalar(namesakes.get(id(value), value))
+        if (real := self.loans.get(id(value))) is None:
+            real = self.loans[id(value)] = lend(value)
+        return real
+
+    def for_numpy(self, value: Any) -> Any:
+        """An argument of one of NumPy's functions."""
+        if (kind := type(value)) in _INERT:
+            return value
+        if kind is ndarray:
+            return self(value)
+        if not hasattr(kind, "__array_ufunc__") and not hasattr(kind, "__array_function__"):
+            value = value if (own := from_own_class(value)) is None else own
+        return mapped(value, self)
+
+
+def _fits_a_view(real: NDArray[Any], start: int = 0) -> bool:
+    """Several indices of a view that can be written to must not share an element, since threads run in no order."""
+    width = real.itemsize
+    if not supported(real) or not real.flags.aligned or any(step % width for step in (start, *real.strides)):
+        return False
+    return real.flags.forc or not real.flags.writeable or view_in(real, real).injective()
+
+
+def _view_of(array: Lazy, memory: NDArray[Any], real: NDArray[Any]) -> Any:
+    """Our view of the array, whose storage has this memory, that lies where the real array does. Else the real one."""
+    if not _fits_a_view(real, address_of(real) - address_of(memory)):
+        return real
+    low, high = (view := view_in(memory, real)).span()
+    inside = not real.size or (low >= 0 and high * real.itemsize <= memory.nbytes)
+    return viewed(array, view, real.flags.writeable) if inside else real
+
+
+def traced_back(real: NDArray[Any]) -> Any:
+    """The array that was lent as this one, or our view of it if this is a view. None if this was not lent."""
+    lent: Any = real
+    while type(base := lent.base) is np.ndarray:
+        lent = base
+    if type(base) is not tuple or not base or type(base[0]) not in (Loan, ndarray):
+        return None
+    array = base[0].array if type(base[0]) is Loan else base[0]
+    if real.shape == array.shape and real.dtype == array.dtype and (lent is real or lent.dtype.kind == "V"):
+        return array
+    pin = host_pin(array._storage)
+    return None if pin is None or (found := _view_of(array, pin.host, real)) is real else found
+
+
+def shared(real: NDArray[Any]) -> Any:
+    """Our array on a real array's memory, or the real array itself if ours cannot have its dtype or strides."""
+    if real.base is not None and (ours := traced_back(real)) is not None:
+        return ours
+    if not real.size or not _fits_a_view(real):
+        return adopt(real.copy()) if supported(real) and not real.size else real
+    if real.size < get_config().min_gpu_elements and real.dtype.kind != "V" and real.base is None:
+        array = own(real)
+        array._access, array._writeable = Access(epochs.private, real, None, foreign=True), real.flags.writeable
+        return array
+    array = wrap(*on_real_array(real))
+    array._writeable = real.flags.writeable
+    return array if real.base is None else viewed(array, array._view)
+
+
+def _adopted(real: NDArray[Any]) -> Any:
+    small = real.size < get_config().min_gpu_elements and real.flags.forc and real.dtype.kind != "V"
+    return own(real) if small and log.tracer is None else adopt(real)
+
+
+def _may_be_adopted(real: Any, least: int) -> bool:
+    if not (supported(real) and real.size >= least and real.flags.owndata and real.flags.writeable):
+        return False
+    return not getweakrefcount(real) and (real.flags.forc or _is_dense(view_in(real, real)))
+
+
+def _is_dense(view: View) -> bool:
+    return view.transposed(view.memory_order()).contiguous
+
+
+def _owners_to_adopt(items: list[Any], least: int) -> set[int]:
+    """The ids of the arrays whose memory only these items can reach. No name may hold an item meanwhile."""
+    places = [place for place in range(len(items)) if type(items[place]) is np.ndarray]
+    owners = [place for place in places if items[place].base is None]
+    views = [place for place in places if type(items[place].base) is np.ndarray]
+    claims = Counter(id(items[place]) for place in owners)
+    claims.update(id(items[place].base) for place in views if getrefcount(items[place]) == _ONE_HOLDER)
+    holders = {id(items[place]): getrefcount(items[place]) - 1 for place in owners}
+    holders |= {id(items[place].base): getrefcount(items[place].base) - 1 for place in views}
+    found = {id(x): x for x in (*[items[place] for place in owners], *[items[place].base for place in views])}
+    return {key for key, count in holders.items() if count == claims[key] and _may_be_adopted(found[key], least)}
+
+
+def _receive_all(items: list[Any], least: int) -> None:
+    adoptable, wholes = _owners_to_adopt(items, least), dict[int, Any]()
+    for place in range(len(items)):
+        if type(items[place]) is np.ndarray:
+            owner = items[place] if items[place].base is None else items[place].base
+            if id(owner) in adoptable and (owner is items[place] or _fits_a_view(items[place])):
+                if id(owner) not in wholes:
+                    wholes[id(owner)] = _adopted(owner)
+                whole = wholes[id(owner)]
+                items[place] = whole if owner is items[place] else _view_of(whole, owner, items[place])
+            elif (ours := traced_back(items[place])) is not None:
+                items[place] = ours
+        elif type(items[place]) not in _INERT:
+            box, items[place] = [items[place]], None
+            items[place] = received(box, least)
+
+
+def _is_sequence(kind: type) -> bool:
+    return kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
+
+
+def received(box: list[Any], least: int = 0) -> Any:
+    """What a call gave, with our arrays in place of real ones that were lent or that nothing else can reach.
+
+    The result comes as the one item of a list, so that its references can be counted. A fresh array of fewer than
+    `least` elements stays real.
+    """
+    kind = type(box[0])
+    if kind is np.ndarray:
+        if box[0].base is not None:
+            _receive_all(box, least)
+        elif getrefcount(box[0]) == _ONE_HOLDER and _may_be_adopted(box[0], least):
+            return _adopted(box[0])
+    elif _is_sequence(kind) and getrefcount(box[0]) == _ONE_HOLDER and np.ndarray in map(type, box[0]):
+        items, box[0] = list(box[0]), rebuilt(box[0], [])
+        _receive_all(items, least)
+        return rebuilt(box[0], items)
+    return box[0]
+
+
+def call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Call one of NumPy's own functions on our arrays' memory, and give our arrays back."""
+    if args and type(args[0]) in SCALARS and getattr(function, "__objclass__", None) is np.ndarray:
+        function = getattr(args[0].dtype.type, function.__name__, function)
+    lent = Lender().for_numpy
+    return received([function(*map(lent, args), **{name: lent(value) for name, value in options.items()})])
