@@ -170,3 +170,9 @@ def device(request, device_name):
 def threshold(request, device):
     fl.configure(min_gpu_elements=request.param)
     return fl.get_config().min_gpu_elements
+
+
+@pytest.fixture
+def one_graph():
+    """Scalars stay lazy on the CPU too, and an error waits for the next read although pytest could catch it."""
+    fl.configure(execution_mode="deferred")

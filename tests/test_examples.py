@@ -15,7 +15,7 @@ def both(name, *args, folder):
     outputs = []
     for place, command in (("numpy", []), ("fuseline", ["-m", "fuseline", "run"])):
         (folder / place).mkdir()
-        variables = {"FUSELINE_HOST_FALLBACK": "raise", "FUSELINE_RANDOM_STREAM": "numpy"}
+        variables = {"FUSELINE_HOST_FALLBACK": "raise"}
         done = run_python(*command, EXAMPLES / name, *args, cwd=folder / place, **variables)
         outputs.append(done.stdout)
     assert outputs[0] == outputs[1]

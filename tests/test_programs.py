@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import fuseline as fl
 import fuseline.numpy as fnp
 
 from programs import PROGRAMS, placed, require_close
@@ -15,6 +14,6 @@ from support import quiet
 def test_program_matches_numpy(device, threshold, name):
     program = PROGRAMS[name]
     inputs = program.inputs("tiny")
-    with quiet(), fl.settings(random_stream="numpy"):
+    with quiet():
         got = program.run(fnp, *placed(fnp.array, inputs))
         require_close(got, program.run(np, *inputs), 1e-10)

@@ -48,9 +48,9 @@ if _typing.TYPE_CHECKING:
 # These take a third of the time of an import, so each comes in when it is first used.
 _LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "frontend.lang"}
 _LATER |= {"kernel": "kernels.kernel", "vectorize": "kernels.vectorize", "nn": "nn", "optim": "optim"}
-_LATER |= {"Profile": "observe.profile", "profile": "runtime.profiling", "ResetResult": "runtime.reset"}
+_LATER |= {"Profile": "profiling.profile", "profile": "runtime.profiling", "ResetResult": "runtime.reset"}
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")
-_LATER |= {"Health": "observe.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
+_LATER |= {"Health": "profiling.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
 
 __version__ = "0.1.0"
 

@@ -190,7 +190,7 @@ def test_infinities_and_nan_stay_in_their_rows_and_columns(generated):
 )
 def test_only_the_blas_leaves_its_epilogue_to_another_kernel(generated, left, right, dtype, library):
     a, b, bias = hosts = sample(left, dtype), sample(right, dtype, seed=1), sample(right[1], dtype)
-    x, weight, shift = map(fnp.asarray, hosts)
+    x, weight, shift = map(fnp.array, hosts)
     fl.synchronize()
     kernels = fl.explain(result := x @ weight + shift).kernels
     assert (kernels[0].source.startswith("BLAS"), len(kernels)) == (library, 1 + library)

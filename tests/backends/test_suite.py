@@ -16,7 +16,7 @@ pytestmark = pytest.mark.every_platform
 
 def agrees(program, *hosts, **tolerance):
     with counted() as grown:
-        assert_same(program(fnp, *map(fnp.asarray, hosts)), program(np, *(x.copy() for x in hosts)), **tolerance)
+        assert_same(program(fnp, *map(fnp.array, hosts)), program(np, *(x.copy() for x in hosts)), **tolerance)
     assert grown["launches"] and not grown["host_fallbacks"]
 
 
@@ -133,7 +133,7 @@ def test_a_product_takes_its_bias_and_relu(device, inner):
     hosts[0][3, 4] = np.nan
     agrees(layer, *hosts)
     if backend().target.lanes >= 8 or backend().target.simt:
-        assert [kernel.template for kernel in fl.explain(layer(fnp, *map(fnp.asarray, hosts))).kernels] == ["matmul"]
+        assert [kernel.template for kernel in fl.explain(layer(fnp, *map(fnp.array, hosts))).kernels] == ["matmul"]
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int16", "float32"])
@@ -169,7 +169,7 @@ def test_the_workloads_replayed_under_jit(device, name):
     for seed in range(4):
         hosts = case.inputs("tiny", seed)
         with counted() as grown:
-            assert_same(jitted(*map(fnp.asarray, hosts)), case.run(np, *hosts), rtol=1e-4)
+            assert_same(jitted(*map(fnp.array, hosts)), case.run(np, *hosts), rtol=1e-4)
         assert not grown["host_fallbacks"]
 
 

@@ -44,7 +44,7 @@ def adapter(need):
 
 def fallbacks(program, *hosts, **tolerance):
     with counted() as grown:
-        assert_same(program(fnp, *map(fnp.asarray, hosts)), program(np, *(x.copy() for x in hosts)), **tolerance)
+        assert_same(program(fnp, *map(fnp.array, hosts)), program(np, *(x.copy() for x in hosts)), **tolerance)
     return grown["host_fallbacks"]
 
 

@@ -32,7 +32,7 @@ def test_within_four_ulp(device, name, dtype):
     with quiet():
         args = [arguments(dtype, seed) for seed in range(1 + (name in BINARY.split()))]
         wanted = getattr(np, name)(*(x.astype(np.longdouble) for x in args)).astype(dtype)
-        got = np.asarray(getattr(fnp, name)(*map(fnp.asarray, args)))
+        got = np.asarray(getattr(fnp, name)(*map(fnp.array, args)))
         if flushes_subnormals():
             normal = ~np.any([is_subnormal(x) for x in (*args, wanted)], axis=0)
             got, wanted = got[normal], wanted[normal]

@@ -17,7 +17,7 @@ from support import assert_same, flushes_subnormals, sample
 
 
 def same_as_numpy(program, *hosts):
-    got = program(fnp, *map(fnp.asarray, hosts))
+    got = program(fnp, *map(fnp.array, hosts))
     fl.evaluate(*got)
     assert_same(got, program(np, *hosts))
 

@@ -48,7 +48,7 @@ def test_a_heat_step_is_one_pass_with_no_copy_back(name, scale):
 
 
 @pytest.mark.parametrize("name", workloads.CASES)
-def test_workloads_give_numpys_answers_in_the_launches_explained(name):
+def test_workloads_give_numpys_answers_in_the_launches_explained(name, one_graph):
     case = workloads.CASES[name]
     result = run_case(name, "tiny")
     in_two = ("split", "column") if backend().target.blas else ("split", "column", "matmul")
@@ -144,7 +144,7 @@ def test_boundary_conditions_join_the_stencil():
     assert templates(u) == ["map"]
 
 
-def test_the_template_follows_the_shape():
+def test_the_template_follows_the_shape(one_graph):
     tall, long = given((5000, 40), 300_000)
     assert [templates(tall + 1), templates(tall.sum(1)), templates(long.sum())] == [["map"], ["row"], ["split"]]
     assert templates(tall.sum(0)) == templates(tall.T.sum(1)) == ["column"]
@@ -207,7 +207,7 @@ def test_graph_compilation_setting():
 def test_a_product_takes_its_bias_and_relu(device, shape, dtype):
     hosts = [sample(s, dtype, seed) for seed, s in enumerate([shape[:2], shape[1:], shape[2]])]
     hosts[0][-1, 0] = np.nan if shape[0] > 1 else 1
-    x, w, b = map(xp.asarray, hosts)
+    x, w, b = map(xp.array, hosts)
     layers = [
         lambda x, w, b: xp.maximum(x @ w + b, 0),
         lambda x, w, b: b + x @ w,

@@ -170,10 +170,11 @@ def test_a_refused_trace_still_writes_at_once(pair):
 def test_shared_memory_cannot_be_resized_or_hide_a_bad_index(pair):
     ours, theirs, _ = pair
     fl.configure(min_gpu_elements=0)
+    before = np.array(ours)
     assert outcome(lambda: ours.resize(3)) == "ValueError"
     with pytest.raises(IndexError):
         ours[...] = fnp.ones((8, 6), "f4")[fnp.arange(8) * 2]
-    assert [outcome(lambda: np.asarray(ours)) for _ in range(2)] == ["IndexError"] * 2
+    assert_same(ours, before)
     ours[...] = 1
     assert_same(theirs.read(), np.ones((8, 6), "f4"))
 
@@ -220,7 +221,9 @@ def test_after_the_last_export_the_array_is_lazy_again_and_its_memory_is_freed(o
     (thread := threading.Thread(target=held.clear)).start()
     thread.join()
     fl.release_memory()
-    assert type(ours._storage) is Storage and float(ours.sum()) == 20000
+    doubled = ours * 2
+    assert type(ours._storage) is Storage and fl.explain(doubled).kernels and float(doubled.sum()) == 40000
+    del doubled
     del ours
     fl.synchronize()
     assert fl.stats().device_bytes == before
@@ -271,7 +274,7 @@ def test_the_cuda_array_interface_describes_the_memory_in_place(other):
     described = view.__cuda_array_interface__
     assert described == view.__cuda_array_interface__ and view._storage.pin.exports == 1
     assert [described[key] for key in ("version", "shape", "strides", "typestr")] == [3, (2, 2), (32, 16), "<f8"]
-    twin = fnp.array(SimpleNamespace(__cuda_array_interface__=described))
+    twin = fnp.asarray(SimpleNamespace(__cuda_array_interface__=described))
     snapshot = fnp.array(SimpleNamespace(__cuda_array_interface__=described))
     twin *= -1
     assert_same([view, snapshot], [-np.array([[5.0, 7], [9, 11]]), np.array([[5.0, 7], [9, 11]])])

@@ -104,7 +104,7 @@ DISPATCH = """
     generator = np.random.default_rng(0)
     X = generator.normal(size=(600, 10))
     data = X, X @ generator.normal(size=10), generator.integers(0, 3, 600)
-    for ours, theirs in zip(results(*map(fnp.asarray, data)), results(*data), strict=True):
+    for ours, theirs in zip(results(*map(fnp.array, data)), results(*data), strict=True):
         assert type(ours) is fnp.ndarray and ours.dtype == theirs.dtype
         np.testing.assert_allclose(ours, theirs, atol=1e-10)
     assert type(fnp.ones(3).sum()) is type(fnp.ones(3)[0]) is np.float64  # Only the libraries' scalars are lazy.

@@ -202,14 +202,14 @@ def test_launches_are_ordered_with_the_arrays_around_them(device, settings, budg
     with fl.settings(**settings), budget_of(budget if not settings else None):
         for seed in range(4):
             hosts = sample(700, seed=seed), sample(700, seed=9)
-            arrays = list(map(xp.asarray, hosts))
+            arrays = list(map(xp.array, hosts))
             assert_same([program(xp, *arrays, seed + 0.5), arrays], [program(np, *hosts, seed + 0.5), list(hosts)])
 
 
 @everywhere
 def test_launches_replay_under_jit_with_new_scalars_and_no_compile(device):
     step, hosts = fl.jit(lambda *args: program(xp, *args)), [sample(700), sample(700, seed=9)]
-    arrays = list(map(xp.asarray, hosts))
+    arrays = list(map(xp.array, hosts))
     for turn in range(6):
         with counted() as grown:
             assert_same([step(*arrays, turn + 0.5), arrays], [program(np, *hosts, turn + 0.5), hosts])

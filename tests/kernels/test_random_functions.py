@@ -117,7 +117,7 @@ def test_random_functions(device, under, tmp_path):
     for seed in range(count if backend().info.kind != "software" or SEED else count // 2):
         (file := tmp_path / f"random{seed}.py").write_text(text := Writer(f"{under}{SEED + seed}").source())
         exec(compile(text, str(file), "exec"), names := {"np": np, "math": math})
-        function, arrays = names["function"], tuple(map(xp.asarray, hosts))
+        function, arrays = names["function"], tuple(map(xp.array, hosts))
         try:
             if under == "kernel":
                 apply.launch(64, function, arrays, got := tuple(xp.zeros(64, d) for d in ("i8", "f8", "f4", "i2", "?")))

@@ -36,7 +36,7 @@ def compare(torch, ours, theirs, inputs, call=lambda layer, *given: layer(*given
     (wanted * torch.tensor(weights := normal(*wanted.shape, seed=7))).sum().backward()
 
     def loss(model, floats):
-        result = call(ours, *[floats.get(place, x) for place, x in enumerate(map(fnp.asarray, inputs))])
+        result = call(ours, *[floats.get(place, x) for place, x in enumerate(map(fnp.array, inputs))])
         return (result * weights).sum(), result
 
     floats = {place: x for place, x in enumerate(inputs) if x.dtype.kind == "f"}

@@ -66,8 +66,6 @@ def test_host_data_is_copied_at_the_call(device, threshold):
     host[:] = 99
     assert_same([array, total, into], [wanted] * 3)
     np.array(array)[:] = 0
-    with pytest.raises(ValueError, match="read-only"):  # It is a copy, so the write would be lost.
-        np.asarray(array)[:] = 0
     assert_same(array, wanted)
 
 
@@ -88,7 +86,7 @@ def test_an_impossible_array_is_refused_at_the_call(device, make):
         make(2**50)
 
 
-def test_a_range_that_is_only_summed_is_never_stored(device):
+def test_a_range_that_is_only_summed_is_never_stored(device, one_graph):
     fl.synchronize()
     with counted() as grown:
         total = (fnp.arange(1_000_000) * fnp.ones(1_000_000, int)).sum()

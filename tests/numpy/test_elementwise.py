@@ -205,7 +205,7 @@ def test_integer_powers(xp, dtype):
     return [a**power for power in (0, 1, 2, 3, 4, 11)], 3 ** (a & 63), outcome(lambda: a**-1), a**0.5 > 3
 
 
-def test_a_negative_integer_exponent_found_on_the_device_raises(device):
+def test_a_negative_integer_exponent_found_on_the_device_raises(device, one_graph):
     result = fnp.arange(3) ** pending(fnp, np.array([1, -1, 2]))
     for _ in range(2):
         with pytest.raises(ValueError, match="negative integer powers"):

@@ -52,7 +52,6 @@ def test_an_output_passed_by_position_and_options_that_allow_a_write(xp):
 
 @matches_numpy()
 def test_random_numbers_are_numpys_on_request(xp):
-    fl.configure(random_stream="numpy")
     xp.random.seed(3)
     generator = xp.random.default_rng(5)
     assert isinstance(generator, xp.random.Generator) and type(generator.random(3)) is xp.ndarray

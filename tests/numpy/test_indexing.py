@@ -142,7 +142,7 @@ def test_gather_and_scatter_stay_on_the_device(device):
 
 
 @pytest.mark.parametrize("bad", [5, -6, 2**32 + 1, -(2**63)])
-def test_a_bad_index_on_the_device_names_its_line_and_spares_the_rest(device, bad):
+def test_a_bad_index_on_the_device_names_its_line_and_spares_the_rest(device, bad, one_graph):
     a = fnp.arange(10, 15)
     picked = a[pending(fnp, np.array([0, bad]))]
     derived, unrelated = picked + 1, a * 2
@@ -156,7 +156,7 @@ def test_a_bad_index_on_the_device_names_its_line_and_spares_the_rest(device, ba
             use()
 
 
-def test_work_recorded_after_a_bad_gather_was_started_is_not_wrong(device):
+def test_work_recorded_after_a_bad_gather_was_started_is_not_wrong(device, one_graph):
     picked = fnp.arange(5)[pending(fnp, np.array([9]))]
     with pytest.raises(IndexError):
         fl.evaluate(picked)
@@ -169,7 +169,7 @@ def test_work_recorded_after_a_bad_gather_was_started_is_not_wrong(device):
             np.asarray(later)
 
 
-def test_a_scatter_with_a_bad_index_writes_nothing(device):
+def test_a_scatter_with_a_bad_index_writes_nothing(device, one_graph):
     a = fnp.arange(5)
     a[pending(fnp, np.array([1, 7]))] = fnp.array([-1, -2])
     with pytest.raises(IndexError, match="index 7"):
@@ -177,7 +177,7 @@ def test_a_scatter_with_a_bad_index_writes_nothing(device):
     assert_same(a, np.arange(5))
 
 
-def test_a_bad_gather_spares_other_recipes_and_is_raised_once(device):
+def test_a_bad_gather_spares_other_recipes_and_is_raised_once(device, one_graph):
     x, y = fnp.arange(5000.0), fnp.array(np.arange(300.0))
     good, picked = y[:, None] * y, x[fnp.arange(5000)[-300:] + 1]
     bad = picked[:, None] - picked
@@ -188,7 +188,7 @@ def test_a_bad_gather_spares_other_recipes_and_is_raised_once(device):
         float(bad[0, 0])
 
 
-def test_a_spoilt_array_can_be_overwritten(device):
+def test_a_spoilt_array_can_be_overwritten(device, one_graph):
     total = fnp.ones(5)
     total += fnp.ones(5)[fnp.arange(5) + 1]
     with pytest.raises(IndexError):
@@ -197,7 +197,7 @@ def test_a_spoilt_array_can_be_overwritten(device):
     assert_same(total, np.full(5, 2.0))
 
 
-def test_a_bad_index_is_raised_in_the_thread_that_gave_it(device):
+def test_a_bad_index_is_raised_in_the_thread_that_gave_it(device, one_graph):
     a, b = fnp.arange(10), fnp.arange(10)
     a[fnp.arange(10) + 1] = 5
     with ThreadPoolExecutor(1) as pool:

@@ -180,7 +180,7 @@ def test_a_failure_is_raised_at_the_call(device, name, shape):
     assert_same(fnp.linalg.slogdet(a), np.linalg.slogdet(host), rtol=1e-12)
 
 
-def test_under_jit_a_failure_is_raised_at_the_next_read(device):
+def test_under_jit_a_failure_is_raised_at_the_next_read(device, one_graph):
     host = dominant((4, 4), "f8")
 
     @fl.jit

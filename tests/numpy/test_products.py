@@ -72,7 +72,7 @@ def test_a_small_product_with_a_long_inner_axis_is_one_launch(device, shape, tur
     rows, inner, columns = (extent + skip for extent in shape)
     hosts = [sample((2, rows, inner)), sample((2, inner, columns), seed=1)]
     hosts = [sample(shape[2]), *(x.mT.copy() if n in turned else x for n, x in enumerate(hosts))]
-    got = layer(fnp, *map(fnp.asarray, hosts))
+    got = layer(fnp, *map(fnp.array, hosts))
     if device in ("emulated", "cuda"):
         for result in got:
             (kernel,) = [kernel for kernel in fl.explain(result).kernels if kernel.template == "matmul"]

@@ -50,7 +50,7 @@ def test_another_arrays_type_gets_its_turn():
     assert np.concatenate([fnp.ones(2), Other()]) == "theirs"
 
 
-def test_the_namespace_and_its_inspection(device):
+def test_the_namespace_and_its_inspection(device, one_graph):
     a = fnp.ones(3, "f4")
     xp = a.__array_namespace__(api_version="2023.12")
     info, theirs = xp.__array_namespace_info__(), np.__array_namespace_info__()
@@ -185,7 +185,7 @@ def test_the_table_of_functions_is_current():
 
 def test_a_write_through_asarray_reaches_a_memory_map(tmp_path):
     mapped = np.memmap(tmp_path / "values", "f4", "w+", shape=5000)
-    fnp.array(mapped)[:] = fnp.ones(5000) * 2
+    fnp.asarray(mapped)[:] = fnp.ones(5000) * 2
     assert (mapped == 2).all()
 
 

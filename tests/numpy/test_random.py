@@ -17,6 +17,12 @@ N = 100_000
 UNLIKELY = 1e-4  # Seeds are fixed, so a test that passes always does.
 
 
+@pytest.fixture(autouse=True)
+def counter_based_stream():
+    """These tests are of fuseline's own stream. test_seeds.py has NumPy's, which is the default."""
+    fl.configure(random_stream="fuseline")
+
+
 @pytest.fixture
 def rng(device):
     fl.configure(host_fallback="raise")
@@ -345,7 +351,7 @@ def test_bad_arguments_raise_numpys_errors_and_draw_nothing(xp):
     return errors, rng.random(), legacy.rand()
 
 
-def test_a_bad_parameter_that_the_device_computed_is_raised_at_the_next_read(rng):
+def test_a_bad_parameter_that_the_device_computed_is_raised_at_the_next_read(rng, one_graph):
     values = rng.exponential(xp.arange(LARGE) - 1.0)
     with pytest.raises(ValueError, match=r"exponential was given a parameter .*test_random.py:\d+"):
         np.asarray(values)
@@ -389,12 +395,12 @@ def test_a_library_gets_numpys_own_arrays(rng):
             assert type(values) is np.ndarray and (values == st.norm.rvs(size=size, random_state=real)).all()
 
 
-def test_what_has_no_kernel_is_numpys_and_is_counted_when_large(rng):
+def test_what_has_no_kernel_is_numpys_and_is_no_fallback(rng):
     with counted() as grown:
         values = [rng.vonmises(0, 1, 5), rng.zipf(2, N)]
     real = np.random.default_rng(0)
     assert_same(values, [real.vonmises(0, 1, 5), real.zipf(2, N)])
-    assert grown["host_fallbacks"] == 1
+    assert grown["host_fallbacks"] == 0
 
 
 @matches_numpy()

@@ -20,7 +20,7 @@ def arrays(xp, shape=SHAPE):
     return pending(xp, sample(shape, "f8")), pending(xp, sample(shape, "f8", 1))
 
 
-def test_masked_updates_and_sums_are_one_plan_with_no_wait(device):
+def test_masked_updates_and_sums_are_one_plan_with_no_wait(device, one_graph):
     def work(xp):
         a, b = arrays(xp)
         for _ in range(3):
@@ -128,7 +128,7 @@ def test_few_wait_at_once_and_one_in_much_use_is_made(device):
     assert_same(totals[-1], 19 * np.asarray(a)[np.asarray(a) == 4].sum())
 
 
-def test_one_from_a_failed_array_raises_only_when_it_is_used(device):
+def test_one_from_a_failed_array_raises_only_when_it_is_used(device, one_graph):
     a = pending(fnp, sample(5000))
     lost = a[pending(fnp, np.arange(5000) + 1)]
     chosen = lost[lost > 0]

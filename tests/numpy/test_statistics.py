@@ -138,7 +138,7 @@ def test_weighted_and_joint_histograms(xp):
     return xp.histogram(x, 5, density=True, weights=abs(weights)), joint
 
 
-def test_statistics_read_nothing(device):
+def test_statistics_read_nothing(device, one_graph):
     def summary(xp, a):
         return xp.nanmean(a, 1), xp.nanstd(a, 1), a.max(1, where=a > 0, initial=0), xp.average(a, 1, a * a)
 

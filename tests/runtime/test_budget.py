@@ -173,4 +173,4 @@ def test_blank_memory_in_the_block_of_a_smaller_value(device):
 
     hosts = sample((300, 400)), sample(100)
     with budget_of(200_000), fl.settings(graph_compilation=False):
-        assert_same(program(xp, *map(xp.asarray, hosts)), program(np, *hosts))
+        assert_same(program(xp, *map(xp.array, hosts)), program(np, *hosts))

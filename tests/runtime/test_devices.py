@@ -24,7 +24,7 @@ def pair(device_name):
 @pytest.mark.parametrize(
     "view", [lambda a: a, lambda a: a.T, lambda a: a[::-2, 3:], lambda a: a[:0], lambda a: a[1, 2]]
 )
-def test_an_array_goes_to_another_device_and_back(device, device_name, view):
+def test_an_array_goes_to_another_device_and_back(device, device_name, view, one_graph):
     here, other = xp.array(HOST).device, device_name("wave64")
     original = xp.array(HOST) + 0
     moved = view(original).to_device(other)

@@ -109,7 +109,7 @@ def test_steps_that_have_been_seen_write_and_multiply_as_the_first_did(xp):
 
 def test_a_short_function_that_has_been_seen_is_not_run_again(device, monkeypatch):
     first, second = (pending(fnp, sample(SIZE, seed=seed)) for seed in range(2))
-    found = first.max()
+    found = [first.max() for _ in range(2)][-1]
     monkeypatch.setattr(reductions, "reduce_anywhere", None)
     assert_same([found, second.max()], [sample(SIZE, seed=seed).max() for seed in range(2)])
 
@@ -127,7 +127,7 @@ def test_a_repeat_still_warns_and_raises(device):
             np.asarray(fnp.quantile(a, fraction))
 
 
-def test_a_failed_array_that_is_not_read_raises_on_no_call(device):
+def test_a_failed_array_that_is_not_read_raises_on_no_call(device, one_graph):
     ones = np.ones(5000)
     for _ in range(3):
         lost = pending(fnp, ones)[pending(fnp, np.arange(5000) + 1)]

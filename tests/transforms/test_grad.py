@@ -42,7 +42,7 @@ def check(body, *arrays, second=False):
 
     places = range(len(arrays))
     with quiet():
-        value, gradients = fl.value_and_grad(loss(fnp), places)(*map(fnp.asarray, arrays))
+        value, gradients = fl.value_and_grad(loss(fnp), places)(*map(fnp.array, arrays))
         np.testing.assert_allclose(value, loss(np)(*[x.copy() for x in arrays]), rtol=1e-12)
         for got, wanted in zip(gradients, differences(loss(np), arrays), strict=True):
             assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
@@ -122,9 +122,7 @@ BODIES = {
     "windows": lambda xp, a, b: xp.lib.stride_tricks.sliding_window_view(a * b, (2, 3)) ** 2,
     "sums": lambda xp, a, b: a.sum(0) * b.mean(1, keepdims=True) + a.var() + b.std(0, ddof=1),
     "extremes": lambda xp, a, b: a.max(1)[:, None] * b.min() + xp.clip(a, 0.4, b) + xp.maximum(a * b - 0.3, 0),
-    "products with zeros": lambda xp, a, b: (
-        xp.prod(a - xp.array(values(3, 4) * (np.tri(3, 4, -1) > 0)), 1) * b.prod()
-    ),
+    "products with zeros": lambda xp, a, b: xp.prod(a - xp.array(values(3, 4) * (np.tri(3, 4, -1) > 0)), 1) * b.prod(),
     "joins": lambda xp, a, b: xp.concatenate([a, b, a * b], 1) * xp.roll(xp.tile(a, 3), 2) + xp.stack([a, b] * 5).sum(),
     "padding": lambda xp, a, b: xp.pad(a, 1, constant_values=2) * xp.pad(b, 1, "edge") * xp.pad(a, 1, "wrap"),
     "gathers": lambda xp, a, b: a[[0, 2, 0]] ** 2 * b[:, [1, 1, -1, 0]] + a[b > 0.5].sum() * xp.take(b, [3, 3, 0, 1]),

@@ -103,7 +103,7 @@ def test_containers_mutation_and_aliasing(device, traces):
     ours = {"w": xp.array(theirs["w"]), "history": [xp.array(theirs["history"][0])], "name": "a"}
     for seed in range(5):
         host = Pair(sample(4, seed=seed), sample(4, seed=9 + seed))
-        batch = Pair(*map(xp.asarray, host))
+        batch = Pair(*map(xp.array, host))
         got = jitted(ours, batch)
         assert got["state"] is ours and got["same"] is batch.low and xp.shares_memory(got["view"], batch.low)
         assert_same(got, train(theirs, host))

@@ -12,6 +12,7 @@ from fuseline.transforms import evidence, trace
 from support import assert_same, counted
 
 pytestmark = [pytest.mark.filterwarnings("error::fuseline.JitWarning"), pytest.mark.every_platform]
+pytestmark.append(pytest.mark.usefixtures("one_graph"))
 TABLE = np.arange(10) * 3
 COUNT = 9
 

@@ -76,7 +76,7 @@ def _listens() -> bool:
         return True
     for action, message, category, module, line in warnings.filters:
         if issubclass(RuntimeWarning, category):
-            if action in ("error", "always", "all"):
+            if action == "error" or (action in ("always", "all") and category is RuntimeWarning):
                 return True
             if not (message or module or line):
                 break
@@ -90,7 +90,7 @@ _last: tuple[Any, Any, bool] = (None, None, False)  # the error modes, the warni
 def reports_float_errors() -> bool:
     """Whether the program has asked to hear of floating-point errors, which kernels do not report.
 
-    It does so through `np.errstate` or `np.seterr`, or with a filter that raises or records every RuntimeWarning.
+    It does so through `np.errstate` or `np.seterr`, or with a filter that raises a RuntimeWarning or asks for each one.
     A gradient can be taken only of recorded work, so that is exempt.
     """
     global _last

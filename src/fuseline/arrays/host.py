@@ -7,7 +7,7 @@ work on shared memory in program order, and makes it lazy again once the others 
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from sys import getrefcount
+from sys import _getframe, getrefcount
 from typing import Any
 from weakref import getweakrefcount, ref
 
@@ -20,6 +20,7 @@ from fuseline.arrays.containers import PLAIN, mapped, rebuilt
 from fuseline.arrays.direct import NUMBERS, own
 from fuseline.config import get_config
 from fuseline.graph.ir.view import View
+from fuseline.profiling.lines import OUR_PACKAGES
 from fuseline.runtime.log import reading
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.device_sharing import device_pin
@@ -31,6 +32,9 @@ from fuseline.runtime.stepping import steps
 SUBMODULES = ("linalg", "fft", "random", "lib", "lib.stride_tricks")
 namesakes: dict[int, Any] = {id(ndarray): np.ndarray}  # NumPy's own, by the id of our function, class or module
 _INERT = PLAIN | NUMBERS | {np.ndarray}
+# The modules, by the start of their names, that only pass a call on.
+_PASSING_ON = "_ dispatch core.ufuncs core.elementwise indexing.subscripts indexing.flat"
+_DISPATCHERS = (__name__, *(f"fuseline.numpy.{name}" for name in _PASSING_ON.split()))
 _ONE_HOLDER = 2  # what `getrefcount` says of an item or an attribute that nothing else refers to
 
 
@@ -104,17 +108,23 @@ def real_scalar(value: Any) -> Any:
     return to_numpy(value)[()] if type(value) in SCALARS else value
 
 
+def _is_for_the_program() -> bool:
+    """Whether the program made this call, and not a function of ours that is composed of others."""
+    frame = _getframe(2)
+    while frame.f_globals.get("__name__", "").startswith(_DISPATCHERS) and frame.f_back:
+        frame = frame.f_back
+    return not OUR_PACKAGES[frame.f_globals.get("__package__")]
+
+
 def real_on_the_cpu(result: Any) -> Any:
     """A result with NumPy's own scalars, unless lazy ones save a wait for a GPU or keep a graph whole."""
     if type(result) in SCALARS:
         home = result._its_storage.home
-        if home is not None and not home.backend.host_memory:
+        if (home is not None and not home.backend.host_memory) or log.tapes or steps.is_held:
             return result
-        return (
-            result if log.tapes or steps.is_held or get_config().execution_mode == "deferred" else real_scalar(result)
-        )
+        return real_scalar(result) if get_config().execution_mode != "deferred" and _is_for_the_program() else result
     if isinstance(result, tuple) and not SCALARS.isdisjoint(map(type, result)):
-        return rebuilt(result, [real_on_the_cpu(item) for item in result])
+        return rebuilt(result, list(map(real_on_the_cpu, result)))
     return result
 
 

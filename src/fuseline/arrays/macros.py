@@ -11,13 +11,13 @@ import numpy as np
 
 from fuseline.arrays.access import DEFERRED
 from fuseline.arrays.array import OURS, SCALARS, wrap
-from fuseline.arrays.costs import light_limit
 from fuseline.arrays.memo import remember
-from fuseline.config import get_config
+from fuseline.config import Config, get_config
 from fuseline.graph.ir.view import View
 from fuseline.runtime.log import excerpts
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.storage import Storage
+from fuseline.runtime.stepping import steps
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _KEPT, _TRIES = 512, 4
@@ -28,6 +28,7 @@ class _Known(NamedTuple):
     excerpt: excerpts.Excerpt
     results: list[tuple[int, View, bool, bool] | None]  # the storage's place, the view, scalar, writeable
     several: bool
+    config: Config  # which keeps its id from being used again
 
     def repeat(self, operands: list[Storage]) -> Any:
         made, results = self.excerpt.repeat(operands), []
@@ -35,37 +36,42 @@ class _Known(NamedTuple):
             array: Any = shown and wrap(made[shown[0]], shown[1], shown[2])
             if shown:
                 array._writeable = shown[3]
+            if not self.several:
+                return array
             results.append(array)
-        return tuple(results) if self.several else results[0]
+        return tuple(results)
 
 
-def _describe(args: Iterable[Any], words: list[Any], operands: list[Storage]) -> int:
-    """Returns the largest size among the arrays, or -1 if some argument has no words."""
+def _describe(args: Iterable[Any], key: list[Any], operands: list[Storage]) -> int:
+    """Add the arguments to the key. Returns the largest size among the arrays, or -1 if an argument has no key."""
     largest = 0
     for arg in args:
         kind = type(arg)
-        if kind in OURS:
-            if arg._access is DEFERRED or (view := arg._its_view or arg._view).drift:
+        if kind in CONSTANTS:
+            key += kind, arg
+        elif kind in OURS:
+            storage = arg._its_storage or (None if arg._access is DEFERRED else arg._storage)
+            if type(storage) is not Storage or (view := arg._its_view).drift:
                 return -1
-            if type(storage := arg._its_storage) is not Storage:
-                return -1
-            if storage in operands:
-                words += kind, view, arg._writeable, operands.index(storage)
-            elif (data := storage.data) is not None and data.error is not None:
-                return -1  # A repeat would raise that, though the function may not read it.
-            else:
-                whole, away = (log.whole(storage), True) if data is None else (data.whole, data.host is None)
-                words += kind, view, arg._writeable, whole, away, storage.home, storage.firm
+            if operands and storage in operands:
+                key += kind, view, arg._writeable, operands.index(storage)
+            elif (data := storage.data) is None:
+                key += kind, view, arg._writeable, log.records[storage.slot][0][0].out, True, storage.home, storage.firm
                 operands.append(storage)
+            elif data.error is None:
+                key += kind, view, arg._writeable, data.whole, data.host is None, storage.home, storage.firm
+                operands.append(storage)
+            else:
+                return -1  # A repeat would raise that error, though the function may not read the array.
             if view.size > largest:
                 largest = view.size
-        elif kind in CONSTANTS or isinstance(arg, np.dtype):
-            words += kind, arg
         elif kind is float or kind is np.float64 or kind is np.float32:
-            words += kind, arg or str(arg)  # 0.0 is not -0.0
+            key += kind, arg or str(arg)  # 0.0 is not -0.0
+        elif isinstance(arg, np.dtype):
+            key += kind, arg
         elif kind is tuple or kind is list:
-            words += kind, len(arg)
-            if len(arg) > 64 or (size := _describe(arg, words, operands)) < 0:
+            key += kind, len(arg)
+            if len(arg) > 64 or (size := _describe(arg, key, operands)) < 0:
                 return -1
             largest = max(largest, size)
         else:
@@ -81,7 +87,7 @@ def _learn(start: excerpts.Start, result: Any) -> _Known | None:
     if len(storages) != sum(array is not None for array in given) or not (found := excerpts.since(start, storages)):
         return None
     shown = [x if x is None else (storages.index(x._storage), x._view, type(x) in SCALARS, x._writeable) for x in given]
-    return _Known(found, shown, given is result)
+    return _Known(found, shown, given is result, get_config())
 
 
 def macro(function: _Function, unless_light: bool = False) -> _Function:
@@ -90,12 +96,13 @@ def macro(function: _Function, unless_light: bool = False) -> _Function:
 
     @functools.wraps(function)
     def recorded(*args: Any, **options: Any) -> Any:
-        words: list[Any] = [get_config(), *options]
+        parts: list[Any] = [id(config := get_config()), *options]
         operands: list[Storage] = []
         with lock:
-            largest = _describe((*args, *options.values()) if options else args, words, operands)
-            if largest > 0 and log.tracer is None and not (unless_light and largest < light_limit()):
-                if type(found := known.get(key := tuple(words), 0)) is _Known:
+            largest = _describe((*args, *options.values()) if options else args, parts, operands)
+            small = unless_light and (largest < config.min_gpu_elements or largest < steps.limit)
+            if largest > 0 and not small and log.tracer is None:
+                if type(found := known.get(key := tuple(parts), 0)) is _Known:
                     return found.repeat(operands)
                 assert type(found) is int
                 remember(known, key, found + 1, _KEPT)

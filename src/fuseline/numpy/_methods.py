@@ -10,7 +10,7 @@ import numpy as np
 
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, Scalar, ndarray, to_numpy, viewed
 from fuseline.arrays.host import is_held_on_a_gpu, is_shared
-from fuseline.arrays.writing import assign
+from fuseline.arrays.writing import assign, in_c_order
 from fuseline.errors import ArgumentError
 from fuseline.numpy import _array_function, _devices, _protocols, _standard
 from fuseline.numpy._operators import operators
@@ -50,8 +50,9 @@ def _view(self: Lazy, dtype: Any = ...) -> Any:
 def _copy(self: Lazy, order: Any = "C") -> Any:
     if type(self) in SCALARS:
         return self
-    copy = copy_of(self) if order == "C" else None
-    return creation.array(self, order="C" if order is None else order) if copy is None else copy
+    if order != "C":
+        return creation.array(self, order="C" if order is None else order)
+    return in_c_order(self) if (copy := copy_of(self)) is None else copy
 
 
 def _clip(self: Lazy, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:

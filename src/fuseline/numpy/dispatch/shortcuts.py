@@ -38,6 +38,8 @@ def _of_one(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
     """The result is no larger than the first argument, and may view it."""
     if not args or type(array := args[0]) is not ndarray:
         return None
+    if array._access is None and array._its_storage.data is None and not steps.count:
+        return None  # It is still to be computed, and no loop asks for it on the host.
     selection = array._access is DEFERRED and selection_of(array)
     if selection and (result := selection.reduced(function.__name__, args[1:], options)) is not None:
         return result

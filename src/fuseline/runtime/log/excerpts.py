@@ -1,16 +1,18 @@
 """A stretch of the log, taken so that it can be appended again for other operands. Callers hold the lock."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import ref
 
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.ir.signature import Kind
 from fuseline.runtime.log.facts import forget
-from fuseline.runtime.log.recorder import evaluate, room_for
+from fuseline.runtime.log.recorder import evaluate, record, room_for
 from fuseline.runtime.log.records import Record, caller, log, nobody
 from fuseline.runtime.memory.storage import Storage, epochs
+
+_FEW = 3
 
 
 class Start(NamedTuple):
@@ -25,24 +27,37 @@ def _entered(operands: Sequence[Storage]) -> list[int]:
     return [operand.slot if operand.slot >= 0 else log.enter(operand) for operand in operands]
 
 
+def _picker(places: Sequence[int]) -> Callable[[Any], Any]:
+    return itemgetter(*places) if places[1:] else itemgetter(slice(places[0], places[0] + 1))
+
+
 class Excerpt:
     def __init__(self, start: Start, results: Sequence[Storage]) -> None:
         records, first = start.records[start.place :], start.place
-        self._signatures = tuple(record[0][0] for record in records)
+        self._signatures = tuple(each[0][0] for each in records)
         # An entry is picked from a table of the signatures, the operands' slots and the new slots.
         places = {slot: len(records) + n for n, slot in enumerate([*start.slots, *range(first, first + len(records))])}
-        pickers = [
-            itemgetter(n, *[places[slot] for slot in entry[1:]]) if entry[1:] else itemgetter(slice(n, n + 1))
-            for n, (entry, *_) in enumerate(records)
-        ]
-        self._steps = [(pick, record[2]) for pick, record in zip(pickers, records, strict=True)]
-        entries = [record[0] for record in records]
+        pickers = [_picker([n, *[places[slot] for slot in entry[1:]]]) for n, (entry, *_) in enumerate(records)]
+        self._steps = [(pick, each[2]) for pick, each in zip(pickers, records, strict=True)]
+        entries = [each[0] for each in records]
         in_place = (n for n, entry in enumerate(entries) if entry[0].kind in (Kind.WRITE, Kind.CALL))
         written = {slot for n in in_place for slot in slots_of(entries, n)}
         self._written = [n for n, slot in enumerate(start.slots) if slot in written]
+        # A few steps that each make a storage are quicker to record one by one.
+        self._few = None
+        if len(records) <= _FEW and not written and all(entry[1:] for entry in entries):
+            operands = ([places[slot] - len(records) for slot in entry[1:]] for entry in entries)
+            pairs = zip(records, operands, strict=True)
+            self._few = [(each[0][0], _picker(taken), each[2]) for each, taken in pairs]
+        self._pick_results = _picker([places[result.slot] - len(records) for result in results] or [0])
         self._results = [(result.slot - first, result.home, result.firm) for result in results]
 
-    def repeat(self, operands: Sequence[Storage]) -> list[Storage]:
+    def repeat(self, operands: list[Storage]) -> Sequence[Storage]:
+        """Gives the results' storages. It may add to the list."""
+        if self._few is not None:
+            for signature, pick, scalars in self._few:
+                operands.append(record(signature, pick(operands), scalars))
+            return self._pick_results(operands)  # type: ignore[no-any-return]
         written = [operands[place] for place in self._written] if self._written else ()
         for target in written:
             if target.facts is not None:
@@ -74,7 +89,7 @@ def begin(operands: Sequence[Storage]) -> Start:
 
 def since(start: Start, results: Sequence[Storage]) -> Excerpt | None:
     """None unless all that was done is in the log, reads only the operands, and made the results."""
-    entries = [record[0] for record in start.records[start.place :]]
+    entries = [each[0] for each in start.records[start.place :]]
     if start.records is not log.records or start.unrepeatable != log.unrepeatable or not entries:
         return None
     if any(entry[0].kind is Kind.INPUT for entry in entries) or any(result.slot < start.place for result in results):

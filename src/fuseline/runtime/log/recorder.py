@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from operator import attrgetter, itemgetter
 from typing import Any
+from weakref import ref
 
 from numpy.typing import NDArray
 
@@ -29,6 +30,7 @@ from fuseline.runtime.memory.storage import Data, Lent, Storage
 
 _HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
 _LONGEST_TRACE = 1 << 16
+_FIRST = (0,)
 SURELY_FITS = 1 << 28
 _getframe, _new, _data, _first = sys._getframe, object.__new__, attrgetter("data"), itemgetter(0)
 _adopted_bytes = 0
@@ -86,44 +88,42 @@ def record(
     """Add an operation, and return the storage that it makes, or else the first that it writes to.
 
     `written` has the places of the operands that it writes to. Every operation of a program passes through here, so
-    the usual case, in which the operands are in the log and have one home, takes one loop and no call.
+    the usual case, of one or two operands that are in the log and have one home, is written out flat.
     """
     frame = _getframe(2)
     site = (code, frame.f_lasti) if (code := frame.f_code) is log.program else log.site_from(frame)
     with lock:
         if log.busy:
             raise reentered()
-        parting = False  # whether a target still has data of its own
-        for place in written:
-            if operands[place].facts is not None:
-                forget(operands[place])
-            parting = parting or operands[place].data is not None
         try:
-            log.busy = True
-            entry: Entry = (signature,)
-            home, firm = operands[0].home if operands else None, False
-            usual = get_config() is log.config and (home or log.default) is log.device and len(log.records) < log.limit
-            for operand in operands:
-                entry += (slot := operand.slot,)
-                if slot < 0 or operand.home is not home:
-                    usual = False
-                if operand.firm:
-                    firm = True
-            if parting or not usual:
+            log.busy, records = True, log.records
+            if (
+                0 < (count := len(operands)) < 3
+                and (first := operands[0]).slot >= 0 <= (last := operands[-1]).slot
+                and (home := first.home) is last.home
+                and (home or log.default) is log.device
+                and get_config() is log.config
+                and len(records) < log.limit
+                and (not written or (written is _FIRST and first.data is first.facts is None))
+            ):
+                entry: Entry = (signature, first.slot, last.slot) if count == 2 else (signature, first.slot)
+                firm, targets = first.firm or last.firm, ()
+            else:
                 log.busy = False
-                home, log.busy = room_for(operands), True
-                entry = _entered(signature, operands, written)
-            if not written:
+                entry, home, firm, targets = _prepared(signature, operands, written)
+                records = log.records
+            if written:
+                storage = operands[written[0]]
+                holder: Callable[[], Storage | None] = nobody
+            else:
                 storage = _new(Storage)
                 storage.data = storage.facts = None
-                storage.home, storage.firm = home or log.loose_home, firm
-                log.append(entry, storage, scalars, site)
-            elif usual and not parting:
-                storage = operands[written[0]]
-                log.append(entry, None, scalars, site)
+                storage.home, storage.firm, storage.slot = home or log.loose_home, firm, len(records)
+                holder = ref(storage)
+            if targets:
+                log.extend([(entry, holder, scalars, site)], targets)
             else:
-                storage = operands[written[0]]
-                log.extend([(entry, nobody, scalars, site)], [operands[place] for place in written])
+                records.append((entry, holder, scalars, site))
         finally:
             log.busy = False
         if log.tapes or log.eager:
@@ -136,19 +136,32 @@ def record(
     return storage
 
 
-def _entered(signature: Signature, operands: Sequence[Storage], written: Sequence[int]) -> Entry:
-    for place in written:
-        data = (target := operands[place]).data
+def _prepared(
+    signature: Signature, operands: Sequence[Storage], written: Sequence[int]
+) -> tuple[Entry, Device | None, bool, Any]:
+    """Put the operands in the log, which is left busy. Gives the entry, their home, whether it is firm, the targets."""
+    targets = [operands[place] for place in written] if written else ()
+    for target in targets:
+        if target.facts is not None:
+            forget(target)
+    home, log.busy = room_for(operands), True
+    for target in targets:
+        data = target.data
         if data and data.error is not None and _replaces(signature, data) and target not in operands[1:]:
             target.data, target.slot = Data(data.whole, None), -1  # Nothing reads what was lost.
         if target.slot < 0:
             log.enter(target)
-    return (signature, *[operand.slot if operand.slot >= 0 else log.enter(operand, True) for operand in operands])
+    entry: Entry = (signature,)
+    firm = False
+    for operand in operands:
+        entry += (operand.slot if operand.slot >= 0 else log.enter(operand, True),)
+        firm = firm or operand.firm
+    return entry, home, firm, targets
 
 
 def record_write(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:
     """Add a write to the first operand."""
-    record(signature, operands, scalars, (0,))
+    record(signature, operands, scalars, _FIRST)
 
 
 def record_call(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:
