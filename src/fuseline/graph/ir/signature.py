@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fuseline.graph.ir.calls import Call
+from fuseline.graph.ir.orders import inverse, iteration_order
 from fuseline.graph.ir.view import Box, Shape, View, dense_strides
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
@@ -80,29 +81,24 @@ def blank(whole: View) -> Signature:
     return Signature(Kind.BLANK, whole, whole)
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 def elementwise(
     op: Op, args: Sequence[Arg], loop: Sequence[DType], shape: Shape, dtype: DType, order: Shape | None = None
 ) -> Signature:
-    """`order` lists the result's axes from slowest to fastest. By default it is the one that the operands share."""
+    """`order` lists the result's axes from slowest to fastest. By default it is the one that a ufunc gives."""
     views = [arg.view.broadcast(shape) for arg in args]
     if order is None:
-        arrays = (view for arg, view in zip(args, views, strict=True) if arg.source is Kind.INPUT)
-        orders = {view.memory_order() for view in arrays if view.footprint == view.size}
-        order = orders.pop() if len(orders) == 1 else tuple(range(len(shape)))
+        arrays = [view for arg, view in zip(args, views, strict=True) if arg.source is Kind.INPUT]
+        order = iteration_order(arrays, shape)
     out = View.dense([shape[axis] for axis in order], dtype)
     ordered = tuple(arg.seen(view.transposed(order)) for arg, view in zip(args, views, strict=True))
-    return Signature(Kind.MAP, out, out.transposed(_inverse(order)), ordered, op, tuple(loop))
+    return Signature(Kind.MAP, out, out.transposed(inverse(order)), ordered, op, tuple(loop))
 
 
 def reduction(
     op: Op, view: View, axes: Shape, accumulator: DType, dtype: DType, keepdims: bool, locate: bool = False
 ) -> Signature:
     """With `locate`, the result is the flat position over `axes` of the first extreme."""
-    order = [axis for axis in view.memory_order() if view.shape[axis] != 1]
+    order = [axis for axis in iteration_order([view], view.shape) if view.shape[axis] != 1]
     kept = [axis for axis in order if axis not in axes]
     out = View.dense([view.shape[axis] for axis in kept], dtype)
     stride_of = dict(zip(kept, out.strides, strict=True))
@@ -118,18 +114,22 @@ def reduction(
     return Signature(Kind.REDUCE, out, result, tuple(args), op, tuple(loop), reduced)
 
 
-def join(pieces: Sequence[tuple[Arg, Box]], shape: Shape, dtype: DType) -> Signature:
+def join(pieces: Sequence[tuple[Arg, Box]], shape: Shape, dtype: DType, order: Shape) -> Signature:
     """The boxes cover the result between them. Where they overlap, the first wins."""
-    out = View.dense(shape, dtype)
-    args = tuple(arg.seen(arg.view.broadcast(out.cropped(box).shape)) for arg, box in pieces)
-    return Signature(Kind.JOIN, out, out, args, loop=(dtype,) * len(args), boxes=tuple(box for _, box in pieces))
+    out = View.dense([shape[axis] for axis in order], dtype)
+    result = out.transposed(inverse(order))
+    args = tuple(arg.seen(arg.view.broadcast(result.cropped(box).shape).transposed(order)) for arg, box in pieces)
+    boxes = tuple(tuple(box[axis] for axis in order) for _, box in pieces)
+    return Signature(Kind.JOIN, out, result, args, loop=(dtype,) * len(args), boxes=boxes)
 
 
 @lru_cache(maxsize=1024)
-def gather(source: View, offsets: View) -> Signature:
+def gather(source: View, offsets: View, order: Shape | None = None) -> Signature:
     """Each element is read at its position in `source` plus its offset. Both views have the result's shape."""
+    order = order or tuple(range(len(source.shape)))
+    source, offsets = source.transposed(order), offsets.transposed(order)
     out = View.dense(source.shape, source.dtype)
-    return Signature(Kind.GATHER, out, out, (Arg.array(source), Arg.array(offsets)))
+    return Signature(Kind.GATHER, out, out.transposed(inverse(order)), (Arg.array(source), Arg.array(offsets)))
 
 
 def product(left: View, right: View, shape: Shape) -> Signature:
@@ -161,7 +161,7 @@ def moved(view: View) -> Signature:
     source, shift = view.transposed(order), Arg.scalar(dtypes.INT64)
     out = View.dense(source.shape, source.dtype)
     args = Arg.array(source), shift.seen(shift.view.broadcast(source.shape))
-    return Signature(Kind.GATHER, out, out.transposed(_inverse(order)), args)
+    return Signature(Kind.GATHER, out, out.transposed(inverse(order)), args)
 
 
 def moved_write(region: View, source: Arg) -> Signature:

@@ -15,6 +15,7 @@ from fuseline.arrays.joins import joined, side_by_side, slab
 from fuseline.arrays.writing import copied, deliver, in_c_order, kernel_scalar
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir import signature
+from fuseline.graph.ir.orders import copy_order, fortran_or_c_order
 from fuseline.graph.ir.signature import Arg, Signature
 from fuseline.graph.ir.view import View
 from fuseline.numpy.core.shapes import FUNCTIONS
@@ -98,7 +99,7 @@ def append(arr: Any, values: Any, axis: Any = None) -> Any:
 def _rolled(view: View, axis: int, shift: int) -> Signature:
     extent = view.shape[axis]
     halves = (slab(view.shape, axis, extent - shift, extent), slab(view.shape, axis, 0, extent - shift))
-    return side_by_side(tuple(map(view.cropped, halves)), view.shape, axis, view.dtype)
+    return side_by_side(tuple(map(view.cropped, halves)), view.shape, axis, view.dtype, copy_order(view))
 
 
 @device(np.roll, repeats=True, short=True)
@@ -119,7 +120,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
         if steps := int(steps) % array.shape[along]:
             found = _rolled(array._view, along, steps)
             array = wrap(recorder.record(found, (array._storage, array._storage)), found.result)
-    return copied(array) if array is given else array
+    return copied(array, order=copy_order(array._view)) if array is given else array
 
 
 def _margins(array: Lazy, axis: int, widths: Sequence[int], mode: str, values: Any) -> list[Any]:
@@ -146,7 +147,8 @@ def _framed(view: View, widths: tuple[tuple[int, int], ...]) -> Signature:
     shape = tuple(extent + before + after for extent, (before, after) in zip(view.shape, widths, strict=True))
     inside = tuple((before, before + extent) for extent, (before, _) in zip(view.shape, widths, strict=True))
     everywhere = tuple((0, extent) for extent in shape)
-    return signature.join([(Arg.array(view), inside), (Arg.scalar(view.dtype), everywhere)], shape, view.dtype)
+    pieces = [(Arg.array(view), inside), (Arg.scalar(view.dtype), everywhere)]
+    return signature.join(pieces, shape, view.dtype, fortran_or_c_order(view))
 
 
 @device(np.pad, repeats=True)
@@ -167,9 +169,10 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
     if mode == "constant" and values.size == 1:
         found, scalars = _framed(source._view, widths), (kernel_scalar(values.flat[0], source.dtype),)
         return wrap(recorder.record(found, (source._storage,), scalars), found.result)
+    order = fortran_or_c_order(source._view)
     for axis, (width, value) in enumerate(zip(widths, np.broadcast_to(values, (source.ndim, 2)), strict=True)):
         before, after = _margins(source, axis, width, mode, value)
-        source = joined([before, source, after], axis, source.dtype)
+        source = joined([before, source, after], axis, source.dtype, order)
     return source
 
 
@@ -194,6 +197,8 @@ def expanded(array: Lazy, counts: Sequence[int], inner: bool) -> Any:
 def tile(A: Any, reps: Any) -> Any:
     array, counts = as_array(A), [operator.index(count) for count in (reps if np.ndim(reps) else [reps])]
     array = array[(*[None] * (len(counts) - array.ndim), ...)]
+    if all(count == 1 for count in counts):
+        return copied(array, order=copy_order(array._view))
     return expanded(array, [1] * (array.ndim - len(counts)) + counts, inner=False)
 
 

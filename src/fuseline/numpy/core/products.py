@@ -15,12 +15,14 @@ from fuseline.arrays.writing import broadcast_shape, copied, deliver, in_c_order
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir import signature
+from fuseline.graph.ir.orders import batch_order
 from fuseline.graph.ir.signature import Signature
 from fuseline.graph.ir.view import Shape, View, matrix_layout
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.elementwise import host_result
 from fuseline.numpy.core.joining import stack
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.reductions import ADD, reduce
 from fuseline.numpy.dispatch import at_hand
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
@@ -53,6 +55,11 @@ def _outcome(a: View, b: View) -> tuple[Shape, Shape, DType]:
     batch = broadcast_shape([left[:-2], right[:-2]])
     dtype = np.matmul.resolve_dtypes((a.dtype, b.dtype, None))[-1]
     return batch, batch + a.shape[-2:-1] + (b.shape[-1:] if len(b.shape) > 1 else ()), dtype
+
+
+def _order(a: View, b: View) -> Shape:
+    batch, shape, _ = _outcome(a, b)
+    return batch_order([(a, min(len(a.shape), 2)), (b, min(len(b.shape), 2))], batch, len(shape))
 
 
 def _for_blas(view: View, batch: Shape, left: bool, fold: bool) -> View | None:
@@ -105,6 +112,8 @@ def _as_they_are(a: View, b: View) -> tuple[Signature, bool] | None:
     """The product of two float arrays that need no cast or copy, and whether it is thin."""
     if a.dtype != b.dtype or a.dtype not in _PLAIN_FLOATS or not (a.size and b.size and _outcome(a, b)[1]):
         return None
+    if list(order := _order(a, b)) != sorted(order):
+        return None
     return None if isinstance(found := _signature(a, b), int) else (found, _is_thin(a, b))
 
 
@@ -144,8 +153,7 @@ def _matmul(narrow: bool, *given: Lazy) -> Any:
         if hosts[0] is not None and hosts[1] is not None:
             return host_result(np.matmul(hosts[0], hosts[1]).astype(dtype, copy=False))
     if dtype.kind in "biu" or not shape or (_is_thin(a, b) and not target([x._storage for x in operands]).blas):
-        total = _as_sum(operands[0], operands[1], dtype)
-        return total if len(shape) < 2 or total._view.contiguous else in_c_order(total)
+        return laid_out(_as_sum(operands[0], operands[1], dtype), _order(a, b))
     operands = [x if x._view.dtype == dtype else copied(x, dtype) for x in operands]
     while isinstance(found := _signature(operands[0]._view, operands[1]._view), int):
         view = operands[found]._view
@@ -153,7 +161,7 @@ def _matmul(narrow: bool, *given: Lazy) -> Any:
         operands[found] = in_c_order(
             viewed(operands[found], view.broadcast(batch + view.shape[-2:]) if spread else view)
         )
-    return wrap(record(found, (operands[0]._storage, operands[1]._storage)), found.result)
+    return laid_out(wrap(record(found, (operands[0]._storage, operands[1]._storage)), found.result), _order(a, b))
 
 
 def factors(a: Any, b: Any) -> tuple[Any, Any]:
@@ -182,7 +190,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     if not left.ndim or not right.ndim:
         result = left * right
     elif right.ndim <= 2:
-        result = matmul(left, right)
+        result = laid_out(matmul(left, right))
     else:
         result = contracted(left, right, (left.ndim - 1,), (right.ndim - 2,))
     if out is not None and (out.dtype != result.dtype or not out.flags.c_contiguous):
@@ -198,6 +206,8 @@ def _vecdot(a: Any, b: Any, axis: Any = -1, keepdims: Any = False) -> Any:
         )
     a, b = (x.transpose([*range(n), *range(n + 1, x.ndim), n]) for x, n in ((a, first), (b, second)))
     total = summed_product(a.conj(), b, -1, bool(keepdims))
+    batch = total.shape[:-1] if keepdims else total.shape
+    total = laid_out(total, batch_order([(a._view, 1), (b._view, 1)], batch, total.ndim))
     if not keepdims:
         return total
     place, last = normalize_axis_index(axis, total.ndim), total.ndim - 1
@@ -207,7 +217,8 @@ def _vecdot(a: Any, b: Any, axis: Any = -1, keepdims: Any = False) -> Any:
 def _matvec(a: Any, v: Any) -> Any:
     if v.shape[-1] != a.shape[-1]:
         raise ArgumentError(f"mismatch in the core dimension: {v.shape[-1]} is different from {a.shape[-1]}")
-    return matmul(v, a.mT) if a.ndim == 2 else summed_product(a, v[..., None, :], -1)
+    total = matmul(v, a.mT) if a.ndim == 2 else summed_product(a, v[..., None, :], -1)
+    return laid_out(total, batch_order([(a._view, 2), (v._view, 1)], total.shape[:-1], total.ndim))
 
 
 # Each with the least ranks of its operands, and its options.

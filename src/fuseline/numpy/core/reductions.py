@@ -1,5 +1,6 @@
 """Reductions, and the statistics that are made of them."""
 
+import builtins
 import math
 from functools import lru_cache, partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, on_host, viewed, wrap
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, ndarray, on_host, viewed, wrap
 from fuseline.arrays.drift import steadied
 from fuseline.arrays.macros import CONSTANTS, macro
 from fuseline.arrays.tracking import is_tracked
@@ -15,11 +16,13 @@ from fuseline.arrays.writing import broadcast_shape, copied, deliver, kernel_sca
 from fuseline.config import get_config
 from fuseline.errors import ArgumentTypeError
 from fuseline.graph.ir import signature
+from fuseline.graph.ir.orders import copy_order
 from fuseline.graph.ir.signature import Signature
 from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import COPY, OPS, WHERE, Op
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.dispatch.midsize import ANY, at_hand
 from fuseline.runtime.log.recorder import record
@@ -30,10 +33,16 @@ _NOT_GIVEN = np._NoValue  # type: ignore[attr-defined, unused-ignore]
 CONSTANTS.update((Op, type(_NOT_GIVEN)))
 
 
+def _is_integer(axis: Any) -> bool:
+    return type(axis) is int or (hasattr(axis, "__index__") and not isinstance(axis, bool | np.bool_))
+
+
 def reduced_axes(axis: Any, ndim: int) -> Shape:
-    if axis is None or (ndim == 0 and type(axis) is int and axis in (0, -1)):
+    if axis is None or (ndim == 0 and _is_integer(axis) and axis in (0, -1)):
         return tuple(range(ndim))
-    if isinstance(axis, list | bool):
+    if isinstance(axis, tuple) and not builtins.all(map(_is_integer, axis)):
+        raise ArgumentTypeError("each axis in a tuple must be an integer")
+    if not isinstance(axis, tuple) and not _is_integer(axis):
         raise ArgumentTypeError(f"{type(axis).__name__!r} object cannot be interpreted as an axis")
     return (normalize_axis_index(axis, ndim),) if type(axis) is int else tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
@@ -75,6 +84,12 @@ def _operand(a: Any, axis: Any) -> Any:
     return as_array(a)
 
 
+def _require_plain(out: Any, dtype: DType | None = None) -> None:
+    """Leave any `out` but a plain array of this dtype to NumPy, which keeps its running totals there."""
+    if out is not None and (type(out) not in (ndarray, np.ndarray) or (dtype is not None and out.dtype != dtype)):
+        raise NeedsHost
+
+
 def _whole_mask(array: Lazy, axis: Any, out: Any, keepdims: Any) -> Any:
     """The values of a mask that is reduced whole, if the CPU has them: NumPy reads words, and stops when it knows."""
     whole = array.dtype.kind == "b" and axis is None and out is None and not keepdims
@@ -109,6 +124,8 @@ def _reduce_from(op: Op, array: Any, axis: Any, dtype: Any, keepdims: Any, initi
     # NumPy's reduction of nothing is the starting value, in the result's dtype.
     of_nothing = partial(op.reference.reduce, np.empty(0, array.dtype), dtype=dtype)
     start = of_nothing() if initial is _NOT_GIVEN else of_nothing(initial=initial)
+    if op is ADD and builtins.any(part == 0 and math.copysign(1, part) < 0 for part in (start.real, start.imag)):
+        raise NeedsHost  # A kernel's sum starts from 0.0, so it can never be -0.0.
     if (mask := _mask(where, array)) is not None:
         array = array if array.dtype == start.dtype else copied(array, checked_dtype(start.dtype))
         array, dtype = _kept(array, mask, start if op.reference.identity is None else of_nothing()), start.dtype
@@ -131,8 +148,7 @@ def reduce_anywhere(
         return adopt(result) if type(result) is np.ndarray else result
     if plain and op in _LOGICAL and (host := _whole_mask(array, axis, out, keepdims)) is not None:
         return op.reference.reduce(host, None, dtype)
-    if out is not None and dtype is None and out.dtype != array.dtype:
-        raise NeedsHost  # NumPy lets `out` have a say in the dtype of the sum.
+    _require_plain(out, array.dtype if dtype is None else None)
     if plain:
         return deliver(reduce(op, array, axis, dtype, keepdims), out, op.name, "unsafe")
     return deliver(_reduce_from(op, array, axis, dtype, keepdims, initial, where), out, op.name, "unsafe")
@@ -154,11 +170,13 @@ def _accumulating(reference: Any, op: Op) -> Any:
     return reduction
 
 
-def extreme(reference: Any, op: Op) -> Any:
+def extreme(reference: Any, op: Op, skips_nan: bool = False) -> Any:
     @device(reference, short=True)
     def reduction(
         a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = _NOT_GIVEN, where: Any = True
     ) -> Any:
+        if skips_nan:  # NumPy's function warns of a slice that is all NaN, and its ufunc does not.
+            leave_small_work(a := _operand(a, axis))
         return reduce_anywhere(op, a, axis, None, out, keepdims, initial, where)
 
     return reduction
@@ -179,9 +197,10 @@ def _locating(reference: Any, op: Op) -> Any:
         leave_small_work(array)
         if array.size == 0 or isinstance(axis, tuple):
             raise NeedsHost
+        _require_plain(out, np.dtype(np.intp))
         if (host := _whole_mask(array, axis, out, keepdims)) is not None:
             return reference(host)
-        return deliver(reduce(op, array, axis, None, keepdims, locate=True), out, reference.__name__)
+        return deliver(laid_out(reduce(op, array, axis, None, keepdims, locate=True)), out, reference.__name__)
 
     return reduction
 
@@ -221,17 +240,27 @@ def _rounded(result: Any, dtype: DType) -> Any:
     return result if result.dtype == dtype else _as_result(copied(result, dtype))
 
 
+def _as_if_copied(result: Any, array: Lazy, axis: Any, keepdims: Any, skips_nan: bool) -> Any:
+    """To skip NaN, NumPy reduces a copy. That changes the result's layout if the array is broadcast."""
+    view = array._view
+    if not skips_nan or view.footprint == view.size or view.dtype.kind not in "fc":
+        return result
+    axes = reduced_axes(axis, array.ndim)
+    return laid_out(result, copy_order(view.transposed([n for n in range(array.ndim) if keepdims or n not in axes])))
+
+
 def averaging(reference: Any, skips_nan: bool = False) -> Any:
     @device(reference, repeats=True, short=True)
     def function(
         a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
     ) -> Any:
         array, mask, dtype = _statistic(a, axis, dtype, where, skips_nan)
-        if out is not None and out.dtype.kind in "biu" and (skips_nan or dtype.kind in "iu"):
+        _require_plain(out, dtype)
+        if out is not None and dtype.kind in "iu":
             raise NeedsHost
         wide = dtypes.widened(dtype)
         average = reduce(ADD, _kept(array, mask), axis, wide, keepdims) / _count(array, mask, axis, keepdims, wide)
-        return deliver(_rounded(average, dtype), out, "mean", "unsafe")
+        return deliver(_as_if_copied(_rounded(average, dtype), array, axis, keepdims, skips_nan), out, "mean", "unsafe")
 
     return function
 
@@ -262,12 +291,11 @@ def spreading(reference: Any, root: bool, skips_nan: bool = False) -> Any:
         correction: Any = None,
     ) -> Any:
         array, mask, result = _statistic(a, axis, dtype, where, skips_nan)
-        if (
-            (dtype is not None and (result.kind in "iuc" or array.dtype.kind == "c"))
-            or (correction is not None and ddof != 0)
-            or (out is not None and (root or skips_nan) and out.dtype.kind in "biu")
+        if (dtype is not None and (result.kind in "iuc" or array.dtype.kind == "c")) or (
+            correction is not None and ddof != 0
         ):
             raise NeedsHost
+        _require_plain(out, dtypes.component(result))
         wide = dtypes.widened(result)
         if mean is None:
             mean = reduce(ADD, _kept(array, mask), axis, wide, True) / _count(array, mask, axis, True, wide)
@@ -286,7 +314,8 @@ def spreading(reference: Any, root: bool, skips_nan: bool = False) -> Any:
             if is_tracked(spread):  # The root's slope is infinite at 0, where the gradient is to be 0.
                 spread = _kept(spread, spread != 0)
             spread = _as_result(record_map(OPS["sqrt"], [spread], (spread.dtype,), spread.shape, spread.dtype))
-        return deliver(_rounded(spread, dtypes.component(result)), out, reference.__name__, "unsafe")
+        spread = _as_if_copied(_rounded(spread, dtypes.component(result)), array, axis, keepdims, skips_nan)
+        return deliver(spread, out, reference.__name__, "unsafe")
 
     return function
 
@@ -298,6 +327,7 @@ mean, var, std = averaging(np.mean), spreading(np.var, root=False), spreading(np
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
     array = _operand(a, axis)
     leave_small_work(array)
+    _require_plain(out, array.dtype)
     return deliver(max(array, axis, keepdims=keepdims) - min(array, axis, keepdims=keepdims), out, "ptp")
 
 
@@ -307,7 +337,8 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     leave_small_work(array)
     if (host := _whole_mask(array, axis, None, keepdims)) is not None:
         return np.intp(np.count_nonzero(host))
-    return reduce(ADD, array if array.dtype == bool else copied(array, dtypes.BOOL), axis, np.intp, keepdims)
+    mask = array if array.dtype == bool else copied(array, dtypes.BOOL, copy_order(array._view))
+    return reduce(ADD, mask, axis, np.intp, keepdims)
 
 
 __all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "max", "mean", "min", "prod", "ptp"]

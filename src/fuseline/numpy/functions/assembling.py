@@ -11,10 +11,14 @@ from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.elementwise import operand
 from fuseline.numpy.core.joining import expanded
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.shapes import viewable
 from fuseline.numpy.dispatch.fallback import call_numpy, device, leave_small_work
 from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.indexing.keys import items_of
 from fuseline.numpy.primitives.search import repeated
+
+_LARGE_BLOCKS = 1 << 19  # Above this, NumPy fills an array in C or Fortran order and does not concatenate.
 
 
 def _nested(blocks: Any, depth: int, leaves: list[Any]) -> Any:
@@ -42,7 +46,12 @@ def block(arrays: Any) -> Any:
             return xp.concatenate([joined(block, depth - 1) for block in blocks], -depth, dtype=dtype)
         return creation.array(blocks, copy=None, ndmin=ndim)
 
-    return joined(nest, depth) if depth else creation.array(nest)
+    if not depth:
+        return creation.array(nest, order="C")
+    if depth * sum(leaf.size for leaf in leaves) <= _LARGE_BLOCKS:
+        return joined(nest, depth)
+    fortran = all(leaf.flags.f_contiguous for leaf in leaves) and not all(leaf.flags.c_contiguous for leaf in leaves)
+    return laid_out(joined(nest, depth), range(ndim)[::-1] if fortran else None)
 
 
 def _range(key: Any) -> Any:
@@ -73,7 +82,7 @@ class _Joiner:
 
     def __getitem__(self, key: Any) -> Any:
         try:
-            return self._recorded(key if type(key) is tuple else (key,))
+            return self._recorded(items_of(key))
         except NeedsHost:
             return call_numpy(self._real.__getitem__, (key,), {})
 

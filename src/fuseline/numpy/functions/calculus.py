@@ -8,8 +8,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, as_array
+from fuseline.graph.ir.orders import copy_order
 from fuseline.numpy.core.composing import along, sizeable, sliced
 from fuseline.numpy.core.elementwise import operand
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.midsize import middling
 
 _ABSENT: Any = object()
@@ -93,8 +95,9 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
         or any(np.result_type(getattr(spacing, "dtype", spacing)).kind not in "iuf" for spacing in spacings)
     ):
         raise NeedsHost
-    array = array.astype(float) if array.dtype.kind in "iu" else array
-    slopes = tuple(_slopes(array, axis, spacing, edge_order) for axis, spacing in zip(axes, spacings, strict=True))
+    array, order = array.astype(float) if array.dtype.kind in "iu" else array, copy_order(array._view)
+    pairs = zip(axes, spacings, strict=True)
+    slopes = tuple(laid_out(_slopes(array, axis, spacing, edge_order), order) for axis, spacing in pairs)
     return slopes[0] if len(slopes) == 1 else slopes
 
 
@@ -122,7 +125,7 @@ def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.
         wrapped = xp.where((wrapped == -half) & (steps > 0), half, wrapped)
     jumps = xp.where(abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
     parts = [sliced(array, axis, 0, 1), sliced(array, axis, 1, None) + xp.cumsum(jumps, axis)]
-    return xp.concatenate(parts, axis, dtype=dtype)
+    return laid_out(xp.concatenate(parts, axis, dtype=dtype), copy_order(array._view))
 
 
 __all__ = ["diff", "ediff1d", "gradient", "trapezoid", "unwrap"]

@@ -6,9 +6,11 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, Scalar
+from fuseline.graph.ir.orders import fortran_or_c_order
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.elementwise import operand
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.dispatch.midsize import middling
 
@@ -79,12 +81,14 @@ isposinf, isneginf = _infinity(np.isposinf, np.inf), _infinity(np.isneginf, -np.
 
 @device(np.isreal)
 def isreal(x: Any) -> Any:
-    return sizeable(x)[0].imag == 0
+    (array,) = sizeable(x)
+    return array.imag == 0 if array.dtype.kind == "c" else laid_out(array.imag == 0, fortran_or_c_order(array._view))
 
 
 @device(np.iscomplex)
 def iscomplex(x: Any) -> Any:
-    return sizeable(x)[0].imag != 0
+    (array,) = sizeable(x)
+    return array.imag != 0 if array.dtype.kind == "c" else laid_out(array.imag != 0)
 
 
 @device(np.real_if_close)

@@ -11,6 +11,7 @@ from fuseline.arrays.writing import assign, fitted
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.elementwise import WEAK
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.dispatch.midsize import middling
 
@@ -35,7 +36,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     *choices, result = (x.astype(dtype) if isinstance(x, Lazy) else np.asarray(x).astype(dtype)[()] for x in choices)
     for mask, choice in zip(masks[::-1], choices[::-1], strict=True):
         result = xp.where(mask, choice, result)
-    return result
+    return laid_out(result)
 
 
 @device(np.piecewise)

@@ -9,11 +9,14 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, Scalar, as_array, checked_dtype, ndarray
 from fuseline.errors import ArgumentError
+from fuseline.graph.ir.orders import iteration_order
 from fuseline.graph.ir.view import Shape, dense_strides
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import along, require, sizeable
+from fuseline.numpy.core.layouts import as_columns
 from fuseline.numpy.dispatch.fallback import call_numpy, device, leave_small_work
 from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.indexing.keys import items_of
 from fuseline.runtime.log.records import log
 
 
@@ -71,7 +74,7 @@ class _Grid:
     def _recorded(self, key: Any) -> Any:
         if type(key) is slice and not isinstance(key.step, complex | np.complexfloating):
             return creation.arange(0 if key.start is None else key.start, key.stop, step=key.step)
-        axes = [_steps(item) for item in (key if type(key) is tuple else [key])]
+        axes = [_steps(item) for item in items_of(key)]
         dtype = np.result_type(0, *[number for *_, numbers in axes for number in numbers])
         whole = _counting(_extents([count for count, *_ in axes]), dtype, self.sparse)
         grids = [
@@ -160,7 +163,8 @@ def unravel_index(indices: Any, shape: Any, order: Any = "C") -> Any:
     size = math.prod(shape)
     narrow = flat.astype(creation.index_dtype(size), copy=False)
     pairs = zip(_strides(shape, order), shape, strict=True)
-    places = tuple((narrow // max(stride, 1) % extent).astype(np.intp) for stride, extent in pairs)
+    coordinates = [(narrow // max(stride, 1) % extent).astype(np.intp) for stride, extent in pairs]
+    places = as_columns(coordinates, iteration_order([flat._view], flat.shape))
     require((flat >= 0) & (flat < size), ArgumentError, f"index is out of bounds for array with size {size}", *places)
     return places
 

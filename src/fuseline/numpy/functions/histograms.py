@@ -145,8 +145,8 @@ def _joint(columns: list[Any], bins: Any, ranges: Any, density: Any, weights: An
         place, within = _bins(column, edge, even=False)  # These edges may repeat, so a guess could be far off.
         cell, inside = place * stride + cell, within & inside
     totals = _totals(cell, inside, math.prod(shape), weights).reshape(shape).astype(float)
-    if not density:
-        return totals, edges
+    if not density:  # NumPy's is the inside of an array that also has bins for what is out of range.
+        return xp.pad(totals, 1)[(slice(1, -1),) * len(shape)], edges
     whole = totals.sum()
     for axis, edge in enumerate(edges):
         totals = totals / along(edge[1:] - edge[:-1], axis, len(shape))

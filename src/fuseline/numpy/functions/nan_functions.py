@@ -1,4 +1,4 @@
-"""Reductions that skip NaN. Nothing is read, so a slice that is all NaN gives no warning."""
+"""Reductions that skip NaN. A kernel's result is not read, so there a slice that is all NaN gives no warning."""
 
 from typing import Any
 
@@ -8,15 +8,19 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost
 from fuseline.arrays.writing import deliver
 from fuseline.errors import ArgumentError
+from fuseline.graph.ir.orders import copy_order
 from fuseline.graph.ops.table import OPS
 from fuseline.numpy.core import reductions
 from fuseline.numpy.core.composing import require, sizeable
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.midsize import middling
 
 
 def _without_nan(a: Any, value: float) -> Any:
     (array,) = sizeable(a)
-    return xp.where(xp.isnan(array), value, array) if array.dtype.kind in "fc" else array
+    if array.dtype.kind not in "fc":
+        return array
+    return laid_out(xp.where(xp.isnan(array), value, array), copy_order(array._view))
 
 
 def _replacing(reference: Any, value: int) -> Any:
@@ -43,7 +47,8 @@ def _locating(reference: Any, worst: float) -> Any:
 
 nansum, nanprod = _replacing(np.nansum, 0), _replacing(np.nanprod, 1)
 nancumsum, nancumprod = _replacing(np.nancumsum, 0), _replacing(np.nancumprod, 1)
-nanmax, nanmin = reductions.extreme(np.nanmax, OPS["fmax"]), reductions.extreme(np.nanmin, OPS["fmin"])
+nanmax = reductions.extreme(np.nanmax, OPS["fmax"], skips_nan=True)
+nanmin = reductions.extreme(np.nanmin, OPS["fmin"], skips_nan=True)
 nanargmax, nanargmin = _locating(np.nanargmax, -np.inf), _locating(np.nanargmin, np.inf)
 nanmean = reductions.averaging(np.nanmean, skips_nan=True)
 nanvar = reductions.spreading(np.nanvar, root=False, skips_nan=True)

@@ -7,17 +7,20 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed
+from fuseline.arrays.joins import joined
 from fuseline.arrays.writing import assign, assignable, broadcast_shape, copied, deliver, in_c_order
-from fuseline.errors import ArgumentError
+from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph.ir.orders import fortran_or_c_order
 from fuseline.graph.ops import dtypes
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import arange, empty, ones, positions
-from fuseline.numpy.core.joining import concatenate, stack
+from fuseline.numpy.core.joining import stack
+from fuseline.numpy.core.layouts import as_columns, laid_out
 from fuseline.numpy.core.ufuncs import where
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, middling
 from fuseline.numpy.indexing.masks import compaction, flat_nonzero, unravelled
-from fuseline.numpy.indexing.selection import index_array
+from fuseline.numpy.indexing.selection import index_array, taken
 from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.sort import order_of
 from fuseline.runtime.log import recorder
@@ -44,12 +47,16 @@ def _with_axis(array: Lazy, axis: Any) -> tuple[Any, int]:
     return (array.reshape(-1), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
 
 
+def _coordinates(array: Lazy) -> tuple[Any, ...]:
+    return unravelled(flat_nonzero(_truth(array)), array.shape)
+
+
 @middling(np.nonzero, 4 * MIDDLING, waits=True)
 def nonzero(a: Any) -> Any:
     (array,) = sizeable(a)
     if not array.ndim:
         raise NeedsHost
-    return unravelled(flat_nonzero(_truth(array)), array.shape)
+    return as_columns(_coordinates(array), (0,))
 
 
 @middling(np.flatnonzero, 4 * MIDDLING, waits=True)
@@ -63,7 +70,7 @@ def argwhere(a: Any) -> Any:
     (array,) = sizeable(a)
     if not array.ndim:
         raise NeedsHost
-    return stack(nonzero(array), 1)
+    return stack(_coordinates(array)).T
 
 
 @middling(np.compress, waits=True)
@@ -72,7 +79,7 @@ def compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Any:
     array, axis = _with_axis(array, axis)
     if mask.ndim != 1 or mask.size > array.shape[axis] or (out is not None and out.dtype != array.dtype):
         raise NeedsHost
-    return deliver(array[_on_axis(axis, slice(mask.size))][_on_axis(axis, _truth(mask))], out, "compress")
+    return deliver(taken(array[_on_axis(axis, slice(mask.size))], axis, _truth(mask)), out, "compress")
 
 
 @middling(np.extract, waits=True)
@@ -174,9 +181,17 @@ def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
     result = viewed(options[0], options[0]._view.broadcast(shape))
     for number, option in enumerate(options):
         result = where(index == number, option, result)
+    result = laid_out(result)
     if isinstance(bad, Lazy) and on_host(index) is None:
         recorder.watch(bad._storage, _bad_choice, result._storage)
     return result
+
+
+def _choose_method(self: Lazy, *choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+    """Unlike the function, it takes the choices one by one too, so `out` and `mode` have to be named."""
+    if not choices:
+        raise ArgumentTypeError("choose() takes at least 1 argument (0 given)")
+    return choose(self, choices[0] if len(choices) == 1 else choices, out=out, mode=mode)
 
 
 @middling(np.delete, ANY, waits=True)
@@ -184,14 +199,14 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     array = as_array(arr)
     leave_small_work(array, *[obj] * isinstance(obj, Lazy))
     array, axis = _with_axis(array, axis)
-    extent = array.shape[axis]
-    if type(obj) is int or isinstance(obj, np.integer):
+    extent, order = array.shape[axis], fortran_or_c_order(array._view)
+    if isinstance(obj, int | np.integer) and not isinstance(obj, bool):
         if not -extent <= obj < extent:
             raise NeedsHost
         obj = slice(int(obj) % extent, int(obj) % extent + 1)
     if type(obj) is slice and (gone := range(extent)[obj]).step == 1:
         kept = slice(gone.start), slice(max(gone.start, gone.stop), None)
-        return concatenate([array[_on_axis(axis, part)] for part in kept], axis)
+        return joined([array[_on_axis(axis, part)] for part in kept], axis, array.dtype, order)
     places = obj if type(obj) is slice else as_array(np.empty(0, np.intp) if type(obj) is list and not obj else obj)
     if type(places) is slice or places.dtype.kind in "iu":
         keep = ones(extent, bool)
@@ -200,6 +215,8 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
         keep = ~places
     else:
         raise NeedsHost
+    if type(places) is slice or (places.size == 1 and places.dtype.kind in "iu"):
+        return laid_out(taken(array, axis, keep), order)
     return array[_on_axis(axis, keep)]
 
 
@@ -208,7 +225,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     array = as_array(arr)
     leave_small_work(array, *[x for x in (obj, values) if isinstance(x, Lazy)])
     array, axis = _with_axis(array, axis)
-    extent, new = array.shape[axis], assignable(values, array.dtype)
+    extent, new, order = array.shape[axis], assignable(values, array.dtype), fortran_or_c_order(array._view)
     places = as_array(np.arange(*obj.indices(extent)) if type(obj) is slice else obj)
     if places.dtype.kind != "i" or places.ndim > 1 or not places.size:
         raise NeedsHost
@@ -222,7 +239,8 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
         new = new if places.ndim else new.transpose(*range(1, axis + 1), 0, *range(axis + 1, new.ndim))
         middle, at = empty((*array.shape[:axis], new.shape[axis], *array.shape[axis + 1 :]), array.dtype), places.item()
         middle[...] = new
-        return concatenate([array[_on_axis(axis, slice(at))], middle, array[_on_axis(axis, slice(at, None))]], axis)
+        parts = [array[_on_axis(axis, slice(at))], middle, array[_on_axis(axis, slice(at, None))]]
+        return joined(parts, axis, array.dtype, order)
     places = places.astype(np.intp)
     places = where(places < 0, places + extent, places)
     places[order_of([places], 0)] += arange(places.size)
@@ -230,12 +248,12 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     old = ones(extent + places.size, bool)
     old[places] = False
     result[_on_axis(axis, places)], result[_on_axis(axis, old)] = new, array
-    return result
+    return laid_out(result, order)
 
 
 METHODS = {
     "nonzero": nonzero,
-    "choose": choose,
+    "choose": _choose_method,
     "compress": lambda self, condition, axis=None, out=None: compress(condition, self, axis, out),
     "put": lambda self, indices, values, mode="raise": put(self, indices, values, mode),
 }

@@ -11,11 +11,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, NeedsHost, as_array, on_host
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host
 from fuseline.arrays.writing import deliver
 from fuseline.errors import ArgumentError
+from fuseline.graph.ir.orders import copy_order, iteration_order
+from fuseline.graph.ir.view import Shape, View
 from fuseline.numpy.core.composing import looked_up, require, sizeable
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.midsize import middling
+
+_LONG_ROW = 600  # From this length NumPy's nanmedian goes row by row, which gives a result in C order.
 
 
 def _plotting_position(alpha: float, beta: float) -> Callable[[Any, Any], Any]:
@@ -78,10 +83,17 @@ def _ranked(rows: Any, low: Any, high: Any, keeps_nan: bool) -> tuple[Any, Any]:
 
 
 def _finished(result: Any, shape: Any, out: Any) -> Any:
-    if out is not None and out.dtype != result.dtype:
+    if out is not None and (type(out) not in (ndarray, np.ndarray) or (out.shape, out.dtype) != (shape, result.dtype)):
         raise NeedsHost
     result = as_array(result).reshape(shape)
     return deliver(result if result.ndim else result[()], out, "quantile")
+
+
+def _order_of_medians(rows: View, skips_nan: bool) -> Shape | None:
+    if skips_nan and rows.shape[-1] >= _LONG_ROW:
+        return None
+    order = iteration_order([rows], rows.shape) if skips_nan else copy_order(rows)
+    return tuple(axis for axis in order if axis != len(order) - 1)
 
 
 def _median(reference: Any, skips_nan: bool) -> Any:
@@ -93,6 +105,7 @@ def _median(reference: Any, skips_nan: bool) -> Any:
         low, high = (x.astype(wide) for x in _ranked(rows, (count - 1) // 2, count // 2, not skips_nan))
         # As a sum that starts from 0 would, this turns -0.0 into 0.0.
         middle = xp.where(count % 2 == 1, low + 0, (low + 0 + high) / 2).astype(dtype)
+        middle = laid_out(middle, _order_of_medians(rows._view, skips_nan))
         return _finished(middle, shape if keepdims else rows.shape[:-1], out)
 
     return function
@@ -141,6 +154,8 @@ def _quantile(reference: Any, whole: int, skips_nan: bool) -> Any:
         column = fractions.reshape(-1, *[1] * (rows.ndim - 1)) if given.ndim else fractions
         count, weak = _count(rows, skips_nan), type(q) in (int, float)
         result = _interpolated(rows, count, column, "lower" if ends else method, weak, not skips_nan).astype(dtype)
+        # To skip NaN, NumPy goes row by row, which makes the axis of the fractions the fastest.
+        result = laid_out(result, (*range(1, result.ndim), 0) if skips_nan and given.ndim else None)
         if known is None:
             message = f"{'Quantiles' if whole == 1 else 'Percentiles'} must be in the range [0, {whole}]"
             require((fractions >= 0) & (fractions <= 1), ArgumentError, message, result)

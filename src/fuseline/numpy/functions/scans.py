@@ -7,14 +7,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, ndarray, on_host
+from fuseline.arrays.joins import joined, slab
 from fuseline.arrays.writing import copied, deliver
 from fuseline.errors import BoundsError
+from fuseline.graph.ir.orders import copy_order, iteration_order
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import IDENTITIES, OPS, Op
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import full
-from fuseline.numpy.core.joining import concatenate
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import call_numpy, device, leave_small_work
 from fuseline.numpy.dispatch.midsize import MIDDLING, at_hand
 from fuseline.numpy.primitives.ranges import reduce_ranges
@@ -76,7 +78,12 @@ def _with_initial(reference: Any, ufunc: np.ufunc) -> Any:
         result = _accumulated(ufunc, array if array.ndim else array.reshape(1), axis, dtype, out)
         if include_initial:
             shape = [1 if place == axis % result.ndim else extent for place, extent in enumerate(result.shape)]
-            result = concatenate([full(shape, ufunc.identity, result.dtype), result], axis)
+            result = joined(
+                [full(shape, ufunc.identity, result.dtype), result],
+                axis % result.ndim,
+                result.dtype,
+                copy_order(result._view),
+            )
         return deliver(result, out, reference.__name__)
 
     return function
@@ -122,6 +129,8 @@ def _reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0, dtype: A
         if error := judge(int(start), None):
             raise error
     result = reduce_ranges(op, source, starts, axis, dtype)
+    others = given._view.cropped(slab(given.shape, axis, 0, 1)).broadcast(result.shape)
+    result = laid_out(result, iteration_order([others], result.shape))
     for extreme in (starts.min(), starts.max()) if host is None else ():
         recorder.watch(extreme._storage, judge, result._storage)
     return deliver(result, _only(out), "reduceat")

@@ -18,6 +18,7 @@ from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.dispatch.fallback import call_numpy, leave_small_work
 from fuseline.numpy.dispatch.midsize import MIDDLING, at_hand, middling
+from fuseline.numpy.indexing.keys import items_of
 from fuseline.numpy.indexing.masks import key_items
 from fuseline.numpy.indexing.selection import Layout, select
 from fuseline.numpy.primitives.launching import line
@@ -28,7 +29,7 @@ from fuseline.runtime.log.records import lock
 
 def _at_once(ufunc: np.ufunc, array: Lazy, key: Any, values: Lazy) -> bool:
     """A few values into an array on the host are NumPy's work, however large the array is."""
-    items, threshold = key if type(key) is tuple else (key,), get_config().min_gpu_elements
+    items, threshold = items_of(key), get_config().min_gpu_elements
     ours = [x for x in (*items, values) if isinstance(x, Lazy)]
     if not all(isinstance(x, Lazy | int | np.integer) for x in items) or any(
         x._storage is array._storage for x in ours

@@ -11,6 +11,7 @@ from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import empty, full
 from fuseline.numpy.core.joining import concatenate
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import device
 from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, at_hand, middling
 from fuseline.numpy.indexing.masks import compaction
@@ -73,12 +74,13 @@ def unique(
         rows, shape = array.swapaxes(0, axis).reshape(array.shape[axis], -1), (array.shape[axis],)
         if rows.shape[1] > _WIDEST_ROW or array.dtype.kind not in "biuf":
             raise NeedsHost
-        rows = array.transpose(axis, *range(axis), *range(axis + 1, array.ndim)).reshape(rows.shape)
+        first = (axis, *range(axis), *range(axis + 1, array.ndim))
+        rows = array.transpose(first).reshape(rows.shape)
         order = order_of([rows[:, column] for column in reversed(range(rows.shape[1]))], 0)
         values = picked(rows, order)
         heads = _heads((values[1:] != values[:-1]).any(1))
         starts = compaction(heads).positions()
-        results = [picked(array, picked(order, starts), axis)]
+        results = [laid_out(picked(array, picked(order, starts), axis), first)]
     if return_index:
         results.append(picked(order, starts).astype(np.intp, copy=False))
     if return_inverse:
@@ -126,7 +128,7 @@ def isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: A
     else:
         table = sorted_values(tests, 0)
         found = picked(table, search(table[:-1], values, False)) == values
-    return ~found if invert else found
+    return laid_out(~found if invert else found)
 
 
 @middling(np.intersect1d, 2 * MIDDLING, waits=True)

@@ -12,6 +12,11 @@ BOUNDS = frozenset((int, type(None), np.int64))  # of a slice that can be looked
 _NO_ARRAYS = BOUNDS.union(BASIC)
 
 
+def items_of(key: Any) -> tuple[Any, ...]:
+    """NumPy unpacks a subclass of tuple too, such as a named tuple."""
+    return tuple(key) if isinstance(key, tuple) else (key,)
+
+
 def indexes(item: Any) -> bool:
     return hasattr(item, "__index__") and (not isinstance(item, Lazy) or item.dtype.kind in "iu")
 

@@ -18,7 +18,7 @@ from fuseline.numpy.core.ufuncs import where
 from fuseline.numpy.dispatch import selections
 from fuseline.numpy.dispatch.fallback import small_and_on_host
 from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, at_hand
-from fuseline.numpy.indexing.keys import BASIC, indexes, is_array, region_of
+from fuseline.numpy.indexing.keys import BASIC, indexes, is_array, items_of, region_of
 from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.facts import facts_of, note
 
@@ -71,7 +71,7 @@ def unravelled(places: Any, shape: Shape) -> tuple[Any, ...]:
 def key_items(key: Any) -> tuple[Any, ...]:
     """The items of an index that holds arrays, with each of those as one of ours. NumPy judges anything else."""
     items = []
-    for item in key if type(key) is tuple else (key,):
+    for item in items_of(key):
         if is_array(item) or (type(item) is Scalar and item.dtype == bool):
             array = as_array(np.empty(0, np.intp) if type(item) is list and not item else item)
             if array.dtype.kind not in "biu":

@@ -31,6 +31,7 @@ from fuseline.arrays.writing import (
 from fuseline.config import get_config
 from fuseline.errors import BoundsError
 from fuseline.graph.ir import signature
+from fuseline.graph.ir.orders import copy_order, iteration_order
 from fuseline.graph.ir.signature import Arg
 from fuseline.graph.ir.view import Shape, View, dense_strides
 from fuseline.graph.ops import dtypes
@@ -38,11 +39,12 @@ from fuseline.graph.ops.table import COPY, INDEX_RANK, OPS, WRAP_INDEX, Op
 from fuseline.numpy.core import bounds
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.elementwise import host_result
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.reductions import reduce
 from fuseline.numpy.dispatch.fallback import call_numpy, device, small_and_on_host
 from fuseline.numpy.dispatch.room import require_room
 from fuseline.numpy.indexing import masks
-from fuseline.numpy.indexing.keys import BASIC, key_word, region_of
+from fuseline.numpy.indexing.keys import BASIC, items_of, key_word, region_of
 from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.records import SourceLine, lock
 
@@ -62,6 +64,16 @@ class Layout(NamedTuple):
         view = array._view.broadcast(self.shape)
         ones = (1,) * self.trailing
         return View.of(view.offset, view.shape + ones, view.strides + ones, view.dtype).broadcast(self.region.shape)
+
+    def order(self, indices: Sequence[Lazy]) -> Shape:
+        """The result's axes from slowest to fastest. NumPy puts the index arrays' axes first, wherever they stand."""
+        stop = len(self.region.shape) - self.trailing
+        start = stop - len(self.shape)
+        others = [*range(start), *range(stop, len(self.region.shape))]
+        subspace, own = self.region.transposed(others), tuple(range(len(self.shape)))
+        if subspace.size == 1:
+            own = iteration_order([index._view.broadcast(self.shape) for index in indices], self.shape)
+        return (*(start + axis for axis in own), *(others[axis] for axis in copy_order(subspace)))
 
     def offsets(self, indices: Sequence[Lazy], strides: Sequence[int] | None = None) -> Lazy:
         terms = []
@@ -166,7 +178,7 @@ def _lay_out(view: View, items: tuple[Any, ...], arrays: Mapping[int, Lazy]) -> 
 
 def _host_key(key: Any) -> Any:
     """The key with real arrays in it, if it is small work that needs no wait."""
-    items, threshold = key if type(key) is tuple else (key,), get_config().min_gpu_elements
+    items, threshold = items_of(key), get_config().min_gpu_elements
     if not all(small_and_on_host(item, threshold) for item in items if isinstance(item, Lazy)):
         return None
     return tuple(on_host(item) if isinstance(item, Lazy) else item for item in items)
@@ -174,18 +186,19 @@ def _host_key(key: Any) -> Any:
 
 def _host_copy(host: Any, key: Any) -> Any:
     result = host[key]
-    return host_result(result.copy() if np.may_share_memory(result, host) else result)
+    return host_result(result.copy("K") if np.may_share_memory(result, host) else result)
 
 
 @macro
-def _record_gather(array: Lazy, layout: Layout, *indices: Lazy) -> Any:
+def _record_gather(array: Lazy, layout: Layout, c_order: bool, *indices: Lazy) -> Any:
     require_room(array, more=layout.region.nbytes + 8 * math.prod(layout.shape))
     offsets = layout.offsets(indices)
-    found = signature.gather(layout.region, layout.placed(offsets))
+    found = signature.gather(layout.region, layout.placed(offsets), None if c_order else layout.order(indices))
     return wrap(recorder.record(found, (array._storage, offsets._storage)), found.result, not found.result.shape)
 
 
-def gathered(array: Lazy, key: Any, may_defer: bool = True) -> Any:
+def gathered(array: Lazy, key: Any, may_defer: bool = True, c_order: bool = False) -> Any:
+    """`array[key]`. With `c_order`, a kernel writes the result in C order and not in the one that indexing gives."""
     host, threshold = on_host(array), get_config().min_gpu_elements
     if array.size < threshold and host is not None and (host_key := _host_key(key)) is not None:
         return _host_copy(host, host_key)
@@ -203,7 +216,7 @@ def gathered(array: Lazy, key: Any, may_defer: bool = True) -> Any:
     if region.size == 0:
         return empty_result(region.shape, array.dtype)
     verdicts = selection.verdicts()
-    result = _record_gather(array, selection.layout, *map(steadied, selection.indices))
+    result = _record_gather(array, selection.layout, c_order, *map(steadied, selection.indices))
     for rank, _, judge in verdicts:
         recorder.watch(rank._storage, judge, result._storage)
     return result
@@ -294,13 +307,20 @@ def index_array(indices: Any, extent: int = 1, mode: Any = "raise") -> Any:
     return viewed(index, index._view)
 
 
+def taken(array: Lazy, axis: int, index: Lazy) -> Any:
+    """What an index array or a mask selects along one axis, in C order."""
+    key = (*[slice(None)] * axis, index)
+    as_it_comes = axis == 0 and array._view.contiguous and index._view.contiguous
+    return array[key] if as_it_comes else laid_out(gathered(array, key, may_defer=False, c_order=True))
+
+
 @device(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     array = as_array(a)
     if array.ndim == 0 or (out is not None and out.dtype != array.dtype):
         raise NeedsHost
     array, axis = (array.reshape(-1), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
-    return deliver(array[(*[slice(None)] * axis, index_array(indices, array.shape[axis], mode))], out, "take", "safe")
+    return deliver(taken(array, axis, index_array(indices, array.shape[axis], mode)), out, "take", "safe")
 
 
 __all__ = ["take"]

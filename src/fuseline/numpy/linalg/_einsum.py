@@ -10,10 +10,11 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array, checked_dtype, viewed
 from fuseline.arrays.writing import copied, deliver
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph.ir.view import View
+from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops import dtypes
 from fuseline.numpy.core import products
 from fuseline.numpy.core.composing import sizeable
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.reductions import ADD, reduce
 from fuseline.numpy.core.shapes import viewable
 from fuseline.numpy.dispatch import at_hand
@@ -47,7 +48,10 @@ def _summed(term: _Term, kept: Collection[int]) -> _Term:
     return _Term(array, tuple(label for label in term.labels if label in kept))
 
 
-def _contracted(a: _Term, b: _Term, kept: Collection[int], equation: Equation) -> _Term:
+def _contracted(a: _Term, b: _Term, kept: Collection[int], equation: Equation, fastest: int | None) -> _Term:
+    """A matrix product has the label `fastest` among its columns if it can, so that the result needs no copy."""
+    if fastest in a.labels and fastest not in b.labels:
+        a, b = b, a
     a, b = _summed(a, {*kept, *b.labels}), _summed(b, {*kept, *a.labels})
     larger, smaller = (x.in_memory_order() for x in sorted((a, b), key=lambda term: -term.array.size))
     shared = [label for label in larger if label in smaller]
@@ -68,20 +72,22 @@ def _contracted(a: _Term, b: _Term, kept: Collection[int], equation: Equation) -
     return _summed(_Term(as_array(a.seen(labels) * b.seen(labels)), tuple(labels)), kept)
 
 
-def _evaluated(equation: Equation, arrays: Sequence[Any], dtype: Any) -> Any:
+def _evaluated(equation: Equation, arrays: Sequence[Any], dtype: Any, order: Shape) -> Any:
     terms, wide = [], dtypes.widened(dtype)
     for array, labels in zip(arrays, equation.terms, strict=True):
         moving = tuple(dict.fromkeys(label for label, n in zip(labels, array.shape, strict=True) if n != 1))
         terms.append(_Term(xp.asarray(xp.asarray(_Term(array, labels).seen(moving), dtype), wide), moving))
     given = tuple(term.labels for term in terms), tuple(term.array.shape for term in terms)
+    in_order = [label for axis in order if equation.extents[label := equation.result[axis]] != 1]
     for first, second in _subscripts.order(*given, equation.result):
         b, a = terms.pop(second), terms.pop(first)
-        terms.append(_contracted(a, b, set(equation.result).union(*(term.labels for term in terms)), equation))
+        kept = set(equation.result).union(*(term.labels for term in terms))
+        terms.append(_contracted(a, b, kept, equation, in_order[-1] if in_order else None))
     result = _summed(terms[0], equation.result).seen(equation.result)
     if wide != dtype or not result._writeable or any(result._storage is array._storage for array in arrays):
-        return copied(result, dtype)
+        return copied(result, dtype, order)
     result._base = None
-    return result
+    return laid_out(result, order)
 
 
 def _split(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -99,19 +105,25 @@ def _is_view(equation: Equation) -> bool:
     return len(equation.terms) == 1 and len(equation.result) == len(equation.extents)
 
 
-def _work(subscripts: str, *hosts: Any) -> int | None:
+def _work(subscripts: str, *hosts: Any, optimize: bool = False) -> int | None:
     equation = _subscripts.parse(subscripts, tuple([host.shape for host in hosts]))
     return None if _is_view(equation) else math.prod(equation.extents.values())
+
+
+def _hashable(step: Any) -> Any:
+    return tuple(step) if isinstance(step, list) else step
 
 
 @device(np.einsum)
 def einsum(
     *operands: Any, out: Any = None, optimize: Any = False, dtype: Any = None, order: Any = "K", casting: Any = "safe"
 ) -> Any:
-    """Whatever `optimize` says, it finds a good order itself."""
+    """Whatever `optimize` says, it takes a good order of steps. The option only decides the result's layout."""
     subscripts, given = _split(operands)
     if out is dtype is None and (optimize is False or optimize is True) and (order, casting) == ("K", "safe"):
-        result = at_hand.attempt(np.einsum, (subscripts, *given), {}, slice(1, len(given) + 1), _work)
+        result = at_hand.attempt(
+            np.einsum, (subscripts, *given), {"optimize": optimize}, slice(1, len(given) + 1), _work
+        )
         if result is not None:
             return result
     strategy = optimize[0] if isinstance(optimize, list | tuple) and optimize else optimize
@@ -133,7 +145,9 @@ def einsum(
             raise ArgumentTypeError(
                 f"einsum cannot cast {array.dtype!r} to {dtype!r} according to the rule {casting!r}"
             )
-    result = xp.asarray(_evaluated(equation, arrays, dtype), order=order)
+    steps = tuple(map(_hashable, optimize)) if isinstance(optimize, list | tuple) else optimize
+    axes = _subscripts.layout(subscripts, tuple([array._view for array in arrays]), steps, order) if shape else ()
+    result = _evaluated(equation, arrays, dtype, axes)
     return result[()] if out is None and not shape else deliver(result, out, "einsum")
 
 

@@ -14,10 +14,12 @@ from fuseline.arrays.direct import NUMBERS, own
 from fuseline.arrays.writing import assign, blank, copied, deliver, warn
 from fuseline.codegen.printers.base import Lacking
 from fuseline.errors import ArgumentError
+from fuseline.graph.ir.orders import copy_order, iteration_order
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.composing import declare, sizeable
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.at_hand import at_hand, is_short
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.linalg import _routines
@@ -92,7 +94,7 @@ def _joins(group: Sequence[_Pass], new: _Pass) -> bool:
 
 
 def _by_library(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
-    groups, order = [[passes[0]]], array._view.memory_order()
+    groups, order = [[passes[0]]], copy_order(array._view)
     for each in passes[1:]:
         if _joins(groups[-1], each):
             groups[-1].append(each)
@@ -103,7 +105,7 @@ def _by_library(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
     points, norm = math.prod(each.n for each in passes), _SWAPPED[norm] if passes[0].name.startswith("i") else norm
     if norm in ("forward", "ortho"):
         array = array * (1 / (points if norm == "forward" else math.sqrt(points)))
-    return array if array._view.transposed(order).contiguous else copied(array, order=order)
+    return laid_out(array, order)
 
 
 def _transformed(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
@@ -114,7 +116,7 @@ def _transformed(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
         except Lacking as why:
             lack = str(why)
     for each in passes:
-        result = blank([array], each.shape(array.shape), each.dtype(array.dtype), array._view.memory_order())
+        result = blank([array], each.shape(array.shape), each.dtype(array.dtype), copy_order(array._view))
         _routines.on_host(f"fft.{each.name}", [array], [result], lack, n=each.n, axis=each.axis, norm=norm)
         array = result
     return array
@@ -157,7 +159,8 @@ def _one_axis(reference: Any, name: str) -> Any:
         array = as_array(a)
         _check(array, passes := [_pass(name, array, axis, n)], norm)
         if hermitian:
-            return deliver(_transformed(array.conj(), passes, _SWAPPED[norm]).conj(), out, name)
+            order = iteration_order([array._view], array.shape) if name == "irfft" else copy_order(array._view)
+            return deliver(laid_out(_transformed(array.conj(), passes, _SWAPPED[norm]).conj(), order), out, name)
         return deliver(_transformed(array, passes, norm), out, name)
 
     return function

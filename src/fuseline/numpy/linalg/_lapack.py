@@ -9,9 +9,12 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, on_host, to_numpy
 from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph.ir.orders import copy_order, inverse, iteration_order
+from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.composing import sizeable
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.at_hand import at_hand
 from fuseline.numpy.linalg import _factoring
 from fuseline.numpy.linalg._routines import factored
@@ -104,7 +107,12 @@ def qr(a: Any, mode: Any = "reduced") -> Any:
     k = m if mode == "complete" else min(m, n)
     cores: Any = [(n, m), (k,)] if mode == "raw" else [(k, n)] if mode == "r" else [(m, k), (k, n)]
     results = factored("qr", [a], [((*batch, *core), dtype) for core in cores], _factoring.qr, mode=mode)
-    return tuple(results) if mode == "raw" else results[0] if mode == "r" else _QR(*results)
+    order = copy_order(a._view)  # NumPy factors a copy in place, and then transposes it or takes its upper triangle.
+    if mode == "raw":
+        return laid_out(results[0].mT, order).mT, results[1]
+    r, copy = results[-1], View.dense([a.shape[axis] for axis in order], dtype).transposed(inverse(order))
+    r = laid_out(r, iteration_order([copy, View.dense((m, n), dtype).broadcast(a.shape)], a.shape))
+    return r if mode == "r" else _QR(results[0], r)
 
 
 def _eigh(name: str, a: Any, triangle: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.numpy.core.composing import sizeable
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.at_hand import at_hand
 from fuseline.numpy.linalg._lapack import svd
 
@@ -72,7 +73,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> An
         return _length(array, tuple(range(array.ndim)), keepdims)
     if not isinstance(axis, int | np.integer | tuple | None):
         raise ArgumentTypeError("'axis' must be None, an integer or a tuple of integers")
-    if (count := array.ndim if axis is None else len(axis) if type(axis) is tuple else 1) not in (1, 2):
+    if (count := array.ndim if axis is None else len(axis) if isinstance(axis, tuple) else 1) not in (1, 2):
         raise ArgumentError("Improper number of dimensions to norm.")
     axes = normalize_axis_tuple(
         range(count) if axis is None else axis if isinstance(axis, tuple) else int(axis), array.ndim
@@ -84,7 +85,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> An
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
     array = _operand(x, axis is None)
     axes = tuple(range(array.ndim)) if axis is None else normalize_axis_tuple(axis, array.ndim)
-    return _of_vectors(array, ord, axes, keepdims)
+    result = _of_vectors(array, ord, axes, keepdims)
+    # NumPy merges the axes into one, by a copy in C order if their strides do not allow a view.
+    return result if len(array._view.transposed(axes).coalesced().shape) < 2 else laid_out(result)
 
 
 @at_hand(np.linalg.matrix_norm)

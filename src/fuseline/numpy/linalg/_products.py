@@ -11,6 +11,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.errors import ArgumentError
 from fuseline.numpy.core.composing import sizeable
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.products import contracted, factors, summed_product
 from fuseline.numpy.dispatch.at_hand import at_hand
 from fuseline.numpy.dispatch.fallback import leave_small_work
@@ -67,7 +68,7 @@ def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axi
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise NeedsHost  # NumPy has deprecated vectors of two components.
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return xp.moveaxis(xp.stack(parts, -1), -1, axisc)
+    return xp.moveaxis(laid_out(xp.stack(parts, -1)), -1, axisc)
 
 
 def _trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None, out: Any = None) -> Any:

@@ -7,12 +7,14 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy
-from fuseline.arrays.writing import blank
+from fuseline.arrays.writing import blank, broadcast_shape
 from fuseline.codegen.printers.base import Lacking
+from fuseline.graph.ir.orders import batch_order
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.runtime import routines
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import SourceLine, log
@@ -57,6 +59,15 @@ def _failed(results: Sequence[Lazy], status: Lazy, message: str) -> bool:
     return False
 
 
+def _in_batch_order(results: Sequence[Lazy], arrays: Sequence[Lazy]) -> list[Any]:
+    """The axes of a batch are laid out as the operands' are, and each matrix is in C order."""
+    if all(array.ndim < 4 for array in arrays):
+        return list(results)
+    batch = broadcast_shape([array.shape[:-2] for array in arrays])
+    operands = [(array._view, min(array.ndim, 2)) for array in arrays]
+    return [laid_out(result, batch_order(operands, batch, result.ndim)) for result in results]
+
+
 def factored(
     name: str,
     arrays: Sequence[Lazy],
@@ -81,7 +92,7 @@ def factored(
             status = None if flags is None else flags.any()
             found = flags = pairs = None  # type: ignore[assignment]  # A flush stores whatever has a name.
             if status is None or not _failed(results, status, failure):
-                return results
+                return _in_batch_order(results, arrays)
             if "converge" not in failure and xp.isfinite(arrays[0]).all():
                 raise np.linalg.LinAlgError(failure)
             lack = "routines for matrices that hold infinities or NaN, or on which its own do not converge"
@@ -89,4 +100,4 @@ def factored(
     status = on_host(f"linalg.{name}", arrays, results, lack, **options)
     if failure and _failed(results, status, failure):
         raise np.linalg.LinAlgError(failure)
-    return results
+    return _in_batch_order(results, arrays)

@@ -1,15 +1,17 @@
-"""The language of `einsum`, and the order in which to contract. Nothing here touches an array."""
+"""The language of `einsum`, the order in which to contract, and the result's layout. Nothing here reads an operand."""
 
 import itertools
-import math
-import operator
 import string
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph.ir.view import Shape
+from fuseline.graph.ir.view import Shape, View
+from fuseline.numpy.core.layouts import miniature
 
 Labels: TypeAlias = tuple[int, ...]  # a letter's place in the alphabet; the axes of an ellipsis count back from -1
 
@@ -80,27 +82,39 @@ def parse(subscripts: str, shapes: tuple[Shape, ...]) -> Equation:
     return Equation(terms, result, extents)
 
 
-def _cheapest(terms: list[frozenset[int]], result: frozenset[int], extents: dict[int, int]) -> tuple[int, list[Any]]:
-    if len(terms) == 1:
-        return 0, []
-
-    def size(labels: frozenset[int]) -> int:
-        return math.prod(extents[label] for label in labels)
-
-    choices = []
-    for pair in itertools.combinations(range(len(terms)), 2):
-        (a, b), rest = (terms[place] for place in pair), [t for place, t in enumerate(terms) if place not in pair]
-        made = (a | b) & result.union(*rest)
-        choices.append(((size(made) - size(a) - size(b), size(a | b)), pair, [*rest, made]))
-    ways = []
-    for (_, cost), pair, left in choices if len(terms) <= _SEARCHED else [min(choices, key=operator.itemgetter(0))]:
-        later, pairs = _cheapest(left, result, extents)
-        ways.append((cost + size(left[-1]) + later, [pair, *pairs]))
-    return min(ways)
+def _path(subscripts: str, shapes: Iterable[Shape], optimize: Any) -> list[Any]:
+    return np.einsum_path(subscripts, *(np.broadcast_to(0.0, shape) for shape in shapes), optimize=optimize)[0]
 
 
 @lru_cache(maxsize=1024)
 def order(terms: tuple[Labels, ...], shapes: tuple[Shape, ...], result: Labels) -> list[tuple[int, int]]:
     """Which two terms to take at each step. Their contraction goes last."""
-    extents = dict(zip(itertools.chain(*terms), itertools.chain(*shapes), strict=True))
-    return _cheapest([*map(frozenset, terms)], frozenset(result), extents)[1]
+    if len(terms) < 3:
+        return [(0, 1)] * (len(terms) - 1)
+    number = {label: place for place, label in enumerate(dict.fromkeys(itertools.chain(*terms)))}
+    subscripts = spelled([[number[n] for n in term] for term in terms], [number[n] for n in result if n in number])
+    strategy = "optimal" if len(terms) <= _SEARCHED else "greedy"
+    pairs, left = [], len(terms)
+    for step in _path(subscripts, shapes, (strategy, sys.maxsize))[1:]:
+        places = sorted(step)
+        while len(places) > 1:  # A step may take more than two terms. They are taken from the end.
+            second, first = places.pop(), places.pop()
+            pairs.append((first, second))
+            left -= 1
+            places.append(left - 1)
+    return pairs
+
+
+@lru_cache(maxsize=1024)
+def layout(subscripts: str, views: tuple[View, ...], optimize: Any, letter: Any) -> Shape:
+    """The axes of NumPy's result, from slowest to fastest.
+
+    They depend on the steps that it takes, so it takes them on miniatures, whose extents are in the same order.
+    """
+    shapes = [view.shape for view in views]
+    extents = sorted({1, *itertools.chain(*shapes)})
+    by_steps = optimize is not False and len(views) > 2
+    small = [[extents.index(n) + 1 if by_steps else min(n, 2) for n in shape] for shape in shapes]
+    path = optimize is not False and _path(subscripts, shapes, optimize)
+    strides = np.asarray(np.einsum(subscripts, *map(miniature, views, small), optimize=path, order=letter)).strides
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))

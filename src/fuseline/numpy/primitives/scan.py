@@ -13,6 +13,7 @@ from fuseline.arrays.macros import macro
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, smaller_index, unrolled
+from fuseline.graph.ir.orders import iteration_order
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
@@ -221,7 +222,7 @@ def scan(op: np.ufunc, array: Lazy, axis: int, dtype: DType) -> Any:
 
 @macro
 def _record_scan(op: np.ufunc, array: Lazy, axis: int, dtype: DType) -> Any:
-    order = array._view.memory_order()
+    order = iteration_order([array._view], array.shape)
     view = array._view.transposed(order)
     out = _scanned(op, flat(viewed(array, view)), dtype, *around(view.shape, order.index(axis))[1:])
     return owning(out, View.dense(view.shape, dtype).transposed([order.index(n) for n in range(len(order))]))

@@ -18,6 +18,7 @@ from fuseline.arrays.writing import copied
 from fuseline.config import get_config
 from fuseline.frontend import lang
 from fuseline.frontend.internal import index, reinterpreted, smaller_index
+from fuseline.graph.ir.orders import copy_order
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
@@ -141,7 +142,7 @@ def _by_library(function: Any, array: Lazy, *options: Any) -> Any:
         out = np.empty_like(hosts[0]) if values else np.empty(array.shape, np.intp)
         function(out, hosts[0], *options)
         return adopt(out)
-    order = array._view.memory_order() if values else tuple(range(array.ndim))
+    order = copy_order(array._view) if values else tuple(range(array.ndim))
     dense = blank(array._view.transposed(order).shape, array.dtype if values else np.intp, array)
     result = owning(dense, dense._view.transposed([order.index(axis) for axis in range(array.ndim)]))
     record_library_step(function, result, array, *options)
@@ -191,12 +192,12 @@ def order_of(keys: Sequence[Lazy], axis: int, stable: bool = True) -> Any:
 def sorted_values(array: Lazy, axis: int, stable: bool = False) -> Any:
     if is_tracked(array):
         rows = _last(array, axis)
-        return _back(_along_rows(rows, _row_order([untracked(rows)])), axis, array.dtype, array._view.memory_order())
+        return _back(_along_rows(rows, _row_order([untracked(rows)])), axis, array.dtype, copy_order(array._view))
     if _has_library(array) and not (array.itemsize <= 2 and _is_for_radix(array, array.shape[axis])):
         return _by_library(_sort, array, axis, stable)
     rows = _last(array, axis)
     values = _along_rows(rows, _row_order([rows])) if array.dtype.kind == "c" else _radix(rows, False)[0]
-    return _back(values, axis, array.dtype, array._view.memory_order())
+    return _back(values, axis, array.dtype, copy_order(array._view))
 
 
 def sorted_with_order(line: Lazy, bits: int | None = None) -> tuple[Any, Any]:
