@@ -110,6 +110,7 @@ PRODUCTS = [
     *("xp.cross(a[..., :3], b[..., :3])", "xp.cross(a[:3], b[:3], axis=0)"),
     *each("xp.einsum('{}', a)", "ijk->kji ijk->ik ijk->ki ijj->ij"),
     *each("xp.einsum('{}', a, b, optimize={})", "ijk,ikl->ijl ijk,ijk->ij ijk,ljk ijk,ijk->kij ijk,ilm", "False True"),
+    "xp.einsum('ijk,kl,lm->mij', a, b[0], b[1], optimize=['einsum_path', (1, 2), (0, 1)])",
     *each("xp.einsum('ijk,kl,lm->mij', a, b[0], b[1], {})", "optimize=False optimize=True order='F' order='C'"),
 ]
 LIBRARIES = [

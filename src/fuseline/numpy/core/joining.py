@@ -18,6 +18,7 @@ from fuseline.graph.ir import signature
 from fuseline.graph.ir.orders import copy_order, fortran_or_c_order
 from fuseline.graph.ir.signature import Arg, Signature
 from fuseline.graph.ir.view import View
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.core.shapes import FUNCTIONS
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.runtime.log import recorder
@@ -39,6 +40,7 @@ def _all_arrays(items: Any) -> list[Any]:
 def concatenate(
     arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
+    require_plain(out)
     parts = _all_arrays(arrays)
     if axis is None:
         parts, axis = [part.reshape(-1) for part in parts], 0
@@ -48,13 +50,18 @@ def concatenate(
         raise ArgumentTypeError("concatenate() only takes `out` or `dtype` as an argument, but both were provided.")
     axis, first = normalize_axis_index(axis, parts[0].ndim), parts[0].shape
     for number, part in enumerate(parts):
-        if part.ndim != len(first) or any(
-            a != b for n, (a, b) in enumerate(zip(first, part.shape, strict=True)) if n != axis
-        ):
+        if part.ndim != len(first):
             raise ArgumentError(
-                "all the input array dimensions except for the concatenation axis must match exactly, "
-                f"but the array at index 0 has shape {first} and the array at index {number} has shape {part.shape}"
+                "all the input arrays must have same number of dimensions, but the array at index 0 has "
+                f"{len(first)} dimension(s) and the array at index {number} has {part.ndim} dimension(s)"
             )
+        for place, (wanted, extent) in enumerate(zip(first, part.shape, strict=True)):
+            if extent != wanted and place != axis:
+                raise ArgumentError(
+                    "all the input array dimensions except for the concatenation axis must match exactly, but along "
+                    f"dimension {place}, the array at index 0 has size {wanted} and the array at index {number} has "
+                    f"size {extent}"
+                )
     given = {part.dtype for part in parts}
     dtype = checked_dtype(out.dtype if out is not None else np.result_type(*given) if dtype is None else dtype)
     for source in given:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed, wrap
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, on_host, viewed, wrap
 from fuseline.arrays.drift import steadied
 from fuseline.arrays.macros import macro
 from fuseline.arrays.writing import broadcast_shape, copied, deliver, in_c_order, shape_text
@@ -23,6 +23,7 @@ from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.elementwise import host_result
 from fuseline.numpy.core.joining import stack
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.core.reductions import ADD, reduce
 from fuseline.numpy.dispatch import at_hand
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
@@ -186,6 +187,7 @@ def contracted(a: Any, b: Any, left: Sequence[int], right: Sequence[int]) -> Any
 
 @device(np.dot)
 def dot(a: Any, b: Any, out: Any = None) -> Any:
+    require_plain(out)
     left, right = factors(a, b)
     if not left.ndim or not right.ndim:
         result = left * right
@@ -241,7 +243,8 @@ def generalized(reference: Any, args: Sequence[Any], out: Any, options: dict[str
     if len(args) == 3 and out is None:
         *args, out = args
     out = out[0] if type(out) is tuple and len(out) == 1 else out
-    if len(args) != 2 or options.keys() - known or type(out) not in (type(None), ndarray, np.ndarray):
+    require_plain(out)
+    if len(args) != 2 or options.keys() - known:
         raise NeedsHost
     a, b = factors(*args)
     leave_small_work(a, b)
@@ -255,6 +258,7 @@ def generalized(reference: Any, args: Sequence[Any], out: Any, options: dict[str
 
 @device(np.outer)
 def outer(a: Any, b: Any, out: Any = None) -> Any:
+    require_plain(out)
     return deliver(as_array(a).reshape(-1, 1) * as_array(b).reshape(1, -1), out, "outer")
 
 

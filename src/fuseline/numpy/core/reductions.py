@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, ndarray, on_host, viewed, wrap
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, on_host, viewed, wrap
 from fuseline.arrays.drift import steadied
 from fuseline.arrays.macros import CONSTANTS, macro
 from fuseline.arrays.tracking import is_tracked
@@ -23,6 +23,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import COPY, OPS, WHERE, Op
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.dispatch.midsize import ANY, at_hand
 from fuseline.runtime.log.recorder import record
@@ -84,12 +85,6 @@ def _operand(a: Any, axis: Any) -> Any:
     return as_array(a)
 
 
-def _require_plain(out: Any, dtype: DType | None = None) -> None:
-    """Leave any `out` but a plain array of this dtype to NumPy, which keeps its running totals there."""
-    if out is not None and (type(out) not in (ndarray, np.ndarray) or (dtype is not None and out.dtype != dtype)):
-        raise NeedsHost
-
-
 def _whole_mask(array: Lazy, axis: Any, out: Any, keepdims: Any) -> Any:
     """The values of a mask that is reduced whole, if the CPU has them: NumPy reads words, and stops when it knows."""
     whole = array.dtype.kind == "b" and axis is None and out is None and not keepdims
@@ -148,7 +143,7 @@ def reduce_anywhere(
         return adopt(result) if type(result) is np.ndarray else result
     if plain and op in _LOGICAL and (host := _whole_mask(array, axis, out, keepdims)) is not None:
         return op.reference.reduce(host, None, dtype)
-    _require_plain(out, array.dtype if dtype is None else None)
+    require_plain(out, array.dtype if dtype is None else None)
     if plain:
         return deliver(reduce(op, array, axis, dtype, keepdims), out, op.name, "unsafe")
     return deliver(_reduce_from(op, array, axis, dtype, keepdims, initial, where), out, op.name, "unsafe")
@@ -197,7 +192,7 @@ def _locating(reference: Any, op: Op) -> Any:
         leave_small_work(array)
         if array.size == 0 or isinstance(axis, tuple):
             raise NeedsHost
-        _require_plain(out, np.dtype(np.intp))
+        require_plain(out, np.dtype(np.intp))
         if (host := _whole_mask(array, axis, out, keepdims)) is not None:
             return reference(host)
         return deliver(laid_out(reduce(op, array, axis, None, keepdims, locate=True)), out, reference.__name__)
@@ -255,7 +250,7 @@ def averaging(reference: Any, skips_nan: bool = False) -> Any:
         a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
     ) -> Any:
         array, mask, dtype = _statistic(a, axis, dtype, where, skips_nan)
-        _require_plain(out, dtype)
+        require_plain(out, dtype)
         if out is not None and dtype.kind in "iu":
             raise NeedsHost
         wide = dtypes.widened(dtype)
@@ -295,7 +290,7 @@ def spreading(reference: Any, root: bool, skips_nan: bool = False) -> Any:
             correction is not None and ddof != 0
         ):
             raise NeedsHost
-        _require_plain(out, dtypes.component(result))
+        require_plain(out, dtypes.component(result))
         wide = dtypes.widened(result)
         if mean is None:
             mean = reduce(ADD, _kept(array, mask), axis, wide, True) / _count(array, mask, axis, True, wide)
@@ -327,7 +322,7 @@ mean, var, std = averaging(np.mean), spreading(np.var, root=False), spreading(np
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
     array = _operand(a, axis)
     leave_small_work(array)
-    _require_plain(out, array.dtype)
+    require_plain(out, array.dtype)
     return deliver(max(array, axis, keepdims=keepdims) - min(array, axis, keepdims=keepdims), out, "ptp")
 
 

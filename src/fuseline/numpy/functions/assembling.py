@@ -23,7 +23,7 @@ _LARGE_BLOCKS = 1 << 19  # Above this, NumPy fills an array in C or Fortran orde
 
 def _nested(blocks: Any, depth: int, leaves: list[Any]) -> Any:
     """The lists with our arrays in them, which are also added to `leaves`."""
-    if isinstance(blocks, tuple) or (type(blocks) is list) != (depth > 0) or (depth and not blocks):
+    if isinstance(blocks, tuple) or isinstance(blocks, list) != (depth > 0) or (depth and not blocks):
         raise NeedsHost
     if depth:
         return [_nested(block, depth - 1, leaves) for block in blocks]
@@ -34,7 +34,7 @@ def _nested(blocks: Any, depth: int, leaves: list[Any]) -> Any:
 @middling(np.block)
 def block(arrays: Any) -> Any:
     depth, first = 0, arrays
-    while type(first) is list and first:
+    while isinstance(first, list) and first:
         depth, first = depth + 1, first[0]
     leaves: list[Any] = []
     nest = _nested(arrays, depth, leaves)

@@ -43,6 +43,8 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = _ABSENT, append: Any
 def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
     line = sizeable(ary)[0].reshape(-1)
     parts = [as_array(part).reshape(-1) for part in (to_begin, line[1:] - line[:-1], to_end) if part is not None]
+    if not all(np.can_cast(part.dtype, line.dtype, "same_kind") for part in parts):
+        raise NeedsHost
     return parts[0] if len(parts) == 1 else xp.concatenate(parts, dtype=line.dtype)
 
 

@@ -13,6 +13,7 @@ from fuseline.graph.ops.table import OPS
 from fuseline.numpy.core import reductions
 from fuseline.numpy.core.composing import require, sizeable
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.dispatch.midsize import middling
 
 
@@ -37,6 +38,7 @@ def _locating(reference: Any, worst: float) -> Any:
         (array,) = sizeable(a)
         if array.size == 0:
             raise NeedsHost
+        require_plain(out, np.dtype(np.intp))
         place = getattr(xp, reference.__name__.removeprefix("nan"))(_without_nan(array, worst), axis, keepdims=keepdims)
         if array.dtype.kind in "fc":
             require(xp.any(array == array, axis), ArgumentError, "All-NaN slice encountered", place)

@@ -16,6 +16,7 @@ from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import arange, empty, ones, positions
 from fuseline.numpy.core.joining import stack
 from fuseline.numpy.core.layouts import as_columns, laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.core.ufuncs import where
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, middling
@@ -77,7 +78,8 @@ def argwhere(a: Any) -> Any:
 def compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Any:
     mask, array = sizeable(condition, a)
     array, axis = _with_axis(array, axis)
-    if mask.ndim != 1 or mask.size > array.shape[axis] or (out is not None and out.dtype != array.dtype):
+    require_plain(out, array.dtype)
+    if mask.ndim != 1 or mask.size > array.shape[axis]:
         raise NeedsHost
     return deliver(taken(array[_on_axis(axis, slice(mask.size))], axis, _truth(mask)), out, "compress")
 

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, on_host
 from fuseline.arrays.writing import deliver
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir.orders import copy_order, iteration_order
 from fuseline.graph.ir.view import Shape, View
 from fuseline.numpy.core.composing import looked_up, require, sizeable
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.dispatch.midsize import middling
 
 _LONG_ROW = 600  # From this length NumPy's nanmedian goes row by row, which gives a result in C order.
@@ -83,7 +84,8 @@ def _ranked(rows: Any, low: Any, high: Any, keeps_nan: bool) -> tuple[Any, Any]:
 
 
 def _finished(result: Any, shape: Any, out: Any) -> Any:
-    if out is not None and (type(out) not in (ndarray, np.ndarray) or (out.shape, out.dtype) != (shape, result.dtype)):
+    require_plain(out, result.dtype)
+    if out is not None and out.shape != shape:
         raise NeedsHost
     result = as_array(result).reshape(shape)
     return deliver(result if result.ndim else result[()], out, "quantile")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, ndarray, on_host
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, on_host
 from fuseline.arrays.joins import joined, slab
 from fuseline.arrays.writing import copied, deliver
 from fuseline.errors import BoundsError
@@ -17,6 +17,7 @@ from fuseline.graph.ops.table import IDENTITIES, OPS, Op
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import full
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.dispatch.fallback import call_numpy, device, leave_small_work
 from fuseline.numpy.dispatch.midsize import MIDDLING, at_hand
 from fuseline.numpy.primitives.ranges import reduce_ranges
@@ -40,11 +41,8 @@ def _resolved(ufunc: np.ufunc, source: DType, dtype: DType | None) -> tuple[Op, 
 def _operand(ufunc: np.ufunc, array: Lazy, axis: Any, dtype: Any, out: Any) -> tuple[Op, Lazy, int, DType]:
     if not array.size or not array.ndim or type(axis) is bool or not isinstance(axis, int | np.integer):
         raise NeedsHost
-    if out is not None and type(out) not in (ndarray, np.ndarray):
-        raise NeedsHost
     op, result = _resolved(ufunc, array.dtype, None if dtype is None else np.dtype(dtype))
-    if out is not None and out.dtype != result:
-        raise NeedsHost  # NumPy lets `out` have a say in the dtype.
+    require_plain(out, result)
     axis = normalize_axis_index(int(axis), array.ndim)
     exact = np.can_cast(array.dtype, result) and not dtypes.is_half(result)
     return op, array if exact or array.dtype == result else copied(array, result), axis, result
@@ -78,12 +76,8 @@ def _with_initial(reference: Any, ufunc: np.ufunc) -> Any:
         result = _accumulated(ufunc, array if array.ndim else array.reshape(1), axis, dtype, out)
         if include_initial:
             shape = [1 if place == axis % result.ndim else extent for place, extent in enumerate(result.shape)]
-            result = joined(
-                [full(shape, ufunc.identity, result.dtype), result],
-                axis % result.ndim,
-                result.dtype,
-                copy_order(result._view),
-            )
+            parts = [full(shape, ufunc.identity, result.dtype), result]
+            result = joined(parts, axis % result.ndim, result.dtype, copy_order(result._view))
         return deliver(result, out, reference.__name__)
 
     return function

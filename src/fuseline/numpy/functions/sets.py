@@ -112,12 +112,19 @@ unique_inverse = _named(np.unique_inverse, return_inverse=True)
 unique_all = _named(np.unique_all, return_index=True, return_inverse=True, return_counts=True)
 
 
+def _common_dtype(values: Lazy, tests: Lazy) -> Any:
+    """If integers meet only in a float, NumPy's answer depends on the algorithm that it picks for their number."""
+    dtype = checked_dtype(np.promote_types(values.dtype, tests.dtype))
+    if values.dtype.kind in "iu" and tests.dtype.kind in "iu" and dtype.kind == "f":
+        raise NeedsHost
+    return dtype
+
+
 @middling(np.isin)
 def isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: Any = False, *, kind: Any = None) -> Any:
     values, tests = _operands(element, test_elements)
-    tests, dtype = tests.reshape(-1), checked_dtype(np.promote_types(values.dtype, tests.dtype))
-    inexact = values.dtype.kind in "iu" and tests.dtype.kind in "iu" and dtype.kind == "f"
-    if kind not in (None, "sort") or inexact or not values.ndim:
+    tests, dtype = tests.reshape(-1), _common_dtype(values, tests)
+    if kind not in (None, "sort") or not values.ndim:
         raise NeedsHost
     hosts = at_hand(values, tests, below=ANY, waits=True) if tests.size > _FEW and dtype.kind in "iu" else None
     if hosts and int(hosts[1].max()) - int(hosts[1].min()) < values.size + tests.size:  # NumPy uses a table.
@@ -154,6 +161,7 @@ def union1d(ar1: Any, ar2: Any) -> Any:
 @middling(np.setdiff1d, 2 * MIDDLING, waits=True)
 def setdiff1d(ar1: Any, ar2: Any, assume_unique: Any = False) -> Any:
     first, second = _operands(ar1, ar2)
+    _common_dtype(first, second)
     values = first.reshape(-1) if assume_unique else _distinct(first)
     return values[isin(values, second, invert=True)]
 

@@ -40,6 +40,7 @@ from fuseline.numpy.core import bounds
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.elementwise import host_result
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.core.reductions import reduce
 from fuseline.numpy.dispatch.fallback import call_numpy, device, small_and_on_host
 from fuseline.numpy.dispatch.room import require_room
@@ -317,7 +318,8 @@ def taken(array: Lazy, axis: int, index: Lazy) -> Any:
 @device(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     array = as_array(a)
-    if array.ndim == 0 or (out is not None and out.dtype != array.dtype):
+    require_plain(out, array.dtype)
+    if array.ndim == 0:
         raise NeedsHost
     array, axis = (array.reshape(-1), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
     return deliver(taken(array, axis, index_array(indices, array.shape[axis], mode)), out, "take", "safe")

@@ -160,7 +160,8 @@ def tensorinv(a: Any, ind: Any = 2) -> Any:
 def cross(x1: Any, x2: Any, /, *, axis: Any = -1) -> Any:
     x1, x2 = as_array(x1), as_array(x2)
     if x1.shape[axis] != 3 or x2.shape[axis] != 3:
-        raise ArgumentError(f"cross takes vectors of 3 components, and not {x1.shape[axis]} and {x2.shape[axis]}")
+        lengths = f"{x1.shape[axis]} and {x2.shape[axis]}"
+        raise ArgumentError(f"Both input arrays must be (arrays of) 3-dimensional vectors, but they are {lengths} long")
     return xp.cross(x1, x2, axis=axis)
 
 

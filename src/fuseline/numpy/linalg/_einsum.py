@@ -15,6 +15,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.numpy.core import products
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.core.reductions import ADD, reduce
 from fuseline.numpy.core.shapes import viewable
 from fuseline.numpy.dispatch import at_hand
@@ -119,11 +120,11 @@ def einsum(
     *operands: Any, out: Any = None, optimize: Any = False, dtype: Any = None, order: Any = "K", casting: Any = "safe"
 ) -> Any:
     """Whatever `optimize` says, it takes a good order of steps. The option only decides the result's layout."""
+    require_plain(out)
     subscripts, given = _split(operands)
     if out is dtype is None and (optimize is False or optimize is True) and (order, casting) == ("K", "safe"):
-        result = at_hand.attempt(
-            np.einsum, (subscripts, *given), {"optimize": optimize}, slice(1, len(given) + 1), _work
-        )
+        options = {"optimize": True} if optimize else {}
+        result = at_hand.attempt(np.einsum, (subscripts, *given), options, slice(1, len(given) + 1), _work)
         if result is not None:
             return result
     strategy = optimize[0] if isinstance(optimize, list | tuple) and optimize else optimize

@@ -20,6 +20,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.composing import declare, sizeable
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.dispatch.at_hand import at_hand, is_short
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.linalg import _routines
@@ -156,6 +157,7 @@ def _one_axis(reference: Any, name: str) -> Any:
 
     @at_hand(reference, work=_size_of_one)
     def function(a: Any, n: Any = None, axis: Any = -1, norm: Any = None, out: Any = None) -> Any:
+        require_plain(out)
         array = as_array(a)
         _check(array, passes := [_pass(name, array, axis, n)], norm)
         if hermitian:
@@ -170,7 +172,8 @@ def _several_axes(reference: Any, name: str, usual_axes: Shape | None) -> Any:
     @at_hand(reference, work=_size_of_several)
     def function(a: Any, s: Any = None, axes: Any = usual_axes, norm: Any = None, out: Any = None) -> Any:
         lengths = [] if s is None else list(s)
-        if None in lengths:
+        require_plain(out)
+        if None in lengths or (lengths and out is not None):  # NumPy writes every pass to `out`, whatever its shape.
             raise NeedsHost
         array = as_array(a)
         deprecated = axes is None and s is not None

@@ -115,6 +115,7 @@ def layout(subscripts: str, views: tuple[View, ...], optimize: Any, letter: Any)
     extents = sorted({1, *itertools.chain(*shapes)})
     by_steps = optimize is not False and len(views) > 2
     small = [[extents.index(n) + 1 if by_steps else min(n, 2) for n in shape] for shape in shapes]
+    optimize = list(optimize) if isinstance(optimize, tuple) else optimize
     path = optimize is not False and _path(subscripts, shapes, optimize)
     strides = np.asarray(np.einsum(subscripts, *map(miniature, views, small), optimize=path, order=letter)).strides
     return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
