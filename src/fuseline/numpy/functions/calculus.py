@@ -24,9 +24,9 @@ def _differences(array: Any, axis: int = 0) -> Any:
 
 @middling(np.diff)
 def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = _ABSENT, append: Any = _ABSENT) -> Any:
-    (array,) = sizeable(a)
     if n == 0:
         return a
+    (array,) = sizeable(a)
     if n < 0 or array.ndim == 0:
         raise NeedsHost
     axis = normalize_axis_index(axis, array.ndim)
