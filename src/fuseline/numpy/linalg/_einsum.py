@@ -132,6 +132,8 @@ def einsum(
         raise NeedsHost
     equation = _subscripts.parse(subscripts, tuple(xp.shape(operand) for operand in given))
     if out is None and _is_view(equation):
+        if dtype is not None or casting != "safe":
+            raise NeedsHost
         view = _Term(viewable(given[0]), equation.terms[0]).seen(equation.result)
         return view if view.ndim else view[()]
     arrays = sizeable(*given, result_size=math.prod(equation.extents.values()))
