@@ -169,12 +169,23 @@ def test_work_recorded_after_a_bad_gather_was_started_is_not_wrong(device, one_g
             np.asarray(later)
 
 
-def test_a_scatter_with_a_bad_index_writes_nothing(device, one_graph):
+def test_a_scatter_with_a_bad_index_writes_nothing(device):
     a = fnp.arange(5)
-    a[pending(fnp, np.array([1, 7]))] = fnp.array([-1, -2])
     with pytest.raises(IndexError, match="index 7"):
-        fl.synchronize()
+        a[pending(fnp, np.array([1, 7]))] = fnp.array([-1, -2])
     assert_same(a, np.arange(5))
+
+
+def test_an_array_whose_write_was_dropped_raises_in_every_thread(device, one_graph):
+    a = fnp.arange(5)
+    before = a + 1
+    a[pending(fnp, np.array([1, 7]))] = fnp.array([-1, -2])
+    with ThreadPoolExecutor(1) as pool, pytest.raises(IndexError, match="index 7"):
+        pool.submit(a.tolist).result()
+    for use in (fl.synchronize, a.tolist, a.tolist):
+        with pytest.raises(IndexError, match="index 7"):
+            use()
+    assert_same(before, np.arange(5) + 1)
 
 
 def test_a_bad_gather_spares_other_recipes_and_is_raised_once(device, one_graph):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, Scalar, ndarray, wrap
+from fuseline.arrays.array import SCALARS, Lazy, ndarray, wrap
 from fuseline.arrays.writing import copied
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import get_config, settings
@@ -19,7 +19,7 @@ from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import placement
 
-_NOT_FOREIGN = frozenset((ndarray, Scalar, np.ndarray, list, tuple, float, int))
+_NOT_FOREIGN = frozenset((ndarray, np.ndarray, list, tuple, float, int))
 
 
 def opened(device: Any) -> Device:
@@ -82,7 +82,7 @@ def creating(function: Callable[..., Any]) -> Callable[..., Any]:
         homeless = device is None and args and not (type(args[0]) is ndarray and args[0]._its_storage)
         if homeless and shortcut is not None and (made := shortcut(args, options)) is not None:
             return made
-        if converts and args and type(args[0]) not in _NOT_FOREIGN:
+        if converts and args and type(args[0]) not in _NOT_FOREIGN and type(args[0]) not in SCALARS:
             args = (imports.from_cuda_interface(args[0]), *args[1:])
         if device is not None:
             return _made_on(opened(device), function, args, options)

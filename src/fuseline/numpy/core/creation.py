@@ -27,12 +27,14 @@ from fuseline.arrays.tracking import holds_tracked
 from fuseline.arrays.writing import copied, fitted, in_c_order, record_map
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph.ir.orders import copy_order
 from fuseline.graph.ir.signature import Arg
 from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import COPY, OPS, WHERE
 from fuseline.numpy.core.joining import stack
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.shapes import FUNCTIONS, broadcast_arrays, viewable
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.runtime.log import recorder
@@ -60,7 +62,7 @@ def _axis_order(order: Any, ndim: int, model: Lazy | None = None) -> Shape:
     if order not in (("C", "F", None) if model is None else ("C", "F", "A", "K", None)):
         raise NeedsHost
     if model is not None and model.ndim == ndim and order in ("K", None):
-        return model._view.memory_order()
+        return copy_order(model._view)
     fortran = order == "F" or (order == "A" and model is not None and model.flags.fnc)
     return tuple(range(ndim)[:: -1 if fortran else 1])
 
@@ -181,7 +183,7 @@ def array(
     if log.tapes and isinstance(object, list | tuple) and holds_tracked(object):
         object, copy = stacked(object), None
     elif _pending_arrays(object) and copy is not False:
-        object, copy = stack(object), None
+        object, copy = laid_out(stack(object)), None
     elif not isinstance(object, Lazy) and (own := from_own_class(object)) is not None:
         object = own
     if not isinstance(object, Lazy):

@@ -24,6 +24,7 @@ from fuseline.arrays.host import is_shared
 from fuseline.arrays.memo import remember
 from fuseline.arrays.writing import broadcast_shape, copied, in_c_order
 from fuseline.errors import ArgumentError
+from fuseline.graph.ir.orders import iteration_order
 from fuseline.graph.ir.view import View
 from fuseline.numpy.dispatch.fallback import call_numpy, device
 from fuseline.runtime.stepping import steps
@@ -105,7 +106,7 @@ def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None
 def ravel(a: Any, order: Any = "C") -> Any:
     array = viewable(a)
     if order == "K":
-        array = viewed(array, array._view.transposed(array._view.memory_order()))
+        array = viewed(array, array._view.transposed(iteration_order([array._view], array.shape)))
     elif is_fortran(array, order):
         array = reversed_axes(array)
     return reshape(array, -1, copy=None if array._view.contiguous else True)

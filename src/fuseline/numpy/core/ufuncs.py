@@ -26,12 +26,14 @@ from fuseline.arrays.host import is_shared, namesakes, real_on_the_cpu
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import assign, broadcast_shape, copied, deliver, mapped_alone, record_map, shape_text
 from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph.ir.orders import fortran_or_c_order
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.graph.ops.table import IDENTITIES, OPS, RELU, WHERE
+from fuseline.graph.ops.table import COPY, IDENTITIES, OPS, RELU, WHERE
 from fuseline.numpy.core import products
 from fuseline.numpy.core.compound import SEVERAL_STEPS
 from fuseline.numpy.core.elementwise import WEAK, apply, binary, operand, unary
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.reductions import reduce_anywhere
 from fuseline.numpy.dispatch import registry, selections
 from fuseline.numpy.dispatch.fallback import call_numpy, device, host_function, leave_small_work
@@ -86,7 +88,12 @@ class ufunc(metaclass=_UfuncType):
         if name not in ("accumulate", "reduceat", "at"):
             return found
         ours = registry.member(f"ufunc.{name}")
-        return host_function(found) if ours is None else functools.partial(ours, self._reference)
+        return host_function(found) if ours is None else functools.partial(self._method, ours, found)
+
+    def _method(self, ours: Any, real: Any, /, *args: Any, **options: Any) -> Any:
+        if reports_float_errors():
+            return call_numpy(real, args, options, fallback=False)
+        return ours(self._reference, *args, **options)
 
     def __repr__(self) -> str:
         return repr(self._reference)
@@ -304,7 +311,7 @@ def where(condition: Any, *choices: Any) -> Any:
     return record_map(WHERE, [mask, *values], (dtypes.BOOL, dtype, dtype), shape, dtype)
 
 
-@device(np.clip, repeats=True, short=True)
+@device(np.clip, repeats=True)
 def clip(a: Any, a_min: Any = ..., a_max: Any = ..., out: Any = None, *, min: Any = ..., max: Any = ...) -> Any:
     if (a_min is ...) != (a_max is ...) or (a_min is not ... and not (min is max is ...)):
         raise NeedsHost  # NumPy has the error.
@@ -327,7 +334,7 @@ def clip(a: Any, a_min: Any = ..., a_max: Any = ..., out: Any = None, *, min: An
     return array if out is None else _into(out, array, True, "clip", "same_kind")
 
 
-@device(np.round, short=True)
+@device(np.round, repeats=True)
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     array = as_array(a)
     leave_small_work(array)
@@ -339,7 +346,7 @@ def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     result = (
         rint(array) if decimals == 0 else rint(array * scale) / scale if decimals > 0 else rint(array / scale) * scale
     )
-    return deliver(result, out, "round")
+    return deliver(laid_out(result, fortran_or_c_order(array._view)) if decimals else result, out, "round")
 
 
 def _part(array: Lazy, number: int) -> Any:
@@ -361,8 +368,11 @@ def imag(val: Any) -> Any:
         raise NeedsHost
     if val.dtype.kind == "c":
         return _part(val, 1)
-    zero = as_array(np.zeros((), val.dtype))
-    return val.dtype.type(0) if type(val) in SCALARS else viewed(zero, zero._view.broadcast(val.shape), writeable=False)
+    if type(val) in SCALARS:
+        return val.dtype.type(0)
+    zeros = record_map(COPY, [0], (val.dtype,), val.shape, val.dtype, fortran_or_c_order(val._view))
+    zeros._writeable = False
+    return zeros
 
 
 @device(np.angle)

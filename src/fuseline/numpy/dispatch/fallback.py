@@ -176,9 +176,7 @@ class SmallWork(NeedsHost):
     """Its arrays and its result are small, and on the host."""
 
 
-def device(
-    reference: Any, repeats: bool = False, short: bool = False, computes: bool = True
-) -> Callable[[_Function], _Function]:
+def device(reference: Any, repeats: bool = False, computes: bool = True) -> Callable[[_Function], _Function]:
     """Make a function NumPy's namesake. It may raise NeedsHost, and options that it lacks mean the same.
 
     One that `repeats` takes long enough over its Python to be worth making a macro. Unless it `computes`, it can
@@ -191,7 +189,7 @@ def device(
         open_ended, most = code.co_flags & 0x08, sys.maxsize if code.co_flags & 0x04 else code.co_argcount
         shortcut, pure = shortcut_for(reference), reference.__name__ not in _WRITERS
         takes_lists, several = pure and reference not in (np.array, np.block), reference.__name__ in _OF_SEQUENCES
-        record = macro(function, unless_light=True) if repeats or short else function
+        record = macro(function, unless_light=True) if repeats else function
 
         @functools.wraps(reference, assigned=("__name__", "__qualname__", "__doc__"), updated=())
         def on_the_device(*args: Any, **options: Any) -> Any:

@@ -36,8 +36,9 @@ def _plain(args: Sequence[Any], options: Mapping[str, Any]) -> bool:
 
 def _of_one(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """The result is no larger than the first argument, and may view it."""
-    if not args or type(array := args[0]) is not ndarray:
+    if not args or type(args[0]) is not ndarray:
         return None
+    array: Any = args[0]
     if array._access is None and array._its_storage.data is None and not steps.count:
         return None  # It is still to be computed, and no loop asks for it on the host.
     selection = array._access is DEFERRED and selection_of(array)

@@ -11,15 +11,19 @@ from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.elementwise import operand
 from fuseline.numpy.core.joining import expanded
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.shapes import viewable
 from fuseline.numpy.dispatch.fallback import call_numpy, device, leave_small_work
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.dispatch.sizing import composed
+from fuseline.numpy.indexing.keys import items_of
 from fuseline.numpy.primitives.search import repeated
+
+_LARGE_BLOCKS = 1 << 19  # Above this, NumPy fills an array in C or Fortran order and does not concatenate.
 
 
 def _nested(blocks: Any, depth: int, leaves: list[Any]) -> Any:
     """The lists with our arrays in them, which are also added to `leaves`."""
-    if isinstance(blocks, tuple) or (type(blocks) is list) != (depth > 0) or (depth and not blocks):
+    if isinstance(blocks, tuple) or isinstance(blocks, list) != (depth > 0) or (depth and not blocks):
         raise NeedsHost
     if depth:
         return [_nested(block, depth - 1, leaves) for block in blocks]
@@ -27,10 +31,10 @@ def _nested(blocks: Any, depth: int, leaves: list[Any]) -> Any:
     return leaves[-1]
 
 
-@middling(np.block)
+@composed(np.block)
 def block(arrays: Any) -> Any:
     depth, first = 0, arrays
-    while type(first) is list and first:
+    while isinstance(first, list) and first:
         depth, first = depth + 1, first[0]
     leaves: list[Any] = []
     nest = _nested(arrays, depth, leaves)
@@ -42,7 +46,12 @@ def block(arrays: Any) -> Any:
             return xp.concatenate([joined(block, depth - 1) for block in blocks], -depth, dtype=dtype)
         return creation.array(blocks, copy=None, ndmin=ndim)
 
-    return joined(nest, depth) if depth else creation.array(nest)
+    if not depth:
+        return creation.array(nest, order="C")
+    if depth * sum(leaf.size for leaf in leaves) <= _LARGE_BLOCKS:
+        return joined(nest, depth)
+    fortran = all(leaf.flags.f_contiguous for leaf in leaves) and not all(leaf.flags.c_contiguous for leaf in leaves)
+    return laid_out(joined(nest, depth), range(ndim)[::-1] if fortran else None)
 
 
 def _range(key: Any) -> Any:
@@ -73,7 +82,7 @@ class _Joiner:
 
     def __getitem__(self, key: Any) -> Any:
         try:
-            return self._recorded(key if type(key) is tuple else (key,))
+            return self._recorded(items_of(key))
         except NeedsHost:
             return call_numpy(self._real.__getitem__, (key,), {})
 
@@ -88,7 +97,7 @@ def unstack(x: Any, /, *, axis: Any = 0) -> Any:
     return tuple(xp.moveaxis(viewable(x), axis, 0))
 
 
-@middling(np.resize)
+@composed(np.resize)
 def resize(a: Any, new_shape: Any) -> Any:
     line, shape = as_array(a).reshape(-1), [new_shape] if isinstance(new_shape, int | np.integer) else list(new_shape)
     size = int(math.prod(shape))

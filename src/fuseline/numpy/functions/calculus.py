@@ -8,9 +8,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, as_array
+from fuseline.graph.ir.orders import copy_order
 from fuseline.numpy.core.composing import along, sizeable, sliced
 from fuseline.numpy.core.elementwise import operand
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.dispatch.sizing import composed
 
 _ABSENT: Any = object()
 
@@ -20,11 +22,11 @@ def _differences(array: Any, axis: int = 0) -> Any:
     return later != earlier if array.dtype == bool else later - earlier
 
 
-@middling(np.diff)
+@composed(np.diff)
 def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = _ABSENT, append: Any = _ABSENT) -> Any:
-    (array,) = sizeable(a)
     if n == 0:
         return a
+    (array,) = sizeable(a)
     if n < 0 or array.ndim == 0:
         raise NeedsHost
     axis = normalize_axis_index(axis, array.ndim)
@@ -37,10 +39,12 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = _ABSENT, append: Any
     return array
 
 
-@middling(np.ediff1d)
+@composed(np.ediff1d)
 def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
     line = sizeable(ary)[0].reshape(-1)
     parts = [as_array(part).reshape(-1) for part in (to_begin, line[1:] - line[:-1], to_end) if part is not None]
+    if not all(np.can_cast(part.dtype, line.dtype, "same_kind") for part in parts):
+        raise NeedsHost
     return parts[0] if len(parts) == 1 else xp.concatenate(parts, dtype=line.dtype)
 
 
@@ -79,7 +83,7 @@ def _slopes(array: Any, axis: int, spacing: Any, order: int) -> Any:
     return xp.where(even, join(_even_slopes(samples, steps[0], order)), uneven) if isinstance(even, Lazy) else uneven
 
 
-@middling(np.gradient)
+@composed(np.gradient)
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
     (array,), spacings = sizeable(f), [operand(spacing) for spacing in varargs or [1.0]]
     axes = tuple(range(array.ndim)) if axis is None else normalize_axis_tuple(axis, array.ndim)
@@ -93,12 +97,13 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
         or any(np.result_type(getattr(spacing, "dtype", spacing)).kind not in "iuf" for spacing in spacings)
     ):
         raise NeedsHost
-    array = array.astype(float) if array.dtype.kind in "iu" else array
-    slopes = tuple(_slopes(array, axis, spacing, edge_order) for axis, spacing in zip(axes, spacings, strict=True))
+    array, order = array.astype(float) if array.dtype.kind in "iu" else array, copy_order(array._view)
+    pairs = zip(axes, spacings, strict=True)
+    slopes = tuple(laid_out(_slopes(array, axis, spacing, edge_order), order) for axis, spacing in pairs)
     return slopes[0] if len(slopes) == 1 else slopes
 
 
-@middling(np.trapezoid)
+@composed(np.trapezoid)
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
     (array,) = sizeable(y)
     if type(axis) is not int or not -array.ndim <= axis < array.ndim:
@@ -110,7 +115,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
     return (operand(dx) * sides / 2.0).sum(axis)
 
 
-@middling(np.unwrap)
+@composed(np.unwrap)
 def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.pi) -> Any:
     (array,) = sizeable(p)
     if array.ndim == 0 or array.dtype.kind not in "if" or type(period) not in (int, float):
@@ -122,7 +127,7 @@ def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.
         wrapped = xp.where((wrapped == -half) & (steps > 0), half, wrapped)
     jumps = xp.where(abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
     parts = [sliced(array, axis, 0, 1), sliced(array, axis, 1, None) + xp.cumsum(jumps, axis)]
-    return xp.concatenate(parts, axis, dtype=dtype)
+    return laid_out(xp.concatenate(parts, axis, dtype=dtype), copy_order(array._view))
 
 
 __all__ = ["diff", "ediff1d", "gradient", "trapezoid", "unwrap"]

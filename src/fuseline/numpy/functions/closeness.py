@@ -6,11 +6,13 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost
+from fuseline.graph.ir.orders import fortran_or_c_order
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.elementwise import operand
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.dispatch.sizing import composed
 
 
 def _ours(*values: Any) -> None:
@@ -32,12 +34,12 @@ def _close(a: Any, b: Any, rtol: Any, atol: Any, equal_nan: Any) -> Any:
     return close | xp.isnan(x) & xp.isnan(y) if equal_nan else close
 
 
-@middling(np.isclose)
+@composed(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> Any:
     return _close(a, b, rtol, atol, equal_nan)
 
 
-@middling(np.allclose)
+@composed(np.allclose)
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> bool:
     return bool(_close(a, b, rtol, atol, equal_nan).all())
 
@@ -50,13 +52,13 @@ def _pair(a1: Any, a2: Any) -> list[Any]:
         raise NeedsHost from None
 
 
-@middling(np.array_equal)
+@composed(np.array_equal)
 def array_equal(a1: Any, a2: Any, equal_nan: Any = False) -> bool:
     a, b = _pair(a1, a2)
     return a.shape == b.shape and bool(((a == b) | (a != a) & (b != b) if equal_nan else a == b).all())
 
 
-@middling(np.array_equiv)
+@composed(np.array_equiv)
 def array_equiv(a1: Any, a2: Any) -> bool:
     a, b = _pair(a1, a2)
     fit = all(m == n or 1 in (m, n) for m, n in zip(a.shape[::-1], b.shape[::-1], strict=False))
@@ -79,12 +81,14 @@ isposinf, isneginf = _infinity(np.isposinf, np.inf), _infinity(np.isneginf, -np.
 
 @device(np.isreal)
 def isreal(x: Any) -> Any:
-    return sizeable(x)[0].imag == 0
+    (array,) = sizeable(x)
+    return array.imag == 0 if array.dtype.kind == "c" else laid_out(array.imag == 0, fortran_or_c_order(array._view))
 
 
 @device(np.iscomplex)
 def iscomplex(x: Any) -> Any:
-    return sizeable(x)[0].imag != 0
+    (array,) = sizeable(x)
+    return array.imag != 0 if array.dtype.kind == "c" else laid_out(array.imag != 0)
 
 
 @device(np.real_if_close)
@@ -96,7 +100,7 @@ def real_if_close(a: Any, tol: Any = 100) -> Any:
     return array.real if (abs(array.imag) < (np.finfo(array.dtype).eps * tol if tol > 1 else tol)).all() else array
 
 
-@middling(np.nan_to_num)
+@composed(np.nan_to_num)
 def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     if not copy and (type(x) in SCALARS or not isinstance(x, Lazy)):
         raise NeedsHost

@@ -6,17 +6,13 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array, viewed
+from fuseline.arrays.costs import Below
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.numpy.core import creation
 from fuseline.numpy.dispatch.fallback import leave_small_work
-from fuseline.numpy.dispatch.midsize import MIDDLING, middling
+from fuseline.numpy.dispatch.sizing import composed
 from fuseline.numpy.primitives.launching import blank
-
-_WORTH_A_KERNEL = 4 * MIDDLING  # On 300,000 samples a CPU's kernels ran at 0.4 times NumPy's speed.
-_APART = (
-    8  # A signal this many times as long as the taps is not padded, which would double the time: only its ends are.
-)
 
 
 def _lines(a: Any, v: Any, mode: Any) -> tuple[Any, Any]:
@@ -55,13 +51,13 @@ def _slid(signal: Any, taps: Any, mode: str) -> Any:
     return result
 
 
-@middling(np.convolve, _WORTH_A_KERNEL)
+@composed(np.convolve, Below.COMPACTION)
 def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
     a, v = _lines(a, v, mode)
     return _slid(a, v[::-1], mode) if a.size >= v.size else _slid(v, a[::-1], mode)
 
 
-@middling(np.correlate, _WORTH_A_KERNEL)
+@composed(np.correlate, Below.COMPACTION)
 def correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
     a, v = _lines(a, v, mode)
     return _slid(a, v.conj(), mode) if a.size >= v.size else _slid(v.conj(), a, mode)[::-1].copy()

@@ -11,8 +11,9 @@ from fuseline.arrays.writing import assign, fitted
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.elementwise import WEAK
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.dispatch.sizing import composed
 
 
 def _masks(conditions: Any) -> list[Any]:
@@ -22,7 +23,7 @@ def _masks(conditions: Any) -> list[Any]:
     return masks
 
 
-@middling(np.select)
+@composed(np.select)
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     masks, choices = _masks(condlist), [x if type(x) in WEAK else as_array(x) for x in (*choicelist, default)]
     leave_small_work(*masks, *[x for x in choices if isinstance(x, Lazy)])
@@ -35,7 +36,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     *choices, result = (x.astype(dtype) if isinstance(x, Lazy) else np.asarray(x).astype(dtype)[()] for x in choices)
     for mask, choice in zip(masks[::-1], choices[::-1], strict=True):
         result = xp.where(mask, choice, result)
-    return result
+    return laid_out(result)
 
 
 @device(np.piecewise)
@@ -86,7 +87,7 @@ def fix(x: Any, out: Any = None) -> Any:
     return xp.trunc(sizeable(x)[0], out=out)
 
 
-@middling(np.polyval)
+@composed(np.polyval)
 def polyval(p: Any, x: Any) -> Any:
     if not isinstance(x, Lazy | np.ndarray):
         raise NeedsHost
@@ -99,7 +100,7 @@ def polyval(p: Any, x: Any) -> Any:
     return total
 
 
-@middling(np.vander)
+@composed(np.vander)
 def vander(x: Any, N: Any = None, increasing: Any = False) -> Any:
     array = as_array(x)
     count = array.size if N is None else N

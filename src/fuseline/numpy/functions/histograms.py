@@ -11,7 +11,7 @@ from fuseline.errors import ArgumentError
 from fuseline.graph.ir.view import dense_strides
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import along, looked_up, require, sizeable
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.dispatch.sizing import composed
 from fuseline.numpy.primitives.launching import target_of
 from fuseline.numpy.primitives.scatter import count_at, sum_at
 
@@ -100,14 +100,14 @@ def _weights(weights: Any, shape: tuple[int, ...]) -> Any:
     return array.reshape(-1)
 
 
-@middling(np.histogram_bin_edges)
+@composed(np.histogram_bin_edges)
 def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Any:
     (values,) = _samples(a)
     _weights(weights, values.shape)
     return _edges(values, bins, range)
 
 
-@middling(np.histogram)
+@composed(np.histogram)
 def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
     (values,) = _samples(a)
     weights = _weights(weights, values.shape)
@@ -145,15 +145,15 @@ def _joint(columns: list[Any], bins: Any, ranges: Any, density: Any, weights: An
         place, within = _bins(column, edge, even=False)  # These edges may repeat, so a guess could be far off.
         cell, inside = place * stride + cell, within & inside
     totals = _totals(cell, inside, math.prod(shape), weights).reshape(shape).astype(float)
-    if not density:
-        return totals, edges
+    if not density:  # NumPy's is the inside of an array that also has bins for what is out of range.
+        return xp.pad(totals, 1)[(slice(1, -1),) * len(shape)], edges
     whole = totals.sum()
     for axis, edge in enumerate(edges):
         totals = totals / along(edge[1:] - edge[:-1], axis, len(shape))
     return totals / whole, edges
 
 
-@middling(np.histogramdd)
+@composed(np.histogramdd)
 def histogramdd(sample: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
     if isinstance(sample, list | tuple) and sample and all(isinstance(column, ndarray) for column in sample):
         return _joint(_samples(*sample), bins, range, density, weights)
@@ -163,7 +163,7 @@ def histogramdd(sample: Any, bins: Any = 10, range: Any = None, density: Any = N
     return _joint([points] if points.ndim == 1 else list(points.T), bins, range, density, weights)
 
 
-@middling(np.histogram2d)
+@composed(np.histogram2d)
 def histogram2d(x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
     shared = hasattr(bins, "__len__") and len(bins) not in (1, 2)
     totals, edges = _joint(_samples(x, y), [bins, bins] if shared else bins, range, density, weights)

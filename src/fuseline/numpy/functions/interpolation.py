@@ -10,7 +10,7 @@ from fuseline.frontend import lang
 from fuseline.frontend.internal import index
 from fuseline.graph.ir.view import View
 from fuseline.numpy.core.composing import sizeable
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.dispatch.sizing import composed
 from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, parts, primitive, target_of
 
 _NEAR = 8  # intervals after the last one that are searched before all are
@@ -59,7 +59,7 @@ def _periodic(knots: Any, values: Any, period: Any) -> tuple[Any, Any]:
     return ours.concatenate([knots[-1:] - period, knots, knots[:1] + period]), ours.pad(values, 1, "wrap")
 
 
-@middling(np.interp, sized_by=0)
+@composed(np.interp, sized_by=0)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
     arrays, ends = sizeable(x, xp, fp), [None if end is None else as_array(end) for end in (left, right)]
     if (

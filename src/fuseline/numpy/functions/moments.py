@@ -11,7 +11,7 @@ from fuseline.arrays.array import NeedsHost, as_array, checked_dtype
 from fuseline.errors import ArgumentError, ArgumentTypeError, ZeroWeightError
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import require, sizeable
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.dispatch.sizing import composed
 
 _NO_WEIGHT = "Weights sum to zero, can't be normalized"
 
@@ -25,7 +25,7 @@ def _spread_over(weights: Any, array: Any, axes: tuple[int, ...] | None) -> Any:
     return weights.transpose(np.argsort(axes).tolist())[key]
 
 
-@middling(np.average)
+@composed(np.average)
 def average(a: Any, axis: Any = None, weights: Any = None, returned: Any = False, *, keepdims: Any = False) -> Any:
     array, *given = sizeable(a, *([] if weights is None else [weights]))
     if array.size == 0:
@@ -86,7 +86,7 @@ def _weighted_covariance(rows: Any, ddof: Any, fweights: Any, aweights: Any) -> 
     return result
 
 
-@middling(np.cov)
+@composed(np.cov)
 def cov(
     m: Any,
     y: Any = None,
@@ -106,7 +106,7 @@ def cov(
     return _weighted_covariance(rows, ddof, fweights, aweights)
 
 
-@middling(np.corrcoef)
+@composed(np.corrcoef)
 def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) -> Any:
     matrix = _covariance(_variables(x, y, rowvar, dtype), 1)
     if matrix.ndim == 0:

@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, ndarray, on_host
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, on_host
+from fuseline.arrays.costs import Below, cpu_values
+from fuseline.arrays.joins import joined, slab
 from fuseline.arrays.writing import copied, deliver
 from fuseline.errors import BoundsError
+from fuseline.graph.ir.orders import copy_order, iteration_order
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import IDENTITIES, OPS, Op
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import full
-from fuseline.numpy.core.joining import concatenate
+from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.dispatch.fallback import call_numpy, device, leave_small_work
-from fuseline.numpy.dispatch.midsize import MIDDLING, at_hand
 from fuseline.numpy.primitives.ranges import reduce_ranges
 from fuseline.numpy.primitives.scan import scan
 from fuseline.runtime.log import recorder
@@ -38,11 +41,8 @@ def _resolved(ufunc: np.ufunc, source: DType, dtype: DType | None) -> tuple[Op, 
 def _operand(ufunc: np.ufunc, array: Lazy, axis: Any, dtype: Any, out: Any) -> tuple[Op, Lazy, int, DType]:
     if not array.size or not array.ndim or type(axis) is bool or not isinstance(axis, int | np.integer):
         raise NeedsHost
-    if out is not None and type(out) not in (ndarray, np.ndarray):
-        raise NeedsHost
     op, result = _resolved(ufunc, array.dtype, None if dtype is None else np.dtype(dtype))
-    if out is not None and out.dtype != result:
-        raise NeedsHost  # NumPy lets `out` have a say in the dtype.
+    require_plain(out, result)
     axis = normalize_axis_index(int(axis), array.ndim)
     exact = np.can_cast(array.dtype, result) and not dtypes.is_half(result)
     return op, array if exact or array.dtype == result else copied(array, result), axis, result
@@ -76,7 +76,8 @@ def _with_initial(reference: Any, ufunc: np.ufunc) -> Any:
         result = _accumulated(ufunc, array if array.ndim else array.reshape(1), axis, dtype, out)
         if include_initial:
             shape = [1 if place == axis % result.ndim else extent for place, extent in enumerate(result.shape)]
-            result = concatenate([full(shape, ufunc.identity, result.dtype), result], axis)
+            parts = [full(shape, ufunc.identity, result.dtype), result]
+            result = joined(parts, axis % result.ndim, result.dtype, copy_order(result._view))
         return deliver(result, out, reference.__name__)
 
     return function
@@ -115,13 +116,15 @@ def _reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0, dtype: A
     op, source, axis, dtype = _operand(ufunc, given, axis, dtype, _only(out))
     if op.name not in IDENTITIES or starts.ndim != 1 or not starts.size or not np.can_cast(starts.dtype, np.intp):
         raise NeedsHost
-    if hosts := at_hand(source, starts, below=4 * MIDDLING):
+    if hosts := cpu_values(source, starts, below=Below.COMPACTION):
         return deliver(as_array(ufunc.reduceat(hosts[0], hosts[1], axis, dtype)), _only(out), "reduceat")
     judge, host = partial(_judge, op.name, source.shape[axis]), on_host(starts)
     for start in () if host is None else (host.min(), host.max()):
         if error := judge(int(start), None):
             raise error
     result = reduce_ranges(op, source, starts, axis, dtype)
+    others = given._view.cropped(slab(given.shape, axis, 0, 1)).broadcast(result.shape)
+    result = laid_out(result, iteration_order([others], result.shape))
     for extreme in (starts.min(), starts.max()) if host is None else ():
         recorder.watch(extreme._storage, judge, result._storage)
     return deliver(result, _only(out), "reduceat")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed
+from fuseline.arrays.costs import Below, cpu_values
 from fuseline.arrays.macros import macro
 from fuseline.arrays.writing import broadcast_shape, copied
 from fuseline.config import get_config
@@ -17,7 +18,8 @@ from fuseline.numpy.core.bounds import extremes, within
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.dispatch.fallback import call_numpy, leave_small_work
-from fuseline.numpy.dispatch.midsize import MIDDLING, at_hand, middling
+from fuseline.numpy.dispatch.sizing import composed
+from fuseline.numpy.indexing.keys import items_of
 from fuseline.numpy.indexing.masks import key_items
 from fuseline.numpy.indexing.selection import Layout, select
 from fuseline.numpy.primitives.launching import line
@@ -28,17 +30,17 @@ from fuseline.runtime.log.records import lock
 
 def _at_once(ufunc: np.ufunc, array: Lazy, key: Any, values: Lazy) -> bool:
     """A few values into an array on the host are NumPy's work, however large the array is."""
-    items, threshold = key if type(key) is tuple else (key,), get_config().min_gpu_elements
+    items, threshold = items_of(key), get_config().min_gpu_elements
     ours = [x for x in (*items, values) if isinstance(x, Lazy)]
     if not all(isinstance(x, Lazy | int | np.integer) for x in items) or any(
         x._storage is array._storage for x in ours
     ):
         return False
     few = len(items) == array.ndim and all(x.size < threshold and on_host(x) is not None for x in ours)
-    if not (few or at_hand(array, *ours, below=MIDDLING // 4, waits=True)):
+    if not (few or cpu_values(array, *ours, below=Below.SEARCH, waits=True)):
         return False
     with lock:
-        if (memory := reading.writable_host_memory(array._storage, MIDDLING)) is None:
+        if (memory := reading.writable_host_memory(array._storage, Below.SEVERAL_STEPS)) is None:
             return False
         host_key: Any = tuple(on_host(x) if isinstance(x, Lazy) else x for x in items)
         ufunc.at(array._view.on(memory), host_key, on_host(values))
@@ -69,7 +71,8 @@ def _record_at(ufunc: np.ufunc, array: Any, key: Any, b: Any) -> None:
     if broadcast_shape([values.shape, region.shape]) != region.shape:
         raise ArgumentError("array is not broadcastable to correct shape")
     if region.size:
-        _combine(ufunc, array, selection.layout, values, dtype, selection.permission(), *selection.indices)
+        with selection.writing(array) as enabled:
+            _combine(ufunc, array, selection.layout, values, dtype, enabled, *selection.indices)
 
 
 @macro
@@ -94,7 +97,7 @@ def _at(ufunc: np.ufunc, *args: Any) -> None:
         call_numpy(ufunc.at, args, {})
 
 
-@middling(np.bincount, waits=True)
+@composed(np.bincount, waits=True)
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     arrays = sizeable(x, *([] if weights is None else [weights]))
     places, *given = arrays

@@ -6,13 +6,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, checked_dtype
+from fuseline.arrays.costs import Below, cpu_values
 from fuseline.graph.ops import dtypes
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import empty, full
 from fuseline.numpy.core.joining import concatenate
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import device
-from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, at_hand, middling
+from fuseline.numpy.dispatch.sizing import composed
 from fuseline.numpy.indexing.masks import compaction
 from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.scan import scan
@@ -47,7 +49,7 @@ def _distinct(array: Lazy, equal_nan: bool = True) -> Any:
     return values[_heads(_differences(values, equal_nan))]
 
 
-@middling(np.unique, 2 * MIDDLING, waits=True)
+@composed(np.unique, Below.SETS, waits=True)
 def unique(
     ar: Any,
     return_index: Any = False,
@@ -73,12 +75,13 @@ def unique(
         rows, shape = array.swapaxes(0, axis).reshape(array.shape[axis], -1), (array.shape[axis],)
         if rows.shape[1] > _WIDEST_ROW or array.dtype.kind not in "biuf":
             raise NeedsHost
-        rows = array.transpose(axis, *range(axis), *range(axis + 1, array.ndim)).reshape(rows.shape)
+        first = (axis, *range(axis), *range(axis + 1, array.ndim))
+        rows = array.transpose(first).reshape(rows.shape)
         order = order_of([rows[:, column] for column in reversed(range(rows.shape[1]))], 0)
         values = picked(rows, order)
         heads = _heads((values[1:] != values[:-1]).any(1))
         starts = compaction(heads).positions()
-        results = [picked(array, picked(order, starts), axis)]
+        results = [laid_out(picked(array, picked(order, starts), axis), first)]
     if return_index:
         results.append(picked(order, starts).astype(np.intp, copy=False))
     if return_inverse:
@@ -91,7 +94,7 @@ def unique(
 
 
 def _named(reference: Any, **wanted: bool) -> Any:
-    @middling(reference, 2 * MIDDLING, waits=True)
+    @composed(reference, Below.SETS, waits=True)
     def function(x: Any) -> Any:
         found = unique(*_operands(x), equal_nan=False, **wanted)
         return type(reference(np.zeros(1)))(*found) if wanted else found
@@ -110,14 +113,25 @@ unique_inverse = _named(np.unique_inverse, return_inverse=True)
 unique_all = _named(np.unique_all, return_index=True, return_inverse=True, return_counts=True)
 
 
-@middling(np.isin)
+def _common_dtype(values: Lazy, tests: Lazy) -> Any:
+    """If integers meet only in a float, NumPy's answer depends on the algorithm that it picks for their number."""
+    dtype = checked_dtype(np.promote_types(values.dtype, tests.dtype))
+    if values.dtype.kind in "iu" and tests.dtype.kind in "iu" and dtype.kind == "f":
+        raise NeedsHost
+    return dtype
+
+
+@composed(np.isin)
 def isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: Any = False, *, kind: Any = None) -> Any:
     values, tests = _operands(element, test_elements)
-    tests, dtype = tests.reshape(-1), checked_dtype(np.promote_types(values.dtype, tests.dtype))
-    inexact = values.dtype.kind in "iu" and tests.dtype.kind in "iu" and dtype.kind == "f"
-    if kind not in (None, "sort") or inexact or not values.ndim:
+    tests, dtype = tests.reshape(-1), _common_dtype(values, tests)
+    if kind not in (None, "sort") or not values.ndim:
         raise NeedsHost
-    hosts = at_hand(values, tests, below=ANY, waits=True) if tests.size > _FEW and dtype.kind in "iu" else None
+    hosts = (
+        cpu_values(values, tests, below=Below.ANY_SIZE, waits=True)
+        if tests.size > _FEW and dtype.kind in "iu"
+        else None
+    )
     if hosts and int(hosts[1].max()) - int(hosts[1].min()) < values.size + tests.size:  # NumPy uses a table.
         return adopt(np.isin(hosts[0], hosts[1], invert=invert))
     values, tests = values.astype(dtype, copy=False), tests.astype(dtype, copy=False)
@@ -126,10 +140,10 @@ def isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: A
     else:
         table = sorted_values(tests, 0)
         found = picked(table, search(table[:-1], values, False)) == values
-    return ~found if invert else found
+    return laid_out(~found if invert else found)
 
 
-@middling(np.intersect1d, 2 * MIDDLING, waits=True)
+@composed(np.intersect1d, Below.SETS, waits=True)
 def intersect1d(ar1: Any, ar2: Any, assume_unique: Any = False, return_indices: Any = False) -> Any:
     lines = [array.reshape(-1) for array in _operands(ar1, ar2)]
     if not return_indices:
@@ -144,19 +158,20 @@ def intersect1d(ar1: Any, ar2: Any, assume_unique: Any = False, return_indices: 
     )
 
 
-@middling(np.union1d, 2 * MIDDLING, waits=True)
+@composed(np.union1d, Below.SETS, waits=True)
 def union1d(ar1: Any, ar2: Any) -> Any:
     return _distinct(concatenate(_operands(ar1, ar2), axis=None))
 
 
-@middling(np.setdiff1d, 2 * MIDDLING, waits=True)
+@composed(np.setdiff1d, Below.SETS, waits=True)
 def setdiff1d(ar1: Any, ar2: Any, assume_unique: Any = False) -> Any:
     first, second = _operands(ar1, ar2)
+    _common_dtype(first, second)
     values = first.reshape(-1) if assume_unique else _distinct(first)
     return values[isin(values, second, invert=True)]
 
 
-@middling(np.setxor1d, 2 * MIDDLING, waits=True)
+@composed(np.setxor1d, Below.SETS, waits=True)
 def setxor1d(ar1: Any, ar2: Any, assume_unique: Any = False) -> Any:
     arrays = _operands(ar1, ar2)
     values = sorted_values(concatenate(arrays if assume_unique else [_distinct(x) for x in arrays], axis=None), 0)

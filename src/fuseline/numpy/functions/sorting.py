@@ -6,12 +6,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, ndarray, to_numpy
+from fuseline.arrays.costs import Below, cpu_values
 from fuseline.arrays.writing import assign, require_writeable
 from fuseline.errors import ArgumentError
 from fuseline.graph.ops import dtypes
 from fuseline.numpy.core.composing import declare, sizeable
 from fuseline.numpy.dispatch.fallback import device
-from fuseline.numpy.dispatch.midsize import MIDDLING, at_hand, middling
+from fuseline.numpy.dispatch.sizing import composed
 from fuseline.numpy.primitives.search import search
 from fuseline.numpy.primitives.sort import order_of, partitioned, sorted_values
 
@@ -36,7 +37,7 @@ def _mirrored(array: Any) -> Any:
     return ~array if array.dtype.kind in "biu" else -array
 
 
-@middling(np.sort)
+@composed(np.sort)
 def sort(
     a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None, descending: Any = None
 ) -> Any:
@@ -47,7 +48,7 @@ def sort(
     return sorted_values(*_along(a, axis, order), _is_stable(kind, stable))
 
 
-@middling(np.argsort, MIDDLING // 8)
+@composed(np.argsort, Below.STABLE_SORT)
 def argsort(
     a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None, descending: Any = None
 ) -> Any:
@@ -77,7 +78,7 @@ def lexsort(keys: Any, axis: Any = -1) -> Any:
     arrays = sizeable(*keys)
     if len({array.shape for array in arrays}) != 1 or not arrays[0].size or not arrays[0].ndim:
         raise NeedsHost
-    if hosts := at_hand(*arrays, below=MIDDLING // 8):
+    if hosts := cpu_values(*arrays, below=Below.STABLE_SORT):
         return adopt(np.lexsort(hosts, axis))
     return order_of(arrays, normalize_axis_index(axis, arrays[0].ndim))
 
@@ -89,7 +90,7 @@ def sort_complex(a: Any) -> Any:
 
 
 def _partitioning(reference: Any, values: bool) -> Any:
-    @middling(reference)
+    @composed(reference)
     def function(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Any:
         (array, axis), ranks = _along(a, axis, order), np.asarray(kth)
         extent = array.shape[axis]
@@ -120,7 +121,7 @@ def _found(table: Any, values: Any, right: bool) -> Any:
     return result if result.ndim else result[()]
 
 
-@middling(np.searchsorted, MIDDLING // 4, sized_by=1)
+@composed(np.searchsorted, Below.SEARCH, sized_by=1)
 def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
     table, values = sizeable(a, v)
     if table.ndim != 1 or not table.size or not values.size or side not in ("left", "right"):
@@ -133,7 +134,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
     return _found(table, values, side == "right")
 
 
-@middling(np.digitize)
+@composed(np.digitize)
 def digitize(x: Any, bins: Any, right: Any = False) -> Any:
     values, edges = sizeable(x, bins)
     if edges.ndim != 1 or not edges.size or not values.size or "c" in (values.dtype.kind, edges.dtype.kind):

@@ -13,7 +13,7 @@ from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import looked_up, sizeable
 from fuseline.numpy.core.shapes import viewable
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.dispatch.sizing import composed
 
 
 def _whole(*numbers: Any) -> list[int]:
@@ -53,7 +53,7 @@ def _runs(starts: Any, stops: Any) -> tuple[Any, Any]:
 
 
 def _of_one_side(name: str, side: Any) -> tuple[Any, Any, Any]:
-    @middling(getattr(np, name))
+    @composed(getattr(np, name))
     def kept(m: Any, k: Any = 0) -> Any:
         (array,) = sizeable(m)
         if array.ndim == 0:

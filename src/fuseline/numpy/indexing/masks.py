@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, adopt, as_array, ndarray, on_host, viewed
-from fuseline.arrays.costs import light_limit
+from fuseline.arrays.costs import Below, cpu_values, light_limit
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import assign, empty_result, fitted, warn_if_imaginary_part_is_lost
 from fuseline.config import get_config
@@ -17,8 +17,7 @@ from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.ufuncs import where
 from fuseline.numpy.dispatch import selections
 from fuseline.numpy.dispatch.fallback import small_and_on_host
-from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, at_hand
-from fuseline.numpy.indexing.keys import BASIC, indexes, is_array, region_of
+from fuseline.numpy.indexing.keys import BASIC, indexes, is_array, items_of, region_of
 from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.facts import facts_of, note
 
@@ -52,7 +51,7 @@ def count_true(mask: Lazy) -> int:
 def flat_nonzero(mask: Lazy) -> Any:
     if small_and_on_host(mask, get_config().min_gpu_elements):
         return adopt(np.flatnonzero(np.asarray(on_host(mask))))
-    if hosts := at_hand(mask, below=4 * MIDDLING, waits=True):
+    if hosts := cpu_values(mask, below=Below.COMPACTION, waits=True):
         return adopt(np.flatnonzero(hosts[0]))
     if not mask.size:
         return empty_result((0,), np.dtype(np.intp))
@@ -71,7 +70,7 @@ def unravelled(places: Any, shape: Shape) -> tuple[Any, ...]:
 def key_items(key: Any) -> tuple[Any, ...]:
     """The items of an index that holds arrays, with each of those as one of ours. NumPy judges anything else."""
     items = []
-    for item in key if type(key) is tuple else (key,):
+    for item in items_of(key):
         if is_array(item) or (type(item) in SCALARS and item.dtype == bool):
             array = as_array(np.empty(0, np.intp) if type(item) is list and not item else item)
             if array.dtype.kind not in "biu":
@@ -102,7 +101,7 @@ def put_off(array: Lazy, mask: Any, pick: Callable[[Lazy, Lazy], Any]) -> Any:
     if not array.size or (array.size > _ROW * mask.size and array.nbytes > simt * _IN_A_WAIT):
         return None
     if threshold and (host := on_host(mask)) is not None:
-        few = array.size < max(light_limit(), 0 if simt else MIDDLING // 4) and on_host(array) is not None
+        few = array.size < max(light_limit(), 0 if simt else Below.SEARCH) and on_host(array) is not None
         if few or (not simt and count_true(mask) * _THIN < host.size):
             return None
     return selections.deferred(array, mask, selections.Picker(count_true, pick))
@@ -111,10 +110,14 @@ def put_off(array: Lazy, mask: Any, pick: Callable[[Lazy, Lazy], Any]) -> Any:
 def host_items(array: Lazy, items: tuple[Any, ...], *values: Lazy, waits: bool) -> tuple[Any, ...] | None:
     """The index for NumPy, if it has one mask, and on the CPU the array is of a middling size or the mask sparse."""
     masks = [item for item in items if type(item) is ndarray]
-    if len(masks) != 1 or not _is_mask(masks[0]) or not (hosts := at_hand(masks[0], below=ANY, waits=waits)):
+    if (
+        len(masks) != 1
+        or not _is_mask(masks[0])
+        or not (hosts := cpu_values(masks[0], below=Below.ANY_SIZE, waits=waits))
+    ):
         return None
-    few = array.size < MIDDLING or count_true(masks[0]) * _SPARSE < hosts[0].size
-    if not (few and at_hand(array, *values, below=ANY, waits=waits)):
+    few = array.size < Below.SEVERAL_STEPS or count_true(masks[0]) * _SPARSE < hosts[0].size
+    if not (few and cpu_values(array, *values, below=Below.ANY_SIZE, waits=waits)):
         return None
     return tuple(hosts[0] if type(item) is ndarray else item for item in items)
 
@@ -214,7 +217,7 @@ def written(array: Lazy, items: tuple[Any, ...], value: Any) -> bool:
     whole, values = covers(items, array), [value] if isinstance(value, Lazy) else []
     apart = all(x._storage is not array._storage for x in (*items, *values) if isinstance(x, Lazy))
     key = apart and host_items(array, items, *values, waits=any(x.size > 1 for x in values))
-    if key and (memory := reading.writable_host_memory(array._storage, MIDDLING)) is not None:
+    if key and (memory := reading.writable_host_memory(array._storage, Below.SEVERAL_STEPS)) is not None:
         array._view.on(memory)[key] = on_host(value) if values else value
         return True
     if whole and isinstance(value, Lazy) and value.ndim > 1:

@@ -24,7 +24,7 @@ from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
 from fuseline.numpy.dispatch.fallback import call_numpy, stacked_if_tracked
 from fuseline.numpy.dispatch.shortcuts import index_hosts
-from fuseline.numpy.indexing.keys import BASIC, BOUNDS, indexes, is_array, region_of
+from fuseline.numpy.indexing.keys import BASIC, BOUNDS, indexes, is_array, items_of, region_of
 from fuseline.numpy.indexing.selection import gathered, scattered
 from fuseline.runtime.log import reading
 from fuseline.runtime.log.records import lock, log
@@ -99,11 +99,6 @@ def _holds_no_array(key: Any) -> bool:
     return type(key) is not ndarray
 
 
-def _plain_key(key: Any) -> Any:
-    """NumPy takes a named tuple, or any other subclass, for a tuple."""
-    return tuple(key) if type(key) is not tuple and isinstance(key, tuple) else key
-
-
 def getitem(self: Lazy, key: Any) -> Any:
     """The first part is written out flat, for loops over elements and rows."""
     access = self._access
@@ -118,7 +113,8 @@ def getitem(self: Lazy, key: Any) -> Any:
             return other
         if host.size < steps.unwatched or not np.may_share_memory(host, self._host):
             return from_one(self, host)
-    key = _plain_key(key)
+    if type(key) is not tuple and isinstance(key, tuple):
+        key = items_of(key)
     if access is not None and (direct := _with_arrays(self, key)) is not None:
         return from_one(self, self._host[direct])
     found = None if type(key) is ndarray else _basic(self._its_view or self._view, key)
@@ -163,7 +159,8 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
                         return
         except ValueError:
             pass  # It may be read-only for now. Any other fault comes again below.
-    key = _plain_key(key)
+    if type(key) is not tuple and isinstance(key, tuple):
+        key = items_of(key)
     if type(value) is TracedFloat:
         value = value.placeholder()
     elif log.tapes:

@@ -13,9 +13,8 @@ from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.errors import ArgumentError
 from fuseline.numpy.core import creation, products
 from fuseline.numpy.core.composing import sizeable
-from fuseline.numpy.dispatch.at_hand import at_hand
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.dispatch.sizing import composed, library_call
 from fuseline.numpy.linalg import _lapack
 from fuseline.numpy.linalg._lapack import operands, refuse_infinities, size_if_finite
 from fuseline.numpy.linalg._norms import matrix_norm
@@ -35,7 +34,7 @@ def _usual_tolerance(a: Any) -> Any:
     return max(a.shape[-2:]) * np.finfo(_lapack.result_dtype(a)).eps
 
 
-@at_hand(np.linalg.pinv, work=size_if_finite)
+@library_call(np.linalg.pinv, work=size_if_finite)
 def pinv(a: Any, rcond: Any = None, hermitian: Any = False, *, rtol: Any = _NOT_GIVEN) -> Any:
     if rcond is not None and rtol is not _NOT_GIVEN:
         raise ArgumentError("`rtol` and `rcond` can't be both set.")
@@ -54,7 +53,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: Any = False, *, rtol: Any = _NOT_
     return (v * xp.where(kept, 1 / xp.where(kept, values, 1), 0)[..., None, :]) @ u.mT.conj()
 
 
-@at_hand(np.linalg.matrix_rank)
+@library_call(np.linalg.matrix_rank)
 def matrix_rank(A: Any, tol: Any = None, hermitian: Any = False, *, rtol: Any = None) -> Any:
     if tol is not None and rtol is not None:
         raise ArgumentError("`tol` and `rtol` can't be both set.")
@@ -69,7 +68,7 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: Any = False, *, rtol: Any = 
     return xp.count_nonzero(values > values.max(-1, keepdims=True) * relative, axis=-1)
 
 
-@at_hand(np.linalg.cond)
+@library_call(np.linalg.cond)
 def cond(x: Any, p: Any = None) -> Any:
     (a,) = operands(x, square=p not in (None, 2, -2))
     if p in (None, 2, -2):
@@ -87,7 +86,7 @@ def cond(x: Any, p: Any = None) -> Any:
     return xp.where(xp.isnan(ratio) & ~xp.isnan(a).any((-2, -1)), math.inf, ratio)[()]
 
 
-@at_hand(np.linalg.matrix_power)
+@library_call(np.linalg.matrix_power)
 def matrix_power(a: Any, n: Any) -> Any:
     (a,), n = operands(a, square=True), operator.index(n)
     if n == 0:
@@ -119,7 +118,7 @@ def _bracketing(sides: tuple[int, ...]) -> Any:
     return best(0, len(sides) - 1)[1]
 
 
-@middling(np.linalg.multi_dot)
+@composed(np.linalg.multi_dot)
 def multi_dot(arrays: Any, *, out: Any = None) -> Any:
     factors = [as_array(array) for array in arrays]
     if len(factors) == 2:
@@ -137,7 +136,7 @@ def multi_dot(arrays: Any, *, out: Any = None) -> Any:
     return product(_bracketing((ends[0], *map(len, factors[1:]), ends[1])), out)
 
 
-@at_hand(np.linalg.tensorsolve, 2)
+@library_call(np.linalg.tensorsolve)
 def tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
     a, b = sizeable(a, b)
     if axes is not None:
@@ -148,7 +147,7 @@ def tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
     return _lapack.solve(a.reshape(n, n), b.reshape(-1)).reshape(shape)
 
 
-@at_hand(np.linalg.tensorinv)
+@library_call(np.linalg.tensorinv)
 def tensorinv(a: Any, ind: Any = 2) -> Any:
     (a,) = sizeable(a)
     if ind <= 0:
@@ -160,7 +159,8 @@ def tensorinv(a: Any, ind: Any = 2) -> Any:
 def cross(x1: Any, x2: Any, /, *, axis: Any = -1) -> Any:
     x1, x2 = as_array(x1), as_array(x2)
     if x1.shape[axis] != 3 or x2.shape[axis] != 3:
-        raise ArgumentError(f"cross takes vectors of 3 components, and not {x1.shape[axis]} and {x2.shape[axis]}")
+        lengths = f"{x1.shape[axis]} and {x2.shape[axis]}"
+        raise ArgumentError(f"Both input arrays must be (arrays of) 3-dimensional vectors, but they are {lengths} long")
     return xp.cross(x1, x2, axis=axis)
 
 

@@ -14,12 +14,15 @@ from fuseline.arrays.direct import NUMBERS, own
 from fuseline.arrays.writing import assign, blank, copied, deliver, warn
 from fuseline.codegen.printers.base import Lacking
 from fuseline.errors import ArgumentError
+from fuseline.graph.ir.orders import copy_order, iteration_order
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.composing import declare, sizeable
-from fuseline.numpy.dispatch.at_hand import at_hand, is_short
+from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
+from fuseline.numpy.dispatch.sizing import library_call, library_sizing, numpy_is_quicker
 from fuseline.numpy.linalg import _routines
 from fuseline.numpy.primitives.launching import seen_as
 
@@ -92,7 +95,7 @@ def _joins(group: Sequence[_Pass], new: _Pass) -> bool:
 
 
 def _by_library(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
-    groups, order = [[passes[0]]], array._view.memory_order()
+    groups, order = [[passes[0]]], copy_order(array._view)
     for each in passes[1:]:
         if _joins(groups[-1], each):
             groups[-1].append(each)
@@ -103,7 +106,7 @@ def _by_library(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
     points, norm = math.prod(each.n for each in passes), _SWAPPED[norm] if passes[0].name.startswith("i") else norm
     if norm in ("forward", "ortho"):
         array = array * (1 / (points if norm == "forward" else math.sqrt(points)))
-    return array if array._view.transposed(order).contiguous else copied(array, order=order)
+    return laid_out(array, order)
 
 
 def _transformed(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
@@ -114,7 +117,7 @@ def _transformed(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
         except Lacking as why:
             lack = str(why)
     for each in passes:
-        result = blank([array], each.shape(array.shape), each.dtype(array.dtype), array._view.memory_order())
+        result = blank([array], each.shape(array.shape), each.dtype(array.dtype), copy_order(array._view))
         _routines.on_host(f"fft.{each.name}", [array], [result], lack, n=each.n, axis=each.axis, norm=norm)
         array = result
     return array
@@ -152,22 +155,25 @@ def _size_of_several(a: Any, s: Any = None, axes: Any = None, norm: Any = None) 
 def _one_axis(reference: Any, name: str) -> Any:
     hermitian = reference.__name__ != name
 
-    @at_hand(reference, work=_size_of_one)
+    @library_call(reference, work=_size_of_one)
     def function(a: Any, n: Any = None, axis: Any = -1, norm: Any = None, out: Any = None) -> Any:
+        require_plain(out)
         array = as_array(a)
         _check(array, passes := [_pass(name, array, axis, n)], norm)
         if hermitian:
-            return deliver(_transformed(array.conj(), passes, _SWAPPED[norm]).conj(), out, name)
+            order = iteration_order([array._view], array.shape) if name == "irfft" else copy_order(array._view)
+            return deliver(laid_out(_transformed(array.conj(), passes, _SWAPPED[norm]).conj(), order), out, name)
         return deliver(_transformed(array, passes, norm), out, name)
 
     return function
 
 
 def _several_axes(reference: Any, name: str, usual_axes: Shape | None) -> Any:
-    @at_hand(reference, work=_size_of_several)
+    @library_call(reference, work=_size_of_several)
     def function(a: Any, s: Any = None, axes: Any = usual_axes, norm: Any = None, out: Any = None) -> Any:
         lengths = [] if s is None else list(s)
-        if None in lengths:
+        require_plain(out)
+        if None in lengths or (lengths and out is not None):  # NumPy writes every pass to `out`, whatever its shape.
             raise NeedsHost
         array = as_array(a)
         deprecated = axes is None and s is not None
@@ -204,7 +210,7 @@ def _frequencies(reference: Any) -> Any:
         if n < 1:
             raise NeedsHost
         count = int(n) if reference is np.fft.fftfreq else int(n) // 2 + 1
-        if device is None and type(d) in NUMBERS and is_short((), count):
+        if device is None and type(d) in NUMBERS and numpy_is_quicker((), count, library_sizing()):
             return own(reference(n, d))
         bins = xp.arange(count, device=device)  # type: ignore[call-arg]
         if reference is np.fft.fftfreq:
@@ -216,7 +222,7 @@ def _frequencies(reference: Any) -> Any:
 
 
 def _shifting(reference: Any, sign: int) -> Any:
-    @at_hand(reference)
+    @library_call(reference)
     def function(x: Any, axes: Any = None) -> Any:
         (array,) = sizeable(x)
         axes = range(array.ndim) if axes is None else [axes] if isinstance(axes, int | np.integer) else axes

@@ -9,10 +9,13 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, on_host, to_numpy
 from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph.ir.orders import copy_order, inverse, iteration_order
+from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.composing import sizeable
-from fuseline.numpy.dispatch.at_hand import at_hand
+from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.dispatch.sizing import library_call
 from fuseline.numpy.linalg import _factoring
 from fuseline.numpy.linalg._routines import factored
 from fuseline.runtime import routines
@@ -55,7 +58,7 @@ def refuse_infinities(a: Any, message: str = _NO_SVD) -> None:
         raise LinAlgError(message)
 
 
-@at_hand(np.linalg.solve, 2)
+@library_call(np.linalg.solve)
 def solve(a: Any, b: Any) -> Any:
     a, b = operands(a, b, square=True)
     core = b.shape[-2:]
@@ -65,7 +68,7 @@ def solve(a: Any, b: Any) -> Any:
     return factored("solve", [a, b], [layout], _factoring.solve, _SINGULAR)[0]
 
 
-@at_hand(np.linalg.inv)
+@library_call(np.linalg.inv)
 def inv(a: Any) -> Any:
     (a,) = operands(a, square=True)
     return factored("inv", [a], [(a.shape, result_dtype(a))], _factoring.inv, _SINGULAR)[0]
@@ -75,27 +78,27 @@ def _plain(result: Any) -> Any:
     return result if result.ndim else result[()]
 
 
-@at_hand(np.linalg.det)
+@library_call(np.linalg.det)
 def det(a: Any) -> Any:
     (a,) = operands(a, square=True)
     return _plain(factored("det", [a], [(a.shape[:-2], result_dtype(a))], _factoring.det)[0])
 
 
-@at_hand(np.linalg.slogdet)
+@library_call(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
     (a,) = operands(a, square=True)
     layouts = [(a.shape[:-2], dtype := result_dtype(a)), (a.shape[:-2], dtypes.component(dtype))]
     return _Slogdet(*map(_plain, factored("slogdet", [a], layouts, _factoring.slogdet)))
 
 
-@at_hand(np.linalg.cholesky)
+@library_call(np.linalg.cholesky)
 def cholesky(a: Any, /, *, upper: Any = False) -> Any:
     (a,) = operands(a, square=True)
     layouts, failure = [(a.shape, result_dtype(a))], "Matrix is not positive definite"
     return factored("cholesky", [a], layouts, _factoring.cholesky, failure, upper=bool(upper))[0]
 
 
-@at_hand(np.linalg.qr)
+@library_call(np.linalg.qr)
 def qr(a: Any, mode: Any = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r", "raw"):
         raise NeedsHost
@@ -104,7 +107,12 @@ def qr(a: Any, mode: Any = "reduced") -> Any:
     k = m if mode == "complete" else min(m, n)
     cores: Any = [(n, m), (k,)] if mode == "raw" else [(k, n)] if mode == "r" else [(m, k), (k, n)]
     results = factored("qr", [a], [((*batch, *core), dtype) for core in cores], _factoring.qr, mode=mode)
-    return tuple(results) if mode == "raw" else results[0] if mode == "r" else _QR(*results)
+    order = copy_order(a._view)  # NumPy factors a copy in place, and then transposes it or takes its upper triangle.
+    if mode == "raw":
+        return laid_out(results[0].mT, order).mT, results[1]
+    r, copy = results[-1], View.dense([a.shape[axis] for axis in order], dtype).transposed(inverse(order))
+    r = laid_out(r, iteration_order([copy, View.dense((m, n), dtype).broadcast(a.shape)], a.shape))
+    return r if mode == "r" else _QR(results[0], r)
 
 
 def _eigh(name: str, a: Any, triangle: Any) -> list[Any]:
@@ -116,12 +124,12 @@ def _eigh(name: str, a: Any, triangle: Any) -> list[Any]:
     return factored(name, [a], layouts, getattr(_factoring, name), _NO_EIGENVALUES, UPLO=triangle.upper())
 
 
-@at_hand(np.linalg.eigh)
+@library_call(np.linalg.eigh)
 def eigh(a: Any, UPLO: Any = "L") -> Any:
     return _Eigh(*_eigh("eigh", a, UPLO))
 
 
-@at_hand(np.linalg.eigvalsh)
+@library_call(np.linalg.eigvalsh)
 def eigvalsh(a: Any, UPLO: Any = "L") -> Any:
     return _eigh("eigvalsh", a, UPLO)[0]
 
@@ -135,7 +143,7 @@ def _hermitian_svd(a: Any, vectors: bool) -> Any:
     return _SVD(u, abs(values), (u * xp.copysign(1.0, values)[..., None, :]).mT.conj())
 
 
-@at_hand(np.linalg.svd, work=size_if_finite)
+@library_call(np.linalg.svd, work=size_if_finite)
 def svd(a: Any, full_matrices: Any = True, compute_uv: Any = True, hermitian: Any = False) -> Any:
     if compute_uv and not hermitian:
         refuse_infinities(a)
@@ -155,12 +163,12 @@ def svd(a: Any, full_matrices: Any = True, compute_uv: Any = True, hermitian: An
     return _SVD(*results) if compute_uv else results[0]
 
 
-@at_hand(np.linalg.svdvals)
+@library_call(np.linalg.svdvals)
 def svdvals(x: Any, /) -> Any:
     return svd(operands(x)[0], compute_uv=False)
 
 
-@at_hand(np.linalg.lstsq, 2, size_if_finite)
+@library_call(np.linalg.lstsq, size_if_finite)
 def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     refuse_infinities(a, failure := f"{_NO_SVD} in Linear Least Squares")
     a, b = operands(a, b)
@@ -180,7 +188,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
 def _unsymmetric(reference: Any) -> Any:
     """The dtype may depend on the values, so it cannot be a recorded step. On a GPU it is a host fallback."""
 
-    @at_hand(reference)
+    @library_call(reference)
     def function(a: Any) -> Any:
         (a,) = operands(a, square=True)
         if not routines.backend_of([a._storage]).host_memory:

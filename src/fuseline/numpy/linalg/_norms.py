@@ -14,7 +14,8 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.numpy.core.composing import sizeable
-from fuseline.numpy.dispatch.at_hand import at_hand
+from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.dispatch.sizing import library_call
 from fuseline.numpy.linalg._lapack import svd
 
 SUBMODULE = "linalg"
@@ -65,14 +66,14 @@ def _of_matrices(x: Any, ord: Any, axes: Shape, keepdims: bool) -> Any:
     return xp.expand_dims(result, axes) if keepdims else result
 
 
-@at_hand(np.linalg.norm)
+@library_call(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     array = _operand(x, axis is None)
     if axis is None and ord is None:
         return _length(array, tuple(range(array.ndim)), keepdims)
     if not isinstance(axis, int | np.integer | tuple | None):
         raise ArgumentTypeError("'axis' must be None, an integer or a tuple of integers")
-    if (count := array.ndim if axis is None else len(axis) if type(axis) is tuple else 1) not in (1, 2):
+    if (count := array.ndim if axis is None else len(axis) if isinstance(axis, tuple) else 1) not in (1, 2):
         raise ArgumentError("Improper number of dimensions to norm.")
     axes = normalize_axis_tuple(
         range(count) if axis is None else axis if isinstance(axis, tuple) else int(axis), array.ndim
@@ -80,14 +81,16 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> An
     return (_of_vectors if count == 1 else _of_matrices)(array, ord, axes, keepdims)
 
 
-@at_hand(np.linalg.vector_norm)
+@library_call(np.linalg.vector_norm)
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
     array = _operand(x, axis is None)
     axes = tuple(range(array.ndim)) if axis is None else normalize_axis_tuple(axis, array.ndim)
-    return _of_vectors(array, ord, axes, keepdims)
+    result = _of_vectors(array, ord, axes, keepdims)
+    # NumPy merges the axes into one, by a copy in C order if their strides do not allow a view.
+    return result if len(array._view.transposed(axes).coalesced().shape) < 2 else laid_out(result)
 
 
-@at_hand(np.linalg.matrix_norm)
+@library_call(np.linalg.matrix_norm)
 def matrix_norm(x: Any, /, *, keepdims: Any = False, ord: Any = "fro") -> Any:
     array = _operand(x, False)
     return _of_matrices(array, ord, normalize_axis_tuple((-2, -1), array.ndim), keepdims)

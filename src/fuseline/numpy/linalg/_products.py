@@ -11,19 +11,19 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.errors import ArgumentError
 from fuseline.numpy.core.composing import sizeable
+from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.products import contracted, factors, summed_product
-from fuseline.numpy.dispatch.at_hand import at_hand
 from fuseline.numpy.dispatch.fallback import leave_small_work
-from fuseline.numpy.dispatch.midsize import middling
+from fuseline.numpy.dispatch.sizing import composed, library_call
 
 
-@at_hand(np.inner, 2, lambda a, b: a.size * b.size // a.shape[-1] ** 2)
+@library_call(np.inner, lambda a, b: a.size * b.size // a.shape[-1] ** 2)
 def inner(a: Any, b: Any, /) -> Any:
     a, b = factors(a, b)
     return contracted(a, b, (a.ndim - 1,), (b.ndim - 1,)) if a.ndim and b.ndim else a * b
 
 
-@at_hand(np.vdot, 2)
+@library_call(np.vdot)
 def vdot(a: Any, b: Any, /) -> Any:
     a, b = factors(a, b)
     leave_small_work(a, b)
@@ -37,7 +37,7 @@ def _tensordot_size(a: Any, b: Any, axes: Any = 2) -> int:
     return int(a.size * b.size // math.prod(summed) ** 2)
 
 
-@at_hand(np.tensordot, 2, _tensordot_size)
+@library_call(np.tensordot, _tensordot_size)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = factors(a, b)
     if not np.iterable(axes):
@@ -46,7 +46,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return xp.asarray(contracted(a, b, left, right))
 
 
-@at_hand(np.kron, 2, lambda a, b: a.size * b.size)
+@library_call(np.kron, lambda a, b: a.size * b.size)
 def kron(a: Any, b: Any) -> Any:
     a, b = as_array(a), as_array(b)
     leave_small_work(a, b, result_size=a.size * b.size)
@@ -57,7 +57,7 @@ def kron(a: Any, b: Any) -> Any:
     return (a.reshape(left) * b.reshape(right)).reshape([math.prod(pair) for pair in pairs])
 
 
-@middling(np.cross)
+@composed(np.cross)
 def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Any:
     a, b = sizeable(a, b)
     if not a.ndim or not b.ndim:
@@ -67,14 +67,14 @@ def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axi
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise NeedsHost  # NumPy has deprecated vectors of two components.
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return xp.moveaxis(xp.stack(parts, -1), -1, axisc)
+    return xp.moveaxis(laid_out(xp.stack(parts, -1)), -1, axisc)
 
 
 def _trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None, out: Any = None) -> Any:
     return as_array(a).diagonal(offset, axis1, axis2).sum(-1, dtype, out)
 
 
-trace = at_hand(np.trace)(_trace)
+trace = library_call(np.trace)(_trace)
 
 METHODS = {"trace": trace}
 __all__ = ["cross", "inner", "kron", "tensordot", "trace", "vdot"]

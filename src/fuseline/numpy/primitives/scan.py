@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, viewed
+from fuseline.arrays.costs import cpu_values
 from fuseline.arrays.macros import macro
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, smaller_index, unrolled
+from fuseline.graph.ir.orders import iteration_order
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import IDENTITIES
 from fuseline.kernels.threads import Constant
-from fuseline.numpy.dispatch.midsize import at_hand
 from fuseline.numpy.primitives.launching import TASK, around, blank, flat, group_of, owning, parts, primitive, target_of
 
 ASSOCIATIVE = frozenset((*IDENTITIES, "logaddexp", "logaddexp2"))
@@ -213,7 +214,7 @@ def scan(op: np.ufunc, array: Lazy, axis: int, dtype: DType) -> Any:
     """`op.accumulate` of an array that has elements, and whose dtype converts safely. It keeps the layout."""
     if op is np.add and is_tracked(array):
         return with_gradient("cumsum", scan, _of_a_running_sum, (op, array, axis, dtype))
-    if hosts := at_hand(array):
+    if hosts := cpu_values(array):
         with np.errstate(all="ignore"):
             return adopt(op.accumulate(hosts[0], axis, dtype))
     return _record_scan(op, array, axis, dtype)
@@ -221,7 +222,7 @@ def scan(op: np.ufunc, array: Lazy, axis: int, dtype: DType) -> Any:
 
 @macro
 def _record_scan(op: np.ufunc, array: Lazy, axis: int, dtype: DType) -> Any:
-    order = array._view.memory_order()
+    order = iteration_order([array._view], array.shape)
     view = array._view.transposed(order)
     out = _scanned(op, flat(viewed(array, view)), dtype, *around(view.shape, order.index(axis))[1:])
     return owning(out, View.dense(view.shape, dtype).transposed([order.index(n) for n in range(len(order))]))

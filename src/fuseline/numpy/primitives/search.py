@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt
+from fuseline.arrays.costs import Below, cpu_values
 from fuseline.arrays.writing import empty_result
 from fuseline.errors import ArgumentError
 from fuseline.frontend import lang
@@ -13,7 +14,6 @@ from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.creation import positions
-from fuseline.numpy.dispatch.midsize import ANY, MIDDLING, at_hand
 from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, owning, parts, primitive, target_of
 from fuseline.numpy.primitives.scan import scan
@@ -62,7 +62,7 @@ def _search(below: Any, table: Any, values: Any, out: Any, each: int, right: boo
 
 def search(table: Lazy, values: Lazy, right: bool) -> Any:
     """`searchsorted`, where both have elements and one dtype."""
-    if values.size < _FEW and (hosts := at_hand(table, values, below=ANY)):
+    if values.size < _FEW and (hosts := cpu_values(table, values, below=Below.ANY_SIZE)):
         return adopt(np.asarray(hosts[0].searchsorted(hosts[1], "right" if right else "left")))
     below = {"f": _below_or_not_nan, "c": _complex_below}.get(dtypes.kind(table.dtype), _below)
     target, out = target_of(table, values), blank(values.size, np.intp, values if values._storage.firm else table)
@@ -86,7 +86,9 @@ def repeated(array: Lazy, counts: Lazy, axis: int) -> Any:
     """`repeat` with a count for each place on the axis. It waits for their sum."""
     if not array.size:
         raise NeedsHost
-    if (hosts := at_hand(array, counts, waits=True)) and hosts[1].sum() * (array.size // counts.size) < 8 * MIDDLING:
+    if (hosts := cpu_values(array, counts, waits=True)) and hosts[1].sum() * (
+        array.size // counts.size
+    ) < Below.ONE_PASS:
         return adopt(hosts[0].repeat(hosts[1], axis))
     ends, least = scan(np.add, counts, 0, dtypes.INT64), counts.min()
     total = int(ends[-1])

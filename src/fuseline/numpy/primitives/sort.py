@@ -12,19 +12,20 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, adopt, viewed
+from fuseline.arrays.costs import Below, cpu_values
 from fuseline.arrays.macros import macro
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
 from fuseline.frontend import lang
 from fuseline.frontend.internal import index, reinterpreted, smaller_index
+from fuseline.graph.ir.orders import copy_order
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
-from fuseline.numpy.dispatch.midsize import MIDDLING, at_hand
 from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.launching import (
     TASK,
@@ -137,11 +138,11 @@ def _has_library(array: Lazy) -> bool:
 
 def _by_library(function: Any, array: Lazy, *options: Any) -> Any:
     values = function in (_sort, _partition)
-    if hosts := at_hand(array):
+    if hosts := cpu_values(array):
         out = np.empty_like(hosts[0]) if values else np.empty(array.shape, np.intp)
         function(out, hosts[0], *options)
         return adopt(out)
-    order = array._view.memory_order() if values else tuple(range(array.ndim))
+    order = copy_order(array._view) if values else tuple(range(array.ndim))
     dense = blank(array._view.transposed(order).shape, array.dtype if values else np.intp, array)
     result = owning(dense, dense._view.transposed([order.index(axis) for axis in range(array.ndim)]))
     record_library_step(function, result, array, *options)
@@ -160,7 +161,7 @@ def _is_for_radix(array: Lazy, length: int) -> bool:
     """For the order of real keys. A pass took 16 ns a key on one core, and sorting words 25 ns."""
     if not _has_library(array):
         return True
-    quicker = 2 * array.itemsize <= 3 * target_of(array).threads and length >= MIDDLING * array.itemsize
+    quicker = 2 * array.itemsize <= 3 * target_of(array).threads and length >= Below.SEVERAL_STEPS * array.itemsize
     return length >= _SHORT and (quicker or not get_config().min_gpu_elements)
 
 
@@ -169,7 +170,7 @@ def _key_order(rows: Lazy, stable: bool) -> Any:
     if _is_for_radix(rows, length):
         return _radix(rows, True)[1]
     by_numpy = length < _SHORT or (rows.itemsize <= 2 and stable and rows.dtype.kind != "f")
-    if by_numpy or (not stable and length < MIDDLING // 8):
+    if by_numpy or (not stable and length < Below.STABLE_SORT):
         return _by_library(_argsort, rows, stable)
     return _order_by_words(rows)
 
@@ -191,12 +192,12 @@ def order_of(keys: Sequence[Lazy], axis: int, stable: bool = True) -> Any:
 def sorted_values(array: Lazy, axis: int, stable: bool = False) -> Any:
     if is_tracked(array):
         rows = _last(array, axis)
-        return _back(_along_rows(rows, _row_order([untracked(rows)])), axis, array.dtype, array._view.memory_order())
+        return _back(_along_rows(rows, _row_order([untracked(rows)])), axis, array.dtype, copy_order(array._view))
     if _has_library(array) and not (array.itemsize <= 2 and _is_for_radix(array, array.shape[axis])):
         return _by_library(_sort, array, axis, stable)
     rows = _last(array, axis)
     values = _along_rows(rows, _row_order([rows])) if array.dtype.kind == "c" else _radix(rows, False)[0]
-    return _back(values, axis, array.dtype, array._view.memory_order())
+    return _back(values, axis, array.dtype, copy_order(array._view))
 
 
 def sorted_with_order(line: Lazy, bits: int | None = None) -> tuple[Any, Any]:

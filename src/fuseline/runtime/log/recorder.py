@@ -104,7 +104,7 @@ def record(
                 and (home or log.default) is log.device
                 and get_config() is log.config
                 and len(records) < log.limit
-                and (not written or (written is _FIRST and first.data is first.facts is None))
+                and (not written or (written is _FIRST and first.data is None and first.facts is None))
             ):
                 entry: Entry = (signature, first.slot, last.slot) if count == 2 else (signature, first.slot)
                 firm, targets = first.firm or last.firm, ()
@@ -181,7 +181,9 @@ def may_wait_on(device: Device) -> bool:
     On the CPU a check is cheap. On a GPU the error may wait only if no handler is there to catch it at the call.
     Inside `jit` and `deferred`, the program has asked for its work to run as a whole.
     """
-    return get_config().execution_mode == "deferred" or not (device.backend.host_memory or has_handler())
+    if (config := get_config()).execution_mode != "auto":
+        return config.execution_mode == "deferred"
+    return not (config.debug or device.backend.host_memory or has_handler())
 
 
 def may_raise_later(operands: Iterable[Storage]) -> bool:
@@ -195,7 +197,7 @@ def watch(evidence: Storage, judge: Callable[[Any, SourceLine], Exception | None
     line = SourceLine.at(caller())
     with lock:
         log.unrepeatable += 1
-        slot = None if suspect is None else suspect.slot if suspect.slot >= 0 else log.enter(suspect)
+        slot = None if suspect is None else log.last_write(suspect) if suspect.slot >= 0 else log.enter(suspect)
         if evidence.slot < 0:
             log.enter(evidence)
         log.checks.append(Check(evidence, lambda value: judge(value, line), slot, threading.current_thread()))

@@ -22,8 +22,8 @@ from weakref import ref
 
 from fuseline.config import Config
 from fuseline.errors import ReentryError
-from fuseline.graph.ir.entries import LOG_BOUND, Entry
-from fuseline.graph.ir.signature import Arg, Signature, elementwise, existing
+from fuseline.graph.ir.entries import LOG_BOUND, Entry, slots_of
+from fuseline.graph.ir.signature import Arg, Kind, Signature, elementwise, existing
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
 from fuseline.profiling.lines import Site as Site
@@ -200,6 +200,14 @@ class Log:
             data.check()
         self.inputs[len(self.records)] = data
         return self.append((existing(data.whole),), storage, (), None)
+
+    def last_write(self, storage: Storage) -> int:
+        """The entry that gave a storage in the log its present value."""
+        for place in range(len(self.records) - 1, storage.slot, -1):
+            entry = self.records[place][0]
+            if entry[0].kind in (Kind.WRITE, Kind.CALL) and storage.slot in slots_of([entry], 0):
+                return place
+        return storage.slot
 
     def whole(self, storage: Storage) -> View:
         return storage.data.whole if storage.data is not None else self.records[storage.slot][0][0].out
