@@ -1,0 +1,308 @@
+"""The public scripts that public_scripts.py runs, and every change that it makes to each.
+
+The scripts stay in their authors' repositories. An entry changes no algorithm: it sets sizes and seeds, and leaves out
+statements that need a window, a download, LaTeX or a library that the computation does not use.
+
+A script has a tolerance of its own only if it amplifies rounding. The comment beside it gives the error between two
+runs on NumPy, one of them with no AVX (NPY_DISABLE_CPU_FEATURES) and with OPENBLAS_CORETYPE=Nehalem.
+"""
+
+import ast
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Script:
+    about: str  # the author, the field, and the libraries beyond NumPy and plain Matplotlib
+    path: str  # inside the folder of checkouts
+    saved: str  # the expressions to compare, which must not be of a chaotic state
+    within: str = ""  # the function at whose end they are saved, if not at the end of the script
+    cells: tuple[int, ...] = ()  # the code cells to run, of a notebook
+    settings: dict[str, object] = field(default_factory=dict)  # each replaces the first constant given to that name
+    replace: dict[str, str] = field(default_factory=dict)  # text, for settings and seeds that have no name
+    skip: tuple[str, ...] = ()  # statements that contain one of these are left out
+    frames: int = 0  # the length of its FuncAnimation, which is drawn and compared
+    first: str = ""  # code that runs before the script
+    then: str = ""  # code that runs after it, in place of a live animation or a command line
+    arguments: tuple[str, ...] = ()  # its command line
+    beside: tuple[str, ...] = ()  # modules and data from the same checkout, which are copied next to it
+    tolerance: float | None = None  # for floats, in place of the one for their dtype
+
+    @property
+    def checkout(self):
+        return self.path.partition("/")[0]
+
+    @property
+    def names(self):
+        return [ast.unparse(expression) for expression in ast.parse(f"[{self.saved}]", mode="eval").body.elts]
+
+
+def mocz(subject, name, saved, **settings):
+    path = f"pmocz+{name}-python/{name}.py"
+    return Script(f"Philip Mocz; {subject}", path, saved, within="main", settings=settings)
+
+
+def rougier(subject, name, saved, **options):
+    path, live = f"rougier+from-python-to-numpy/code/{name}.py", ("FuncAnimation(", "animation.save(")
+    return Script(f"Nicolas Rougier; {subject}", path, saved, skip=live, **options)
+
+
+def cavity(**settings):
+    about, path = "Lorena Barba; fluids", "barbagroup+CFDPython/lessons/14_Step_11.ipynb"
+    return Script(about, path, "u, v, p", cells=(0, 1, 2, 3, 4, 7, 8), settings=settings)
+
+
+STEPS = "for frame in range({}): update(frame)"
+# Numba has a generator of its own, which only compiled code can seed.
+SEED_NUMBA = "import numba\n@numba.njit\ndef seed_numba(): numpy.random.seed(1)\nseed_numba()"
+SEABORN = ("import seaborn", "sns.")
+COOKBOOK, HANDBOOK = "ipython-books+cookbook-2nd-code/", "jakevdp+PythonDataScienceHandbook/notebooks/"
+
+SCRIPTS = {
+    # NumPy and plots alone.
+    "lattice_boltzmann": mocz("fluids", "latticeboltzmann", "F", Nt=1000, plotRealTime=False),
+    "nbody": mocz("gravity", "nbody", "KE_save[:200]", plotRealTime=False),
+    "nbody_1000": mocz("gravity", "nbody", "pos", N=1000, tEnd=0.8, plotRealTime=False),
+    "mcmc": mocz("exoplanets", "mcmc", "theta", Nburnin=200),
+    "gray_scott": rougier("reaction and diffusion", "gray_scott", "V", then=STEPS.format(400)),
+    "boids": rougier(
+        "flocking",
+        "boid_numpy",
+        "collection._path.vertices",
+        then=STEPS.format(20),
+        tolerance=1e-4,  # These are float64 copies of a float32 state: 8e-7.
+    ),
+    "smoke": rougier("fluids", "smoke_1", "dens, u", then=STEPS.format(200), beside=("code/smoke_solver.py",)),
+    # One count in a thousand depends on whether complex products use fused multiply-adds, in NumPy too.
+    "mandelbrot": rougier(
+        "fractals", "mandelbrot_numpy_2", "n", then="z, n = mandelbrot(-2.25, 0.75, -1.25, 1.25, 2400, 2000, 200)"
+    ),
+    "cavity": cavity(),
+    "cavity_257": cavity(nx=257, ny=257, dt=1e-4),
+    "shallow_water": Script(
+        "jostbr; oceanography",
+        "jostbr+shallow-water/swe.py",
+        "eta_n, u_n, v_n, eta_list[::10], hm_sample, ts_sample",
+        settings={"max_time_step": 3000},
+        skip=("viz_tools",),
+    ),
+    "seismic_waves": Script(
+        "Heiner Igel; seismology",
+        "heinerigel+coursera/Notebooks4Coursera/W5/W5_ps_fourier_acoustic_2d.ipynb",
+        "sp, ap",
+        cells=tuple(range(6)),
+        settings={"nt": 60},
+        skip=("matplotlib.use(",),
+        beside=("Notebooks4Coursera/W5/ricker.py",),
+    ),
+    "poisson_fft": Script(
+        "Michael Zingale; astrophysical fluids",
+        "zingale+hydro_examples/elliptic/poisson_fft.py",
+        "fsolution",
+        within="doit",
+        settings={"N": [16, 64, 256, 1024]},
+    ),
+    "american_put": Script(
+        "Yves Hilpisch; option pricing",
+        "yhilpisch+dawp/python36/07_amo/LSM_primal_valuation.py",
+        "S[-1], V, V0",
+        settings={"I": 200_000},
+    ),
+    # pandas.
+    "commissions": Script(
+        "Chris Moffitt; sales forecasts; pandas",
+        "chris1610+pbpython/notebooks/Monte_Carlo_Simulation.ipynb",
+        "results_df, df, df.describe(), sales_target",
+        cells=(*range(20), 21, 22),
+        settings={"num_reps": 10_000, "num_simulations": 300},
+        skip=SEABORN,
+    ),
+    "births": Script(
+        "Jake VanderPlas; demography; pandas",
+        HANDBOOK + "03.09-Pivot-Tables.ipynb",
+        "quartiles, births['births'], births.index, births_by_date",
+        cells=(0, *range(10, 22)),
+        skip=(*SEABORN, "plt.style.use("),
+        beside=("notebooks/data",),
+    ),
+    # SciPy's solvers.
+    "allen_cahn": Script(
+        "William Gilpin; phase separation; solve_ivp",
+        "williamgilpin+cphy/hw/pde_turing.ipynb",
+        "tpts, sol[::40]",
+        cells=(0, 3),
+        first="from allencahn import AllenCahn",  # The notebook downloads this module.
+        beside=("hw/solutions/allencahn.py",),
+        tolerance=1e-5,  # The solver chooses its steps from the values: 1e-7.
+    ),
+    "wilberforce": Script(
+        "Christian Hill; mechanics; solve_ivp",
+        "scipython+scipython-maths/wilberforce_pendulum/wilberforce.py",
+        "z, theta, soln.t",
+        settings={"tmax": 400},
+        replace={"2000": "20000"},
+        skip=("rc(",),
+        tolerance=1e-8,  # The solver chooses its steps from the values: 8e-11.
+    ),
+    "kuramoto": Script(
+        "Fabrizio Damicelli; coupled oscillators; odeint, NetworkX",
+        "fabridamicelli+kuramoto/examples/readme_example.ipynb",
+        "act_mat",
+        cells=tuple(range(6)),
+        replace={"n=100": "n=300"},
+        skip=SEABORN,
+        beside=("kuramoto",),
+    ),
+    "solitons": Script(
+        "Steven Brunton and Nathan Kutz; reduced models; odeint",
+        "dynamicslab+databook_python/CH11/CH11_SEC03_1_NonlinearSchrodinger.ipynb",
+        "usol, u2sol, S, S2",
+        cells=tuple(range(10)),
+        tolerance=1e-3,  # The solver chooses its steps and its method from the values: 1e-5.
+    ),
+    "springs": Script(
+        "Cyrille Rossant; statics; scipy.optimize",
+        COOKBOOK + "chapter09_numoptim/04_energy.ipynb",
+        "P1",
+        cells=tuple(range(14)),
+    ),
+    "robust_means": Script(
+        "astroML; statistics for astronomy; scipy.optimize, scipy.stats",
+        "astroML+astroML_figures/book_figures/chapter3/fig_cauchy_median_mean.py",
+        "mean, median, mean_mixture[1:], mean_iter",
+        skip=("setup_text_plots", "plot(Nrange, mean_mixture"),  # NumPy now refuses that curve's ragged list.
+    ),
+    "topology": Script(
+        "Arjen Deetman; structural design; scipy.sparse",
+        "arjendeetman+TopOpt-MMA-Python/src/topopt.py",
+        "xPhys, u, edofMat, free",
+        within="main",
+        settings={"xsolv": 0},
+        replace={"loop<2000": "loop<15"},
+        skip=("mmapy",),  # Only the other optimiser needs it.
+        tolerance=1e-6,  # Solid and void differ in stiffness by nine orders: 6e-9.
+    ),
+    "stable_fluids": Script(
+        "Felix Koehler; computer graphics; scipy.sparse.linalg with callbacks, scipy.interpolate",
+        "Ceyron+machine-learning-and-simulation/english/simulation_scripts/stable_fluids_python_simple.py",
+        "velocities_prev, pressure",
+        within="main",
+        settings={"N_POINTS": 71, "N_TIME_STEPS": 10},
+        replace={"cmr.redshift": "'RdBu'"},
+        skip=("import cmasher",),
+    ),
+    # scikit-learn.
+    "svm": Script(
+        "Cyrille Rossant; classification; scikit-learn",
+        COOKBOOK + "chapter08_ml/05_svm.ipynb",
+        "Z",
+        within="plot_decision_function",
+        cells=tuple(range(7)),
+    ),
+    "palette": Script(
+        "Jake VanderPlas; image compression; scikit-learn",
+        HANDBOOK + "05.11-K-Means.ipynb",
+        "china_recolored, kmeans.labels_",
+        cells=(0, *range(17, 24)),
+        skip=("plt.style.use(",),
+    ),
+    "segmentation": Script(
+        "Scientific Python Lectures; image analysis; scikit-learn, scipy.ndimage",
+        "scipy-lectures+scientific-python-lectures/advanced/image_processing/examples/plot_GMM.py",
+        "img, hist, threshold, binary_img",
+        settings={"l": 768},
+    ),
+    # Animations.
+    "forest_fire": Script(
+        "Christian Hill; ecology; FuncAnimation",
+        "scipython+scipython-maths/forest_fire/forest_fire.py",
+        "animate.X",
+        frames=30,
+    ),
+    "double_slit": Script(
+        "Arturo Mena López; quantum mechanics; FuncAnimation, scipy.sparse",
+        "artmenlope+double-slit-2d-schrodinger/doubleSlit_HW_CN.py",
+        "psis, mod_psis",
+        settings={"L": 3.5, "Nt": 30},
+        frames=30,
+    ),
+    # Numba.
+    "ising": Script(
+        "soanagno; magnetism; Numba, FuncAnimation",
+        "soanagno+ising-model-numba/code.py",
+        "frames, numpy.random.rand(4)",  # The next draws show that the runs without Numba drew as many as on NumPy.
+        within="main",
+        settings={"sizes": [16]},
+        first=SEED_NUMBA,
+        frames=10,
+    ),
+    "wave_stencil": Script(
+        "Numba's examples; waves; Numba's parallel stencils, FuncAnimation",
+        "numba+numba-examples/legacy/wave-2d/wave_2d_pa_demo.py",
+        "state.p, state.c",
+        within="wave2d",
+        frames=20,
+    ),
+    "potential": Script(
+        "Luke Polson; electrostatics; Numba with signatures",
+        "lukepolson+youtube_channel/Python Metaphysics Series/vid8.ipynb",
+        "potential, fixed_bool, E_mag",
+        cells=(*range(12), 16, 17),
+        replace={"n_iter=10000": "n_iter=1000"},
+        skip=("skimage",),  # Only the cells that are left out need it.
+    ),
+    # multiprocessing.
+    "julia_pool": Script(
+        "Coding for Reproducible Research, Exeter; fractals; multiprocessing.Pool",
+        "coding-for-reproducible-research+CfRR_Courses/individual_modules/parallel_computing/complete_files/"
+        "multiprocessing_fractal_complete.py",
+        "fractal",
+        settings={"cells": 500, "n_processes": 2, "n_slices": 20},
+    ),
+    "darts_pool": Script(
+        "Micha Gorelick and Ian Ozsvald; Monte Carlo; multiprocessing.Pool, draws in workers",
+        "mynameisfiber+high_performance_python_2e/09_multiprocessing/pi_estimation/pi_processes_parallel/"
+        "pi_numpy_parallel_worker.py",
+        "results, pi_estimate",
+        replace={"np.random.seed()": "np.random.seed(1)"},
+        arguments=("8", "--processes"),
+    ),
+    "shared_product": Script(
+        "Migueloun; linear algebra; multiprocessing.shared_memory",
+        "Migueloun+paquito/12_10/pmmult0.py",
+        "C",
+        settings={"N": 72},
+        skip=("ptr.close()",),  # It would unmap the result before that is saved.
+    ),
+}
+
+# The commit of each checkout that its entries were written for.
+COMMITS = {
+    "arjendeetman+TopOpt-MMA-Python": "051491ae257d",
+    "artmenlope+double-slit-2d-schrodinger": "62a5261ec6e9",
+    "astroML+astroML_figures": "742df9181f73",
+    "barbagroup+CFDPython": "92c822007082",
+    "Ceyron+machine-learning-and-simulation": "b8ee2b117939",
+    "chris1610+pbpython": "8a3206ccb06a",
+    "coding-for-reproducible-research+CfRR_Courses": "5269d7d4067d",
+    "dynamicslab+databook_python": "318eeb1f0ae1",
+    "fabridamicelli+kuramoto": "9f838bd6d731",
+    "heinerigel+coursera": "04cc3be6dacc",
+    "ipython-books+cookbook-2nd-code": "56bb11462b8d",
+    "jakevdp+PythonDataScienceHandbook": "d66231454ef7",
+    "jostbr+shallow-water": "a4a1ad5e29d3",
+    "lukepolson+youtube_channel": "3642cdd80f92",
+    "Migueloun+paquito": "3adcb7c353f7",
+    "mynameisfiber+high_performance_python_2e": "0dbb66c5bb0f",
+    "numba+numba-examples": "c423f5419a45",
+    "pmocz+latticeboltzmann-python": "4dbe2ed9e7ae",
+    "pmocz+mcmc-python": "c0caf4370f8f",
+    "pmocz+nbody-python": "980b2ab41e67",
+    "rougier+from-python-to-numpy": "8a5f0d9973fe",
+    "scipy-lectures+scientific-python-lectures": "817a97d8d9a2",
+    "scipython+scipython-maths": "bc4bd5e7f307",
+    "soanagno+ising-model-numba": "fdd92534f5cd",
+    "williamgilpin+cphy": "18a218742c5a",
+    "yhilpisch+dawp": "f05f35843538",
+    "zingale+hydro_examples": "55b7750a7644",
+}
