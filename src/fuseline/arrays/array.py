@@ -236,6 +236,8 @@ class _ScalarTypes(dict[type, type[Scalar]]):
 
 _PROTOCOLS = ("__array_ufunc__", "__complex__")  # which NumPy's own scalars do not all need
 _attribute = object.__getattribute__
+# A scalar's `__getattribute__` is Python, so the operators read its fields through these.
+storage_of, view_of = (vars(Lazy)[name].__get__ for name in ("_its_storage", "_its_view"))
 SCALARS: set[type] = set()
 OURS: set[type] = {ndarray}
 scalar_types = _ScalarTypes()  # by NumPy's scalar type

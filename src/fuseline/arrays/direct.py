@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.arrays.access import SOLE, Access
-from fuseline.arrays.array import OURS, SCALARS, Lazy, ndarray
+from fuseline.arrays.array import OURS, SCALARS, Lazy, ndarray, storage_of
 from fuseline.arrays.costs import Below, is_light, light_limit
 from fuseline.config import get_config
 from fuseline.runtime.log import reading
 from fuseline.runtime.log.records import lock, log
-from fuseline.runtime.memory import sharing
+from fuseline.runtime.memory.sharing import Shared, host_pin
 from fuseline.runtime.memory.storage import epochs
 from fuseline.runtime.stepping import steps
 
@@ -106,13 +106,13 @@ def attempt(function: Callable[..., Any], operands: Sequence[Any], size: int | N
     threshold = get_config().min_gpu_elements
     if not threshold:
         return None
-    limit = max(threshold, steps.limit)
-    if sharing.pins and any(type(x) is ndarray and sharing.host_pin(x._its_storage) for x in operands):
-        limit = max(limit, Below.SEVERAL_STEPS)
+    limit, first = max(threshold, steps.limit), operands[0]
+    pending = type(first) in OURS and (storage := storage_of(first)) is not None and storage.data is None
+    for operand in () if pending else operands:
+        if type(operand) is ndarray and type(operand._its_storage) is Shared and host_pin(operand._its_storage):
+            limit = max(limit, Below.SEVERAL_STEPS)
     if not (may_be_light(operands, limit) if size is None else size < limit):
         return None
-    first = operands[0]
-    pending = type(first) in OURS and first._access is None and first._its_storage.data is None
     if (pending and not steps.worth_fetching(0)) or (hosts := hosts_of(operands)) is None:
         steps.add(log.records, threshold)
         return None

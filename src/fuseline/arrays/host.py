@@ -34,7 +34,7 @@ namesakes: dict[int, Any] = {id(ndarray): np.ndarray}  # NumPy's own, by the id 
 _INERT = PLAIN | NUMBERS | {np.ndarray}
 # The modules, by the start of their names, that only pass a call on.
 _PASSING_ON = "_ dispatch core.ufuncs core.elementwise indexing.subscripts indexing.flat"
-_DISPATCHERS = (__name__, *(f"fuseline.numpy.{name}" for name in _PASSING_ON.split()))
+_DISPATCHERS = (__name__, "fuseline.arrays.macros", *(f"fuseline.numpy.{name}" for name in _PASSING_ON.split()))
 _ONE_HOLDER = 2  # what `getrefcount` says of an item or an attribute that nothing else refers to
 
 
@@ -213,6 +213,17 @@ def _is_dense(view: View) -> bool:
     return view.transposed(view.memory_order()).contiguous
 
 
+def _is_alone(items: list[Any], place: int, least: int) -> bool:
+    """The usual case: nothing else holds the item, and it owns its memory or is the only view of all of its owner's."""
+    if getrefcount(items[place]) != _ONE_HOLDER:
+        return False
+    if (real := items[place]).base is None:
+        return _may_be_adopted(real, least)
+    whole = type(real.base) is np.ndarray and real.nbytes == real.base.nbytes and real.flags.forc
+    sole = whole and getrefcount(real.base) == _ONE_HOLDER and not getweakrefcount(real)
+    return sole and real.flags.writeable and supported(real) and _may_be_adopted(real.base, least)
+
+
 def _owners_to_adopt(items: list[Any], least: int) -> set[int]:
     """The ids of the arrays whose memory only these items can reach. No name may hold an item meanwhile."""
     places = [place for place in range(len(items)) if type(items[place]) is np.ndarray]
@@ -255,13 +266,17 @@ def received(box: list[Any], least: int = 0) -> Any:
     """
     kind = type(box[0])
     if kind is np.ndarray:
+        if _is_alone(box, 0, least):
+            return _adopted(box[0])
         if box[0].base is not None:
             _receive_all(box, least)
-        elif getrefcount(box[0]) == _ONE_HOLDER and _may_be_adopted(box[0], least):
-            return _adopted(box[0])
     elif _is_sequence(kind) and getrefcount(box[0]) == _ONE_HOLDER and np.ndarray in map(type, box[0]):
         items, box[0] = list(box[0]), rebuilt(box[0], [])
-        _receive_all(items, least)
+        for place in range(len(items)):
+            if type(items[place]) is np.ndarray and _is_alone(items, place, least):
+                items[place] = _adopted(items[place])
+        if np.ndarray in map(type, items):
+            _receive_all(items, least)
         return rebuilt(box[0], items)
     return box[0]
 

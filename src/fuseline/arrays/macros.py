@@ -4,17 +4,21 @@ A sort is some forty launches, and a variance a dozen operations. Their Python t
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import OURS, SCALARS, wrap
+from fuseline.arrays.array import OURS, SCALARS, ndarray, wrap
+from fuseline.arrays.costs import reports_float_errors
+from fuseline.arrays.host import real_on_the_cpu
 from fuseline.arrays.memo import remember
 from fuseline.config import Config, get_config
+from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.view import View
 from fuseline.runtime.log import excerpts
+from fuseline.runtime.log.recorder import record
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.storage import Storage
 from fuseline.runtime.stepping import steps
@@ -29,6 +33,13 @@ class _Known(NamedTuple):
     results: list[tuple[int, View, bool, bool] | None]  # the storage's place, the view, scalar, writeable
     several: bool
     config: Config  # which keeps its id from being used again
+
+    def is_short(self) -> bool:
+        """Whether it takes a few steps that need no room of their own, and gives what the last one makes."""
+        (shown, *_), few = self.results, self.excerpt.few
+        if not few or self.several or not shown or shown[2] == shown[3] or not self.excerpt.ends_in_result:
+            return False
+        return all(signature.kind in (Kind.MAP, Kind.REDUCE, Kind.JOIN) for signature, _, _ in few)
 
     def repeat(self, operands: list[Storage]) -> Any:
         made, results = self.excerpt.repeat(operands), []
@@ -90,26 +101,69 @@ def _learn(start: excerpts.Start, result: Any) -> _Known | None:
     return _Known(found, shown, given is result, get_config())
 
 
-def macro(function: _Function, unless_light: bool = False) -> _Function:
-    """For a function of its arguments alone. A call is repeated only if it saw no values and gave new arrays."""
-    known: dict[object, _Known | int] = {}  # or how many calls there have been
+def _short_key(array: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """For a call of one large array and some constants, which is the commonest kind. None for any other."""
+    storage, view, config = array._its_storage, array._its_view, get_config()
+    if type(storage) is not Storage or view.drift or log.tracer is not None:
+        return None
+    if view.size < config.min_gpu_elements or view.size < steps.limit:
+        return None
+    key = (id(config), view, storage.home, (data := storage.data) and data.host is None, *options)
+    for value in (*args[1:], *options.values()) if options else args[1:]:
+        if (kind := type(value)) in CONSTANTS or isinstance(value, np.dtype):
+            key += (kind, value)
+        elif kind is float:
+            key += (kind, value or str(value))
+        else:
+            return None
+    return key
 
-    @functools.wraps(function)
-    def recorded(*args: Any, **options: Any) -> Any:
+
+class Macros:
+    """The calls of one function that can be repeated: those that saw no values and gave new arrays."""
+
+    def __init__(self, function: Callable[..., Any], unless_light: bool = False) -> None:
+        self._function, self._unless_light = function, unless_light
+        self._known: dict[object, _Known | int] = {}  # or how many calls there have been
+
+    def call(self, *args: Any, **options: Any) -> Any:
         parts: list[Any] = [id(config := get_config()), *options]
         operands: list[Storage] = []
         with lock:
             largest = _describe((*args, *options.values()) if options else args, parts, operands)
-            small = unless_light and (largest < config.min_gpu_elements or largest < steps.limit)
+            small = self._unless_light and (largest < config.min_gpu_elements or largest < steps.limit)
             if largest > 0 and not small and log.tracer is None:
-                if type(found := known.get(key := tuple(parts), 0)) is _Known:
+                if type(found := self._known.get(key := tuple(parts), 0)) is _Known:
                     return found.repeat(operands)
                 assert type(found) is int
-                remember(known, key, found + 1, _KEPT)
+                remember(self._known, key, found + 1, _KEPT)
                 if 0 < found <= _TRIES and not log.eager:  # The first call may be the only one.
+                    short = type(args[0]) is ndarray and _short_key(args[0], args, options) if args else None
                     start = excerpts.begin(operands)
-                    known[key] = _learn(start, result := function(*args, **options)) or found + 1
+                    if learnt := _learn(start, result := self._function(*args, **options)):
+                        self._known |= {key: learnt, short: learnt} if short and learnt.is_short() else {key: learnt}
                     return result
-        return function(*args, **options)
+        return self._function(*args, **options)
 
-    return cast(_Function, recorded)
+    def before(self, function: _Function) -> _Function:
+        """The function, which leads to `call`, behind a look-up for short calls that takes half the time."""
+        find = self._known.get
+
+        @functools.wraps(function, updated=())
+        def recorded(*args: Any, **options: Any) -> Any:
+            if args and type(array := args[0]) is ndarray and array._access is None:
+                found: Any = find(_short_key(array, args, options))
+                if found is not None and not reports_float_errors():
+                    made: Any = [array._its_storage]
+                    for signature, pick, scalars in found.excerpt.few:
+                        made.append(record(signature, pick(made), scalars))
+                    _, view, scalar, _ = found.results[0]
+                    return real_on_the_cpu(wrap(made[-1], view, True)) if scalar else wrap(made[-1], view)
+            return function(*args, **options)
+
+        return cast(_Function, recorded)
+
+
+def macro(function: _Function) -> _Function:
+    """For a function of its arguments alone."""
+    return cast(_Function, Macros(function).call)

@@ -11,7 +11,6 @@ import numpy as np
 
 from fuseline.arrays.access import DEFERRED, SOLE
 from fuseline.arrays.array import (
-    OURS,
     SCALARS,
     Lazy,
     NeedsHost,
@@ -20,6 +19,8 @@ from fuseline.arrays.array import (
     ndarray,
     on_host,
     scalar_types,
+    storage_of,
+    view_of,
     wrap,
 )
 from fuseline.arrays.costs import is_light, reports_float_errors
@@ -235,7 +236,8 @@ def binary(
     find, reference = _calls[op].get, reference or op.reference
 
     def method(self: Any, other: Any) -> Any:
-        kind, access = type(other), self._access
+        kind, is_array = type(other), type(self) is ndarray
+        access = self._access if is_array else None
         put_off = access is DEFERRED or (kind is ndarray and other._access is DEFERRED)
         if access is not None and access.epoch.open and not put_off:
             left = self._host
@@ -260,8 +262,16 @@ def binary(
             cost = _power_cost(self if reflected else other) if op is _POWER else op.cost
             if (result := combined(method, cost, self, other)) is not None:
                 return result
-        view, storage = self._its_view or self._view, self._its_storage
-        second = other._its_view or other._view if kind in OURS else kind
+        if is_array:
+            view, storage = self._its_view or self._view, self._its_storage
+        else:
+            view, storage = view_of(self), storage_of(self)
+        if kind is ndarray:
+            second, theirs = other._its_view or other._view, other._its_storage
+        elif kind in SCALARS:
+            second, theirs = view_of(other), storage_of(other)
+        else:
+            second = kind
         call = find((second, view) if reflected else (view, second))
         if call is None or not call.direct:
             return otherwise(self, other)
@@ -277,9 +287,9 @@ def binary(
                 return otherwise(self, other)
             result._its_storage = record(call.signature, (storage,), (scalar,))
         elif reflected:
-            result._its_storage = record(call.signature, (other._its_storage, storage))
+            result._its_storage = record(call.signature, (theirs, storage))
         else:
-            result._its_storage = record(call.signature, (storage, other._its_storage))
+            result._its_storage = record(call.signature, (storage, theirs))
         result._its_view, result._writeable = call.result, call.writeable
         result._access = result._base = None
         return result

@@ -20,7 +20,7 @@ from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.costs import light_limit, reports_float_errors
 from fuseline.arrays.direct import opened
 from fuseline.arrays.joins import stacked
-from fuseline.arrays.macros import macro
+from fuseline.arrays.macros import Macros
 from fuseline.arrays.symbolic import pinned
 from fuseline.arrays.tracking import holds_tracked, is_tracked, untracked
 from fuseline.arrays.writing import assign, warn
@@ -189,7 +189,8 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
         open_ended, most = code.co_flags & 0x08, sys.maxsize if code.co_flags & 0x04 else code.co_argcount
         shortcut, pure = shortcut_for(reference), reference.__name__ not in _WRITERS
         takes_lists, several = pure and reference not in (np.array, np.block), reference.__name__ in _OF_SEQUENCES
-        record = macro(function, unless_light=True) if repeats else function
+        macros = Macros(function, unless_light=True)
+        record = macros.call if repeats else function
 
         @functools.wraps(reference, assigned=("__name__", "__qualname__", "__doc__"), updated=())
         def on_the_device(*args: Any, **options: Any) -> Any:
@@ -215,7 +216,7 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
             return call_numpy(reference, args, options)
 
         on_the_device.__module__ = "fuseline.numpy"
-        return cast(_Function, on_the_device)
+        return cast(_Function, macros.before(on_the_device) if repeats else on_the_device)
 
     return decorate
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from fuseline.arrays import host
-from fuseline.arrays.array import Lazy, on_host
+from fuseline.arrays.array import Lazy, ndarray, on_host
 from fuseline.arrays.containers import ours_in
 from fuseline.arrays.costs import Below, cpu_values, is_light
 from fuseline.arrays.direct import opened
@@ -54,7 +54,7 @@ def attempt(reference: Any, args: Sequence[Any], options: Mapping[str, Any], siz
         return None
     if sizing.work is not None:
         try:
-            more = host.call(sizing.work, args, options)
+            more = sizing.work(*[on_host(x) if type(x) is ndarray else x for x in args], **options)
         except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
             return None  # The recorded form has the right error, or knows this form of the call.
         if more is None or (more > size and not numpy_is_quicker(ours, more, sizing)):

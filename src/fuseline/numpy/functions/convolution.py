@@ -14,6 +14,9 @@ from fuseline.numpy.dispatch.fallback import leave_small_work
 from fuseline.numpy.dispatch.sizing import composed
 from fuseline.numpy.primitives.launching import blank
 
+# A signal this many times as long as the taps is not padded, which would double the time: only its ends are.
+_APART = 8
+
 
 def _lines(a: Any, v: Any, mode: Any) -> tuple[Any, Any]:
     a, v = as_array(a), as_array(v)

@@ -12,7 +12,7 @@ from fuseline.runtime.log.recorder import evaluate, record, room_for
 from fuseline.runtime.log.records import Record, caller, log, nobody
 from fuseline.runtime.memory.storage import Storage, epochs
 
-_FEW = 3
+_FEW = 5
 
 
 class Start(NamedTuple):
@@ -44,18 +44,19 @@ class Excerpt:
         written = {slot for n in in_place for slot in slots_of(entries, n)}
         self._written = [n for n, slot in enumerate(start.slots) if slot in written]
         # A few steps that each make a storage are quicker to record one by one.
-        self._few = None
+        self.few = None
         if len(records) <= _FEW and not written and all(entry[1:] for entry in entries):
             operands = ([places[slot] - len(records) for slot in entry[1:]] for entry in entries)
             pairs = zip(records, operands, strict=True)
-            self._few = [(each[0][0], _picker(taken), each[2]) for each, taken in pairs]
+            self.few = [(each[0][0], _picker(taken), each[2]) for each, taken in pairs]
         self._pick_results = _picker([places[result.slot] - len(records) for result in results] or [0])
+        self.ends_in_result = [result.slot for result in results] == [first + len(records) - 1]
         self._results = [(result.slot - first, result.home, result.firm) for result in results]
 
     def repeat(self, operands: list[Storage]) -> Sequence[Storage]:
         """Gives the results' storages. It may add to the list."""
-        if self._few is not None:
-            for signature, pick, scalars in self._few:
+        if self.few is not None:
+            for signature, pick, scalars in self.few:
                 operands.append(record(signature, pick(operands), scalars))
             return self._pick_results(operands)  # type: ignore[no-any-return]
         written = [operands[place] for place in self._written] if self._written else ()
