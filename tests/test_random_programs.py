@@ -1,5 +1,6 @@
 """Random programs of views, overlapping writes, reductions, masks, dropped handles and flush points, against NumPy.
 
+They also have real arrays, views that a library holds, callbacks and `try` blocks.
 The values are integers, which wrap, so every order of summation gives the same answer.
 """
 
@@ -15,9 +16,12 @@ from hypothesis import strategies as st
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.arrays import drift
+from fuseline.arrays.costs import Below
 from fuseline.graph.passes import inlining, rematerialisation, stages
+from fuseline.numpy.core import creation
 from fuseline.numpy.indexing import subscripts
 from fuseline.runtime import stepping
+from fuseline.runtime.memory import sharing, uploads
 
 from support import assert_same, backend, budget_of, quiet, sample
 
@@ -25,14 +29,20 @@ EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", "160")) // 4
 SHAPES = [(6, 6), (6, 6), (36,), (2, 3, 6), (6,), (40, 6), (6, 1), (6, 40), ()]
 MOSTLY = st.sampled_from([True, True, True, False])
 SWITCHES = "graph_compilation fusion cache_graphs memory_pool overlap_transfers prefetch pinned_memory"
+# Each is NumPy's below a size of its own.
+FUNCTIONS = ["xp.sort({}, {axis})", "xp.argsort({}, {axis}, kind='stable')", "xp.cumsum({}, {axis})", "xp.unique({})"]
+FUNCTIONS += ["xp.flatnonzero({} | 1)", "xp.searchsorted(xp.arange(-4, 4), {})", "xp.convolve({}.ravel(), [1, 2])"]
+FUNCTIONS += ["xp.vdot({0}, {0})", "xp.linalg.norm({} & 1).astype(int)"]
+UNTILED = ("matmul", ").copy()]", "xp.arange(", *(text.partition("(")[0] for text in FUNCTIONS))
 BINARY = ["{} + {}", "{} - {}", "{} * {}", "xp.maximum({}, {})", "{} ^ {}", "{} // {}", "xp.where({0} > {1}, {0}, 3)"]
 
 
 class Writer:
     """Writes a program line by line, and runs each line in NumPy to learn the shapes."""
 
-    def __init__(self, random):
-        self.random, self.lines, self.names = random, [], {"xp": np, "sample": sample, "observe": lambda *a: None}
+    def __init__(self, random, shapes=SHAPES):
+        self.random, self.shapes, self.lines = random, shapes, []
+        self.names = {"xp": np, "np": np, "sample": sample, "observe": lambda *a: None}
         self.arrays, self.selections = [], []
 
     def run(self, line):
@@ -42,9 +52,10 @@ class Writer:
     def value(self, text):
         return eval(text, self.names)
 
-    def define(self, text):
+    def define(self, text, owner="xp"):
+        """With "np" for the owner, the name holds a real array, as a library would."""
         name = self.random.choice(self.arrays) if self.arrays and self.random.random() < 0.3 else f"v{len(self.lines)}"
-        self.run(f"{name} = xp.array({text})")
+        self.run(f"{name} = {owner}.asarray({text})")
         self.arrays += [name] * (name not in self.arrays)
 
     def view(self):
@@ -115,6 +126,19 @@ class Writer:
                 lines += ["{a}[{m}] = {s}", "{s} = {s} + {a}[{m}]"] * 2
             self.run(random.choice(lines).format(a=source, m=mask, s=chosen))
 
+    def guarded(self, kind, x, e, shape):
+        """Something that raises, or may, between writes that must land."""
+        other, update = self.view(), f"{self.view()}[...] += 1"
+        if kind == "errstate":
+            body = f"with xp.errstate(divide='raise'): observe({e} // ({x} & 3), True)"
+        elif kind == "callback":
+            writes = f"line.__iadd__(1), {other}.__imul__(3), observe({x}, True), 1 // {self.random.choice([0, 1])}"
+            body = f"np.apply_along_axis(lambda line: ({writes})[-1], 0, np.asarray({x}).T[..., :2].T[..., :2])"
+        else:
+            index = f"xp.arange({shape[0]})[::-1] + {self.random.choice([0, 1, 1])}"
+            body = self.random.choice([f"observe({e}[{index}], False)", f"{x}[{index}] = 5"])
+        self.run(f"try:\n    {body}\n    {update}\nexcept (ArithmeticError, IndexError):\n    {other}[...] ^= 5")
+
     def step(self):
         random, x = self.random, self.view()
         e, shape = self.expression(x), self.value(x).shape
@@ -140,8 +164,16 @@ class Writer:
         kinds += ["roll", "gather", "scatter", "reshape", "product"] * bool(shape) + ["join", "pad", "outer"] * (
             small and 0 < len(shape) < 4
         )
+        kinds += ["real", "held", "held", "errstate"] + ["callback", "bad index", "function", "function"] * bool(shape)
+        kinds += ["ravel"] * small  # NumPy reuses a large temporary for a result, which then has its layout.
         kind = random.choice(kinds)
-        if kind in ("write", "update"):
+        if kind in ("real", "held"):
+            self.define(self.fresh() if kind == "real" else x, "np")
+        elif kind in ("errstate", "callback", "bad index"):
+            self.guarded(kind, x, e, shape)
+        elif kind == "ravel":
+            self.run(f"{x}.ravel()[0] += 1")
+        elif kind in ("write", "update"):
             source = self.expression(self.fitting(shape)) if shape and random.random() < 0.8 else random.randint(-3, 3)
             self.run(f"{x}[...] {'=' if kind == 'write' else random.choice(['+=', '*=', '^='])} {source}")
         elif kind == "element":
@@ -175,13 +207,14 @@ class Writer:
             ),
             "join": lambda: f"xp.concatenate([{e}, {x}] * {random.choice([1, 1, 5])}, {axis})",
             "pad": lambda: f"xp.pad({e}, 1, {random.choice(['constant', 'edge', 'wrap'])!r})",
+            "function": lambda: random.choice(FUNCTIONS).format(e, axis=axis),
             "outer": lambda: f"{e}[..., None] * {self.view()}.reshape(-1)[:12]",
         }
         return options[kind]()
 
     def fresh(self):
-        shape = self.random.choice(SHAPES)
-        made = [f"sample({shape}, int, {len(self.lines)})"] * 3 + [f"xp.full({shape}, 2)"]
+        shape = self.random.choice(self.shapes)
+        made = [f"sample({shape}, int, {len(self.lines)})"] * 3 + [f"xp.full({shape}, 2)", f"xp.zeros({shape}, int)"]
         return self.random.choice([*made, f"xp.arange({math.prod(shape)}).reshape({shape})"])
 
 
@@ -191,17 +224,16 @@ def execute(lines, xp):
     def observe(array, read):
         seen.append(np.array(array)) if read else fl.evaluate(array)
 
-    names = {"xp": xp, "sample": sample, "observe": observe}
+    names = {"xp": xp, "np": np, "sample": sample, "observe": observe}
     exec("\n".join(lines), names)
     return seen, {name: value for name, value in names.items() if name.startswith("v")}
 
 
-def write_program(seed):
-
-    writer = Writer(random.Random(seed))
+def write_program(seed, shapes=SHAPES, lengths=(4, 10, 25)):
+    writer = Writer(random.Random(seed), shapes)
     for _ in range(3):
         writer.define(writer.fresh())
-    for _ in range(writer.random.choice([4, 10, 25])):
+    for _ in range(writer.random.choice(lengths)):
         writer.step()
     return writer.lines
 
@@ -242,7 +274,7 @@ def check_program(monkeypatch, share, seed, as_if_large, as_if_looping, budget, 
                 try:
                     assert_same(execute(lines, fnp), wanted, label="\n".join(lines) + "\n")
                 except fl.OutOfMemoryError:  # A product, gather or scatter cannot be cut into tiles.
-                    assert budget and any(word in line for line in lines for word in ("matmul", ").copy()]"))
+                    assert budget and any(word in line for line in lines for word in UNTILED)
                     return
 
 
@@ -256,3 +288,18 @@ def test_random_programs(device, monkeypatch, share):
         max_examples=count, deadline=None, derandomize=fixed, database=None, suppress_health_check=list(HealthCheck)
     )
     limits(given(**CHOICES)(lambda **chosen: check_program(monkeypatch, share, **chosen)))()
+
+
+THRESHOLDS = {*Below} - {Below.ANY_SIZE} | {stepping.TINY, sharing._COPIED_BELOW // 8, uploads.DIRECT_FROM // 8}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("side", [-1, 0], ids=["below", "at"])
+@pytest.mark.parametrize("size", sorted(map(int, THRESHOLDS | {creation._MAPPED_FROM // 8})))
+def test_random_programs_on_both_sides_of_every_threshold(device, size, side):
+    fl.configure(min_gpu_elements=None)
+    size, more = size + side, int(os.environ.get("RANDOM_PROGRAMS", "0")) // 20
+    for seed in [random.getrandbits(32) for _ in range(more)] or range(size, size + (3 if size < 1 << 20 else 1)):
+        with quiet():
+            lines = write_program(seed, [(size,), (size,), (size // 4, 4), (4,)], [12])
+            assert_same(execute(lines, fnp), execute(lines, np), label="\n".join(lines) + "\n")

@@ -44,7 +44,7 @@ def test_a_block_does_not_close_what_another_part_of_the_program_holds(accelerat
     accelerator.synchronize()
 
 
-def test_closing_gives_back_idle_memory_and_reports_a_late_error(accelerator):
+def test_closing_gives_back_idle_memory_and_reports_a_late_error(accelerator, one_graph):
     fl.evaluate(xp.ones(50_000) + 1)
     pool, _kept = accelerator._lease.device().residency.pool, xp.arange(100)[xp.arange(100) + 1]
     with pytest.raises(IndexError):

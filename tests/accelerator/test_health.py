@@ -51,7 +51,7 @@ def test_the_probe_finds_wrong_answers(accelerator, monkeypatch):
 
 
 @emulated
-def test_the_probe_does_not_swallow_the_program_s_errors(accelerator):
+def test_the_probe_does_not_swallow_the_program_s_errors(accelerator, one_graph):
     kept = xp.arange(10)[xp.arange(4) * 5]
     with pytest.raises(IndexError):
         accelerator.health(probe=True)

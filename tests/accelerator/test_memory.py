@@ -208,7 +208,7 @@ def test_odd_shapes_and_dtypes(accelerator, kind, shape, dtype):
     assert accelerator.allocate(shape, dtype).shape == wanted.shape
 
 
-def test_a_bad_index_is_raised_before_a_view_is_given(accelerator, kind):
+def test_a_bad_index_is_raised_before_a_view_is_given(accelerator, kind, one_graph):
     array = filled(accelerator, kind, sample(100))
     array[...] = array[xp.arange(100) + 1]
     with pytest.raises(IndexError, match="index 100"):

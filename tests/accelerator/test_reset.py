@@ -168,7 +168,7 @@ def test_an_array_that_the_host_has_no_room_for_stays(accelerator, leftovers, mo
 
 
 @pytest.mark.parametrize("level", LEVELS)
-def test_a_bad_index_is_still_raised_at_the_next_read(accelerator, level):
+def test_a_bad_index_is_still_raised_at_the_next_read(accelerator, level, one_graph):
     wrong = xp.arange(100)[xp.arange(100) + 1]
     accelerator.reset(level)
     for _ in range(2):
@@ -229,7 +229,7 @@ def test_bad_arguments(accelerator):
 
 
 @pytest.mark.parametrize("platform", ["opencl", "vulkan"])
-def test_hard_opens_a_lost_device_again(platform, device_name, monkeypatch):
+def test_hard_opens_a_lost_device_again(platform, device_name, monkeypatch, one_graph):
     info = devices.platforms.named(device_name(platform), None)
     monkeypatch.delitem(devices.opened, str(info), raising=False)  # Other tests keep their own.
     monkeypatch.setattr(devices, "_chosen", {})

@@ -151,7 +151,7 @@ def test_tasks_wait_side_by_side(accelerator):
     assert "closed" in repr(accelerator)
 
 
-def test_an_async_wait_raises_what_the_device_found(accelerator):
+def test_an_async_wait_raises_what_the_device_found(accelerator, one_graph):
     _kept = xp.arange(100)[xp.arange(100) + 1]
     with pytest.raises(IndexError, match="index 100"):
         asyncio.run(accelerator.synchronize_async())

@@ -73,12 +73,9 @@ if __name__ == "__main__":
     print(m, hashlib.md5(a).hexdigest(), io.BytesIO().write(a), bytearray(a[:1]), decimal.Decimal(a.max()))
     print(statistics.mean([a.max(), a.min()]), datetime.timedelta(seconds=a.sum()))
     print(json.dumps([Point(a.sum()), {"a": a.max()}], default=vars), Point.__annotations__)
-    try:
-        for x in np.nditer(a, op_flags=["readwrite"]):
-            x[...] = 1
-        print(a.min() == 1)
-    except ValueError:
-        print(True)  # Refusing is fine; losing the writes is not.
+    for x in np.nditer(a, op_flags=["readwrite"]):
+        x[...] = 1
+    print(a.min())
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(pool.map(kind, [smooth > 0]))
     raise SystemExit("")

@@ -93,7 +93,7 @@ def test_every_dtype_goes_to_pytorch_and_back(torch):
     for dtype in DTYPES:
         theirs = torch.from_dlpack(fnp.array(host := sample((5, 4), dtype)).T)
         assert str(theirs.dtype) == f"torch.{dtype.name}"
-        assert_same([fnp.from_dlpack(theirs), fnp.array(theirs)], [host.T, host.T])
+        assert_same([fnp.from_dlpack(theirs), fnp.asarray(theirs)], [host.T, host.T])
     assert fnp.from_dlpack(torch.from_dlpack(fnp.zeros((0, 3)))).shape == (0, 3)
 
 

@@ -303,7 +303,7 @@ def test_under_debug_a_stray_index_is_an_error(device, shift, index):
     assert_same(xp.ones(3) + 1, np.full(3, 2.0))
 
 
-def test_threads_beyond_the_shape_cannot_stray_in_silence(device):
+def test_threads_beyond_the_shape_cannot_stray_in_silence(device, one_graph):
     @fl.kernel
     def total(x, out):
         out[lang.group_id()] = lang.group_sum(x[lang.global_id()])

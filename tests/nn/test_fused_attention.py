@@ -241,7 +241,7 @@ def test_a_mask_that_moves_along_in_a_loop(ran):
 
 
 @pytest.mark.parametrize("queries", [1, 4])
-def test_a_step_of_decoding_is_one_launch_between_the_projections(ran, queries):
+def test_a_step_of_decoding_is_one_launch_between_the_projections(ran, queries, one_graph):
     layer, x = nn.MultiheadAttention(256, 2, bias=False), fnp.array(normal(2, queries, 256, seed=0, dtype="f4"))
     cache = layer.cache(2, 300)
     np.asarray(layer(x, cache=cache))

@@ -213,8 +213,9 @@ def test_a_bad_index_is_raised_in_the_thread_that_gave_it(device, one_graph):
     a[fnp.arange(10) + 1] = 5
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: int(b.sum())).result() == 45
-    with pytest.raises(IndexError):
-        int(a.sum())
+    for use in (fl.synchronize, a.tolist):
+        with pytest.raises(IndexError):
+            use()
 
 
 def test_a_loop_over_elements_goes_back_to_numpy():

@@ -1,3 +1,4 @@
+import collections
 import copy
 import io
 import pickle
@@ -191,3 +192,52 @@ def test_a_write_through_asarray_reaches_a_memory_map(tmp_path):
 
 def test_a_duck_array_knows_our_ufuncs():
     assert np.add == fnp.add != np.subtract and {fnp.add: "sum"}[np.add] == "sum"
+
+
+@matches_numpy()
+def test_a_programs_own_class_may_convert_itself_to_our_array(xp):
+    class Box:
+        def __array__(self, dtype=None, copy=None):
+            return xp.arange(3.0)
+
+    return xp.asarray(Box()), xp.mean(Box()), xp.ones(3) + Box(), xp.polyfit(Box(), Box(), 0).round(6)
+
+
+@matches_numpy()
+def test_a_programs_own_array_function_finds_numpys_functions(xp):
+    class Duck:
+        def __array_function__(self, function, types, args, options):
+            return {xp.sum: "sum", xp.linalg.norm: "norm"}[function], function == xp.sum
+
+    return xp.sum(Duck()), xp.linalg.norm(Duck())
+
+
+@matches_numpy()
+def test_a_real_array_is_viewed_as_a_plain_one(xp):
+    tagged = xp.arange(3.0).view(type("Tagged", (xp.ndarray,), {}))
+    plain = [tagged.view(xp.ndarray), xp.ma.array([1.0]).view(type=xp.ndarray), xp.array(["a"]).view(xp.ndarray)]
+    return [type(x) is np.ndarray for x in plain], xp.ones(2).view(xp.ndarray), xp.empty(1, xp.ndarray).dtype
+
+
+@matches_numpy()
+def test_a_function_in_a_class_is_a_method_only_if_numpys_is(xp):
+    class Settings:
+        zeros, permutation, scalar = xp.zeros, xp.random.permutation, xp.iscomplexobj
+
+    return Settings().zeros(3), Settings().permutation(1), Settings().scalar()
+
+
+@matches_numpy()
+def test_a_named_tuple_is_an_index_like_any_tuple(xp):
+    cell, grid = collections.namedtuple("Cell", "row column")(1, 2), xp.zeros((70, 70)) + 1
+    grid[cell] = 5
+    return grid, (grid + 1)[cell], grid.item(cell), grid[cell._replace(row=xp.array([1, 2]))]
+
+
+@matches_numpy()
+def test_rare_forms_of_methods(xp):
+    a, b = xp.arange(4200.0) * 2, xp.arange(4200.0)
+    later = a + 1
+    a.dtype = np.int64
+    found = [a, later, b.flags == (b + 1).flags, (b * 1j).conjugate(xp.zeros(4200, complex)), b.clip(1)]
+    return found, outcome(lambda: xp.clip(b, 1)), xp.round(b.astype("f4") / 7, 1, out=xp.zeros(4200))

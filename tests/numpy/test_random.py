@@ -210,7 +210,7 @@ def test_a_view_of_a_draw_has_the_draws_own_elements(rng):
 
 
 @pytest.mark.large
-def test_draws_fuse_and_a_new_seed_needs_no_new_plan(device):
+def test_draws_fuse_and_a_new_seed_needs_no_new_plan(device, one_graph):
     def estimate(seed):
         rng = xp.random.default_rng(seed)
         return 4 * (rng.random(10 * N) ** 2 + rng.random(10 * N) ** 2 < 1).mean()

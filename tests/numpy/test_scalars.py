@@ -6,6 +6,10 @@ import numbers
 import pickle
 
 import numpy as np
+import pytest
+
+import fuseline as fl
+import fuseline.numpy as fnp
 
 from support import matches_numpy, outcome, pending
 
@@ -68,7 +72,7 @@ def test_scalars_are_snapshots_and_never_change(xp):
     first = kept = a[0]
     a[0] = 9
     first += 1
-    as_array, reshaped = xp.array(kept), kept.reshape(1)
+    as_array, reshaped = xp.asarray(kept), kept.reshape(1)
     as_array += 5
     reshaped += 7
     return first, kept, as_array, reshaped, a
@@ -85,3 +89,24 @@ def test_iteration_sees_writes_made_by_the_loop(xp):
         row += number
     grid.flat[1] = 7
     return seen, grid, list(grid.flat), 7 in grid, grid.tolist(), repr(grid), str(a)
+
+
+def test_on_the_cpu_a_scalar_is_numpys_own():
+    fl.configure(device="cpu")
+    for size in (100, 300_000):
+        a, square = fnp.arange(float(size)) + 1, fnp.eye(300) * 2
+        scalars = [a.sum(), fnp.mean(a), (a * 2)[3], a @ a, fnp.add.reduce(a), a[a > 9].std(), fnp.median(a + 1)]
+        scalars += [fnp.linalg.norm(a + 1), *fnp.linalg.slogdet(square), (a + 1).flat[1], np.max(a + 1)]
+        assert {type(scalar) for scalar in scalars} == {np.float64} and type((a + 1).argmax()) is np.intp
+
+
+@pytest.mark.parametrize("dtype", ["?", "i4", "f4", "f8", "c8"])
+def test_a_lazy_scalar_has_a_scalars_attributes_and_no_others(device, one_graph, dtype):
+    ours, theirs = fnp.ones(9, dtype).copy()[0], np.ones(9, dtype)[0]
+    special = ["__len__", "__iter__", "__setitem__", "__index__", "__round__", "__matmul__", "__iadd__", "__hash__"]
+    names = {name for name in (*dir(ours), *dir(theirs), *dir(np.ndarray)) if name[0] != "_"} | {*special}
+    assert type(ours) is not type(theirs) and not np.iterable(ours)
+    assert {name for name in names if hasattr(ours, name)} == {name for name in names if hasattr(theirs, name)}
+    assert np.dtype(type(ours)) == dtype and type(type(ours)(1)) is type(theirs)
+    assert fnp.array([ours, "label"]).tolist() == np.array([theirs, "label"]).tolist()
+    assert ours.astype(str) == theirs.astype(str)

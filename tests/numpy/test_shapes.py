@@ -10,7 +10,7 @@ VIEWS = [
     "a[:, ::2].reshape(4, 2, 2)", "a[..., ::2].reshape(-1)", "a[:, 1:].reshape(2, 8)", "a.reshape(4, 6, order='F')",
     "a.T.reshape(-1, order='F')", "a.ravel()", "a.T.ravel()", "a.T.ravel('K')", "a[..., ::2].ravel()", "a.flatten()",
     "xp.split(a, 2, axis=2)[1]", "xp.array_split(a, 2, 1)[0]", "xp.atleast_3d(a[0])", "a.view()", "a.view('u4')",
-    "a.view('i2')[..., ::2]", "a.view('i8')", "a.T.view('u4')", "xp.unstack(a)[1]", "xp.array(a)", "xp.array(a)",
+    "a.view('i2')[..., ::2]", "a.view('i8')", "a.T.view('u4')", "xp.unstack(a)[1]", "xp.asarray(a)", "xp.array(a)",
     "xp.ascontiguousarray(a.T)", "xp.ascontiguousarray(a)", "a.astype('i4', copy=False)", "a.astype('i4')",
     "xp.einsum('ij->ji', a[0])", "xp.real(a)",
     "xp.array(a, copy=None, ndmin=5)", "xp.reshape(a, -1, copy=True)", "xp.trim_zeros(a[0, 0])",

@@ -256,7 +256,7 @@ def test_an_accelerators_profile_has_times_only_if_they_were_taken(device, profi
 
 
 @emulated_only
-def test_a_kernel_that_fails_is_counted(device, monkeypatch):
+def test_a_kernel_that_fails_is_counted(device, monkeypatch, one_graph):
     table = xp.array(sample(30))
     with fl.profile() as found:
         for index in (3, 40, 50):

@@ -87,8 +87,8 @@ def test_work_follows_its_arrays_whatever_the_settings_name(pair, device_name, u
 
 def test_the_device_argument(pair):
     a = xp.arange(5000, device=pair[1])
-    assert {str(x.device) for x in (a, xp.zeros(3, device=a.device), xp.array(a), xp.ones_like(a))} == {pair[1]}
-    assert str(xp.array(a, device=pair[0]).device) == str(xp.ones_like(a, device=pair[0]).device) == pair[0]
+    assert {str(x.device) for x in (a, xp.zeros(3, device=a.device), xp.asarray(a), xp.ones_like(a))} == {pair[1]}
+    assert str(xp.asarray(a, device=pair[0]).device) == str(xp.ones_like(a, device=pair[0]).device) == pair[0]
     assert str(a.device) == pair[1]
     with pytest.raises(ValueError, match="device is 'gpu'"):
         a.to_device("gpu")

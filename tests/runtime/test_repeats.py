@@ -108,8 +108,8 @@ def test_steps_that_have_been_seen_write_and_multiply_as_the_first_did(xp):
 
 
 def test_a_short_function_that_has_been_seen_is_not_run_again(device, monkeypatch):
-    first, second = (pending(fnp, sample(SIZE, seed=seed)) for seed in range(2))
-    found = [first.max() for _ in range(2)][-1]
+    found = [pending(fnp, sample(SIZE)).max() for _ in range(2)][-1]
+    second = pending(fnp, sample(SIZE, seed=1))
     monkeypatch.setattr(reductions, "reduce_anywhere", None)
     assert_same([found, second.max()], [sample(SIZE, seed=seed).max() for seed in range(2)])
 

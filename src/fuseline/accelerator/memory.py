@@ -4,6 +4,7 @@ The memory is either the runtime's or the view's, never both: a view is given on
 it is given back the array refuses all work. So neither side can see the other's values half written.
 """
 
+from fuseline.arrays.host import is_shared
 import contextlib
 import math
 from collections.abc import Iterator
@@ -99,11 +100,13 @@ def borrow(lease: Lease, array: Any) -> Steps[Loan]:
         raise ArgumentTypeError(f"view takes an array from allocate(), but got {type(array).__name__}")
     storage, over, tested = array._storage, None, False
     while True:
+        if is_shared(array):
+            raise ArgumentError("a real NumPy array shares this array's memory; drop that one before taking a view")
         device, data = lease.device(), storage.data
         if type(storage) is not Anchored or (anchor := storage.anchor) is None or storage.home is not device:
             raise ArgumentError(
                 f"this array is not in pinned, mapped or unified memory of the accelerator on {lease.name}; "
-                "numpy.asarray makes a copy of any array"
+                "numpy.asarray takes any array"
             )
         if data is None or _used_by_log(storage, anchor):
             tested = False

@@ -27,11 +27,14 @@ class Access:
 
     __slots__ = ("epoch", "foreign", "lease", "memory", "owner", "storage")
 
-    def __init__(self, epoch: Epoch, memory: Any, storage: Storage | None, foreign: bool = False) -> None:
+    def __init__(self, epoch: Epoch, memory: Any, storage: Storage | None, foreign: Foreign | None = None) -> None:
         self.epoch, self.memory, self.storage, self.foreign = epoch, memory, storage, foreign
         self.lease: Callable[[], Lease | None] = nobody
         base = getattr(memory, "base", None)
         self.owner = base if type(base) is np.ndarray else memory  # what NumPy gives each view as its base
+
+    def is_shared(self) -> bool:
+        return self.lease() is not None or (self.foreign is not None and self.foreign.is_held())
 
 
 SOLE = Access(epochs.private, None, None)  # of a result that nothing else views
@@ -55,34 +58,29 @@ def on_foreign_memory(address: int, view: View, owner: object, writeable: bool) 
     (low, high), width = view.span(), view.dtype.itemsize
     view = View.of(-low, view.shape, view.strides, view.dtype)
     whole = view if view.contiguous else View.dense((high - low,), view.dtype)
-    foreign = Foreign(owner, address + low * width, whole.nbytes, writeable)
+    start = address + low * width
+    foreign = Foreign(owner, {"data": (start, not writeable), "shape": (whole.nbytes,), "typestr": "|u1", "version": 3})
     pin = HostPin(whole, whole.on(np.asarray(foreign)), None, foreign, view if view.footprint < whole.size else None)
     with lock:
         return share(Storage(None), pin), view
 
 
-def on_real_array(real: NDArray[Any]) -> tuple[Storage, View]:
-    """The storage refers only to the array that owns the memory, so that it can tell when all others have let go."""
-    owner = real
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    writeable = real.flags.writeable or owner.flags.owndata
-    return on_foreign_memory(address_of(real), view_in(real, real), owner, writeable)
+def owner_of(real: NDArray[Any]) -> NDArray[Any]:
+    """Every view of the memory refers to this array, so its count of references tells whether any is left."""
+    while isinstance(real.base, np.ndarray):
+        real = real.base
+    return real
 
 
 def _give_storage(access: Access) -> Storage:
     memory = access.memory
-    if access.foreign:
-        storage = on_real_array(memory)[0]
-        access.memory = cast(Shared, storage).pin.host
-    else:
-        if not memory.flags.c_contiguous:  # NumPy's results are dense in some order of their axes.
-            memory = access.memory = memory.transpose(np.argsort([-step for step in memory.strides], kind="stable"))
-        assert memory.flags.c_contiguous
-        storage = Storage(Data(View.dense(memory.shape, memory.dtype), memory))
+    if not memory.flags.c_contiguous:  # NumPy's results are dense in some order of their axes.
+        memory = access.memory = memory.transpose(np.argsort([-step for step in memory.strides], kind="stable"))
+    assert memory.flags.c_contiguous
+    storage = Storage(Data(whole := View.dense(memory.shape, memory.dtype), memory))
     access.epoch, access.storage = epochs.current, storage
-    if not access.foreign and access.lease() is not None:
-        share(storage, pin := HostPin(View.dense(memory.shape, memory.dtype), memory))
+    if access.is_shared():
+        share(storage, pin := HostPin(whole, memory, None, access.foreign))
         pin.lease = access.lease
     recorder.bound_held_inputs(memory.nbytes)
     return storage

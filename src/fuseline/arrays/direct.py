@@ -106,7 +106,7 @@ def attempt(function: Callable[..., Any], operands: Sequence[Any], size: int | N
     threshold = get_config().min_gpu_elements
     if not threshold:
         return None
-    limit, first = max(threshold, steps.limit), operands[0]
+    limit, first = steps.limit if steps.limit > threshold else threshold, operands[0]
     pending = type(first) in OURS and (storage := storage_of(first)) is not None and storage.data is None
     for operand in () if pending else operands:
         if type(operand) is ndarray and type(operand._its_storage) is Shared and host_pin(operand._its_storage):

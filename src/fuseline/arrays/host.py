@@ -5,6 +5,8 @@ real array is adopted if nothing else can reach its memory, and shared if someth
 work on shared memory in program order, and makes it lazy again once the others have let go.
 """
 
+from fuseline.arrays.direct import from_one
+from fuseline.runtime.memory.sharing import Foreign
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from sys import _getframe, getrefcount
@@ -14,7 +16,7 @@ from weakref import getweakrefcount, ref
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.arrays.access import SOLE, Access, address_of, on_real_array, view_in
+from fuseline.arrays.access import SOLE, Access, address_of, on_foreign_memory, owner_of, view_in
 from fuseline.arrays.array import SCALARS, Lazy, adopt, from_own_class, ndarray, supported, to_numpy, viewed, wrap
 from fuseline.arrays.containers import PLAIN, mapped, rebuilt
 from fuseline.arrays.direct import NUMBERS, own
@@ -100,7 +102,7 @@ def is_shared(array: Lazy) -> bool:
     """Whether others hold its memory on the host."""
     access = array._access
     if (storage := array._its_storage or (None if access is None else access.storage)) is None:
-        return access is not None and (access.foreign or access.lease() is not None)
+        return access is not None and access.is_shared()
     return host_pin(storage) is not None
 
 
@@ -189,12 +191,13 @@ def shared(real: NDArray[Any]) -> Any:
         return ours
     if not real.size or not _fits_a_view(real):
         return adopt(real.copy()) if supported(real) and not real.size else real
-    if real.size < get_config().min_gpu_elements and real.dtype.kind != "V" and real.base is None:
-        array = own(real)
-        array._access, array._writeable = Access(epochs.private, real, None, foreign=True), real.flags.writeable
-        return array
-    array = wrap(*on_real_array(real))
-    array._writeable = real.flags.writeable
+    owner, flags = owner_of(real), real.flags
+    if real.size < get_config().min_gpu_elements and real.dtype.kind != "V" and flags.forc and flags.writeable:
+        array = own(host := np.asarray(foreign := Foreign(owner, real.__array_interface__)))
+        array._access = Access(epochs.private, host, None, foreign)
+        return array if real.base is None else from_one(array, host.view())
+    array = wrap(*on_foreign_memory(address_of(real), view_in(real, real), owner, flags.writeable or owner.flags.owndata))
+    array._writeable = flags.writeable
     return array if real.base is None else viewed(array, array._view)
 
 

@@ -12,13 +12,13 @@ from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, on_host, to_
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.direct import opened
 from fuseline.arrays.drift import steadied, write_steadily
-from fuseline.arrays.host import lend
+from fuseline.arrays.host import is_held_on_a_gpu, lend
 from fuseline.arrays.memo import remember
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.signature import Arg, Signature
-from fuseline.graph.ir.view import Shape, View
+from fuseline.graph.ir.view import Shape, View, disjoint
 from fuseline.graph.ops.dtypes import FLOAT32, FLOAT64, DType
 from fuseline.graph.ops.table import COPY, Op
 from fuseline.profiling.lines import OUR_PACKAGES
@@ -178,12 +178,24 @@ def _memory_to_write(array: Lazy, threshold: int) -> Any:
     return reading.writable_host_memory(array._storage, threshold) if threshold else None
 
 
+def _reads_its_own_writes(region: View, source: View) -> bool:
+    """Between overlapping vectors that step the same way at different rates, NumPy copies element by element."""
+    if len(region.shape) != 1 or not source.shape or source.strides[-1] == region.strides[0]:
+        return False
+    return source.strides[-1] * region.strides[0] > 0 and not disjoint(region, source)
+
+
+def _may_lend(array: Lazy) -> bool:
+    return log.tracer is None and not log.tapes and not is_held_on_a_gpu(array)
+
+
 def _assign_on_host(array: Lazy, value: Any, region: View) -> None:
     """NumPy writes only the region, whereas a plan may write back the rest too, which others may be changing."""
+    target = lend(viewed(array, region))
     if isinstance(value, Lazy):
         recorder.evaluate([value._storage])
         value = to_numpy(value) if (host := on_host(value)) is None else host
-    lend(viewed(array, region))[...] = value
+    target[...] = value
 
 
 def assign(array: Lazy, value: Any, region: View | None = None) -> None:
@@ -197,11 +209,13 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
         its_storage, its_view = value._its_storage or value._storage, value._its_view or value._view
         if its_storage is storage and its_view is region:
             return  # the last step of `array[key] += other`
+        if its_storage is storage and _reads_its_own_writes(region, its_view) and _may_lend(array):
+            return _assign_on_host(array, value, region)
     if type(storage) is Shared and log.tracer is None and host_pin(storage) is not None:
         return _assign_on_host(array, value, region)
     if lazy:
         if its_view.dtype is not region.dtype:
-            if its_view.dtype.kind in "fc" and reports_float_errors():
+            if its_view.dtype.kind in "fc" and reports_float_errors() and _may_lend(array):
                 return _assign_on_host(array, value, region)
         elif heavy and (found := _writes.get((region, its_view))):
             return recorder.record_write(found, (storage, its_storage))

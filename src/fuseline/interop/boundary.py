@@ -17,7 +17,7 @@ import numpy as np
 from fuseline.arrays.access import address_of
 from fuseline.arrays.array import SCALARS, ndarray, on_host
 from fuseline.arrays.containers import PLAIN, mapped, refilled
-from fuseline.arrays.host import Lender, real_scalar, received
+from fuseline.arrays.host import Lender, namesakes, real_scalar, received
 from fuseline.config import get_config
 from fuseline.interop.twins import for_compilers, give_twins
 from fuseline.profiling.lines import is_installed
@@ -69,18 +69,26 @@ def _role_of_class(kind: type) -> _Role:
     return _Role.LIBRARY if issubclass(kind, _BUFFERS) else max(_role(base.__module__) for base in kind.__mro__)
 
 
+def _is_scripts(function: Any) -> bool:
+    return type(function) is FunctionType and "__fuseline_call__" in function.__globals__
+
+
 def _role_of(function: Any) -> _Role:
     """A wrapper takes the name and module of what it wraps, so its code or its type counts too."""
     kind = type(function)
-    if kind is MethodType or kind is partial:
-        return _role_of(function.__func__ if kind is MethodType else function.func)
+    if kind is partial:
+        return _role_of(function.func)
+    if kind is MethodType:
+        if _is_scripts(function.__func__):
+            return _Role.SCRIPT
+        return max(_role_of(function.__func__), _role(type(function.__self__).__module__))
     if kind is FunctionType:
         home = function.__globals__.get("__name__")
         return _role(function.__module__) or (_role(home) if _uses_numpy(home) else _Role.SCRIPT)
     if kind is BuiltinMethodType and not isinstance(function.__self__, ModuleType | None):
         return _role_of_class(function.__self__ if isinstance(function.__self__, type) else type(function.__self__))
     if isinstance(function, type):
-        return _Role.LIBRARY if function in _BUFFERS else _role(function.__module__)
+        return _Role.LIBRARY if function in _BUFFERS else max(_role(function.__module__), _role(kind.__module__))
     module = getattr(function, "__module__", None)
     return max(_role(module if type(module) is str else None), _role(kind.__module__))
 
@@ -227,9 +235,9 @@ def _real_class(kind: Any) -> Any:
 
 
 def _same(first: Any, second: Any) -> bool:
-    """`first is second`, where one of our arrays is the real array that it was lent as or made from."""
+    """`first is second`, where our functions are NumPy's, and our array is the one that it was lent as or made from."""
     if first is second or {type(first), type(second)} != {ndarray, np.ndarray}:
-        return first is second
+        return namesakes.get(id(first), first) is namesakes.get(id(second), second)
     ours, real = (first, second) if type(first) is ndarray else (second, first)
     host = on_host(ours) if (ours.shape, ours.dtype, ours.strides) == (real.shape, real.dtype, real.strides) else None
     return host is not None and address_of(host) == address_of(real)

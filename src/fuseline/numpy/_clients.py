@@ -15,7 +15,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, adopt, ndarray, wrap
 from fuseline.graph.ops import dtypes
-from fuseline.numpy._namespace import Unbound, reduce_module
+from fuseline.numpy._namespace import Namesake, reduce_module
 from fuseline.numpy.core.ufuncs import ufunc
 from fuseline.profiling.lines import is_installed
 
@@ -55,7 +55,7 @@ def _attribute(module: ModuleType, name: str) -> Any:
     found = _plain_attribute(module, name)
     return (
         _for_clients(found)
-        if type(found) in (FunctionType, ufunc, Unbound) and _package(sys._getframe(1)) in _clients
+        if type(found) in (FunctionType, ufunc, Namesake) and _package(sys._getframe(1)) in _clients
         else found
     )
 

@@ -27,10 +27,10 @@ def _from_a_topic(name: str, real: Any) -> Callable[..., Any]:
         return registry.member(f"ndarray.{name}") or host_function(real)
 
     @functools.wraps(real)
-    def method(self: Lazy, *args: Any, **options: Any) -> Any:
+    def from_a_topic(self: Lazy, *args: Any, **options: Any) -> Any:
         return found()(self, *args, **options)
 
-    return method
+    return from_a_topic
 
 
 def _spread(function: Callable[..., Any]) -> Callable[..., Any]:

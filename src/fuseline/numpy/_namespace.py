@@ -27,6 +27,8 @@ _VALUELESS = """isdtype issubdtype promote_types broadcast_shapes typename minty
 _UNWRAPPED |= frozenset(_VALUELESS.split())
 
 
+_DISPATCHER = type(np.sum)
+_made: dict[Any, Any] = {}
 _exposed: list[Any] = []  # kept alive, since `namesakes` knows them by their ids
 
 
@@ -40,11 +42,28 @@ class _Indexer:
         return call_numpy(self._real.__getitem__, (key,), {})
 
 
-class Unbound(staticmethod):  # type: ignore[type-arg]
-    """Stands for a built-in function, which does not become a method when it is kept in a class."""
+class Namesake(staticmethod):  # type: ignore[type-arg]
+    """Stands for a function that NumPy has in C, and equals it, since `__array_function__` is given NumPy's own."""
+
+    def __init__(self, function: Any, real: Any) -> None:
+        super().__init__(function)
+        self._real = real
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """A built-in function that is kept in a class does not become a method."""
+        return self if instance is None or type(self._real) is not _DISPATCHER else MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__func__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._real
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+    def __repr__(self) -> str:
+        return repr(self._real)
 
     def __reduce__(self) -> str:
         return str(self.__qualname__)
@@ -52,8 +71,8 @@ class Unbound(staticmethod):  # type: ignore[type-arg]
 
 def standing_for(real: Any, ours: Any) -> Any:
     """Ours, as programs get it. Where a library is handed it, the library gets NumPy's own."""
-    if type(ours) is FunctionType and isinstance(real, BuiltinFunctionType | MethodType):
-        ours = Unbound(ours)
+    if type(ours) is FunctionType and type(real) in (BuiltinFunctionType, MethodType, _DISPATCHER):
+        ours = _made.setdefault(ours, Namesake(ours, real))  # One function may have two names.
     if ours is not real:
         _exposed.append(ours)
         namesakes[id(ours)] = real

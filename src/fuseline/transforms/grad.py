@@ -1,5 +1,6 @@
 """`grad`: reverse-mode differentiation of a function of arrays. It is right, or refused with the line at fault."""
 
+from fuseline.arrays.host import is_shared
 import contextlib
 import functools
 import itertools
@@ -99,8 +100,12 @@ class _Model:
     def __init__(self, tape: Tape, model: HasParameters) -> None:
         self.given, self._inputs = model, dict[str, _Input]()
         for name, array in model.parameters().items():
-            if type(array._storage) not in (Storage, Tracked) or log.whole(array._storage).dtype != array.dtype:
-                raise GradientError(f"the parameter {name} shares its memory with another library or dtype; copy it")
+            plain = not is_shared(array) and type(array._storage) in (Storage, Tracked)
+            if not plain or log.whole(array._storage).dtype != array.dtype:
+                raise GradientError(
+                    f"the parameter {name} shares its memory with another library or dtype; copy it. A real array "
+                    "that went into asarray, or came out of it, shares it for as long as it lives"
+                )
             self._inputs[name] = _Input(tape, array)
 
     def gradient(self, sums: Sums) -> dict[str, Any]:

@@ -235,37 +235,47 @@ def binary(
 ) -> Callable[[Any, Any], Any]:
     find, reference = _calls[op].get, reference or op.reference
 
+    def put_off(self: Any, other: Any) -> Any:
+        cost = _power_cost(self if reflected else other) if op is _POWER else op.cost
+        return combined(method, cost, self, other)
+
     def method(self: Any, other: Any) -> Any:
-        kind, is_array = type(other), type(self) is ndarray
-        access = self._access if is_array else None
-        put_off = access is DEFERRED or (kind is ndarray and other._access is DEFERRED)
-        if access is not None and access.epoch.open and not put_off:
-            left = self._host
-            if kind is ndarray and (access := other._access) is not None and access.epoch.open:
-                right = other._host
-                size = left.size if left.shape == right.shape else left.size * right.size
-            else:
-                right, size = other, left.size if kind in NUMBERS else _HEAVY
-            if size < get_config().min_gpu_elements or (size < steps.limit and is_light(size)):
-                host = reference(right, left) if reflected else reference(left, right)
-                if type(host) is not _real:
-                    return host
-                result: Any = _new(ndarray)
-                result._host, result._access, result._base, result._writeable = host, SOLE, None, True
-                result._its_storage = result._its_view = None
+        kind = type(other)
+        result: Any
+        if type(self) is not ndarray:
+            if reports_float_errors():
+                return otherwise(self, other)
+            if kind is ndarray and other._access is DEFERRED and (result := put_off(self, other)) is not None:
                 return result
-            if (result := attempt(reference, (other, self) if reflected else (self, other))) is not None:
-                return result
-        if reports_float_errors():
-            return otherwise(self, other)
-        if put_off:
-            cost = _power_cost(self if reflected else other) if op is _POWER else op.cost
-            if (result := combined(method, cost, self, other)) is not None:
-                return result
-        if is_array:
-            view, storage = self._its_view or self._view, self._its_storage
-        else:
             view, storage = view_of(self), storage_of(self)
+        else:
+            if (access := self._access) is not None and access.epoch.open:
+                left = self._host
+                if kind is ndarray and (theirs := other._access) is not None and theirs.epoch.open:
+                    right = other._host
+                    size = left.size if left.shape == right.shape else left.size * right.size
+                else:
+                    right, size = other, left.size if kind in NUMBERS else _HEAVY
+                if size < get_config().min_gpu_elements or (size < steps.limit and is_light(size)):
+                    host = reference(right, left) if reflected else reference(left, right)
+                    if type(host) is not _real:
+                        return host
+                    result = _new(ndarray)
+                    result._host, result._access, result._base, result._writeable = host, SOLE, None, True
+                    result._its_storage = result._its_view = None
+                    return result
+                selected = kind is ndarray and other._access is DEFERRED
+                if (
+                    not selected
+                    and (result := attempt(reference, (other, self) if reflected else (self, other))) is not None
+                ):
+                    return result
+            if reports_float_errors():
+                return otherwise(self, other)
+            selected = access is DEFERRED or (kind is ndarray and other._access is DEFERRED)
+            if selected and (result := put_off(self, other)) is not None:
+                return result
+            view, storage = self._its_view or self._view, self._its_storage
         if kind is ndarray:
             second, theirs = other._its_view or other._view, other._its_storage
         elif kind in SCALARS:
@@ -275,7 +285,9 @@ def binary(
         call = find((second, view) if reflected else (view, second))
         if call is None or not call.direct:
             return otherwise(self, other)
-        if call.size < TINY or steps.limit or (storage.data is not None and storage.data.host is not None):
+        # Arithmetic on scalars that are still to be computed is a solver's, and no sign of a loop over elements.
+        small = call.size < TINY and (call.writeable or steps.count)
+        if small or steps.limit or (storage.data is not None and storage.data.host is not None):
             result = attempt(reference, (other, self) if reflected else (self, other), call.size)
             if result is not None:
                 return result

@@ -4,6 +4,7 @@ Until then it stands for all of `a` beside the mask. Elementwise work on it is d
 those that are masked off, and assigning it through the same mask is a `where`. So these fuse, and wait for nothing.
 """
 
+from fuseline.arrays.host import is_shared
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -145,7 +146,7 @@ def deferred(array: Lazy, mask: Lazy, picker: Picker) -> Any:
     if not config.fusion or config.debug or config.execution_mode in ("eager", "scoped"):
         return None
     for operand in (array, mask):
-        if type(operand._storage) is not Storage or operand._view.drift:
+        if is_shared(operand) or type(operand._storage) is not Storage or operand._view.drift:
             return None
         if (data := operand._storage.data) is not None:
             data.check()

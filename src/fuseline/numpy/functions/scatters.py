@@ -1,5 +1,6 @@
 """`ufunc.at` and `bincount`: many values go into places that may repeat."""
 
+from functools import partial
 import operator
 from typing import Any
 
@@ -71,8 +72,8 @@ def _record_at(ufunc: np.ufunc, array: Any, key: Any, b: Any) -> None:
     if broadcast_shape([values.shape, region.shape]) != region.shape:
         raise ArgumentError("array is not broadcastable to correct shape")
     if region.size:
-        with selection.writing(array) as enabled:
-            _combine(ufunc, array, selection.layout, values, dtype, enabled, *selection.indices)
+        combine = partial(_combine, ufunc, array, selection.layout, values, dtype)
+        selection.write(array, lambda enabled: combine(enabled, *selection.indices))
 
 
 @macro

@@ -118,13 +118,12 @@ class _Selection(NamedTuple):
                 later.append((_worst_rank(steadied(index)), extent, judge))
         return later
 
-    @contextlib.contextmanager
-    def writing(self, target: Lazy) -> Iterator[Any]:
-        """Gives whether a write may go ahead. If an index turns out to be bad, it is dropped and the target raises."""
+    def write(self, target: Lazy, record: Callable[[Any], None]) -> None:
+        """`record` gets whether it may go ahead. If an index turns out to be bad it may not, and the target raises."""
         enabled, verdicts = True, self.verdicts()
         for rank, extent, _ in verdicts:
             enabled = (rank < 2 * extent) & enabled
-        yield enabled
+        record(enabled)
         for rank, _, judge in verdicts:
             recorder.watch(rank._storage, judge, target._storage)
 
@@ -294,12 +293,15 @@ def scattered(array: Lazy, key: Any, value: Any) -> None:
         return
     require_room(array, *[value] * lazy, more=12 * math.prod(layout.shape))
     may_repeat = lazy and math.prod(layout.shape) > 1 and any(unchecked)  # Masks name no element twice.
-    with selection.writing(array) as allowed:
+
+    def record(allowed: Any) -> None:
         enabled = as_array(allowed)
         if may_repeat and not recorder.target(x._storage for x in (array, value, *indices)).ordered_stores:
             enabled = enabled & _last_claims(layout, as_array(True), *indices)
         placed = [(x, layout.placed(x)) for x in (layout.offsets(indices), enabled)]
         _record_scatter(array, layout.region, value, placed, COPY)
+
+    selection.write(array, record)
 
 
 def index_array(indices: Any, extent: int = 1, mode: Any = "raise") -> Any:

@@ -11,7 +11,7 @@ from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, ndarray, viewed, wra
 from fuseline.arrays.costs import is_light, light_limit, reports_float_errors
 from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, may_be_light, opened
 from fuseline.arrays.drift import with_drift
-from fuseline.arrays.host import is_shared, real_on_the_cpu
+from fuseline.arrays.host import is_shared, real_on_the_cpu, real_scalar
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import (
@@ -26,7 +26,7 @@ from fuseline.numpy.dispatch.fallback import call_numpy, stacked_if_tracked
 from fuseline.numpy.dispatch.shortcuts import index_hosts
 from fuseline.numpy.indexing.keys import BASIC, BOUNDS, indexes, is_array, items_of, region_of
 from fuseline.numpy.indexing.selection import gathered, scattered
-from fuseline.runtime.log import reading
+from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.stepping import LIMITS, TINY, steps
 
@@ -165,6 +165,9 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
         value = value.placeholder()
     elif log.tapes:
         value = stacked_if_tracked(value)
+    elif type(value) in SCALARS and self.dtype.kind in "iu" and not np.can_cast(value.dtype, self.dtype):
+        # NumPy refuses a NaN, and a number that is out of range.
+        value = value if recorder.may_raise_later([value._storage]) else real_scalar(value)
     view = self._its_view or self._view
     found = (view, False) if key is Ellipsis else None if type(key) is ndarray else _basic(view, key)
     if found is not None:

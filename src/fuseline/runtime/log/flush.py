@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from weakref import ref
 
 from fuseline.config import Config
 from fuseline.graph.ir.entries import Entry
@@ -72,8 +73,10 @@ def _flush(device: Device, config: Config, wanted: Iterable[Storage]) -> None:
 def _carry(plan: Plan, job: Job, known: list[Storage], reads: dict[int, int]) -> None:
     for entry, signature, operands, places, reachable in plan.carried:
         slots = [known[place].slot if known[place].slot >= 0 else log.enter(known[place]) for place in operands]
-        storage = job.storages[entry] if reachable else Storage(None)
-        slot = log.append((signature, *slots), storage, tuple(job.scalars[p] for p in places), job.sites[entry])
+        storage, slot = job.storages[entry] if reachable else Storage(None), len(log.records)
+        scalars = tuple(job.scalars[place] for place in places)
+        log.extend([((signature, *slots), ref(storage), scalars, job.sites[entry])], ())
+        storage.slot = slot
         known.append(storage)
         if reachable:
             log.recipe_reads[slot] = reads.get(entry, 0)

@@ -88,7 +88,7 @@ def record(
     """Add an operation, and return the storage that it makes, or else the first that it writes to.
 
     `written` has the places of the operands that it writes to. Every operation of a program passes through here, so
-    the usual case, of one or two operands that are in the log and have one home, is written out flat.
+    the usual case, of one or two operands that have one home, is written out flat.
     """
     frame = _getframe(2)
     site = (code, frame.f_lasti) if (code := frame.f_code) is log.program else log.site_from(frame)
@@ -99,41 +99,51 @@ def record(
             log.busy, records = True, log.records
             if (
                 0 < (count := len(operands)) < 3
-                and (first := operands[0]).slot >= 0 <= (last := operands[-1]).slot
-                and (home := first.home) is last.home
+                and (home := (first := operands[0]).home) is (last := operands[-1]).home
                 and (home or log.default) is log.device
                 and get_config() is log.config
                 and len(records) < log.limit
                 and (not written or (written is _FIRST and first.data is None and first.facts is None))
             ):
-                entry: Entry = (signature, first.slot, last.slot) if count == 2 else (signature, first.slot)
-                firm, targets = first.firm or last.firm, ()
+                slot, firm, targets = first.slot if first.slot >= 0 else log.enter(first, True), first.firm, None
+                if count == 1:
+                    entry: Entry = signature, slot
+                else:
+                    entry, firm = (
+                        (signature, slot, last.slot if last.slot >= 0 else log.enter(last, True)),
+                        firm or last.firm,
+                    )
             else:
                 log.busy = False
                 entry, home, firm, targets = _prepared(signature, operands, written)
                 records = log.records
-            if written:
-                storage = operands[written[0]]
-                holder: Callable[[], Storage | None] = nobody
-            else:
+            if not written:
                 storage = _new(Storage)
                 storage.data = storage.facts = None
                 storage.home, storage.firm, storage.slot = home or log.loose_home, firm, len(records)
-                holder = ref(storage)
-            if targets:
-                log.extend([(entry, holder, scalars, site)], targets)
+                records.append((entry, ref(storage), scalars, site))
+            elif targets:
+                storage = targets[0]
+                log.extend([(entry, nobody, scalars, site)], targets)
             else:
-                records.append((entry, holder, scalars, site))
+                storage = first
+                records.append((entry, nobody, scalars, site))
         finally:
             log.busy = False
         if log.tapes or log.eager:
-            results = [operands[place] for place in written] or [storage]
-            for tape in log.tapes:
-                for result in results:
-                    tape.note(signature, operands, scalars, result)
-            if log.eager:
-                evaluate(results)
+            _follow(signature, operands, scalars, storage, written)
     return storage
+
+
+def _follow(
+    signature: Signature, operands: Sequence[Storage], scalars: Any, made: Storage, written: Sequence[int]
+) -> None:
+    results = [operands[place] for place in written] or [made]
+    for tape in log.tapes:
+        for result in results:
+            tape.note(signature, operands, scalars, result)
+    if log.eager:
+        evaluate(results)
 
 
 def _prepared(

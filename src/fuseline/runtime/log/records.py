@@ -161,14 +161,6 @@ class Log:
         self.recipe_reads: dict[int, int] = {}  # by slot: in how many logs it has been read
         self.limit, self.limit_is_final = LOG_BOUND, False
 
-    def append(self, entry: Entry, storage: Storage | None, scalars: tuple[Any, ...], site: Site | None) -> int:
-        """Add a record, and give its slot to the storage that it brings, if there is one."""
-        slot = len(self.records)
-        self.records.append((entry, nobody if storage is None else ref(storage), scalars, site))
-        if storage is not None:
-            storage.slot = slot
-        return slot
-
     def extend(self, records: Sequence[Record], targets: Sequence[Storage]) -> None:
         """Add records that write to these storages, which part from their data. Ctrl-C leaves all of it or none."""
         before, length = [target.data for target in targets], len(self.records)
@@ -184,22 +176,24 @@ class Log:
 
     def enter(self, storage: Storage, only_read: bool = False) -> int:
         """The slot for a storage that has data. With `only_read`, that may be the slot of a copy."""
+        slot = len(self.records)
         if type(storage) is not Storage and (copy := storage.snapshot_for_log(only_read and self.tracer is None)):
-            self.inputs[len(self.records)] = copy
-            return self.append((existing(copy.whole),), None, (), None)
+            self.inputs[slot] = copy
+            self.records.append(((existing(copy.whole),), nobody, (), None))
+            return slot
         data = storage.data
         assert data is not None
         epochs.end()
-        if type(data) is Zeros and self.tracer is None:
-            slot, storage.data = (
-                self.append((fill(data.whole),), storage, (data.whole.dtype.type(0).item(),), None),
-                None,
-            )
-            return slot
         if data.error is not None or type(data) is not Data:
             data.check()
-        self.inputs[len(self.records)] = data
-        return self.append((existing(data.whole),), storage, (), None)
+            if type(data) is Zeros and self.tracer is None:
+                self.extend([((fill(data.whole),), ref(storage), (data.whole.dtype.type(0).item(),), None)], ())
+                storage.slot, storage.data = slot, None
+                return slot
+        self.inputs[slot] = data
+        self.records.append(((existing(data.whole),), ref(storage), (), None))
+        storage.slot = slot
+        return slot
 
     def last_write(self, storage: Storage) -> int:
         """The entry that gave a storage in the log its present value."""

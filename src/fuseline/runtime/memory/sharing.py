@@ -83,14 +83,8 @@ class Lease:
 class Foreign:
     """Host memory that came from elsewhere. NumPy keeps this as the base of each of our views of it."""
 
-    def __init__(self, owner: object, address: int, nbytes: int, writeable: bool) -> None:
-        self.owner = owner
-        self.__array_interface__ = {
-            "data": (address, not writeable),
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "version": 3,
-        }
+    def __init__(self, owner: object, interface: dict[str, Any]) -> None:
+        self.owner, self.__array_interface__ = owner, interface
 
     def is_held(self) -> bool:
         """It is ours alone only if an array owns it, and nothing else refers to that array. Each view of it does."""

@@ -1,0 +1,54 @@
+"""Each row of the table in `arrays/passing` is needed by the installed library, and gives NumPy's answer."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse.linalg
+from matplotlib.figure import Figure
+from sklearn.model_selection import ParameterGrid
+
+import fuseline.numpy as fnp
+from fuseline.arrays import passing
+
+from support import quiet
+
+CALLS = {
+    ("pandas.core.common", "is_bool_indexer"): "df.iloc[m]",
+    ("pandas.core.algorithms", "_ensure_arraylike"): "pd.unique(i)",
+    ("pandas.core.algorithms", "factorize"): "pd.factorize(i)",
+    ("pandas.core.dtypes.common", "is_array_like_deprecate_non_pandas"): "df.a.array[m], df.a.where(m).fillna(x[0]), df.a.replace(x[:2], x[2:]), df.iloc.__setitem__(i[:2], A[:2]), df",
+    ("pandas.core.frame", "__setitem__"): "df.__setitem__(m, 0) or df",
+    ("pandas.core.frame", "_setitem_frame"): "df.__setitem__(A > 2, 0) or df",
+    ("pandas.core.frame", "set_index"): "df.set_index(i)",
+    ("pandas.core.frame", "_align_for_op"): "df - A",
+    ("pandas.core.generic", "_where"): "df.where(df > 2, A * 10)",
+    ("pandas.core.groupby.grouper", "__init__"): "df.groupby(i).sum()",
+    ("pandas.core.groupby.grouper", "<genexpr>"): "df.groupby([i, m, i, m]).sum()",
+    ("pandas.core.groupby.grouper", "_convert_grouper"): "df.groupby(i[:3]).sum()",
+    ("pandas.core.construction", "sanitize_array"): "(pd.Series(i), i.fill(9))",
+    ("matplotlib.lines", "_set_markercolor"): "ax.plot(i, mfc=x[:3] / 2)[0].set_mfc(x[:3] / 4)",
+    ("matplotlib.streamplot", "streamplot"): "ax.streamplot(x[:2], x, A, A, color=A, density=0.1).lines.get_array()",
+    ("scipy.sparse.linalg._interface", "aslinearoperator"): "scipy.sparse.linalg.aslinearoperator(A)",
+    ("sklearn.model_selection._search", "__init__"): "list(ParameterGrid({'alpha': x}))",
+    ("numpy.testing._private.utils", "assert_equal"): "np.testing.assert_equal(A, A)",
+    ("numpy.testing._private.utils", "assert_almost_equal"): "np.testing.assert_almost_equal(A, A + 1)",
+}
+
+
+def shown(text, xp):
+    A = np.arange(8.0).reshape(4, 2)
+    names = {"np": np, "pd": pd, "scipy": scipy, "ParameterGrid": ParameterGrid, "ax": Figure().add_subplot()}
+    names |= {"A": xp.array(A), "x": xp.arange(4.0), "i": xp.array([1, 0, 1, 3]), "m": xp.arange(4) > 1}
+    try:
+        with quiet():
+            return repr(eval(text, names | {"df": pd.DataFrame(A, columns=["a", "b"])}))
+    except Exception as error:
+        return repr(error)
+
+
+@pytest.mark.parametrize("row", passing.CALLERS, ids=".".join)
+def test_a_row_is_right_and_needed(row, monkeypatch):
+    wanted = shown(CALLS[row], np)
+    assert shown(CALLS[row], fnp) == wanted
+    monkeypatch.delitem(passing.CALLERS, row)
+    assert shown(CALLS[row], fnp) != wanted
