@@ -13,7 +13,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.backends import platforms
-from fuseline.backends.cpu import team
+from fuseline.backends.cpu import thread_pool
 from fuseline.backends.cpu.backend import CpuBackend
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.backends.protocol import Memory
@@ -58,7 +58,7 @@ def test_each_task_is_done_once_and_before_the_launch_returns(count, callers):
         for turn in range(600):
             tasks, threads = draw.choice([0, 1, 2, 3, 17, 5000, 40_000]), draw.integers(1, 10)
             cells = np.zeros(tasks + 1, np.int64)
-            team.in_turn([team.step(count, cells.ctypes.data, tasks, threads)] * 3)()
+            thread_pool.in_turn([thread_pool.step(count, cells.ctypes.data, tasks, threads)] * 3)()
             assert (cells[:-1] == 3).all() and cells[-1] == 0
             if turn % 20 == 0:
                 time.sleep(draw.random() / 200)  # Helpers are then asleep, or about to be.
@@ -71,9 +71,9 @@ def test_each_task_is_done_once_and_before_the_launch_returns(count, callers):
 def test_work_is_done_whatever_threads_there_are_and_waiting_helpers_do_not_spoil_the_exit(threads):
     code = """
         import sys, threading, fuseline.numpy as xp
-        from fuseline.backends.cpu import team
+        from fuseline.backends.cpu import thread_pool
         if sys.argv[1] == "refused":
-            team._start_thread = lambda function, argument: None
+            thread_pool._start_thread = lambda function, argument: None
         elif sys.argv[1] == "greenlets":  # which run on the thread that starts them, until they choose to stop
             threading.Thread.start = threading.Thread.run
         elif sys.argv[1] == "small stacks":

@@ -65,7 +65,7 @@ def pretend(monkeypatch):
     engine, made = Engine(), []
     monkeypatch.setattr(Service, "_engine", lambda *args: engine)
     monkeypatch.setattr(_scheduler, "_QUICK", 60)
-    monkeypatch.setattr("fuseline.jobs._crew._ASKED_EVERY", 600)
+    monkeypatch.setattr("fuseline.jobs._pool._ASKED_EVERY", 600)
     yield pretend
     made[0].close(cancel=True)
 

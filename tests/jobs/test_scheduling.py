@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from fuseline.jobs import Hints, JobTimeoutError, QueueFullError, ServiceClosedError, WorkerLostError
-from fuseline.jobs import _crew as crew
+from fuseline.jobs import _pool as crew
 from fuseline.jobs import _scheduler as scheduler
 
 URGENT = Hints(high_priority=True)

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuseline.jobs._crew import Crew
 from fuseline.jobs._errors import JobError, JobTimeoutError, QueueFullError, ServiceClosedError, WorkerLostError
 from fuseline.jobs._futures import JobMetrics, Request
 from fuseline.jobs._messages import Batch, Part
 from fuseline.jobs._packing import ARRAY, error_from, put_together
 from fuseline.jobs._placement import READY, Member, candidates
+from fuseline.jobs._pool import Crew
 from fuseline.jobs._stats import Tally
 from fuseline.jobs._waiting import Waiting
 

@@ -22,7 +22,6 @@ from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
 from fuseline.graph.ops import dtypes
 from fuseline.jobs._callables import is_kernel
-from fuseline.jobs._crew import Crew
 from fuseline.jobs._engine import Engine, Post
 from fuseline.jobs._errors import ServiceClosedError, UnknownJobError
 from fuseline.jobs._futures import JobFuture, Request, Route, plain_route
@@ -30,6 +29,7 @@ from fuseline.jobs._hints import Hints, device_name, seconds, whole
 from fuseline.jobs._local import LocalEngine
 from fuseline.jobs._messages import Definition
 from fuseline.jobs._packing import ONE_ARRAY, pickled_job, taken_apart
+from fuseline.jobs._pool import Crew
 from fuseline.jobs._residents import Resident, Version
 from fuseline.jobs._scheduler import Limits, Scheduler
 from fuseline.jobs._stats import ServiceStats

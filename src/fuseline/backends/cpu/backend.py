@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.backends.arguments import ArgumentBlock, ArgumentLayout
-from fuseline.backends.cpu import routines, team
+from fuseline.backends.cpu import routines, thread_pool
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.backends.protocol import Backend, DeviceInfo, Launch, LibraryCall, Memory
 from fuseline.codegen.ir import Kernel
@@ -38,8 +38,8 @@ class _Program:
 
     def prepare(self, groups: Sequence[int], sizes: Sequence[int]) -> Launch:
         block, pairs = ArgumentBlock(self._layout, sizes), zip(self._functions, groups, strict=True)
-        steps = [team.step(function, block.address, tasks, self._threads) for function, tasks in pairs]
-        return partial(self._launch, block, team.in_turn(steps))
+        steps = [thread_pool.step(function, block.address, tasks, self._threads) for function, tasks in pairs]
+        return partial(self._launch, block, thread_pool.in_turn(steps))
 
     def _launch(
         self, block: ArgumentBlock, run: Callable[[], None], buffers: Sequence[Memory], scalars: Sequence[Any], _: None
