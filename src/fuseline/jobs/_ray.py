@@ -5,7 +5,6 @@ A call to Ray may wait, so a link makes its calls from threads of its own: one s
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import itertools
 import math
@@ -27,7 +26,6 @@ from fuseline.jobs._errors import ServiceClosedError
 from fuseline.jobs._messages import Hello, Order, Report
 from fuseline.jobs._ray_actor import actor_class, stored
 from fuseline.jobs._ray_connection import connected, identity, ray
-from fuseline.jobs._service import _close_all
 
 _PLACED_IN = 20.0  # seconds, for a worker that claims a GPU; the others claim no core, so any node can take them
 _GONE_IN = 10.0  # seconds; Ray kills an actor that is out of reach when it can
@@ -180,8 +178,6 @@ class RayEngine:
             self._connection = scope.pop_all()
         self.device_filter, self.closing = config.device_filter, False
         self.actors, self._links = dict[Post, Any](), dict[Post, _Link]()
-        atexit.unregister(_close_all)  # The last to be registered runs first, and services must end before Ray does.
-        atexit.register(_close_all)
 
     def is_connected(self) -> bool:
         return identity() == self._identity

@@ -118,7 +118,11 @@ class Service:
         if engine == "ray":
             from fuseline.jobs._ray import RayEngine
 
-            return RayEngine(address, names, config)
+            on_ray = RayEngine(address, names, config)
+            # The last handler to be registered runs first, and services must end before Ray does.
+            atexit.unregister(_close_all)
+            atexit.register(_close_all)
+            return on_ray
         if engine != "local":
             raise ArgumentError(f"engine is {engine!r}, but must be 'local' or 'ray'")
         if address is not None:
