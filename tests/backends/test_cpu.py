@@ -1,4 +1,4 @@
-"""What only the CPU has: its team of threads, its matrix product, and rows that keep values."""
+"""What only the CPU has: its thread pool, its matrix product, and rows that keep values."""
 
 import ctypes
 import dataclasses
@@ -58,7 +58,7 @@ def test_each_task_is_done_once_and_before_the_launch_returns(count, callers):
         for turn in range(600):
             tasks, threads = draw.choice([0, 1, 2, 3, 17, 5000, 40_000]), draw.integers(1, 10)
             cells = np.zeros(tasks + 1, np.int64)
-            thread_pool.in_turn([thread_pool.step(count, cells.ctypes.data, tasks, threads)] * 3)()
+            thread_pool.prepare([thread_pool.step(count, cells.ctypes.data, tasks, threads)] * 3)()
             assert (cells[:-1] == 3).all() and cells[-1] == 0
             if turn % 20 == 0:
                 time.sleep(draw.random() / 200)  # Helpers are then asleep, or about to be.

@@ -33,7 +33,7 @@ def over_pairs(xp, x, y, w):
     [((), 4099, 21, 0), ((), 1031, 135, 0), ((), 261, 263, 0), ((), 130, 2051, 1), ((3,), 345, 132, 0)],
     ids=str,
 )
-def test_rows_and_lengths_that_fill_no_whole_turn(device, keys, lines, rows, length, skip):
+def test_rows_and_lengths_that_fill_no_whole_iteration(device, keys, lines, rows, length, skip):
     x, y, w = sample((*lines, rows)), sample((*lines, length), seed=1), sample(length + skip, seed=2)
     same_as_numpy(lambda xp, x, y, w: over_pairs(xp, x, y, w[skip:]), x, y, w)
     if device == "emulated":
@@ -151,11 +151,11 @@ EVERY_FLOAT = """
 __device__ int differ(float a, float b) { return __float_as_uint(a) != __float_as_uint(b) && (a == a || b == b); }
 __global__ void sweep(int* wrong) {
     unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, other = thread, count = 0;
-    for (unsigned turn = 0; turn < 1024; turn++) {
-        float x = __uint_as_float(turn << 22 | thread);
+    for (unsigned iteration = 0; iteration < 1024; iteration++) {
+        float x = __uint_as_float(iteration << 22 | thread);
         count += differ(batch_of_roots(Batch<1>{{x}}).at[0], __fsqrt_rn(x));
         for (int n = 0; n < 16; n++) {
-            other = (other ^ other >> 15) * 2654435761u + turn + 1;
+            other = (other ^ other >> 15) * 2654435761u + iteration + 1;
             float y = __uint_as_float(n == 0 ? other | 0x7FFFFC : n == 1 ? other & 0xFF800003 : other);
             count += differ(batch_of_quotients(Batch<1>{{x}}, Batch<1>{{y}}).at[0], __fdiv_rn(x, y));
             count += differ(batch_of_quotients(Batch<1>{{y}}, Batch<1>{{x}}).at[0], __fdiv_rn(y, x));

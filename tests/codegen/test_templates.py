@@ -108,11 +108,11 @@ def test_a_row_in_registers_has_few_idle_lanes(device, keys, length, lanes):
     assert device != "emulated" or [(own.lanes, own.looped) for _, own in keys] == [(lanes, False)]
 
 
-def test_a_lone_long_row_takes_few_turns(device, keys):
+def test_a_lone_long_row_takes_few_iterations(device, keys):
     x = sample(6657)
     ours = fnp.array(x)
     assert_same(ours - ours.max(), x - x.max())
-    assert device != "emulated" or [(own.team, own.lanes) for _, own in keys] == [(512, 8)]
+    assert device != "emulated" or [(own.subgroup, own.lanes) for _, own in keys] == [(512, 8)]
 
 
 def test_each_of_many_sliding_windows_is_one_threads(device, keys):

@@ -67,7 +67,7 @@ def living_actors():
 
 def test_a_lost_worker_is_the_same_actor_started_again(service, eventually):
     actors, before = living_actors(), {worker.pid for worker in service.stats().workers}
-    ray.kill(next(iter(service._crew.engine.actors.values())), no_restart=False)
+    ray.kill(next(iter(service._pool.engine.actors.values())), no_restart=False)
     service.register("job", lambda: os.getpid())
     eventually(lambda: {future.result() for future in [service.submit("job") for _ in range(8)]} - before)
     assert living_actors() == actors and len(actors) == 2
@@ -114,8 +114,8 @@ def test_a_resident_that_the_store_has_lost_raises_until_it_is_written(service, 
     ray.kill(owner)
     with pytest.raises(LostValueError, match="has lost a resident array"):
         eventually(lambda: table.read().sum() != 1 << 16)
-    with service._crew.lock:
-        for member in service._crew.members:  # as after a restart
+    with service._pool.lock:
+        for member in service._pool.members:  # as after a restart
             member.has.discard(table._version.key)
     with pytest.raises(LostValueError, match="has lost a resident array"):
         service.submit("job", table).result()

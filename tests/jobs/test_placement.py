@@ -8,27 +8,27 @@ import numpy as np
 import pytest
 
 from fuseline.jobs import Hints, Service, WorkerLostError, _scheduler
-from fuseline.jobs._engine import Post
-from fuseline.jobs._messages import Condition, Hello, Part, Report
+from fuseline.jobs._engine import WorkerSlot
+from fuseline.jobs._messages import Condition, Hello, Part, WorkerReply
 
 FIRST, URGENT = Hints(preferred_device="cuda:0"), Hints(preferred_device="cuda:0", high_priority=True)
 
 
 class Link:
-    def __init__(self, engine, post, listener):
+    def __init__(self, engine, slot, listener):
         self.later, self.listener, self.batches, self.alive = engine.thread.submit, listener, [], True
-        self.condition = Condition(post.device, "healthy", 1.0, 100, 0)._replace(**engine.facts.get(post.name, {}))
+        self.condition = Condition(slot.device, "healthy", 1.0, 100, 0)._replace(**engine.facts.get(slot.name, {}))
 
     def send(self, message):
         if isinstance(message, Hello) or message.batch is None:
-            self.later(lambda: self.alive and self.listener.report(Report(condition=self.condition)))
+            self.later(lambda: self.alive and self.listener.reply(WorkerReply(condition=self.condition)))
         else:
             self.batches.append(message.batch)
 
     def answer(self, fault=None):
         batch = self.batches.pop(0)
         self.later(
-            self.listener.report, Report([Part(range(len(batch.time_left)), 0, "array", batch.arrays)], None, fault)
+            self.listener.reply, WorkerReply([Part(range(len(batch.time_left)), 0, "array", batch.arrays)], None, fault)
         ).result()
         self.later(int).result()
         return batch.arrays[0].tolist()
@@ -40,12 +40,16 @@ class Link:
 
 
 class Engine(dict):
-    loses_reports = False
-    posts = Post("cuda:0", "cuda:0", True), Post("cuda:1", "cuda:1", True), Post("cpu:0", "cpu:0", False)
+    loses_replies = False
+    slots = (
+        WorkerSlot("cuda:0", "cuda:0", True),
+        WorkerSlot("cuda:1", "cuda:1", True),
+        WorkerSlot("cpu:0", "cpu:0", False),
+    )
 
-    def start(self, post, listener):
-        self[post.name] = Link(self, post, listener)
-        return self[post.name]
+    def start(self, slot, listener):
+        self[slot.name] = Link(self, slot, listener)
+        return self[slot.name]
 
     def keep(self, values):
         return values
@@ -198,7 +202,7 @@ def test_a_callback_may_exit_or_close_and_the_other_jobs_still_end(pretend, even
     futures[0].add_done_callback(lambda _: (service.close(), sys.exit()))
     engine["cuda:0"].answer()
     link = engine["cuda:0"]
-    link.later(link.listener.report, Report([Part([0], 0, "array", link.batches[0].arrays)]))
+    link.later(link.listener.reply, WorkerReply([Part([0], 0, "array", link.batches[0].arrays)]))
     assert futures[1].result(30) == 1
     eventually(lambda: "fuseline-close" not in [thread.name for thread in threading.enumerate()])
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from fuseline.jobs import Hints, JobTimeoutError, QueueFullError, ServiceClosedError, WorkerLostError
-from fuseline.jobs import _pool as crew
+from fuseline.jobs import _pool as pool
 from fuseline.jobs import _scheduler as scheduler
 
 URGENT = Hints(high_priority=True)
@@ -60,7 +60,7 @@ def test_a_hung_worker_is_replaced_and_the_rest_of_its_batch_runs_again(service,
             time.sleep(0.1)
         return x * 2
 
-    monkeypatch.setattr(crew, "_GRACE", 0.1)
+    monkeypatch.setattr(pool, "_GRACE", 0.1)
     service.register("job", job, batched=True)
     gate.close(service)
     before = sum(worker.restarts for worker in service.stats().workers)
@@ -87,7 +87,7 @@ def test_a_job_that_kills_its_worker_uses_up_only_its_own_retries(service, gate)
     assert [future.result() for future in futures] == [1, 2, 4, 5]
 
 
-def test_a_job_whose_report_is_lost_is_not_blamed_for_the_one_behind_it(
+def test_a_job_whose_reply_is_lost_is_not_blamed_for_the_one_behind_it(
     service, gate, eventually, tmp_path, monkeypatch
 ):
     def job(n, file):
@@ -95,16 +95,16 @@ def test_a_job_whose_report_is_lost_is_not_blamed_for_the_one_behind_it(
             time.sleep(0.002)
         return os.kill(os.getpid(), signal.SIGKILL) if n == 2 else n
 
-    def heard(self, member, report, hear=crew.Crew.heard):
-        if [len(sent.requests) for sent in member.sent] != [1, 1]:
-            hear(self, member, report)
+    def heard(self, member, reply, hear=pool.WorkerPool.heard):
+        if [len(sent.submissions) for sent in member.sent] != [1, 1]:
+            hear(self, member, reply)
 
     service.register("job", job)
     file, hints = str(tmp_path / "go"), Hints(max_retries=0, timeout=120)
     gate.close(service, 1)
     assert service.submit("job", 0, file).result() == 0
-    monkeypatch.setattr(service._scheduler.crew.engine, "loses_reports", True)
-    monkeypatch.setattr(crew.Crew, "heard", heard)
+    monkeypatch.setattr(service._scheduler.pool.engine, "loses_replies", True)
+    monkeypatch.setattr(pool.WorkerPool, "heard", heard)
     monkeypatch.setattr(scheduler, "_QUICK", 1e9)
     innocent, killer = (service.submit("job", n, file, hints=hints) for n in (1, 2))
     eventually(killer.running)

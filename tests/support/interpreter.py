@@ -50,11 +50,11 @@ class Threads:
         self.buffers, self.arguments = buffers, {"size": sizes, "scalar": scalars}
         self.numbers = {"group": np.repeat(groups, function.threads)}
         self.numbers["thread"] = np.tile(np.arange(function.threads), len(groups))
-        self.count, self.team = len(groups) * function.threads, np.repeat(np.arange(len(groups)), function.threads)
+        self.count, self.group_of = len(groups) * function.threads, np.repeat(np.arange(len(groups)), function.threads)
         self.start(function.shared, np.ones(self.count, bool))
 
     def start(self, arrays, active):
-        owners = {m: self.count if m.private else self.team[-1] + 1 for m in arrays}
+        owners = {m: self.count if m.private else self.group_of[-1] + 1 for m in arrays}
         self.shared = {m: np.full((owners[m], -(-m.shared_length // 16) * 16), 77, m.type.dtype) for m in arrays}
         self.scopes, self.variables, self.active, self.jumped = [{}], {}, active, []
 
@@ -114,7 +114,7 @@ class Threads:
         rows = first if lanes == 1 else first // lanes
         assert lanes == 1 or np.array_equal(rows * lanes, first), "misaligned"
         if length:
-            rows += (np.arange(self.count) if access.memory.private else self.team)[on] * (memory.shape[1] // lanes)
+            rows += (np.arange(self.count) if access.memory.private else self.group_of)[on] * (memory.shape[1] // lanes)
         return memory.reshape(-1)[: memory.size // lanes * lanes].reshape(-1, lanes), on, rows
 
     def of_each(self, expr):
@@ -140,9 +140,9 @@ class Threads:
                 self.scopes[-1][step.result] = values[np.arange(self.count) ^ step.distance]
             elif isinstance(step, ir.Loop):
                 state = [self.value(value) for value in step.initial]
-                for turn in range(self.value(step.start).item(), self.value(step.stop).item(), step.step):
+                for iteration in range(self.value(step.start).item(), self.value(step.stop).item(), step.step):
                     self.scopes.append(dict(zip(step.carried, state, strict=True)))
-                    self.scopes[-1][step.counter] = np.array([[turn]], step.counter.type.dtype)
+                    self.scopes[-1][step.counter] = np.array([[iteration]], step.counter.type.dtype)
                     self.run(step.body)
                     state = [self.value(value) for value in step.following]
                     self.scopes.pop()

@@ -61,7 +61,7 @@ class Prefetch:
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """`carried` starts as `initial` and becomes `following` after each turn. `results` is its last value."""
+    """`carried` starts as `initial` and becomes `following` after each iteration. `results` is its last value."""
 
     counter: Expr
     start: Expr
@@ -289,23 +289,29 @@ class Builder:
         self.blocks[-1].append(Store(memory, index, value, mask, atomic_maximum))
 
     def loop(
-        self, start: Expr, stop: Expr, step: int, initial: State, turn: Callable[[Expr, State], State], lanes: int = 1
+        self,
+        start: Expr,
+        stop: Expr,
+        step: int,
+        initial: State,
+        iteration: Callable[[Expr, State], State],
+        lanes: int = 1,
     ) -> State:
         self.blocks.append([])
         counter = self._variable(start.type)
         initial = tuple(spread(value, max(lanes, value.lanes)) for value in initial)
         carried = tuple(self._variable(value.type, value.lanes) for value in initial)
-        following = tuple(spread(new, old.lanes) for new, old in zip(turn(counter, carried), carried, strict=True))
+        following = tuple(spread(new, old.lanes) for new, old in zip(iteration(counter, carried), carried, strict=True))
         body = self.blocks.pop()
         results = tuple(self._variable(value.type, value.lanes) for value in initial)
         self.blocks[-1].append(Loop(counter, start, stop, step, carried, initial, following, results, body))
         return results
 
-    def each(self, start: Expr, stop: Expr, step: int, turn: Callable[[Expr], None]) -> None:
+    def each(self, start: Expr, stop: Expr, step: int, iteration: Callable[[Expr], None]) -> None:
         """A loop that carries nothing."""
 
         def stateless(counter: Expr, state: State) -> State:
-            turn(counter)
+            iteration(counter)
             return state
 
         self.loop(start, stop, step, (), stateless)

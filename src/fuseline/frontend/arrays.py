@@ -8,13 +8,13 @@ import numpy as np
 
 from fuseline.codegen.ir import Assign, If, Jump, Repeat, Variable, all_of
 from fuseline.frontend.arithmetic import folded, is_weak, operate, ufunc
-from fuseline.frontend.context import Access, Context, Geometry
+from fuseline.frontend.context import Context, Geometry, IndexCheck
 from fuseline.frontend.values import (
     SMALL,
     WHOLE,
     Array,
     Num,
-    Refusal,
+    Unsupported,
     as_int,
     converted,
     described,
@@ -30,7 +30,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.casts import from_memory, memory_type, to_memory
 from fuseline.graph.ops.scalar import I32, I64, Expr, Type, constant, from_parts, parts, select
 
-EVIDENCE = 5  # words: the access's number plus one, and the index and the extent in two halves each
+EVIDENCE = 5  # words: the check's number plus one, and the index and the extent in two halves each
 _SHARED_BYTES, _LOCAL_BYTES = 48 << 10, 16 << 10
 _RADIX = 8
 
@@ -39,13 +39,13 @@ def _report(context: Context, array: Array, axis: int, index: Num, inside: Expr)
     """The first thread to stray leaves the evidence."""
     builder, evidence, frame = context.builder, context.evidence, context.frame
     assert evidence is not None
-    context.accesses.append(Access(frame.function.__code__.co_filename, frame.line, array.name, axis))
+    context.index_checks.append(IndexCheck(frame.function.__code__.co_filename, frame.line, array.name, axis))
     words = []
     for value in (index, lifted(array.shape[axis])):
         narrow = holder(value.bounds) is not I64
         words += [value.expr.to(I32), value.expr.to(I32) >> 31 if narrow else (value.expr.to(I64) >> 32).to(I32)]
     with builder.block() as strayed:
-        number, zero = constant(len(context.accesses), evidence.type), constant(0, context.index)
+        number, zero = constant(len(context.index_checks), evidence.type), constant(0, context.index)
         first = builder.atomic("compare_exchange", evidence, zero, number, number.like(0)).eq(0)
         for place, word in enumerate(words, start=1):
             builder.store(evidence, zero + place, word.to(evidence.type), first)
@@ -56,15 +56,15 @@ def _locate(context: Context, array: Array, key: Any) -> tuple[Expr, Expr | None
     """The position, whether it may be touched, whether the group's threads agree on it, and how many axes it fixes."""
     items = key if type(key) is tuple else (key,)
     if len(items) > len(array.shape):
-        raise Refusal(f"{len(items)} indices are too many for {described(array)}")
+        raise Unsupported(f"{len(items)} indices are too many for {described(array)}")
     position, checks = lifted(array.offset).expr.to(context.index), []
     for axis, item in enumerate(items):
         if is_number(item) and dtype_of(item).kind == "b":
-            raise Refusal("a bool cannot be an index; use int()")
+            raise Unsupported("a bool cannot be an index; use int()")
         index, extent = lifted(as_int(item, "an integer index")), lifted(array.shape[axis])
         safe = index.bounds[0] >= -extent.bounds[0] and index.bounds[1] < extent.bounds[0]
         if is_constant((item, array.shape[axis])) and not safe:
-            raise Refusal(
+            raise Unsupported(
                 f"index {item} is out of bounds for axis {axis} of {array.name}, with size {array.shape[axis]}"
             )
         if context.evidence is not None and not safe:
@@ -81,7 +81,9 @@ def _locate(context: Context, array: Array, key: Any) -> tuple[Expr, Expr | None
 def _element(context: Context, array: Array, key: Any) -> tuple[list[Expr], Expr | None]:
     position, allowed, _, fixed = _locate(context, array, key)
     if fixed < len(array.shape):
-        raise Refusal(f"a kernel writes one element at a time, and {described(array)} needs {len(array.shape)} indices")
+        raise Unsupported(
+            f"a kernel writes one element at a time, and {described(array)} needs {len(array.shape)} indices"
+        )
     context.written.add(array.memory)
     return [position * 2, position * 2 + 1] if array.dtype.kind == "c" else [position], allowed
 
@@ -108,13 +110,13 @@ def set_item(context: Context, array: Array, key: Any, value: Any) -> None:
 
 def atomic(op: str, context: Context, array: Any, index: Any, value: Any, expected: Any = None) -> Num:
     if not isinstance(array, Array) or array.memory.private:
-        raise Refusal(f"an atomic takes an argument or a shared array first, and this is {described(array)}")
+        raise Unsupported(f"an atomic takes an argument or a shared array first, and this is {described(array)}")
     kinds = "iu" if op in ("and", "or", "xor") else "iuf"
     if array.dtype.kind not in kinds or array.dtype.itemsize < 4:
         what = "integers" if kinds == "iu" else "integers and floats"
-        raise Refusal(f"atomic_{op} takes {what} of 32 or 64 bits, and {array.name} holds {array.dtype}")
+        raise Unsupported(f"atomic_{op} takes {what} of 32 or 64 bits, and {array.name} holds {array.dtype}")
     if array.dtype.kind != "f" and dtype_of(value).kind not in "biu":
-        raise Refusal(f"atomic_{op} cannot put {described(value)} into {array.dtype}")
+        raise Unsupported(f"atomic_{op} cannot put {described(value)} into {array.dtype}")
     builder, type, ((place,), allowed) = context.builder, array.memory.type, _element(context, array, index)
     operands = [parts(converted(x, array.dtype))[0] for x in (value, expected) if x is not None]
     operands = [x if expected is None else x.bits_as(Type("u", type.bits)) for x in operands]
@@ -131,14 +133,14 @@ def atomic(op: str, context: Context, array: Any, index: Any, value: Any, expect
 
 def geometry(context: Context, what: str) -> Geometry:
     if context.geometry is None:
-        raise Refusal(f"{what} is for fl.kernel; under vectorize each element is computed alone")
+        raise Unsupported(f"{what} is for fl.kernel; under vectorize each element is computed alone")
     return context.geometry
 
 
 def barrier(context: Context, what: str = "barrier") -> None:
     geometry(context, what)
     if not context.together:
-        raise Refusal(
+        raise Unsupported(
             f"every thread of a group must reach {what}(), but some may not: it lies in a branch or a loop, or after "
             "a return, that depends on the thread"
         )
@@ -150,14 +152,14 @@ def new_array(context: Context, shape: Any, dtype: Any, private: bool) -> Array:
     name, builder = "a local array" if private else "a shared array", context.builder
     extents = tuple(as_int(extent) for extent in (shape if type(shape) is tuple else (shape,)))
     if not is_constant((extents, dtype)) or min(extents, default=1) < 1:
-        raise Refusal(f"{name} needs a dtype, and a shape of positive constants")
+        raise Unsupported(f"{name} needs a dtype, and a shape of positive constants")
     if not dtypes.supported(dtype := folded(np.dtype, dtype)):
-        raise Refusal(f"kernels have no {dtype}")
+        raise Unsupported(f"kernels have no {dtype}")
     length = math.prod(extents) * (2 if dtype.kind == "c" else 1)
     memory = builder.shared_array(memory_type(dtype), length, private)
     nbytes = sum(x.shared_length * x.type.dtype.itemsize for x in builder.shared if x.private == private)
     if nbytes > (most := _LOCAL_BYTES if private else _SHARED_BYTES):
-        raise Refusal(f"with {name} here they take {nbytes:,} bytes in all, and the limit is {most:,}")
+        raise Unsupported(f"with {name} here they take {nbytes:,} bytes in all, and the limit is {most:,}")
     if private:
         counter = Variable(context.index)
         builder.add(Assign(counter, constant(0, context.index)))
@@ -177,7 +179,7 @@ def over_group(name: str, function: str, context: Context, value: Any) -> Num:
     dtype = np.zeros(1, dtype).sum().dtype if function == "add" and dtype.kind in "biu" else dtype
     shape, wide = geometry(context, name), dtypes.widened(dtype)
     thread, width = shape.thread, math.prod(shape.group_size)
-    barrier(context, name)  # In a loop, the last turn's result may still be being read.
+    barrier(context, name)  # In a loop, the last iteration's result may still be being read.
     cells, checking, context.evidence = new_array(context, width, wide, False), context.evidence, None
     set_item(context, cells, thread, value)
     while width > 1:

@@ -14,7 +14,7 @@ import numpy as np
 from fuseline.arrays.array import Lazy
 from fuseline.codegen.ir import Builder, If, Memory, Variable
 from fuseline.frontend.joins import Junction, Names, origin
-from fuseline.frontend.values import Num, Refusal, is_number
+from fuseline.frontend.values import Num, Unsupported, is_number
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.scalar import Type
 
@@ -59,7 +59,7 @@ class Geometry(NamedTuple):
     group_count: tuple[Any, ...]
 
 
-class Access(NamedTuple):
+class IndexCheck(NamedTuple):
     """A place where an index is checked."""
 
     file: str
@@ -74,7 +74,7 @@ class Loop:
     after: Junction
     scattered: bool  # some of a group's threads may have left it
     returns: bool = False
-    skipping: bool = False  # some of them may have gone on to the next turn
+    skipping: bool = False  # some of them may have gone on to the next iteration
 
 
 @dataclass
@@ -95,7 +95,7 @@ class Context:
         self.builder, self.index, self.debug = Builder(), index, debug
         self.geometry: Geometry | None = None  # None under vectorize
         self.evidence: Memory | None = None  # where a bad index is reported, if indices are checked
-        self.accesses: list[Access] = []
+        self.index_checks: list[IndexCheck] = []
         self.frames: list[Frame] = []
         self.guards: dict[object, Guard] = {}
         self.written: set[Memory] = set()
@@ -159,7 +159,7 @@ class Context:
             value = self.outer((id(table), name), lambda: table.get(name, _ABSENT), name)
             value = getattr(builtins, name, _ABSENT) if value is _ABSENT else value
         if value is _ABSENT:
-            raise Refusal(f"the name {name!r} is not defined")
+            raise Unsupported(f"the name {name!r} is not defined")
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -168,7 +168,7 @@ class Context:
         else:
             value = self.outer((id(owner), name), lambda: getattr(owner, name, _ABSENT), name)
         if value is _ABSENT:
-            raise Refusal(f"{getattr(owner, '__name__', type(owner).__name__)} has no attribute {name!r}")
+            raise Unsupported(f"{getattr(owner, '__name__', type(owner).__name__)} has no attribute {name!r}")
         return value
 
 
@@ -181,9 +181,9 @@ def _contents(cell: Any) -> Any:
 
 def _as_constant(value: Any, what: str) -> Any:
     if isinstance(value, np.ndarray | Lazy):
-        raise Refusal(f"{what} is an array from outside the function; pass it as an argument")
+        raise Unsupported(f"{what} is an array from outside the function; pass it as an argument")
     if isinstance(value, np.generic) and not dtypes.supported(value.dtype):
-        raise Refusal(f"{what} is a {value.dtype}, which kernels do not have")
+        raise Unsupported(f"{what} is a {value.dtype}, which kernels do not have")
     if type(value) in (list, tuple):
         return tuple(_as_constant(item, what) for item in value)
     return int(value) if isinstance(value, int) and not is_number(value) else value  # as for an IntEnum

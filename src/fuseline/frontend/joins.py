@@ -181,7 +181,7 @@ class Junction:
     """A place that several paths lead to."""
 
     def __init__(self, builder: Builder, outside: Mapping[str, Any], in_step: bool = True) -> None:
-        """`outside` has the values that are in scope there anyway. Without `in_step`, paths come in different turns."""
+        """`outside` has the values already in scope there. Without `in_step`, paths arrive in different iterations."""
         self._builder, self._outside, self._in_step = builder, dict(outside), in_step
         self.arrivals: list[_Arrival] = []
 

@@ -65,12 +65,12 @@ def _definition(code: CodeType, identity: int) -> ast.FunctionDef:
 
 
 def _decompiled(code: CodeType) -> ast.FunctionDef:
-    from fuseline.frontend.decompiler import Unsupported, body_of
+    from fuseline.frontend.decompiler import UnsupportedBytecode, body_of
 
     definition = _template("def f(): pass")
     try:
         definition.name, definition.body = code.co_name, body_of(code)
-    except Unsupported as error:
+    except UnsupportedBytecode as error:
         if linecache.getlines(code.co_filename):
             why, advice = "is not what that file now holds", "If the file has changed, import or run it again."
         else:

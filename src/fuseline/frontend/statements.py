@@ -18,7 +18,7 @@ from fuseline.frontend.context import Context, Frame, Loop
 from fuseline.frontend.expressions import Expressions, unsupported, usable
 from fuseline.frontend.joins import Cell, Junction, Names, changing, form, widened
 from fuseline.frontend.source import definition_of
-from fuseline.frontend.values import WHOLE, Array, Num, Refusal, as_int, described, is_constant, lifted, truth
+from fuseline.frontend.values import WHOLE, Array, Num, Unsupported, as_int, described, is_constant, lifted, truth
 from fuseline.graph.ops.scalar import BOOL, constant, parts
 
 _DEEPEST = 16  # calls
@@ -32,22 +32,22 @@ class Lowering:
         """Lower a call. `finish` gets the result, and may refuse it."""
         try:
             return finish(self._inline(function, args, {}))
-        except (Refusal, RecursionError) as cause:
-            refusal = cause if isinstance(cause, Refusal) else "it is nested too deeply"
+        except (Unsupported, RecursionError) as cause:
+            reason = cause if isinstance(cause, Unsupported) else "it is nested too deeply"
             places = [(frame.function.__code__, frame.line) for frame in self.context.frames]
             lines = [
                 f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
                 f"    {linecache.getline(code.co_filename, line).strip()}".rstrip()
                 for code, line in places or [(function.__code__, function.__code__.co_firstlineno)]
             ]
-            raise CompileError("\n".join([f"{function.__name__} cannot be compiled: {refusal}", *lines])) from None
+            raise CompileError("\n".join([f"{function.__name__} cannot be compiled: {reason}", *lines])) from None
 
     def _bound(self, function: FunctionType, args: Sequence[Any], options: dict[str, Any]) -> Names:
         signature = inspect.signature(function, follow_wrapped=False)
         given = dict(folded(signature.bind, *args, **options).arguments)
         for name, parameter in signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
-                raise Refusal(f"**{name} cannot be used in a kernel")
+                raise Unsupported(f"**{name} cannot be used in a kernel")
             if name not in given and parameter.kind is parameter.VAR_POSITIONAL:
                 given[name] = ()
             elif name not in given:
@@ -58,7 +58,7 @@ class Lowering:
     def _inline(self, function: FunctionType, args: Sequence[Any], options: dict[str, Any]) -> Any:
         context, builder = self.context, self.builder
         if len(context.frames) >= _DEEPEST or any(frame.function is function for frame in context.frames):
-            raise Refusal(f"{function.__name__} calls itself, or calls go too deep; a kernel has no stack")
+            raise Unsupported(f"{function.__name__} calls itself, or calls go too deep; a kernel has no stack")
         names, body = self._bound(function, args, options), definition_of(function).body
         context.outer((function, "code"), lambda: function.__code__, "")
         frame = Frame(
@@ -106,18 +106,18 @@ class Lowering:
             self._names[target.id] = replace(value, name=target.id) if _nameless(value) else value
         elif isinstance(target, ast.Tuple | ast.List):
             if type(value) is not tuple or len(value) != len(target.elts):
-                raise Refusal(f"{described(value)} cannot be unpacked into {len(target.elts)} names")
+                raise Unsupported(f"{described(value)} cannot be unpacked into {len(target.elts)} names")
             for element, item in zip(target.elts, value, strict=True):
                 self._assign(element, item)
         elif isinstance(target, ast.Subscript):
             arrays.set_item(self.context, self._array(target), self.expressions.value(target.slice), value)
         else:
-            raise Refusal("a kernel can assign only to names and to an array's elements")
+            raise Unsupported("a kernel can assign only to names and to an array's elements")
 
     def _array(self, target: ast.Subscript) -> Array:
         owner = self.expressions.value(target.value)
         if not isinstance(owner, Array):
-            raise Refusal(f"only an array's elements can be assigned to, and this is {described(owner)}")
+            raise Unsupported(f"only an array's elements can be assigned to, and this is {described(owner)}")
         return owner
 
     def _Assign(self, node: ast.Assign) -> None:
@@ -197,9 +197,9 @@ class Lowering:
         entry = self._names | ({ended: False} if node.orelse else {})
         stored = [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
         models = {name: changing(entry[name]) for name in stored if name in entry} | models
-        marks, scattered = (len(builder.shared), len(context.accesses), len(frame.returns.arrivals)), False
+        marks, scattered = (len(builder.shared), len(context.index_checks), len(frame.returns.arrivals)), False
 
-        def turn() -> None:
+        def iteration() -> None:
             start()
             self.block(node.body)
             if frame.names is not None:
@@ -212,7 +212,7 @@ class Lowering:
             self._leave(loop.after, self._names | ({ended: True} if node.orelse else {}), "break", [loop])
 
         while True:
-            del builder.shared[marks[0] :], context.accesses[marks[1] :], frame.returns.arrivals[marks[2] :]
+            del builder.shared[marks[0] :], context.index_checks[marks[1] :], frame.returns.arrivals[marks[2] :]
             cells = {name: Cell(model) for name, model in models.items()}
             frame.loops.append(loop := Loop(Junction(builder, {}), Junction(builder, entry, in_step=False), scattered))
             with builder.block() as body:
@@ -220,7 +220,7 @@ class Lowering:
                     entry | {name: cell.read(builder) for name, cell in cells.items()},
                     node.lineno,
                 )
-                self._branch(test(), turn, leave)
+                self._branch(test(), iteration, leave)
             frame.loops.pop()
             changed = dict.fromkeys(
                 [*models, *(n for arrival in loop.again.arrivals for n in arrival.names if n in stored)]
@@ -253,7 +253,7 @@ class Lowering:
         counted = isinstance(node, ast.Call) and function is enumerate and len(node.args) == 1 and not node.keywords
         items = value(node.args[0] if isinstance(node, ast.Call) and counted else node)
         if not ((isinstance(items, Array) and items.shape) or type(items) is tuple):
-            raise Refusal(f"a kernel loops over a range, an array or a tuple, and this is {described(items)}")
+            raise Unsupported(f"a kernel loops over a range, an array or a tuple, and this is {described(items)}")
 
         def item(count: Any) -> Any:
             found = usable(self.expressions.item(items, count), "the loop's item")
@@ -270,7 +270,7 @@ class Lowering:
             return None
         ((first, stop, step), item), counter = self._range(node.iter), f"<counter {id(node)}>"
         if type(step) is int and step == 0:
-            raise Refusal("range() arg 3 must not be zero")
+            raise Unsupported("range() arg 3 must not be zero")
         if is_constant((first, stop, step)) and not range(first, stop, step):
             return self.block(node.orelse)
         (low, high), ends, (least, most) = (lifted(x).bounds for x in (first, stop, step))
@@ -295,7 +295,7 @@ class Lowering:
 
 
 def _next_model(again: Junction, name: str, models: Names, has_value: bool) -> Any:
-    """A name with no value before the loop is zero in its first turn."""
+    """A name with no value before the loop is zero in its first iteration."""
     model = changing(again.model(name, *([models[name]] if name in models else [])))
     if not has_value and isinstance(model, Num) and model.is_int:
         model = replace(model, bounds=(min(model.bounds[0], 0), max(model.bounds[1], 0)))

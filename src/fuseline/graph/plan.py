@@ -44,7 +44,7 @@ class Product(NamedTuple):
     right: View
     bias: bool = False
     relu: bool = False
-    rough: bool = False  # a library may round float32 factors to TF32
+    allow_tf32: bool = False  # a library may round float32 factors to TF32
 
 
 class Stored(NamedTuple):

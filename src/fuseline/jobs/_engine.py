@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from fuseline.jobs._messages import Hello, Order, Report
+from fuseline.jobs._messages import Hello, WorkerReply, WorkerRequest
 
 
-class Post(NamedTuple):
-    """A place for one worker, which another takes when it is lost."""
+class WorkerSlot(NamedTuple):
+    """A place in the pool for one worker. When that worker is lost, a new one takes the slot."""
 
     name: str  # unique
     device: str  # as the worker's own `device` setting
@@ -19,30 +19,30 @@ class Post(NamedTuple):
 class Listener(Protocol):
     """It is called from one thread of the engine's for each link, and never from inside a call to the engine."""
 
-    def report(self, report: Report) -> None: ...
+    def reply(self, reply: WorkerReply) -> None: ...
 
     def lost(self, cause: str) -> None:
-        """Once, after the last report, whatever ended the worker."""
+        """Once, after the last reply, whatever ended the worker."""
 
 
 class Link(Protocol):
     """To one life of a worker. Neither method raises or waits for the worker."""
 
-    def send(self, message: Hello | Order) -> None: ...
+    def send(self, message: Hello | WorkerRequest) -> None: ...
     def kill(self) -> None: ...
 
 
 class Engine(Protocol):
-    loses_reports: bool  # A worker that dies in one order may take its report of the last with it.
+    loses_replies: bool  # A worker that dies during one request may lose its reply to the one before.
 
     @property
-    def posts(self) -> Sequence[Post]: ...
+    def slots(self) -> Sequence[WorkerSlot]: ...
 
-    def start(self, post: Post, listener: Listener) -> Link:
-        """A worker with no state. The post's earlier link, if any, has been lost."""
+    def start(self, slot: WorkerSlot, listener: Listener) -> Link:
+        """A worker with no state. The slot's earlier link, if any, has been lost."""
 
     def keep(self, values: NDArray[Any]) -> Any:
-        """What stands for a resident's values in an order. The worker gets the array itself."""
+        """What stands for a resident's values in a request. The worker gets the array itself."""
 
     def fetch(self, kept: Any) -> NDArray[Any]: ...
 

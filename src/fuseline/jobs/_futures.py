@@ -44,8 +44,8 @@ class JobFuture(Future[Any]):
     """It can be awaited too. `metrics` is set just before it ends, if a worker gave its result or its exception."""
 
     metrics: JobMetrics | None = None
-    _request: Request | None = None  # until it ends
-    _withdraw: Callable[[Request], None]
+    _submission: Submission | None = None  # until it ends
+    _withdraw: Callable[[Submission], None]
 
     def __init__(self) -> None:
         self._condition, self._state = _Condition(), "PENDING"  # type: ignore[assignment]
@@ -54,8 +54,8 @@ class JobFuture(Future[Any]):
 
     def cancel(self) -> bool:
         """True if it had not gone to a worker. It then never runs."""
-        if (cancelled := super().cancel()) and (request := self._request):
-            self._withdraw(request)
+        if (cancelled := super().cancel()) and (submission := self._submission):
+            self._withdraw(submission)
         return cancelled
 
     def _claim(self) -> bool:
@@ -83,7 +83,7 @@ def plain_route(preferred_device: str | None, prefer_gpu: bool) -> Route:
     return Route(preferred_device, prefer_gpu, ())
 
 
-class Request:
+class Submission:
     __slots__ = (
         *("arrays", "attempts", "deadline", "form", "future", "group", "held"),
         *("hints", "job", "retries", "route", "sent", "submitted"),
@@ -102,7 +102,7 @@ class Request:
         self.job, self.hints, self.form, self.arrays, self.route = job, hints, form, arrays, route
         self.future, self.submitted, self.sent, self.deadline = JobFuture(), now, now, now + hints._seconds
         self.held, self.attempts, self.retries = held, 0, 0  # Workers keep the job while its version is held.
-        # Requests with equal groups can be one batch. It begins with the most that one may hold.
+        # Submissions with equal groups can be one batch. It begins with the most that one may hold.
         self.group: tuple[Any, ...] = (1, job.key)
         if job.batched:
             self.group = (*hints._batching, job.key, form, *[(array.shape, array.dtype) for array in arrays])

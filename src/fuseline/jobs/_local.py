@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from fuseline.errors import DeviceError
 from fuseline.jobs import _wire
-from fuseline.jobs._engine import Listener, Post
-from fuseline.jobs._messages import Hello, Order
+from fuseline.jobs._engine import Listener, WorkerSlot
+from fuseline.jobs._messages import Hello, WorkerRequest
 
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from fuseline.jobs._process import main; main()"
 
@@ -27,12 +27,12 @@ def _ending(code: int) -> str:
 
 
 class _Link:
-    def __init__(self, post: Post, listener: Listener) -> None:
+    def __init__(self, slot: WorkerSlot, listener: Listener) -> None:
         self._listener, self._lock, self._killed = listener, threading.Lock(), False
         self._process: subprocess.Popen[bytes] | None = None
         self._channel, self._theirs = _wire.pair()
         # Linux ends a worker with the thread that started it, so that thread lives as long as the worker should.
-        self.thread = threading.Thread(target=self._run, name=f"fuseline-worker-{post.name}", daemon=True)
+        self.thread = threading.Thread(target=self._run, name=f"fuseline-worker-{slot.name}", daemon=True)
         self.thread.start()
 
     def _spawn(self) -> None:
@@ -49,7 +49,7 @@ class _Link:
         try:
             self._spawn()
             while True:
-                self._listener.report(_wire.receive(self._channel))
+                self._listener.reply(_wire.receive(self._channel))
         except (EOFError, ConnectionError):
             pass
         except BaseException as error:
@@ -61,7 +61,7 @@ class _Link:
         self._listener.lost(cause or _ending(code))
         self._channel.close()
 
-    def send(self, message: Hello | Order) -> None:
+    def send(self, message: Hello | WorkerRequest) -> None:
         with contextlib.suppress(ConnectionError):  # Its loss is about to be told.
             _wire.send(self._channel, message)
 
@@ -74,15 +74,15 @@ class _Link:
 
 
 class LocalEngine:
-    loses_reports = False
+    loses_replies = False
 
-    def __init__(self, posts: Sequence[Post]) -> None:
+    def __init__(self, slots: Sequence[WorkerSlot]) -> None:
         if os.name != "posix":
             raise DeviceError('the local engine needs Linux or macOS; use Service(engine="ray")')
-        self.posts, self._links = posts, dict[Post, _Link]()
+        self.slots, self._links = slots, dict[WorkerSlot, _Link]()
 
-    def start(self, post: Post, listener: Listener) -> _Link:
-        link = self._links[post] = _Link(post, listener)
+    def start(self, slot: WorkerSlot, listener: Listener) -> _Link:
+        link = self._links[slot] = _Link(slot, listener)
         return link
 
     def keep(self, values: NDArray[Any]) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""What passes between the service and a worker. Each order gets one report, in the order of sending."""
+"""What passes between the service and a worker. Each request gets one reply, in the order of sending."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ class Definition(NamedTuple):
 
 
 class Hello(NamedTuple):
-    """A worker's first order."""
+    """A worker's first request."""
 
     config: Config  # with the worker's device
 
@@ -29,14 +29,14 @@ class Batch(NamedTuple):
     persistent: bool
 
 
-class Order(NamedTuple):
-    """With no batch, it only asks how the worker is."""
+class WorkerRequest(NamedTuple):
+    """A message to a worker that has started. With no batch, it only asks for the worker's condition."""
 
     batch: Batch | None = None
     jobs: Sequence[Definition] = ()  # that this worker has not had yet
     residents: Mapping[int, Any] = {}  # the same, by key, as the engine keeps them
     dropped: Sequence[int] = ()  # keys of jobs and residents
-    behind: bool = False  # It was sent as the last order began, and has waited since.
+    behind: bool = False  # It was sent as the last request began, and has waited since.
 
 
 class Part(NamedTuple):
@@ -59,7 +59,7 @@ class Condition(NamedTuple):
     pid: int
 
 
-class Report(NamedTuple):
+class WorkerReply(NamedTuple):
     parts: Sequence[Part] = ()
     condition: Condition | None = None  # at most once a second, unless it was asked for
     fault: str | None = None  # The worker is of no more use, and the batch has no other result.

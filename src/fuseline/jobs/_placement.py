@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fuseline.jobs._engine import Link, Post
-from fuseline.jobs._futures import Request, Route
+from fuseline.jobs._engine import Link, WorkerSlot
+from fuseline.jobs._futures import Route, Submission
 from fuseline.jobs._messages import Condition
 
 STARTING, READY, DYING, DOWN = "starting", "ready", "dying", "down"
@@ -18,16 +18,16 @@ _FIRST_REST, _LONGEST_REST = 5.0, 300.0
 
 @dataclass(slots=True)
 class Sent:
-    """An order that has not been reported on."""
+    """A request that has had no reply yet."""
 
-    requests: Sequence[Request]
+    submissions: Sequence[Submission]
     deadline: float  # the first of theirs
     began: float  # when the worker came to it
 
 
 @dataclass(eq=False)
 class Member:
-    post: Post
+    slot: WorkerSlot
     link: Link | None = None
     state: str = DOWN
     since: float = 0.0  # it was last ready, or the service began
@@ -46,7 +46,7 @@ class Member:
 
     @property
     def device(self) -> str:
-        return self.post.device if self.condition is None else self.condition.device
+        return self.slot.device if self.condition is None else self.condition.device
 
     def answers_to(self, name: str | None) -> bool:
         return name in (self.device, self.device.partition(":")[0])
@@ -74,9 +74,9 @@ def candidates(route: Route, members: Sequence[Member], now: float) -> list[Memb
     """Those whose time a job waits for. With none that is sound, a CPU's worker does what it can."""
     sound, name = [member for member in members if member.is_sound(now)], route.preferred_device
     found = [member for member in sound if member.answers_to(name)] if name else []
-    found = found or [member for member in sound if member.post.gpu == route.prefer_gpu]
-    found = found or [member for member in sound if not member.post.gpu]
-    found = found or [member for member in members if not member.post.gpu]
+    found = found or [member for member in sound if member.slot.gpu == route.prefer_gpu]
+    found = found or [member for member in sound if not member.slot.gpu]
+    found = found or [member for member in members if not member.slot.gpu]
     if route.residents:
         held = [sum(version.key in member.has for version in route.residents) for member in found]
         found = [member for member, count in zip(found, held, strict=True) if count == max(held)]

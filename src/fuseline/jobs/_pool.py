@@ -1,4 +1,4 @@
-"""Keep a worker at each post: start it, listen to it, and replace one that dies, hangs or loses its device."""
+"""Keep a worker at each slot: start it, listen to it, and replace one that dies, hangs or loses its device."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from fuseline.config import Config
 from fuseline.jobs._engine import Engine
-from fuseline.jobs._futures import Request
-from fuseline.jobs._messages import Batch, Hello, Order, Report
+from fuseline.jobs._futures import Submission
+from fuseline.jobs._messages import Batch, Hello, WorkerReply, WorkerRequest
 from fuseline.jobs._placement import DOWN, DYING, READY, STARTING, Member, Sent
 from fuseline.jobs._stats import WorkerStats
 
@@ -27,26 +27,26 @@ _own = threading.local()
 
 
 class _Listener:
-    def __init__(self, crew: Crew, member: Member) -> None:
-        self._crew, self._member = crew, member
+    def __init__(self, pool: WorkerPool, member: Member) -> None:
+        self._pool, self._member = pool, member
 
-    def report(self, report: Report) -> None:
+    def reply(self, reply: WorkerReply) -> None:
         _own.thread = True
-        with self._crew.scheduler.changing():
-            self._crew.heard(self._member, report)
+        with self._pool.scheduler.changing():
+            self._pool.heard(self._member, reply)
 
     def lost(self, cause: str) -> None:
         _own.thread = True
-        with self._crew.scheduler.changing():
-            self._crew.bury(self._member, cause)
+        with self._pool.scheduler.changing():
+            self._pool.bury(self._member, cause)
 
 
-class Crew:
+class WorkerPool:
     scheduler: Scheduler
 
     def __init__(self, engine: Engine, config: Config) -> None:
         self.engine, self._config, self.lock = engine, config, threading.RLock()
-        self.members = [Member(post, since=monotonic()) for post in engine.posts]
+        self.members = [Member(slot, since=monotonic()) for slot in engine.slots]
         self.dropped: deque[int] = deque()  # Finalisers add to it.
         self._changed, self._due, self._ending = threading.Condition(self.lock), 0.0, False
         self._alarm = threading.Condition(self.lock)
@@ -64,8 +64,8 @@ class Crew:
             self._changed.wait_for(lambda: all(member.condition or member.cause for member in self.members))
             return [member for member in self.members if not member.condition]
 
-    def requests(self) -> Iterator[Request]:
-        return (request for member in self.members for sent in member.sent for request in sent.requests)
+    def submissions(self) -> Iterator[Submission]:
+        return (submission for member in self.members for sent in member.sent for submission in sent.submissions)
 
     def wake_by(self, time: float) -> None:
         if time < self._due:
@@ -96,16 +96,16 @@ class Crew:
             elif member.state in (STARTING, READY) and member.sent:
                 if now > max((first := member.sent[0]).deadline, first.began) + _GRACE:
                     member.hung = True
-                    self._kill(member, "it passed a job's timeout" if first.requests else "it did not answer")
+                    self._kill(member, "it passed a job's timeout" if first.submissions else "it did not answer")
             elif member.state == READY and (member.dropped or now - member.heard > _ASKED_EVERY):
                 self.send(member, (), lambda: None, now)
 
     def _start(self, member: Member, now: float) -> None:
-        config = self._config.replace(device=member.post.device, device_filter=None, usage_level="default")
+        config = self._config.replace(device=member.slot.device, device_filter=None, usage_level="default")
         member.state, member.hung, member.restarts = STARTING, False, member.restarts + (member.link is not None)
         member.sent.append(Sent((), now + _STARTS_IN, now))
         try:
-            member.link = self.engine.start(member.post, _Listener(self, member))
+            member.link = self.engine.start(member.slot, _Listener(self, member))
         except Exception as error:  # Such as too many open files.
             return self.bury(member, f"starting it raised {error!r}")
         member.link.send(Hello(config.replace(min_gpu_elements=self._config.min_gpu_elements)))
@@ -115,62 +115,66 @@ class Crew:
             member.state, member.cause = DYING, cause
             member.link.kill()
 
-    def send(self, member: Member, requests: Sequence[Request], batch: Callable[[], Batch | None], now: float) -> None:
+    def send(
+        self, member: Member, submissions: Sequence[Submission], batch: Callable[[], Batch | None], now: float
+    ) -> None:
         assert member.link is not None
-        deadline = min([request.deadline for request in requests], default=now + _ANSWERS_IN)
+        deadline = min([submission.deadline for submission in submissions], default=now + _ANSWERS_IN)
         try:
-            member.sent.append(Sent(requests, deadline, now))
-            jobs = [request.job for request in requests[:1] if request.job.key not in member.has]
-            versions = [version for request in requests[:1] for version in request.route.residents]
+            member.sent.append(Sent(submissions, deadline, now))
+            jobs = [submission.job for submission in submissions[:1] if submission.job.key not in member.has]
+            versions = [version for submission in submissions[:1] for version in submission.route.residents]
             residents = {version.key: version.kept for version in versions if version.key not in member.has}
             member.has.update([job.key for job in jobs], residents)
             dropped, member.dropped = member.dropped, []
-            member.link.send(Order(batch(), jobs, residents, dropped, len(member.sent) > 1))
+            member.link.send(WorkerRequest(batch(), jobs, residents, dropped, len(member.sent) > 1))
         except BaseException as cause:  # Such as Ctrl-C: the worker may have half of it.
             self._kill(member, f"sending it a batch raised {cause!r}")
             if not isinstance(cause, Exception):
                 raise
 
-    def heard(self, member: Member, report: Report) -> None:
-        if report.fault is not None:
-            return self._kill(member, report.fault)
+    def heard(self, member: Member, reply: WorkerReply) -> None:
+        if reply.fault is not None:
+            return self._kill(member, reply.fault)
         sent, member.heard = member.sent.popleft(), monotonic()
-        member.condition = report.condition or member.condition
+        member.condition = reply.condition or member.condition
         if member.sent:
             member.sent[0].began = member.heard
         if member.state == STARTING:
             member.state = READY
             self._changed.notify_all()
-        if sent.requests:
+        if sent.submissions:
             member.faults.clear()
             member.rests = 0
-            self.scheduler.reported(member, sent.requests, report.parts)
+            self.scheduler.replied(member, sent.submissions, reply.parts)
 
     def bury(self, member: Member, cause: str) -> None:
         now, started = monotonic(), member.heard > member.since
         cause = member.cause = (member.cause if member.state == DYING else None) or cause
-        running, *behind = [sent.requests for sent in member.sent] or [()]
+        running, *behind = [sent.submissions for sent in member.sent] or [()]
         member.state, member.since = DOWN, now if started else member.since
         for held in (member.sent, member.has, member.dropped):
             held.clear()
         self._changed.notify_all()
         if not self._ending:
-            logging.getLogger("fuseline").warning("the worker %s was lost: %s", member.post.name, cause)
+            logging.getLogger("fuseline").warning("the worker %s was lost: %s", member.slot.name, cause)
             if not member.hung or not running:  # A job that is too slow is no fault of the device's.
                 member.blame(running[0].future if running else object(), now)
-            self.scheduler.lost(member, running, [request for requests in behind for request in requests], cause)
+            self.scheduler.lost(
+                member, running, [submission for submissions in behind for submission in submissions], cause
+            )
             self.wake_by(now)
 
     def stats(self) -> list[WorkerStats]:
         found = []
         for member in self.members:
-            running, told = sum(len(sent.requests) for sent in member.sent), member.condition
+            running, told = sum(len(sent.submissions) for sent in member.sent), member.condition
             state = "resting" if monotonic() < member.rests_until else "starting"
             state = ("busy" if running else "idle") if member.state == READY else state
             health, free = (told.status, told.free_bytes) if told else (None, None)
             pid = told.pid if told and member.state == READY else None
             found.append(
-                WorkerStats(member.post.name, member.device, state, health, free, running, member.restarts, pid)
+                WorkerStats(member.slot.name, member.device, state, health, free, running, member.restarts, pid)
             )
         return found
 

@@ -41,9 +41,9 @@ def main() -> None:
             awake_until = time.monotonic() + _SPIN
             while not waiting.poll(0) and time.monotonic() < awake_until:
                 os.sched_yield()
-            report = desk.answer(_wire.receive(channel))
+            reply = desk.answer(_wire.receive(channel))
             with contextlib.suppress(OSError, ValueError, AttributeError):  # The worker is ended by a signal.
                 sys.stdout.flush()
-            _wire.send(channel, report)
+            _wire.send(channel, reply)
     except (EOFError, ConnectionError):
         os.killpg(0, signal.SIGKILL)

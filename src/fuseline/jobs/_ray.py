@@ -1,4 +1,4 @@
-"""The engine for a cluster: each post has one Ray actor, which Ray places, and restarts when it dies or is killed.
+"""The engine for a cluster: each slot has one Ray actor, which Ray places, and restarts when it dies or is killed.
 
 A call to Ray may wait, so a link makes its calls from threads of its own: one sends and one listens.
 """
@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 
 from fuseline.config import Config
 from fuseline.errors import ArgumentError, DeviceError, LostValueError, OutOfMemoryError
-from fuseline.jobs._engine import Listener, Post
+from fuseline.jobs._engine import Listener, WorkerSlot
 from fuseline.jobs._errors import ServiceClosedError
-from fuseline.jobs._messages import Hello, Order, Report
+from fuseline.jobs._messages import Hello, WorkerReply, WorkerRequest
 from fuseline.jobs._ray_actor import actor_class, stored
 from fuseline.jobs._ray_connection import connected, identity, ray
 
@@ -46,9 +46,9 @@ def _usual_devices(config: Config, nodes: int, gpus: int) -> list[str]:
     return [config.device] * count + ["cpu"] * nodes
 
 
-def _posts(names: Sequence[str]) -> list[Post]:
+def _slots(names: Sequence[str]) -> list[WorkerSlot]:
     """The CPU always has a worker."""
-    posts, counts = list[Post](), Counter[str]()
+    slots, counts = list[WorkerSlot](), Counter[str]()
     for name in [*names, *["cpu"] * all(name.partition(":")[0] != "cpu" for name in names)]:
         platform, _, index = name.partition(":")
         if int(index or 0):
@@ -56,20 +56,20 @@ def _posts(names: Sequence[str]) -> list[Post]:
         device = platform if platform == "auto" else f"{platform}:0"
         counts[device] += 1
         twin = f"/{counts[device]}" * (counts[device] > 1)
-        posts.append(Post(f"{'gpu' if platform == 'auto' else device}{twin}", device, platform != "cpu"))
-    return posts
+        slots.append(WorkerSlot(f"{'gpu' if platform == 'auto' else device}{twin}", device, platform != "cpu"))
+    return slots
 
 
-def _writable(report: Report) -> Report:
-    """Ray gives read-only views, which would also keep the whole report in its store."""
-    return report._replace(parts=[part._replace(arrays=[x.copy() for x in part.arrays]) for part in report.parts])
+def _writable(reply: WorkerReply) -> WorkerReply:
+    """Ray gives read-only views, which would also keep the whole reply in its store."""
+    return reply._replace(parts=[part._replace(arrays=[x.copy() for x in part.arrays]) for part in reply.parts])
 
 
 class _Link:
-    def __init__(self, engine: RayEngine, post: Post, listener: Listener) -> None:
-        self._engine, self._post, self._listener, self._killed = engine, post, listener, False
-        self._unsent, self._awaited = SimpleQueue[Hello | Order | None](), SimpleQueue[Any]()
-        self.thread = threading.Thread(target=self._run, name=f"fuseline-worker-{post.name}", daemon=True)
+    def __init__(self, engine: RayEngine, slot: WorkerSlot, listener: Listener) -> None:
+        self._engine, self._slot, self._listener, self._killed = engine, slot, listener, False
+        self._unsent, self._awaited = SimpleQueue[Hello | WorkerRequest | None](), SimpleQueue[Any]()
+        self.thread = threading.Thread(target=self._run, name=f"fuseline-worker-{slot.name}", daemon=True)
         self.thread.start()
 
     def _require_alive(self) -> None:
@@ -91,7 +91,7 @@ class _Link:
 
     def _greet(self) -> tuple[Any, str]:
         self._require_alive()
-        actor, until = self._engine.actor(self._post), monotonic() + (_PLACED_IN if self._post.gpu else math.inf)
+        actor, until = self._engine.actor(self._slot), monotonic() + (_PLACED_IN if self._slot.gpu else math.inf)
         try:
             life, problem = self._result(actor.greet.options(max_task_retries=-1).remote(), until)
         except ray.exceptions.GetTimeoutError:  # The claim stands, for an autoscaler or a GPU that comes free.
@@ -99,10 +99,10 @@ class _Link:
             need = f"It needs a GPU, and the cluster has {total:g}, with {free:g} free"
             raise _Lost(f"Ray did not start it in {_PLACED_IN:g} s. {need}") from None
         except ray.exceptions.RayError:  # Ray has given it up, so the next link needs another.
-            ray.kill(self._engine.actors.pop(self._post))
+            ray.kill(self._engine.actors.pop(self._slot))
             raise
         if problem:
-            ray.kill(self._engine.actors.pop(self._post))  # The next may find the node mended.
+            ray.kill(self._engine.actors.pop(self._slot))  # The next may find the node mended.
             raise _Lost(problem)
         return actor, life
 
@@ -110,7 +110,7 @@ class _Link:
         try:
             while (message := self._unsent.get()) is not None:
                 self._require_alive()
-                if isinstance(message, Hello) and self._post.device == "auto":
+                if isinstance(message, Hello) and self._slot.device == "auto":
                     message = message._replace(config=message.config.replace(device_filter=self._engine.device_filter))
                 self._awaited.put(actor.answer.remote(life, message))
                 del message
@@ -123,9 +123,9 @@ class _Link:
         sender.start()
         gone = False
         try:
-            while (report := self._result(self._awaited.get())) is not None:
-                self._listener.report(_writable(report))
-                del report
+            while (reply := self._result(self._awaited.get())) is not None:
+                self._listener.reply(_writable(reply))
+                del reply
             gone = True
         except ray.exceptions.RayActorError:
             gone = True
@@ -149,7 +149,7 @@ class _Link:
         self.kill()
         self._listener.lost(cause)
 
-    def send(self, message: Hello | Order) -> None:
+    def send(self, message: Hello | WorkerRequest) -> None:
         self._unsent.put(message)
 
     def kill(self) -> None:
@@ -159,40 +159,40 @@ class _Link:
 
 
 class RayEngine:
-    loses_reports = True  # An actor sends a reply while it runs the next call.
+    loses_replies = True  # An actor sends a reply while it runs the next call.
 
     def __init__(self, address: str | None, names: Sequence[str] | None, config: Config) -> None:
         from fuseline import __version__
 
-        named = None if names is None else _posts(names)
+        named = None if names is None else _slots(names)
         with contextlib.ExitStack() as scope:
             scope.enter_context(connected(address))
             self._identity, home = identity(), ray.get_runtime_context().get_node_id()
             alive = [node for node in ray.nodes() if node["Alive"]]
             nodes = [node["NodeID"] for node in alive if node["Resources"].get("CPU")] or [home]
             gpus = sum(int(node["Resources"].get("GPU", 0)) for node in alive)
-            self.posts = named or _posts(_usual_devices(config, len(nodes), gpus))
-            turns = itertools.cycle(sorted(nodes, key=lambda node: node != home))
-            self._nodes = {post: next(turns) for post in self.posts if not post.gpu}
+            self.slots = named or _slots(_usual_devices(config, len(nodes), gpus))
+            rotation = itertools.cycle(sorted(nodes, key=lambda node: node != home))
+            self._nodes = {slot: next(rotation) for slot in self.slots if not slot.gpu}
             self._class, self._arguments = actor_class(), (__version__, home, list(map(str, sys.path)))
             self._connection = scope.pop_all()
         self.device_filter, self.closing = config.device_filter, False
-        self.actors, self._links = dict[Post, Any](), dict[Post, _Link]()
+        self.actors, self._links = dict[WorkerSlot, Any](), dict[WorkerSlot, _Link]()
 
     def is_connected(self) -> bool:
         return identity() == self._identity
 
-    def actor(self, post: Post) -> Any:
-        if post not in self.actors:
+    def actor(self, slot: WorkerSlot) -> Any:
+        if slot not in self.actors:
             options: dict[str, Any] = {"num_gpus": 1}
-            if not post.gpu:
-                near = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._nodes[post], soft=True)
+            if not slot.gpu:
+                near = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._nodes[slot], soft=True)
                 options = {"scheduling_strategy": near, "memory": 1 << 20}  # Ray puts one with no claim anywhere.
-            self.actors[post] = self._class.options(**options).remote(*self._arguments)
-        return self.actors[post]
+            self.actors[slot] = self._class.options(**options).remote(*self._arguments)
+        return self.actors[slot]
 
-    def start(self, post: Post, listener: Listener) -> _Link:
-        link = self._links[post] = _Link(self, post, listener)
+    def start(self, slot: WorkerSlot, listener: Listener) -> _Link:
+        link = self._links[slot] = _Link(self, slot, listener)
         return link
 
     def keep(self, values: NDArray[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from fuseline.backends import platforms
 from fuseline.errors import DeviceError, LostValueError
-from fuseline.jobs._messages import Hello, Order, Report
+from fuseline.jobs._messages import Hello, WorkerReply, WorkerRequest
 from fuseline.jobs._ray_connection import ray
 from fuseline.jobs._worker import Desk
 
@@ -28,8 +28,8 @@ class RayDesk(Desk):
         super().__init__()
         self._at_home = at_home  # on the program's own node
 
-    def answer(self, message: Hello | Order) -> Report:
-        if isinstance(message, Order):
+    def answer(self, message: Hello | WorkerRequest) -> WorkerReply:
+        if isinstance(message, WorkerRequest):
             residents = {key: stored(kept) for key, kept in message.residents.items()}
             return super().answer(message._replace(residents=residents))
         config = message.config
@@ -39,7 +39,7 @@ class RayDesk(Desk):
             try:
                 config = config.replace(device=platforms.choose(config.replace(usage_level="always_gpu"), str))
             except DeviceError as error:
-                return Report(fault=f"Ray gave it a GPU that it cannot use: {error}")
+                return WorkerReply(fault=f"Ray gave it a GPU that it cannot use: {error}")
         return super().answer(message._replace(config=config))
 
 

@@ -22,14 +22,14 @@ from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
 from fuseline.graph.ops import dtypes
 from fuseline.jobs._callables import is_kernel
-from fuseline.jobs._engine import Engine, Post
+from fuseline.jobs._engine import Engine, WorkerSlot
 from fuseline.jobs._errors import ServiceClosedError, UnknownJobError
-from fuseline.jobs._futures import JobFuture, Request, Route, plain_route
+from fuseline.jobs._futures import JobFuture, Route, Submission, plain_route
 from fuseline.jobs._hints import Hints, device_name, seconds, whole
 from fuseline.jobs._local import LocalEngine
 from fuseline.jobs._messages import Definition
 from fuseline.jobs._packing import ONE_ARRAY, pickled_job, taken_apart
-from fuseline.jobs._pool import Crew
+from fuseline.jobs._pool import WorkerPool
 from fuseline.jobs._residents import Resident, Version
 from fuseline.jobs._scheduler import Limits, Scheduler
 from fuseline.jobs._stats import ServiceStats
@@ -41,7 +41,7 @@ _keys, _numbers = itertools.count(), itertools.count()
 services: dict[Service, None] = {}  # that are open
 
 
-def _posts(names: Sequence[str]) -> list[Post]:
+def _slots(names: Sequence[str]) -> list[WorkerSlot]:
     """The CPU always has a worker."""
     infos = [platforms.named(name) for name in names]
     for name, info in zip(names, infos, strict=True):
@@ -50,7 +50,7 @@ def _posts(names: Sequence[str]) -> list[Post]:
     infos += [platforms.host()] * all(info.platform != "cpu" for info in infos)
     twins = [infos[:place].count(info) for place, info in enumerate(infos)]
     return [
-        Post(f"{info}{f'/{n + 1}' * bool(n)}", str(info), info.platform != "cpu")
+        WorkerSlot(f"{info}{f'/{n + 1}' * bool(n)}", str(info), info.platform != "cpu")
         for info, n in zip(infos, twins, strict=True)
     ]
 
@@ -103,8 +103,8 @@ class Service:
         self.name, config = f"service-{next(_numbers)}" if name is None else str(name), get_config()
         self._jobs: dict[str, tuple[Definition, Version]] = {}
         self._process, self._writing, self._closing = os.getpid(), threading.RLock(), threading.RLock()
-        self._crew = Crew(self._engine(engine, address, names, config), config)
-        self._scheduler = Scheduler(self._crew, self._limits)
+        self._pool = WorkerPool(self._engine(engine, address, names, config), config)
+        self._scheduler = Scheduler(self._pool, self._limits)
         self._touch = self._define("put", _touch, False)
         services[self] = None
         try:
@@ -127,18 +127,18 @@ class Service:
             raise ArgumentError(f"engine is {engine!r}, but must be 'local' or 'ray'")
         if address is not None:
             raise ArgumentError('an address is for a cluster; give engine="ray" too')
-        return LocalEngine(_posts(_usual_devices(config) if names is None else names))
+        return LocalEngine(_slots(_usual_devices(config) if names is None else names))
 
     def _require_workers(self) -> None:
-        failed = self._crew.begin(self._scheduler)
-        told = "; ".join(f"{member.post.name}: {member.cause}" for member in failed)
-        if any(not member.post.gpu for member in failed):
+        failed = self._pool.begin(self._scheduler)
+        told = "; ".join(f"{member.slot.name}: {member.cause}" for member in failed)
+        if any(not member.slot.gpu for member in failed):
             raise DeviceError(f"the service's workers did not start. {told}")
         if failed:
             warnings.warn(f"some of the service's workers did not start, and will be tried again. {told}", stacklevel=3)
 
     def __repr__(self) -> str:
-        state = "closed" if self._scheduler.closed else ", ".join(member.post.name for member in self._crew.members)
+        state = "closed" if self._scheduler.closed else ", ".join(member.slot.name for member in self._pool.members)
         return f"<Service {self.name}: {state}>"
 
     def __enter__(self) -> Self:
@@ -157,7 +157,7 @@ class Service:
             definition = Definition(next(_keys), name, pickled_job(job), batched)
         except Exception as error:
             raise ArgumentTypeError(f"the job {name!r} cannot be sent to a worker: {error}") from error
-        return definition, Version(definition.key, None, self._crew.dropped)
+        return definition, Version(definition.key, None, self._pool.dropped)
 
     def register(self, name: str, job: Any, *, batched: bool = False) -> None:
         """A function of arrays, a model or a kernel, as it is now. Jobs that are under way keep an earlier one.
@@ -196,11 +196,11 @@ class Service:
                 raise ArgumentTypeError(f"an argument of {definition.name!r} cannot be sent: {error}") from error
             if definition.batched and not arrays:
                 raise ArgumentError(f"the batched job {definition.name!r} needs an array or a number to stack")
-            if any(version.dropped is not self._crew.dropped for version in residents):
+            if any(version.dropped is not self._pool.dropped for version in residents):
                 raise ArgumentError("that resident array belongs to another service")
             route = Route(hints.preferred_device, hints.prefer_gpu, tuple(residents))
-        self._scheduler.submit(request := Request(definition, held, hints, form, arrays, route, monotonic()))
-        return request.future
+        self._scheduler.submit(submission := Submission(definition, held, hints, form, arrays, route, monotonic()))
+        return submission.future
 
     def submit(self, name: str, /, *args: Any, hints: Hints | None = None, **options: Any) -> JobFuture:
         """Run the job on copies of these arguments. The future's result has real NumPy arrays."""
@@ -211,7 +211,7 @@ class Service:
         job, hints = self._job(name, hints)
         if not iterables:
             raise ArgumentTypeError("map needs an iterable")
-        ahead = _BATCHES_AHEAD * len(self._crew.members) * (hints.preferred_batch_size if job[0].batched else 1)
+        ahead = _BATCHES_AHEAD * len(self._pool.members) * (hints.preferred_batch_size if job[0].batched else 1)
         return self._results(job, hints, zip(*iterables, strict=False), options, min(ahead, self._limits.max_queued))
 
     def _results(
@@ -243,22 +243,22 @@ class Service:
 
     def _place(self, values: NDArray[Any], hints: Hints) -> Version:
         self._require_open()
-        if self._crew.is_own_thread():
+        if self._pool.is_own_thread():
             raise ArgumentError("a future's callback cannot wait for a worker, as put and write do")
-        version = Version(next(_keys), self._crew.engine.keep(values), self._crew.dropped)
+        version = Version(next(_keys), self._pool.engine.keep(values), self._pool.dropped)
         form = ("tuple", (("resident", version.key),)), _NO_OPTIONS
         route = Route(hints.preferred_device, hints.prefer_gpu, (version,))
-        self._scheduler.submit(request := Request(*self._touch, hints, form, (), route, monotonic()))
-        request.future.result()
+        self._scheduler.submit(submission := Submission(*self._touch, hints, form, (), route, monotonic()))
+        submission.future.result()
         return version
 
     def _fetch(self, version: Version) -> NDArray[Any]:
         self._require_open()
-        return self._crew.engine.fetch(version.kept)
+        return self._pool.engine.fetch(version.kept)
 
     def stats(self) -> ServiceStats:
-        with self._crew.lock:
-            return self._scheduler.tally.stats(self.name, self._scheduler.queued, self._crew.stats())
+        with self._pool.lock:
+            return self._scheduler.tally.stats(self.name, self._scheduler.queued, self._pool.stats())
 
     def close(self, *, cancel: bool = False) -> None:
         """Wait for every job to end, and stop the workers. With `cancel`, or once interrupted, it waits for none.
@@ -268,7 +268,7 @@ class Service:
         if self._process != os.getpid() or self not in services:
             return
         # Each would wait for itself. The second is a signal's handler or a finaliser, in the midst of `submit`.
-        if self._crew.is_own_thread() or self._crew.lock._is_owned():  # type: ignore[attr-defined]
+        if self._pool.is_own_thread() or self._pool.lock._is_owned():  # type: ignore[attr-defined]
             if cancel or not self._scheduler.closed:
                 self._scheduler.closed = True
                 threading.Thread(target=self.close, kwargs={"cancel": cancel}, name="fuseline-close").start()
@@ -281,7 +281,7 @@ class Service:
             finally:
                 with self._closing:
                     if self in services:
-                        self._crew.end()
+                        self._pool.end()
                         services.pop(self, None)
 
 

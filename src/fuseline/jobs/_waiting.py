@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from fuseline.jobs._futures import Request, Route
+from fuseline.jobs._futures import Route, Submission
 
-Group = OrderedDict[Request, None]
+Group = OrderedDict[Submission, None]
 
 
 class Waiting:
@@ -18,26 +18,26 @@ class Waiting:
     def clear(self) -> None:
         self.routes, self.count = OrderedDict(), 0
 
-    def add(self, request: Request, first: bool = False) -> int:
+    def add(self, submission: Submission, first: bool = False) -> int:
         """Returns how many its group now has."""
-        if (groups := self.routes.get(request.route)) is None:
-            groups = self.routes[request.route] = OrderedDict()
-        if (group := groups.get(request.group)) is None:
-            group = groups[request.group] = OrderedDict()
-        group[request] = None
+        if (groups := self.routes.get(submission.route)) is None:
+            groups = self.routes[submission.route] = OrderedDict()
+        if (group := groups.get(submission.group)) is None:
+            group = groups[submission.group] = OrderedDict()
+        group[submission] = None
         self.count += 1
         if first:
-            group.move_to_end(request, last=False)
+            group.move_to_end(submission, last=False)
         return len(group)
 
-    def discard(self, request: Request) -> None:
-        groups = self.routes.get(request.route)
-        if groups and (group := groups.get(request.group)) and request in group:
-            del group[request]
+    def discard(self, submission: Submission) -> None:
+        groups = self.routes.get(submission.route)
+        if groups and (group := groups.get(submission.group)) and submission in group:
+            del group[submission]
             self.count -= 1
-            self._tidy(request.route, request.group, served=False)
+            self._tidy(submission.route, submission.group, served=False)
 
-    def take(self, route: Route, key: Hashable, most: int) -> list[Request]:
+    def take(self, route: Route, key: Hashable, most: int) -> list[Submission]:
         group = self.routes[route][key]
         taken = [group.popitem(last=False)[0] for _ in range(min(most, len(group)))]
         self.count -= len(taken)

@@ -17,7 +17,7 @@ from fuseline.arrays.array import as_array, supported
 from fuseline.config import configure, get_config, settings
 from fuseline.errors import ArgumentError, DeviceTimeoutError, FuselineError
 from fuseline.jobs._callables import Callables
-from fuseline.jobs._messages import Batch, Condition, Definition, Hello, Order, Part, Report
+from fuseline.jobs._messages import Batch, Condition, Definition, Hello, Part, WorkerReply, WorkerRequest
 from fuseline.jobs._packing import pickled_error, put_together, taken_apart, without_rows
 from fuseline.numpy._devices import to_device
 from fuseline.profiling.health import examine
@@ -58,16 +58,16 @@ class Worker:
         self._examined = time.monotonic()
         return Condition(self._name, health.status, health.score, pool.budget - pool.used, os.getpid())
 
-    def handle(self, order: Order, arrived: float) -> Report:
+    def handle(self, request: WorkerRequest, arrived: float) -> WorkerReply:
         """`arrived` is by `time.monotonic`."""
-        self._jobs.update((job.key, job) for job in order.jobs)
-        for key in order.dropped:
+        self._jobs.update((job.key, job) for job in request.jobs)
+        for key in request.dropped:
             for table in (self._jobs, self._callables, self._residents, self._room):
                 table.pop(key, None)
-        self._residents.update(order.residents)
-        parts = [] if order.batch is None else self._batch(order.batch, arrived)
-        due = order.batch is None or time.monotonic() - self._examined > _EXAMINED_EVERY
-        return Report(parts, self.condition() if due else None)
+        self._residents.update(request.residents)
+        parts = [] if request.batch is None else self._batch(request.batch, arrived)
+        due = request.batch is None or time.monotonic() - self._examined > _EXAMINED_EVERY
+        return WorkerReply(parts, self.condition() if due else None)
 
     def _resident(self, key: int) -> Any:
         """It goes to the device at its first use, so a lack of memory is that job's, and the next tries again."""
@@ -185,14 +185,14 @@ class Desk:
         self._worker: Worker | None = None
         self._fault, self._began = "its process was started again, and has lost what it held", 0.0
 
-    def answer(self, message: Hello | Order) -> Report:
+    def answer(self, message: Hello | WorkerRequest) -> WorkerReply:
         before, self._began = self._began, time.monotonic()
         try:
             if isinstance(message, Hello):
                 self._worker = Worker(message)
-                return Report(condition=self._worker.condition())
+                return WorkerReply(condition=self._worker.condition())
             if self._worker is not None:
                 return self._worker.handle(message, before if message.behind else self._began)
         except BaseException as error:
             self._worker, self._fault = None, str(error) if isinstance(error, _Fault | FuselineError) else repr(error)
-        return Report(fault=self._fault)
+        return WorkerReply(fault=self._fault)

@@ -19,7 +19,7 @@ from fuseline.codegen.templates.choice import Given
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError
 from fuseline.frontend.arrays import EVIDENCE
-from fuseline.frontend.context import Access
+from fuseline.frontend.context import IndexCheck
 from fuseline.frontend.parameters import kind_of
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.calls import Call
@@ -113,10 +113,10 @@ def _usual_group(shape: Shape, most: int) -> Shape:
     return tuple(group[::-1])
 
 
-def _judge(name: str, accesses: Sequence[Access], words: list[int], launch: SourceLine) -> Exception | None:
+def _judge(name: str, index_checks: Sequence[IndexCheck], words: list[int], launch: SourceLine) -> Exception | None:
     if not words[0]:
         return None
-    (file, line, array, axis), (index, extent) = accesses[words[0] - 1], np.array(words[1:], "u4").view("i8")
+    (file, line, array, axis), (index, extent) = index_checks[words[0] - 1], np.array(words[1:], "u4").view("i8")
     return BoundsError(
         f"index {index} is out of bounds for axis {axis} of {array} with size {extent}, in the kernel {name} at "
         f"{SourceLine(file, line)}, launched at {launch}"
@@ -154,10 +154,10 @@ class Kernel:
             shape = extents(shape, "the launch shape", 0)
         if group is not None and type(group) is not int:
             group = extents(group, "group", 1)
-        words = [shape, group, config]
-        _flatten(args, words, arrays, scalars)
+        key_parts = [shape, group, config]
+        _flatten(args, key_parts, arrays, scalars)
         storages = [array._storage for array in arrays]
-        key = (*words, home := home_of(storages))
+        key = (*key_parts, home := home_of(storages))
         ready = self._ready.get(key)
         for guard in ready.lowered.guards if ready else ():
             if not guard.holds():
@@ -171,12 +171,12 @@ class Kernel:
         if found is None:
             return []
         taken = tuple([slot.convert(scalars[slot.source]) for slot in lowered.slots])
-        if not lowered.accesses:
+        if not lowered.index_checks:
             recorder.record_call(found, storages, taken)
         else:
             evidence = adopt(np.zeros(EVIDENCE, np.uint32))._storage
             recorder.record_call(found, [*storages, evidence], taken)
-            recorder.watch(evidence, functools.partial(_judge, self._function.__name__, lowered.accesses), None)
+            recorder.watch(evidence, functools.partial(_judge, self._function.__name__, lowered.index_checks), None)
         return [storages[place] for place in written]
 
     def _prepare(
@@ -210,7 +210,7 @@ class Kernel:
         with lock, device.backend.active():
             device.residency.configure(config)
             code.prepare(sizes, device.kernels, config)  # so that a compiler's error is raised here
-        views += [View.dense((EVIDENCE,), np.dtype(np.uint32))] * bool(lowered.accesses)
+        views += [View.dense((EVIDENCE,), np.dtype(np.uint32))] * bool(lowered.index_checks)
         call = Call(name, lowered.written, sizes, code)
         return _Ready(lowered, signature.launch(call, views, [slot.dtype for slot in lowered.slots]), written)
 

@@ -14,10 +14,10 @@ from fuseline.codegen import ir
 from fuseline.codegen.templates.choice import Given
 from fuseline.frontend import arrays
 from fuseline.frontend.arithmetic import operate
-from fuseline.frontend.context import Access, Context, Geometry, Guard
+from fuseline.frontend.context import Context, Geometry, Guard, IndexCheck
 from fuseline.frontend.parameters import Slot, scalar_parameter
 from fuseline.frontend.statements import Lowering
-from fuseline.frontend.values import SMALL, WHOLE, Array, Num, Refusal, lifted, python_int
+from fuseline.frontend.values import SMALL, WHOLE, Array, Num, Unsupported, lifted, python_int
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops.casts import memory_type
 from fuseline.graph.ops.dtypes import DType
@@ -52,7 +52,7 @@ class Lowered(NamedTuple):
     slots: Sequence[Slot]
     written: tuple[int, ...]  # places among the arrays
     guards: Sequence[Guard]
-    accesses: Sequence[Access]  # If there are any, one more array takes the evidence.
+    index_checks: Sequence[IndexCheck]  # If there are any, one more array takes the evidence.
     cooperates: bool
 
 
@@ -104,7 +104,7 @@ class _Arguments:
 
 def _returns_nothing(result: Any) -> None:
     if result is not None:
-        raise Refusal("a kernel returns nothing; write the result to an array, or use fl.vectorize")
+        raise Unsupported("a kernel returns nothing; write the result to an array, or use fl.vectorize")
 
 
 def _forget_unused_results(body: list[ir.Statement]) -> None:
@@ -140,8 +140,12 @@ def lower(function: FunctionType, variant: Variant) -> Lowered:
     slots = [slot for slot in arguments.slots if slot.expr in used]
     for number, slot in enumerate(slots):
         slot.expr.detail = number
-    buffers = arguments.buffers + [context.evidence] * bool(context.accesses) if context.evidence else arguments.buffers
+    buffers = (
+        arguments.buffers + [context.evidence] * bool(context.index_checks) if context.evidence else arguments.buffers
+    )
     written = tuple(m.number for m in buffers if m in context.written or m is context.evidence)
     thread = replace(builder.function("threads", math.prod(variant.group)), branches=True)
     kernel = ir.Kernel(context.index, arguments.sizes, buffers, [slot.expr.type for slot in slots], [thread])
-    return Lowered(Given(kernel), slots, written, list(context.guards.values()), context.accesses, context.cooperates)
+    return Lowered(
+        Given(kernel), slots, written, list(context.guards.values()), context.index_checks, context.cooperates
+    )

@@ -68,7 +68,7 @@ def _routine(name: str, first: Lazy, second: Lazy, shape: Shape, geometry: Geome
     order = _order(first)
     reads = _dense(first, order), _dense(second, order)
     result = blank(reads, shape, first.dtype, order)
-    on_device(name, reads, [result], **geometry._asdict(), order=order, rough=get_config().fast_math)
+    on_device(name, reads, [result], **geometry._asdict(), order=order, fast_math=get_config().fast_math)
     return _dense(result, _CHANNELS_LAST)
 
 

@@ -71,7 +71,7 @@ def bottlenecks(profile: Figures, records: Sequence[Record], gpus: Sequence[str]
             yield Bottleneck(
                 "recompiling",
                 f"the work of {line} was {verb} {times:,} times",
-                "Keep shapes, dtypes and the order of operations the same from one turn of the loop to the next.",
+                "Keep shapes, dtypes and the order of operations the same from one iteration of the loop to the next.",
                 line,
             )
             break

@@ -39,7 +39,7 @@ class _Program:
     def prepare(self, groups: Sequence[int], sizes: Sequence[int]) -> Launch:
         block, pairs = ArgumentBlock(self._layout, sizes), zip(self._functions, groups, strict=True)
         steps = [thread_pool.step(function, block.address, tasks, self._threads) for function, tasks in pairs]
-        return partial(self._launch, block, thread_pool.in_turn(steps))
+        return partial(self._launch, block, thread_pool.prepare(steps))
 
     def _launch(
         self, block: ArgumentBlock, run: Callable[[], None], buffers: Sequence[Memory], scalars: Sequence[Any], _: None

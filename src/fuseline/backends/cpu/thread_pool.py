@@ -1,7 +1,7 @@
 """Run kernels on several threads, in native code that never takes the GIL.
 
-Each thread has a seat with a range of the tasks, the same from launch to launch, so its data stays in its core's cache.
-Having done those, it takes what is left of the others'. An idle helper watches its seat for a while before it sleeps,
+Each thread has a slot with a range of the tasks, the same from launch to launch, so its data stays in its core's cache.
+Having done those, it takes what is left of the others'. An idle helper watches its slot for a while before it sleeps,
 because waking one costs more than a small kernel takes, and each thread wakes only two more. One that comes too late is
 not waited for.
 """
@@ -18,9 +18,9 @@ from typing import Any
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.codegen.tuning import Tuning
 
-_SEATS = 1024
+_SLOTS = 1024
 _LOOKS, _LOOKS_A_YIELD = 8192, 32  # before a thread sleeps: some tenths of a millisecond
-_IDLE, _INVITED, _WORKING = range(3)  # a seat's ticket
+_IDLE, _INVITED, _WORKING = range(3)  # a slot's ticket
 _X86 = platform.machine() in ("x86_64", "AMD64")
 
 
@@ -30,15 +30,15 @@ class Step(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in ("function", "arguments", "tasks", "threads"))
 
 
-class _Seat(ctypes.Structure):
+class _WorkerSlot(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("counter", "stop", "ticket", "asleep", "lock", "step", "number")),
-        ("apart", ctypes.c_int64 * 9),  # from the next seat's cache lines
+        ("apart", ctypes.c_int64 * 9),  # from the next slot's cache lines
     )
 
 
 def _field(name: str, owner: str) -> str:
-    found = getattr(_Seat, name, None) or getattr(Step, name)
+    found = getattr(_WorkerSlot, name, None) or getattr(Step, name)
     return f"getelementptr i8, ptr {owner}, i64 {found.offset}"
 
 
@@ -47,18 +47,18 @@ def _address(function: Any) -> str:
 
 
 def _source() -> str:
-    """The first seat is the caller's, and its ticket says that the team is taken."""
+    """The first slot is the caller's, and its ticket says that the pool is taken."""
     give_way = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return f"""
-%Seat = type [{ctypes.sizeof(_Seat)} x i8]
+%WorkerSlot = type [{ctypes.sizeof(_WorkerSlot)} x i8]
 %Step = type [{ctypes.sizeof(Step)} x i8]
 {"declare void @llvm.x86.sse2.pause()" * _X86}
 
-; Until the cell no longer holds the value, or the seat is woken.
-define internal void @wait(ptr %seat, ptr %cell, i64 %value) {{
+; Until the cell no longer holds the value, or the slot is woken.
+define internal void @wait(ptr %slot, ptr %cell, i64 %value) {{
 entry:
-  %asleep = {_field("asleep", "%seat")}
-  %lock.at = {_field("lock", "%seat")}
+  %asleep = {_field("asleep", "%slot")}
+  %lock.at = {_field("lock", "%slot")}
   br label %look
 look:
   %looks = phi i64 [0, %entry], [%next, %pause], [%next, %yield]
@@ -92,10 +92,10 @@ done:
   ret void
 }}
 
-define internal void @wake(ptr %seat) {{
+define internal void @wake(ptr %slot) {{
 entry:
-  %asleep = {_field("asleep", "%seat")}
-  %lock.at = {_field("lock", "%seat")}
+  %asleep = {_field("asleep", "%slot")}
+  %lock.at = {_field("lock", "%slot")}
   %was = atomicrmw xchg ptr %asleep, i64 0 seq_cst
   %awake = icmp eq i64 %was, 0
   br i1 %awake, label %done, label %release
@@ -116,7 +116,7 @@ define internal void @take(ptr %step, ptr %counter, i64 %stop) {{
   ret void
 }}
 
-define internal void @work(ptr %seats, i64 %own, ptr %step) {{
+define internal void @work(ptr %slots, i64 %own, ptr %step) {{
 entry:
   %threads.at = {_field("threads", "%step")}
   %threads = load i64, ptr %threads.at
@@ -129,16 +129,16 @@ ask:
   %wanted = icmp ult i64 %follower, %threads
   br i1 %wanted, label %wake, label %look
 wake:
-  %its = getelementptr %Seat, ptr %seats, i64 %follower
+  %its = getelementptr %WorkerSlot, ptr %slots, i64 %follower
   call void @wake(ptr %its)
   %both = icmp eq i64 %which, 2
   br i1 %both, label %look, label %ask
 look:
-  %turn = phi i64 [%own, %ask], [%own, %wake], [%next, %onward]
-  %number = urem i64 %turn, %threads
-  %seat = getelementptr %Seat, ptr %seats, i64 %number
-  %counter = {_field("counter", "%seat")}
-  %stop.at = {_field("stop", "%seat")}
+  %iteration = phi i64 [%own, %ask], [%own, %wake], [%next, %onward]
+  %number = urem i64 %iteration, %threads
+  %slot = getelementptr %WorkerSlot, ptr %slots, i64 %number
+  %counter = {_field("counter", "%slot")}
+  %stop.at = {_field("stop", "%slot")}
   %first = load atomic i64, ptr %counter monotonic, align 8
   %stop = load i64, ptr %stop.at
   %left = icmp slt i64 %first, %stop
@@ -147,36 +147,36 @@ take:
   call void @take(ptr %step, ptr %counter, i64 %stop)
   br label %onward
 onward:
-  %next = add i64 %turn, 1
+  %next = add i64 %iteration, 1
   %more = icmp ult i64 %next, %end
   br i1 %more, label %look, label %done
 done:
   ret void
 }}
 
-define void @serve(ptr %seat) {{
+define void @serve(ptr %slot) {{
 entry:
-  %own.at = {_field("number", "%seat")}
+  %own.at = {_field("number", "%slot")}
   %own = load i64, ptr %own.at
   %back = sub i64 0, %own
-  %seats = getelementptr %Seat, ptr %seat, i64 %back
-  %ticket = {_field("ticket", "%seat")}
-  %step.at = {_field("step", "%seat")}
+  %slots = getelementptr %WorkerSlot, ptr %slot, i64 %back
+  %ticket = {_field("ticket", "%slot")}
+  %step.at = {_field("step", "%slot")}
   br label %idle
 idle:
-  call void @wait(ptr %seat, ptr %ticket, i64 {_IDLE})
+  call void @wait(ptr %slot, ptr %ticket, i64 {_IDLE})
   %answer = cmpxchg ptr %ticket, i64 {_INVITED}, i64 {_WORKING} seq_cst seq_cst
   %in_time = extractvalue {{ i64, i1 }} %answer, 1
   br i1 %in_time, label %work, label %idle
 work:
   %step = load ptr, ptr %step.at
-  call void @work(ptr %seats, i64 %own, ptr %step)
+  call void @work(ptr %slots, i64 %own, ptr %step)
   store atomic i64 {_IDLE}, ptr %ticket seq_cst, align 8
-  call void @wake(ptr %seats)
+  call void @wake(ptr %slots)
   br label %idle
 }}
 
-define internal void @share(ptr %seats, ptr %step, i64 %tasks, i64 %threads) {{
+define internal void @share(ptr %slots, ptr %step, i64 %tasks, i64 %threads) {{
 entry:
   br label %deal
 deal:
@@ -185,7 +185,7 @@ deal:
   %d.next = add i64 %d, 1
   %scaled = mul i64 %tasks, %d.next
   %stop = udiv i64 %scaled, %threads
-  %dealt = getelementptr %Seat, ptr %seats, i64 %d
+  %dealt = getelementptr %WorkerSlot, ptr %slots, i64 %d
   %counter = {_field("counter", "%dealt")}
   %stop.at = {_field("stop", "%dealt")}
   %step.at = {_field("step", "%dealt")}
@@ -194,27 +194,27 @@ deal:
   store ptr %step, ptr %step.at
   %d.more = icmp ult i64 %d.next, %threads
   br i1 %d.more, label %deal, label %invite
-invite:  ; from the last, so that a helper is invited before the one that wakes it
+invite:  ; from the last, so that a worker is invited before the one that wakes it
   %i = phi i64 [%threads, %deal], [%i.next, %invite]
   %i.next = sub i64 %i, 1
-  %invited = getelementptr %Seat, ptr %seats, i64 %i.next
+  %invited = getelementptr %WorkerSlot, ptr %slots, i64 %i.next
   %invitation = {_field("ticket", "%invited")}
   store atomic i64 {_INVITED}, ptr %invitation seq_cst, align 8
   %i.more = icmp ugt i64 %i.next, 1
   br i1 %i.more, label %invite, label %work
 work:
-  call void @work(ptr %seats, i64 0, ptr %step)
+  call void @work(ptr %slots, i64 0, ptr %step)
   br label %collect
 collect:
   %c = phi i64 [1, %work], [%c, %wait], [%c.next, %onward]
-  %collected = getelementptr %Seat, ptr %seats, i64 %c
+  %collected = getelementptr %WorkerSlot, ptr %slots, i64 %c
   %ticket = {_field("ticket", "%collected")}
   %answer = cmpxchg ptr %ticket, i64 {_INVITED}, i64 {_IDLE} seq_cst seq_cst
   %was = extractvalue {{ i64, i1 }} %answer, 0
   %working = icmp eq i64 %was, {_WORKING}
   br i1 %working, label %wait, label %onward
 wait:
-  call void @wait(ptr %seats, ptr %ticket, i64 {_WORKING})
+  call void @wait(ptr %slots, ptr %ticket, i64 {_WORKING})
   br label %collect
 onward:
   %c.next = add i64 %c, 1
@@ -224,10 +224,10 @@ done:
   ret void
 }}
 
-define void @run(ptr %seats, ptr %steps, i64 %count) {{
+define void @run(ptr %slots, ptr %steps, i64 %count) {{
 entry:
   %counter = alloca i64
-  %taken = {_field("ticket", "%seats")}
+  %taken = {_field("ticket", "%slots")}
   br label %begin
 begin:
   %number = phi i64 [0, %entry], [%next, %onward]
@@ -243,7 +243,7 @@ claim:
   %free = extractvalue {{ i64, i1 }} %answer, 1
   br i1 %free, label %share, label %alone
 share:
-  call void @share(ptr %seats, ptr %step, i64 %tasks, i64 %threads)
+  call void @share(ptr %slots, ptr %step, i64 %tasks, i64 %threads)
   store atomic i64 {_IDLE}, ptr %taken release, align 8
   br label %onward
 alone:
@@ -273,49 +273,51 @@ def _start_thread(function: int, argument: int) -> None:
     start(("PyThread_start_new_thread", ctypes.pythonapi))(function, argument)
 
 
-class _Team:
+class _ThreadPool:
     def __init__(self) -> None:
         self._compiler = LlvmCompiler().tuned(Tuning(level=0))
         self._library = self._compiler.link(self._compiler.compile(_source()), ["run", "serve"])
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(self._library["run"])
-        self._room = (_Seat * (_SEATS + 1))()
-        self._seats = (_Seat * _SEATS).from_buffer(self._room, -ctypes.addressof(self._room) % ctypes.sizeof(_Seat))
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Helpers use its code and seats until the process is gone.
+        self._room = (_WorkerSlot * (_SLOTS + 1))()
+        self._slots = (_WorkerSlot * _SLOTS).from_buffer(
+            self._room, -ctypes.addressof(self._room) % ctypes.sizeof(_WorkerSlot)
+        )
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Workers use its code and slots until the process is gone.
         self._forget()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
-        ctypes.memset(self._seats, 0, ctypes.sizeof(self._seats))
-        self._seats[0].lock, self._seated, self._seating = _held_lock(), 1, threading.Lock()
+        ctypes.memset(self._slots, 0, ctypes.sizeof(self._slots))
+        self._slots[0].lock, self._filled, self._filling = _held_lock(), 1, threading.Lock()
 
-    def _seat(self, threads: int) -> None:
-        """The tasks of a seat that stays empty are taken by the others."""
-        with self._seating:
-            while (number := self._seated) < threads:
-                seat = self._seats[number]
-                seat.lock, seat.number, self._seated = _held_lock(), number, number + 1
-                _start_thread(self._library["serve"], ctypes.addressof(seat))
+    def _fill_slots(self, threads: int) -> None:
+        """The tasks of a slot that stays empty are taken by the others."""
+        with self._filling:
+            while (number := self._filled) < threads:
+                slot = self._slots[number]
+                slot.lock, slot.number, self._filled = _held_lock(), number, number + 1
+                _start_thread(self._library["serve"], ctypes.addressof(slot))
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[], None]:
         table, threads = (Step * len(steps))(*steps), max(step.threads for step in steps)
-        seats, count = ctypes.addressof(self._seats), len(steps)
+        slots, count = ctypes.addressof(self._slots), len(steps)
 
         def run() -> None:
-            if self._seated < threads:
-                self._seat(threads)
-            self._run(seats, table, count)
+            if self._filled < threads:
+                self._fill_slots(threads)
+            self._run(slots, table, count)
 
         return run
 
 
-_team = cache(_Team)
+_pool = cache(_ThreadPool)
 
 
 def step(function: int, arguments: int, tasks: int, threads: int) -> Step:
-    return Step(function, arguments, tasks, min(tasks, threads, _SEATS))
+    return Step(function, arguments, tasks, min(tasks, threads, _SLOTS))
 
 
-def in_turn(steps: Sequence[Step]) -> Callable[[], None]:
-    """What runs the steps, one after another. No helper is still inside one when it returns."""
-    return _team().prepare(steps)
+def prepare(steps: Sequence[Step]) -> Callable[[], None]:
+    """Return a function that runs the steps in order. No worker is still inside a step when that returns."""
+    return _pool().prepare(steps)

@@ -146,8 +146,8 @@ struct Work {
 
     __device__ void load(Tile& tile, int operand, int from, int length) const {
         constexpr int EACH = WIDTH / PACK;
-        UNROLLED for (int turn = 0; turn < ROWS * EACH / THREADS; turn++) {
-            const int place = turn * THREADS + threadIdx.x, r = place / EACH, c = place % EACH * PACK;
+        UNROLLED for (int iteration = 0; iteration < ROWS * EACH / THREADS; iteration++) {
+            const int place = iteration * THREADS + threadIdx.x, r = place / EACH, c = place % EACH * PACK;
             *(Pack*)&tile.at[r][c] = from + r < length ? *(const Pack*)(row<Element>(operand, from + r) + c) : Pack{};
         }
     }

@@ -1,15 +1,16 @@
 // Attention for few queries, where the time goes in waiting for memory. So a thread asks for several keys and their
 // values before it uses any, and a long row of scores is shared among blocks (Dao and others, 2023: Flash-Decoding).
 //
-// A block has one query and every `parts`th round of keys, and a team of lanes has one key at a time. The last of a
+// A block has one query and every `parts`th round of keys, and a subgroup of lanes has one key at a time. The last of a
 // query's blocks to finish adds up their results, in the order of their numbers, so no run differs and none waits.
 //
 // With CACHED, KEY and VALUE are the new positions. They are read from there, and the cache only before them, so it
 // does not matter when they are stored in it. The last block to have read LENGTH advances it.
 
 constexpr int PACKS = WIDTH / PACK, WARPS = THREADS / 32;
-constexpr int TEAM = PACKS > 16 ? 32 : PACKS > 8 ? 16 : PACKS > 4 ? 8 : PACKS > 2 ? 4 : 2, TEAMS = THREADS / TEAM;
-constexpr int EACH = (PACKS + TEAM - 1) / TEAM, DEPTH = 4 / EACH, ROUND = TEAMS * DEPTH;
+constexpr int SUBGROUP = PACKS > 16 ? 32 : PACKS > 8 ? 16 : PACKS > 4 ? 8 : PACKS > 2 ? 4 : 2;
+constexpr int SUBGROUPS = THREADS / SUBGROUP;
+constexpr int EACH = (PACKS + SUBGROUP - 1) / SUBGROUP, DEPTH = 4 / EACH, ROUND = SUBGROUPS * DEPTH;
 
 // A sum of weights and of weighted values, where a score of `top` weighs 1.
 struct Partial { float top, sum, total; };
@@ -50,7 +51,7 @@ template <int COUNT> INLINE Partial merged(const Partial (&parts)[COUNT]) {
 
 INLINE Element finished_from(Partial all) { return narrowed(all.sum == 0 ? 0 : all.total / all.sum); }
 
-// One team's view of a head's rows: `first` is this lane's first pack in row 0.
+// One subgroup's view of a head's rows: `first` is this lane's first pack in row 0.
 struct Rows {
     Pack* first;
     long long step;
@@ -63,22 +64,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const Arguments 
     __shared__ float tops[WARPS], sums[WARPS], totals[WARPS][WIDTH];
     __shared__ int length;
     __shared__ bool last;
-    const int thread = threadIdx.x, team = thread / TEAM, member = thread % TEAM;
+    const int thread = threadIdx.x, subgroup = thread / SUBGROUP, member = thread % SUBGROUP;
     if (CACHED && thread == 0) length = *given.at<int>(LENGTH);
     int start = SHIFTED ? *given.at<int>(START) : 0;
     const unsigned row = blockIdx.x / given.parts, pair = row / given.queries;
     const int part = blockIdx.x % given.parts, query = row % given.queries, batch = pair / given.heads, head = pair % given.heads;
     const auto rows = [&](int operand) { return Rows{given.at<Pack>(operand, batch, head) + member, given.layout[operand].row}; };
-    const auto exists = [&](int e) { return PACKS % TEAM == 0 || e * TEAM + member < PACKS; };
+    const auto exists = [&](int e) { return PACKS % SUBGROUP == 0 || e * SUBGROUP + member < PACKS; };
     const auto load = [&](Pack (&to)[EACH], const Pack* from, bool wanted) {
         UNROLLED for (int e = 0; e < EACH; e++) {
             to[e] = Pack{};
-            if (wanted && exists(e)) to[e] = from[e * TEAM];
+            if (wanted && exists(e)) to[e] = from[e * SUBGROUP];
         }
     };
     const Rows new_keys = rows(KEY), new_values = rows(VALUE);
     const Rows old_keys = {rows(KEYS).first, PACKS * 16}, old_values = {rows(VALUES).first, PACKS * 16};
-    const bool stores = CACHED && part == 0 && team == 0;
+    const bool stores = CACHED && part == 0 && subgroup == 0;
     Pack own[EACH], own_key[EACH], own_value[EACH];
     load(own, rows(QUERY)[query], true);
     load(own_key, new_keys[query], stores);
@@ -99,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const Arguments 
         Pack keys[DEPTH][EACH], values[DEPTH][EACH];
         float scores[DEPTH];
         UNROLLED for (int d = 0; d < DEPTH; d++) {
-            const int key = from + d * TEAMS + team;
+            const int key = from + d * SUBGROUPS + subgroup;
             const bool old = CACHED && key < start;
             const int place = CACHED ? key - start : key;
             load(keys[d], old ? old_keys[key] : new_keys[place], key < seen);
@@ -115,11 +116,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const Arguments 
             float product = 0;
             UNROLLED for (int e = 0; e < EACH; e++) UNROLLED for (int i = 0; i < PACK; i++)
                 product = fmaf(element(own[e], i), element(keys[d][e], i), product);
-            UNROLLED for (int gap = 1; gap < TEAM; gap *= 2) product += __shfl_xor_sync(~0u, product, gap);
+            UNROLLED for (int gap = 1; gap < SUBGROUP; gap *= 2) product += __shfl_xor_sync(~0u, product, gap);
             scores[d] = scores[d] == -INFINITE ? scores[d] : fmaf(product, given.scale, scores[d]);
             top = fmaxf(top, scores[d]);
         }
-        UNROLLED for (int gap = TEAM; gap < 32; gap *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, gap));
+        UNROLLED for (int gap = SUBGROUP; gap < 32; gap *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, gap));
         const float shrink = weight(before, top);
         sum *= shrink;
         UNROLLED for (int d = 0; d < DEPTH; d++) sum += scores[d] = weight(scores[d], top);
@@ -129,18 +130,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const Arguments 
         }
     }
     UNROLLED for (int e = 0; e < EACH; e++) if (stores && fits && exists(e))
-        old_keys[start + query][e * TEAM] = own_key[e], old_values[start + query][e * TEAM] = own_value[e];
+        old_keys[start + query][e * SUBGROUP] = own_key[e], old_values[start + query][e * SUBGROUP] = own_value[e];
     if (CACHED && ticket == gridDim.x - 1) *given.at<int>(LENGTH) = fits ? start + given.queries : start, *given.at<bool>(FITS) = fits;
     const int rounds = seen > 0 ? (seen - 1) / ROUND + 1 : 1, busy = rounds < given.parts ? rounds : given.parts;
     if (part >= busy) return;
 
-    UNROLLED for (int gap = TEAM; gap < 32; gap *= 2) {
+    UNROLLED for (int gap = SUBGROUP; gap < 32; gap *= 2) {
         sum += __shfl_xor_sync(~0u, sum, gap);
         UNROLLED for (int e = 0; e < EACH; e++) UNROLLED for (int i = 0; i < PACK; i++) total[e][i] += __shfl_xor_sync(~0u, total[e][i], gap);
     }
     if (thread % 32 == 0) tops[thread / 32] = top, sums[thread / 32] = sum;
-    UNROLLED for (int e = 0; e < EACH; e++) if (thread % 32 < TEAM && exists(e))
-        UNROLLED for (int i = 0; i < PACK; i++) totals[thread / 32][(e * TEAM + member) * PACK + i] = total[e][i];
+    UNROLLED for (int e = 0; e < EACH; e++) if (thread % 32 < SUBGROUP && exists(e))
+        UNROLLED for (int i = 0; i < PACK; i++) totals[thread / 32][(e * SUBGROUP + member) * PACK + i] = total[e][i];
     __syncthreads();
 
     Element* const out = given.at<Element>(OUT, batch, head, query);

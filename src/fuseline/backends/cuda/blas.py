@@ -72,13 +72,13 @@ class Blas:
         left, right, bias, relu, _ = product
         dtype, wide = left.dtype, dtypes.widened(left.dtype)
         views = right, left, View.dense((*left.shape[:2], right.shape[2]), dtype)
-        (a, turn_a), (b, turn_b), (c, _) = map(self._matrix, views)
+        (a, transpose_a), (b, transpose_b), (c, _) = map(self._matrix, views)
         bias_pointer = c_void_p(256)  # The heuristic looks at its alignment.
-        attributes: dict[int, Any] = {_TRANSPOSE_A: c_int(turn_a), _TRANSPOSE_A + 1: c_int(turn_b)}
+        attributes: dict[int, Any] = {_TRANSPOSE_A: c_int(transpose_a), _TRANSPOSE_A + 1: c_int(transpose_b)}
         attributes[_EPILOGUE] = c_uint32(_BIAS * bias | _RELU * relu or _PLAIN)
         attributes |= {_BIAS_POINTER: bias_pointer} if bias else {}
         compute = _COMPUTE_64F if dtypes.component(dtype) == dtypes.FLOAT64 else _COMPUTE_32F
-        compute = _COMPUTE_TF32 if product.rough and dtype == dtypes.FLOAT32 else compute
+        compute = _COMPUTE_TF32 if product.allow_tf32 and dtype == dtypes.FLOAT32 else compute
         operation = self._create("MatmulDesc", compute, _DATA_TYPES[wide.name], attributes=attributes)
 
         wishes: dict[int, Any] = {

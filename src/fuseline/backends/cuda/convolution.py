@@ -75,10 +75,10 @@ class _Plan:
     workspace: int
 
 
-def _barred(view: View, rough: bool) -> set[int]:
+def _barred(view: View, fast_math: bool) -> set[int]:
     """The numerical notes that rule an engine out. For float32, tensor cores mean TF32."""
     inexact = _TRANSFORMS | ({_TENSOR_CORES} if view.dtype == dtypes.FLOAT32 else set())
-    return {_NARROWS_INPUTS, _NARROWS_SUMS, _NONDETERMINISTIC} | (set() if rough else inexact)
+    return {_NARROWS_INPUTS, _NARROWS_SUMS, _NONDETERMINISTIC} | (set() if fast_math else inexact)
 
 
 def _strides(shape: Shape, order: Shape) -> list[int]:
@@ -178,7 +178,7 @@ class Convolutions:
             raise DeviceError("an operand is too large")
         handle, most = self._handle.value, _WORKSPACE + 2 * sum(view.nbytes for view in routine.views)
         graph = made.make(_GRAPH, {_GRAPH_OPERATIONS: [_operation(made, routine)], _GRAPH_HANDLE: [handle]})
-        for config in _allowed(made, graph, _barred(routine.views[0], dict(routine.options)["rough"])):
+        for config in _allowed(made, graph, _barred(routine.views[0], dict(routine.options)["fast_math"])):
             with suppress(DeviceError):  # The heuristics also name engines that cannot do it.
                 plan = made.make(_PLAN, {_PLAN_HANDLE: [handle], _PLAN_CONFIG: [config]})
                 (workspace,) = made.get(plan, _PLAN_WORKSPACE, [0])

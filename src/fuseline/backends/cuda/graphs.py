@@ -59,7 +59,7 @@ def _launch_early(call: Dispatch, stream: Any, parameters: int) -> Any:
     return cuda.cuLaunchKernelEx(config, call.function, parameters, 0)
 
 
-def _launch_in_turn(call: Dispatch, stream: Any, parameters: int) -> Any:
+def _launch_in_order(call: Dispatch, stream: Any, parameters: int) -> Any:
     return cuda.cuLaunchKernel(call.function, *call.grid, *call.group, call.shared_bytes, stream, parameters, 0)
 
 
@@ -69,7 +69,7 @@ def capture(backend: DriverBackend, stream: Any, issue: Callable[[], None], earl
 
     def follow(launch: KernelLaunch, buffers: Sequence[Memory], scalars: Sequence[Any], on: Any) -> None:
         launch.block.fill(buffers, scalars)
-        start = _launch_early if early and type(launch.owner) is Program else _launch_in_turn
+        start = _launch_early if early and type(launch.owner) is Program else _launch_in_order
         for call in launch.calls:
             context.check(start(call, on, launch.parameters), "launch a kernel")
             # CUDA 13 returns more than CUDA 12, but only after the stream's last nodes.

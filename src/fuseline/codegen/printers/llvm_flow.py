@@ -10,7 +10,7 @@ from fuseline.codegen.printers.llvm import FunctionPrinter, Module, function_tex
 from fuseline.graph.ops.scalar import Expr
 
 _ATOMICS = {"exchange": "xchg", "add": "add", "and": "and", "or": "or", "xor": "xor", "min": "min", "max": "max"}
-_GROUPS_A_TURN = 512  # a thread takes this share of the groups at once, so that the counter is not fought over
+_SHARES = 512  # a thread takes one such share of the groups at once, so that the counter is not fought over
 
 
 def _padded(memory: Memory) -> int:
@@ -171,7 +171,7 @@ def groups_text(function: Function, module: Module) -> str:
 entry:
 %shared = call ptr @malloc(i64 {printer.shared_bytes + frame * threads + 8})
 %frames = getelementptr i8, ptr %shared, i32 {printer.shared_bytes}
-%share = udiv {index} %tasks, {_GROUPS_A_TURN}
+%share = udiv {index} %tasks, {_SHARES}
 %each = add {index} %share, 1
 br label %take
 take:

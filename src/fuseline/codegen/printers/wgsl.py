@@ -12,7 +12,7 @@ from fuseline.codegen.printers.wgsl_memory import Binding, Bindings, Shared, reg
 from fuseline.errors import CompileError
 from fuseline.graph.ops.scalar import F64, Expr
 
-# A loop of two turns shows whether the driver has stopped running loops. The binding comes after all others.
+# A loop of two iterations shows whether the driver has stopped running loops. The binding comes after all others.
 WITNESS_BINDING = 999
 WITNESS = f"@group(0) @binding({WITNESS_BINDING}) var<storage, read_write> cut_short: u32;"
 _TEST_LOOP = "var turns = 0u; while (turns < args.zero + 2u) { turns += 1u; } if (turns < 2u) { cut_short = 1u; }"

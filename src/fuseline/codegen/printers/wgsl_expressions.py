@@ -48,7 +48,7 @@ class Abilities(NamedTuple):
     refined: frozenset[tuple[str, Type]]  # "divide" and "sqrt", where its own are rough and ours are right
     shared_bytes: int
     fused: bool = False  # its multiply-add rounds once
-    tires: bool = False  # as lavapipe, it may leave every loop early once a thread has made 65,535 turns
+    tires: bool = False  # as lavapipe, it may leave every loop early once a thread has made 65,535 iterations
 
 
 def _bits(type: Type) -> Type:

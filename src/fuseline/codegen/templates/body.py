@@ -297,11 +297,11 @@ class Body:
             return lambda state, visit: visit(state, points)
 
         def walk(state: State, visit: Visit) -> State:
-            def turn(counter: Expr, state: State) -> State:
+            def iteration(counter: Expr, state: State) -> State:
                 return self.serially({**point, axes[0]: Index(counter)}, axes[1:], lanes)(state, visit)
 
             stop = self.interface.size(axes[0])
-            return self.builder.loop(stop.like(0), stop, 1, state, turn, lanes)
+            return self.builder.loop(stop.like(0), stop, 1, state, iteration, lanes)
 
         return walk
 

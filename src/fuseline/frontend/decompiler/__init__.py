@@ -7,16 +7,16 @@ instructions into a graph of statements, `flow` folds branches into expressions,
 import ast
 from types import CodeType
 
-from fuseline.frontend.decompiler.bytecode import Unsupported, steps_of
+from fuseline.frontend.decompiler.bytecode import UnsupportedBytecode, steps_of
 from fuseline.frontend.decompiler.nesting import nested
 from fuseline.frontend.decompiler.stack import graph_of
 
-__all__ = ["Unsupported", "body_of"]
+__all__ = ["UnsupportedBytecode", "body_of"]
 
 
 def body_of(code: CodeType) -> list[ast.stmt]:
-    """Statements that do what `code` does, in the same order. Raises `Unsupported` if there are none to be found."""
+    """Return statements that do what `code` does, in the same order, or raise `UnsupportedBytecode`."""
     try:
         return nested(graph_of(steps_of(code), one_expression=code.co_name == "<lambda>"))
     except RecursionError:
-        raise Unsupported("code that is nested so deeply", code.co_firstlineno) from None
+        raise UnsupportedBytecode("code that is nested so deeply", code.co_firstlineno) from None

@@ -19,7 +19,7 @@ from typing import Any
 NEWEST = (3, 14)  # A later Python may give an old name a new meaning.
 
 
-class Unsupported(Exception):
+class UnsupportedBytecode(Exception):
     def __init__(self, what: str, line: int) -> None:
         self.what, self.line = what, line
 
@@ -97,13 +97,13 @@ _CONSTRUCTS = {
 def steps_of(code: CodeType) -> list[Step]:
     """Each step comes after all that lead to it, but for the edges that close loops."""
     if sys.implementation.name != "cpython" or sys.version_info[:2] > NEWEST:
-        raise Unsupported("the bytecode of this version of Python", code.co_firstlineno)
+        raise UnsupportedBytecode("the bytecode of this version of Python", code.co_firstlineno)
     steps = _linked(code)
     arguments = inspect.getargs(code)
     assigned = {*arguments.args, arguments.varargs, arguments.varkw, *(s.arg for s in steps if s.op == "store")}
     for step in steps:
         if step.op == "load" and step.arg not in assigned and step.arg in code.co_varnames + code.co_cellvars:
-            raise Unsupported(f"a read of the local variable {step.arg!r}, which is never assigned", step.line)
+            raise UnsupportedBytecode(f"a read of the local variable {step.arg!r}, which is never assigned", step.line)
     _mark_returns(steps, code.co_name == "<lambda>")
     _bypass_jumps(steps)
     return _ordered(*_merged(steps))
@@ -143,7 +143,7 @@ def _operations(code: CodeType, instruction: dis.Instruction, before: str, line:
     else:
         name = "ASSERTION" if "AssertionError" in text else name
         known = (what for what, parts in _CONSTRUCTS.items() if any(part in name for part in parts.split()))
-        raise Unsupported(next(known, f"the instruction {name}"), line)
+        raise UnsupportedBytecode(next(known, f"the instruction {name}"), line)
 
 
 def _linked(code: CodeType) -> list[Step]:
@@ -155,13 +155,13 @@ def _linked(code: CodeType) -> list[Step]:
     bytecode = dis.Bytecode(code)
     for instruction in bytecode:
         if instruction.opname == "YIELD_VALUE":
-            raise Unsupported("yield", (instruction.positions and instruction.positions.lineno) or line)
+            raise UnsupportedBytecode("yield", (instruction.positions and instruction.positions.lineno) or line)
     guarded = {entry.start for entry in bytecode.exception_entries}  # type: ignore[attr-defined]
     for instruction in bytecode:
         name, where = instruction.opname, instruction.positions
         heading, line = line if before == "NOP" else 0, (where and where.lineno) or line
         if instruction.offset in guarded:
-            raise Unsupported("try", heading or line)
+            raise UnsupportedBytecode("try", heading or line)
         first[instruction.offset] = len(steps)
         for op, arg in _operations(code, instruction, before, line):
             origin: object = where

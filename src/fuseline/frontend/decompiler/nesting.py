@@ -9,7 +9,7 @@ import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fuseline.frontend.decompiler.bytecode import Unsupported
+from fuseline.frontend.decompiler.bytecode import UnsupportedBytecode
 from fuseline.frontend.decompiler.flow import Node, at, fold, negated, reachable
 
 _TANGLE = "control flow that is so tangled"
@@ -94,7 +94,7 @@ class _Writer:
                 return [*body, at(line, jumps[node]())]
             self._allowance -= 1
             if self._allowance < 0:
-                raise Unsupported(_TANGLE, node.line)
+                raise UnsupportedBytecode(_TANGLE, node.line)
             line = node.line
             if node in self._cycles and not entering:
                 statement, node = self._loop(node, stop, loop)
@@ -127,7 +127,7 @@ class _Writer:
         enclosing = outer
         while enclosing:
             if enclosing.head is head:
-                raise Unsupported(_TANGLE, head.line)
+                raise UnsupportedBytecode(_TANGLE, head.line)
             enclosing = enclosing.outer
         cycle, breaks = self._cycles[head], self._exits(head)
         # A way out from within an inner loop cannot be a `break` of this one.

@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fuseline.frontend.decompiler.bytecode import Step, Unsupported
+from fuseline.frontend.decompiler.bytecode import Step, UnsupportedBytecode
 from fuseline.frontend.decompiler.flow import KEPT, Node, at, expression, fold, reachable
 
 _REUSE = "an assignment expression or match"
@@ -57,7 +57,7 @@ def _constant(value: object, line: int) -> ast.expr:
         return at(line, ast.Tuple([_constant(each, line) for each in value], ast.Load()))
     if not isinstance(value, _CONSTANTS):
         names = {"code": "nested function, class or comprehension", "frozenset": "set"}
-        raise Unsupported(f"a {names.get(type(value).__name__, type(value).__name__)}", line)
+        raise UnsupportedBytecode(f"a {names.get(type(value).__name__, type(value).__name__)}", line)
     return at(line, ast.Constant(value))
 
 
@@ -70,7 +70,7 @@ def _fill_discarded(targets: list[ast.expr]) -> None:
     for following, target in itertools.pairwise([None, *reversed(flattened(targets))]):
         if isinstance(target, ast.Name) and not target.id:
             if not isinstance(following, ast.Name):
-                raise Unsupported(_REUSE, target.lineno)
+                raise UnsupportedBytecode(_REUSE, target.lineno)
             target.id = following.id
 
 
@@ -91,7 +91,7 @@ class _Machine:
                 self._start(step, paths)
         for node in reachable(entry):
             if node.test and (self._one_expression or not self._under[node].idle):
-                raise Unsupported(_REUSE, node.line)
+                raise UnsupportedBytecode(_REUSE, node.line)
         return entry
 
     def _append(self, path: _Path, node: Node) -> _Path:
@@ -113,7 +113,7 @@ class _Machine:
         elif path.idle and path.stack == self._started[step].stack:
             path.tail.next.append(self._started[step].tail)
         else:
-            raise Unsupported(_TANGLE, step.line)
+            raise UnsupportedBytecode(_TANGLE, step.line)
 
     def _branch(self, step: Step, path: _Path) -> None:
         known, truths = path.stack[-1], [True, False]
@@ -140,9 +140,9 @@ class _Machine:
         root = self._common_dominator([each.tail for each in paths])
         if step.op == "end":
             if not all(each.idle for each in paths):
-                raise Unsupported(_REUSE, step.line)
+                raise UnsupportedBytecode(_REUSE, step.line)
         elif any((each.stack[:-1], each.stores) != (path.stack[:-1], path.stores) for each in paths):
-            raise Unsupported(_TANGLE, step.line)
+            raise UnsupportedBytecode(_TANGLE, step.line)
         elif any(each.stack != path.stack or isinstance((None, *each.stack)[-1], bool) for each in paths):
             paths = [path := self._collapse(step, root, paths)]
             root = path.tail
@@ -183,9 +183,9 @@ class _Machine:
         under = paths[0].stack[:-1]
         for node in reachable(root):
             if node.statement or not (node.next or node.value) or (node.test and self._under[node].stack != under):
-                raise Unsupported(_TANGLE, step.line)
+                raise UnsupportedBytecode(_TANGLE, step.line)
         if not root.test:
-            raise Unsupported(_TANGLE, step.line)
+            raise UnsupportedBytecode(_TANGLE, step.line)
         fold(root)
         value = _Value(expression(root))
         root.test, root.next = None, []
@@ -198,12 +198,12 @@ class _Machine:
         elsewhere = () if copied and under[-count:] == items else (*under, *(value for value, _ in path.stores))
         trees = [item.tree for item in items if type(item) is _Value and item.role == "value" and item not in elsewhere]
         if len(trees) < count or len(set(items)) < count:
-            raise Unsupported(_REUSE, step.line)
+            raise UnsupportedBytecode(_REUSE, step.line)
         return replace(path, stack=under), trees
 
     def _write(self, path: _Path, statement: ast.stmt) -> _Path:
         if not path.idle:
-            raise Unsupported(_REUSE, statement.lineno)
+            raise UnsupportedBytecode(_REUSE, statement.lineno)
         return self._append(path, Node(statement.lineno, statement))
 
     def _execute(self, step: Step, path: _Path) -> _Path:
@@ -290,7 +290,7 @@ class _Machine:
         elif isinstance(top, _Value):
             path = replace(path, stores=(*path.stores, (top, target)))
         else:
-            raise Unsupported(_REUSE, step.line)
+            raise UnsupportedBytecode(_REUSE, step.line)
         if any(item is not None for item in path.stack):
             return path
         if not path.stores:  # These were the targets of a `for`.
@@ -314,6 +314,6 @@ def _assignment(stores: tuple[tuple[_Value, ast.expr], ...]) -> ast.stmt:
     if len(values) == 1:
         return at(line, ast.Assign(targets, value))
     if len(values) < len(targets):
-        raise Unsupported(_REUSE, line)
+        raise UnsupportedBytecode(_REUSE, line)
     sources = at(value.lineno, ast.Tuple([each.tree for each in values], ast.Load()))
     return at(line, ast.Assign([at(line, ast.Tuple(targets, ast.Store()))], sources))

@@ -21,7 +21,7 @@ the shape (batch, n, m). `info` has an int32 for each matrix, which is 0 on succ
 
 With `has_convolutions` it takes these too. Images are (batch, channels, height, width), and filters are (outputs, the
 channels of one group, height, width). All are dense from their storage's start, with their axes from slowest to fastest
-in the option `order`. The others are the pairs stride, padding and dilation, and `rough`, which is `fast_math`.
+in the option `order`. The others are the pairs stride, padding and dilation, and the setting `fast_math`.
 
 | Name | Reads | Writes |
 | --- | --- | --- |

@@ -18,7 +18,7 @@ from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.values import Value
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.passes.inlining import SHORT
-from fuseline.graph.passes.stages import NESTED, Access, Axis, Load, Stage, conflicts
+from fuseline.graph.passes.stages import NESTED, AffineAccess, Axis, Load, Stage, conflicts
 
 _MAX_WEIGHT = 320
 _MAX_LOADS = 48
@@ -36,15 +36,17 @@ class Member(NamedTuple):
     def axis(self, axis: Axis) -> Axis:
         return axis if axis.number >= NESTED else Axis(self.numbers[axis.number], axis.extent)
 
-    def access(self, access: Access) -> Access:
-        return Access(access.offset, tuple((self.axis(axis), stride) for axis, stride in access.strides), access.dtype)
+    def access(self, access: AffineAccess) -> AffineAccess:
+        return AffineAccess(
+            access.offset, tuple((self.axis(axis), stride) for axis, stride in access.strides), access.dtype
+        )
 
     def load(self, load: Load) -> Load:
         bounds = tuple((self.axis(axis), start, stop) for axis, start, stop in load.bounds)
         return Load(load.value, self.access(load.access), bounds, load.view)
 
     @property
-    def store(self) -> Access:
+    def store(self) -> AffineAccess:
         assert self.stage.store is not None
         return self.access(self.stage.store)
 

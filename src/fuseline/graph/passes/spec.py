@@ -17,7 +17,7 @@ from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import Op
 from fuseline.graph.passes.fusion import Group, Member, template
 from fuseline.graph.passes.inlining import SHORT
-from fuseline.graph.passes.stages import NESTED, UNROLL_FROM, Access, Axis, Bounds, Term
+from fuseline.graph.passes.stages import NESTED, UNROLL_FROM, AffineAccess, Axis, Bounds, Term
 from fuseline.graph.stencils.fields import Chain
 from fuseline.graph.stencils.outline import Outline
 
@@ -176,7 +176,7 @@ class _Parameters:
         self.reach = max(self.reach, value.nbytes // dtypes.component(dtype).itemsize)
         return self.buffers.setdefault((value, dtype), len(self.buffers))
 
-    def address(self, access: Access) -> Address:
+    def address(self, access: AffineAccess) -> Address:
         if access.strides not in self._strides:
             moving = sorted((self.axes[axis], stride) for axis, stride in access.strides if axis in self.axes)
             self._strides[access.strides] = tuple((a, UNIT if s == 1 else self.size(s)) for a, s in moving)
@@ -200,7 +200,7 @@ class _Parameters:
         return Instruction(kind, dtype, args, detail)
 
 
-def _accesses(instructions: Collection[Instruction]) -> Iterator[Access]:
+def _accesses(instructions: Collection[Instruction]) -> Iterator[AffineAccess]:
     for kind, _, _, detail in instructions:
         if kind in ("position", "load", "gather"):
             yield detail if kind == "position" else detail[1]

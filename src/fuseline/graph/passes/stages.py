@@ -33,7 +33,7 @@ Bounds: TypeAlias = tuple[tuple[Axis, int, int], ...]  # start <= axis < stop, f
 Window: TypeAlias = tuple[tuple[Axis, int], ...]  # for each axis of a view: the loop axis, and where on it 0 lies
 
 
-class Access(NamedTuple):
+class AffineAccess(NamedTuple):
     """A position as an affine function of loop axes."""
 
     offset: int
@@ -41,21 +41,21 @@ class Access(NamedTuple):
     dtype: DType
 
     @staticmethod
-    def of(view: View, window: Window) -> Access:
+    def of(view: View, window: Window) -> AffineAccess:
         pairs = [(placed, stride) for placed, stride in zip(window, view.strides, strict=True) if stride]
         offset = view.offset - sum(start * stride for (_, start), stride in pairs)
-        return Access(offset, tuple((axis, stride) for (axis, _), stride in pairs), view.dtype)
+        return AffineAccess(offset, tuple((axis, stride) for (axis, _), stride in pairs), view.dtype)
 
     @staticmethod
-    def whole(value: Value) -> Access:
+    def whole(value: Value) -> AffineAccess:
         """In a loop of the value's own shape."""
         view = value.view.squeezed()
-        return Access.of(view, _whole(view.shape))
+        return AffineAccess.of(view, _whole(view.shape))
 
 
 class Load(NamedTuple):
     value: Value
-    access: Access
+    access: AffineAccess
     bounds: Bounds
     view: View | None  # None when an offset computed in the kernel is added
     corner: Shape = ()  # the index of the loop at which the view starts
@@ -75,7 +75,7 @@ class Stage:
     shape: Shape = ()  # the loop, without axes of extent 1
     reduced: Shape = ()
     terms: tuple[Term, ...] = ()  # the result; for a scatter, also the offset and the condition
-    store: Access | None = None  # None for a library call or a user's kernel
+    store: AffineAccess | None = None  # None for a library call or a user's kernel
     loads: list[Load] = field(default_factory=list)
     entries: set[int] = field(default_factory=set)
     weight: int = 0
@@ -88,7 +88,7 @@ class Stage:
         return [load.value for load in self.loads] + ([self.value.old] if self.value.kind is Kind.WRITE else [])
 
 
-def conflicts(load: Load, access: Access, region: View) -> bool:
+def conflicts(load: Load, access: AffineAccess, region: View) -> bool:
     """Whether a load may see a write in place by another thread. Threads run in no order, so in doubt it may."""
     return load.view is None or (load.access != access and not disjoint(load.view, region))
 
@@ -137,7 +137,7 @@ class _Builder:
         if value.kind is Kind.SCALAR:
             return self.term("scalar", view.dtype, detail=value.entry)
         if value.kind is Kind.POSITION:
-            return self.term("position", view.dtype, detail=Access.of(view, window))
+            return self.term("position", view.dtype, detail=AffineAccess.of(view, window))
         if value.inlined:
             term = self.expand(value, view, window)
             if term is not None:
@@ -147,7 +147,7 @@ class _Builder:
         return self.load(value, view, window)
 
     def load(self, value: Value, view: View, window: Window, *offset: Term) -> Term:
-        access = Access.of(view, window)
+        access = AffineAccess.of(view, window)
         # An axis that is narrowed to one index has no stride left, and any index on it gives a valid address.
         moving = {axis for axis, _ in access.strides}
         bounds = tuple(bound for bound in _bounds(view.shape, window) if bound[0] in moving)
@@ -241,7 +241,7 @@ def build_stage(value: Value) -> Stage:
         term = builder.expand(value, out, window)
         assert term is not None, "a value can always be read in its own order"
         stage.terms = (term,)
-    stage.store = Access.of(out, window)
+    stage.store = AffineAccess.of(out, window)
     return stage
 
 

@@ -11,7 +11,7 @@ from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.values import Value
 from fuseline.graph.passes.fusion import Group
-from fuseline.graph.passes.stages import Access
+from fuseline.graph.passes.stages import AffineAccess
 from fuseline.graph.stencils.fields import Grower, Link, Unfit, as_whole, cost_of, terms_of, width_of
 from fuseline.graph.stencils.outline import Outline, widest
 from fuseline.graph.stencils.tiles import plain_cycles, ranked_tiles
@@ -134,7 +134,7 @@ def _shifts_soon(groups: Sequence[Group]) -> bool:
         return False
     made: set[Value] = set()
     for group in itertools.takewhile(_is_large_map, groups):
-        if any(load.value in made and load.access != Access.whole(load.value) for load in group.loads):
+        if any(load.value in made and load.access != AffineAccess.whole(load.value) for load in group.loads):
             return True
         if any(value.kind is Kind.WRITE and value.old in made for value in group.members):
             return True

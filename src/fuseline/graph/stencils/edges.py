@@ -38,7 +38,7 @@ def _beyond(shift: Shape, block: Shape) -> list[Shape]:
 
 
 def borrowings(outline: Outline, block: Shape) -> list[Borrowed]:
-    """Before each phase, or on a walk once in each turn."""
+    """Before each phase, or on a walk once in each iteration."""
     walks, rounds, seen = len(block) < len(outline.periodic), list[Borrowed](), set[tuple[int, Shape]]()
     planes = outline.pipeline.planes if walks else [0] * len(outline.fields)
     for fields in [range(len(planes))] if walks else outline.phases:

@@ -20,7 +20,7 @@ from fuseline.graph.ir.view import Shape, View, as_box
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.passes.fusion import Group, Member
-from fuseline.graph.passes.stages import Access, Axis, Bounds, Load, Stage, Term, build_stage
+from fuseline.graph.passes.stages import AffineAccess, Axis, Bounds, Load, Stage, Term, build_stage
 from fuseline.graph.stencils.outline import RADIUS, Field, Outline, Tap
 
 _MAX_SLACK = 32  # cells by which a field's array may be shorter than the grid
@@ -138,9 +138,11 @@ class Grower:
             self.arguments += {"position": address, "load": address, "scalar": parts, "inside": 2}.get(kind, 0)
         return self._interned[key]
 
-    def _access(self, access: Access, anchor: Shape) -> Access:
+    def _access(self, access: AffineAccess, anchor: Shape) -> AffineAccess:
         offset = access.offset - sum(anchor[axis.number] * stride for axis, stride in access.strides)
-        return Access(offset, tuple((self.axes[axis.number], stride) for axis, stride in access.strides), access.dtype)
+        return AffineAccess(
+            offset, tuple((self.axes[axis.number], stride) for axis, stride in access.strides), access.dtype
+        )
 
     def _bounds(self, bounds: Bounds, anchor: Shape) -> Bounds:
         moved = ((self.axes[a.number], start + anchor[a.number], stop + anchor[a.number]) for a, start, stop in bounds)
@@ -161,7 +163,7 @@ class Grower:
             return None
         self.periodic = [was or a != b for was, a, b in zip(self.periodic, direct, shift, strict=True)]
         if load.value not in self.numbers:
-            self._add(load.value, self._load(Load(load.value, Access.whole(load.value), (), None), own))
+            self._add(load.value, self._load(Load(load.value, AffineAccess.whole(load.value), (), None), own))
         return self._term("tap", load.access.dtype, detail=Tap(self.numbers[load.value], shift))
 
     def _moved(self, term: Term, anchor: Shape, seen: dict[Term, Term]) -> Term:
@@ -218,7 +220,9 @@ class Grower:
                 assert anchor is not None
                 if value.kind is Kind.WRITE:
                     value.rewrite_as_join()
-                own = Stage(value, self.grid, store=self._access(Access.whole(value), anchor), entries=stage.entries)
+                own = Stage(
+                    value, self.grid, store=self._access(AffineAccess.whole(value), anchor), entries=stage.entries
+                )
                 if self.numbers[value] in outline.stored:
                     extents = tuple((Axis(number, extent), 0, extent) for number, extent in enumerate(stage.shape))
                     tap = self._term("tap", value.view.dtype, detail=Tap(self.numbers[value], (0,) * len(anchor)))

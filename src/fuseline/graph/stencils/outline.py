@@ -34,12 +34,12 @@ class Field(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """For a walk along the first axis, in each turn of which every field advances by one plane."""
+    """For a walk along the first axis, in each iteration of which every field advances by one plane."""
 
-    planes: tuple[int, ...]  # by field: the one that it makes, counted from the turn's number
+    planes: tuple[int, ...]  # by field: the one that it makes, counted from the iteration's number
     depths: tuple[int, ...]  # by field: how many earlier planes are kept
-    first: int  # the first turn's number, counted from the first plane of results
-    extra: int  # turns beyond one for each such plane
+    first: int  # the first iteration's number, counted from the first plane of results
+    extra: int  # iterations beyond one for each such plane
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Outline:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        """What is read from other threads, or from memory, is at least a turn old."""
+        """What is read from other threads, or from memory, is at least an iteration old."""
 
         def age(tap: Tap) -> int:
             return int(any(tap.shift[1:]) or not self.fields[tap.field].taps)

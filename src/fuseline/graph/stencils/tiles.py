@@ -92,7 +92,7 @@ def plain_cycles(elements: int, cost: int, width: int, nbytes: int, target: Targ
     return _LAUNCH + _overlapped(elements * cost / _UNIT_LANES, nbytes / _UNIT_BYTES) / target.units
 
 
-def _teams(threads: int, rank: int) -> Iterator[Shape]:
+def _group_shapes(threads: int, rank: int) -> Iterator[Shape]:
     if rank == 1:
         yield (threads,)
     for across in (16, 32) if rank > 1 else ():
@@ -116,8 +116,8 @@ def _shapes(outline: Outline, block: Shape, grid: Shape, target: Target) -> Iter
     margins, (accesses, shared) = (*leading, (before + -before % step, after + -after % step)), traffic(outline, block)
     room = target.shared_bytes - target.drivers_bytes
     for threads in target.group_sizes:
-        for team in _teams(threads, len(block)) if threads * shared <= room else ():
-            if min((tile := Tile(team, block, margins)).kept) > 0:
+        for group_shape in _group_shapes(threads, len(block)) if threads * shared <= room else ():
+            if min((tile := Tile(group_shape, block, margins)).kept) > 0:
                 yield tile, accesses
 
 
@@ -162,9 +162,9 @@ def _walking_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tu
             each = math.prod(block) * cost + _SHARED * accesses + 3 * len(set(planes))
             together = _together(flat, math.prod(block) * held // 4 + 26)
             for tile in [flat._replace(strip=strip) for strip in strips]:
-                turns, waves = tile.strip + extra, -(-tile.count(grid) // (together * target.units))
-                busy = _overlapped(*_busy(outline, grid, tile, turns * each + _SET_UP, turns, target))
-                yield _LAUNCH + _overlapped(busy, waves * turns * max(_LATENCY, each)), tile
+                iterations, waves = tile.strip + extra, -(-tile.count(grid) // (together * target.units))
+                busy = _overlapped(*_busy(outline, grid, tile, iterations * each + _SET_UP, iterations, target))
+                yield _LAUNCH + _overlapped(busy, waves * iterations * max(_LATENCY, each)), tile
 
 
 def _group_tiles(outline: Outline, grid: Shape, target: Target) -> Iterator[tuple[float, Tile]]:

@@ -44,7 +44,7 @@ _CACHED = 1 << 22
 _PAIRED_FROM = 4096  # elements. A long formula waits on its own steps, so with registers enough it takes two vectors.
 _COLUMN_WIDTH = 2048  # so that those sums stay in the first-level cache
 
-_Turn: TypeAlias = Callable[[Expr, State], State]
+_Iteration: TypeAlias = Callable[[Expr, State], State]
 
 
 class Schedule(NamedTuple):
@@ -123,14 +123,18 @@ class _Task:
         self.number = Expr("group", interface.index)
         self.outer = range(interface.spec.outer)
 
-    def loop(self, sweep: Pass | None, start: Expr, stop: Expr, step: int, state: State, turn: _Turn) -> State:
+    def loop(
+        self, sweep: Pass | None, start: Expr, stop: Expr, step: int, state: State, iteration: _Iteration
+    ) -> State:
         """In stretches, if the pass has sums to widen."""
         if sweep is None or not sweep.widens:
-            return self.builder.loop(start, stop, step, state, turn, self.lanes)
+            return self.builder.loop(start, stop, step, state, iteration, self.lanes)
 
         def stretch(first: Expr, state: State) -> State:
             last = smaller(first + step * _STRETCH, stop)
-            return sweep.in_float32(state, lambda sums: self.builder.loop(first, last, step, sums, turn, self.lanes))
+            return sweep.in_float32(
+                state, lambda sums: self.builder.loop(first, last, step, sums, iteration, self.lanes)
+            )
 
         return self.builder.loop(start, stop, step * _STRETCH, state, stretch, self.lanes)
 
@@ -138,12 +142,12 @@ class _Task:
         whole = start + (stop - start) / self.lanes * self.lanes
 
         def walk(state: State, visit: Visit) -> State:
-            def turn(first: Expr, state: State, masked: bool = False) -> State:
+            def iteration(first: Expr, state: State, masked: bool = False) -> State:
                 value = first + ir.ramp(first.type, self.lanes)
                 return visit(state, [{**base, axis: Index(value, value < stop if masked else None, first)}])
 
-            state = self.loop(sweep, start, whole, self.lanes, state, turn)
-            return self.builder.loop(whole, stop, self.lanes, state, lambda at, s: turn(at, s, True), self.lanes)
+            state = self.loop(sweep, start, whole, self.lanes, state, iteration)
+            return self.builder.loop(whole, stop, self.lanes, state, lambda at, s: iteration(at, s, True), self.lanes)
 
         return walk
 
@@ -158,11 +162,13 @@ class _Task:
             return self.vectors(base, axes[0], start, stop, sweep)
 
         def walk(state: State, visit: Visit) -> State:
-            def turn(row: Expr, state: State) -> State:
+            def iteration(row: Expr, state: State) -> State:
                 line = {**base, **interface.unravel(row, axes[:-1])}
                 return self.vectors(line, axes[-1], start, stop, sweep)(state, visit)
 
-            return self.builder.loop(row, smaller(row + each, interface.count(axes[:-1])), 1, state, turn, self.lanes)
+            return self.builder.loop(
+                row, smaller(row + each, interface.count(axes[:-1])), 1, state, iteration, self.lanes
+            )
 
         return walk
 
@@ -250,10 +256,10 @@ def _finish(interface: Interface, lanes: int, sweep: Pass, scratch: Sequence[Mem
     task, chunks = _Task(interface, lanes), interface.extra(2)
 
     def rows(point: Point) -> None:
-        def turn(chunk: Expr, state: State) -> State:
+        def iteration(chunk: Expr, state: State) -> State:
             return sweep.combine(state, task.partial(sweep, scratch, *task.slot(point, chunk)))
 
-        task.body.resolve(sweep, task.builder.loop(chunks.like(0), chunks, 1, sweep.start, turn, lanes), point)
+        task.body.resolve(sweep, task.builder.loop(chunks.like(0), chunks, 1, sweep.start, iteration, lanes), point)
         task.body.store(interface.across, [point])
 
     task.tile({}, task.outer, task.number, 0)((), _each(rows))
@@ -284,11 +290,11 @@ def _column(interface: Interface, lanes: int) -> ir.Kernel:
 
         def rows(point: Point) -> None:
             def down(state: State, visit: Visit) -> State:
-                def turn(at: Expr, state: State) -> State:
+                def iteration(at: Expr, state: State) -> State:
                     return visit(state, [{**point, **interface.unravel(at, axes)}])
 
                 bottom = smaller(top + height, stop)
-                return sweep.in_float32(state, lambda sums: builder.loop(top, bottom, 1, sums, turn, lanes))
+                return sweep.in_float32(state, lambda sums: builder.loop(top, bottom, 1, sums, iteration, lanes))
 
             slot, mask = task.slot(point, chunk)
             so_far = choose(top > start, task.partial(sweep, scratch, slot, mask), sweep.start)

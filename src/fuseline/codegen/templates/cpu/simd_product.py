@@ -99,7 +99,7 @@ class _Task(ProductTask):
                 place, mask = origin + (start + at) * leading + (column + n), self.within(column + n, self.columns)
                 builder.store(laid_out, at * self.width + n, builder.load(right, place, mask, lanes), None)
 
-        def turn(n: Expr) -> None:
+        def iteration(n: Expr) -> None:
             lines = [origin + smaller(column + n + lane, self.columns + -1) * leading + start for lane in range(lanes)]
 
             def square(at: Expr) -> None:
@@ -110,7 +110,7 @@ class _Task(ProductTask):
             self.builder.each(self.zero, depth, lanes, square)
 
         if self.schedule.turned:
-            self.builder.each(self.zero, self.zero.like(self.width), lanes, turn)
+            self.builder.each(self.zero, self.zero.like(self.width), lanes, iteration)
         else:
             self.builder.each(self.zero, depth, 1, copy)
 
@@ -145,7 +145,7 @@ class _Task(ProductTask):
             first, factor, across = self._packed_at(tile, row), self.buffers[-1], across.like(_SLOT)
             lines = [first + n for n in reversed(range(_ROWS))]
 
-        def turn(at: Expr, sums: State) -> State:
+        def iteration(at: Expr, sums: State) -> State:
             rights, along = [builder.load(laid_out, at * self.width + n, None, lanes) for n in starts], at * across
             following = list[Expr]()
             for line in lines:
@@ -156,7 +156,7 @@ class _Task(ProductTask):
 
         places = [[tile.place + own * self.columns + column + n for own in rows] for n in starts]
         builder.add(*[ir.Prefetch(self.sums, place) for column in places for place in column])
-        sums = builder.loop(self.zero, depth, 1, (self.nothing,) * (_ROWS * len(starts)), turn, lanes)
+        sums = builder.loop(self.zero, depth, 1, (self.nothing,) * (_ROWS * len(starts)), iteration, lanes)
         for vector, n in enumerate(starts):
             mask = self.within(column + n, self.columns)
             finished = self.early_epilogue(column + n, mask, start + depth >= self.inner)

@@ -81,10 +81,10 @@ class ProductTask:
         def vector(row: Expr, column: Expr) -> None:
             mask = self.within(column, self.columns)
 
-            def turn(chunk: Expr, state: State) -> State:
+            def iteration(chunk: Expr, state: State) -> State:
                 return (state[0] + builder.load(self.sums, (chunk * rows + row) * self.columns + column, mask, lanes),)
 
-            (value,) = builder.loop(self.zero, self.chunks, 1, (self.nothing,), turn, lanes)
+            (value,) = builder.loop(self.zero, self.chunks, 1, (self.nothing,), iteration, lanes)
             builder.store(self.result, row * self.columns + column, self.epilogue(column, mask)(value), mask)
 
         stop = smaller(first + _FINISHED, rows)

@@ -152,8 +152,8 @@ class _Task(Body):
         if axis != self.last:
             self.builder.each(*((start, stop) if wraps else (larger(start, 0), smaller(stop, extent))), 1, line)
         elif not sweep.exact:
-            turn = functools.partial(self._vector, sweep, point, row, None)
-            self.builder.each(start + -(-before % self.lanes), stop, self.lanes, turn)
+            iteration = functools.partial(self._vector, sweep, point, row, None)
+            self.builder.each(start + -(-before % self.lanes), stop, self.lanes, iteration)
         elif wraps:
             self.builder.each(select(start < 0, start.like(-1), 0), select(stop > extent, stop.like(2), 1), 1, lap)
         else:
@@ -197,7 +197,7 @@ def build(spec: Spec, schedule: Schedule) -> ir.Kernel:
     counts = [(interface.size(axis) + kept + -1) / kept for axis, kept in enumerate(task.kept)]
     total = functools.reduce(Expr.__mul__, counts)
 
-    def turn(number: Expr) -> None:
+    def iteration(number: Expr) -> None:
         origin = list[Expr]()
         for count, kept in reversed(list(zip(counts, task.kept, strict=True))):
             origin.insert(0, number % count * kept)
@@ -205,5 +205,5 @@ def build(spec: Spec, schedule: Schedule) -> ir.Kernel:
         task.tile(origin)
 
     start, stop = (total / tasks * n + smaller(n, total % tasks) for n in (task.number, task.number + 1))
-    task.builder.each(start, stop, 1, turn)
+    task.builder.each(start, stop, 1, iteration)
     return interface.kernel(2 * spec.outer + 2, task.builder.function("stencil", 1))

@@ -82,7 +82,7 @@ class _Task(ProductTask):
         load, lanes = self.builder.load, self.lanes
         lines = [piece.matrix + smaller(column + n, self.columns + -1) * self.leading for n in range(_LINES)]
 
-        def turn(at: Expr, sums: State) -> State:
+        def iteration(at: Expr, sums: State) -> State:
             mask = self.within(at, piece.stop)
             along = (at + ir.ramp(INDEX64, lanes)) * self.step if self.schedule.gathered else at
             factor = load(self.vector, piece.vector + along, mask, lanes)
@@ -90,7 +90,7 @@ class _Task(ProductTask):
             return tuple(fma(term, factor, old) for term, old in zip(terms, sums, strict=True))
 
         stop = select(column < self.columns, piece.stop, piece.first)
-        return self.builder.loop(piece.first, stop, lanes, (self.nothing,) * _LINES, turn, lanes)
+        return self.builder.loop(piece.first, stop, lanes, (self.nothing,) * _LINES, iteration, lanes)
 
     def _dots(self, piece: _Piece) -> None:
         def some(column: Expr) -> None:
@@ -131,10 +131,10 @@ class _Task(ProductTask):
     def _narrow_band(self, piece: _Piece) -> None:
         mask = self.within(self.zero, self.columns)
 
-        def turn(at: Expr, state: State) -> State:
+        def iteration(at: Expr, state: State) -> State:
             return (state[0] + self._terms(piece, at)(self.zero, mask),)
 
-        (sums,) = self.builder.loop(piece.first, piece.stop, _LINES, (self.nothing,), turn, self.lanes)
+        (sums,) = self.builder.loop(piece.first, piece.stop, _LINES, (self.nothing,), iteration, self.lanes)
         self.builder.store(self.sums, piece.place, self.early_epilogue(self.zero, mask)(sums), mask)
 
     def product(self) -> None:

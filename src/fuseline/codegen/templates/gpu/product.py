@@ -40,7 +40,7 @@ class Schedule(NamedTuple):
     relu: bool
     side: int  # a group has side * side threads
     each: int  # a thread has each * each results
-    depth: int  # of the inner axis, in one turn
+    depth: int  # of the inner axis, in one iteration
     split: bool
     wide: bool
 
@@ -109,11 +109,11 @@ class _Product:
         place = self.group * threads + self.thread
         valid, zero = place < total, constant(0, self.type)
 
-        def turn(chunk: Expr, state: State) -> State:
+        def iteration(chunk: Expr, state: State) -> State:
             first = (chunk * total + place) * self.planes
             return tuple(sum + builder.load(self.buffers[-1], first + n, valid) for n, sum in enumerate(state))
 
-        sums = builder.loop(place.like(0), self.chunks, 1, (zero,) * self.planes, turn)
+        sums = builder.loop(place.like(0), self.chunks, 1, (zero,) * self.planes, iteration)
         self.deliver(builder, sums, place, self.bias(builder, place % self.columns), valid)
         return builder.function("finish", threads)
 
@@ -204,7 +204,7 @@ def _tiles(product: _Product) -> ir.Function:
     fetched = left.fetch(start, stop)
     mine, count = len(fetched), schedule.each**2 * planes
 
-    def turn(done: Expr, state: State) -> State:
+    def iteration(done: Expr, state: State) -> State:
         left.stage(state[count : count + mine])
         right.stage(state[count + mine :])
         builder.barrier()
@@ -219,7 +219,7 @@ def _tiles(product: _Product) -> ir.Function:
         return (*(value for own in sums for value in own), *following)
 
     initial = (*[constant(0, product.type)] * count, *fetched, *right.fetch(start, stop))
-    sums = builder.loop(start.like(0), product.chunk, schedule.depth, initial, turn)
+    sums = builder.loop(start.like(0), product.chunk, schedule.depth, initial, iteration)
     columns = [(column, None if schedule.split else product.bias(builder, column)) for column in right.places()]
     for number, (row, (column, bias)) in enumerate(itertools.product(left.places(), columns)):
         values, inside = sums[number * planes :][:planes], (row < product.rows) & (column < product.columns)

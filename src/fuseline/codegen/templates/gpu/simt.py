@@ -39,33 +39,33 @@ _TUNED_FROM = 1 << 16  # elements; less is bound by launches, and gets one sched
 _HELD_ROW = 16384  # the longest row that stays in registers between passes
 _HELD_LANES = 32  # of it, in one thread
 _MAX_UNROLLED = 1200  # instructions in a thread's unrolled lanes
-_RADIX = 8  # partial results that a thread takes from shared memory, in each round of a team with no shuffles
+_RADIX = 8  # partial results that a thread takes from shared memory, in each round of a subgroup with no shuffles
 _MAX_SERIAL = 1024  # elements added one after another, so that float32 keeps its digits
 # For rows that read the same operands, as in a sum over all pairs.
 _SHARING_FROM = 64  # instructions for each thread of the device; less is bound by the launch
 _MOST_ROWS = 4  # that one thread takes
-_TURN = 400  # instructions in one turn of its loop, up to which it takes more rows
+_MAX_ITERATION = 400  # instructions in one iteration of its loop, up to which it takes more rows
 _HELD_BYTES = 320  # in registers, for all its rows
-_WAVES = 0.9  # teams grow until there are this many times as many threads as the device holds
+_WAVES = 0.9  # subgroups grow until there are this many times as many threads as the device holds
 
 
 class Schedule(NamedTuple):
     form: str  # map, serial, row, split or column
     warp: int  # threads that exchange registers; 1 where none can
-    group: int  # threads, unless a team has more
+    group: int  # threads, unless a subgroup has more
     lanes: int = 1  # elements that a thread takes at once
     packed: bool = False  # each PACK of its lanes is consecutive in memory
-    team: int = 1  # threads that share a row, or a stretch of a map
+    subgroup: int = 1  # threads that share a row, or a stretch of a map
     looped: bool = True  # otherwise the lanes cover the row
     finishers: int = 1  # threads that share a row of partial results
-    rows: int = 1  # that a team takes at once
-    peeled: bool = False  # whole turns of the loop have no masks, and a second loop takes what is left
+    rows: int = 1  # that a subgroup takes at once
+    peeled: bool = False  # whole iterations of the loop have no masks, and a second loop takes what is left
     contracted: tuple[int, ...] = ()  # sums that use a multiply-add
     packed_axes: tuple[int, ...] = ()  # unrolled inside a thread, and aligned
 
 
-def _schedule(form: str, target: Target, lanes: int = 1, packed: bool = False, team: int = 1) -> Schedule:
-    return Schedule(form, target.lanes if target.shuffles else 1, target.group, lanes, packed, team)
+def _schedule(form: str, target: Target, lanes: int = 1, packed: bool = False, subgroup: int = 1) -> Schedule:
+    return Schedule(form, target.lanes if target.shuffles else 1, target.group, lanes, packed, subgroup)
 
 
 def _power_of_two(at_least: int, low: int, high: int) -> int:
@@ -86,26 +86,28 @@ def _row_schedule(spec: Spec, sizes: Sequence[int], target: Target, work: int) -
     rows, length = extents(spec, sizes)
     if rows * length < _TUNED_FROM or not target.unrolls:
         if length > PACK * target.group and target.unrolls and 2 * PACK * work <= _MAX_UNROLLED:
-            return _schedule("row", target, 2 * PACK, team=target.largest_group)  # Each turn would wait for memory.
-        return _schedule("row", target, team=target.lanes if length <= 256 else target.group)
+            return _schedule(
+                "row", target, 2 * PACK, subgroup=target.largest_group
+            )  # Each iteration would wait for memory.
+        return _schedule("row", target, subgroup=target.lanes if length <= 256 else target.group)
     packed = _packable(spec, sizes, spec.outer + spec.reduced - 1)
     each = 16 if rows * length >= 8 * target.threads else PACK
     if sweeps(spec) > 1 and length <= _HELD_ROW:
-        team = _power_of_two(ceil_div(length, each), 4, target.largest_group)
+        subgroup = _power_of_two(ceil_div(length, each), 4, target.largest_group)
         step = PACK if packed else 2  # A lane that is masked costs as much as any other.
-        lanes = step * ceil_div(length, team * step)
+        lanes = step * ceil_div(length, subgroup * step)
         if lanes * work <= _MAX_UNROLLED and lanes <= _HELD_LANES:
-            return _schedule("row", target, lanes, packed, team)._replace(looped=False)
-    team = _power_of_two(ceil_div(length, each), 4, target.group)
-    return _schedule("row", target, _lanes(length // team, work), packed, team)
+            return _schedule("row", target, lanes, packed, subgroup)._replace(looped=False)
+    subgroup = _power_of_two(ceil_div(length, each), 4, target.group)
+    return _schedule("row", target, _lanes(length // subgroup, work), packed, subgroup)
 
 
 def _lanes(available: int, work: int) -> int:
     return 2 * PACK if available >= 2 * PACK and work <= 16 else PACK
 
 
-def _groups(teams: int, team: int, target: Target) -> int:
-    return ceil_div(teams * team, max(team, target.group))
+def _groups(subgroups: int, subgroup: int, target: Target) -> int:
+    return ceil_div(subgroups * subgroup, max(subgroup, target.group))
 
 
 def _arrange_map(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Arrangement:
@@ -116,9 +118,9 @@ def _arrange_map(spec: Spec, sizes: Sequence[int], target: Target, work: int) ->
     # A warp takes one stretch of a row, unless too much of the row's last stretch would be idle.
     tiled = lanes > 1 and ceil_div(last, lanes * warp) * lanes * warp * 8 <= last * 9
     lanes = lanes if tiled else min(lanes, PACK)
-    team = warp if tiled else 1
-    schedule = _schedule("map", target, lanes, lanes > 1 and _packable(spec, sizes, spec.outer - 1), team)
-    return Arrangement(schedule, (_groups(total // last * ceil_div(last, lanes * team), team, target),))
+    subgroup = warp if tiled else 1
+    schedule = _schedule("map", target, lanes, lanes > 1 and _packable(spec, sizes, spec.outer - 1), subgroup)
+    return Arrangement(schedule, (_groups(total // last * ceil_div(last, lanes * subgroup), subgroup, target),))
 
 
 def _shares_operands(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> bool:
@@ -135,26 +137,28 @@ def _shares_operands(spec: Spec, sizes: Sequence[int], target: Target, work: int
 
 
 def _arrange_sharing(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Arrangement:
-    """A thread takes several rows, to load each operand once for all of them, and teams are as small as will do."""
+    """A thread takes several rows, to load each operand once for all of them, and subgroups are as small as will do."""
     (rows, length), last, each = extents(spec, sizes), sizes[spec.outer - 1], _MOST_ROWS
-    lanes = PACK if length > SHORT and spec.reduced == 1 and not spec.unrolled and PACK * work <= _TURN else 1
-    # A team would divide to find each element of several axes, where one thread has a loop for each.
+    lanes = PACK if length > SHORT and spec.reduced == 1 and not spec.unrolled and PACK * work <= _MAX_ITERATION else 1
+    # A subgroup would divide to find each element of several axes, where one thread has a loop for each.
     alone = length <= SHORT or (spec.reduced > 1 and length <= 256 and rows >= target.threads // 4)
     widest = 1 if alone else _power_of_two(length // (8 * lanes), 1, target.group)
     copies = length if spec.outer in dict(spec.unrolled) else 1
-    words = 2 if any(i.kind == "op" and i.dtype.itemsize > 4 for i in spec.instructions) else 1  # registers a value
+    registers = 2 if any(i.kind == "op" and i.dtype.itemsize > 4 for i in spec.instructions) else 1  # for a value
     while each > 1 and (
-        each * lanes * work * words * sweeps(spec) > _TURN
+        each * lanes * work * registers * sweeps(spec) > _MAX_ITERATION
         or each * copies * work * sweeps(spec) > 2 * _MAX_UNROLLED
         or each * held_bytes(spec, sizes) > _HELD_BYTES
         or rows // each * widest < target.threads // 4
     ):
         each //= 2
-    teams = rows // last * ceil_div(last, each)
-    team = _power_of_two(max(ceil_div(int(_WAVES * target.threads), teams), ceil_div(length, _MAX_SERIAL)), 1, widest)
+    subgroups = rows // last * ceil_div(last, each)
+    subgroup = _power_of_two(
+        max(ceil_div(int(_WAVES * target.threads), subgroups), ceil_div(length, _MAX_SERIAL)), 1, widest
+    )
     packed = lanes > 1 and _packable(spec, sizes, spec.outer, peeled=True)
-    schedule = _schedule("row" if team * lanes > 1 else "serial", target, lanes, packed, team)
-    return Arrangement(schedule._replace(rows=each, peeled=lanes > 1), (_groups(teams, team, target),))
+    schedule = _schedule("row" if subgroup * lanes > 1 else "serial", target, lanes, packed, subgroup)
+    return Arrangement(schedule._replace(rows=each, peeled=lanes > 1), (_groups(subgroups, subgroup, target),))
 
 
 def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
@@ -180,30 +184,30 @@ def _arrange_rows(spec: Spec, sizes: Sequence[int], target: Target, work: int) -
         return Arrangement(_schedule("serial", target), (_groups(rows, 1, target),))
     if spec.template == "row":
         schedule = _row_schedule(spec, sizes, target, work)
-        return Arrangement(schedule, (_groups(rows, schedule.team, target),))
+        return Arrangement(schedule, (_groups(rows, schedule.subgroup, target),))
 
-    team = target.group if spec.template == "split" else 1
-    lanes = _lanes(length // team // 64, work)
-    packed = team > 1 and _packable(spec, sizes, spec.outer + spec.reduced - 1)
-    chunks = max(ceil_div(2 * target.threads, rows * team), ceil_div(length, team * _MAX_SERIAL))
-    chunks = min(chunks, ceil_div(length, team * lanes * (1 if team > 1 else 4)))
+    subgroup = target.group if spec.template == "split" else 1
+    lanes = _lanes(length // subgroup // 64, work)
+    packed = subgroup > 1 and _packable(spec, sizes, spec.outer + spec.reduced - 1)
+    chunks = max(ceil_div(2 * target.threads, rows * subgroup), ceil_div(length, subgroup * _MAX_SERIAL))
+    chunks = min(chunks, ceil_div(length, subgroup * lanes * (1 if subgroup > 1 else 4)))
     finishers = 1 if chunks <= 4 or filled else warp if chunks <= 256 else target.group
-    schedule = _schedule(spec.template, target, lanes, packed, team)._replace(finishers=finishers)
-    groups = _groups(rows * chunks, team, target), _groups(rows, finishers, target)
+    schedule = _schedule(spec.template, target, lanes, packed, subgroup)._replace(finishers=finishers)
+    groups = _groups(rows * chunks, subgroup, target), _groups(rows, finishers, target)
     return Arrangement(schedule, groups, (chunks,), partials(spec, rows * chunks))
 
 
 class _Threads:
-    """One function, whose threads work in teams."""
+    """One function, whose threads work in subgroups."""
 
-    def __init__(self, interface: Interface, schedule: Schedule, team: int) -> None:
-        self.interface, self.schedule, self.team = interface, schedule, team
-        self.body, self.group_size = Body(interface), max(team, schedule.group)
+    def __init__(self, interface: Interface, schedule: Schedule, subgroup: int) -> None:
+        self.interface, self.schedule, self.subgroup = interface, schedule, subgroup
+        self.body, self.group_size = Body(interface), max(subgroup, schedule.group)
         self._exchange: dict[tuple[Type, int], ir.Memory] = {}
         self.thread = Expr("thread", interface.index)
-        self.number = Expr("group", interface.index) * (self.group_size // team) + self.thread / team
-        self.member = self.thread % team if team > 1 else constant(0, interface.index)
-        self.leader = self.member.eq(0) if team > 1 else None
+        self.number = Expr("group", interface.index) * (self.group_size // subgroup) + self.thread / subgroup
+        self.member = self.thread % subgroup if subgroup > 1 else constant(0, interface.index)
+        self.leader = self.member.eq(0) if subgroup > 1 else None
 
     def function(self, name: str) -> ir.Function:
         return self.body.builder.function(name, self.group_size)
@@ -212,7 +216,7 @@ class _Threads:
         return self.interface.unravel(row, range(self.interface.spec.outer), valid)
 
     def rows(self) -> list[Point]:
-        """This team's. They are a share of the last outer axis apart, so that neighbouring teams' stores coalesce."""
+        """This subgroup's rows. They lie a share of the last outer axis apart, so that neighbours' stores coalesce."""
         interface, last, each = self.interface, self.interface.spec.outer - 1, self.schedule.rows
         if each == 1:
             return [self.outer(self.number, self.number < interface.count(range(last + 1)))]
@@ -243,18 +247,22 @@ class _Threads:
             return lambda state, visit: visit(state, points)
         units = peers * (schedule.lanes // PACK if schedule.packed else schedule.lanes)
         each, stop = peers * schedule.lanes, None if schedule.peeled else length
-        turns = (length if schedule.peeled else length + each - 1) / each
+        iterations = (length if schedule.peeled else length + each - 1) / each
 
         def walk(state: State, visit: Visit) -> State:
-            def turn(counter: Expr, state: State) -> State:
+            def iteration(counter: Expr, state: State) -> State:
                 return visit(state, self.points(base, axes, counter * units + place, peers, stop))
 
             def rest(counter: Expr, state: State) -> State:
                 flat = counter + place
                 return visit(state, [{**base, **self.interface.unravel(flat, axes, flat < length)}])
 
-            state = self.body.builder.loop(turns.like(0), turns, 1, state, turn)
-            return self.body.builder.loop(turns * each, length, self.team, state, rest) if schedule.peeled else state
+            state = self.body.builder.loop(iterations.like(0), iterations, 1, state, iteration)
+            return (
+                self.body.builder.loop(iterations * each, length, self.subgroup, state, rest)
+                if schedule.peeled
+                else state
+            )
 
         return walk
 
@@ -265,7 +273,7 @@ class _Threads:
 
     def _through_shared_memory(self, reducer: Reducer, state: State) -> State:
         """In rounds, in each of which a few threads combine what more have left. One reducer's arrays serve all."""
-        builder, width, first = self.body.builder, self.team, self.thread - self.member
+        builder, width, first = self.body.builder, self.subgroup, self.thread - self.member
         keys = [(storable(value).type, place) for place, value in enumerate(state)]
         if any(key in self._exchange for key in keys):
             builder.barrier()  # Their last use must be over.
@@ -288,34 +296,34 @@ class _Threads:
         return state
 
     def gather(self, sweep: Pass, state: State) -> State:
-        """Give every thread of a team the whole team's state."""
+        """Give every thread of a subgroup the whole subgroup's state."""
         builder, warp = self.body.builder, self.schedule.warp
-        if warp == 1 and self.team > 1:
+        if warp == 1 and self.subgroup > 1:
             states = map(self._through_shared_memory, sweep.reducers, sweep.split(state))
             return tuple(value for own in states for value in own)
-        state = self._butterfly(sweep, state, min(self.team, warp))
-        warps = self.team // warp
+        state = self._butterfly(sweep, state, min(self.subgroup, warp))
+        warps = self.subgroup // warp
         if warps <= 1:
             return state
         arrays = [builder.shared_array(storable(value).type, self.group_size // warp) for value in state]
         for array, value in zip(arrays, state, strict=True):
             builder.store(array, self.thread / warp, storable(value), (self.thread % warp).eq(0))
         builder.barrier()
-        place = self.thread / self.team * warps + self.thread % warps
+        place = self.thread / self.subgroup * warps + self.thread % warps
         loaded = (builder.load(array, place, None).to(value.type) for array, value in zip(arrays, state, strict=True))
         return self._butterfly(sweep, tuple(loaded), warps)
 
 
 def _map(interface: Interface, schedule: Schedule) -> ir.Kernel:
-    threads, last = _Threads(interface, schedule, schedule.team), interface.spec.outer - 1
-    extent, place, each = interface.size(last), threads.number, schedule.lanes * schedule.team
+    threads, last = _Threads(interface, schedule, schedule.subgroup), interface.spec.outer - 1
+    extent, place, each = interface.size(last), threads.number, schedule.lanes * schedule.subgroup
     per_row, base, inside = (extent + (each - 1)) / each, {}, None
     if last:
         row, place = place / per_row, place % per_row
         base = interface.unravel(row, range(last), row < interface.count(range(last)))
-    if schedule.team > 1:
+    if schedule.subgroup > 1:
         first = place * (each // PACK if schedule.packed else each) + threads.member
-        points = threads.points(base, [last], first, place.like(schedule.team), extent)
+        points = threads.points(base, [last], first, place.like(schedule.subgroup), extent)
     else:  # A thread's lanes are a share of the row apart.
         points = threads.points(base, [last], place, per_row, extent)
         inside = None if last or schedule.packed else place < per_row
@@ -324,26 +332,26 @@ def _map(interface: Interface, schedule: Schedule) -> ir.Kernel:
 
 
 def _row(interface: Interface, schedule: Schedule) -> ir.Kernel:
-    threads, spec = _Threads(interface, schedule, schedule.team), interface.spec
+    threads, spec = _Threads(interface, schedule, schedule.subgroup), interface.spec
     if schedule.form == "serial":
         threads.body.rows(threads.rows(), lambda _: threads.body.serially({}, spec.reduced_axes))
     else:
-        walk = threads.along({}, threads.member, threads.member.like(schedule.team))
+        walk = threads.along({}, threads.member, threads.member.like(schedule.subgroup))
         threads.body.rows(threads.rows(), lambda _: walk, threads.gather, threads.leader)
     return interface.kernel(0, threads.function("row"))
 
 
 def _in_chunks(interface: Interface, schedule: Schedule) -> ir.Kernel:
-    """A team reduces one chunk of a row. Neighbouring teams take neighbouring rows, so that columns coalesce."""
+    """A subgroup reduces one chunk of a row. Neighbouring subgroups take adjacent rows, so that columns coalesce."""
     (numbers,) = interface.passes
     sweep = interface.sweep(numbers)
     scratch, chunks = interface.scratch(sweep), interface.extra(0)
     rows = interface.count(range(interface.spec.outer))
 
-    first = _Threads(interface, schedule, schedule.team)
+    first = _Threads(interface, schedule, schedule.subgroup)
     valid = first.number < rows * chunks
     point = first.outer(first.number % rows, valid)
-    walk = first.along(point, first.number / rows * first.team + first.member, chunks * first.team)
+    walk = first.along(point, first.number / rows * first.subgroup + first.member, chunks * first.subgroup)
     state = first.gather(sweep, first.body.reduce(sweep, walk, sweep.start, storing=True))
     for memory, value in zip(scratch, state, strict=True):
         first.body.builder.store(memory, first.number, storable(value), all_of([valid, first.leader]))
@@ -351,7 +359,7 @@ def _in_chunks(interface: Interface, schedule: Schedule) -> ir.Kernel:
     second = _Threads(interface, schedule, schedule.finishers)
     valid, builder = second.number < rows, second.body.builder
 
-    def turn(counter: Expr, state: State) -> State:
+    def iteration(counter: Expr, state: State) -> State:
         chunk = counter + second.member
         inside = valid & (chunk < chunks)
         loaded = (builder.load(memory, chunk * rows + second.number, inside) for memory in scratch)
@@ -360,7 +368,7 @@ def _in_chunks(interface: Interface, schedule: Schedule) -> ir.Kernel:
 
     point, state = (
         second.outer(second.number, valid),
-        builder.loop(rows.like(0), chunks, second.team, sweep.start, turn),
+        builder.loop(rows.like(0), chunks, second.subgroup, sweep.start, iteration),
     )
     second.body.resolve(sweep, second.gather(sweep, state), point)
     second.body.store(interface.across, [point], second.leader)

@@ -5,7 +5,7 @@ edges of their blocks through shared memory. A thread at the tile's edge gets th
 spoils only the margins.
 
 A group may instead walk along the first axis, with each field a few planes behind those that it reads. That axis then
-needs no margins in registers, and a turn needs one exchange, of planes from earlier turns.
+needs no margins in registers, and an iteration needs one exchange, of planes from earlier iterations.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from fuseline.graph.stencils.tiles import Tile, ranked_tiles
 class Schedule(NamedTuple):
     tile: Tile  # the length of its strip is an extra size
     packed: frozenset[Address]  # those at which PACK cells move at once
-    sets: int  # of shared arrays; with two that take turns, a phase needs one barrier
+    sets: int  # of shared arrays; with two that alternate, a phase needs one barrier
 
 
 def _packed(spec: Spec, sizes: Sequence[int], tile: Tile) -> frozenset[Address]:
@@ -157,10 +157,10 @@ class _Thread(Body):
             self._neighbours[steps] = (self.thread + distance % self.threads) % self.threads
         return self._neighbours[steps]
 
-    def exchange(self, borrowed: Borrowed, turn: Expr) -> None:
+    def exchange(self, borrowed: Borrowed, which_set: Expr) -> None:
         if self.schedule.sets == 1:
             self.builder.barrier()  # The arrays' last use must be over.
-        starts = {type: turn * length for type, length in self._lengths.items()}
+        starts = {type: which_set * length for type, length in self._lengths.items()}
         slots = dict[tuple[int, Shape], list[tuple[ir.Memory, Expr]]]()
         for field, cells in borrowed.items():
             for cell in dict.fromkeys(owner(cell, self.block)[1] for cell in cells):
@@ -184,10 +184,10 @@ def _points(indices: dict[int, list[Index]], plane: Sequence[Index]) -> list[Poi
 
 
 def _in_phases(thread: _Thread) -> None:
-    turns = itertools.cycle(range(thread.schedule.sets))
+    sets = itertools.cycle(range(thread.schedule.sets))
     for phase, borrowed in zip(thread.outline.phases, thread.rounds, strict=True):
         if borrowed:
-            thread.exchange(borrowed, thread.thread.like(next(turns)))
+            thread.exchange(borrowed, thread.thread.like(next(sets)))
         for field in phase:
             thread.compute(field)
 
@@ -211,12 +211,12 @@ def _walk(thread: _Thread) -> None:
         kept = below(counter + (first + plane), length) & (at < extent)
         return thread.run(wrapped, below(wrapped, extent), plane), thread.run(at, kept, plane)
 
-    def turn(counter: Expr, state: ir.State) -> ir.State:
+    def iteration(counter: Expr, state: ir.State) -> ir.State:
         given, at = iter(state), {plane: indices(counter, plane) for plane in sorted(set(planes))}
         for (field, cell), count in zip(carried, counts, strict=True):
             thread.cells[field][cell] = from_parts(tuple(itertools.islice(given, count)))
         inputs = [field for field, own in enumerate(outline.fields) if not own.taps]
-        for field in inputs:  # first, so that the whole turn hides the wait for memory
+        for field in inputs:  # first, so that the whole iteration hides the wait for memory
             thread.compute(field, *at[planes[field]])
         if borrowed:
             thread.exchange(borrowed, counter & 1 if thread.schedule.sets == 2 else counter.like(0))
@@ -226,7 +226,7 @@ def _walk(thread: _Thread) -> None:
 
     types = (register_type(outline.fields[field].dtype) for field, _ in carried)
     initial = tuple(constant(1, type) for type, count in zip(types, counts, strict=True) for _ in range(count))
-    thread.builder.loop(length.like(0), length + extra, 1, initial, turn)
+    thread.builder.loop(length.like(0), length + extra, 1, initial, iteration)
 
 
 def build(spec: Spec, schedule: Schedule) -> ir.Kernel:

@@ -1,8 +1,8 @@
 """A small float32 matrix product in one launch, where a library would split the inner axis and take two.
 
 Such a product waits on memory, not on arithmetic. So tiles are small enough to give every multiprocessor one, and
-a group's threads are crews that each compute the whole tile over a share of the inner axis, straight from the
-arrays. The crews meet once, in shared memory, where their sums are added in a fixed order.
+a group's threads are subgroups that each compute the whole tile over a share of the inner axis, straight from the
+arrays. The subgroups meet once, in shared memory, where their sums are added in a fixed order.
 """
 
 from __future__ import annotations
@@ -23,17 +23,17 @@ from fuseline.graph.passes.products import SMALL_TILE, small_tiles
 from fuseline.graph.plan import Product
 
 _THREADS = SMALL_TILE**2  # one for each result
-_SIDE = SMALL_TILE // PACK  # a crew's threads, down and across; each has PACK rows and columns
-_CREWS = _THREADS // _SIDE**2
-_PACKS = 4  # of the inner axis, that a thread loads in one turn
-_DEPTH = _CREWS * _PACKS * PACK  # of the inner axis, in one turn
+_SIDE = SMALL_TILE // PACK  # a subgroup's threads, down and across; each has PACK rows and columns
+_SUBGROUPS = _THREADS // _SIDE**2
+_PACKS = 4  # of the inner axis, that a thread loads in one iteration
+_DEPTH = _SUBGROUPS * _PACKS * PACK  # of the inner axis, in one iteration
 
 
 class Schedule(NamedTuple):
     factors: tuple[Factor, Factor]
     bias: bool
     relu: bool
-    whole: bool  # every turn is, so no load has a mask
+    whole: bool  # every iteration is, so no load has a mask
 
 
 def arrange(product: Product, target: Target) -> Arrangement:
@@ -50,7 +50,7 @@ class _Group:
         self.sizes = [Expr("size", INDEX32, detail=number) for number in range(9)]
         self.buffers = [Memory(F32, number) for number in range(3 + schedule.bias)]
         self.thread, number = Expr("thread", INDEX32), Expr("group", INDEX32)
-        self.crew, self.member = self.thread / _SIDE**2, (self.thread / _SIDE % _SIDE, self.thread % _SIDE)
+        self.subgroup, self.member = self.thread / _SIDE**2, (self.thread / _SIDE % _SIDE, self.thread % _SIDE)
         in_column, in_row = ((extent + (SMALL_TILE - 1)) / SMALL_TILE for extent in self.sizes[:2])
         self.batch = number / in_row / in_column
         self.corner = number / in_row % in_column * SMALL_TILE, number % in_row * SMALL_TILE
@@ -76,10 +76,10 @@ class _Group:
         return [[value for own in owns for value in load(own, step, lanes)] for step in range(PACK)]
 
     def sums(self) -> State:
-        """This thread's, row by row, over its crew's share of the inner axis."""
+        """This thread's, row by row, over its subgroup's share of the inner axis."""
 
-        def turn(done: Expr, sums: State) -> State:
-            starts = [done + (self.crew + n * _CREWS) * PACK for n in range(_PACKS)]
+        def iteration(done: Expr, sums: State) -> State:
+            starts = [done + (self.subgroup + n * _SUBGROUPS) * PACK for n in range(_PACKS)]
             fetched = [(self.fetch(0, start), self.fetch(1, start)) for start in starts]
             for left, right in fetched:
                 for column, row in zip(left, right, strict=True):
@@ -87,21 +87,21 @@ class _Group:
                     sums = tuple(fma(a, b, sum) for (a, b), sum in zip(pairs, sums, strict=True))
             return sums
 
-        return self.builder.loop(self.thread.like(0), self.sizes[2], _DEPTH, (constant(0, F32),) * PACK**2, turn)
+        return self.builder.loop(self.thread.like(0), self.sizes[2], _DEPTH, (constant(0, F32),) * PACK**2, iteration)
 
     def function(self) -> ir.Function:
         builder, (rows, columns), line = self.builder, self.sizes[:2], self.thread / SMALL_TILE
-        # In shared memory a thread's rows lie _SIDE apart, so that a crew writes to different banks.
+        # In shared memory a thread's rows lie _SIDE apart, so that a subgroup writes to different banks.
         row, column = self.corner[0] + line % _SIDE * PACK + line / _SIDE, self.corner[1] + self.thread % SMALL_TILE
         bias = [builder.load(self.buffers[2], column, column < columns)] if self.schedule.bias else []
 
-        sums, shared = self.sums(), builder.shared_array(F32, _CREWS * _THREADS)
-        own = self.crew * _THREADS + self.member[0] * SMALL_TILE + self.member[1] * PACK
+        sums, shared = self.sums(), builder.shared_array(F32, _SUBGROUPS * _THREADS)
+        own = self.subgroup * _THREADS + self.member[0] * SMALL_TILE + self.member[1] * PACK
         for place, value in enumerate(sums):
             builder.store(shared, own + (place // PACK * _SIDE * SMALL_TILE + place % PACK), value, None)
         builder.barrier()
 
-        parts = [builder.load(shared, self.thread + crew * _THREADS, None) for crew in range(_CREWS)]
+        parts = [builder.load(shared, self.thread + subgroup * _THREADS, None) for subgroup in range(_SUBGROUPS)]
         value = functools.reduce(operator.add, parts + bias)
         value = select(value <= 0, 0, value) if self.schedule.relu else value
         inside = (row < rows) & (column < columns)
