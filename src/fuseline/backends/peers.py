@@ -1,45 +1,27 @@
-"""Other libraries on the same GPU: its name in DLPack, and order between their streams and ours.
-
-Their streams may be destroyed at any time, so none is remembered. Order is kept against the device as a whole.
-"""
-
-from typing import Any
+"""Find a GPU by its DLPack device type, and the `Peers` that orders our work on it against other libraries' work."""
 
 from fuseline.backends import platforms
-from fuseline.backends.protocol import Backend, Event, Memory, Stream
+from fuseline.backends.peer_protocol import CUDA, HOST, MANAGED, ROCM, Peers
+from fuseline.backends.protocol import Backend
 from fuseline.errors import DeviceError, ExchangeError
 
-HOST, CUDA, ROCM, MANAGED = 1, 2, 10, 13  # DLPack's device types
+__all__ = [
+    "CUDA",
+    "DEFAULT_STREAMS",
+    "HOST",
+    "HOST_KINDS",
+    "MANAGED",
+    "PLATFORMS",
+    "ROCM",
+    "Peers",
+    "device_name",
+    "peers_of",
+    "reachable",
+]
+
 HOST_KINDS = (HOST, 3, 11)  # with the pinned memory of each vendor
 PLATFORMS = {CUDA: "cuda", MANAGED: "cuda", ROCM: "hip"}
 DEFAULT_STREAMS = {CUDA: 1, MANAGED: 1, ROCM: 0}  # as the array API standard numbers them
-
-
-class Peers:
-    """Its methods are called inside `backend.active()`."""
-
-    kind = ROCM
-    refused_streams: tuple[int, ...] = (1, 2)
-
-    def __init__(self, backend: Any) -> None:
-        self.backend = backend
-
-    def follow_all(self, stream: Stream) -> None:
-        """The stream's later work comes after all that any library has given the device."""
-        self.backend.synchronize()
-
-    def precede_all(self, event: Event) -> None:
-        """All that any library gives the device from now on comes after the event."""
-        self.backend.finish(event)
-
-    def precede(self, stream: int, event: Event) -> None:
-        self.backend.wait(stream, event)
-
-    def number(self, stream: Stream) -> int:
-        return int(stream)
-
-    def memory_at(self, address: int, nbytes: int) -> Memory:
-        return Memory(address, nbytes)
 
 
 known: dict[Backend, Peers] = {}

@@ -4,15 +4,15 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from fuseline.backends import peers
+from fuseline.backends import peer_protocol
 from fuseline.backends.cuda.driver import CUDA, driver_version
 from fuseline.backends.protocol import Event, Stream
 
 _CONTEXT_EVENTS_FROM = 12050
 
 
-class CudaPeers(peers.Peers):
-    kind = peers.CUDA
+class CudaPeers(peer_protocol.Peers):
+    kind = peer_protocol.CUDA
     refused_streams = (0,)
 
     def __init__(self, backend: Any) -> None:
