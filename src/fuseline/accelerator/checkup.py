@@ -1,6 +1,6 @@
-"""The health of an open device: its sensors, whether this process has lost it, and whether it computes correctly.
+"""Check an open device's health: read its sensors, see whether this process has lost it, and probe its arithmetic.
 
-Only the probe takes the runtime's lock, so a snapshot comes back while another thread is in a flush or a wait.
+Only the probe takes the runtime's lock, so a snapshot returns even while another thread is in a flush or a wait.
 """
 
 from dataclasses import replace

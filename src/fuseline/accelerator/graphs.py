@@ -1,4 +1,4 @@
-"""Named graphs. Each is a function under `jit` with its arguments, so it can never replay what is out of date."""
+"""A named graph is a function under `jit` together with its arguments, so it can never replay stale work."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A device for as long as its accelerator is open. Streams, events and graphs reach it only through this."""
+"""A lease gives access to a device while its accelerator is open. Streams, events and graphs have no other access."""
 
 from fuseline.errors import DeviceError
 from fuseline.runtime.device import Device

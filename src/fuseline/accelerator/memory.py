@@ -1,7 +1,7 @@
-"""Arrays in memory of a chosen kind, and NumPy views of those that the host can address.
+"""Allocate arrays in a chosen kind of memory, and give NumPy views of those that the host can address.
 
-The memory is either the runtime's or the view's, never both: a view is given once no work uses the array, and until
-it is given back the array refuses all work. So neither side can see the other's values half written.
+Either the runtime or the view owns the memory, never both. A view is given out once no work uses the array, and the
+array rejects all work until the view is given back. So neither side can see the other's values half written.
 """
 
 import contextlib

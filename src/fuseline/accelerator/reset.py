@@ -1,4 +1,7 @@
-"""A reset's waits and refusals. All waiting comes before the first release, so a timeout takes nothing away."""
+"""Wait for a device before a reset, or refuse the reset.
+
+All waiting happens before anything is released, so a reset that times out takes nothing away.
+"""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""`with` blocks on objects that several threads and tasks may be inside at once."""
+"""Support `with` blocks on objects that several threads and tasks may have entered at the same time."""
 
 from contextlib import ExitStack
 from contextvars import ContextVar

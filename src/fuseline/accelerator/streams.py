@@ -1,4 +1,7 @@
-"""Streams and events. They say where work runs and when it is over; the blocks' fences keep its values right."""
+"""Streams say where work runs, and events say when it has finished.
+
+Correct values do not depend on either, because the fences on each block of memory order the work that uses it.
+"""
 
 from __future__ import annotations
 

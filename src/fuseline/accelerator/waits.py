@@ -1,7 +1,7 @@
-"""A call that waits is written once, as a generator of steps, and is run with blocking or on an event loop.
+"""A call that waits is written once, as a generator of steps, and can then either block or run on an event loop.
 
-The generator runs under the runtime's lock, and no step does. It may be dropped at any step, which is what
-cancelling does, so it must leave nothing half done at a `yield`.
+The generator runs under the runtime's lock, and the steps that it yields run outside it. Cancelling drops the generator
+at any step, so it must leave nothing half done at a `yield`.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Facts for a DeviceInfo that follow from what a driver tells. They are for people: no tuning reads them."""
+"""Derive the descriptive fields of a DeviceInfo from what a driver reports.
+
+They are for people; no tuning reads them.
+"""
 
 from typing import Any
 from uuid import UUID

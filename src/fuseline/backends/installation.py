@@ -1,4 +1,4 @@
-"""What is installed on this machine, and how to say what is not."""
+"""Detect the GPUs and packages that this machine may have, and say how to install a missing extra."""
 
 import importlib.util
 import os

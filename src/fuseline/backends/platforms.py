@@ -1,4 +1,4 @@
-"""Which devices exist, and which one a Config means. A platform's driver is loaded only when its turn comes."""
+"""List the devices, and choose the one that a Config asks for. A platform's driver is loaded only when it is tried."""
 
 import importlib
 import os

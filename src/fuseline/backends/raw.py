@@ -1,7 +1,7 @@
-"""What a platform's `raw` module provides, so that it can run source which the program wrote.
+"""Each platform's `raw` module implements this interface, so that it can run kernel source that the user wrote.
 
-Whatever a driver could refuse is refused by `load` or `prepare`, or shows in `Limits`. A launch comes later, in a
-flush, where an error would take other arrays with it.
+Anything that a driver could reject must be rejected by `load` or `prepare`, or be stated in `Limits`. The launch itself
+happens later, during a flush, where an error would also lose the values of other arrays.
 """
 
 import importlib

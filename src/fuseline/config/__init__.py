@@ -1,4 +1,4 @@
-"""Settings: what they are, how text becomes a value, and which ones are in force."""
+"""Define the settings, parse their values from text, and track which ones are in force."""
 
 from fuseline.config.root import Config
 from fuseline.config.rules import LANGUAGES, PLATFORMS

@@ -1,4 +1,4 @@
-"""How text, as people type it, becomes a setting's value."""
+"""Parse the text that people type into a setting's value."""
 
 from __future__ import annotations
 

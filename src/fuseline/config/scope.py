@@ -1,4 +1,4 @@
-"""Which Config is in force: the process's, or the one that a thread or task has entered."""
+"""Track the Config in force, which is the process's unless the current thread or task has entered another."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping

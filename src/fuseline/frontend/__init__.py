@@ -1,1 +1,1 @@
-"""From a Python function to the loop IR. It runs the function on what is known of each value before a launch."""
+"""Lower a Python function to the loop IR, by interpreting it on what is known of each value before a launch."""

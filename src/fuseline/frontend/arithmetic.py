@@ -1,4 +1,4 @@
-"""Operators and ufuncs. Two of Python's numbers follow Python, and with one of NumPy's, NumPy's rules hold."""
+"""Lower operators and ufuncs. Two Python numbers follow Python's rules; if either is NumPy's, NumPy's rules apply."""
 
 import operator
 from collections.abc import Callable, Sequence

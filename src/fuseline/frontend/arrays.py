@@ -1,4 +1,4 @@
-"""Reaching arrays: elements, rows, atomics, arrays of a group or a thread, and reductions over a group."""
+"""Lower access to arrays: elements, rows, atomics, shared and thread-local arrays, and reductions over a group."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The state of one lowering, and what it finds out: which arrays are written, and which outer values it used."""
+"""Hold the state of one lowering, and record which arrays the function writes and which outer values it reads."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""What fuseline's own kernels can call beyond `fl.lang`. Nothing here checks how it is used.
+"""fuseline's own kernels can call these functions as well as `fl.lang`. Nothing here checks how it is used.
 
-The functions of a warp need a target that has `shuffles` and 32 `lanes`, and all of the warp's threads must call them.
+The warp functions need a target that has `shuffles` and 32 `lanes`, and all of the warp's threads must call them.
 """
 
 from collections.abc import Callable

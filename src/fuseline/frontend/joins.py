@@ -1,7 +1,7 @@
-"""Where paths meet, each name gets one type, and Variables that every path fills.
+"""Merge names where control flow joins: each gets one type, and Variables that every incoming path assigns.
 
-A Python number gives way to a NumPy one that can stand for it, as it does in arithmetic, and an int to a float.
-Two NumPy types never give way to each other.
+A Python number is promoted to a NumPy type that can represent it, as in arithmetic, and an int is promoted to a float.
+One NumPy type is never promoted to another.
 """
 
 from __future__ import annotations

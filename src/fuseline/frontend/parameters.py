@@ -1,4 +1,4 @@
-"""A function's scalar parameters: the kind that decides the code, and the value that stands for each in it."""
+"""A scalar parameter has a kind, which decides the generated code, and a value that stands for it in that code."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias

@@ -1,7 +1,7 @@
-"""Get the syntax tree of a function, and never that of other text.
+"""Get a function's syntax tree, making sure that it matches the code that Python runs.
 
-A file may have changed since it was imported, so text is believed only if it compiles to the function's own
-instructions. Where there is no such text, the tree is rebuilt from those instructions.
+A file may have changed since it was imported, so its text is used only if it compiles to the function's own bytecode.
+If there is no such text, the tree is rebuilt from the bytecode.
 """
 
 import __future__

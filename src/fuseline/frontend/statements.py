@@ -1,4 +1,4 @@
-"""Lower statements. A helper is lowered into its caller, and a loop again and again until its types stand still."""
+"""Lower statements. A helper function is inlined, and a loop is lowered repeatedly until its types stop changing."""
 
 from __future__ import annotations
 

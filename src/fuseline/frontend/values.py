@@ -1,4 +1,4 @@
-"""What a name can hold while a function is lowered: a Num, an Array, a tuple of values, or any constant as itself."""
+"""While a function is lowered, a name holds a Num, an Array, a tuple of such values, or a Python constant."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What the scheduler needs of whatever runs its workers. A worker is a `_worker.Worker` in a process of its own."""
+"""An engine starts workers and carries their messages. These protocols are all that the scheduler knows of it.
+
+A worker is a `_worker.Worker` in a process of its own.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol

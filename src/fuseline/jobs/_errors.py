@@ -1,4 +1,4 @@
-"""How a job can end other than with its result or its own exception."""
+"""These errors end a job that has neither returned a result nor raised an exception of its own."""
 
 import queue
 

@@ -1,4 +1,4 @@
-"""A job from its submission to its end."""
+"""Track a job from its submission to its end: the caller holds a `JobFuture`, and the scheduler a `Submission`."""
 
 from __future__ import annotations
 

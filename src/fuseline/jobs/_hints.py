@@ -1,4 +1,4 @@
-"""What a caller may ask for one job."""
+"""Hints let a caller say how one job should be placed, batched, timed out and retried."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What passes between the service and a worker. Each request gets one reply, in the order of sending."""
+"""The service sends requests to a worker, which sends one reply to each, in the order in which they were sent."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple

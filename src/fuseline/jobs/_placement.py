@@ -1,4 +1,4 @@
-"""What the service knows of each worker, and which of them a job should go to."""
+"""Record the state of each worker, and choose the workers that may run a job."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keep a worker at each slot: start it, listen to it, and replace one that dies, hangs or loses its device."""
+"""Keep one worker running in each slot of the pool, and replace a worker that dies, hangs or loses its device."""
 
 from __future__ import annotations
 

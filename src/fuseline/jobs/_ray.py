@@ -1,6 +1,6 @@
-"""The engine for a cluster: each slot has one Ray actor, which Ray places, and restarts when it dies or is killed.
+"""The engine for a cluster gives each slot one Ray actor. Ray places it, and restarts it when it dies or is killed.
 
-A call to Ray may wait, so a link makes its calls from threads of its own: one sends and one listens.
+A call to Ray may block, so a link makes its calls from two threads of its own: one sends and one listens.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What runs in a Ray actor. Each of its lives serves one link, so a link never meets what an earlier one left."""
+"""This code runs in a Ray actor. The actor is restarted for each link, so no link sees an earlier link's state."""
 
 from __future__ import annotations
 

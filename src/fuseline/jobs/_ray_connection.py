@@ -1,4 +1,4 @@
-"""The process's one connection to Ray. If a service made it, it ends with the last service that uses it."""
+"""A process has one connection to Ray. If a service opened it, it is closed with the last service that uses it."""
 
 import contextlib
 import logging

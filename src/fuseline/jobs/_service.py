@@ -1,4 +1,4 @@
-"""The job service, as a program sees it."""
+"""`Service` is the public interface through which a program registers and submits jobs."""
 
 from __future__ import annotations
 

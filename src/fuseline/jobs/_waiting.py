@@ -1,4 +1,4 @@
-"""Jobs that wait for a worker, in groups that can each be one batch."""
+"""Queue the jobs that wait for a worker, grouped so that the jobs of one group can be sent as one batch."""
 
 from collections import OrderedDict
 from collections.abc import Hashable

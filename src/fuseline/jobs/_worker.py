@@ -1,4 +1,4 @@
-"""What runs in a worker's process: one device, the jobs and residents that it has been given, and their batches."""
+"""A worker process owns one device, keeps the jobs and resident arrays that it is sent, and runs their batches."""
 
 from __future__ import annotations
 

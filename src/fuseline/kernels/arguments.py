@@ -1,4 +1,4 @@
-"""What a launch is given, for kernels of either kind: its shape, its group, and its arrays."""
+"""Check a launch's shape, group and arrays, for both Python kernels and raw kernels."""
 
 import math
 import operator

@@ -1,4 +1,4 @@
-"""A function's lowerings: one for each kind of arguments, and each set of outer values that it was lowered with."""
+"""Cache a function's lowerings: one for each kind of arguments, and each set of outer values that it has read."""
 
 import sys
 from collections import OrderedDict

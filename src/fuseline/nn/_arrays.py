@@ -1,4 +1,4 @@
-"""How layers take their inputs, and make their parameters."""
+"""Convert the inputs of layers to arrays, and create their parameters."""
 
 import math
 from typing import Any

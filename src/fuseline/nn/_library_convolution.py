@@ -1,6 +1,6 @@
-"""Convolution and its gradients as routines that store no windows, where the device has a library for them.
+"""Run a convolution and its two gradients in the device's library, if it has one, so that no windows are stored.
 
-The library may refuse any of the three. Each is then done by the caller's own function, or by that one's gradient.
+The library may reject any of the three. The caller's own function, or its gradient, then computes that one.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Batches, and a loop over them."""
+"""Split data into batches, and run a training loop over them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

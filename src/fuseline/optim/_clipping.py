@@ -1,4 +1,4 @@
-"""Clipping gives new gradients, in the same containers."""
+"""Clip gradients. The results are new arrays, in containers of the same structure."""
 
 import functools
 import operator

@@ -1,4 +1,4 @@
-"""Learning rates as functions of the count of earlier steps. They take arrays, so the device works them out."""
+"""A schedule gives the learning rate from the number of earlier steps. It takes an array, so it runs on the device."""
 
 import math
 from collections.abc import Callable

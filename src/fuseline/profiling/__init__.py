@@ -1,1 +1,1 @@
-"""What the runtime has done, for people to look at."""
+"""Record what the runtime has done, and present it to people."""

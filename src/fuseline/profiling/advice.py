@@ -1,4 +1,4 @@
-"""Name what holds a program back. A verdict rests only on what was measured, and gives that as its evidence."""
+"""Name a program's bottlenecks. Each verdict rests only on measurements, and quotes them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence

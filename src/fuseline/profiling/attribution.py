@@ -1,4 +1,4 @@
-"""Which of the program's lines each step of a plan works for. A plan is the same from wherever it was recorded."""
+"""Attribute each step of a plan to the program's lines. The plan itself is the same whichever lines recorded it."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Tell a device's history what it does, with the times of its own events while someone is profiling.
+"""Record a device's work in its history, timed by the device's own events while a profile is open.
 
-Marks are read once their work is seen to be done, so timing makes nothing wait. Any thread may call a clock, inside
-`backend.active()`.
+A timing event is read only once its work is known to be done, so timing makes nothing wait. Any thread may call a
+clock, inside `backend.active()`.
 """
 
 from __future__ import annotations

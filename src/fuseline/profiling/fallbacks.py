@@ -1,4 +1,4 @@
-"""Which lines of a program sent work to the host, for the report that ends `fuseline run`."""
+"""Record which lines of a program sent work to the host, for the report at the end of `fuseline run`."""
 
 from collections import Counter
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""What a profile holds. Times are in seconds. A figure that was not measured is None, never zero or a guess."""
+"""These are a profile's figures.
+
+Times are in seconds. A figure that was not measured is None, never zero or a guess.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

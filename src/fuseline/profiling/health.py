@@ -1,6 +1,6 @@
-"""Whether a device is sound. Load is no fault: an idle card and a full one at its power cap are both healthy.
+"""Assess a device's health. Load is not a fault: an idle card and a busy one at its power cap are both healthy.
 
-Every limit is the device's own. `assess` is pure, and `examine` reads sensors but never opens the device.
+Every limit comes from the device itself. `assess` is pure, and `examine` reads sensors but never opens the device.
 """
 
 import json

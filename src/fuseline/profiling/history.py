@@ -1,6 +1,6 @@
-"""What has been done, as records: the latest of each device, and all of those in a profile's block.
+"""Keep records of finished work: the latest for each device, and all of those made inside a profile's `with` block.
 
-Adding a record is all that the runtime pays for. Names, lines and statistics are worked out when someone looks.
+The runtime pays only for adding a record. Names, lines and statistics are worked out when someone asks for them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Find the program's line that is behind some work."""
+"""Find the line of the user's program that caused a piece of work."""
 
 import linecache
 import sys

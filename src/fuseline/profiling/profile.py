@@ -1,4 +1,4 @@
-"""A profile: some records, and their figures, each worked out when it is first asked for."""
+"""A profile holds records, and computes each figure from them when it is first asked for."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,7 @@
-"""From records to figures. A snapshot has thousands of launches and a millisecond, so kernels are done in columns."""
+"""Compute a profile's figures from its records.
+
+A snapshot must cover thousands of launches in a millisecond, so the kernels' figures are computed on whole columns.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""What the setting `verbose` says, at the level INFO."""
+"""Log the messages that the setting `verbose` turns on, at the level INFO."""
 
 import logging
 

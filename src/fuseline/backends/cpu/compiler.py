@@ -1,4 +1,4 @@
-"""LLVM assembly to an object file, and an object file to addresses in this process. It needs no linker."""
+"""Compile LLVM assembly to an object file, and load that file into this process. No external linker is needed."""
 
 import itertools
 import threading

@@ -1,4 +1,4 @@
-"""NumPy's own FFTs and linear algebra, on the plan's memory. NumPy lets go of the GIL, so threads share a batch."""
+"""Run NumPy's own FFTs and linear algebra on a plan's memory. NumPy releases the GIL, so threads can share a batch."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,9 +1,10 @@
-"""Run kernels on several threads, in native code that never takes the GIL.
+"""Run kernels on a pool of threads, in native code that never takes the GIL.
 
-Each thread has a slot with a range of the tasks, the same from launch to launch, so its data stays in its core's cache.
-Having done those, it takes what is left of the others'. An idle helper watches its slot for a while before it sleeps,
-because waking one costs more than a small kernel takes, and each thread wakes only two more. One that comes too late is
-not waited for.
+Each thread has a worker slot with a range of the tasks. The range is the same from launch to launch, so the thread's
+data stays in its core's cache. A thread that has finished its range steals the tasks that are left in the other slots.
+
+An idle worker spins on its slot for a while before it sleeps, because waking a thread costs more than a small kernel
+takes. Each thread wakes at most two more, and the caller does not wait for a worker that wakes too late.
 """
 
 import ctypes

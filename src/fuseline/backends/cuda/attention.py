@@ -1,4 +1,4 @@
-"""The routines whose names start with `attention`, from the CUDA files beside this one. It needs no driver."""
+"""Build the routines whose names start with `attention` from the CUDA files in this folder. This needs no driver."""
 
 import ctypes
 import math

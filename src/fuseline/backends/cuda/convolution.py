@@ -1,7 +1,7 @@
-"""Convolutions on cuDNN's graph API, whose engines say how they round.
+"""Run convolutions through cuDNN's graph API, in which each engine declares how it rounds.
 
-The engine is the first that the heuristics name and the rules allow. Nothing is timed, so each run gives the same bits.
-A plan owns no workspace, so it serves any stream, and its calls can be captured.
+We take the first engine that cuDNN's heuristics suggest and our rules on rounding allow. Engines are never timed, so
+each run gives the same bits. A plan owns no workspace, so it can run on any stream, and its calls can be captured.
 """
 
 import math

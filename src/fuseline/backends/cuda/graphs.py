@@ -1,4 +1,7 @@
-"""Graphs captured from streams, so that they hold cuBLAS's kernels too. The arguments of ours can be changed."""
+"""Build CUDA graphs by stream capture, so that they include cuBLAS's kernels.
+
+The arguments of our own kernels can be changed after the capture.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Order against the whole primary context, without blocking the host where the driver can (12.5 and later)."""
+"""Order our streams against all other work in the primary context. From CUDA 12.5 on, this does not block the host."""
 
 from typing import Any
 

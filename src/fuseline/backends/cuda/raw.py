@@ -1,4 +1,4 @@
-"""CUDA C and PTX of the program's. The driver compiles PTX as it loads it, and keeps its own cache."""
+"""Load CUDA C and PTX that the user wrote. The driver compiles PTX as it loads it, and keeps its own cache."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""One GPU behind either driver: its memory, modules, streams and events."""
+"""Manage the memory, modules, streams and events of one GPU, through either the CUDA or the HIP driver."""
 
 import weakref
 from collections import deque

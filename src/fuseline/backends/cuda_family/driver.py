@@ -1,4 +1,4 @@
-"""A driver as a table of calls, and one device's context in it.
+"""Describe a CUDA or HIP driver as a table of calls, and hold one device's context in that driver.
 
 After a permanent error nothing on the device can be trusted, so every later use reports that first error.
 """

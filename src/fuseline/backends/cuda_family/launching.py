@@ -1,4 +1,4 @@
-"""Kernels with their arguments. The driver copies the block at each launch, so one block serves them all."""
+"""Launch kernels with their arguments. The driver copies the argument block at each launch, so one block is reused."""
 
 import ctypes
 from collections.abc import Sequence

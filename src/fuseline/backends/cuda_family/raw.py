@@ -1,4 +1,4 @@
-"""A kernel of the program's behind either driver. A local parameter is passed as its offset in shared memory."""
+"""Launch a user's raw kernel on CUDA or HIP. A parameter in local memory is passed as its offset in shared memory."""
 
 import ctypes
 import re

@@ -1,4 +1,4 @@
-"""HIP's calls under the names that it shares with CUDA, and the devices that it reports."""
+"""Bind HIP's calls to the names that the CUDA back end also uses, and list the devices that HIP reports."""
 
 import ctypes
 import threading

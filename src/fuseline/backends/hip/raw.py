@@ -1,4 +1,4 @@
-"""CUDA C of the program's, which hiprtc takes nearly as it is."""
+"""Load CUDA C that the user wrote, which hiprtc compiles almost unchanged."""
 
 import re
 

@@ -1,6 +1,7 @@
-"""OpenCL C to the driver's binary, and that to a program. A binary that the driver refuses costs a compilation.
+"""Compile OpenCL C to the driver's binary, and load a binary as a program. If the driver rejects it, compile again.
 
-It calls the layer beneath `pyopencl.Program`, which adds options and turns a compiler's remarks into warnings.
+This calls the layer beneath `pyopencl.Program`, because that class adds options and turns a compiler's remarks into
+warnings.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""pyopencl, and its errors as ours. Once a device is lost, nothing calls its driver again."""
+"""Import pyopencl, and translate its errors into ours. Once a device is lost, nothing calls its driver again."""
 
 import importlib
 import os

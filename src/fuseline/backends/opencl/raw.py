@@ -1,4 +1,7 @@
-"""OpenCL C of the program's. Its kernels take no offset, and an image is filled from a block for each launch."""
+"""Run OpenCL C that the user wrote.
+
+Such kernels take no buffer offsets, and each launch fills an image from a block.
+"""
 
 from collections.abc import Sequence
 from itertools import islice

@@ -1,4 +1,7 @@
-"""The settings and the Target of one device: its vendor's defaults, under the user's, under the user's overrides."""
+"""Work out one device's settings and Target.
+
+The user's overrides take precedence over the user's settings, which take precedence over the vendor's defaults.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What a device's sensors say. Reading them opens no device, makes no context and takes no lock of the runtime's."""
+"""Read a device's sensors. Doing so opens no device, creates no context and takes none of the runtime's locks."""
 
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.backends.sensors import amdgpu, processor

@@ -1,4 +1,4 @@
-"""An AMD card, from the files that Linux's amdgpu driver keeps under its place on the bus."""
+"""Read an AMD card's sensors from the files that Linux's amdgpu driver keeps under the card's PCI address."""
 
 import contextlib
 from pathlib import Path

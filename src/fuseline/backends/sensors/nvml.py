@@ -1,6 +1,7 @@
-"""An NVIDIA card under any platform. NVML numbers cards in its own way, so a platform's index never finds one.
+"""Read an NVIDIA card's sensors through NVML, whichever platform drives the card.
 
-It only reads, and never changes a card's settings.
+NVML numbers cards in its own way, so a card is never looked up by a platform's index. This module only reads, and never
+changes a card's settings.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""The host's processor and memory, which software drivers use too."""
+"""Read the sensors of the host's processor and memory. They also describe devices whose driver runs in software."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""The sensors' names and units, which are the same on every device. One that gave no value is absent, never zero."""
+"""Sensors have the same names and units on every device. A sensor that gave no value is absent, and never zero."""
 
 import json
 from collections.abc import Mapping

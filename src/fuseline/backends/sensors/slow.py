@@ -1,6 +1,7 @@
-"""Sensors that would hold a snapshot up. A snapshot takes their last values, and has a thread read them for the next.
+"""Read slow sensors in the background, so that they do not delay a snapshot.
 
-The thread reads once and ends, so nothing polls a device that nobody asks about.
+A snapshot takes their last values, and starts a thread that reads them for the next snapshot. The thread reads once and
+ends, so nothing polls a device that nobody asks about.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""One adapter. It has one queue, so streams are None, and an event is the number of a submit."""
+"""Drive one WebGPU adapter. It has a single queue, so streams are None, and an event is the number of a submission."""
 
 import threading
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,7 @@
-"""Kernels with their bindings. A kernel is printed again for each way in which its buffers coincide or are cut."""
+"""Bind buffers to kernels and launch them.
+
+A kernel is printed again for each way in which its buffers alias each other or are split across bindings.
+"""
 
 import ctypes
 import dataclasses

@@ -1,4 +1,7 @@
-"""Find out what an adapter computes correctly. That it offers a type says only that kernels with it compile."""
+"""Test what an adapter computes correctly.
+
+An adapter that offers a type promises only that kernels using it compile.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias

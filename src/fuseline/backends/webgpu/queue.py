@@ -1,7 +1,7 @@
-"""An adapter's one queue. A submit costs as much as dozens of dispatches, so they go in batches.
+"""Batch the work for an adapter's single queue, because one submission costs as much as dozens of dispatches.
 
-wgpu ends the process if it is given work for a device that it knows to be lost. Finishing a batch reports
-that loss as an error, so every submit follows one.
+wgpu ends the process if it is given work for a device that it knows to be lost. Finishing a batch reports such a loss
+as an ordinary error, so a batch is finished before every submission.
 """
 
 import threading

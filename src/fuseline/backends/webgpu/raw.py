@@ -1,4 +1,4 @@
-"""WGSL of the program's. Its uniform bindings lie in the queue's buffer of arguments."""
+"""Run WGSL that the user wrote. Its uniform bindings are stored in the queue's argument buffer."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What wgpu does not tell of a card, from Vulkan's loader: how much memory it has, and where it sits."""
+"""Ask Vulkan's loader for the facts about a card that wgpu does not report: its memory size and its PCI address."""
 
 import ctypes
 import sys

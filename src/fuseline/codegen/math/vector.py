@@ -1,4 +1,4 @@
-"""What a CPU computes on whole vectors, where libm and the divider take one value at a time."""
+"""Compute math functions and divisions on whole CPU vectors, where libm and the divider take one value at a time."""
 
 import math
 from collections.abc import Callable

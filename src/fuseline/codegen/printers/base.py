@@ -1,6 +1,6 @@
-"""What the printers share: each expression is named once, in the outermost block that can compute it.
+"""Every printer names each expression once, in the outermost block that can compute it.
 
-In code that branches it is named where it is first needed, and the name lasts to the end of that block.
+In code that branches, an expression is named where it is first needed, and the name lasts to the end of that block.
 """
 
 import itertools

@@ -1,7 +1,7 @@
-"""What the dialects of C share.
+"""Print the parts of the loop IR that are the same in every dialect of C.
 
-C leaves signed overflow undefined and promotes small integers, so data integers are computed unsigned and
-cast back. A dialect must keep its compiler from contracting a product and a sum.
+C leaves signed overflow undefined and promotes small integers, so data integers are computed unsigned and cast back. A
+dialect must keep its compiler from contracting a product and a sum.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Print the loop IR as HIP: CUDA C++, but for shuffles, halves and the float32 square root."""
+"""Print the loop IR as HIP, which differs from CUDA C++ only in shuffles, 16-bit floats and the float32 square root."""
 
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.cuda import CudaPrinter, print_cuda

@@ -1,7 +1,7 @@
-"""Users' code in LLVM assembly: one thread's work, in scalars, with branches and loops.
+"""Print a user's kernel as LLVM assembly: the work of one thread, in scalars, with branches and loops.
 
-A group's threads take turns on one core. At a barrier a thread saves what it knows in its frame and returns, and
-when all have, each is called again and goes on from there.
+The threads of a group run one after another on one core. At a barrier a thread saves its live values in its frame and
+returns. When all threads have done so, each is called again and resumes after the barrier.
 """
 
 from fuseline.codegen import ir

@@ -1,8 +1,8 @@
-"""Expressions in WGSL.
+"""Print expressions as WGSL.
 
-WGSL lets a compiler contract and rearrange float arithmetic, and assume that there is no NaN. So it is told
-too little to do that: a sum is a multiply-add with a 1 that arrives as an argument, and a product is one with
-a -0. Small integers live in 32 bits, and the math library is our own.
+WGSL lets a compiler contract and reorder float arithmetic, and assume that there is no NaN. To prevent that, we hide
+constants from the compiler: a sum is a multiply-add with a 1 that arrives as an argument, and a product is a
+multiply-add with a -0. Small integers are held in 32 bits, and the math library is our own.
 """
 
 from __future__ import annotations

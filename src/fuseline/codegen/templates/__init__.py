@@ -1,1 +1,1 @@
-"""Build the loop IR for a kernel's spec. `choice` is the way in."""
+"""Build the loop IR for a kernel's spec. `choice` is the entry point."""

@@ -1,4 +1,4 @@
-"""How a spec is launched at given sizes, and the measures of a spec that the templates choose by."""
+"""An arrangement says how a spec is launched at given sizes. Templates choose one by the measures defined here."""
 
 import math
 from collections.abc import Hashable, Sequence

@@ -1,4 +1,7 @@
-"""The way into the templates: choose a schedule for some sizes, and build the kernel for a schedule."""
+"""Choose a schedule for a spec at given sizes, and build the kernel for a schedule.
+
+This is the templates' entry point.
+"""
 
 import math
 from collections.abc import Hashable, Sequence

@@ -1,4 +1,4 @@
-"""A reduction as a state, a way to combine two states, and a result. Combining may happen in any order."""
+"""A reduction is defined by a state, a way to combine two states, and a result. States may be combined in any order."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Write a graph of statements as nested `if`, `while` and `for`.
 
-A block follows the graph until it meets the node that comes after it, or one that a jump can name. So any choice of
-that node gives a right program, and a poor choice only writes some statements twice.
+A block follows the graph until it reaches the node chosen to come after it, or a node that a jump can name. Any choice
+of that node gives a correct program, and a poor choice only duplicates some statements.
 """
 
 import ast

@@ -1,1 +1,1 @@
-"""What a log is made of, and the pure graph that it becomes."""
+"""Define the entries of a log, and the pure graph of values that is built from them."""

@@ -1,4 +1,4 @@
-"""A launch of a user's kernel, as the planner sees it: something that reads whole storages and writes some in place."""
+"""To the planner, a launch of a user's kernel reads whole storages and writes some of them in place."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,7 @@
-"""Log entries, and the questions that need nothing but their order.
+"""Define log entries, and the analyses that need only the order of the entries.
 
-An entry is `(signature, *slots)`. A slot is the number of the entry that brought a storage into the log,
-so two runs of one program give equal entries. A WRITE names its target first, and a CALL says which it writes.
+An entry is `(signature, *slots)`. A slot is the number of the entry that brought a storage into the log, so two runs of
+one program give equal entries. A WRITE names its target first, and a CALL says which slots it writes.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""What planning and code generation need to know of a device: figures, never a name."""
+"""A Target describes a device to the planner and the code generator by its figures, and never by its name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

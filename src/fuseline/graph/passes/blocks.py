@@ -1,7 +1,7 @@
-"""Buffer assignment: put mutation back, by giving each stored value a block of memory.
+"""Assign a block of memory to each stored value, which turns the pure graph back into writes in place.
 
-A kernel writes over one of its own inputs only when nothing later needs that input and each element is
-read by the thread that writes it. In doubt the answer is no: that costs a block, never a result.
+A kernel writes over one of its own inputs only when nothing later needs that input and each element is read by the
+thread that writes it. When in doubt the answer is no: that costs a block, never a result.
 """
 
 from collections.abc import Collection, Mapping, Sequence

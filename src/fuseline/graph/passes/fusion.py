@@ -1,7 +1,7 @@
 """Merge stages into groups, each of which becomes one kernel.
 
-A stage may join a group when they share a loop and it reads the group's results only at the index where
-they are made, so that they pass in registers. Whether it should is asked apart from whether it may.
+A stage may join a group when they share a loop and it reads the group's results only at the index where they are made,
+so that they pass in registers. Whether a merge is legal and whether it is profitable are decided separately.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Decide which values are stages, computed once, and which are computed inside each of their readers.
 
-Inlining is always legal except past a write in place to something that the value reads. The rest is
-profit. Staging a value costs little when in doubt, because fusion may still keep it in a register.
+Inlining is always legal, except past a write in place to something that the value reads. Otherwise the choice depends
+only on cost. When in doubt a value becomes a stage, which costs little, because fusion may still keep it in a register.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""Give a grid that lies inside a larger storage, such as one field of a stack, values of its own while it is stepped.
+"""Give separate values to a grid that is part of a larger storage, such as one field of a stack, while it is updated.
 
-A stencil's step on such a part would otherwise go through a temporary and be copied back, and steps could not merge.
-The part is read once before its first write, and written back in place of the storage's last.
+Otherwise each stencil step on such a part would go through a temporary and be copied back, and steps could not merge.
+The part is read once before its first write, and is written back in place of the storage's last write.
 """
 
 from __future__ import annotations

@@ -1,9 +1,11 @@
-"""Who does a matrix product: a BLAS, or a template.
+"""Decide whether a matrix product runs in a BLAS or in one of our templates.
 
-On a CPU, the BLAS's threads spin for up to a tenth of a second after a call, which halves the speed of our own. So it
-gets only products that take longer than that, and what the templates lack: other dtypes, and processors without AVX.
+On a CPU, the BLAS's threads spin for up to a tenth of a second after a call, which halves the speed of our own threads.
+So the BLAS gets only products that take longer than that, and those that the templates do not cover: other dtypes, and
+processors without AVX.
 
-On a GPU it gets all but the small ones, whose inner axis it would split over groups, at the cost of a second launch.
+On a GPU the BLAS gets all products but the small ones. It would split their inner axis over groups, at the cost of a
+second launch.
 """
 
 from fuseline.graph.ir.target import PACK, Target

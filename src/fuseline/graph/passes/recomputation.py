@@ -1,6 +1,6 @@
-"""Compute a large elementwise value again after a library call, where holding it would cost more than what it reads.
+"""Recompute a large elementwise value after a library call, if its inputs take about as much memory or less.
 
-A backward pass reads what the forward pass made, long after. On a GPU the arithmetic is hidden by the loads, so an
+A backward pass reads what the forward pass made long before. On a GPU the loads hide the cost of the arithmetic, so an
 activation should keep its input and none of its intermediates.
 """
 

@@ -1,4 +1,4 @@
-"""Rewrites of the whole graph that change no value: no needless copy or repeat, and a matrix product's epilogue."""
+"""Rewrite the graph without changing any value: drop needless copies and repeated work, and fuse product epilogues."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence

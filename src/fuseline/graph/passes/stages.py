@@ -1,7 +1,7 @@
 """Give each stage one expression, by pushing its views down through the values inlined in it.
 
-A value that cannot be read through the view at hand without division becomes a stage itself. Stages are
-therefore built last to first, so that one found on the way is still to come.
+If reading a value through the current view would need a division, that value becomes a stage itself. Stages are
+therefore built from last to first, so that a newly found stage is always among those still to be built.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Choose which runs of map kernels become one stencil kernel: those that read each other at small shifts, and gain."""
+"""Choose the runs of map kernels that become one stencil kernel.
+
+A run qualifies if its kernels read each other's results at small shifts, and the merged kernel would be faster.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Which cells the threads of a stencil kernel pass to each other.
+"""Work out which cells the threads of a stencil kernel must pass to each other.
 
-A cell is counted from the first of a thread's block. If the block lacks the first axis, because threads walk along
-that, a cell starts with its plane.
+A cell's coordinates are relative to the first cell of a thread's block. If threads walk along the first axis, the block
+does not have that axis, and a cell's first coordinate is its plane.
 """
 
 from __future__ import annotations

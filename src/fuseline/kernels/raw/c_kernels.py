@@ -1,4 +1,4 @@
-"""Find a kernel's parameters in a source that a compiler has accepted. What is not plain C is passed over."""
+"""Find a kernel's parameters in a source that a compiler has accepted. Anything that is not plain C is skipped."""
 
 from collections.abc import Sequence
 from dataclasses import replace

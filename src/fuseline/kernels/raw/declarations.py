@@ -1,4 +1,4 @@
-"""Declarations in CUDA C and OpenCL C, as far as the two are C. Typedefs are looked through."""
+"""Parse the declarations of CUDA C and OpenCL C, as far as they are plain C. Typedefs are resolved."""
 
 from collections import ChainMap
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""From a launch's shape to its group and grid."""
+"""Work out a launch's group size and grid from its shape."""
 
 import math
 from typing import Any

@@ -1,9 +1,10 @@
-"""C's preprocessor, for our own reading of a source. A compiler gets the source as written, with its includes inside.
+"""Preprocess C for our own parser. The compiler gets the source as written, with its includes inlined.
 
-What cannot be carried out here becomes one token that starts with `#`. A compiler will judge it, or else the
-translator refuses it.
+A directive that cannot be carried out here becomes one token that starts with `#`. Then either the compiler checks it,
+or the translator rejects it.
 
-A compiler has macros that we do not know. So the text that it gets fails where it takes another branch than we did.
+The compiler defines macros that we do not know, and so may take another branch than we did. The text that it gets is
+made to fail to compile in that case.
 """
 
 import json

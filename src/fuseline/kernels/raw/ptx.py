@@ -1,4 +1,7 @@
-"""An entry's parameters in PTX. It does not say which are pointers, nor what it reads, so all arrays are written."""
+"""Read an entry's parameters from PTX.
+
+PTX does not say which parameters are pointers or which are only read, so every array is assumed to be written.
+"""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Python's and NumPy's values as the numbers that a parameter holds. Nothing is narrowed but a float's precision."""
+"""Convert Python and NumPy values to a parameter's type. Only a float's precision may be narrowed."""
 
 import operator
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""An entry point's parameters in WGSL: its bindings in order, with each member of a uniform struct as one."""
+"""Read an entry point's parameters from WGSL: its bindings in order, with one for each member of a uniform struct."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

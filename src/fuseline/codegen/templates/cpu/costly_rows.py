@@ -1,7 +1,8 @@
-"""On a CPU, rows that take several passes and costly math, as a softmax does.
+"""Schedule CPU rows that need several passes and expensive math, as a softmax does.
 
-A costly value is computed in the first pass that needs it, and kept in the cache for the others. Memory would be idle
-during a costly second pass, so that one fetches the next row, and the lines that this row will store.
+An expensive value is computed in the first pass that needs it, and kept in the cache for the other passes. Memory would
+be idle during an expensive second pass, so that pass prefetches the next row, and the cache lines that this row will
+store.
 """
 
 from collections.abc import Collection, Iterable, Sequence

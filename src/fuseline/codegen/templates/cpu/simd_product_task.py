@@ -1,4 +1,4 @@
-"""What a CPU's two product templates share: their buffers, the epilogue, and the function that adds up chunks."""
+"""The CPU's two product templates share these buffers, the epilogue, and the function that adds up chunks."""
 
 from collections.abc import Callable
 from functools import partial

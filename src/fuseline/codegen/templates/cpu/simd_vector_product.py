@@ -1,7 +1,7 @@
-"""The product of a matrix and a vector on a CPU, in either order. It reads the matrix once, a few lines side by side.
+"""Multiply a matrix and a vector on a CPU, in either order. The matrix is read once, a few lines at a time.
 
-The results are taken as one row. Where each has a line of the matrix, they are dot products. Where each line has a
-term for all of them, a band of their sums stays in the first-level cache.
+The results are treated as one row. If each result comes from one line of the matrix, they are dot products. If each
+line adds a term to every result, a band of the running sums stays in the first-level cache.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,8 +1,11 @@
 """The map, row, column and split templates for devices with many threads in groups.
 
-Every loop has the same bounds in all threads, and a thread past the end is masked and does not leave,
-so barriers and exchanges are always reached. Partial results are combined in a fixed order by a second
-function, so a reduction gives the same bits on every run.
+A subgroup is the set of threads that share one row, or one stretch of a map. Its size is chosen for each schedule, from
+one thread to a whole group, so it need not be a warp.
+
+Every loop has the same bounds in all threads, and a thread past the end is masked and does not leave, so barriers and
+exchanges are always reached. Partial results are combined in a fixed order by a second function, so a reduction gives
+the same bits on every run.
 """
 
 from __future__ import annotations

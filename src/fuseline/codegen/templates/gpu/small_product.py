@@ -1,8 +1,8 @@
-"""A small float32 matrix product in one launch, where a library would split the inner axis and take two.
+"""Compute a small float32 matrix product in one launch, where a library would split the inner axis and need two.
 
-Such a product waits on memory, not on arithmetic. So tiles are small enough to give every multiprocessor one, and
-a group's threads are subgroups that each compute the whole tile over a share of the inner axis, straight from the
-arrays. The subgroups meet once, in shared memory, where their sums are added in a fixed order.
+Such a product waits on memory, not on arithmetic, so tiles are small enough to give every multiprocessor one. A group
+is divided into subgroups, each of which computes the whole tile over a share of the inner axis, reading straight from
+the arrays. The subgroups' sums are then added in shared memory, once and in a fixed order.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""CUDA C as OpenCL C, and OpenCL C as CUDA C. A kernel keeps its meaning or is refused.
+"""Translate CUDA C to OpenCL C, and OpenCL C to CUDA C. A kernel either keeps its meaning or is rejected.
 
-The translator knows each expression's type, and lets through only what it knows to mean the same on both sides.
-Every name gets an ending, so none can meet a keyword or a built-in of the other language.
+The translator knows each expression's type, and accepts only what it knows to mean the same in both languages. Every
+name gets a suffix, so that none can collide with a keyword or a built-in of the other language.
 """
 
 import re

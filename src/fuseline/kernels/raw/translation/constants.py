@@ -1,4 +1,4 @@
-"""Named numbers. OpenCL C has the common ones as macros. In CUDA C they stand in for names that are not declared."""
+"""Translate named constants. OpenCL C has the common ones as macros; in CUDA C they replace names left undeclared."""
 
 import numpy as np
 

@@ -1,6 +1,7 @@
-"""Whether some of a group's threads may miss a barrier that others reach.
+"""Find out whether some of a group's threads may miss a barrier that others reach.
 
-CUDA's hardware counts a thread that has ended as arrived. OpenCL leaves the outcome open, and a CPU's differs.
+CUDA's hardware counts a thread that has ended as having arrived. OpenCL leaves the outcome undefined, and a CPU behaves
+differently from CUDA.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

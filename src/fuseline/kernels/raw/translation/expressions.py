@@ -1,4 +1,4 @@
-"""Expressions. Both languages have C's precedence and conversions, so most come out as they went in."""
+"""Translate expressions. Both languages have C's precedence and conversions, so most expressions are unchanged."""
 
 import re
 from collections import ChainMap

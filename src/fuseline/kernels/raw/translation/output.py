@@ -1,7 +1,7 @@
-"""The translated text, and how the other language spells types.
+"""Collect the translated text, and spell types in the target language.
 
 A vector becomes a struct with the layout that the source's language gives it. An address space is printed as a
-mark until the end, since a pointer may be declared before anything says where it points.
+placeholder and filled in at the end, since a pointer may be declared before anything says where it points.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""What the translator says of words that it does not take."""
+"""Build the error messages for tokens that the translator does not support."""
 
 import re
 
