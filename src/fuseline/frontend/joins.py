@@ -1,7 +1,7 @@
-"""Where paths meet, each name gets one type, and Variables that every path fills.
+"""Merge names where control flow joins: each gets one type, and Variables that every incoming path assigns.
 
-A Python number gives way to a NumPy one that can stand for it, as it does in arithmetic, and an int to a float.
-Two NumPy types never give way to each other.
+A Python number is promoted to a NumPy type that can represent it, as in arithmetic, and an int is promoted to a float.
+One NumPy type is never promoted to another.
 """
 
 from __future__ import annotations
@@ -181,7 +181,7 @@ class Junction:
     """A place that several paths lead to."""
 
     def __init__(self, builder: Builder, outside: Mapping[str, Any], in_step: bool = True) -> None:
-        """`outside` has the values that are in scope there anyway. Without `in_step`, paths come in different turns."""
+        """`outside` has the values already in scope there. Without `in_step`, paths arrive in different iterations."""
         self._builder, self._outside, self._in_step = builder, dict(outside), in_step
         self.arrivals: list[_Arrival] = []
 

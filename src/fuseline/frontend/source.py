@@ -1,7 +1,7 @@
-"""Get the syntax tree of a function, and never that of other text.
+"""Get a function's syntax tree, making sure that it matches the code that Python runs.
 
-A file may have changed since it was imported, so text is believed only if it compiles to the function's own
-instructions. Where there is no such text, the tree is rebuilt from those instructions.
+A file may have changed since it was imported, so its text is used only if it compiles to the function's own bytecode.
+If there is no such text, the tree is rebuilt from the bytecode.
 """
 
 import __future__
@@ -65,12 +65,12 @@ def _definition(code: CodeType, identity: int) -> ast.FunctionDef:
 
 
 def _decompiled(code: CodeType) -> ast.FunctionDef:
-    from fuseline.frontend.decompiler import Unsupported, body_of
+    from fuseline.frontend.decompiler import UnsupportedBytecode, body_of
 
     definition = _template("def f(): pass")
     try:
         definition.name, definition.body = code.co_name, body_of(code)
-    except Unsupported as error:
+    except UnsupportedBytecode as error:
         if linecache.getlines(code.co_filename):
             why, advice = "is not what that file now holds", "If the file has changed, import or run it again."
         else:

@@ -1,4 +1,4 @@
-"""Name what holds a program back. A verdict rests only on what was measured, and gives that as its evidence."""
+"""Name a program's bottlenecks. Each verdict rests only on measurements, and quotes them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -71,7 +71,7 @@ def bottlenecks(profile: Figures, records: Sequence[Record], gpus: Sequence[str]
             yield Bottleneck(
                 "recompiling",
                 f"the work of {line} was {verb} {times:,} times",
-                "Keep shapes, dtypes and the order of operations the same from one turn of the loop to the next.",
+                "Keep shapes, dtypes and the order of operations the same from one iteration of the loop to the next.",
                 line,
             )
             break

@@ -1,4 +1,7 @@
-"""Graphs captured from streams, so that they hold cuBLAS's kernels too. The arguments of ours can be changed."""
+"""Build CUDA graphs by stream capture, so that they include cuBLAS's kernels.
+
+The arguments of our own kernels can be changed after the capture.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -59,7 +62,7 @@ def _launch_early(call: Dispatch, stream: Any, parameters: int) -> Any:
     return cuda.cuLaunchKernelEx(config, call.function, parameters, 0)
 
 
-def _launch_in_turn(call: Dispatch, stream: Any, parameters: int) -> Any:
+def _launch_in_order(call: Dispatch, stream: Any, parameters: int) -> Any:
     return cuda.cuLaunchKernel(call.function, *call.grid, *call.group, call.shared_bytes, stream, parameters, 0)
 
 
@@ -69,7 +72,7 @@ def capture(backend: DriverBackend, stream: Any, issue: Callable[[], None], earl
 
     def follow(launch: KernelLaunch, buffers: Sequence[Memory], scalars: Sequence[Any], on: Any) -> None:
         launch.block.fill(buffers, scalars)
-        start = _launch_early if early and type(launch.owner) is Program else _launch_in_turn
+        start = _launch_early if early and type(launch.owner) is Program else _launch_in_order
         for call in launch.calls:
             context.check(start(call, on, launch.parameters), "launch a kernel")
             # CUDA 13 returns more than CUDA 12, but only after the stream's last nodes.

@@ -1,18 +1,18 @@
-"""Order against the whole primary context, without blocking the host where the driver can (12.5 and later)."""
+"""Order our streams against all other work in the primary context. From CUDA 12.5 on, this does not block the host."""
 
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from fuseline.backends import peers
+from fuseline.backends import peer_protocol
 from fuseline.backends.cuda.driver import CUDA, driver_version
 from fuseline.backends.protocol import Event, Stream
 
 _CONTEXT_EVENTS_FROM = 12050
 
 
-class CudaPeers(peers.Peers):
-    kind = peers.CUDA
+class CudaPeers(peer_protocol.Peers):
+    kind = peer_protocol.CUDA
     refused_streams = (0,)
 
     def __init__(self, backend: Any) -> None:

@@ -1,7 +1,7 @@
-"""Users' code in LLVM assembly: one thread's work, in scalars, with branches and loops.
+"""Print a user's kernel as LLVM assembly: the work of one thread, in scalars, with branches and loops.
 
-A group's threads take turns on one core. At a barrier a thread saves what it knows in its frame and returns, and
-when all have, each is called again and goes on from there.
+The threads of a group run one after another on one core. At a barrier a thread saves its live values in its frame and
+returns. When all threads have done so, each is called again and resumes after the barrier.
 """
 
 from fuseline.codegen import ir
@@ -10,7 +10,7 @@ from fuseline.codegen.printers.llvm import FunctionPrinter, Module, function_tex
 from fuseline.graph.ops.scalar import Expr
 
 _ATOMICS = {"exchange": "xchg", "add": "add", "and": "and", "or": "or", "xor": "xor", "min": "min", "max": "max"}
-_GROUPS_A_TURN = 512  # a thread takes this share of the groups at once, so that the counter is not fought over
+_SHARES = 512  # a thread takes one such share of the groups at once, so that the counter is not fought over
 
 
 def _padded(memory: Memory) -> int:
@@ -171,7 +171,7 @@ def groups_text(function: Function, module: Module) -> str:
 entry:
 %shared = call ptr @malloc(i64 {printer.shared_bytes + frame * threads + 8})
 %frames = getelementptr i8, ptr %shared, i32 {printer.shared_bytes}
-%share = udiv {index} %tasks, {_GROUPS_A_TURN}
+%share = udiv {index} %tasks, {_SHARES}
 %each = add {index} %share, 1
 br label %take
 take:

@@ -1,7 +1,7 @@
-"""Which cells the threads of a stencil kernel pass to each other.
+"""Work out which cells the threads of a stencil kernel must pass to each other.
 
-A cell is counted from the first of a thread's block. If the block lacks the first axis, because threads walk along
-that, a cell starts with its plane.
+A cell's coordinates are relative to the first cell of a thread's block. If threads walk along the first axis, the block
+does not have that axis, and a cell's first coordinate is its plane.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def _beyond(shift: Shape, block: Shape) -> list[Shape]:
 
 
 def borrowings(outline: Outline, block: Shape) -> list[Borrowed]:
-    """Before each phase, or on a walk once in each turn."""
+    """Before each phase, or on a walk once in each iteration."""
     walks, rounds, seen = len(block) < len(outline.periodic), list[Borrowed](), set[tuple[int, Shape]]()
     planes = outline.pipeline.planes if walks else [0] * len(outline.fields)
     for fields in [range(len(planes))] if walks else outline.phases:

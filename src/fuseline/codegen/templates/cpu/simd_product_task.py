@@ -1,4 +1,4 @@
-"""What a CPU's two product templates share: their buffers, the epilogue, and the function that adds up chunks."""
+"""The CPU's two product templates share these buffers, the epilogue, and the function that adds up chunks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -81,10 +81,10 @@ class ProductTask:
         def vector(row: Expr, column: Expr) -> None:
             mask = self.within(column, self.columns)
 
-            def turn(chunk: Expr, state: State) -> State:
+            def iteration(chunk: Expr, state: State) -> State:
                 return (state[0] + builder.load(self.sums, (chunk * rows + row) * self.columns + column, mask, lanes),)
 
-            (value,) = builder.loop(self.zero, self.chunks, 1, (self.nothing,), turn, lanes)
+            (value,) = builder.loop(self.zero, self.chunks, 1, (self.nothing,), iteration, lanes)
             builder.store(self.result, row * self.columns + column, self.epilogue(column, mask)(value), mask)
 
         stop = smaller(first + _FINISHED, rows)
