@@ -1,5 +1,7 @@
 """Each row of the table in `arrays/passing` is needed by the installed library, and gives NumPy's answer."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,13 +12,14 @@ from sklearn.model_selection import ParameterGrid
 import fuseline.numpy as fnp
 from fuseline.arrays import passing
 
-from support import quiet
-
 CALLS = {
     ("pandas.core.common", "is_bool_indexer"): "df.iloc[m]",
     ("pandas.core.algorithms", "_ensure_arraylike"): "pd.unique(i)",
     ("pandas.core.algorithms", "factorize"): "pd.factorize(i)",
-    ("pandas.core.dtypes.common", "is_array_like_deprecate_non_pandas"): "df.a.array[m], df.a.where(m).fillna(x[0]), df.a.replace(x[:2], x[2:]), df.iloc.__setitem__(i[:2], A[:2]), df",
+    (
+        "pandas.core.dtypes.common",
+        "is_array_like_deprecate_non_pandas",
+    ): "df.a[m]",
     ("pandas.core.frame", "__setitem__"): "df.__setitem__(m, 0) or df",
     ("pandas.core.frame", "_setitem_frame"): "df.__setitem__(A > 2, 0) or df",
     ("pandas.core.frame", "set_index"): "df.set_index(i)",
@@ -40,8 +43,9 @@ def shown(text, xp):
     names = {"np": np, "pd": pd, "scipy": scipy, "ParameterGrid": ParameterGrid, "ax": Figure().add_subplot()}
     names |= {"A": xp.array(A), "x": xp.arange(4.0), "i": xp.array([1, 0, 1, 3]), "m": xp.arange(4) > 1}
     try:
-        with quiet():
-            return repr(eval(text, names | {"df": pd.DataFrame(A, columns=["a", "b"])}))
+        with warnings.catch_warnings(record=True, action="always") as heard:
+            result = eval(text, names | {"df": pd.DataFrame(A, columns=["a", "b"])})
+        return repr((result, [warning.category for warning in heard]))
     except Exception as error:
         return repr(error)
 

@@ -203,7 +203,7 @@ def test_names_ties_freezing_and_copies(device):
     model = Tied()
     assert list(model.parameters()) == ["scale", "layers.0.weight", "layers.0.bias"]
     assert model.state_dict().keys() - model.parameters().keys() == {"layers.1.last.weight", "counts", "shift"}
-    before, (w, b) = model.state_dict(), map(np.asarray, model.layers[0].parameters().values())
+    before, (w, b) = model.state_dict(), map(np.array, model.layers[0].parameters().values())
     gradient = fl.grad(lambda model: model(fnp.ones(3, "f4")).sum())
     assert_same(gradient(model)["layers.0.weight"], w.sum(0)[:, None] + (w.sum(1) + b), rtol=1e-6)
     with pytest.raises(ZeroDivisionError):

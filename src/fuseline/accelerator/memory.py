@@ -4,7 +4,6 @@ Either the runtime or the view owns the memory, never both. A view is given out 
 array rejects all work until the view is given back. So neither side can see the other's values half written.
 """
 
-from fuseline.arrays.host import is_shared
 import contextlib
 import math
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from fuseline.accelerator import waits
 from fuseline.accelerator.lease import Lease
 from fuseline.accelerator.waits import Steps
 from fuseline.arrays.array import ndarray, wrap
+from fuseline.arrays.host import is_shared
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.view import View

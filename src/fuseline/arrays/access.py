@@ -6,7 +6,7 @@ something asks for them.
 """
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fuseline.graph.ir.view import Drift, View
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import lock, nobody
-from fuseline.runtime.memory.sharing import Foreign, HostPin, Lease, Shared, share
+from fuseline.runtime.memory.sharing import Foreign, HostPin, Lease, share
 from fuseline.runtime.memory.storage import Data, Epoch, Storage, epochs
 
 

@@ -5,8 +5,6 @@ real array is adopted if nothing else can reach its memory, and shared if someth
 work on shared memory in program order, and makes it lazy again once the others have let go.
 """
 
-from fuseline.arrays.direct import from_one
-from fuseline.runtime.memory.sharing import Foreign
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from sys import _getframe, getrefcount
@@ -19,14 +17,14 @@ from numpy.typing import NDArray
 from fuseline.arrays.access import SOLE, Access, address_of, on_foreign_memory, owner_of, view_in
 from fuseline.arrays.array import SCALARS, Lazy, adopt, from_own_class, ndarray, supported, to_numpy, viewed, wrap
 from fuseline.arrays.containers import PLAIN, mapped, rebuilt
-from fuseline.arrays.direct import NUMBERS, own
+from fuseline.arrays.direct import NUMBERS, from_one, own
 from fuseline.config import get_config
 from fuseline.graph.ir.view import View
 from fuseline.profiling.lines import OUR_PACKAGES
 from fuseline.runtime.log import reading
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.device_sharing import device_pin
-from fuseline.runtime.memory.sharing import Lease, host_pin
+from fuseline.runtime.memory.sharing import Foreign, Lease, host_pin
 from fuseline.runtime.memory.storage import epochs
 from fuseline.runtime.stepping import steps
 
@@ -196,7 +194,9 @@ def shared(real: NDArray[Any]) -> Any:
         array = own(host := np.asarray(foreign := Foreign(owner, real.__array_interface__)))
         array._access = Access(epochs.private, host, None, foreign)
         return array if real.base is None else from_one(array, host.view())
-    array = wrap(*on_foreign_memory(address_of(real), view_in(real, real), owner, flags.writeable or owner.flags.owndata))
+    array = wrap(
+        *on_foreign_memory(address_of(real), view_in(real, real), owner, flags.writeable or owner.flags.owndata)
+    )
     array._writeable = flags.writeable
     return array if real.base is None else viewed(array, array._view)
 

@@ -1,6 +1,5 @@
 """`grad`: reverse-mode differentiation of a function of arrays. It is right, or refused with the line at fault."""
 
-from fuseline.arrays.host import is_shared
 import contextlib
 import functools
 import itertools
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, as_array, ndarray, wrap
+from fuseline.arrays.host import is_shared
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.tracking import alias, is_tracked, untracked, with_gradient
 from fuseline.arrays.writing import copied, record_map, zeros

@@ -4,7 +4,6 @@ Until then it stands for all of `a` beside the mask. Elementwise work on it is d
 those that are masked off, and assigning it through the same mask is a `where`. So these fuse, and wait for nothing.
 """
 
-from fuseline.arrays.host import is_shared
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from fuseline.arrays.access import DEFERRED
 from fuseline.arrays.array import SCALARS, Lazy, ndarray, on_host, wrap
 from fuseline.arrays.costs import light_limit
 from fuseline.arrays.direct import NUMBERS, opened
+from fuseline.arrays.host import is_shared
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config

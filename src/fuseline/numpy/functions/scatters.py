@@ -1,7 +1,7 @@
 """`ufunc.at` and `bincount`: many values go into places that may repeat."""
 
-from functools import partial
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np

@@ -4,9 +4,8 @@ An index array is checked at the call, unless a GPU computes it and no handler c
 clamped, so that no access strays, and checked later; a scatter with a bad index writes nothing, as in NumPy.
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, NeedsHost, adopt, on_host, to_numpy
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, on_host
 from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.orders import copy_order, inverse, iteration_order
@@ -15,6 +15,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.dispatch.fallback import call_numpy
 from fuseline.numpy.dispatch.sizing import library_call
 from fuseline.numpy.linalg import _factoring
 from fuseline.numpy.linalg._routines import factored
@@ -193,8 +194,7 @@ def _unsymmetric(reference: Any) -> Any:
         (a,) = operands(a, square=True)
         if not routines.backend_of([a._storage]).host_memory:
             raise NeedsHost
-        found = reference(to_numpy(a))
-        return type(found)(*map(adopt, found)) if isinstance(found, tuple) else adopt(found)
+        return call_numpy(reference, (a,), {}, fallback=False)
 
     return function
 
