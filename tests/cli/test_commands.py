@@ -67,7 +67,10 @@ def test_arguments_and_the_exit_code_pass_through(write):
     ("code", "message"),
     [
         ("np.ones(5000) + np.ones(3)", "could not be broadcast"),
-        ("unread = np.ones(5000)[np.arange(5000) + 1]", r'(?s)main.py", line 2.*index 5000 is out of bounds'),
+        (
+            "unread = np.ones(5000)[np.arange(5000) + 1]",
+            r'(?s)main.py", line 2.*index 5000 is out of|index 5000 is out of .* at main.py:2',
+        ),
         ("def (", "SyntaxError"),
         ("raise SystemExit('gave up')", "gave up"),
     ],

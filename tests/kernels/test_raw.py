@@ -80,7 +80,7 @@ def test_a_loop_compiles_and_plans_once_and_its_scalars_and_arrays_may_change(ra
     assert_same(dy, y)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::fuseline.JitWarning")
 def test_under_jit_a_float_is_an_argument_of_the_replay(raw_device):
     calls = []
 

@@ -47,7 +47,7 @@ def test_data_crosses_once_each_way(device):
     with counted() as grown:
         for _ in range(3):
             fl.evaluate(b := a * 2)
-        assert_same(b[100:200], np.arange(100, 200) * 2)
+        assert_same(b[100:200].to_numpy(), np.arange(100, 200) * 2)
     assert (grown["bytes_to_device"], grown["bytes_to_host"]) == ((0, 0) if device == "cpu" else (a.nbytes, 800))
 
 

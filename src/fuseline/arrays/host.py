@@ -5,6 +5,7 @@ real array is adopted if nothing else can reach its memory, and shared if someth
 work on shared memory in program order, and makes it lazy again once the others have let go.
 """
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from sys import _getframe, getrefcount
@@ -15,7 +16,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.arrays.access import SOLE, Access, address_of, on_foreign_memory, owner_of, view_in
-from fuseline.arrays.array import SCALARS, Lazy, adopt, from_own_class, ndarray, supported, to_numpy, viewed, wrap
+from fuseline.arrays.array import (
+    SCALARS,
+    Lazy,
+    adopt,
+    from_own_class,
+    ndarray,
+    on_host,
+    storage_of,
+    supported,
+    to_numpy,
+    viewed,
+    wrap,
+)
 from fuseline.arrays.containers import PLAIN, mapped, rebuilt
 from fuseline.arrays.direct import NUMBERS, from_one, own
 from fuseline.config import get_config
@@ -119,7 +132,7 @@ def _is_for_the_program() -> bool:
 def real_on_the_cpu(result: Any) -> Any:
     """A result with NumPy's own scalars, unless lazy ones save a wait for a GPU or keep a graph whole."""
     if type(result) in SCALARS:
-        home = result._its_storage.home
+        home = storage_of(result).home
         if (home is not None and not home.backend.host_memory) or log.tapes or steps.is_held:
             return result
         return real_scalar(result) if get_config().execution_mode != "deferred" and _is_for_the_program() else result
@@ -169,15 +182,32 @@ def _view_of(array: Lazy, memory: NDArray[Any], real: NDArray[Any]) -> Any:
     return viewed(array, view, real.flags.writeable) if inside else real
 
 
-def traced_back(real: NDArray[Any]) -> Any:
-    """The array that was lent as this one, or our view of it if this is a view. None if this was not lent."""
+def _lender(real: NDArray[Any]) -> tuple[Any, bool]:
+    """Our array that the real one views, if any, and whether the real one is what that array was lent as."""
     lent: Any = real
     while type(base := lent.base) is np.ndarray:
         lent = base
-    if type(base) is not tuple or not base or type(base[0]) not in (Loan, ndarray):
+    if type(base) is tuple and base and type(base[0]) is Loan:
+        return base[0].array, lent is real or lent.dtype.kind == "V"
+    # NumPy keeps what it took `__array_struct__` from, and Python wraps the owner of a buffer.
+    parts = gc.get_referents(base.obj) if type(base) is memoryview else base if type(base) is tuple else ()
+    return next((part for part in parts if type(part) is ndarray), None), lent is real
+
+
+def is_same_view(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """The stride of an axis of extent 1 means nothing."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype) or address_of(first) != address_of(second):
+        return False
+    return all(a == b or extent == 1 for a, b, extent in zip(first.strides, second.strides, first.shape, strict=True))
+
+
+def traced_back(real: NDArray[Any]) -> Any:
+    """The array that was lent as this one, or our view of it if this is a view. None if this was not lent."""
+    array, as_lent = _lender(real)
+    if array is None or (array.size and not is_shared(array)):
         return None
-    array = base[0].array if type(base[0]) is Loan else base[0]
-    if real.shape == array.shape and real.dtype == array.dtype and (lent is real or lent.dtype.kind == "V"):
+    host = on_host(array) if as_lent else None
+    if host is not None and (is_same_view(real, host) if real.size else real.shape == host.shape):
         return array
     pin = host_pin(array._storage)
     return None if pin is None or (found := _view_of(array, pin.host, real)) is real else found

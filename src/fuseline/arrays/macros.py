@@ -18,7 +18,7 @@ from fuseline.config import Config, get_config
 from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.view import View
 from fuseline.runtime.log import excerpts
-from fuseline.runtime.log.recorder import record
+from fuseline.runtime.log.recorder import record_usual
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.storage import Storage
 from fuseline.runtime.stepping import steps
@@ -39,7 +39,7 @@ class _Known(NamedTuple):
         (shown, *_), few = self.results, self.excerpt.few
         if not few or self.several or not shown or shown[2] == shown[3] or not self.excerpt.ends_in_result:
             return False
-        return all(signature.kind in (Kind.MAP, Kind.REDUCE, Kind.JOIN) for signature, _, _ in few)
+        return all(signature.kind in (Kind.MAP, Kind.REDUCE, Kind.JOIN) for signature, *_ in few)
 
     def repeat(self, operands: list[Storage]) -> Any:
         made, results = self.excerpt.repeat(operands), []
@@ -155,10 +155,13 @@ class Macros:
                 found: Any = find(_short_key(array, args, options))
                 if found is not None and not reports_float_errors():
                     made: Any = [array._its_storage]
-                    for signature, pick, scalars in found.excerpt.few:
-                        made.append(record(signature, pick(made), scalars))
+                    for signature, first, second, scalars in found.excerpt.few:
+                        made.append(
+                            record_usual(signature, made[first], None if second is None else made[second], scalars)
+                        )
                     _, view, scalar, _ = found.results[0]
-                    return real_on_the_cpu(wrap(made[-1], view, True)) if scalar else wrap(made[-1], view)
+                    result = wrap(made[-1], view, scalar)
+                    return real_on_the_cpu(result) if scalar else result
             return function(*args, **options)
 
         return cast(_Function, recorded)

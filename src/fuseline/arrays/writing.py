@@ -102,7 +102,7 @@ def mapped_alone(op: Op, array: Lazy, dtype: DType, order: Shape | None = None) 
     if view.drift or not view.size:
         return record_map(op, [array], (dtype,), view.shape, dtype, order)
     found = _map_signature(op, (view,), (dtype,), view.shape, dtype, order)
-    return wrap(recorder.record(found, (array._its_storage or array._storage,)), found.result)
+    return wrap(recorder.record_usual(found, array._its_storage or array._storage, None, ()), found.result)
 
 
 def blank(beside: Sequence[Lazy], shape: Shape, dtype: DType, order: Shape | None = None) -> Any:
@@ -218,7 +218,8 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
             if its_view.dtype.kind in "fc" and reports_float_errors() and _may_lend(array):
                 return _assign_on_host(array, value, region)
         elif heavy and (found := _writes.get((region, its_view))):
-            return recorder.record_write(found, (storage, its_storage))
+            recorder.record_usual(found, storage, its_storage, (), True)
+            return
     if not heavy and (region.size == 1 or type(storage.data) is not Zeros or not recorder.target([storage]).simt):
         if storage.data is None or storage.slot >= 0 or (lazy and value._storage.data is None):
             steps.add(log.records, threshold)
@@ -245,7 +246,7 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
         if region.drift and write_steadily(array, region, arg, value):
             return
         found = remember(_writes, key, signature.write(region, arg))
-    recorder.record_write(found, (storage, value._storage) if lazy else (storage,), () if lazy else (value,))
+    recorder.record_usual(found, storage, value._storage if lazy else None, () if lazy else (value,), True)
 
 
 def deliver(result: Any, out: Any, name: str, casting: Any = "same_kind") -> Any:

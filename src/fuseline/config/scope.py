@@ -8,20 +8,21 @@ from typing import Any
 from fuseline.config.root import Config
 from fuseline.errors import ConfigError
 
-_process: Config | None = None
+process: Config | None = None
 _scoped: ContextVar[Config | None] = ContextVar("fuseline.config", default=None)
+scoped_config = _scoped.get  # With `process`, it is `get_config` for a caller that has no time for the call.
 
 
 def _process_config() -> Config:
-    global _process
-    if _process is None:
-        _process = Config()
-    return _process
+    global process
+    if process is None:
+        process = Config()
+    return process
 
 
 def get_config() -> Config:
     """The Config in force for this thread or task."""
-    return _scoped.get() or _process or _process_config()
+    return _scoped.get() or process or _process_config()
 
 
 def _combined(config: Config | None, base: Callable[[], Config], changes: Mapping[str, Any]) -> Config:
@@ -33,8 +34,8 @@ def _combined(config: Config | None, base: Callable[[], Config], changes: Mappin
 
 def configure(config: Config | None = None, **settings: Any) -> None:
     """Change settings for the whole process."""
-    global _process
-    _process = _combined(config, _process_config, settings)
+    global process
+    process = _combined(config, _process_config, settings)
 
 
 @contextlib.contextmanager

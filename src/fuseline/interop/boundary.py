@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.access import address_of
 from fuseline.arrays.array import SCALARS, ndarray, on_host
 from fuseline.arrays.containers import PLAIN, mapped, refilled
-from fuseline.arrays.host import Lender, namesakes, real_scalar, received
+from fuseline.arrays.host import Lender, is_same_view, is_shared, namesakes, real_scalar, received
 from fuseline.config import get_config
 from fuseline.interop.twins import for_compilers, give_twins
 from fuseline.profiling.lines import is_installed
@@ -239,8 +238,7 @@ def _same(first: Any, second: Any) -> bool:
     if first is second or {type(first), type(second)} != {ndarray, np.ndarray}:
         return namesakes.get(id(first), first) is namesakes.get(id(second), second)
     ours, real = (first, second) if type(first) is ndarray else (second, first)
-    host = on_host(ours) if (ours.shape, ours.dtype, ours.strides) == (real.shape, real.dtype, real.strides) else None
-    return host is not None and address_of(host) == address_of(real)
+    return is_shared(ours) and (host := on_host(ours)) is not None and is_same_view(host, real)
 
 
 HELPERS: dict[str, Any] = {

@@ -1,6 +1,7 @@
 """How Python and other libraries read an array: as memory, as a number, as text or item by item."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -16,6 +17,8 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
 from fuseline.interop import exports
 from fuseline.numpy import _printing
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.reading import nothing_to_raise
 
 _refused_index: tuple[int, int] | None = None  # the frame and instruction that last took an array for an integer
 
@@ -50,6 +53,18 @@ def _described(array: Lazy) -> Lazy:
 def _struct(self: Lazy) -> Any:
     """NumPy asks for this before the interface below, and keeps it, so the loan ends when NumPy's array has gone."""
     return _for(sys._getframe(1), _described(self)).__array_struct__
+
+
+def _buffer(self: Lazy, flags: int) -> memoryview:
+    """NumPy drops an error from here and asks in another way, so one that is raised only once must not be used up."""
+    waiting = not nothing_to_raise()
+    try:
+        real = _for(sys._getframe(1), self)
+    except Exception as error:
+        if waiting:
+            pending.errors.setdefault(threading.current_thread(), error)
+        raise
+    return real.data
 
 
 def _interface(self: Lazy) -> dict[str, Any]:
@@ -132,7 +147,7 @@ OF_BOTH: dict[str, Any] = {
 OF_ARRAYS: dict[str, Any] = {
     "__array_struct__": property(_struct),
     "__array_interface__": property(_interface),
-    "__buffer__": lambda self, flags: _for(sys._getframe(1), self).data,
+    "__buffer__": _buffer,
     "__bytes__": lambda self: to_numpy(self).tobytes(),
     "data": property(lambda self: lend(self).data),
     "ctypes": property(_ctypes),

@@ -39,9 +39,9 @@ from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import CUBE, FOURTH_POWER, OPS, Op
 from fuseline.numpy.core.reductions import reduce
 from fuseline.numpy.dispatch.fallback import stacked_if_tracked
-from fuseline.numpy.dispatch.selections import combined
+from fuseline.numpy.dispatch.selections import combined, selection_of
 from fuseline.runtime.log import recorder
-from fuseline.runtime.log.recorder import record
+from fuseline.runtime.log.recorder import record, record_usual
 from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.runtime.stepping import TINY, steps
 
@@ -223,7 +223,7 @@ def unary(op: Op, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if may_be_light and (result := attempt(reference, (self,), call.size)) is not None:
             return result
         made: Any = _new(call.cls)
-        made._its_storage, made._access = record(call.signature, (storage,)), None
+        made._its_storage, made._access = record_usual(call.signature, storage, None, ()), None
         made._its_view, made._base, made._writeable = call.result, None, call.writeable
         return made
 
@@ -237,19 +237,21 @@ def binary(
 
     def put_off(self: Any, other: Any) -> Any:
         cost = _power_cost(self if reflected else other) if op is _POWER else op.cost
-        return combined(method, cost, self, other)
+        return None if reports_float_errors() else combined(method, cost, self, other)
 
     def method(self: Any, other: Any) -> Any:
         kind = type(other)
         result: Any
         if type(self) is not ndarray:
-            if reports_float_errors():
-                return otherwise(self, other)
-            if kind is ndarray and other._access is DEFERRED and (result := put_off(self, other)) is not None:
-                return result
             view, storage = view_of(self), storage_of(self)
+        elif (access := self._access) is None:
+            view, storage = self._its_view, self._its_storage
+        elif access is DEFERRED:
+            if (result := put_off(self, other)) is not None:
+                return result
+            view, storage = self._view, self._its_storage
         else:
-            if (access := self._access) is not None and access.epoch.open:
+            if access.epoch.open:
                 left = self._host
                 if kind is ndarray and (theirs := other._access) is not None and theirs.epoch.open:
                     right = other._host
@@ -264,30 +266,29 @@ def binary(
                     result._host, result._access, result._base, result._writeable = host, SOLE, None, True
                     result._its_storage = result._its_view = None
                     return result
-                selected = kind is ndarray and other._access is DEFERRED
-                if (
-                    not selected
-                    and (result := attempt(reference, (other, self) if reflected else (self, other))) is not None
-                ):
+                operands = (other, self) if reflected else (self, other)
+                if selection_of(other) is None and (result := attempt(reference, operands)) is not None:
                     return result
-            if reports_float_errors():
-                return otherwise(self, other)
-            selected = access is DEFERRED or (kind is ndarray and other._access is DEFERRED)
-            if selected and (result := put_off(self, other)) is not None:
-                return result
             view, storage = self._its_view or self._view, self._its_storage
         if kind is ndarray:
-            second, theirs = other._its_view or other._view, other._its_storage
+            if (second := other._its_view) is None:
+                if other._access is DEFERRED and (result := put_off(self, other)) is not None:
+                    return result
+                second = other._view
+            theirs = other._its_storage
         elif kind in SCALARS:
             second, theirs = view_of(other), storage_of(other)
         else:
             second = kind
         call = find((second, view) if reflected else (view, second))
-        if call is None or not call.direct:
+        if call is None or not call.direct or reports_float_errors():
             return otherwise(self, other)
         # Arithmetic on scalars that are still to be computed is a solver's, and no sign of a loop over elements.
-        small = call.size < TINY and (call.writeable or steps.count)
-        if small or steps.limit or (storage.data is not None and storage.data.host is not None):
+        if (
+            (call.size < TINY and (call.writeable or steps.count))
+            or steps.limit
+            or (storage.data is not None and storage.data.host is not None)
+        ):
             result = attempt(reference, (other, self) if reflected else (self, other), call.size)
             if result is not None:
                 return result
@@ -297,11 +298,11 @@ def binary(
                 scalar = call.converters[0](other)
             except ScalarOverflowError:
                 return otherwise(self, other)
-            result._its_storage = record(call.signature, (storage,), (scalar,))
+            result._its_storage = record_usual(call.signature, storage, None, (scalar,))
         elif reflected:
-            result._its_storage = record(call.signature, (theirs, storage))
+            result._its_storage = record_usual(call.signature, theirs, storage, ())
         else:
-            result._its_storage = record(call.signature, (storage, theirs))
+            result._its_storage = record_usual(call.signature, storage, theirs, ())
         result._its_view, result._writeable = call.result, call.writeable
         result._access = result._base = None
         return result

@@ -27,7 +27,7 @@ from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.core.reductions import ADD, reduce
 from fuseline.numpy.dispatch import sizing
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
-from fuseline.runtime.log.recorder import record, target
+from fuseline.runtime.log.recorder import record, record_usual, target
 from fuseline.runtime.stepping import steps
 
 _FEW_COLUMNS = 8  # So few leave a CPU's vectors idle: one at a time, they took from a half to a fifth as long.
@@ -128,7 +128,7 @@ def heavy_product(first: Lazy, second: Lazy) -> Any:
     (found, thin), left, right = known, first._its_storage or first._storage, second._its_storage or second._storage
     if thin and not target((left, right)).blas:
         return None
-    return wrap(record(found, (left, right)), found.result)
+    return wrap(record_usual(found, left, right, ()), found.result)
 
 
 def matmul(first: Any, second: Any) -> Any:

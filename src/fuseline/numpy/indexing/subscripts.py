@@ -57,6 +57,7 @@ def _basic(view: View, key: Any) -> tuple[View, bool] | None:
         elif type(item) in BOUNDS or item is Ellipsis:
             word += (item,)
             continue
+        items = items_of(key)  # NumPy takes a named tuple, or any other subclass, for a tuple.
         return None if any(map(_is_advanced, items)) else region_of(view, items)
     if (found := _regions.get(word)) is None:
         region, scalar = region_of(view, items)
@@ -81,7 +82,7 @@ def _with_arrays(array: Lazy, key: Any) -> tuple[Any, ...] | None:
             return (index,)
     if type(key) is ndarray and key._its_view is not None and key._its_view.size >= light_limit():
         return None
-    items = key if type(key) is tuple else (key,)
+    items = items_of(key)
     if type(array) in SCALARS or _BASIC.issuperset(map(type, items)) or (found := index_hosts(array, items)) is None:
         return None
     if opened(array) is None:
@@ -113,8 +114,6 @@ def getitem(self: Lazy, key: Any) -> Any:
             return other
         if host.size < steps.unwatched or not np.may_share_memory(host, self._host):
             return from_one(self, host)
-    if type(key) is not tuple and isinstance(key, tuple):
-        key = items_of(key)
     if access is not None and (direct := _with_arrays(self, key)) is not None:
         return from_one(self, self._host[direct])
     found = None if type(key) is ndarray else _basic(self._its_view or self._view, key)
@@ -159,8 +158,6 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
                         return
         except ValueError:
             pass  # It may be read-only for now. Any other fault comes again below.
-    if type(key) is not tuple and isinstance(key, tuple):
-        key = items_of(key)
     if type(value) is TracedFloat:
         value = value.placeholder()
     elif log.tapes:

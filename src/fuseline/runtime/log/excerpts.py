@@ -8,7 +8,7 @@ from weakref import ref
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.ir.signature import Kind
 from fuseline.runtime.log.facts import forget
-from fuseline.runtime.log.recorder import evaluate, record, room_for
+from fuseline.runtime.log.recorder import evaluate, record_usual, room_for
 from fuseline.runtime.log.records import Record, caller, log, nobody
 from fuseline.runtime.memory.storage import Storage, epochs
 
@@ -44,11 +44,11 @@ class Excerpt:
         written = {slot for n in in_place for slot in slots_of(entries, n)}
         self._written = [n for n, slot in enumerate(start.slots) if slot in written]
         # A few steps that each make a storage are quicker to record one by one.
-        self.few = None
-        if len(records) <= _FEW and not written and all(entry[1:] for entry in entries):
-            operands = ([places[slot] - len(records) for slot in entry[1:]] for entry in entries)
-            pairs = zip(records, operands, strict=True)
-            self.few = [(each[0][0], _picker(taken), each[2]) for each, taken in pairs]
+        self.few = None  # each one's signature, the places of its one or two operands, and its scalars
+        if len(records) <= _FEW and not written and all(1 < len(entry) < 4 for entry in entries):
+            taken = [[places[slot] - len(records) for slot in entry[1:]] for entry in entries]
+            pairs = zip(records, taken, strict=True)
+            self.few = [(each[0][0], own[0], own[1] if own[1:] else None, each[2]) for each, own in pairs]
         self._pick_results = _picker([places[result.slot] - len(records) for result in results] or [0])
         self.ends_in_result = [result.slot for result in results] == [first + len(records) - 1]
         self._results = [(result.slot - first, result.home, result.firm) for result in results]
@@ -56,8 +56,9 @@ class Excerpt:
     def repeat(self, operands: list[Storage]) -> Sequence[Storage]:
         """Gives the results' storages. It may add to the list."""
         if self.few is not None:
-            for signature, pick, scalars in self.few:
-                operands.append(record(signature, pick(operands), scalars))
+            for signature, first, second, scalars in self.few:
+                other = None if second is None else operands[second]
+                operands.append(record_usual(signature, operands[first], other, scalars))
             return self._pick_results(operands)  # type: ignore[no-any-return]
         written = [operands[place] for place in self._written] if self._written else ()
         for target in written:

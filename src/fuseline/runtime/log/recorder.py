@@ -11,7 +11,8 @@ from weakref import ref
 
 from numpy.typing import NDArray
 
-from fuseline.config import Config, get_config
+from fuseline.config import Config, get_config, scope
+from fuseline.config.scope import scoped_config
 from fuseline.errors import ConfigError, DeviceLostError
 from fuseline.graph.ir.entries import Entry, cut_point
 from fuseline.graph.ir.signature import Arg, Signature, elementwise
@@ -30,7 +31,6 @@ from fuseline.runtime.memory.storage import Data, Lent, Storage
 
 _HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
 _LONGEST_TRACE = 1 << 16
-_FIRST = (0,)
 SURELY_FITS = 1 << 28
 _getframe, _new, _data, _first = sys._getframe, object.__new__, attrgetter("data"), itemgetter(0)
 _adopted_bytes = 0
@@ -87,91 +87,89 @@ def record(
 ) -> Storage:
     """Add an operation, and return the storage that it makes, or else the first that it writes to.
 
-    `written` has the places of the operands that it writes to. Every operation of a program passes through here, so
-    the usual case, of one or two operands that have one home, is written out flat.
+    `written` has the places of the operands that it writes to.
     """
-    frame = _getframe(2)
-    site = (code, frame.f_lasti) if (code := frame.f_code) is log.program else log.site_from(frame)
+    site = log.site_from(_getframe(1))
     with lock:
-        if log.busy:
-            raise reentered()
+        targets = [operands[place] for place in written] if written else ()
+        for target in targets:
+            if target.facts is not None:
+                forget(target)
+        home, firm = room_for(operands), False
         try:
-            log.busy, records = True, log.records
-            if (
-                0 < (count := len(operands)) < 3
-                and (home := (first := operands[0]).home) is (last := operands[-1]).home
-                and (home or log.default) is log.device
-                and get_config() is log.config
-                and len(records) < log.limit
-                and (not written or (written is _FIRST and first.data is None and first.facts is None))
-            ):
-                slot, firm, targets = first.slot if first.slot >= 0 else log.enter(first, True), first.firm, None
-                if count == 1:
-                    entry: Entry = signature, slot
-                else:
-                    entry, firm = (
-                        (signature, slot, last.slot if last.slot >= 0 else log.enter(last, True)),
-                        firm or last.firm,
-                    )
-            else:
-                log.busy = False
-                entry, home, firm, targets = _prepared(signature, operands, written)
-                records = log.records
-            if not written:
-                storage = _new(Storage)
-                storage.data = storage.facts = None
-                storage.home, storage.firm, storage.slot = home or log.loose_home, firm, len(records)
-                records.append((entry, ref(storage), scalars, site))
-            elif targets:
-                storage = targets[0]
-                log.extend([(entry, nobody, scalars, site)], targets)
-            else:
-                storage = first
-                records.append((entry, nobody, scalars, site))
+            log.busy = True
+            for target in targets:
+                data = target.data
+                if data and data.error is not None and _replaces(signature, data) and target not in operands[1:]:
+                    target.data, target.slot = Data(data.whole, None), -1  # Nothing reads what was lost.
+                if target.slot < 0:
+                    log.enter(target)
+            entry: Entry = (signature,)
+            for operand in operands:
+                entry += (operand.slot if operand.slot >= 0 else log.enter(operand, True),)
+                firm = firm or operand.firm
+            if not targets:
+                made = _new(Storage)
+                made.data = made.facts = None
+                made.home, made.firm, made.slot = home or log.loose_home, firm, len(log.records)
+            log.extend([(entry, nobody if targets else ref(made), scalars, site)], targets)
         finally:
             log.busy = False
-        if log.tapes or log.eager:
-            _follow(signature, operands, scalars, storage, written)
-    return storage
+        results = targets or [made]
+        for tape in log.tapes:
+            for result in results:
+                tape.note(signature, operands, scalars, result)
+        if log.eager:
+            evaluate(results)
+    return results[0]
 
 
-def _follow(
-    signature: Signature, operands: Sequence[Storage], scalars: Any, made: Storage, written: Sequence[int]
-) -> None:
-    results = [operands[place] for place in written] or [made]
-    for tape in log.tapes:
-        for result in results:
-            tape.note(signature, operands, scalars, result)
-    if log.eager:
-        evaluate(results)
+def record_usual(
+    signature: Signature, first: Storage, second: Storage | None, scalars: tuple[Any, ...], writes: bool = False
+) -> Storage:
+    """`record` for one or two operands, of which it may write to the first. It leaves all but the usual case to that.
 
-
-def _prepared(
-    signature: Signature, operands: Sequence[Storage], written: Sequence[int]
-) -> tuple[Entry, Device | None, bool, Any]:
-    """Put the operands in the log, which is left busy. Gives the entry, their home, whether it is firm, the targets."""
-    targets = [operands[place] for place in written] if written else ()
-    for target in targets:
-        if target.facts is not None:
-            forget(target)
-    home, log.busy = room_for(operands), True
-    for target in targets:
-        data = target.data
-        if data and data.error is not None and _replaces(signature, data) and target not in operands[1:]:
-            target.data, target.slot = Data(data.whole, None), -1  # Nothing reads what was lost.
-        if target.slot < 0:
-            log.enter(target)
-    entry: Entry = (signature,)
-    firm = False
-    for operand in operands:
-        entry += (operand.slot if operand.slot >= 0 else log.enter(operand, True),)
-        firm = firm or operand.firm
-    return entry, home, firm, targets
+    Nearly every operation of a program passes through here, so it is written out flat. A program that is bound by its
+    Python took a tenth longer without it.
+    """
+    frame, home = _getframe(2), first.home
+    if second is not None and second.home is not home and second.home is not None:
+        home = second.home if home is None else home_of((first, second))
+    site = (code, frame.f_lasti) if (code := frame.f_code) is log.program else log.site_from(frame)
+    with lock:
+        if (
+            (scoped_config() or scope.process) is log.config
+            and (home or log.default) is log.device
+            and len(records := log.records) < log.limit
+            and not (log.busy or log.tapes)
+            and (not writes or (first.data is None and first.facts is None))
+        ):
+            try:
+                log.busy, firm = True, first.firm
+                slot = first.slot if first.slot >= 0 else log.enter(first, True)
+                if second is None:
+                    entry: Entry = signature, slot
+                else:
+                    entry = signature, slot, second.slot if second.slot >= 0 else log.enter(second, True)
+                    firm = firm or second.firm
+                if writes:
+                    records.append((entry, nobody, scalars, site))
+                else:
+                    first = _new(Storage)
+                    first.data = first.facts = None
+                    first.home, first.firm, first.slot = home or log.loose_home, firm, len(records)
+                    records.append((entry, ref(first), scalars, site))
+            finally:
+                log.busy = False
+            if log.eager:
+                evaluate([first])
+            return first
+    return record(signature, (first,) if second is None else (first, second), scalars, (0,) * writes)
 
 
 def record_write(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:
     """Add a write to the first operand."""
-    record(signature, operands, scalars, _FIRST)
+    record(signature, operands, scalars, (0,))
 
 
 def record_call(signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...] = ()) -> None:

@@ -26,8 +26,8 @@ from fuseline.graph.ir.entries import LOG_BOUND, Entry, slots_of
 from fuseline.graph.ir.signature import Arg, Kind, Signature, elementwise, existing
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
+from fuseline.profiling.lines import OUR_PACKAGES, number_at
 from fuseline.profiling.lines import Site as Site
-from fuseline.profiling.lines import number_at, outside
 from fuseline.runtime.launch.streams import Lane
 from fuseline.runtime.memory.storage import Data, Storage, Zeros, epochs
 from fuseline.runtime.stepping import steps
@@ -143,7 +143,8 @@ class Log:
 
     def site_from(self, frame: FrameType) -> Site:
         """In the first frame, from this one up, that is not ours."""
-        frame = outside(frame)
+        while OUR_PACKAGES[frame.f_globals.get("__package__")] and (outer := frame.f_back):  # `outside`, inlined
+            frame = outer
         self.program = code = frame.f_code
         return code, frame.f_lasti
 
@@ -163,7 +164,7 @@ class Log:
 
     def extend(self, records: Sequence[Record], targets: Sequence[Storage]) -> None:
         """Add records that write to these storages, which part from their data. Ctrl-C leaves all of it or none."""
-        before, length = [target.data for target in targets], len(self.records)
+        before, length = [target.data for target in targets] if targets else (), len(self.records)
         try:
             for target in targets:
                 target.data = None
