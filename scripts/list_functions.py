@@ -57,7 +57,7 @@ def place_of(owner, name):
         return "device" if name in draws or name in ("ranf", "sample") else "host"
     if owner == "numpy.ndarray" and name in READING:
         return "input and output"
-    if owner == "numpy.ndarray" and ours.__code__.co_name == "from_a_topic":
+    if owner == "numpy.ndarray" and (ours := vars(fnp.ndarray)[name]).__code__.co_name == "from_a_topic":
         return "device" if registry.member(f"ndarray.{name}") else "host"
     return getattr(ours, "runs_on", "device")
 
