@@ -68,7 +68,7 @@ def under_load(accelerator, info, seconds):
     size, dtype = (8192, np.float16) if info.platform == "cuda" else (4096, np.float32)
     tile = np.random.default_rng(0).standard_normal((512, size), np.float32).astype(dtype)
     with fl.settings(device=info, host_fallback="raise"), ThreadPoolExecutor(1) as pool:
-        a = xp.asarray(np.tile(tile, (size // 512, 1)))
+        a = xp.array(np.tile(tile, (size // 512, 1)))
         fl.evaluate(a @ a)
         fl.synchronize()
         watching = pool.submit(watch, accelerator, info, "under load", seconds)

@@ -65,7 +65,7 @@ class Training:
         self.tolerance = 2e-2 if half else 1e-3
 
     def fuseline(self):
-        model, batch = loaded(self.build(), self.state), [xp.asarray(x) for x in self.batch]
+        model, batch = loaded(self.build(), self.state), [xp.array(x) for x in self.batch]
         optimizer = optim.AdamW(model.compute_in(bfloat16 if self.half and fl.get_config().device != "cpu" else None))
 
         @fl.jit
@@ -162,7 +162,7 @@ class Classification:
         self.state, self.theirs = arrays_of(first := resnet.ResNet18()), with_weights_of(first, torch_models.ResNet18())
 
     def fuseline(self):
-        model, batch = loaded(resnet.ResNet18(), self.state).eval(), xp.asarray(self.images)
+        model, batch = loaded(resnet.ResNet18(), self.state).eval(), xp.array(self.images)
         run = fl.jit(lambda images: model(images))
         return lambda: run(batch)
 

@@ -51,7 +51,7 @@ def recording():
         "a.sum(1)": lambda xp, a, b: a.sum(1),
         "a += b": lambda xp, a, b: a.__iadd__(b),
     }
-    ours, theirs = [xp.asarray(np.ones((128, 128))) for _ in "ab"], [np.ones((2, 2)) for _ in "ab"]
+    ours, theirs = [xp.array(np.ones((128, 128))) for _ in "ab"], [np.ones((2, 2)) for _ in "ab"]
     runs = {"recording": (xp, *ours), "on 2 x 2": (xp, *map(xp.array, theirs)), "NumPy on 2 x 2": (np, *theirs)}
     print(f"{'microseconds':14}" + "".join(f"{label:>16}" for label in runs))
     for name, operation in operations.items():

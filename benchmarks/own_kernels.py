@@ -110,8 +110,8 @@ def against_cupy():
 
     print(f"{'ms':16}{'fuseline':>10}{'CUDA C':>10}{'ratio':>8}{'contracted':>12}{'with fast_math':>16}{'ratio':>8}")
     for example, name, peer, args in [
-        ("tiled_product", "multiply", product, (xp.asarray(a), xp.asarray(b))),
-        ("histogram", "count", histogram, (xp.asarray(data),)),
+        ("tiled_product", "multiply", product, (xp.array(a), xp.array(b))),
+        ("histogram", "count", histogram, (xp.array(data),)),
         ("mandelbrot", "escape_time", picture, (n, n, limit)),
     ]:
         ms, result = ours(EXAMPLES[example][peer.__name__], *args)

@@ -44,7 +44,7 @@ def main():
     size, calls, draw = *((1 << 26, 18) if gpu else (1 << 22, 5)), np.random.default_rng(0)
     ints = draw.integers(-(2**31), 2**31, size, np.int32)
     hosts = draw.standard_normal(size, np.float32), ints, (ints & 256) > 0
-    theirs, ours = [peer.asarray(host) for host in hosts], [xp.asarray(host) for host in hosts]
+    theirs, ours = [peer.asarray(host) for host in hosts], [xp.array(host) for host in hosts]
 
     print(f"{f'{size:,} elements, ms':26}{peer.__name__:>10}{'fuseline':>10}{'ratio':>8}")
     for name, case in CASES.items():

@@ -99,7 +99,7 @@ def main():
     parser.add_argument("--scale", choices=["cpu", "gpu"], default="cpu")
     device = "cuda" if parser.parse_args().scale == "gpu" else "cpu"
     fl.configure(device="cpu")
-    layers = [xp.asarray(layer) for layer in LAYERS]
+    layers = [xp.array(layer) for layer in LAYERS]
     with Service(devices=[device]) as service:
         service.register("mlp", lambda x: workloads.mlp(xp, x, *layers), batched=True)
         loop = throughput(pytorch_loop(device), 1024)

@@ -51,7 +51,7 @@ def measure(title, submit, batch):
 
 
 def ours(engine, batch):
-    layers, hints = [xp.asarray(layer) for layer in LAYERS], Hints(max_micro_batch=batch)
+    layers, hints = [xp.array(layer) for layer in LAYERS], Hints(max_micro_batch=batch)
     with Service(engine, devices=["cpu"]) as service:
         service.register("mlp", lambda x: (workloads.mlp(xp, x, *layers), xp.full(len(x), len(x))), batched=True)
         measure(f"{engine} engine", lambda row: service.submit("mlp", row, hints=hints), batch)

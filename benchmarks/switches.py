@@ -57,8 +57,8 @@ def batches(read_each):
 
         def run():
             if read_each:
-                return xp.asarray([float(work(batch)) for batch in fl.prefetch(hosts)])
-            return xp.stack([work(xp.asarray(host)) for host in hosts])
+                return xp.array([float(work(batch)) for batch in fl.prefetch(hosts)])
+            return xp.stack([work(xp.array(host)) for host in hosts])
 
         return run
 
@@ -67,7 +67,7 @@ def batches(read_each):
 
 def branches():
     case = workloads.CASES["conjugate_gradient"]
-    inputs = [list(map(xp.asarray, case.inputs("gpu", seed))) for seed in range(6)]
+    inputs = [list(map(xp.array, case.inputs("gpu", seed))) for seed in range(6)]
     work = fl.jit(lambda systems: [case.run(xp, *system) for system in systems])
 
     def run():
@@ -125,7 +125,7 @@ def upload():
     import cupy
 
     host = np.random.default_rng(0).random(GIB // 4, np.float32)
-    theirs, (ours, array) = cupy_time(lambda: cupy.asarray(host)), timed(lambda: xp.asarray(host), 5, 2)
+    theirs, (ours, array) = cupy_time(lambda: cupy.asarray(host)), timed(lambda: xp.array(host), 5, 2)
     np.testing.assert_array_equal(array, host)
     print(f"upload of 1 GiB: cupy.asarray {theirs * 1e3:.1f} ms, fuseline {ours * 1e3:.1f} ms, {theirs / ours:.2f}x")
 
@@ -157,7 +157,7 @@ def budget():
     limit, piece = pinned_speed(), np.random.default_rng(0).integers(0, 8, GIB // 16).astype(np.float32)
     print(f"pinned copy, one way: {limit / 1e9:.1f} GB/s")
     with fl.settings(memory_limit="2 GiB"):
-        arrays = [xp.asarray(piece) for _ in range(32)]
+        arrays = [xp.array(piece) for _ in range(32)]
 
         def cycle():
             for number, array in enumerate(arrays):
@@ -169,7 +169,7 @@ def budget():
         arrays.clear()
         fl.release_memory()
 
-        large, results = xp.asarray(np.tile(piece, 32)), []
+        large, results = xp.array(np.tile(piece, 32)), []
 
         def expression():
             results.clear()

@@ -60,6 +60,36 @@ SHARING = """
         row.top, row.low = out.max(), out.min()
         print(pd.DataFrame([row, row]).dtypes.to_dict(), pd.Series(vars(row)).dtype, out.sum())
 """
+IDENTITY = """
+    import pandas as pd
+    from scipy import integrate, linalg, ndimage
+
+    class Frame(pd.DataFrame): pass
+    class Series(pd.Series): pass
+    class Tagged(np.ndarray):
+        def __getitem__(self, key):
+            return np.ndarray.__getitem__(self, key)
+
+    for n in (4, 50_000):
+        a, made = np.ones(n), ndimage.uniform_filter1d(np.ones(n), 1)
+        kinds = type(a), type(made), type(np.array(["text"])), made.__class__
+        print(kinds, len({*kinds}), type(made) in {np.ndarray: 1}, isinstance(a, type(made)), type(a.sum()))
+        print(a is pd.Series(a, copy=False).values, np.ma.array(a).data is a, a is not made, np.ndarray.sum(made))
+        np.asarray(made).shape = (2, n // 2)
+        Series(a, copy=False).iloc[0] = 9
+        print(made.shape, a[0], Frame(np.zeros((0, n))).shape, a.view(Tagged)[:2])
+
+        parts, pairs = [a, made], [(a, 1)]
+        try:
+            linalg.inv(parts)
+        except ValueError:
+            parts.remove(a)
+        pair, state = pairs[0], [np.ones(1), np.ones(1)]
+        names = {id(state[0]): "first"}
+        pd.DataFrame(pairs)
+        integrate.solve_ivp(lambda t, y: state, (0, 1), [0.0, 0.0], vectorized=True)
+        print(len(parts), pairs.index(pair), names[id(state[0])])
+"""
 NUMBA = """
     import functools, numba
     from numba.experimental import jitclass
@@ -149,8 +179,8 @@ def written(folder, source):
 
 @pytest.mark.parametrize(
     ("source", "library"),
-    [(SHARING, "scipy"), (NUMBA, "numba"), (JAX, "jax"), (WORKERS, "numpy")],
-    ids=["sharing", "numba", "jax", "workers"],
+    [(SHARING, "scipy"), (IDENTITY, "scipy"), (NUMBA, "numba"), (JAX, "jax"), (WORKERS, "numpy")],
+    ids=["sharing", "identity", "numba", "jax", "workers"],
 )
 def test_a_script_prints_the_same(tmp_path, need, source, library):
     need(importlib.util.find_spec(library), library)

@@ -28,7 +28,6 @@ CALLS = {
     ("pandas.core.groupby.grouper", "__init__"): "df.groupby(i).sum()",
     ("pandas.core.groupby.grouper", "<genexpr>"): "df.groupby([i, m, i, m]).sum()",
     ("pandas.core.groupby.grouper", "_convert_grouper"): "df.groupby(i[:3]).sum()",
-    ("pandas.core.construction", "sanitize_array"): "(pd.Series(i), i.fill(9))",
     ("matplotlib.lines", "_set_markercolor"): "ax.plot(i, mfc=x[:3] / 2)[0].set_mfc(x[:3] / 4)",
     ("matplotlib.streamplot", "streamplot"): "ax.streamplot(x[:2], x, A, A, color=A, density=0.1).lines.get_array()",
     ("scipy.sparse.linalg._interface", "aslinearoperator"): "scipy.sparse.linalg.aslinearoperator(A)",
@@ -50,10 +49,21 @@ def shown(text, xp):
         return repr(error)
 
 
-@pytest.mark.parametrize("row", passing.CALLERS, ids=".".join)
+@pytest.mark.parametrize("row", sorted(passing.CALLERS), ids=".".join)
 def test_a_row_is_right_and_needed(row, monkeypatch):
     wanted = shown(CALLS[row], np)
     assert shown(CALLS[row], fnp) == wanted
-    monkeypatch.delitem(passing.CALLERS, row)
+    monkeypatch.setattr(passing, "CALLERS", passing.CALLERS - {row})
     if shown(CALLS[row], fnp) == wanted:
         pytest.skip("the installed version does without this row")
+
+
+KEPT = """pd.Series(i); pd.Index(i); df.set_index(i); pd.Series(x, dtype='Float64'); pd.DataFrame(A)
+    pd.DataFrame({'i': i}); pd.TimedeltaIndex(i); pd.Series(i, copy=False); pd.DataFrame({'i': i}, copy=False)
+    pd.Series(i, copy=True)"""
+
+
+@pytest.mark.parametrize("text", [text.strip() for text in KEPT.replace("\n", ";").split(";")])
+def test_pandas_sees_a_later_write_exactly_when_it_would_in_a_real_array(text):
+    text = f"{text}, i.fill(9), x.fill(9), A.fill(9)"
+    assert shown(text, fnp) == shown(text, np)

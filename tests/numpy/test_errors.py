@@ -118,3 +118,31 @@ def test_ignoring_errors_keeps_the_kernels(device):
         assert len(fl.explain(result).kernels) == 1
         assert_same(result, 1 / np.arange(float(N)) + 1)
     assert not grown["host_fallbacks"]
+
+
+@pytest.mark.parametrize("good_calls", [0, 2])
+def test_what_a_jitted_function_wrote_after_its_error_cannot_be_read(device, good_calls):
+    @fl.jit
+    def step(a, index, count):
+        a[index] = 5
+        count += 1
+
+    a, count = fnp.zeros(N), fnp.zeros(N)
+    for _ in range(good_calls):
+        step(a, fnp.arange(N), count)
+    with pytest.raises(IndexError):
+        step(a, fnp.arange(N) + 1, count)
+    assert outcome(count.tolist) == "IndexError"
+
+
+def test_a_jitted_function_that_catches_an_error_runs_as_python(device):
+    @fl.jit
+    def look_up(a, index):
+        try:
+            return a[index]
+        except IndexError:
+            return a * 0
+
+    with pytest.warns(fl.JitWarning, match="could catch an error"):
+        found = [look_up(fnp.ones(N), fnp.arange(N) + shift) for shift in (0, 0, 1)]
+    assert_same(found, [np.ones(N), np.ones(N), np.zeros(N)])

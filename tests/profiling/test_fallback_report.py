@@ -1,8 +1,10 @@
+import re
+
 import numpy as np
 import pytest
 
 import fuseline.numpy as fnp
-from fuseline.profiling.fallbacks import Tally
+from fuseline.profiling.fallbacks import Tally, tally
 from fuseline.profiling.reports.fallbacks import fallback_report
 from fuseline.runtime.launch import cpu_fallback
 
@@ -55,3 +57,14 @@ def test_steps_that_the_cpu_took_over_are_reported(device, monkeypatch):
     tally.on = True
     assert np.array_equal(fnp.arange(9.0) * 2, np.arange(9.0) * 2)
     assert "lacks float64  test_fallback_report.py:" in fallback_report(tally)
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_a_line_that_uploads_shared_memory_again_and_again_is_reported(device, monkeypatch):
+    for name, value in vars(Tally()).items():
+        monkeypatch.setattr(tally, name, value)
+    tally.on, real = True, np.ones(40_000)
+    shared = fnp.asarray(real)
+    totals = [(shared * step).sum() for step in range(5)]
+    assert totals == [40_000 * step for step in range(5)]
+    assert re.search(r"3x  upload of shared memory  test_fallback_report.py:\d+  totals", fallback_report(tally))

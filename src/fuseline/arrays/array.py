@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache, wraps
+from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
@@ -157,6 +158,23 @@ class Lazy:
         __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __add__
 
 
+_OWN = ("__new__", "__init__", "__array_function__")  # The last must see who called NumPy.
+
+
+@cache
+def _for_either(name: str) -> Any:
+    real = getattr(np.ndarray, name)
+
+    @wraps(real)
+    def method(self: Any, /, *args: Any, **options: Any) -> Any:
+        return (getattr(self, name) if isinstance(self, Lazy) else real.__get__(self))(*args, **options)
+
+    return method
+
+
+running = SimpleNamespace(script=False)  # whether this is `fuseline run`, where a script takes our arrays for NumPy's
+
+
 class _ArrayType(type):
     """Real arrays, which other libraries hand to a script, count as arrays too. A script's own subclass is NumPy's."""
 
@@ -171,6 +189,23 @@ class _ArrayType(type):
     def __subclasscheck__(cls, subclass: type) -> bool:
         return subclass is cls or issubclass(subclass, np.ndarray)
 
+    def __getattribute__(cls, name: str) -> Any:
+        """`np.ndarray.method(x)` takes a real array too, as a subclass's methods often give it."""
+        found = type.__getattribute__(cls, name)
+        return (
+            _for_either(name)
+            if type(found) is FunctionType and name not in _OWN and name in vars(np.ndarray)
+            else found
+        )
+
+    def __getattr__(cls, name: str) -> Any:
+        if name not in ("__array_finalize__", "__setstate__"):  # which subclasses call, and only they need
+            raise AttributeError(f"type object 'ndarray' has no attribute {name!r}")
+        return getattr(np.ndarray, name)
+
+    def __repr__(cls) -> str:
+        return repr(np.ndarray) if running.script else type.__repr__(cls)
+
     def __getitem__(cls, parameters: Any) -> Any:
         return np.ndarray[parameters]
 
@@ -184,6 +219,9 @@ class ndarray(Lazy, metaclass=_ArrayType):
     __class__ = property(seeming_class)  # type: ignore[assignment, unused-ignore]
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
+        args = tuple(np.asarray(arg) if type(arg) is ndarray and place == 2 else arg for place, arg in enumerate(args))
+        if type(options.get("buffer")) is ndarray:
+            options["buffer"] = np.asarray(options["buffer"])
         if cls is not ndarray:
             return np.ndarray.__new__(cls, *args, **options)  # type: ignore[type-var]
         made = np.ndarray(*args, **options)
@@ -297,10 +335,17 @@ def adopt(host: NDArray[Any]) -> Any:
     return array
 
 
+# An object with one of these, such as a masked array or a data frame, has a say in what NumPy's functions give.
+OWN_MEANINGS = ("__array_ufunc__", "__array_function__", "__array_wrap__", "__array_priority__")
+
+
 @lru_cache(maxsize=256)
 def _converts_itself(kind: Any) -> bool:
     code = getattr(getattr(kind, "__array__", None), "__code__", None)
-    return code is not None and not is_installed(code.co_filename) and not kind.__module__.startswith("fuseline.")
+    if code is None or is_installed(code.co_filename) or kind.__module__.startswith("fuseline."):
+        return False
+    rewritten = "__fuseline_return__" in code.co_names  # Under `fuseline run` it gives a real array by itself.
+    return not rewritten and not any(hasattr(kind, name) for name in OWN_MEANINGS)
 
 
 def from_own_class(value: Any) -> Any:
@@ -309,15 +354,22 @@ def from_own_class(value: Any) -> Any:
     return own if _converts_itself(kind) and type(own := value.__array__()) is ndarray else None
 
 
+def _is_plain_data(value: Any) -> bool:
+    return type(value) in (np.ndarray, np.memmap, list, tuple, int, float, bool) or isinstance(value, np.generic)
+
+
 def as_array(value: Any) -> Any:
     """One of our arrays or scalars as it is. Anything else is copied."""
     if isinstance(value, Lazy):
         return value
-    if type(value) not in (np.ndarray, np.memmap) and hasattr(value, "__array_ufunc__"):
-        raise NeedsHost  # masked arrays, matrices and data frames have meanings of their own
-    if (own := from_own_class(value)) is not None:
+    if not _is_plain_data(value) and any(hasattr(value, name) for name in OWN_MEANINGS):
+        raise NeedsHost
+    try:
+        host = np.asarray(value)
+    except ValueError:
+        if (own := from_own_class(value)) is None:
+            raise
         return own
-    host = np.asarray(value)
     dtype = dtypes.native(host.dtype)
     if dtype is None:
         raise NeedsHost

@@ -160,9 +160,7 @@ class Lender:
             return value
         if kind is ndarray:
             return self(value)
-        if not hasattr(kind, "__array_ufunc__") and not hasattr(kind, "__array_function__"):
-            value = value if (own := from_own_class(value)) is None else own
-        return mapped(value, self)
+        return mapped(value if (own := from_own_class(value)) is None else own, self)
 
 
 def _fits_a_view(real: NDArray[Any], start: int = 0) -> bool:

@@ -253,6 +253,8 @@ def deliver(result: Any, out: Any, name: str, casting: Any = "same_kind") -> Any
     """Give a function's result to its `out=` argument, if there is one."""
     if out is None:
         return result
+    if out.dtype.kind == "O":
+        raise NeedsHost  # NumPy puts Python's numbers there.
     if not np.can_cast(result.dtype, out.dtype, casting):
         raise ArgumentTypeError(
             f"Cannot cast ufunc {name!r} output from {result.dtype!r} to {out.dtype!r} with casting rule {casting!r}"

@@ -52,6 +52,12 @@ class DeviceInfo:
     free_memory: int | None = field(default=None, compare=False)
     dtypes: tuple[str, ...] | None = field(default=None, compare=False)
 
+    def __eq__(self, other: object) -> bool:
+        """NumPy's `.device` is "cpu", so a device also equals its name."""
+        if isinstance(other, str):
+            return other == str(self) or (other == self.platform and not self.index)
+        return vars(self) == vars(other) if type(other) is DeviceInfo else NotImplemented
+
     def __str__(self) -> str:
         return f"{self.platform}:{self.index}"
 

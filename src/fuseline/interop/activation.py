@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fuseline.arrays.array import running
 from fuseline.interop.boundary import HELPERS, with_real_scalars
 from fuseline.interop.redirection import OUR_FOLDER, redirect_numpy
 from fuseline.interop.rewriting import compile_rewritten
@@ -94,7 +95,7 @@ def run_script(argv: Sequence[str]) -> int | str:
         sys.path[0] = os.path.dirname(os.path.realpath(script))
     redirect_numpy(script)
     _let_json_take_scalars()
-    tally.on = True
+    tally.on = running.script = True
     atexit.register(_report_fallbacks, os.getpid())  # The script's threads and exit handlers come first.
     try:
         try:

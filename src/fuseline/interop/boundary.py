@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, ndarray, on_host
-from fuseline.arrays.containers import PLAIN, mapped, refilled
-from fuseline.arrays.host import Lender, is_same_view, is_shared, namesakes, real_scalar, received
+from fuseline.arrays.array import SCALARS, ndarray
+from fuseline.arrays.containers import PLAIN, items_of, mapped, refilled
+from fuseline.arrays.host import Lender, namesakes, real_scalar, received, traced_back
 from fuseline.config import get_config
 from fuseline.interop.twins import for_compilers, give_twins
 from fuseline.profiling.lines import is_installed
@@ -86,8 +86,8 @@ def _role_of(function: Any) -> _Role:
         return _role(function.__module__) or (_role(home) if _uses_numpy(home) else _Role.SCRIPT)
     if kind is BuiltinMethodType and not isinstance(function.__self__, ModuleType | None):
         return _role_of_class(function.__self__ if isinstance(function.__self__, type) else type(function.__self__))
-    if isinstance(function, type):
-        return _Role.LIBRARY if function in _BUFFERS else max(_role(function.__module__), _role(kind.__module__))
+    if issubclass(kind, type):  # A script's class may inherit its constructor from a library's.
+        return max(_Role.SCRIPT if _is_scripts(function.__init__) else _role_of_class(function), _role(kind.__module__))
     module = getattr(function, "__module__", None)
     return max(_role(module if type(module) is str else None), _role(kind.__module__))
 
@@ -98,6 +98,8 @@ def with_real_scalars(value: Any) -> Any:
 
 def _stored(value: Any) -> Any:
     """A scalar that is put in an object may reach a library inside it, where nothing would convert it."""
+    if type(value) in PLAIN:
+        return value
     if type(value) is tuple and not SCALARS.isdisjoint(map(type, value)):
         return tuple(map(_stored, value))
     return real_scalar(value) if type(value) in SCALARS and log.tracer is None and not log.tapes else value
@@ -108,7 +110,7 @@ def _returned(value: Any) -> Any:
         return value
     caller = (frame := sys._getframe(1)).f_back
     wanted = frame.f_code.co_name == "__array__" or (caller and _uses_numpy(caller.f_globals.get("__name__")))
-    return mapped(value, Lender(), refilled) if wanted else value
+    return mapped(value, Lender()) if wanted else value
 
 
 def _yielded(value: Any) -> Any:
@@ -129,23 +131,22 @@ class _Handover:
 
     def __init__(self, compiles: bool) -> None:
         self._real = for_compilers if compiles else Lender()
-        self._ours: dict[int, tuple[Any, Any]] = {}  # by the id of what the library got: that, and what it replaced
         self._changed: list[Any] = []
+        self._before: dict[
+            int, tuple[Any, Any]
+        ] = {}  # by the id of what is in one of those: that, and what it replaced
         self._holders: list[int] = []  # of each changed container, before the call
         self._result: list[Any] = []
 
-    def _convert(self, value: Any) -> Any:
-        if (real := self._real(value)) is not value and type(value) not in SCALARS:
-            self._ours[id(real)] = real, value
-        return real
-
     def _refill(self, container: Any, items: list[Any]) -> Any:
+        old = list(items_of(container))
         if (filled := refilled(container, items)) is container:
             self._changed.append(container)
+            self._before |= {id(new): (new, was) for new, was in zip(items, old, strict=True) if new is not was}
         return filled
 
     def given(self, value: Any) -> Any:
-        return value if type(value) in _INERT else mapped(_drawn_from(value), self._convert, self._refill)
+        return value if type(value) in _INERT else mapped(_drawn_from(value), self._real, self._refill)
 
     def _count_holders(self) -> list[int]:
         return [sys.getrefcount(container) for container in self._changed]
@@ -154,16 +155,21 @@ class _Handover:
         self._holders = self._count_holders()
         return bound
 
+    def _restore(self, containers: list[Any]) -> None:
+        for container in containers:
+            if items := items_of(container):
+                refilled(container, [self._before.get(id(item), (item, item))[1] for item in items])
+        self._changed, self._before = [], {}
+
+    def __del__(self) -> None:
+        """The call has raised, if anything is left."""
+        self._restore(self._changed)
+
     def _finish(self, _: None) -> Any:
-        """A container that the library has kept goes on holding real arrays."""
-        for place, (before, after) in enumerate(zip(self._holders, self._count_holders(), strict=True)):
-            if after <= before:
-                mapped(self._changed[place], lambda item: self._ours.get(id(item), (item, item))[1], refilled, 1)
-        self._ours.clear()
-        result = received(self._result, get_config().min_gpu_elements)
-        if type(result) is ndarray and result._access is None and result._base is None:
-            settle(result._storage, result.size)
-        return result
+        if self._changed:  # A container that the library has kept goes on holding real arrays.
+            counts = zip(self._holders, self._count_holders(), self._changed, strict=True)
+            self._restore([container for before, after, container in counts if after <= before])
+        return _adopted(self._result)
 
     def around(self, bound: Any) -> Any:
         """The call, with no Python frame around it, so a library that looks at its caller finds the script."""
@@ -171,9 +177,21 @@ class _Handover:
         return partial(next, map(self._finish, map(self._result.append, map(call, calls))))
 
 
+def _adopted(box: list[Any]) -> Any:
+    """The result of a call, which is the one item of the list."""
+    if type(box[0]) in PLAIN:
+        return box[0]
+    result = received(box, get_config().min_gpu_elements)
+    if type(result) is ndarray and result._access is None and result._base is None and result is not box[0]:
+        settle(result._storage, result.size)
+    return result
+
+
 def prepared(function: Any, /, *args: Any, **options: Any) -> Any:
     """The call, still to be made."""
     if (kind := type(function)) is BuiltinMethodType and type(function.__self__) in _OWN_METHODS:
+        return partial(function, *args, **options)
+    if kind is MethodType and (type(function.__self__) is ndarray or _is_scripts(function.__func__)):
         return partial(function, *args, **options)
     if not (role := _role_of(function)):
         if issubclass(kind, type):  # A dataclass stores its arguments with no code of the script's.
@@ -226,24 +244,27 @@ def subscripted(target: Any) -> Any:
     return _Subscripted(target) if hasattr(kind, "__getitem__") else target
 
 
-def _real_class(kind: Any) -> Any:
-    """In a comparison with `type(x)`, our classes are NumPy's."""
-    if type(kind) in (tuple, list, set):
-        return type(kind)(map(_real_class, kind))
-    return np.ndarray if kind is ndarray else np.dtype(kind).type if type(kind) is type and kind in SCALARS else kind
+def _scripts_class(kind: Any) -> Any:
+    """For `type(x)`. The script has one name for both kinds of array, and NumPy's names for scalars."""
+    if kind is np.ndarray:
+        return ndarray
+    return np.dtype(kind).type if type(kind) is type and kind in SCALARS else kind
 
 
 def _same(first: Any, second: Any) -> bool:
-    """`first is second`, where our functions are NumPy's, and our array is the one that it was lent as or made from."""
-    if first is second or {type(first), type(second)} != {ndarray, np.ndarray}:
-        return namesakes.get(id(first), first) is namesakes.get(id(second), second)
-    ours, real = (first, second) if type(first) is ndarray else (second, first)
-    return is_shared(ours) and (host := on_host(ours)) is not None and is_same_view(host, real)
+    """`first is second`, where our functions are NumPy's, and our array is the real one that it was lent as."""
+    if first is second or type(first) is type(second):
+        return first is second
+    if type(first) is np.ndarray or type(second) is np.ndarray:
+        real, other = (first, second) if type(first) is np.ndarray else (second, first)
+        return type(other) is ndarray and traced_back(real) is other
+    return namesakes.get(id(first), first) is namesakes.get(id(second), second)
 
 
 HELPERS: dict[str, Any] = {
     "__fuseline_call__": prepared,
-    "__fuseline_class__": _real_class,
+    "__fuseline_class__": _scripts_class,
+    "__fuseline_result__": _adopted,
     "__fuseline_decorator__": _decorator,
     "__fuseline_item__": subscripted,
     "__fuseline_numpy__": _of_numpy,

@@ -29,6 +29,21 @@ def _container(target: ast.expr) -> ast.expr:
     return ast.copy_location(ast.IfExp(test, target, _helper("item", target)), target)
 
 
+def _identity(first: ast.expr, second: ast.expr) -> ast.expr:
+    same = _helper("same", first, second)
+    if not isinstance(first, ast.Name) or not isinstance(second, ast.Name):
+        return same
+    alike = ast.Compare(_helper("type", first), [ast.Is()], [_helper("type", second)])
+    return ast.copy_location(ast.IfExp(alike, ast.Compare(first, [ast.Is()], [second]), same), first)
+
+
+def _is_class_of(node: ast.AST) -> bool:
+    """`type(x)` or `x.__class__`."""
+    if isinstance(node, ast.Attribute):
+        return node.attr == "__class__" and isinstance(node.ctx, ast.Load)
+    return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "type" and len(node.args) == 1
+
+
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.expr):
@@ -50,17 +65,21 @@ class _Rewriter(ast.NodeTransformer):
         # Only the script can call these, so their results need no look.
         private = [f for f in module.body if isinstance(f, ast.FunctionDef) and f.name in defined - passed]
         self._at_home = {id(node) for function in private if is_script for node in _own_nodes(function)}
+        self._looked_into: set[int] = set()
 
     def visit(self, node: ast.AST) -> Any:
         annotations = {name: getattr(node, name) for name in ("annotation", "returns") if getattr(node, name, None)}
         for name in annotations:
             setattr(node, name, None)
+        if isinstance(node, ast.Attribute):  # What `type(x).__module__` says stays true.
+            self._looked_into.add(id(node.value))
+        is_class = _is_class_of(node) and id(node) not in self._looked_into
         result = super().visit(node)
         for name, annotation in annotations.items():
             setattr(node, name, annotation)
         if decorators := getattr(node, "decorator_list", None):
             decorators[:] = [_helper("decorator", decorator) for decorator in decorators]
-        return result
+        return _helper("class", result) if is_class else result
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
@@ -70,6 +89,9 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node.func, ast.Attribute) and module in ("math", "numpy"):
             node.func = node.func if module == "math" else _helper("numpy", node.func)
             return node
+        # With nothing to convert, only the result needs a look. An array's own `to_numpy` must stay real.
+        if all(map(_constant, [*node.args, *node.keywords])) and getattr(node.func, "attr", None) != "to_numpy":
+            return _helper("result", ast.copy_location(ast.List([node], ast.Load()), node))
         inner = ast.Call(ast.Name("__fuseline_call__", ast.Load()), [node.func, *node.args], node.keywords)
         return ast.copy_location(ast.Call(ast.copy_location(inner, node), [], []), node)
 
@@ -110,11 +132,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
         operands = [node.left, *node.comparators]
-        if any(isinstance(x, ast.Call) and getattr(x.func, "id", None) == "type" for x in operands):
-            node.left, *node.comparators = (_helper("class", operand) for operand in operands)
-            return node
         if len(operands) == 2 and isinstance(node.ops[0], ast.Is | ast.IsNot) and not any(map(_constant, operands)):
-            node.left, node.comparators = _helper("same", *operands), [ast.Constant(True)]
+            node.left, node.comparators = _identity(*operands), [ast.Constant(True)]
             return node
         asks = isinstance(node.ops[-1], ast.In | ast.NotIn) and not _constant(node.left)
         if asks and isinstance(node.comparators[-1], ast.Name | ast.Attribute):

@@ -35,6 +35,8 @@ def _namesake(function: Any) -> Any:
 def array_function(
     self: Lazy, function: Any, types: Collection[type], args: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
+    if not isinstance(self, Lazy):  # A subclass of NumPy's defers to its base.
+        return np.ndarray.__array_function__(self, function, types, args, options)
     if not all(issubclass(kind, Lazy | np.ndarray) for kind in types):
         return NotImplemented
     caller = sys._getframe(1)

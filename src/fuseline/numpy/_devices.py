@@ -44,8 +44,10 @@ def to_device(array: Lazy, device: Any, /, *, stream: None = None) -> Any:
     if stream is not None:
         raise ArgumentError("to_device takes no stream; the copy is ordered with the work around it")
     target = opened(device)
-    if array._storage.home is target:
-        array._storage.firm = True
+    if array._storage.home is target or (
+        array._storage.home is None and target is opened(None) and target.backend.host_memory
+    ):
+        array._storage.home, array._storage.firm = target, True
         return array
     if log.tracer is not None and log.tracer.is_mine():
         log.tracer.refuse("it moves an array to a device")

@@ -54,7 +54,7 @@ class Namesake(staticmethod):  # type: ignore[type-arg]
         return self if instance is None or type(self._real) is not _DISPATCHER else MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__func__, name)
+        return getattr(self.__func__ if hasattr(self.__func__, name) else self._real, name)
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self._real

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fuseline.arrays.array import SCALARS, Lazy, on_host, to_numpy
 from fuseline.arrays.host import is_held_on_a_gpu, lend, real_scalar
-from fuseline.arrays.passing import COPIES, treatment
+from fuseline.arrays.passing import wants_a_copy
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
@@ -33,7 +33,7 @@ def reading(name: str) -> Callable[..., Any]:
 
 
 def _for(caller: FrameType, array: Lazy) -> NDArray[Any]:
-    return to_numpy(array) if treatment(caller) is COPIES else lend(array)
+    return to_numpy(array) if wants_a_copy(caller) else lend(array)
 
 
 def _as_real(self: Lazy, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -96,8 +96,8 @@ def _index(self: Lazy) -> int:
 
 def _truth(self: Lazy) -> bool:
     if self.size != 1:
-        which = "with more than one element" if self.size else "that is empty"
-        raise ArgumentError(f"The truth value of an array {which} is ambiguous. Use a.any() or a.all()")
+        which = "an array with more than one element" if self.size else "an empty array"
+        raise ArgumentError(f"The truth value of {which} is ambiguous. Use a.any() or a.all()")
     return bool(to_numpy(untracked(self)))
 
 
@@ -127,6 +127,11 @@ def _elements(array: Lazy) -> Iterator[Any]:
             yield values[place]
 
 
+def _reduced(self: Lazy, protocol: int) -> Any:
+    """From protocol 5, a pickle may refer to the memory itself."""
+    return (lend(self) if protocol >= 5 and on_host(self) is not None else to_numpy(self)).__reduce_ex__(protocol)
+
+
 def _shown(self: Lazy) -> Any:
     return to_numpy(untracked(self))
 
@@ -136,7 +141,7 @@ def _wrapped(self: Lazy, array: Any, context: Any = None, return_scalar: bool = 
 
 
 OF_BOTH: dict[str, Any] = {
-    **{name: reading(name) for name in ("__int__", "__float__", "__reduce_ex__", "tolist", "tobytes", "tofile")},
+    **{name: reading(name) for name in ("__int__", "__float__", "tolist", "tobytes", "tofile")},
     **{name: reading(name) for name in ("dump", "dumps")},
     "__complex__": lambda self: complex(to_numpy(self)),
     "__index__": _index,
@@ -156,6 +161,7 @@ OF_ARRAYS: dict[str, Any] = {
     "__dlpack_device__": exports.dlpack_device,
     "__cuda_array_interface__": property(exports.cuda_array_interface),
     "__iter__": _iterate,
+    "__reduce_ex__": _reduced,
     "__reduce__": reading("__reduce__"),  # It opens as a real array, with or without fuseline.
     "__repr__": lambda self: _printing.as_repr(untracked(self)),
     "__str__": lambda self: _printing.as_str(untracked(self)),
@@ -163,7 +169,9 @@ OF_ARRAYS: dict[str, Any] = {
     "__sizeof__": lambda self: object.__sizeof__(self) + self.nbytes * (self._base is None),
 }
 OF_SCALARS: dict[str, Any] = {
-    **{name: reading(name) for name in ("__round__", "__floor__", "__ceil__", "__trunc__", "__hash__")},
+    **{
+        name: reading(name) for name in ("__reduce_ex__", "__round__", "__floor__", "__ceil__", "__trunc__", "__hash__")
+    },
     "__repr__": lambda self: repr(_shown(self)[()]),
     "__str__": lambda self: str(_shown(self)[()]),
     "__format__": lambda self, spec: format(_shown(self)[()], spec),

@@ -53,7 +53,8 @@ def bottlenecks(profile: Figures, records: Sequence[Record], gpus: Sequence[str]
             "transfer-bound",
             f"{len(copies):,} copies took {copying * 1e3:,.1f} ms, against {computing * 1e3:,.1f} ms of kernels",
             "Keep arrays on the device: convert them once, outside the loop, and read results after it. "
-            "Bring batches in through fl.prefetch.",
+            "Bring batches in through fl.prefetch. An array that shares memory with a real one is uploaded at each "
+            "use, so work on a copy from np.array.",
             _most_at_fault(copies),
         )
     timed = [kernel for kernel in profile.kernels if kernel.seconds is not None and kernel.device in gpus]

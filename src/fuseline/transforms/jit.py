@@ -105,7 +105,9 @@ class Jitted:
             key: object = tuple(words)
             found = self._traces.get(key) or (floats and self._traces.get((key, marshal.dumps(floats, 2))))
             if isinstance(found, Trace) and (cells := found.cells(floats, snapshot)) is not None:
-                return found.replay(snapshot, cells, config)
+                result = found.replay(snapshot, cells, config)
+                found.raise_errors(snapshot)
+                return result
         homes = {storage.home for storage in snapshot.storages if storage.home is not None}
         if len(homes) == 1:  # A trace is for one device, so its temporaries must be made where its arrays live.
             config = on_device(homes.pop(), config)
@@ -127,6 +129,8 @@ class Jitted:
                 self._traces[(key, marshal.dumps(floats, 2)) if getattr(outcome, "pinned", False) else key] = outcome
                 if len(self._traces) > _MAX_TRACES:
                     self._traces.popitem(last=False)
+                if isinstance(outcome, Trace):
+                    outcome.raise_errors(snapshot)
         if not nothing_to_raise() and not recorder.may_raise_later(snapshot.storages):
             recorder.raise_deferred_errors()
         return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from types import CellType
@@ -25,7 +26,7 @@ from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.flush import current_job, flush, flush_all
 from fuseline.runtime.log.records import Check, Site, lock, log, reentered
 from fuseline.runtime.memory import sharing
-from fuseline.runtime.memory.storage import Data, Storage
+from fuseline.runtime.memory.storage import Data, Storage, epochs
 from fuseline.transforms.evidence import pack_evidence
 from fuseline.transforms.snapshot import Opaque, Snapshot
 
@@ -223,6 +224,19 @@ class Trace:
                 home[name] = make(call)
         return self._result(call)
 
+    def raise_errors(self, snapshot: Snapshot) -> None:
+        """Raise what the call's checks found, unless that may wait. It has made later writes too, so those raise."""
+        if not self._checks or self._device is None or recorder.may_wait_on(self._device):
+            return
+        try:
+            recorder.raise_deferred_errors()
+        except Exception as error:
+            given = list(snapshot.storages)
+            for storage in (given[number] for slot, number in self._given if slot in self._wanted):
+                storage.data = Data.failed(log.whole(storage), error)
+            epochs.end()
+            raise
+
     def _checks_on(self, storages: dict[int, Storage]) -> list[Check]:
         thread = threading.current_thread()
         return [Check(storages[slot], judge, suspect, thread, place) for slot, judge, suspect, place in self._checks]
@@ -248,8 +262,6 @@ class Trace:
             device.replays.pop(self, None)
         elif job.replay is not known:
             device.replays[self] = job.replay
-        if job.checks and not recorder.may_wait_on(device):
-            pending.raise_first()
 
 
 _NO_STORAGE = Storage(None)
@@ -295,6 +307,7 @@ def record_call(
                 tracer = Recording(tracing, tape)
                 tracer.disturbed = True
         try:
+            tracer.frame = sys._getframe()
             result = call()
             with lock:
                 facts.resolve_readers()  # That reads a count, so a selection that is left refuses the trace.
@@ -308,6 +321,7 @@ def record_call(
                 flush(log.reachable().values())
                 return plain(result), trace
         finally:
+            tracer.frame = None
             if log.tracer is tracer:
                 log.trace(None)
                 with lock:

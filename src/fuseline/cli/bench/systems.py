@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 import fuseline as fl
 import fuseline.numpy
+from fuseline.arrays.array import to_numpy
 from fuseline.backends.platforms import is_gpu
 from fuseline.cli.bench import workloads
 
@@ -166,7 +167,7 @@ def _fuseline(setup: Setup, jit: bool = False, fast_math: bool = False) -> Syste
         return stats.device_bytes + stats.pooled_bytes
 
     about = f"fuseline {fl.__version__} on {setup.device}, {setup.device.name}"
-    return System(about, fuseline.numpy.array, np.asarray, wrap, wait, scope=scope, held=held)
+    return System(about, fuseline.numpy.array, to_numpy, wrap, wait, scope=scope, held=held)
 
 
 PEERS: dict[str, Callable[[Setup], System]] = {

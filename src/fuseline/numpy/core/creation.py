@@ -16,6 +16,7 @@ from fuseline.arrays.array import (
     copy_in,
     from_own_class,
     ndarray,
+    running,
     supported,
     viewed,
     wrap,
@@ -153,6 +154,8 @@ def _converted(value: Any, dtype: Any, **options: Any) -> Any:
         if host.dtype.kind in "biufc":
             return host
     except (TypeError, ValueError):
+        if (own := from_own_class(value)) is not None:
+            return np.array(own, dtype, **options)
         if not isinstance(value, list | tuple):
             raise
     else:
@@ -163,8 +166,6 @@ def _converted(value: Any, dtype: Any, **options: Any) -> Any:
 
 def _from_outside(value: Any, dtype: Any, copy: bool | None, **options: Any) -> Any:
     """An array from anything but one of ours. Unless a copy is asked for, it shares what NumPy's would share."""
-    if isinstance(copy, str) or getattr(copy, "name", None) == "IF_NEEDED":
-        raise NeedsHost
     dtype = np.ndarray if dtype is ndarray else dtype
     # A large real array is copied straight to the device.
     direct = copy and type(value) is np.ndarray
@@ -172,7 +173,8 @@ def _from_outside(value: Any, dtype: Any, copy: bool | None, **options: Any) -> 
     if type(result) is not np.ndarray:
         return copied(result) if direct and is_shared(result) else result
     if not direct:
-        return shared(result)
+        # A script cannot tell the two kinds of array apart, so there the real one can stay the very same object.
+        return result if result is value and running.script else shared(result)
     return copy_in(result) if supported(result) else result.copy("K")
 
 
@@ -180,12 +182,13 @@ def _from_outside(value: Any, dtype: Any, copy: bool | None, **options: Any) -> 
 def array(
     object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", subok: bool = False, ndmin: int = 0
 ) -> Any:
+    if isinstance(copy, str):
+        raise NeedsHost
+    copy = None if copy is None or getattr(copy, "name", None) == "IF_NEEDED" else bool(copy)
     if log.tapes and isinstance(object, list | tuple) and holds_tracked(object):
         object, copy = stacked(object), None
     elif _pending_arrays(object) and copy is not False:
         object, copy = laid_out(stack(object)), None
-    elif not isinstance(object, Lazy) and (own := from_own_class(object)) is not None:
-        object = own
     if not isinstance(object, Lazy):
         return _from_outside(object, dtype, copy, order=order, subok=subok, ndmin=ndmin)
     dtype = object.dtype if dtype is None else checked_dtype(dtype)

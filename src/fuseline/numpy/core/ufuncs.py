@@ -62,6 +62,9 @@ class _UfuncType(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return type(instance) is cls or isinstance(instance, np.ufunc)
 
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(np.ufunc, name)
+
 
 class ufunc(metaclass=_UfuncType):
     """A NumPy ufunc that records its work where the op table has a row for it."""
@@ -148,6 +151,12 @@ class ufunc(metaclass=_UfuncType):
         inputs, outputs = args[: self.nin], args[self.nin :] or (out if type(out) is tuple else (out,))
         if len(inputs) < self.nin or (out is not None and args[self.nin :]) or options.keys() - {"dtype", "casting"}:
             raise NeedsHost
+        if where is not True and all(output is None for output in outputs):
+            raise NeedsHost  # NumPy warns of this.
+        if options.get("casting") in ("no", "equiv"):
+            raise NeedsHost  # These also count the order of bytes.
+        if where is not True and type(where) is not ndarray and has_own_operators(where):
+            raise NeedsHost
         fresh = where is True and all(output is None for output in outputs)
         if self._reference is np.divmod and fresh:
             return apply(OPS["floor_divide"], inputs, **options), apply(OPS["remainder"], inputs, **options)
@@ -232,11 +241,14 @@ def ufunc_for(reference: np.ufunc) -> ufunc:
 
 def has_own_operators(other: Any) -> bool:
     """Whether an operand, such as a sparse matrix, a data frame or a masked array, must meet a real array."""
-    if isinstance(other, Lazy | np.generic) or type(other) in (np.ndarray, np.memmap, TracedFloat, *WEAK):
+    if type(other) is np.ndarray or issubclass(type(other), np.generic):
+        return other.dtype.kind in "SUOMmT"  # An operator may answer where its ufunc has no loop.
+    if isinstance(other, Lazy) or type(other) in (np.memmap, TracedFloat, *WEAK):
         return False
     return (
         other is None
         or isinstance(other, str)
+        or hasattr(other, "__array_wrap__")
         or hasattr(other, "__array_ufunc__")
         or hasattr(other, "__array_priority__")
     )

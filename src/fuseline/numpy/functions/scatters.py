@@ -89,13 +89,13 @@ def _combine(
     combine_at(ufunc, viewed(array, span), line(as_array(places)), line(spread), enabled)
 
 
-def _at(ufunc: np.ufunc, *args: Any) -> None:
+def _at(ufunc: np.ufunc, *args: Any) -> Any:
     try:
         if len(args) != 3:
             raise NeedsHost
         _record_at(ufunc, *args)
     except NeedsHost:
-        call_numpy(ufunc.at, args, {})
+        return call_numpy(ufunc.at, args, {})  # An object's own `__array_ufunc__` may give something.
 
 
 @composed(np.bincount, waits=True)

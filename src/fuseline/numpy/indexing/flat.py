@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, to_numpy
+from fuseline.arrays.host import lend
 from fuseline.arrays.writing import assign, require_writeable
 from fuseline.errors import BoundsError
 from fuseline.numpy.core import creation
@@ -15,6 +16,16 @@ from fuseline.numpy.dispatch.fallback import call_numpy
 
 def _assign_flat(array: Any, key: Any, value: Any) -> None:
     array.flat[key] = value
+
+
+def _read_flat(array: Any, key: Any) -> Any:
+    return array.flat[key]
+
+
+def _is_usual(key: Any) -> bool:
+    if isinstance(key, Lazy | np.ndarray | np.integer):
+        return key.dtype.kind in "iu" or (key.dtype.kind == "b" and key.ndim == 1)
+    return type(key) in (int, slice) or key is Ellipsis or (type(key) is list and set(map(type, key)) == {int})
 
 
 def _values(array: Lazy) -> Iterator[Any]:
@@ -46,7 +57,7 @@ class Flat:
         return value
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return self.base.__array__(dtype, copy).reshape(-1)
+        return np.array(lend(self.base).flat, dtype, copy=copy)
 
     def _element(self, key: Any) -> tuple[int, ...] | None:
         """The index in the array, if the key is an integer."""
@@ -57,6 +68,8 @@ class Flat:
         return tuple(map(int, np.unravel_index(place % len(self), self.base.shape)))
 
     def __getitem__(self, key: Any) -> Any:
+        if not _is_usual(key):
+            return call_numpy(_read_flat, (self.base, key), {})
         index = self._element(key)
         return self.base.reshape(-1)[key].copy() if index is None else self.base[index]
 
@@ -68,7 +81,7 @@ class Flat:
             array[index] = value
             return
         try:
-            if isinstance(key, tuple) or key is None:
+            if not _is_usual(key):
                 raise NeedsHost
             values = as_array(value if isinstance(value, Lazy) else np.array(value, array.dtype)).reshape(-1)
         except NeedsHost:

@@ -6,7 +6,7 @@ the arrays that depend on it.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from fuseline.graph.ir.entries import Entry, slots_of, tainted, without
 from fuseline.graph.plan import Plan, Step
 from fuseline.profiling.clock import blamed
 from fuseline.profiling.counters import counters
+from fuseline.profiling.fallbacks import tally
 from fuseline.runtime.device import Device
 from fuseline.runtime.launch import cpu_fallback
 from fuseline.runtime.launch.binding import bind
@@ -30,6 +31,8 @@ from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.pool import Buffer
 from fuseline.runtime.memory.storage import Data, Lent, Storage, Tracked, epochs
 from fuseline.runtime.memory.weights import weights
+
+_FEW_UPLOADS = 2  # of one array that the host shares, which are not worth a line in the report
 
 
 @dataclass(slots=True)
@@ -186,12 +189,23 @@ def _abandon(job: Job, cause: BaseException, commit: Callable[[], None]) -> None
     mark_lost(job, cause)
 
 
+def _tally_uploads(job: Job, shared: Mapping[int, sharing.Pin]) -> None:
+    for slot, pin in shared.items():
+        if type(pin) is sharing.HostPin:
+            pin.uploads += 1
+            sites = (site for entry, site in zip(job.entries, job.sites, strict=True) if site and slot in entry[1:])
+            if pin.uploads > _FEW_UPLOADS and (site := next(sites, None)):
+                tally.add("upload of shared memory", *SourceLine.at(site))
+
+
 def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -> tuple[Plan, list[Storage]]:
     """Returns the plan and its recipes' ingredients. `commit` is called once there is no going back."""
     epochs.end()
     job.shared = shared = sharing.among(job.storages) if sharing.pins else None
     if not shared:
         return _run(job, device, config, commit)
+    if tally.on and not device.backend.host_memory and config.host_fallback == "warn":
+        _tally_uploads(job, shared)
     if job.replay is None:  # A recipe would read shared memory later, when it may have changed.
         job.wanted |= tainted(job.entries, shared) & job.storages.keys()
     try:

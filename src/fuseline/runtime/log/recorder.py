@@ -189,6 +189,9 @@ def may_wait_on(device: Device) -> bool:
     On the CPU a check is cheap. On a GPU the error may wait only if no handler is there to catch it at the call.
     Inside `jit` and `deferred`, the program has asked for its work to run as a whole.
     """
+    if (tracer := log.tracer) is not None and tracer.is_mine() and has_handler(tracer.frame):
+        tracer.refuse("it could catch an error that depends on an array's values")
+        return False
     if (config := get_config()).execution_mode != "auto":
         return config.execution_mode == "deferred"
     return not (config.debug or device.backend.host_memory or has_handler())

@@ -112,6 +112,7 @@ class HostPin(Pin):
         super().__init__(whole, host, frozen=not host.flags.writeable)
         self.block, self._foreign, self._region = block, foreign, region
         self.lease: Callable[[], Lease | None] = nobody
+        self.uploads = 0
         self.kept: Lease | None = None  # for good, once a bare address has been given out
 
     @property
