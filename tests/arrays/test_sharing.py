@@ -273,3 +273,17 @@ def test_a_small_temporary_is_adopted_and_can_be_a_parameter(device, threshold):
         gradient(model)
     del real
     assert_same(gradient(model), {"weight": np.full((1, 3), 2, "f4")})
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("u2").newbyteorder("="), np.longlong])
+def test_numpy_gives_back_the_very_array_that_was_its_output(dtype):
+    with fl.settings(min_gpu_elements=0, host_fallback="allow"):
+        x, out = fnp.ones(77, dtype), fnp.zeros(77, dtype)
+        assert x.clip(None, None, out=out) is out and out.all()
+
+
+def test_a_pickle_with_outside_buffers_refers_to_the_memory_of_pending_work():
+    x, buffers = fnp.arange(100_000) * 2, []
+    loaded = pickle.loads(pickle.dumps(x, 5, buffer_callback=buffers.append), buffers=buffers)
+    x[0] = -1
+    assert loaded[0] == -1

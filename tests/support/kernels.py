@@ -64,6 +64,9 @@ def _operations(dtype):
     yield from (xp.where(x == y, x, y), x.copy(), x**3, x**4, xp.maximum(x + y, 0))
     if dtypes.kind(dtype) == "f":
         yield from (*xp.modf(x), *xp.frexp(x), fl.nn.gelu(x), fl.grad(lambda a: xp.sin(a).sum())(x))
+    if dtype == np.int64:
+        with fl.deferred():  # Only then is an index tested on the device, when that is the CPU.
+            yield _array(64, dtype)[x * 0]
     if dtypes.kind(dtype) == "c":
         yield from ((x * y).real + 1, (x * y).imag + 1)
 

@@ -68,8 +68,8 @@ def _lease_of(holder: Any) -> Lease:
 
 def _on_loan(array: Lazy, host: NDArray[Any], held: object) -> NDArray[Any]:
     real = np.asarray(Loan(array, host, held))
-    if real.dtype is not host.dtype:
-        real = real.view(host.dtype)  # The protocol has no name for bfloat16.
+    if real.dtype.type is not host.dtype.type:
+        real = real.view(host.dtype)  # The protocol has no name for bfloat16, and one for long and long long.
     if not array._writeable:
         real.flags.writeable = False
     return real
@@ -186,7 +186,7 @@ def _lender(real: NDArray[Any]) -> tuple[Any, bool]:
     while type(base := lent.base) is np.ndarray:
         lent = base
     if type(base) is tuple and base and type(base[0]) is Loan:
-        return base[0].array, lent is real or lent.dtype.kind == "V"
+        return base[0].array, lent is real or lent.dtype.type is not real.dtype.type
     # NumPy keeps what it took `__array_struct__` from, and Python wraps the owner of a buffer.
     parts = gc.get_referents(base.obj) if type(base) is memoryview else base if type(base) is tuple else ()
     return next((part for part in parts if type(part) is ndarray), None), lent is real

@@ -7,7 +7,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from numpy.typing import NDArray
@@ -56,7 +56,9 @@ class DeviceInfo:
         """NumPy's `.device` is "cpu", so a device also equals its name."""
         if isinstance(other, str):
             return other == str(self) or (other == self.platform and not self.index)
-        return vars(self) == vars(other) if type(other) is DeviceInfo else NotImplemented
+        if type(other) is not DeviceInfo:
+            return NotImplemented
+        return all(getattr(self, part.name) == getattr(other, part.name) for part in fields(self) if part.compare)
 
     def __str__(self) -> str:
         return f"{self.platform}:{self.index}"

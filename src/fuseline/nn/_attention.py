@@ -1,7 +1,8 @@
 """Attention, and a cache of keys and values whose shapes never change, so that each step of decoding is one graph."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from fuseline.numpy.core.composing import require
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.products import product
 from fuseline.numpy.indexing.selection import write_from
+from fuseline.runtime.memory.storage import Storage
 
 
 def _places(count: int) -> Any:
@@ -71,6 +73,12 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
     return _attend(q, k, v, _checked_mask(mask, q, k), 0 if causal else None, scale, None)
 
 
+class CacheFullError(BoundsError):
+    """A full cache refuses new positions on the device, so it stays valid when `jit` reports this after the call."""
+
+    unchanged: ClassVar[WeakSet[Storage]] = WeakSet()
+
+
 class KeyValueCache:
     """What one layer has seen of a batch of sequences. `length` is how many positions, as a 0-d array."""
 
@@ -78,9 +86,13 @@ class KeyValueCache:
         self._keys, self._values = xp.zeros(shape, dtype), xp.zeros(shape, dtype)
         self.length = xp.zeros((), np.int32)
         self._tickets = xp.zeros(shape[0] * shape[1] * FEW_QUERIES + 1, np.int32)
+        CacheFullError.unchanged.update(array._storage for array in self._arrays())
+
+    def _arrays(self) -> tuple[Any, Any, Any, Any]:
+        return self._tickets, self._keys, self._values, self.length
 
     def clear(self) -> None:
-        for array in (self._keys, self._values, self.length, self._tickets):
+        for array in self._arrays():
             array[...] = 0
 
     def _attended(self, q: Any, k: Any, v: Any, mask: Any, dropout: Dropout | None) -> Any:
@@ -90,13 +102,12 @@ class KeyValueCache:
         if k.shape[2] > own[2]:
             raise BoundsError(f"a cache for {own[2]} positions cannot take {k.shape[2]}")
         mask, scale = _checked_mask(mask, q, self._keys), _usual_scale(q)
-        arrays = self._tickets, self._keys, self._values, self.length
-        if dropout is None and (step := fused_step(q, k, v, mask, scale, arrays)):
+        if dropout is None and (step := fused_step(q, k, v, mask, scale, self._arrays())):
             heads, fits = step
         else:
             start, fits = self._extend(k, v)
             heads = _attend(q, self._keys, self._values, mask, start, scale, dropout)
-        require(fits, BoundsError, f"the cache is full: it has room for {own[2]} positions", heads)
+        require(fits, CacheFullError, f"the cache is full: it has room for {own[2]} positions", heads)
         return heads
 
     def _extend(self, keys: Any, values: Any) -> tuple[Any, Any]:

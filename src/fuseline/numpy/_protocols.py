@@ -17,9 +17,8 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
 from fuseline.interop import exports
 from fuseline.numpy import _printing
-from fuseline.runtime.log.checks import pending
-from fuseline.runtime.log.reading import nothing_to_raise
 
+_failed_buffer = threading.local()
 _refused_index: tuple[int, int] | None = None  # the frame and instruction that last took an array for an integer
 
 
@@ -52,17 +51,19 @@ def _described(array: Lazy) -> Lazy:
 
 def _struct(self: Lazy) -> Any:
     """NumPy asks for this before the interface below, and keeps it, so the loan ends when NumPy's array has gone."""
-    return _for(sys._getframe(1), _described(self)).__array_struct__
+    place, error = vars(_failed_buffer).pop("last", (None, None))
+    if place == (id(self), _place(caller := sys._getframe(1))):
+        raise error
+    return _for(caller, _described(self)).__array_struct__
 
 
 def _buffer(self: Lazy, flags: int) -> memoryview:
-    """NumPy drops an error from here and asks in another way, so one that is raised only once must not be used up."""
-    waiting = not nothing_to_raise()
+    """NumPy drops an error from here and asks for the struct next, so that raises the error again."""
+    _failed_buffer.last = None, None
     try:
         real = _for(sys._getframe(1), self)
     except Exception as error:
-        if waiting:
-            pending.errors.setdefault(threading.current_thread(), error)
+        _failed_buffer.last = (id(self), _place(sys._getframe(1))), error
         raise
     return real.data
 
@@ -129,7 +130,7 @@ def _elements(array: Lazy) -> Iterator[Any]:
 
 def _reduced(self: Lazy, protocol: int) -> Any:
     """From protocol 5, a pickle may refer to the memory itself."""
-    return (lend(self) if protocol >= 5 and on_host(self) is not None else to_numpy(self)).__reduce_ex__(protocol)
+    return (lend(self) if protocol >= 5 and not is_held_on_a_gpu(self) else to_numpy(self)).__reduce_ex__(protocol)
 
 
 def _shown(self: Lazy) -> Any:

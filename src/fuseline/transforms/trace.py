@@ -233,7 +233,8 @@ class Trace:
         except Exception as error:
             given = list(snapshot.storages)
             for storage in (given[number] for slot, number in self._given if slot in self._wanted):
-                storage.data = Data.failed(log.whole(storage), error)
+                if storage not in getattr(error, "unchanged", ()):
+                    storage.data = Data.failed(log.whole(storage), error)
             epochs.end()
             raise
 

@@ -10,7 +10,7 @@ from fuseline.arrays.costs import Below, cpu_values
 from fuseline.arrays.writing import assign, require_writeable
 from fuseline.errors import ArgumentError
 from fuseline.graph.ops import dtypes
-from fuseline.numpy.core.composing import declare, sizeable
+from fuseline.numpy.core.composing import declare, require, sizeable
 from fuseline.numpy.dispatch.fallback import device
 from fuseline.numpy.dispatch.sizing import composed
 from fuseline.numpy.primitives.search import search
@@ -130,7 +130,8 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
         order = as_array(sorter)
         if order.shape != table.shape or order.dtype.kind not in "iu":
             raise NeedsHost
-        table = table[order]
+        inside = (order >= 0) & (order < table.size)
+        require(inside, ArgumentError, "Sorter index out of range.", table := table.take(order, mode="clip"))
     return _found(table, values, side == "right")
 
 
