@@ -118,6 +118,6 @@ def attempt(function: Callable[..., Any], operands: Sequence[Any], size: int | N
         return None
     try:
         size = np.broadcast(*hosts).size if size is None else size
-    except ValueError:
+    except (ValueError, RuntimeError):  # The second is for more than 32 dimensions.
         return None
     return own(function(*hosts)) if is_light(size) or size < limit else None
