@@ -12,7 +12,7 @@ from fuseline.kernels.raw.layouts import Declared
 from fuseline.kernels.raw.tokens import Token, Unreadable
 from fuseline.kernels.raw.translation.constants import COMMON
 from fuseline.kernels.raw.translation.program import Program
-from fuseline.kernels.raw.translation.refusals import HARDWARE, refusal
+from fuseline.kernels.raw.translation.unsupported import HARDWARE, refusal
 
 _TITLES = {"cuda": "CUDA C", "opencl": "OpenCL C"}
 _MACROS = {

@@ -12,7 +12,7 @@ from fuseline.kernels.raw.layouts import LANES, Space, Type, array, number, poin
 from fuseline.kernels.raw.tokens import BINARY, PRECEDENCE, UNARY, Token, Unreadable, tokens_of, whole_number
 from fuseline.kernels.raw.translation.divergence import INERT, Divergence
 from fuseline.kernels.raw.translation.output import Output
-from fuseline.kernels.raw.translation.refusals import category, refusal
+from fuseline.kernels.raw.translation.unsupported import category, refusal
 
 BOOL, INT, UINT, LONG, SIZE, FLOAT, DOUBLE = map(number, ("?", "i4", "u4", "i8", "u8", "f4", "f8"))
 _TESTS = ("==", "!=", "<", ">", "<=", ">=", "&&", "||")

@@ -22,7 +22,7 @@ from fuseline.kernels.raw.translation.expressions import (
     common,
     same,
 )
-from fuseline.kernels.raw.translation.refusals import refusal
+from fuseline.kernels.raw.translation.unsupported import refusal
 
 _UNARY = "sqrt rsqrt cbrt exp exp2 exp10 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh"
 _UNARY += " acosh atanh sinpi cospi erf erfc tgamma lgamma fabs floor ceil trunc round rint"

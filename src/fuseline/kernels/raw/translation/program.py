@@ -12,8 +12,8 @@ from fuseline.kernels.raw.layouts import VOID, Declared, Space, Type
 from fuseline.kernels.raw.tokens import Token, Unreadable
 from fuseline.kernels.raw.translation.divergence import Divergence
 from fuseline.kernels.raw.translation.expressions import BOOL, Frame, Value, same
-from fuseline.kernels.raw.translation.refusals import refusal
 from fuseline.kernels.raw.translation.statements import DYNAMIC, Statements
+from fuseline.kernels.raw.translation.unsupported import refusal
 
 _HEADERS = "cuda cuda_runtime device_launch_parameters math cmath math_constants float cfloat limits climits stdint"
 _HEADERS += " cstdint stdio stdlib assert"
