@@ -11,7 +11,7 @@ import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.backends import cuda
 from fuseline.backends.installation import installed
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.printers.cuda import print_cuda
 from fuseline.codegen.tuning import Tuning
 
@@ -89,7 +89,7 @@ def test_a_missing_library_is_named_with_its_extra(monkeypatch, need):
 
     monkeypatch.setattr("cuda.pathfinder.load_nvidia_dynamic_lib", missing)
     monkeypatch.setattr(libraries, "_loaded", libraries._loaded.__wrapped__)
-    with pytest.raises(Lacking, match=r'cuFFT .*pip install "\.\[cuda'):
+    with pytest.raises(UnsupportedByDevice, match=r'cuFFT .*pip install "\.\[cuda'):
         libraries.optional("cuFFT")
 
 

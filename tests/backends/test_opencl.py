@@ -17,7 +17,7 @@ import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.backends import opencl, platforms
 from fuseline.codegen import ir
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.printers.opencl import print_opencl
 from fuseline.errors import ArgumentError
 from fuseline.graph.ops.scalar import BOOL, F32, F64, I64, INDEX32, Expr, Type, call
@@ -436,7 +436,7 @@ def test_shuffles_compile_to_ptx(need, chosen, type):
 def test_what_a_device_lacks_is_named(chosen, features, kernel, lack):
     modest = with_features(chosen, **features).features
     assert print_opencl(SCALE, modest)
-    with pytest.raises(Lacking, match=lack):
+    with pytest.raises(UnsupportedByDevice, match=lack):
         print_opencl(kernel, modest)
 
 

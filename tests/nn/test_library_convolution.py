@@ -12,7 +12,7 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import nn
 from fuseline.backends.installation import installed
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.nn import _library_convolution
 from fuseline.runtime import device as devices
 from fuseline.runtime import routines
@@ -178,7 +178,7 @@ def test_windows_do_what_the_library_refuses(torch, ran, monkeypatch, refused):
 
     def choosy(routine):
         if routine.name == refused:
-            raise Lacking("an engine")
+            raise UnsupportedByDevice("an engine")
         return prepare(routine)
 
     monkeypatch.setattr(backend(), "prepare_routine", choosy)

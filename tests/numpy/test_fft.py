@@ -3,7 +3,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 
 from support import assert_same, backend, budget_of, counted, matches_numpy, outcome
 from support.libraries import assert_agree, has_library, library, noise  # noqa: F401
@@ -123,7 +123,7 @@ def test_the_host_takes_what_a_device_cannot_hold(device):
 @pytest.mark.parametrize("device", ["emulated", "modest"], indirect=True)
 def test_the_warning_says_what_a_device_lacks(device, monkeypatch):
     def missing(routine):
-        raise Lacking("cuFFT (install it)")
+        raise UnsupportedByDevice("cuFFT (install it)")
 
     monkeypatch.setattr(backend(), "prepare_routine", missing)
     fl.configure(host_fallback="warn")

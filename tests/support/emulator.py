@@ -19,7 +19,7 @@ import numpy as np
 from fuseline.backends import protocol
 from fuseline.backends.protocol import Backend, DeviceInfo, Memory
 from fuseline.codegen import ir
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.printers.cuda import print_cuda
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View, matrix_layout
@@ -53,7 +53,7 @@ class Compiler(protocol.Compiler):
 
     def source(self, kernel):
         for type in ir.types_in(kernel) & self.lacks:
-            raise Lacking(type.dtype.name)
+            raise UnsupportedByDevice(type.dtype.name)
         return print_cuda(kernel)
 
     def compile(self, source):

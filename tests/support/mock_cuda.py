@@ -15,7 +15,7 @@ import fuseline.numpy as xp
 from fuseline.accelerator import Accelerator
 from fuseline.backends import cuda
 from fuseline.codegen import ir
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.scalar import F32, INDEX32, constant
 from fuseline.graph.plan import Product
@@ -209,7 +209,7 @@ def main():
         _check_graphs(opened()[0], variable, early=False)
         variable("version").value, variable("major").value = 12000, 5
         factor = View.dense((1, 8, 8), FLOATS[1])
-        with pytest.raises(Lacking, match="bfloat16"):
+        with pytest.raises(UnsupportedByDevice, match="bfloat16"):
             opened()[0].prepare_product(Product(factor, factor, False, False))
     old = [(12080, 9, "supports CUDA 12.*cuda12"), (13000, 6, "older than compute capability 7.5.*cuda12")]
     for version, major, advice in [*old * (MAJOR == 13), (11080, 9, "525 or later"), (13000, 3, "older than.*opencl")]:

@@ -97,7 +97,7 @@ class Compiler(ABC):
 
     @abstractmethod
     def source(self, kernel: Kernel) -> str:
-        """Raises `Lacking` if the device cannot compute the kernel."""
+        """Raises `UnsupportedByDevice` if the device cannot compute the kernel."""
 
     @abstractmethod
     def compile(self, source: str) -> bytes: ...
@@ -190,7 +190,7 @@ class Backend(ABC):
         raise NotImplementedError
 
     def prepare_routine(self, routine: Routine) -> LibraryCall:
-        """With `has_routines` or `host_memory`. Raises `Lacking` if the library is missing or cannot do it."""
+        """With `has_routines` or `host_memory`. Raises `UnsupportedByDevice` if no installed library can do it."""
         raise NotImplementedError
 
     def source_of(self, routine: Routine) -> str | None:

@@ -13,7 +13,7 @@ from fuseline.frontend.values import (
     WHOLE,
     Bounds,
     Num,
-    Unsupported,
+    UnsupportedPython,
     as_int,
     converted,
     described,
@@ -48,7 +48,7 @@ def folded(function: Callable[..., Any], *constants: Any, **options: Any) -> Any
         with np.errstate(all="ignore"):
             return function(*constants, **options)
     except (ArithmeticError, ValueError, TypeError, LookupError) as error:
-        raise Unsupported(f"{type(error).__name__}: {error}") from None
+        raise UnsupportedPython(f"{type(error).__name__}: {error}") from None
 
 
 def is_weak(value: Any) -> bool:
@@ -70,7 +70,7 @@ def _computed(name: str, operands: Sequence[Any], loop: Sequence[DType], dtype: 
         op, args, loop = _SMALL_POWERS[operands[1]], args[:1], loop[:1]
     form = _complex_product if (name, dtype.kind) == ("multiply", "c") else op.form(tuple(loop))
     if form is None:
-        raise Unsupported(f"a kernel has no {name} of {loop[-1]}")
+        raise UnsupportedPython(f"a kernel has no {name} of {loop[-1]}")
     return casts.rounded(form(*args), dtype)
 
 
@@ -78,7 +78,7 @@ def ufunc(name: str, *operands: Any) -> Any:
     """`numpy.<name>` of scalars."""
     function = getattr(np, name)
     if len(operands) != function.nin or not all(map(is_number, operands)):
-        raise Unsupported(
+        raise UnsupportedPython(
             f"{name} takes {function.nin} numbers, and was given {' and '.join(map(described, operands))}"
         )
     if is_constant(operands):
@@ -86,7 +86,7 @@ def ufunc(name: str, *operands: Any) -> Any:
     kinds = [_KINDS.get(dtype_of(x), dtype_of(x)) if is_weak(x) else dtype_of(x) for x in operands]
     *loop, dtype = folded(function.resolve_dtypes, (*kinds, None))
     if not all(map(dtypes.supported, loop)):
-        raise Unsupported(f"a kernel has no {name} of {' and '.join(map(described, operands))}")
+        raise UnsupportedPython(f"a kernel has no {name} of {' and '.join(map(described, operands))}")
     if name in _COMPARISONS and loop[0].kind in "iu" and any(kind is int for kind in kinds):
         if dtypes.UINT64 not in map(dtype_of, operands):  # A Python int is compared by its value, whatever its size.
             return replace(lifted(_on_ints(name, *map(as_int, operands))), weak=False)
@@ -167,7 +167,7 @@ def _on_python_numbers(name: str, operands: Sequence[Any]) -> Any:
         return _on_ints(name, *ints)
     wide = dtypes.COMPLEX128 if "c" in kinds else dtypes.FLOAT64
     if wide.kind == "c" and name in _COMPARISONS and "equal" not in (name, name.removeprefix("not_")):
-        raise Unsupported("complex numbers have no order")
+        raise UnsupportedPython("complex numbers have no order")
     dtype = dtypes.BOOL if name in _COMPARISONS else dtypes.FLOAT64 if name == "absolute" else wide
     return Num(_computed(name, operands, [wide] * len(operands), dtype), dtype, True, is_uniform(*operands))
 
@@ -189,5 +189,5 @@ def operate(name: str, *operands: Any) -> Any:
         return same if name == "equal" else operate("bitwise_xor", same, True)
     for operand in operands:
         if not is_number(operand):
-            raise Unsupported(f"operators take numbers, and this is {described(operand)}; index an array first")
+            raise UnsupportedPython(f"operators take numbers, and this is {described(operand)}; index an array first")
     return _on_python_numbers(name, operands) if all(map(is_weak, operands)) else ufunc(name, *operands)

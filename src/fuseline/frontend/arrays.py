@@ -14,7 +14,7 @@ from fuseline.frontend.values import (
     WHOLE,
     Array,
     Num,
-    Unsupported,
+    UnsupportedPython,
     as_int,
     converted,
     described,
@@ -56,15 +56,15 @@ def _locate(context: Context, array: Array, key: Any) -> tuple[Expr, Expr | None
     """The position, whether it may be touched, whether the group's threads agree on it, and how many axes it fixes."""
     items = key if type(key) is tuple else (key,)
     if len(items) > len(array.shape):
-        raise Unsupported(f"{len(items)} indices are too many for {described(array)}")
+        raise UnsupportedPython(f"{len(items)} indices are too many for {described(array)}")
     position, checks = lifted(array.offset).expr.to(context.index), []
     for axis, item in enumerate(items):
         if is_number(item) and dtype_of(item).kind == "b":
-            raise Unsupported("a bool cannot be an index; use int()")
+            raise UnsupportedPython("a bool cannot be an index; use int()")
         index, extent = lifted(as_int(item, "an integer index")), lifted(array.shape[axis])
         safe = index.bounds[0] >= -extent.bounds[0] and index.bounds[1] < extent.bounds[0]
         if is_constant((item, array.shape[axis])) and not safe:
-            raise Unsupported(
+            raise UnsupportedPython(
                 f"index {item} is out of bounds for axis {axis} of {array.name}, with size {array.shape[axis]}"
             )
         if context.evidence is not None and not safe:
@@ -81,7 +81,7 @@ def _locate(context: Context, array: Array, key: Any) -> tuple[Expr, Expr | None
 def _element(context: Context, array: Array, key: Any) -> tuple[list[Expr], Expr | None]:
     position, allowed, _, fixed = _locate(context, array, key)
     if fixed < len(array.shape):
-        raise Unsupported(
+        raise UnsupportedPython(
             f"a kernel writes one element at a time, and {described(array)} needs {len(array.shape)} indices"
         )
     context.written.add(array.memory)
@@ -110,13 +110,13 @@ def set_item(context: Context, array: Array, key: Any, value: Any) -> None:
 
 def atomic(op: str, context: Context, array: Any, index: Any, value: Any, expected: Any = None) -> Num:
     if not isinstance(array, Array) or array.memory.private:
-        raise Unsupported(f"an atomic takes an argument or a shared array first, and this is {described(array)}")
+        raise UnsupportedPython(f"an atomic takes an argument or a shared array first, and this is {described(array)}")
     kinds = "iu" if op in ("and", "or", "xor") else "iuf"
     if array.dtype.kind not in kinds or array.dtype.itemsize < 4:
         what = "integers" if kinds == "iu" else "integers and floats"
-        raise Unsupported(f"atomic_{op} takes {what} of 32 or 64 bits, and {array.name} holds {array.dtype}")
+        raise UnsupportedPython(f"atomic_{op} takes {what} of 32 or 64 bits, and {array.name} holds {array.dtype}")
     if array.dtype.kind != "f" and dtype_of(value).kind not in "biu":
-        raise Unsupported(f"atomic_{op} cannot put {described(value)} into {array.dtype}")
+        raise UnsupportedPython(f"atomic_{op} cannot put {described(value)} into {array.dtype}")
     builder, type, ((place,), allowed) = context.builder, array.memory.type, _element(context, array, index)
     operands = [parts(converted(x, array.dtype))[0] for x in (value, expected) if x is not None]
     operands = [x if expected is None else x.bits_as(Type("u", type.bits)) for x in operands]
@@ -133,14 +133,14 @@ def atomic(op: str, context: Context, array: Any, index: Any, value: Any, expect
 
 def geometry(context: Context, what: str) -> Geometry:
     if context.geometry is None:
-        raise Unsupported(f"{what} is for fl.kernel; under vectorize each element is computed alone")
+        raise UnsupportedPython(f"{what} is for fl.kernel; under vectorize each element is computed alone")
     return context.geometry
 
 
 def barrier(context: Context, what: str = "barrier") -> None:
     geometry(context, what)
     if not context.together:
-        raise Unsupported(
+        raise UnsupportedPython(
             f"every thread of a group must reach {what}(), but some may not: it lies in a branch or a loop, or after "
             "a return, that depends on the thread"
         )
@@ -152,14 +152,14 @@ def new_array(context: Context, shape: Any, dtype: Any, private: bool) -> Array:
     name, builder = "a local array" if private else "a shared array", context.builder
     extents = tuple(as_int(extent) for extent in (shape if type(shape) is tuple else (shape,)))
     if not is_constant((extents, dtype)) or min(extents, default=1) < 1:
-        raise Unsupported(f"{name} needs a dtype, and a shape of positive constants")
+        raise UnsupportedPython(f"{name} needs a dtype, and a shape of positive constants")
     if not dtypes.supported(dtype := folded(np.dtype, dtype)):
-        raise Unsupported(f"kernels have no {dtype}")
+        raise UnsupportedPython(f"kernels have no {dtype}")
     length = math.prod(extents) * (2 if dtype.kind == "c" else 1)
     memory = builder.shared_array(memory_type(dtype), length, private)
     nbytes = sum(x.shared_length * x.type.dtype.itemsize for x in builder.shared if x.private == private)
     if nbytes > (most := _LOCAL_BYTES if private else _SHARED_BYTES):
-        raise Unsupported(f"with {name} here they take {nbytes:,} bytes in all, and the limit is {most:,}")
+        raise UnsupportedPython(f"with {name} here they take {nbytes:,} bytes in all, and the limit is {most:,}")
     if private:
         counter = Variable(context.index)
         builder.add(Assign(counter, constant(0, context.index)))

@@ -14,7 +14,7 @@ import numpy as np
 from fuseline.arrays.array import Lazy
 from fuseline.codegen.ir import Builder, If, Memory, Variable
 from fuseline.frontend.joins import Junction, Names, origin
-from fuseline.frontend.values import Num, Unsupported, is_number
+from fuseline.frontend.values import Num, UnsupportedPython, is_number
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.scalar import Type
 
@@ -159,7 +159,7 @@ class Context:
             value = self.outer((id(table), name), lambda: table.get(name, _ABSENT), name)
             value = getattr(builtins, name, _ABSENT) if value is _ABSENT else value
         if value is _ABSENT:
-            raise Unsupported(f"the name {name!r} is not defined")
+            raise UnsupportedPython(f"the name {name!r} is not defined")
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -168,7 +168,7 @@ class Context:
         else:
             value = self.outer((id(owner), name), lambda: getattr(owner, name, _ABSENT), name)
         if value is _ABSENT:
-            raise Unsupported(f"{getattr(owner, '__name__', type(owner).__name__)} has no attribute {name!r}")
+            raise UnsupportedPython(f"{getattr(owner, '__name__', type(owner).__name__)} has no attribute {name!r}")
         return value
 
 
@@ -181,9 +181,9 @@ def _contents(cell: Any) -> Any:
 
 def _as_constant(value: Any, what: str) -> Any:
     if isinstance(value, np.ndarray | Lazy):
-        raise Unsupported(f"{what} is an array from outside the function; pass it as an argument")
+        raise UnsupportedPython(f"{what} is an array from outside the function; pass it as an argument")
     if isinstance(value, np.generic) and not dtypes.supported(value.dtype):
-        raise Unsupported(f"{what} is a {value.dtype}, which kernels do not have")
+        raise UnsupportedPython(f"{what} is a {value.dtype}, which kernels do not have")
     if type(value) in (list, tuple):
         return tuple(_as_constant(item, what) for item in value)
     return int(value) if isinstance(value, int) and not is_number(value) else value  # as for an IntEnum

@@ -13,7 +13,17 @@ from typing import Any
 from fuseline.frontend import arrays, intrinsics
 from fuseline.frontend.arithmetic import all_true, folded, operate
 from fuseline.frontend.context import Context
-from fuseline.frontend.values import Array, Conflict, Num, Unsupported, as_int, described, is_constant, is_number, truth
+from fuseline.frontend.values import (
+    Array,
+    Conflict,
+    Num,
+    UnsupportedPython,
+    as_int,
+    described,
+    is_constant,
+    is_number,
+    truth,
+)
 from fuseline.graph.ops import dtypes
 
 OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
@@ -35,15 +45,15 @@ _OF_ARRAYS: dict[str, Callable[[Array], Any]] = {
 }
 
 
-def unsupported(node: ast.AST) -> Unsupported:
+def unsupported(node: ast.AST) -> UnsupportedPython:
     kind = type(node).__name__
-    return Unsupported(f"{_NAMES.get(kind, kind.lower())} cannot be used in a kernel")
+    return UnsupportedPython(f"{_NAMES.get(kind, kind.lower())} cannot be used in a kernel")
 
 
 def usable(value: Any, what: str) -> Any:
     if isinstance(value, Conflict):
         advice = "use one array with an axis for the choice" if "array" in value.first else "give it one type"
-        raise Unsupported(f"{what} is {value.first} on one path to here and {value.second} on another; {advice}")
+        raise UnsupportedPython(f"{what} is {value.first} on one path to here and {value.second} on another; {advice}")
     return value
 
 
@@ -98,7 +108,7 @@ class Expressions:
         if frame.names is not None and node.id in frame.names:
             return usable(frame.names[node.id], node.id)
         if node.id in (*frame.function.__code__.co_varnames, *frame.function.__code__.co_cellvars):
-            raise Unsupported(f"{node.id} is used before anything is assigned to it; give it a value first")
+            raise UnsupportedPython(f"{node.id} is used before anything is assigned to it; give it a value first")
         return self.context.nonlocal_name(node.id)
 
     def _Tuple(self, node: ast.Tuple) -> Any:
@@ -127,11 +137,11 @@ class Expressions:
     def _compared(self, op: ast.cmpop, left: Any, right: Any) -> Any:
         if isinstance(op, ast.Is | ast.IsNot):
             if left is not None and right is not None and (is_number(left) or not is_constant((left, right))):
-                raise Unsupported("`is` can only compare with None; use ==")
+                raise UnsupportedPython("`is` can only compare with None; use ==")
             return (left is right) == isinstance(op, ast.Is)
         if isinstance(op, ast.In | ast.NotIn):
             if type(right) not in (tuple, frozenset):
-                raise Unsupported(f"`in` takes a tuple, and this is {described(right)}")
+                raise UnsupportedPython(f"`in` takes a tuple, and this is {described(right)}")
             absent = all_true([operate("not_equal", left, item) for item in right])
             return negated(absent) if isinstance(op, ast.In) else absent
         return self.operator(op, left, right)
@@ -149,14 +159,14 @@ class Expressions:
         owner = self.value(node.value)
         if isinstance(owner, Array):
             if node.attr not in _OF_ARRAYS:
-                raise Unsupported(f"in a kernel an array has only {', '.join(_OF_ARRAYS)}, and no {node.attr}")
+                raise UnsupportedPython(f"in a kernel an array has only {', '.join(_OF_ARRAYS)}, and no {node.attr}")
             return _OF_ARRAYS[node.attr](owner)
         if is_number(owner) and node.attr == "conjugate":
             return _Bound(partial(intrinsics.conjugate, owner))
         if is_number(owner):
             return intrinsics.attribute_of_number(owner, node.attr)
         if not is_constant(owner):
-            raise Unsupported(f"{described(owner)} has no attribute {node.attr!r}")
+            raise UnsupportedPython(f"{described(owner)} has no attribute {node.attr!r}")
         return self.context.attribute(owner, node.attr)
 
     def item(self, owner: Any, key: Any) -> Any:
@@ -166,7 +176,7 @@ class Expressions:
             folded(owner.__getitem__, key)
             return self.context.outer((id(owner), key), lambda: owner.get(key), repr(key))
         if not isinstance(owner, tuple) or not owner:
-            raise Unsupported(f"{described(owner)} cannot be indexed")
+            raise UnsupportedPython(f"{described(owner)} cannot be indexed")
         if is_constant(index := as_int(key, "an integer index")):
             return folded(owner.__getitem__, index)
 
@@ -186,7 +196,7 @@ class Expressions:
     def _Call(self, node: ast.Call) -> Any:
         function, args = self.value(node.func), [self.value(arg) for arg in node.args]
         if any(keyword.arg is None for keyword in node.keywords):
-            raise Unsupported("unpacking with ** cannot be used in a kernel")
+            raise UnsupportedPython("unpacking with ** cannot be used in a kernel")
         options = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
         name = getattr(function, "__qualname__", described(function))
         known = function.call if isinstance(function, _Bound) else intrinsics.implementation(self.context, function)
@@ -196,7 +206,7 @@ class Expressions:
             except TypeError as error:
                 if "argument" not in str(error):
                     raise
-                raise Unsupported(f"in a kernel, {name}() does not take these arguments") from None
+                raise UnsupportedPython(f"in a kernel, {name}() does not take these arguments") from None
         if type(function).__module__.startswith("fuseline.") and hasattr(function, "__wrapped__"):
             function = function.__wrapped__  # another kernel, or a function under vectorize or jit
         if inspect.ismethod(function):
@@ -204,7 +214,7 @@ class Expressions:
         closed = "numpy" if str(self.context.frame.function.__module__).startswith("fuseline.") else _LIBRARIES
         if not isinstance(function, FunctionType) or str(function.__module__).startswith(closed):
             hint = "; it can only be looped over" if function is range else ""
-            raise Unsupported(f"{name}() cannot be called in a kernel{hint}")
+            raise UnsupportedPython(f"{name}() cannot be called in a kernel{hint}")
         return self._inline(function, args, options)
 
 

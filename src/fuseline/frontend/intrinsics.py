@@ -15,7 +15,7 @@ from fuseline.frontend.values import (
     WHOLE,
     Array,
     Num,
-    Unsupported,
+    UnsupportedPython,
     as_int,
     converted,
     described,
@@ -75,7 +75,7 @@ def _log(x: Any, base: Any = None) -> Any:
 
 def _length(x: Any) -> Any:
     if type(x) is not tuple and not (isinstance(x, Array) and x.shape):
-        raise Unsupported(f"{described(x)} has no len()")
+        raise UnsupportedPython(f"{described(x)} has no len()")
     return x.shape[0] if isinstance(x, Array) else len(x)
 
 
@@ -90,7 +90,7 @@ def _comparable(a: Any, b: Any) -> tuple[Any, Any]:
     if first.kind in "biu" and second.kind in "biu" and is_weak(a) != is_weak(b):
         weak, dtype = (a, second) if is_weak(a) else (b, first)
         if dtype == dtypes.UINT64 and not _fits(weak, dtype):
-            raise Unsupported("no type holds both a uint64 and an int that may be negative; convert one")
+            raise UnsupportedPython("no type holds both a uint64 and an int that may be negative; convert one")
         return (a, b) if _fits(weak, dtype) else (as_int(a), as_int(b))
     if first != second and not is_weak(a) and not is_weak(b):
         common = folded(np.promote_types, first, second)
@@ -107,13 +107,13 @@ def _clip(x: Any, low: Any, high: Any) -> Any:
 
 
 def _of_constants(*args: Any) -> Any:
-    raise Unsupported("this function takes only constants")
+    raise UnsupportedPython("this function takes only constants")
 
 
 def _extreme(comparison: str, context: Context, *args: Any) -> Any:
     values = args[0] if len(args) == 1 else args
     if type(values) is not tuple or not values:
-        raise Unsupported("min and max take several numbers, or a tuple of them")
+        raise UnsupportedPython("min and max take several numbers, or a tuple of them")
 
     def better(a: Any, b: Any) -> Any:
         a, b = _comparable(a, b)
@@ -140,7 +140,7 @@ def _where(context: Context, condition: Any, a: Any, b: Any) -> Any:
 def _geometry(name: str, context: Context, axis: Any = 0) -> Any:
     values = getattr(arrays.geometry(context, name), name)
     if not is_constant(axis) or not -len(values) <= as_int(axis) < len(values):
-        raise Unsupported(f"{name} takes a constant axis, and the launch shape has {len(values)}")
+        raise UnsupportedPython(f"{name} takes a constant axis, and the launch shape has {len(values)}")
     return values[axis]
 
 
@@ -192,7 +192,7 @@ _WITH_CONTEXT: dict[Any, Callable[..., Any]] = {
 def attribute_of_number(x: Any, name: str) -> Any:
     number = lifted(x)
     if name not in ("real", "imag", "dtype") or (name == "dtype" and number.weak):
-        raise Unsupported(f"{described(x)} has no attribute {name!r} in a kernel")
+        raise UnsupportedPython(f"{described(x)} has no attribute {name!r} in a kernel")
     if name == "dtype":
         return number.dtype
     if number.dtype.kind != "c":

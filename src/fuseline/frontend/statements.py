@@ -18,7 +18,7 @@ from fuseline.frontend.context import Context, Frame, Loop
 from fuseline.frontend.expressions import Expressions, unsupported, usable
 from fuseline.frontend.joins import Cell, Junction, Names, changing, form, widened
 from fuseline.frontend.source import definition_of
-from fuseline.frontend.values import WHOLE, Array, Num, Unsupported, as_int, described, is_constant, lifted, truth
+from fuseline.frontend.values import WHOLE, Array, Num, UnsupportedPython, as_int, described, is_constant, lifted, truth
 from fuseline.graph.ops.scalar import BOOL, constant, parts
 
 _DEEPEST = 16  # calls
@@ -32,8 +32,8 @@ class Lowering:
         """Lower a call. `finish` gets the result, and may refuse it."""
         try:
             return finish(self._inline(function, args, {}))
-        except (Unsupported, RecursionError) as cause:
-            reason = cause if isinstance(cause, Unsupported) else "it is nested too deeply"
+        except (UnsupportedPython, RecursionError) as cause:
+            reason = cause if isinstance(cause, UnsupportedPython) else "it is nested too deeply"
             places = [(frame.function.__code__, frame.line) for frame in self.context.frames]
             lines = [
                 f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
@@ -47,7 +47,7 @@ class Lowering:
         given = dict(folded(signature.bind, *args, **options).arguments)
         for name, parameter in signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
-                raise Unsupported(f"**{name} cannot be used in a kernel")
+                raise UnsupportedPython(f"**{name} cannot be used in a kernel")
             if name not in given and parameter.kind is parameter.VAR_POSITIONAL:
                 given[name] = ()
             elif name not in given:
@@ -58,7 +58,7 @@ class Lowering:
     def _inline(self, function: FunctionType, args: Sequence[Any], options: dict[str, Any]) -> Any:
         context, builder = self.context, self.builder
         if len(context.frames) >= _DEEPEST or any(frame.function is function for frame in context.frames):
-            raise Unsupported(f"{function.__name__} calls itself, or calls go too deep; a kernel has no stack")
+            raise UnsupportedPython(f"{function.__name__} calls itself, or calls go too deep; a kernel has no stack")
         names, body = self._bound(function, args, options), definition_of(function).body
         context.outer((function, "code"), lambda: function.__code__, "")
         frame = Frame(
@@ -106,18 +106,18 @@ class Lowering:
             self._names[target.id] = replace(value, name=target.id) if _nameless(value) else value
         elif isinstance(target, ast.Tuple | ast.List):
             if type(value) is not tuple or len(value) != len(target.elts):
-                raise Unsupported(f"{described(value)} cannot be unpacked into {len(target.elts)} names")
+                raise UnsupportedPython(f"{described(value)} cannot be unpacked into {len(target.elts)} names")
             for element, item in zip(target.elts, value, strict=True):
                 self._assign(element, item)
         elif isinstance(target, ast.Subscript):
             arrays.set_item(self.context, self._array(target), self.expressions.value(target.slice), value)
         else:
-            raise Unsupported("a kernel can assign only to names and to an array's elements")
+            raise UnsupportedPython("a kernel can assign only to names and to an array's elements")
 
     def _array(self, target: ast.Subscript) -> Array:
         owner = self.expressions.value(target.value)
         if not isinstance(owner, Array):
-            raise Unsupported(f"only an array's elements can be assigned to, and this is {described(owner)}")
+            raise UnsupportedPython(f"only an array's elements can be assigned to, and this is {described(owner)}")
         return owner
 
     def _Assign(self, node: ast.Assign) -> None:
@@ -253,7 +253,7 @@ class Lowering:
         counted = isinstance(node, ast.Call) and function is enumerate and len(node.args) == 1 and not node.keywords
         items = value(node.args[0] if isinstance(node, ast.Call) and counted else node)
         if not ((isinstance(items, Array) and items.shape) or type(items) is tuple):
-            raise Unsupported(f"a kernel loops over a range, an array or a tuple, and this is {described(items)}")
+            raise UnsupportedPython(f"a kernel loops over a range, an array or a tuple, and this is {described(items)}")
 
         def item(count: Any) -> Any:
             found = usable(self.expressions.item(items, count), "the loop's item")
@@ -270,7 +270,7 @@ class Lowering:
             return None
         ((first, stop, step), item), counter = self._range(node.iter), f"<counter {id(node)}>"
         if type(step) is int and step == 0:
-            raise Unsupported("range() arg 3 must not be zero")
+            raise UnsupportedPython("range() arg 3 must not be zero")
         if is_constant((first, stop, step)) and not range(first, stop, step):
             return self.block(node.orelse)
         (low, high), ends, (least, most) = (lifted(x).bounds for x in (first, stop, step))

@@ -20,7 +20,7 @@ WHOLE: Bounds = (-(1 << 63), (1 << 63) - 1)
 WEAK: dict[type, DType] = {bool: dtypes.BOOL, int: dtypes.INT64, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
 
 
-class Unsupported(Exception):
+class UnsupportedPython(Exception):
     """Why a piece of Python cannot be lowered. Its file and line are added on the way out."""
 
 
@@ -104,7 +104,7 @@ def _literal(value: Any, dtype: DType) -> Number:
         with np.errstate(all="ignore"):
             cell[()] = value
     except (OverflowError, ValueError) as error:
-        raise Unsupported(f"{value!r} does not fit {dtype}: {error}") from None
+        raise UnsupportedPython(f"{value!r} does not fit {dtype}: {error}") from None
     item = cell.item()
     return from_parts(
         tuple(constant(x, register_type(dtype)) for x in ((item.real, item.imag) if dtype.kind == "c" else (item,)))
@@ -115,7 +115,7 @@ def lifted(value: Any) -> Num:
     if isinstance(value, Num):
         return value
     if not is_number(value):
-        raise Unsupported(f"a number is needed here, and this is {described(value)}")
+        raise UnsupportedPython(f"a number is needed here, and this is {described(value)}")
     if type(value) is int:
         return python_int(
             constant(parts(_literal(value, dtypes.INT64))[0].detail, holder((value, value))), (value, value)
@@ -132,7 +132,7 @@ def dtype_of(value: Any) -> DType:
 def converted(value: Any, dtype: DType) -> Number:
     """As assignment to an element of the dtype would."""
     if dtype_of(value).kind == "c" and dtype.kind not in "cb":
-        raise Unsupported(f"a complex number cannot become {dtype}; take .real, .imag or abs()")
+        raise UnsupportedPython(f"a complex number cannot become {dtype}; take .real, .imag or abs()")
     if not isinstance(value, Num):
         return _literal(value, dtype)
     if value.is_int:
@@ -146,7 +146,7 @@ def converted(value: Any, dtype: DType) -> Number:
 def as_int(value: Any, what: str = "an integer") -> Any:
     """An integer of any type as a Python int, constant or not."""
     if not is_number(value) or dtype_of(value).kind not in "biu":
-        raise Unsupported(f"{what} is needed here, and this is {described(value)}")
+        raise UnsupportedPython(f"{what} is needed here, and this is {described(value)}")
     if not isinstance(value, Num):
         return int(value)
     if value.is_int:
@@ -164,5 +164,5 @@ def truth(value: Any) -> bool | Num:
     if isinstance(value, Num):
         return Num(casts.truth(value.value), dtypes.BOOL, True, value.uniform, facts=value.facts)
     if not (value is None or is_number(value) or isinstance(value, str | tuple | type | FunctionType | np.ufunc)):
-        raise Unsupported(f"{described(value)} has no truth value in a kernel; compare it with None")
+        raise UnsupportedPython(f"{described(value)} has no truth value in a kernel; compare it with None")
     return bool(value)

@@ -17,7 +17,7 @@ from fuseline.codegen import ir
 from fuseline.frontend.context import Context, Guard
 from fuseline.frontend.parameters import Slot, scalar_parameter
 from fuseline.frontend.statements import Lowering
-from fuseline.frontend.values import Num, Unsupported, converted, described, dtype_of, is_number
+from fuseline.frontend.values import Num, UnsupportedPython, converted, described, dtype_of, is_number
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.scalar import BOOL, INDEX32, Expr, Number, constant, from_parts, parts, register_type, select
 from fuseline.graph.ops.table import MATH, Op
@@ -86,7 +86,7 @@ def _invocation(routines: Sequence[ir.Routine], wanted: Expr, *args: Number) -> 
 def _numbers(result: Any) -> Any:
     for value in result if type(result) is tuple and result else (result,):
         if not is_number(value):
-            raise Unsupported(f"it must return a number or a tuple of numbers, and returns {described(value)}")
+            raise UnsupportedPython(f"it must return a number or a tuple of numbers, and returns {described(value)}")
         converted(value, dtype_of(value))
     return result
 

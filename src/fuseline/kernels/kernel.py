@@ -14,7 +14,7 @@ import numpy as np
 from fuseline.arrays.array import SCALARS, Lazy, Scalar, adopt, ndarray
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates.choice import Given
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError
@@ -45,9 +45,13 @@ class _Code(NamedTuple):
     given: Given
     groups: int
 
-    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | Lacking:
+    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | UnsupportedByDevice:
         (program,) = kernels.programs([(None, self.given)], config).values()
-        return program if isinstance(program, Lacking) else Prepared(program.prepare([self.groups], sizes), (), 1)
+        return (
+            program
+            if isinstance(program, UnsupportedByDevice)
+            else Prepared(program.prepare([self.groups], sizes), (), 1)
+        )
 
     def source(self, kernels: KernelCache, config: Config) -> str:
         return kernels.printed((None, self.given), config)[1]

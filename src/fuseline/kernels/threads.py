@@ -17,7 +17,7 @@ from fuseline.frontend.arithmetic import operate
 from fuseline.frontend.context import Context, Geometry, Guard, IndexCheck
 from fuseline.frontend.parameters import Slot, scalar_parameter
 from fuseline.frontend.statements import Lowering
-from fuseline.frontend.values import SMALL, WHOLE, Array, Num, Unsupported, lifted, python_int
+from fuseline.frontend.values import SMALL, WHOLE, Array, Num, UnsupportedPython, lifted, python_int
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops.casts import memory_type
 from fuseline.graph.ops.dtypes import DType
@@ -104,7 +104,7 @@ class _Arguments:
 
 def _returns_nothing(result: Any) -> None:
     if result is not None:
-        raise Unsupported("a kernel returns nothing; write the result to an array, or use fl.vectorize")
+        raise UnsupportedPython("a kernel returns nothing; write the result to an array, or use fl.vectorize")
 
 
 def _forget_unused_results(body: list[ir.Statement]) -> None:

@@ -9,7 +9,7 @@ from fuseline.arrays.array import Lazy, viewed
 from fuseline.arrays.drift import steadied
 from fuseline.arrays.tracking import alias, is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied, zeros
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ir.routines import ALIGNMENT, FEATURES, MOST_PARTS, Routine
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
@@ -109,7 +109,7 @@ def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float,
             out = _decoded(_reads(*args[:-1]), k.shape[-2], (), options)
         else:
             out = (with_gradient(name, _forward, _backward, args) if is_tracked(*arrays) else _forward(*args))[0]
-    except Lacking:  # It does not fit the budget whole.
+    except UnsupportedByDevice:  # It does not fit the budget whole.
         return None
     if dropout is not None:
         dropout._advance(state)
@@ -131,6 +131,6 @@ def fused_step(q: Any, k: Any, v: Any, mask: Any, scale: float, cache: Sequence[
     fits = blank(reads, (), dtypes.BOOL)
     try:
         out = _decoded(reads, keys.shape[2], [*cache, fits], options | {"scale": scale, "causal": True})
-    except Lacking:
+    except UnsupportedByDevice:
         return None
     return alias(out), fits  # An error for a full cache then marks what is made from this copy, and not the cache.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from fuseline.arrays.array import Lazy
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.config import get_config
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
@@ -88,7 +88,7 @@ def library_convolution(x: Any, weight: Any, shape: Shape, geometry: Geometry, c
 
         def gradient(place: int, name: str, first: Lazy, second: Lazy) -> Any:
             if place == 0 or _keeps_its_digits(g):
-                with suppress(Lacking):
+                with suppress(UnsupportedByDevice):
                     return _routine(name, first, second, (x, weight)[place].shape, geometry)
             return grad(lambda *given: (composed(*given) * g).sum(), place)(x, weight)
 
@@ -98,5 +98,5 @@ def library_convolution(x: Any, weight: Any, shape: Shape, geometry: Geometry, c
     args = _dense(x, _order(x)), _dense(weight, _order(x))  # Here, so that the gradients need not copy them again.
     try:
         return with_gradient("convolution", forward, backward, args) if any(wanted) else forward(*args)
-    except Lacking:
+    except UnsupportedByDevice:
         return None

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fuseline.backends.protocol import Backend
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.config import Config, get_config
 from fuseline.errors import DeviceError
 from fuseline.graph.ir import signature
@@ -26,21 +26,21 @@ class _Code(NamedTuple):
     routine: Routine
     lack: str  # for one of NumPy's functions, why a GPU leaves it to the CPU
 
-    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | Lacking:
+    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | UnsupportedByDevice:
         if self.lack and not kernels.backend.host_memory:
-            return Lacking(self.lack)
+            return UnsupportedByDevice(self.lack)
         if source := kernels.backend.source_of(self.routine):
             launch, launches = kernels.backend.load_routine(self.routine, kernels.binary(source, config))
             return Prepared(launch, (), launches)
         try:
             launch, workspace, capturable = kernels.backend.prepare_routine(self.routine)
-        except Lacking as lack:  # It was there when the routine was recorded.
+        except UnsupportedByDevice as lack:  # It was there when the routine was recorded.
             raise DeviceError(f"{kernels.backend.info} no longer has {lack}") from None
         return Prepared(launch, (workspace,) * bool(workspace), 1, library=True, capturable=capturable)
 
     def source(self, kernels: KernelCache, config: Config) -> str:
         if self.lack and not kernels.backend.host_memory:
-            raise Lacking(self.lack)
+            raise UnsupportedByDevice(self.lack)
         return kernels.backend.source_of(self.routine) or f"Library: {self.routine}"
 
 
@@ -64,7 +64,7 @@ def backend_of(operands: Sequence[Storage]) -> Backend:
 
 
 def record_on_device(routine: Routine, operands: Sequence[Storage]) -> None:
-    """Raises Lacking, with nothing recorded, if the device's library cannot do it or it cannot fit the budget."""
+    """Raises UnsupportedByDevice, with nothing recorded, if the library cannot do it or it exceeds the budget."""
     config, home = get_config(), home_of(operands)
     with lock:
         device = device_of(home, config)
@@ -73,7 +73,7 @@ def record_on_device(routine: Routine, operands: Sequence[Storage]) -> None:
         blocks = [log.whole(storage).nbytes for storage in set(operands)]
         room = device.residency.pool.budget - 16 * config.alignment - sum(map(size_class, blocks))
         if room < 0 or size_class(_workspace(routine, device)) > room:
-            raise Lacking("room in its memory budget for a library call on arrays this large")
+            raise UnsupportedByDevice("room in its memory budget for a library call on arrays this large")
         recorder.record_call(_signature(routine, ""), operands)
 
 

@@ -36,7 +36,7 @@ _Call = tuple[Snapshot, dict[int, Storage], Sequence[float], dict[int, Any]]
 _Maker = Callable[[_Call], Any]
 
 
-class Refused(Exception):
+class UnsupportedInTrace(Exception):
     """The call ran, and cannot be replayed. The message says why."""
 
 
@@ -67,14 +67,14 @@ class Trace:
         self, result: Any, before: Snapshot, after: Snapshot, layouts: Sequence[object], tracer: Recording
     ) -> None:
         if before.key != after.key and _structure(before) != _structure(after):
-            raise Refused("it changes a Python object that outlives the call, or leaves an array in one")
+            raise UnsupportedInTrace("it changes a Python object that outlives the call, or leaves an array in one")
         if any(a is not b for a, b in zip(before.containers, after.containers, strict=True)):
-            raise Refused("it replaces a container that outlives the call")
+            raise UnsupportedInTrace("it replaces a container that outlives the call")
         if any(
             new is old and _layout(new) != was
             for new, old, was in zip(after.arrays, before.arrays, layouts, strict=True)
         ):
-            raise Refused("it changes an array's shape or flags")
+            raise UnsupportedInTrace("it changes an array's shape or flags")
         self._made: set[int] = set()
         self._returned: set[int] = set()
         self._before: Snapshot | None = before
@@ -82,12 +82,12 @@ class Trace:
         self._updates = [(n, self._maker(new)) for n, new in enumerate(after.arrays) if new is not before.arrays[n]]
         self._before = None
         if any(before.homes[number][0] is None for number, _ in self._updates):
-            raise Refused("it replaces an array inside a tuple or a class")
+            raise UnsupportedInTrace("it replaces an array inside a tuple or a class")
 
         if log.device is not None and not log.device.backend.host_memory:
             pack_evidence()
             if tracer.refusal:  # That filled the log, which has run.
-                raise Refused(tracer.refusal)
+                raise UnsupportedInTrace(tracer.refusal)
         numbers = {storage.slot: number for storage, number in before.storages.items() if storage.slot >= 0}
         self._given = list(numbers.items())
         self._constants = {storage.slot: storage.data for storage in tracer.constants if storage.slot >= 0}
@@ -95,13 +95,13 @@ class Trace:
         self._made.update(slot for slot, *_ in self._checks)
         given = numbers.keys() | self._constants.keys()
         if log.inputs.keys() - given:
-            raise Refused("it reads an array that it reaches in a way that cannot be followed")
+            raise UnsupportedInTrace("it reads an array that it reaches in a way that cannot be followed")
         if (
             log.reachable().keys() - given - self._made
             and (gc.collect(), log.reachable().keys() - given - self._made)[1]
         ):
             escaped = min(log.reachable().keys() - given - self._made)
-            raise Refused(f"the array made at {log.line(escaped)} outlives the call without being returned")
+            raise UnsupportedInTrace(f"the array made at {log.line(escaped)} outlives the call without being returned")
 
         job = current_job(()) if log.records else Job((), (), [], {}, {}, frozenset(), ())
         self._entries, self._sites, self._scalars, self._slots = job.entries, job.sites, job.scalars, list(job.storages)
@@ -122,13 +122,13 @@ class Trace:
 
     def _keep_draws(self, tracer: Recording, before: Snapshot) -> None:
         if tracer.has_floats and (self.pinned or "type" in before.builtins):
-            raise Refused("it draws a Python float, and uses a float for more than arithmetic")
+            raise UnsupportedInTrace("it draws a Python float, and uses a float for more than arithmetic")
         places = {id(container): number for number, container in enumerate(before.containers)}
         self._redraws = []
         for generator, draw, cells in tracer.redraws:
             place, cell = places.get(id(generator)), tracer.generators.get(id(generator))
             if generator is not None and place is None and cell is None:
-                raise Refused("it draws from a generator that it reaches in a way that cannot be followed")
+                raise UnsupportedInTrace("it draws from a generator that it reaches in a way that cannot be followed")
             self._redraws.append((place, cell, draw, cells))
         starts = [0, *itertools.accumulate(len(record[2]) for record in log.records)]
         self._floats += [pair for entry, cells in tracer.keys.items() for pair in enumerate(cells, starts[entry])]
@@ -148,9 +148,11 @@ class Trace:
             if container is value:
                 return lambda call: call[0].containers[number]
         if type(value) not in (list, dict) and not isinstance(value, tuple):
-            raise Refused(f"it returns a {type(value).__name__}, and only arrays, numbers and plain containers can be")
+            raise UnsupportedInTrace(
+                f"it returns a {type(value).__name__}, and only arrays, numbers and plain containers can be"
+            )
         if id(value) in self._returned or (type(value) is dict and TracedFloat in map(type, value)):
-            raise Refused("it returns one container twice, or a dict with a float for a key")
+            raise UnsupportedInTrace("it returns one container twice, or a dict with a float for a key")
         self._returned.update([id(value)] * isinstance(value, list | dict))
         build, makers = _like(value), [self._maker(item) for item in (value.values() if type(value) is dict else value)]
         return lambda call: build([make(call) for make in makers])
@@ -166,7 +168,7 @@ class Trace:
         if view.size == 0:
             return lambda call: empty_result(view.shape, view.dtype)
         if slot < 0:
-            raise Refused("it returns an array that it reaches in a way that cannot be followed")
+            raise UnsupportedInTrace("it returns an array that it reaches in a way that cannot be followed")
         self._made.add(slot)
         token = id(array)  # so that an array which is returned twice is one object again
         return lambda call: call[3].setdefault(token, _flagged(wrap(call[1][slot], view, scalar), writeable))
@@ -315,7 +317,7 @@ def record_call(
                     return plain(result), tracer.refusal
                 try:
                     trace = Trace(result, before, look(), layouts, tracer)
-                except (Refused, Opaque) as refusal:
+                except (UnsupportedInTrace, Opaque) as refusal:
                     return plain(result), f"it uses {refusal}" if isinstance(refusal, Opaque) else str(refusal)
                 log.trace(None)
                 flush(log.reachable().values())

@@ -13,7 +13,7 @@ from fuseline.backends.cuda.driver import CUDA, attribute, driver_version
 from fuseline.backends.cuda_family.backend import DriverBackend
 from fuseline.backends.cuda_family.launching import Dispatch, KernelLaunch
 from fuseline.backends.protocol import DeviceInfo, Launch, LibraryCall
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.plan import Product
@@ -52,7 +52,7 @@ class CudaBackend(DriverBackend):
 
     def prepare_product(self, product: Product) -> tuple[Launch, int]:
         if architecture(self.info) < _BFLOAT16_FROM and product.left.dtype.name == "bfloat16":
-            raise Lacking("bfloat16 in cuBLAS")
+            raise UnsupportedByDevice("bfloat16 in cuBLAS")
         return self._blas.prepare(product)
 
     def _retire(self, plan: object, destroy: Callable[[], object]) -> None:
@@ -72,7 +72,7 @@ class CudaBackend(DriverBackend):
         try:
             return Solver(self, libraries.optional("cuSOLVER"), libraries.optional("cuBLAS"))
         except DeviceError as error:
-            raise Lacking(f"a cuSOLVER that starts ({error})") from None
+            raise UnsupportedByDevice(f"a cuSOLVER that starts ({error})") from None
 
     @cached_property
     def has_convolutions(self) -> bool:  # type: ignore[override]

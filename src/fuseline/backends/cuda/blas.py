@@ -14,7 +14,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from fuseline.backends.cuda.libraries import match_bindings
 from fuseline.backends.protocol import Launch, Memory
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.view import View, matrix_layout
 from fuseline.graph.ops import dtypes
@@ -92,7 +92,7 @@ class Blas:
         ask = self._library.cublasLtMatmulAlgoGetHeuristic
         status = ask(self._handle, operation, a, b, c, c, preference, 1, byref(choice), byref(found))
         if status in (_ARCH_MISMATCH, _NOT_SUPPORTED) or not (status or found.value):
-            raise Lacking(f"an algorithm in cuBLAS for {left} @ {right}")
+            raise UnsupportedByDevice(f"an algorithm in cuBLAS for {left} @ {right}")
         self._check(status)
 
         factors = np.array([1, 0], wide)

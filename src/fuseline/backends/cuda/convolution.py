@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.backends.protocol import LibraryCall, Memory
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import Shape, View
@@ -198,7 +198,7 @@ class Convolutions:
 
     def prepare(self, routine: Routine) -> LibraryCall:
         if isinstance(plan := self._plan(routine), str):
-            raise Lacking(f"an engine in cuDNN for {routine} ({plan})")
+            raise UnsupportedByDevice(f"an engine in cuDNN for {routine} ({plan})")
 
         def launch(buffers: Sequence[Memory], scalars: Sequence[Any], stream: Any) -> None:
             addresses: _Values = {_PACK_ADDRESSES: [memory.handle for memory in buffers[:3]], _PACK_IDS: _IDS}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fuseline.backends.protocol import LibraryCall, Memory
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.routines import Routine
 
@@ -78,7 +78,7 @@ class Fourier:
         try:
             workspace = self._plan(layout).workspace
         except DeviceError as error:
-            raise Lacking(f"a plan for transforms of {math.prod(lengths):,} points ({error})") from None
+            raise UnsupportedByDevice(f"a plan for transforms of {math.prod(lengths):,} points ({error})") from None
         execute, start = getattr(library, f"cufftExec{name}"), source.offset * source.dtype.itemsize
         direction = [_INVERSE if dict(routine.options)["inverse"] else _FORWARD] * (source.dtype == result.dtype)
         captured: set[_Plan] = set()  # A graph reads its plan's tables, and lives no longer than this launch.

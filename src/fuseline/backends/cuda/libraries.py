@@ -7,7 +7,7 @@ from importlib import metadata
 
 from fuseline.backends.cuda.driver import MAJOR
 from fuseline.backends.installation import extra
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 
 _WHEELS_12 = {
     "nvrtc": ("nvidia-cuda-nvrtc-cu12", "libnvrtc.so.12", "nvrtc64_120_0.dll"),
@@ -61,7 +61,7 @@ def cudnn() -> ctypes.CDLL | None:
 def optional(title: str) -> ctypes.CDLL:
     """A library, such as "cuFFT", whose work the CPU can do if it is missing."""
     if (found := _loaded(title.lower())) is None:
-        raise Lacking(f"{title} (it comes with {extra('cuda12' if MAJOR == 12 else 'cuda')})")
+        raise UnsupportedByDevice(f"{title} (it comes with {extra('cuda12' if MAJOR == 12 else 'cuda')})")
     return found
 
 

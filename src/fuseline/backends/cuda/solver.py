@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.backends.protocol import Backend, Event, LibraryCall, Memory, Stream
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.routines import SMALL_SIDE, Routine
 from fuseline.graph.ir.view import View
@@ -224,12 +224,12 @@ class Solver:
     def prepare(self, routine: Routine) -> LibraryCall:
         views, backend, batch = routine.views, self._backend, routine.views[0].shape[0]
         if max(view.size for view in views) // batch >= 1 << 31:
-            raise Lacking("a routine in cuSOLVER for a matrix of 2**31 elements or more")
+            raise UnsupportedByDevice("a routine in cuSOLVER for a matrix of 2**31 elements or more")
         letter = "Z" if views[0].dtype.kind == "c" else "D"
         try:
             work: _Work = getattr(self, f"_{routine.name}")(letter, *views, **dict(routine.options))
         except DeviceError as error:
-            raise Lacking(f"a routine in cuSOLVER for matrices of this size ({error})") from None
+            raise UnsupportedByDevice(f"a routine in cuSOLVER for matrices of this size ({error})") from None
         strides, table_bytes = [view.nbytes // batch for view in views], _rounded(8 * work.at_once)
         start = _SPARE + table_bytes * len(work.tabled)
 

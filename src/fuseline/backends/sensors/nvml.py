@@ -18,9 +18,13 @@ from fuseline.backends.sensors.slow import SlowSensors
 
 _Read = Callable[[Any], Mapping[str, float]]
 
-_LACKING = {nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND, nvml.NVML_ERROR_VGPU_ECC_NOT_SUPPORTED}
+_UNSUPPORTED = {
+    nvml.NVML_ERROR_NOT_SUPPORTED,
+    nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    nvml.NVML_ERROR_VGPU_ECC_NOT_SUPPORTED,
+}
 # What an older driver says of a field that it does not know, and a partitioned card of the whole.
-_REFUSED = {*_LACKING, nvml.NVML_ERROR_INVALID_ARGUMENT, nvml.NVML_ERROR_NO_PERMISSION}
+_REFUSED = {*_UNSUPPORTED, nvml.NVML_ERROR_INVALID_ARGUMENT, nvml.NVML_ERROR_NO_PERMISSION}
 _GONE = {nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_GPU_NOT_FOUND, nvml.NVML_ERROR_RESET_REQUIRED}
 _UNREACHABLE = {*_GONE, nvml.NVML_ERROR_INSUFFICIENT_POWER, nvml.NVML_ERROR_IRQ_ISSUE, nvml.NVML_ERROR_UNKNOWN}
 
@@ -135,7 +139,7 @@ class _Card:
     def __init__(self, whole: Any, part: Any) -> None:
         """Under MIG the part has memory of its own, and every other sensor is the whole card's."""
         self._whole, self._part = whole, part
-        self._lacking: set[str] = set()
+        self._unsupported: set[str] = set()
         self._fixed: dict[str, float] = {}
         self._unread = dict(_FIXED)
         self._lost: str | None = None
@@ -146,12 +150,12 @@ class _Card:
         values: dict[str, float] = {}
         errors = {}
         for what, read in reads.items():
-            if what not in self._lacking:
+            if what not in self._unsupported:
                 try:
                     values.update(read(self._part if read is _memory else self._whole))
                 except nvml.NVMLError as error:
-                    if error.value in _LACKING:
-                        self._lacking.add(what)
+                    if error.value in _UNSUPPORTED:
+                        self._unsupported.add(what)
                     elif error.value not in _REFUSED:
                         errors[what] = error
         return values, errors

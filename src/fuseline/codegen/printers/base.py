@@ -16,7 +16,7 @@ _FLOW = {ir.Read: "read", ir.Assign: "assign", ir.If: "branch", ir.Repeat: "repe
 _FLOW |= {ir.Vote: "vote", ir.WarpBarrier: "meet", ir.Prefetch: "prefetch"}
 
 
-class Lacking(Exception):
+class UnsupportedByDevice(Exception):
     """A device cannot compute a kernel. The message names what it lacks, such as "float64"."""
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Memory, Store, statements_in, types_in
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.printers.c import AGREEING, CPrinter
 from fuseline.graph.ops.scalar import BOOL, F32, F64, U8, U32, U64, Expr, Type, call
 
@@ -170,7 +170,7 @@ def _check(kernel: Kernel, features: Features) -> None:
     }
     for what, lacking in lacks.items():
         if lacking:
-            raise Lacking(what)
+            raise UnsupportedByDevice(what)
 
 
 def print_opencl(kernel: Kernel, features: Features) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Load, Loop, Routine, Store
-from fuseline.codegen.printers.base import BracedPrinter, Lacking
+from fuseline.codegen.printers.base import BracedPrinter, UnsupportedByDevice
 from fuseline.codegen.printers.wgsl_expressions import Abilities, Expressions, Library
 from fuseline.codegen.printers.wgsl_memory import Binding, Bindings, Shared, register
 from fuseline.errors import CompileError
@@ -65,7 +65,7 @@ class _FunctionPrinter(Expressions, BracedPrinter):
         value, type = self.name(atomic.value), atomic.value.type
         if type.bits == 64:  # In two halves, which is right once all are done.
             if atomic.op != "add" or atomic.result is not None or isinstance(memory, Shared):
-                raise Lacking("64-bit atomics")
+                raise UnsupportedByDevice("64-bit atomics")
             low, high = (f"u32(bitcast<u64>({value}) >> {shift}u)" for shift in (0, 32))
             forms = [
                 f"{name} = {high} + u32(atomicAdd(&@, {low}) > ~{low});",
@@ -120,7 +120,7 @@ class _FunctionPrinter(Expressions, BracedPrinter):
 def _entry_point(module: _Module, function: Function, number: int, bindings: Bindings) -> str:
     printer = _FunctionPrinter(module, function, bindings)
     if printer.shared.nbytes > module.abilities.shared_bytes:
-        raise Lacking("shared memory for a kernel this large")
+        raise UnsupportedByDevice("shared memory for a kernel this large")
     printer.statements(function.body)
     head = [
         f"@compute @workgroup_size({function.threads}) fn run_{function.name}(@builtin(local_invocation_index) thread:"
@@ -138,9 +138,9 @@ def print_wgsl(kernel: Kernel, abilities: Abilities, layout: Sequence[Binding] |
     """
     types = ir.types_in(kernel)
     if F64 in types and not abilities.float64:
-        raise Lacking("float64")
+        raise UnsupportedByDevice("float64")
     if any(type.bits == 64 for type in types) and not abilities.int64:
-        raise Lacking("int64")
+        raise UnsupportedByDevice("int64")
     module = _Module(abilities)
     bindings = Bindings(kernel, layout or [Binding(buffer.number, 1) for buffer in kernel.buffers], piece)
     fields = [f"size{number}: {register(kernel.index)}" for number in range(kernel.sizes)]

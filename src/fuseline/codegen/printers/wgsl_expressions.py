@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from fuseline.codegen.ir import Routine
 from fuseline.codegen.math import approximations, portable
-from fuseline.codegen.printers.base import Lacking, Namer
+from fuseline.codegen.printers.base import Namer, UnsupportedByDevice
 from fuseline.codegen.printers.wgsl_memory import narrowed, register
 from fuseline.graph.ops.scalar import F32, I64, U32, Expr, Type, call
 
@@ -78,7 +78,7 @@ class Library(ABC):
 
     def function(self, name: str, type: Type, count: int, rare: bool = False) -> str:
         if name != "fmod" and name not in portable.FUNCTIONS:
-            raise Lacking(f"the function {name}")
+            raise UnsupportedByDevice(f"the function {name}")
         full = f"{'rare_' * rare}{name}_{register(type)}"
         if full not in self.functions and name == "fmod":
             fraction = approximations.FORMATS[type].fraction_bits

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from fuseline.codegen.ir import Atomic, Function, Kernel, Load, Memory, Store, statements_in
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ops.scalar import Type
 
 _Access: TypeAlias = Load | Store | Atomic
@@ -114,7 +114,7 @@ class Bindings:
         accesses = [access for access in _accesses(*kernel.functions) if not access.memory.shared_length]
         stores = [access for access in accesses if isinstance(access, Store)]
         if any(store.atomic_maximum and store.memory.type.bits > 32 for store in stores):
-            raise Lacking("64-bit atomics")
+            raise UnsupportedByDevice("64-bit atomics")
         self._atomic = {self._owner(store) for store in stores if store.atomic_maximum or _nbytes(store) < 4}
         self._atomic |= {self._owner(access) for access in accesses if isinstance(access, Atomic)}
         self._words = {binding.first: 1 if binding.first in self._atomic else 4 for binding in layout}  # in an element

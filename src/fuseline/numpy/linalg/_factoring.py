@@ -1,6 +1,6 @@
 """NumPy's factorisations, from a device's routines and fused kernels. As in NumPy, they work in double precision.
 
-Each takes the arguments of its namesake, once they have been checked, and may raise Lacking.
+Each takes the arguments of its namesake, once they have been checked, and may raise UnsupportedByDevice.
 """
 
 import math

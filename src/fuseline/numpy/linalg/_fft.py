@@ -12,7 +12,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.arrays.direct import NUMBERS, own
 from fuseline.arrays.writing import assign, blank, copied, deliver, warn
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir.orders import copy_order, iteration_order
 from fuseline.graph.ir.view import Shape
@@ -114,7 +114,7 @@ def _transformed(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
     if _routines.has_library([array]):
         try:
             return _by_library(array, passes, norm)
-        except Lacking as why:
+        except UnsupportedByDevice as why:
             lack = str(why)
     for each in passes:
         result = blank([array], each.shape(array.shape), each.dtype(array.dtype), copy_order(array._view))

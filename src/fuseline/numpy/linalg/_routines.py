@@ -8,7 +8,7 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy
 from fuseline.arrays.writing import blank, broadcast_shape
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ir.orders import batch_order
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import Shape
@@ -30,7 +30,7 @@ def _routine(name: str, reads: Sequence[Lazy], writes: Sequence[Lazy], options: 
 
 
 def on_device(name: str, reads: Sequence[Lazy], writes: Sequence[Lazy], **options: Any) -> None:
-    """Record one of the routines that `graph.routines` lists. Raises Lacking."""
+    """Record one of the routines that `graph.routines` lists. Raises UnsupportedByDevice."""
     routines.record_on_device(_routine(name, reads, writes, options), [array._storage for array in (*reads, *writes)])
 
 
@@ -84,7 +84,7 @@ def factored(
     if has_library(arrays):
         try:
             found, flags = compose(*arrays, **options)
-        except Lacking as why:
+        except UnsupportedByDevice as why:
             lack = str(why)
         else:
             pairs = zip(found, layouts, strict=True)

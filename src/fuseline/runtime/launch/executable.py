@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from fuseline.backends.protocol import Event, Launch, Memory
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.config import Config
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.calls import Call
@@ -48,7 +48,7 @@ class Prepared(NamedTuple):
 class Code(Protocol):
     """A user's kernel with its launch shape, or a library's routine, as a Call holds it."""
 
-    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | Lacking:
+    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | UnsupportedByDevice:
         """It has been prepared for this device before it was recorded, so only the CPU's can be new here."""
 
     def source(self, kernels: KernelCache, config: Config) -> str: ...
@@ -59,15 +59,15 @@ def prepare_all(
     kernels: KernelCache,
     config: Config,
     blame: Blame = here,
-) -> list[Prepared | Lacking]:
+) -> list[Prepared | UnsupportedByDevice]:
     """For each piece of work and its sizes. `blame` takes its place. Whatever must be compiled is compiled together."""
     backend = kernels.backend
-    found: dict[int, Prepared | Lacking] = {}
+    found: dict[int, Prepared | UnsupportedByDevice] = {}
     for number, (what, sizes) in enumerate(work):
         if isinstance(what, Call):
             found[number] = what.code.prepare(sizes, kernels, config)
         elif isinstance(what, Product) and not is_generated(what.left, what.right, backend.target):
-            with contextlib.suppress(Lacking):  # The template has every dtype.
+            with contextlib.suppress(UnsupportedByDevice):  # The template has every dtype.
                 launch, workspace = backend.prepare_product(what)
                 found[number] = Prepared(launch, (workspace,) * bool(workspace), 1, library=True)
     arranged = {
@@ -80,7 +80,9 @@ def prepare_all(
     for number, (key, (_, groups, extras, scratch)) in arranged.items():
         program, sizes = programs[key], work[number][1] + extras
         found[number] = (
-            program if isinstance(program, Lacking) else Prepared(program.prepare(groups, sizes), scratch, len(groups))
+            program
+            if isinstance(program, UnsupportedByDevice)
+            else Prepared(program.prepare(groups, sizes), scratch, len(groups))
         )
     return [found[number] for number in range(len(work))]
 
@@ -109,7 +111,7 @@ class Executable:
         found = dict(enumerate(prepare_all(work, kernels, config, blame)))
         self.lacks: dict[int, str] = {}  # by step: why the CPU takes it over
         for number, (step, own) in enumerate(zip(plan.steps, found.values(), strict=True)):
-            if isinstance(own, Lacking):
+            if isinstance(own, UnsupportedByDevice):
                 self.lacks[number] = str(own)
             elif not target.takes([*(size_class(plan.block_sizes[b]) for b in set(step.blocks)), *own.scratch]):
                 self.lacks[number] = "room in one kernel for arrays this large"

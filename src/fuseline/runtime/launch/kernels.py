@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 from fuseline.backends.protocol import Backend, Program
 from fuseline.backends.raw import Function
 from fuseline.codegen.ir import Kernel
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates import choice as templates
 from fuseline.codegen.templates.arrangement import Arrangement
 from fuseline.codegen.templates.choice import KernelKey
@@ -51,8 +51,10 @@ class KernelCache:
     def __init__(self, backend: Backend, clock: Clock) -> None:
         self.backend, self.clock = backend, clock
         self.began_compiling = 0.0  # the last time
-        self._recent: OrderedDict[_Key, Program | Lacking] = OrderedDict()
-        self._loaded: WeakValueDictionary[_Key, Program | Lacking] = WeakValueDictionary()  # also what plans hold
+        self._recent: OrderedDict[_Key, Program | UnsupportedByDevice] = OrderedDict()
+        self._loaded: WeakValueDictionary[_Key, Program | UnsupportedByDevice] = (
+            WeakValueDictionary()
+        )  # also what plans hold
         self._routines: dict[tuple[str, Tuning], bytes] = {}
         self._choices: dict[str, int] = {}  # of the tuner, by their names on disk
         self._chosen: dict[tuple[Spec, tuple[int, ...], Target], Arrangement] = {}
@@ -63,7 +65,7 @@ class KernelCache:
         dropped: list[object] = [*self._loaded.values(), *self.raw.values()]
         for cache in (self._recent, self._loaded, self._routines, self._choices, self._chosen, self.raw):
             cache.clear()
-        return [ref(kernel) for kernel in dropped if not isinstance(kernel, Lacking)]
+        return [ref(kernel) for kernel in dropped if not isinstance(kernel, UnsupportedByDevice)]
 
     def target(self, config: Config) -> Target:
         """The device's, as the templates should see it under these settings."""
@@ -97,7 +99,7 @@ class KernelCache:
 
     def programs(
         self, keys: Iterable[KernelKey], config: Config, blame: Blame = here
-    ) -> dict[KernelKey, Program | Lacking]:
+    ) -> dict[KernelKey, Program | UnsupportedByDevice]:
         """Each program, or what the device lacks for it."""
         fingerprint = self.backend.compiler.fingerprint, Tuning.of(config)
         known = {key: self._loaded.get((key, *fingerprint)) if config.kernel_cache else None for key in keys}
@@ -106,8 +108,8 @@ class KernelCache:
         for key in [key for key in known if key not in programs]:
             try:
                 printed[key] = self.printed(key, config)
-            except Lacking as lack:
-                programs[key] = Lacking(*lack.args)
+            except UnsupportedByDevice as lack:
+                programs[key] = UnsupportedByDevice(*lack.args)
         programs |= self._loaded_from(printed, config, blame)
         if config.kernel_cache:
             for key, program in programs.items():
@@ -119,7 +121,7 @@ class KernelCache:
 
     def _loaded_from(
         self, printed: dict[KernelKey, tuple[Kernel, str]], config: Config, blame: Blame
-    ) -> dict[KernelKey, Program | Lacking]:
+    ) -> dict[KernelKey, Program | UnsupportedByDevice]:
         """A GPU's compiler that refuses valid code would refuse it again, so the CPU gets that kernel."""
         try:
             owners = {source: key for key, (_, source) in printed.items()}
@@ -129,7 +131,7 @@ class KernelCache:
             if self.backend.host_memory:
                 raise
             if len(printed) == 1:
-                return dict.fromkeys(printed, Lacking(f"{REFUSED} ({str(error)[:1000]})"))
+                return dict.fromkeys(printed, UnsupportedByDevice(f"{REFUSED} ({str(error)[:1000]})"))
         return {key: self._loaded_from({key: own}, config, blame)[key] for key, own in printed.items()}
 
     def binary(self, source: str, config: Config) -> bytes:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.config import Config
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.passes.products import is_generated
@@ -25,5 +25,5 @@ class StepCode(NamedTuple):
             if isinstance(work, Call):
                 return str(work.code.source(kernels, config))
             return kernels.printed(kernels.arranged(work, step.sizes, config)[0], config)[1]
-        except Lacking as lack:
+        except UnsupportedByDevice as lack:
             return f"Runs on the CPU, because {kernels.backend.info} lacks {lack}."

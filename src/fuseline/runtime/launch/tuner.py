@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from fuseline.backends.protocol import Launch, Memory
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates import choice as templates
 from fuseline.codegen.templates.arrangement import Arrangement
 from fuseline.config import Config
@@ -54,7 +54,7 @@ def _times(
     memories = [spare[list(nbytes).index(block)] for block in step.blocks] + spare[len(nbytes) :]
     programs, launches = kernels.programs([(spec, rival.schedule) for rival in rivals], config), []
     for schedule, groups, extras, _ in rivals:
-        if isinstance(program := programs[spec, schedule], Lacking):
+        if isinstance(program := programs[spec, schedule], UnsupportedByDevice):
             return None
         launches.append(program.prepare(groups, step.sizes + extras))
     ones = [1] * sum(2 if dtype.kind == "c" else 1 for dtype in spec.scalars)

@@ -12,7 +12,7 @@ from fuseline.kernels.raw.layouts import Declared
 from fuseline.kernels.raw.tokens import Token, Unreadable
 from fuseline.kernels.raw.translation.constants import COMMON
 from fuseline.kernels.raw.translation.program import Program
-from fuseline.kernels.raw.translation.unsupported import HARDWARE, refusal
+from fuseline.kernels.raw.translation.unsupported import HARDWARE, unsupported
 
 _TITLES = {"cuda": "CUDA C", "opencl": "OpenCL C"}
 _MACROS = {
@@ -54,4 +54,4 @@ def translate(
 def refuse_hardware(tokens: Sequence[Token], name: str) -> None:
     """For a compiler that takes CUDA C as it is, but makes code for other hardware."""
     if found := next((token for token in tokens if re.fullmatch("|".join(HARDWARE), token.text)), None):
-        raise CompileError(f"the kernel {name!r} cannot be translated from CUDA C:\n{refusal(found)}")
+        raise CompileError(f"the kernel {name!r} cannot be translated from CUDA C:\n{unsupported(found)}")

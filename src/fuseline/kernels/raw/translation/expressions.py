@@ -12,7 +12,7 @@ from fuseline.kernels.raw.layouts import LANES, Space, Type, array, number, poin
 from fuseline.kernels.raw.tokens import BINARY, PRECEDENCE, UNARY, Token, Unreadable, tokens_of, whole_number
 from fuseline.kernels.raw.translation.divergence import INERT, Divergence
 from fuseline.kernels.raw.translation.output import Output
-from fuseline.kernels.raw.translation.unsupported import category, refusal
+from fuseline.kernels.raw.translation.unsupported import category, unsupported
 
 BOOL, INT, UINT, LONG, SIZE, FLOAT, DOUBLE = map(number, ("?", "i4", "u4", "i8", "u8", "f4", "f8"))
 _TESTS = ("==", "!=", "<", ">", "<=", ">=", "&&", "||")
@@ -80,12 +80,12 @@ class Expressions(Declarations):
         return Unreadable(self.peek(-1), why)
 
     def unexpected(self, wanted: str) -> Unreadable:
-        return refusal(self.peek()) if category(self.peek()) else super().unexpected(wanted)
+        return unsupported(self.peek()) if category(self.peek()) else super().unexpected(wanted)
 
     def unknown_type(self) -> Type:
         if self.peek().text in self.withheld:
             raise self.withheld[self.peek().text]
-        raise refusal(self.peek()) if self.peek().is_name else self.unexpected("a type")
+        raise unsupported(self.peek()) if self.peek().is_name else self.unexpected("a type")
 
     def defined(self, type: Type) -> Type:
         self.out.define_record(type, name := self.out.fresh(type.name or "record"), "_")
@@ -249,7 +249,7 @@ class Expressions(Declarations):
             self.expect(">")
             return self.cast(self._primary(), type)
         if category(token) and meaning is None:
-            raise refusal(token)
+            raise unsupported(token)
         return self.call(token, self.arguments()) if self.accept("(") else self.built_in(token)
 
     def _primary(self) -> Value:

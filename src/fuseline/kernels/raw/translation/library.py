@@ -22,7 +22,7 @@ from fuseline.kernels.raw.translation.expressions import (
     common,
     same,
 )
-from fuseline.kernels.raw.translation.unsupported import refusal
+from fuseline.kernels.raw.translation.unsupported import unsupported
 
 _UNARY = "sqrt rsqrt cbrt exp exp2 exp10 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh"
 _UNARY += " acosh atanh sinpi cospi erf erfc tgamma lgamma fabs floor ceil trunc round rint"
@@ -271,7 +271,7 @@ class Library(Expressions):
 
     def call(self, name: Token, args: Sequence[Value]) -> Value:
         if (found := self.library_function(name.text)) is None:
-            raise refusal(name)
+            raise unsupported(name)
         each_lane = name.text in (*_MATH, *_FORMS["opencl"], "min", "max") and name.text not in ("ldexp", "pown")
         if each_lane and len(args) <= 3 and any(arg.type.kind == "vector" for arg in args):
             return self.lanewise(f"{name.text}({', '.join('abc'[: len(args)])})", args, name.text)
@@ -281,7 +281,7 @@ class Library(Expressions):
         if self.cuda and name.text in constants.CUDA:
             return self.inserted(constants.CUDA[name.text], name)
         if not (self.cuda and name.text in _INDICES):
-            raise refusal(name)
+            raise unsupported(name)
         if not (self.accept(".") and self.peek().text in ("x", "y", "z")):
             raise self.refused(f"{name.text} is translated only with .x, .y or .z after it")
         self.frame.divergence.uses += [VARYING] * (name.text == "threadIdx")

@@ -13,7 +13,7 @@ from fuseline.kernels.raw.tokens import Token, Unreadable
 from fuseline.kernels.raw.translation.divergence import Divergence
 from fuseline.kernels.raw.translation.expressions import BOOL, Frame, Value, same
 from fuseline.kernels.raw.translation.statements import DYNAMIC, Statements
-from fuseline.kernels.raw.translation.unsupported import refusal
+from fuseline.kernels.raw.translation.unsupported import unsupported
 
 _HEADERS = "cuda cuda_runtime device_launch_parameters math cmath math_constants float cfloat limits climits stdint"
 _HEADERS += " cstdint stdio stdlib assert"
@@ -35,7 +35,7 @@ class Program(Statements):
 
     def _template(self) -> None:
         """Its name is withheld, from plain functions too, since C++ might choose it over them."""
-        error, depth = refusal(self.take()), 0
+        error, depth = unsupported(self.take()), 0
         while depth := depth + {"<": 1, ">": -1, ">>": -2}.get(self.skip()[0].text, 0):
             pass
         head = [self.skip()]
@@ -53,7 +53,7 @@ class Program(Statements):
         """One on a struct or a vector is passed over, since each use of it is refused."""
         symbol, meanings = self.take().text, [self.names.get(token.text) for token in self.skip()]
         if symbol in (",", "&", "++", "--") or not any(isinstance(x, Type) and x.members for x in meanings):
-            raise refusal(name)
+            raise unsupported(name)
         self.skip()
 
     def _read_declarations(self) -> None:

@@ -26,7 +26,7 @@ def category(token: Token) -> str | None:
     return next((what for pattern, what in (HARDWARE | _OTHERS).items() if re.fullmatch(pattern, token.text)), None)
 
 
-def refusal(token: Token) -> Unreadable:
+def unsupported(token: Token) -> Unreadable:
     if what := category(token):
         return Unreadable(token, f"{token.text!r} is {what}, which is not translated")
     return Unreadable(token, f"{token.text!r} is not declared, or is a built-in that is not translated")
