@@ -259,7 +259,7 @@ CHOICES = {
 def check_program(monkeypatch, share, seed, as_if_large, as_if_looping, budget, switches):
     with quiet(), monkeypatch.context() as patch:
         lines = write_program(4 * seed + share)
-        if as_if_large:  # Recipes and unrolled reductions start at sizes that would make this slow.
+        if as_if_large:  # Rematerialisation and unrolled reductions start at sizes that would make this slow.
             patch.setattr(rematerialisation, "LARGE", 16)
             patch.setattr(rematerialisation, "EXPANSION", 2)
             patch.setattr(inlining, "LARGE", 16)

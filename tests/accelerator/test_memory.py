@@ -96,7 +96,7 @@ def test_the_old_value_does_not_take_the_block_with_it(accelerator, kind):
 
 
 @pytest.mark.parametrize("overwrite", ["view", "array", "jit"])
-def test_a_recipe_keeps_the_values_that_it_was_made_from(accelerator, kind, overwrite):
+def test_a_rematerialised_value_keeps_the_values_that_it_was_made_from(accelerator, kind, overwrite):
     @fl.jit
     def clear(x):
         x[...] = 0

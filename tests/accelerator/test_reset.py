@@ -144,7 +144,7 @@ def test_libraries_work_again(accelerator):
 
 
 @emulated
-def test_spilled_arrays_recipes_and_the_reserve_survive(accelerator, leftovers):
+def test_spilled_arrays_rematerialised_values_and_the_reserve_survive(accelerator, leftovers):
     with fl.settings(memory_limit=1 << 20, initial_pool_size=1 << 19), counted() as grown:
         arrays, large = [computed(X), computed(X + 1)], sample(100_000)
         copies = [xp.array(large + n).to_device(fl.get_config().device) for n in range(4)]

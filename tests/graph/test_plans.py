@@ -76,14 +76,14 @@ def test_named_square_intermediates_are_not_stored_and_can_still_be_read():
     assert_same([gap, square], [host[:, None] - host, (host[:, None] - host) ** 2 + 1])
 
 
-def test_a_recipe_that_is_read_again_and_again_is_stored():
+def test_a_rematerialised_value_that_is_read_again_and_again_is_stored():
     x = xp.linspace(0, 1, 100_000)
     with counted() as grown:
         values = [float(x[place]) for place in range(5)]
     assert fl.explain(x).kernels == [] and grown["launches"] and values == np.linspace(0, 1, 100_000)[:5].tolist()
 
 
-def test_a_recipe_that_a_library_call_needs_is_stored_once():
+def test_a_rematerialised_value_that_a_library_call_needs_is_stored_once():
     (x,) = given(300)
     table = xp.abs(x[:, None] - x)
     pair = xp.stack([x, x], 1)

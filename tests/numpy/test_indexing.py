@@ -188,7 +188,7 @@ def test_an_array_whose_write_was_dropped_raises_in_every_thread(device, one_gra
     assert_same(before, np.arange(5) + 1)
 
 
-def test_a_bad_gather_spares_other_recipes_and_is_raised_once(device, one_graph):
+def test_a_bad_gather_spares_other_rematerialised_values_and_is_raised_once(device, one_graph):
     x, y = fnp.arange(5000.0), fnp.array(np.arange(300.0))
     good, picked = y[:, None] * y, x[fnp.arange(5000)[-300:] + 1]
     bad = picked[:, None] - picked

@@ -160,7 +160,7 @@ def test_a_long_loop_is_cut_where_it_repeats(fresh, period):
 
 
 @pytest.mark.large
-def test_a_recipe_does_not_move_the_cut(fresh, monkeypatch):
+def test_a_rematerialised_value_does_not_move_the_cut(fresh, monkeypatch):
     monkeypatch.setattr("fuseline.runtime.log.records.LOG_BOUND", 100)
     monkeypatch.setattr(log, "limit", 100)
 

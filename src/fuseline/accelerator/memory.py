@@ -66,7 +66,7 @@ def _used_by_log(storage: Storage, anchor: Anchor) -> bool:
 
 def _leave_log(storage: Storage, anchor: Anchor) -> None:
     flush([storage])
-    if _used_by_log(storage, anchor):  # A recipe reads it.
+    if _used_by_log(storage, anchor):  # A rematerialised value reads it.
         flush_all()
 
 

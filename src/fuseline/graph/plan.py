@@ -22,7 +22,7 @@ from fuseline.graph.passes.fusion import Group, fuse
 from fuseline.graph.passes.inlining import choose_stages
 from fuseline.graph.passes.parts import lift_parts
 from fuseline.graph.passes.recomputation import recompute_late
-from fuseline.graph.passes.rematerialisation import Recipe, choose_recipes
+from fuseline.graph.passes.rematerialisation import Rematerialised, choose_rematerialised
 from fuseline.graph.passes.rewrites import absorb_epilogues, share_repeats, skip_copies
 from fuseline.graph.passes.spec import Spec, specify
 from fuseline.graph.passes.stages import build_stages
@@ -68,7 +68,7 @@ class Step:
     refusals: tuple[tuple[int, str], ...]  # (entry, why that value was not fused into this step)
 
 
-class Ingredient(NamedTuple):
+class RematInput(NamedTuple):
     """A stored value that a carried operation reads."""
 
     entry: int  # the entry that made it
@@ -78,11 +78,11 @@ class Ingredient(NamedTuple):
 
 
 class Carried(NamedTuple):
-    """An operation of a recipe, to be recorded again in the next log."""
+    """An operation of a rematerialised value, to be recorded again in the next log."""
 
     entry: int
     signature: Signature
-    operands: tuple[int, ...]  # places among the ingredients, followed by the earlier carried operations
+    operands: tuple[int, ...]  # places among `remat_inputs`, followed by the earlier carried operations
     scalars: tuple[int, ...]
     reachable: bool  # the storage of slot `entry` gets this value
 
@@ -94,7 +94,7 @@ class Plan:
     inputs: tuple[tuple[int, int], ...]  # (block, slot)
     outputs: tuple[tuple[int, int, View], ...]  # (slot, block, the whole value)
     lasting: frozenset[int]  # blocks whose contents outlive the plan
-    ingredients: tuple[Ingredient, ...]
+    remat_inputs: tuple[RematInput, ...]
     carried: tuple[Carried, ...]
 
     @property
@@ -131,32 +131,32 @@ def _step(group: Group, stored: Collection[Value], blocks: Blocks, target: Targe
 
 
 def _carry(
-    graph: Graph, entries: Sequence[Entry], recipes: dict[Value, Recipe], slots: dict[Value, int], blocks: Blocks
-) -> tuple[tuple[Ingredient, ...], tuple[Carried, ...]]:
-    steps = sorted({step for recipe in recipes.values() for step in recipe.steps}, key=lambda step: step.entry)
-    stored = {ingredient for recipe in recipes.values() for ingredient in recipe.ingredients}
-    ingredients = sorted(stored, key=lambda value: value.entry)
-    places = {value: place for place, value in enumerate(ingredients)}
+    graph: Graph, entries: Sequence[Entry], remats: dict[Value, Rematerialised], slots: dict[Value, int], blocks: Blocks
+) -> tuple[tuple[RematInput, ...], tuple[Carried, ...]]:
+    steps = sorted({step for remat in remats.values() for step in remat.steps}, key=lambda step: step.entry)
+    stored = {source for remat in remats.values() for source in remat.inputs}
+    remat_inputs = sorted(stored, key=lambda value: value.entry)
+    places = {value: place for place, value in enumerate(remat_inputs)}
     carried: list[Carried] = []
     for step in steps:
         operands = graph.recorded[step]
         arrays = tuple(places[value] for value in operands if value.kind not in (Kind.SCALAR, Kind.POSITION))
         scalars = tuple(value.entry for value in operands if value.kind is Kind.SCALAR)
-        places.setdefault(step, len(ingredients) + len(carried))
-        carried.append(Carried(step.entry, entries[step.entry][0], arrays, scalars, step in recipes))
-    return tuple(Ingredient(v.entry, slots.get(v), blocks.of.get(v), v.view) for v in ingredients), tuple(carried)
+        places.setdefault(step, len(remat_inputs) + len(carried))
+        carried.append(Carried(step.entry, entries[step.entry][0], arrays, scalars, step in remats))
+    return tuple(RematInput(v.entry, slots.get(v), blocks.of.get(v), v.view) for v in remat_inputs), tuple(carried)
 
 
 def make_plan(
     entries: Sequence[Entry], reachable: Collection[int], wanted: Collection[int], target: Target, options: Options
 ) -> Plan:
-    """Every reachable slot gets its value or a recipe for it. The wanted ones get their value."""
+    """Every reachable slot is stored or rematerialised. The wanted ones are always stored."""
     graph, fusion = build_graph(entries), options.fusion and options.whole_graph
     slots = {graph.latest[slot]: slot for slot in reachable}
-    recipes = choose_recipes(graph, (value for value, slot in slots.items() if fusion and slot not in wanted))
-    kept = dict.fromkeys(value for value in slots if value not in recipes)
-    for recipe in recipes.values():
-        kept.update(dict.fromkeys(sorted(recipe.ingredients, key=lambda value: value.entry)))
+    remats = choose_rematerialised(graph, (value for value, slot in slots.items() if fusion and slot not in wanted))
+    kept = dict.fromkeys(value for value in slots if value not in remats)
+    for remat in remats.values():
+        kept.update(dict.fromkeys(sorted(remat.inputs, key=lambda value: value.entry)))
 
     if options.whole_graph:
         if fusion:
@@ -182,18 +182,18 @@ def make_plan(
         groups = chain_stencils(groups, kept, target)
     stored = {*roots} | {source for group in groups for source in group.sources}
     stored.update(result for group in groups for value in group.members for result in value.results)
-    for value in [value for value in recipes if value in stored]:
-        del recipes[value]
+    for value in [value for value in remats if value in stored]:
+        del remats[value]
         kept[value] = None
 
     blocks = assign_blocks(groups, stored, kept, slots, side_by_side=options.streams > 1)
-    ingredients, carried = _carry(graph, entries, recipes, slots, blocks)
+    remat_inputs, carried = _carry(graph, entries, remats, slots, blocks)
     return Plan(
         steps=tuple(_step(group, stored, blocks, target, options) for group in groups),
         block_sizes=tuple(blocks.sizes),
         inputs=tuple(blocks.inputs.items()),
         outputs=tuple((s, blocks.of[v], v.view) for v, s in slots.items() if v in kept and v.kind is not Kind.INPUT),
         lasting=frozenset(blocks.of[value] for value in kept if value in blocks.of),
-        ingredients=ingredients,
+        remat_inputs=remat_inputs,
         carried=tuple(carried),
     )

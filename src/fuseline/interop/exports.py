@@ -48,7 +48,7 @@ def _pinned(array: Lazy, device: Device, holder: object, how: str) -> DevicePin:
     facts.forget(storage)
     if storage.slot >= 0:
         flush([storage])
-    if storage.slot >= 0:  # A recipe reads it.
+    if storage.slot >= 0:  # A rematerialised value reads it.
         flush_all()
     with device.backend.active():
         residency.configure(get_config())

@@ -94,7 +94,7 @@ class Jitted:
                 facts.resolve_readers()
             if log.records and any(storage.slot >= 0 for storage in snapshot.storages):
                 flush(snapshot.storages)
-                if any(storage.slot >= 0 for storage in snapshot.storages):  # A recipe reads it.
+                if any(storage.slot >= 0 for storage in snapshot.storages):  # A rematerialised value reads it.
                     flush(log.reachable().values())
             if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a spoilt write.
                 pending.settle(config)

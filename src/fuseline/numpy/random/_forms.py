@@ -18,7 +18,7 @@ from fuseline.graph.ops.table import Op
 from fuseline.numpy.random._bits import Bits, random_op
 
 Form = Callable[..., Expr]
-# A uniform number is cheap enough to stay a recipe. The others are stored if the program keeps them.
+# A uniform number is cheap enough to rematerialise. The others are stored if the program keeps them.
 UNIFORM_COST, _COST, _LOOP_COST = 60, 140, 400
 _SEARCHED_BELOW = 10  # the mean
 _SEARCH_STEPS = 48  # beyond which less than 2**-53 of such a distribution lies

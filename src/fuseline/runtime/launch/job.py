@@ -153,7 +153,7 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
 
 
 def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[Storage]:
-    """Launch, and give each storage its data. Returns the recipes' ingredients."""
+    """Launch, and give each storage its data. Returns the inputs of the rematerialised values."""
     replay, memory, failed, storages = ready.replay, ready.memory, ready.failed, job.storages
     plan = replay.executable.plan
     counters.graph_replays += replay.runs > 0
@@ -173,13 +173,13 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
         storages[slot].data = Data.failed(whole, failed[slot]) if slot in failed else job.inputs.get(slot)
     for slot, block, _ in plan.outputs:
         storages[slot].data = pages[block]
-    ingredients = []
-    for entry, holder, place, whole in plan.ingredients:
+    remat_inputs = []
+    for entry, holder, place, whole in plan.remat_inputs:
         kept = job.inputs.get(entry)
         if holder is None and kept is None and place is not None:
             kept = pages[place] if isinstance(memory, Paging) else Data.computed(whole, memory[place])
-        ingredients.append(Storage(kept) if holder is None else storages[holder])
-    return ingredients
+        remat_inputs.append(Storage(kept) if holder is None else storages[holder])
+    return remat_inputs
 
 
 def _abandon(job: Job, cause: BaseException, commit: Callable[[], None]) -> None:
@@ -199,14 +199,14 @@ def _tally_uploads(job: Job, shared: Mapping[int, sharing.Pin]) -> None:
 
 
 def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -> tuple[Plan, list[Storage]]:
-    """Returns the plan and its recipes' ingredients. `commit` is called once there is no going back."""
+    """Returns the plan and its rematerialised values' inputs. `commit` is called once there is no going back."""
     epochs.end()
     job.shared = shared = sharing.among(job.storages) if sharing.pins else None
     if not shared:
         return _run(job, device, config, commit)
     if tally.on and not device.backend.host_memory and config.host_fallback == "warn":
         _tally_uploads(job, shared)
-    if job.replay is None:  # A recipe would read shared memory later, when it may have changed.
+    if job.replay is None:  # Shared memory may have changed by the time a value is rematerialised.
         job.wanted |= tainted(job.entries, shared) & job.storages.keys()
     try:
         sharing.begin_job(shared.values())
@@ -222,7 +222,7 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
             plan, job.replay = ready.replay.executable.plan, None if ready.failed else ready.replay
             try:
                 commit()
-                ingredients = _execute(job, ready, device, config)
+                remat_inputs = _execute(job, ready, device, config)
                 for storage in () if config.persistent_weights else job.storages.values():
                     if storage in weights and type(storage) in (Storage, Tracked) and storage.data is not None:
                         device.residency.spill(storage.data)
@@ -238,19 +238,19 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
         if blamed.get():
             blamed.set(None)
     if job.checks or pending.batch:
-        results = _results(job, plan, ingredients)  # A shared storage's data lives only as long as this.
+        results = _results(job, plan, remat_inputs)  # A shared storage's data lives only as long as this.
         weakly = dict(zip(results, map(ref, results.values()), strict=True))
         batch = Batch(job.checks, job.entries, weakly, ready.replay.work, device.kernels.clock)
         pending.follow(batch, job.inputs, config)
         if job.shared:
             pending.settle(config)
-    return plan, ingredients
+    return plan, remat_inputs
 
 
-def _results(job: Job, plan: Plan, ingredients: Sequence[Storage]) -> dict[int, Any]:
+def _results(job: Job, plan: Plan, remat_inputs: Sequence[Storage]) -> dict[int, Any]:
     """By slot, the data that can turn out wrong: what the job has made, and what a test suspects."""
     others = [(check.suspect, job.storages[check.suspect]) for check in job.checks if check.suspect in job.storages]
-    if ingredients:
-        others += zip([slots_of(job.entries, each.entry)[0] for each in plan.ingredients], ingredients, strict=True)
+    if remat_inputs:
+        others += zip([slots_of(job.entries, each.entry)[0] for each in plan.remat_inputs], remat_inputs, strict=True)
     results = {slot: job.storages[slot].data for slot, _, _ in plan.outputs}
     return results | {slot: data for slot, storage in others if (data := storage.data)}

@@ -1,4 +1,4 @@
-"""Run the log, and start the next one with the recipes that it leaves."""
+"""Run the log, and start the next one with the rematerialised values that it leaves."""
 
 import gc
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.records import log, reentered
 from fuseline.runtime.memory.storage import Storage
 
-_RECIPE_READS = 2  # a recipe that more logs than this have read is stored, if there is ample room
+_REMAT_READS = 2  # a rematerialised value that more logs than this have read is stored, if there is ample room
 
 
 def flush(wanted: Iterable[Storage] = ()) -> None:
@@ -36,7 +36,7 @@ def flush(wanted: Iterable[Storage] = ()) -> None:
 
 
 def flush_all() -> None:
-    """Leave no recipes, which would follow the log to another device."""
+    """Leave no rematerialised values, which would follow the log to another device."""
     while log.records:
         flush(log.reachable().values())
 
@@ -48,23 +48,23 @@ def current_job(wanted: Iterable[int]) -> Job:
     )
 
 
-def _recipe_reads(entries: Sequence[Entry]) -> dict[int, int]:
+def _remat_reads(entries: Sequence[Entry]) -> dict[int, int]:
     read = set(chain.from_iterable(entries[log.carried :]))
-    return {slot: count + (slot in read) for slot, count in log.recipe_reads.items()}
+    return {slot: count + (slot in read) for slot, count in log.remat_reads.items()}
 
 
 def _flush(device: Device, config: Config, wanted: Iterable[Storage]) -> None:
     pending.settle(config)
     job = current_job([storage.slot for storage in wanted if storage.data is None])
     job.lane = log.lane
-    if reads := _recipe_reads(job.entries) if log.recipe_reads else {}:
+    if reads := _remat_reads(job.entries) if log.remat_reads else {}:
         room = device.residency.pool.budget // 16
-        job.wanted |= {s for s, count in reads.items() if count > _RECIPE_READS and job.entries[s][0].out.nbytes < room}
+        job.wanted |= {s for s, count in reads.items() if count > _REMAT_READS and job.entries[s][0].out.nbytes < room}
     try:
-        plan, ingredients = run(job, device, config, log.clear)
-        _carry(plan, job, ingredients, reads)
+        plan, remat_inputs = run(job, device, config, log.clear)
+        _carry(plan, job, remat_inputs, reads)
     except BaseException as cause:
-        mark_lost(job, cause)  # recipes that were between the two logs
+        mark_lost(job, cause)  # rematerialised values that were between the two logs
         raise
     if job.checks and device.backend.host_memory:
         pending.settle(config)  # The host can see these results, and would use them with no further wait.
@@ -79,5 +79,5 @@ def _carry(plan: Plan, job: Job, known: list[Storage], reads: dict[int, int]) ->
         storage.slot = slot
         known.append(storage)
         if reachable:
-            log.recipe_reads[slot] = reads.get(entry, 0)
+            log.remat_reads[slot] = reads.get(entry, 0)
     log.carried = len(log.records)

@@ -68,7 +68,7 @@ def make_room(config: Config, home: Device | None) -> None:
     if log.tracer is not None and not (log.tracer.refusal or log.tracer.disturbed):
         log.limit, log.limit_is_final = _LONGEST_TRACE, True
     if len(log.records) >= log.limit and not log.limit_is_final:
-        own = tuple(map(_first, map(_first, log.records[log.carried :])))  # Recipes are no part of a loop's period.
+        own = tuple(map(_first, map(_first, log.records[log.carried :])))  # A loop's period omits carried records.
         log.limit, log.limit_is_final = log.carried + _cut_point(own), True
     if len(log.records) >= log.limit:
         flush()

@@ -159,8 +159,8 @@ class Log:
         self.records = []
         self.inputs: dict[int, Data] = {}
         self.checks: list[Check] = []
-        self.carried = 0  # the first records are recipes from the last log
-        self.recipe_reads: dict[int, int] = {}  # by slot: in how many logs it has been read
+        self.carried = 0  # the first records are rematerialised values from the last log
+        self.remat_reads: dict[int, int] = {}  # by slot: in how many logs it has been read
         self.limit, self.limit_is_final = LOG_BOUND, False
 
     def extend(self, records: Sequence[Record], targets: Sequence[Storage]) -> None:

@@ -36,7 +36,7 @@ def blocks_in_place(
         stays_its_own = block not in written or results.get(block) is anchor
         if type(anchor) is Anchor and anchor.direct and anchor.pool is pool and stays_its_own:
             yield block, anchor
-    needed = {slot for _, slot in plan.inputs} | {ingredient.entry for ingredient in plan.ingredients}
+    needed = {slot for _, slot in plan.inputs} | {source.entry for source in plan.remat_inputs}
     taken = {data.parked for slot, data in inputs.items() if slot in needed}
     for block, anchor in results.items():
         fits = anchor.direct and anchor.pool is pool and block in sizes and sizes[block] <= anchor.memory.nbytes
