@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import fuseline as fl
 import fuseline.numpy as fnp
-from fuseline.arrays import drift
+from fuseline.arrays import loop_variant
 from fuseline.arrays.costs import Below
 from fuseline.graph.passes import inlining, rematerialisation, stages
 from fuseline.numpy.core import creation
@@ -265,7 +265,7 @@ def check_program(monkeypatch, share, seed, as_if_large, as_if_looping, budget, 
             patch.setattr(inlining, "LARGE", 16)
             patch.setattr(stages, "UNROLL_FROM", 4)
         if as_if_looping:  # Every region moves, and arrays are fetched after a few steps.
-            patch.setattr(drift, "_STENCIL", 0)
+            patch.setattr(loop_variant, "_STENCIL", 0)
             patch.setattr(subscripts, "_regions", {})
             patch.setattr(stepping, "_PATIENCE", [2, 24, 1000][seed % 3])
         wanted = execute(lines, np)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, as_array, viewed, wrap
-from fuseline.arrays.drift import steadied
+from fuseline.arrays.loop_variant import steadied
 from fuseline.arrays.writing import assign, blank, empty_result
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir import signature

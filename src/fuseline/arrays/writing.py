@@ -11,8 +11,8 @@ import numpy as np
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, on_host, to_numpy, viewed, wrap
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.direct import opened
-from fuseline.arrays.drift import steadied, write_steadily
 from fuseline.arrays.host import is_held_on_a_gpu, lend
+from fuseline.arrays.loop_variant import steadied, write_steadily
 from fuseline.arrays.memo import remember
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError

@@ -6,7 +6,7 @@ from typing import Any
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, viewed
-from fuseline.arrays.drift import steadied
+from fuseline.arrays.loop_variant import steadied
 from fuseline.arrays.tracking import alias, is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied, zeros
 from fuseline.codegen.printers.base import UnsupportedByDevice

@@ -25,7 +25,7 @@ from fuseline.arrays.array import (
 )
 from fuseline.arrays.costs import is_light, reports_float_errors
 from fuseline.arrays.direct import NUMBERS, attempt, own
-from fuseline.arrays.drift import steadied
+from fuseline.arrays.loop_variant import steadied
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import broadcast_shape, empty_result, record_map

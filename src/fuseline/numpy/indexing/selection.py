@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed, wrap
-from fuseline.arrays.drift import steadied
+from fuseline.arrays.loop_variant import steadied
 from fuseline.arrays.macros import CONSTANTS, macro
 from fuseline.arrays.memo import remember
 from fuseline.arrays.tracking import is_tracked

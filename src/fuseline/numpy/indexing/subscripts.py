@@ -10,8 +10,8 @@ from fuseline.arrays.access import SOLE
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, ndarray, viewed, wrap
 from fuseline.arrays.costs import is_light, light_limit, reports_float_errors
 from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, may_be_light, opened
-from fuseline.arrays.drift import with_drift
 from fuseline.arrays.host import is_shared, real_on_the_cpu, real_scalar
+from fuseline.arrays.loop_variant import with_drift
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import (
