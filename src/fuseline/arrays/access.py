@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.graph.ir.view import Drift, View
+from fuseline.graph.ir.view import LoopVariant, View
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import lock, nobody
 from fuseline.runtime.memory.sharing import Foreign, HostPin, Lease, share
@@ -88,4 +88,4 @@ def _give_storage(access: Access) -> Storage:
 
 def located(access: Access, host: NDArray[Any]) -> tuple[Storage, View]:
     storage, view = access.storage or _give_storage(access), view_in(access.memory, host)
-    return storage, view.drifting(Drift.MOVING) if view.offset else view  # Nothing saw whether it moves.
+    return storage, view.as_loop_variant(LoopVariant.MOVING) if view.offset else view  # Nothing saw whether it moves.

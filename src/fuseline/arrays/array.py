@@ -300,8 +300,8 @@ def viewed(array: Lazy, view: View, writeable: bool = True) -> Any:
     other = _new(ndarray)
     other._its_storage, other._writeable = array._its_storage or array._storage, writeable and array._writeable
     other._base, other._access = array if array._base is None else array._base, None
-    drift = (array._its_view or array._view).drift
-    other._its_view = view.drifting(drift) if drift else view
+    loop_variant = (array._its_view or array._view).loop_variant
+    other._its_view = view.as_loop_variant(loop_variant) if loop_variant else view
     return other
 
 

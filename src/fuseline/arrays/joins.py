@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, as_array, viewed, wrap
-from fuseline.arrays.loop_variant import steadied
+from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.writing import assign, blank, empty_result
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir import signature
@@ -43,7 +43,7 @@ def joined(arrays: Sequence[Lazy], axis: int, dtype: DType, order: Shape | None 
         return empty_result(shape, dtype)
     if order is None:
         order = (0,) if len(shape) == 1 else _usual_order(tuple(dict.fromkeys(a._view for a in arrays)), shape)
-    arrays = [steadied(array) for array in arrays if array.size]
+    arrays = [with_scalar_offset(array) for array in arrays if array.size]
     if len(arrays) <= MAX_PIECES:
         found = side_by_side(tuple(array._view for array in arrays), shape, axis, dtype, order)
         return wrap(recorder.record(found, [array._storage for array in arrays]), found.result)

@@ -1,7 +1,7 @@
-"""Views that a loop moves along an array.
+"""Loop-variant views, whose offset or shape changes from one iteration of a loop to the next.
 
-A plan holds its views, so each such step would be planned anew. Where only the offset moves, it becomes a scalar
-instead: the view is read by a gather and written by a scatter, and every step has the same plan.
+A plan holds its views, so each iteration would be planned anew. Where only the offset moves, it becomes a scalar
+instead: the view is read by a gather and written by a scatter, and every iteration has the same plan.
 """
 
 import sys
@@ -12,7 +12,7 @@ from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.memo import remember
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.signature import Arg
-from fuseline.graph.ir.view import Drift, Shape, View
+from fuseline.graph.ir.view import LoopVariant, Shape, View
 from fuseline.profiling.lines import outside
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import log
@@ -22,10 +22,10 @@ _seen: dict[object, tuple[int, View, Shape]] = {}  # by place and array: a count
 _moved, _moved_write = lru_cache(maxsize=1024)(signature.moved), lru_cache(maxsize=1024)(signature.moved_write)
 
 
-def with_drift(parent: View, region: View, remembered: dict[Any, Any]) -> View:
+def detect_loop_variant(parent: View, region: View, remembered: dict[Any, Any]) -> View:
     """Call it for a region that is not among those `remembered`, whose keys start with their parent."""
-    if parent.drift:
-        return region.drifting(parent.drift)
+    if parent.loop_variant:
+        return region.as_loop_variant(parent.loop_variant)
     frame = outside(sys._getframe(2))
     place, code = frame.f_lasti, frame.f_code.co_code
     while place > 0 and not code[place]:  # Once Python has specialised an instruction, it points into its cache.
@@ -38,12 +38,12 @@ def with_drift(parent: View, region: View, remembered: dict[Any, Any]) -> View:
         for word in [word for word in list(remembered) if word[0] is parent]:
             remembered.pop(word, None)
     changing = len({region.shape, last.shape, earlier}) == 3  # A last, short batch is no change of that kind.
-    return region.drifting(Drift.CHANGING if changing else Drift.MOVING)
+    return region.as_loop_variant(LoopVariant.CHANGING if changing else LoopVariant.MOVING)
 
 
 def _at_the_start(array: Lazy, view: View) -> tuple[View, int] | None:
     """The view moved to its storage's start, and how far. None where the offset must stay in the plan."""
-    if view.drift is not Drift.MOVING or log.tracer is not None:
+    if view.loop_variant is not LoopVariant.MOVING or log.tracer is not None:
         return None
     if not recorder.has_ample_room(array._storage):  # A gather or a scatter cannot be cut into tiles.
         return None
@@ -51,15 +51,15 @@ def _at_the_start(array: Lazy, view: View) -> tuple[View, int] | None:
     return View.of(view.offset - shift, view.shape, view.strides, view.dtype), shift
 
 
-def steadied(array: Any) -> Any:
+def with_scalar_offset(array: Any) -> Any:
     """The array to read in place of this one."""
-    if not array._view.drift or not array._view.size or (found := _at_the_start(array, array._view)) is None:
+    if not array._view.loop_variant or not array._view.size or (found := _at_the_start(array, array._view)) is None:
         return array
     read = _moved(found[0])
     return wrap(recorder.record(read, (array._storage,), found[1:]), read.result)
 
 
-def write_steadily(array: Lazy, region: View, source: Arg, value: Any) -> bool:
+def write_at_scalar_offset(array: Lazy, region: View, source: Arg, value: Any) -> bool:
     """Record the assignment, unless its offset must stay in the plan."""
     if (found := _at_the_start(array, region)) is None:
         return False

@@ -62,7 +62,7 @@ def _describe(args: Iterable[Any], key: list[Any], operands: list[Storage]) -> i
             key += kind, arg
         elif kind in OURS:
             storage = arg._its_storage or (None if arg._access is DEFERRED else arg._storage)
-            if type(storage) is not Storage or (view := arg._its_view).drift:
+            if type(storage) is not Storage or (view := arg._its_view).loop_variant:
                 return -1
             if operands and storage in operands:
                 key += kind, view, arg._writeable, operands.index(storage)
@@ -92,7 +92,7 @@ def _describe(args: Iterable[Any], key: list[Any], operands: list[Storage]) -> i
 
 def _learn(start: excerpts.Start, result: Any) -> _Known | None:
     given = result if type(result) is tuple else (result,)
-    if not all(x is None or (type(x) in OURS and x._its_storage and not x._view.drift) for x in given):
+    if not all(x is None or (type(x) in OURS and x._its_storage and not x._view.loop_variant) for x in given):
         return None
     storages = list(dict.fromkeys([array._storage for array in given if array is not None]))
     if len(storages) != sum(array is not None for array in given) or not (found := excerpts.since(start, storages)):
@@ -104,7 +104,7 @@ def _learn(start: excerpts.Start, result: Any) -> _Known | None:
 def _short_key(array: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """For a call of one large array and some constants, which is the commonest kind. None for any other."""
     storage, view, config = array._its_storage, array._its_view, get_config()
-    if type(storage) is not Storage or view.drift or log.tracer is not None:
+    if type(storage) is not Storage or view.loop_variant or log.tracer is not None:
         return None
     if view.size < config.min_gpu_elements or view.size < steps.limit:
         return None

@@ -34,7 +34,7 @@ def alias(array: Lazy) -> Any:
 def _unseen(array: Lazy) -> Any:
     """For a large part of a storage, the same view of a copy of all of it, which a plan can leave out."""
     whole = log.whole(array._storage)
-    if array._view.drift or whole.dtype != array.dtype or _PART * array._view.footprint < whole.size:
+    if array._view.loop_variant or whole.dtype != array.dtype or _PART * array._view.footprint < whole.size:
         return alias(array)
     return wrap(alias(wrap(array._storage, whole))._storage, array._view, type(array) in SCALARS)
 

@@ -12,7 +12,7 @@ from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, on_host, to_
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.direct import opened
 from fuseline.arrays.host import is_held_on_a_gpu, lend
-from fuseline.arrays.loop_variant import steadied, write_steadily
+from fuseline.arrays.loop_variant import with_scalar_offset, write_at_scalar_offset
 from fuseline.arrays.memo import remember
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
@@ -84,7 +84,7 @@ def record_map(
     storages, scalars = [], []
     for operand in operands:
         if isinstance(operand, Lazy):
-            operand = steadied(operand) if (operand._its_view or operand._view).drift else operand
+            operand = with_scalar_offset(operand) if (operand._its_view or operand._view).loop_variant else operand
             args.append(operand._its_view)
             storages.append(operand._its_storage or operand._storage)
         elif type(operand) is Arg:
@@ -99,7 +99,7 @@ def record_map(
 def mapped_alone(op: Op, array: Lazy, dtype: DType, order: Shape | None = None) -> Any:
     """`record_map` of one array, in one dtype."""
     view = array._its_view or array._view
-    if view.drift or not view.size:
+    if view.loop_variant or not view.size:
         return record_map(op, [array], (dtype,), view.shape, dtype, order)
     found = _map_signature(op, (view,), (dtype,), view.shape, dtype, order)
     return wrap(recorder.record_usual(found, array._its_storage or array._storage, None, ()), found.result)
@@ -228,8 +228,8 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
             if (source is not None or not lazy) and (memory := _memory_to_write(array, threshold)) is not None:
                 region.on(memory)[...] = source
                 return
-    if lazy and value._view.drift:
-        value = steadied(value)
+    if lazy and value._view.loop_variant:
+        value = with_scalar_offset(value)
     if not lazy:
         value = assignable(value, region.dtype)
         lazy = isinstance(value, Lazy)
@@ -243,7 +243,7 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
             return
         if not region.injective():
             raise ArgumentError("cannot assign to a view in which several indices share one element")
-        if region.drift and write_steadily(array, region, arg, value):
+        if region.loop_variant and write_at_scalar_offset(array, region, arg, value):
             return
         found = remember(_writes, key, signature.write(region, arg))
     recorder.record_usual(found, storage, value._storage if lazy else None, () if lazy else (value,), True)

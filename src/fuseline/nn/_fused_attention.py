@@ -6,7 +6,7 @@ from typing import Any
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, viewed
-from fuseline.arrays.loop_variant import steadied
+from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.tracking import alias, is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied, zeros
 from fuseline.codegen.printers.base import UnsupportedByDevice
@@ -25,7 +25,11 @@ _BY_POSITION = (0, 2, 1, 3)  # Heads side by side, so that joining them is a vie
 
 def _aligned(x: Lazy) -> Any:
     view, each = x._view, ALIGNMENT // x.itemsize
-    if view.strides[3] == 1 and not any(step % each for step in (view.offset, *view.strides[:3])) and not view.drift:
+    if (
+        view.strides[3] == 1
+        and not any(step % each for step in (view.offset, *view.strides[:3]))
+        and not view.loop_variant
+    ):
         return x
     return copied(x, order=_BY_POSITION, recorded=True)
 
@@ -82,7 +86,7 @@ def _bias(mask: Any, batch: tuple[int, ...], last: tuple[int, int], bools: bool)
         mask = mask.astype(dtypes.FLOAT32, copy=False)
     elif not bools:
         mask = xp.where(mask, xp.float32(0), -xp.inf)
-    return _in_four_axes(steadied(mask), batch, last), {"biased": True, "boolean": mask.dtype == bool}
+    return _in_four_axes(with_scalar_offset(mask), batch, last), {"biased": True, "boolean": mask.dtype == bool}
 
 
 def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float, dropout: Dropout | None) -> Any:

@@ -59,7 +59,7 @@ def _order(x: Lazy) -> Shape:
 
 def _dense(x: Lazy, order: Shape) -> Any:
     view = x._view
-    if view.transposed(order).contiguous and not view.offset and not view.drift:
+    if view.transposed(order).contiguous and not view.offset and not view.loop_variant:
         return x
     return copied(x, order=order, recorded=True)
 

@@ -10,16 +10,16 @@ from functools import lru_cache
 from typing import Any
 
 from fuseline.graph.ir.signature import Kind, Signature
-from fuseline.graph.ir.view import Drift
+from fuseline.graph.ir.view import LoopVariant
 
 TINY = 1 << 12  # the default `min_gpu_elements`, for paths that have no time to ask for it
 # Elements on which NumPy takes as long as we do to record and launch an operation (30 µs), or to plan it (400 µs).
-LIMITS = {Drift.NONE: 0, Drift.MOVING: 1 << 15, Drift.CHANGING: 1 << 20}
+LIMITS = {LoopVariant.NONE: 0, LoopVariant.MOVING: 1 << 15, LoopVariant.CHANGING: 1 << 20}
 PRODUCT_DISCOUNT = 8  # multiply-adds that BLAS does in the time of one such element
-_COSTS = {Drift.NONE: 1, Drift.MOVING: 2, Drift.CHANGING: 8}  # in steps
+_COSTS = {LoopVariant.NONE: 1, LoopVariant.MOVING: 2, LoopVariant.CHANGING: 8}  # in steps
 _PATIENCE = 64  # steps before anything is fetched
 _BYTES_A_STEP = 1 << 17  # that can go to the host and back in the time of one
-_SPELL = 256  # operations over `min_gpu_elements` that NumPy does before we look whether the loop goes on
+_HOST_WINDOW = 256  # operations over `min_gpu_elements` that NumPy does before we look whether the loop goes on
 
 
 @lru_cache(maxsize=4096)
@@ -34,7 +34,7 @@ def _work(signature: Signature) -> int:
 class Steps:
     def __init__(self) -> None:
         self.count = 0  # since the last heavy work
-        self.limit = 0  # during a spell, NumPy takes work up to this size
+        self.limit = 0  # during a host-execution window, NumPy takes work up to this size
         self.unwatched = TINY  # a smaller slice of an array on the host is not looked at
         self._light = self._left = self._seen = 0
         self._lighter = 0  # steps since the last that was as heavy as `_light`
@@ -53,19 +53,19 @@ class Steps:
             self.look_at(records)
         self._seen = 0
 
-    def add(self, records: Sequence[Any], threshold: int, drift: Drift = Drift.NONE) -> None:
+    def add(self, records: Sequence[Any], threshold: int, loop_variant: LoopVariant = LoopVariant.NONE) -> None:
         if not self.count:
             self._seen = len(records)
         elif self.count >= _PATIENCE // 4:  # Few steps are not worth the look.
             self.look_at(records)
-        light, self._lighter = LIMITS[drift] or threshold, self._lighter + 1
+        light, self._lighter = LIMITS[loop_variant] or threshold, self._lighter + 1
         # What was light for a loop that has ended must not have a stencil's array fetched at every step.
         if light >= self._light or self._lighter > _PATIENCE:
             self._light, self._lighter = max(light, threshold, self.limit), 0
-        self.count += _COSTS[drift]
-        if drift and self.count >= _PATIENCE and light >= self.limit:
+        self.count += _COSTS[loop_variant]
+        if loop_variant and self.count >= _PATIENCE and light >= self.limit:
             self.limit = self.unwatched = light
-            self._left = 2 * _SPELL
+            self._left = 2 * _HOST_WINDOW
 
     def worth_fetching(self, nbytes: int) -> bool:
         return not self.is_held and self.count >= _PATIENCE + nbytes // _BYTES_A_STEP
@@ -81,9 +81,9 @@ class Steps:
             self.is_held.pop()
 
     def spend(self) -> bool:
-        """Count an operation of a spell. In its second half slices are watched again, and may renew it."""
+        """Count an operation of a host-execution window. Slices are watched in its second half, and may renew it."""
         self._left -= 1
-        if self._left <= _SPELL:
+        if self._left <= _HOST_WINDOW:
             self.unwatched = TINY
         if self._left <= 0:
             self.limit = self._light = 0

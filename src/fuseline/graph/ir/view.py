@@ -32,7 +32,7 @@ def dense_strides(shape: Sequence[int]) -> Shape:
     return tuple(reversed(strides))
 
 
-class Drift(enum.IntEnum):
+class LoopVariant(enum.IntEnum):
     """How a view differs from those that the same expression took before it."""
 
     NONE = 0
@@ -43,7 +43,17 @@ class Drift(enum.IntEnum):
 class View:
     """Build one with `View.of` or `View.dense`."""
 
-    __slots__ = ("__weakref__", "contiguous", "drift", "dtype", "footprint", "offset", "shape", "size", "strides")
+    __slots__ = (
+        "__weakref__",
+        "contiguous",
+        "dtype",
+        "footprint",
+        "loop_variant",
+        "offset",
+        "shape",
+        "size",
+        "strides",
+    )
     offset: int
     shape: Shape
     strides: Shape
@@ -51,7 +61,7 @@ class View:
     size: int
     footprint: int  # elements touched, not counting repeats along broadcast axes
     contiguous: bool
-    drift: Drift
+    loop_variant: LoopVariant
 
     @staticmethod
     def of(offset: int, shape: Sequence[int], strides: Sequence[int], dtype: DType) -> View:
@@ -66,7 +76,7 @@ class View:
             view = View()
             view.offset, view.shape, view.strides, view.dtype = key
             view.size = view.footprint = math.prod(shape)
-            view.drift = Drift.NONE
+            view.loop_variant = LoopVariant.NONE
             view.contiguous = view.size == 0 or view.strides == dense_strides(shape)
             if not view.contiguous:
                 view.footprint = math.prod(extent for extent, stride in zip(shape, strides, strict=True) if stride)
@@ -84,11 +94,16 @@ class View:
     def __repr__(self) -> str:
         return f"View({self.offset}, {self.shape}, {self.strides}, {self.dtype})"
 
-    def drifting(self, drift: Drift) -> View:
+    def as_loop_variant(self, loop_variant: LoopVariant) -> View:
         """A twin that carries the hint. It is not interned, so no look-up takes it for a view that stays."""
         twin = View()
         twin.offset, twin.shape, twin.strides, twin.dtype = self.offset, self.shape, self.strides, self.dtype
-        twin.size, twin.footprint, twin.contiguous, twin.drift = self.size, self.footprint, self.contiguous, drift
+        twin.size, twin.footprint, twin.contiguous, twin.loop_variant = (
+            self.size,
+            self.footprint,
+            self.contiguous,
+            loop_variant,
+        )
         return twin
 
     def transposed(self, axes: Sequence[int]) -> View:

@@ -24,7 +24,7 @@ def bounded(array: Any, low: int, high: int) -> Any:
 def learning(array: Lazy) -> Callable[[int, int], object]:
     """A call that notes bounds of the values that the array has now, whenever they are found."""
     known, view = facts_of(array._storage), array._view
-    return lambda low, high: None if view.drift else note(known, ("bounds", view), (low, high))
+    return lambda low, high: None if view.loop_variant else note(known, ("bounds", view), (low, high))
 
 
 def within(array: Lazy, low: int, high: int) -> bool:
@@ -42,7 +42,7 @@ def _extremes(array: Lazy) -> tuple[Lazy, Lazy]:
 
 def extremes(array: Lazy) -> tuple[int, int]:
     """The least and the greatest, as indices: a uint64 wraps. It waits for them, unless they are known."""
-    known = facts_of(array._storage) if array.size >= TINY and not array._view.drift else {}
+    known = facts_of(array._storage) if array.size >= TINY and not array._view.loop_variant else {}
     if (found := known.get(key := ("extremes", array._view))) is None:
         pair = map(to_numpy, _extremes(array)) if (host := on_host(array)) is None else (host.min(), host.max())
         low, high = (int(extreme.astype(np.int64)) for extreme in pair)

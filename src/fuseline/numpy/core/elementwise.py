@@ -25,7 +25,7 @@ from fuseline.arrays.array import (
 )
 from fuseline.arrays.costs import is_light, reports_float_errors
 from fuseline.arrays.direct import NUMBERS, attempt, own
-from fuseline.arrays.loop_variant import steadied
+from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import broadcast_shape, empty_result, record_map
@@ -162,7 +162,7 @@ def apply(op: Op, values: Sequence[Any], **options: Any) -> Any:
     if not options and (result := attempt(op.reference, values)) is not None:
         return result
     operands = [operand(value) for value in values]
-    operands = [steadied(x) if isinstance(x, Lazy) and x._view.drift else x for x in operands]
+    operands = [with_scalar_offset(x) if isinstance(x, Lazy) and x._view.loop_variant else x for x in operands]
     arrays = [x._storage for x in operands if isinstance(x, Lazy)]
     if not arrays:
         return op.reference(*operands, **options)

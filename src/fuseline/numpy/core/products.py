@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, on_host, viewed, wrap
-from fuseline.arrays.loop_variant import steadied
+from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.macros import macro
 from fuseline.arrays.writing import broadcast_shape, copied, deliver, in_c_order, shape_text
 from fuseline.config import get_config
@@ -121,7 +121,7 @@ def _as_they_are(a: View, b: View) -> tuple[Signature, bool] | None:
 def heavy_product(first: Lazy, second: Lazy) -> Any:
     """`matmul` in its usual case, with little Python. None in any other."""
     a, b = first._its_view, second._its_view
-    if a is None or b is None or a.drift or b.drift or steps.limit:
+    if a is None or b is None or a.loop_variant or b.loop_variant or steps.limit:
         return None
     if max(a.size, b.size) < get_config().min_gpu_elements or (known := _as_they_are(a, b)) is None:
         return None
@@ -133,12 +133,18 @@ def heavy_product(first: Lazy, second: Lazy) -> Any:
 
 def matmul(first: Any, second: Any) -> Any:
     a, b = as_array(first), as_array(second)
-    return _matmul(False, steadied(a), steadied(b)) if (made := heavy_product(a, b)) is None else made
+    return (
+        _matmul(False, with_scalar_offset(a), with_scalar_offset(b)) if (made := heavy_product(a, b)) is None else made
+    )
 
 
 def product(first: Lazy, second: Lazy) -> Any:
     """`matmul`, but of two bfloat16 arrays it is bfloat16, where NumPy, which lacks that loop, gives float32."""
-    return _matmul(first.dtype == second.dtype and dtypes.is_bfloat16(first.dtype), steadied(first), steadied(second))
+    return _matmul(
+        first.dtype == second.dtype and dtypes.is_bfloat16(first.dtype),
+        with_scalar_offset(first),
+        with_scalar_offset(second),
+    )
 
 
 @macro

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, on_host, viewed, wrap
 from fuseline.arrays.costs import Below, cpu_values
-from fuseline.arrays.loop_variant import steadied
+from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.macros import CONSTANTS, macro
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import broadcast_shape, copied, deliver, kernel_scalar, record_map, warn
@@ -63,7 +63,7 @@ def _as_result(array: Any) -> Any:
 
 def reduce(op: Op, array: Lazy, axis: Any, dtype: Any, keepdims: Any, locate: bool = False) -> Any:
     """Record `op.reduce`, or with `locate` the position of its extreme."""
-    array = steadied(array) if array._view.drift else array
+    array = with_scalar_offset(array) if array._view.loop_variant else array
     view = array._view
     axes, dtype = reduced_axes(axis, len(view.shape)), None if dtype is None else np.dtype(dtype)
     found = _signature(op, view, axes, dtype, bool(keepdims), locate)

@@ -146,7 +146,7 @@ def deferred(array: Lazy, mask: Lazy, picker: Picker) -> Any:
     if not config.fusion or config.debug or config.execution_mode in ("eager", "scoped"):
         return None
     for operand in (array, mask):
-        if is_shared(operand) or type(operand._storage) is not Storage or operand._view.drift:
+        if is_shared(operand) or type(operand._storage) is not Storage or operand._view.loop_variant:
             return None
         if (data := operand._storage.data) is not None:
             data.check()

@@ -43,7 +43,7 @@ def count_true(mask: Lazy) -> int:
             return compaction(mask).count
         except NeedsHost:
             return int(reductions.count_nonzero(mask))
-    known = {} if mask._view.drift else facts_of(mask._storage)
+    known = {} if mask._view.loop_variant else facts_of(mask._storage)
     count = known.get(key := ("count", mask._view))
     return note(known, key, int(np.count_nonzero(host) if count is None else count))
 
@@ -166,7 +166,7 @@ def _injective(view: View) -> bool:
 def _masked_region(array: Lazy, items: tuple[Any, ...], place: int) -> tuple[View, int]:
     """All that the index could select, and how many of its axes come after those of the mask in that place."""
     mask, view = items[place], array._view
-    if len(items) == 1 and mask.shape == view.shape and not view.drift:
+    if len(items) == 1 and mask.shape == view.shape and not view.loop_variant:
         return view, 0
     _first_axes(view.shape, items)
     earlier, later = items[:place], items[place + 1 :]

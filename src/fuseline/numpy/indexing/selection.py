@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed, wrap
-from fuseline.arrays.loop_variant import steadied
+from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.macros import CONSTANTS, macro
 from fuseline.arrays.memo import remember
 from fuseline.arrays.tracking import is_tracked
@@ -114,7 +114,7 @@ class _Selection(NamedTuple):
                         raise BoundsError(f"index {value} is out of bounds for axis {axis} with size {extent}")
             else:
                 judge = partial(_judge, axis, extent, bounds.learning(index))
-                later.append((_worst_rank(steadied(index)), extent, judge))
+                later.append((_worst_rank(with_scalar_offset(index)), extent, judge))
         return later
 
     def write(self, target: Lazy, record: Callable[[Any], None]) -> None:
@@ -219,7 +219,7 @@ def gathered(array: Lazy, key: Any, may_defer: bool = True, c_order: bool = Fals
     if region.size == 0:
         return empty_result(region.shape, array.dtype)
     verdicts = selection.verdicts()
-    result = _record_gather(array, selection.layout, c_order, *map(steadied, selection.indices))
+    result = _record_gather(array, selection.layout, c_order, *map(with_scalar_offset, selection.indices))
     for rank, _, judge in verdicts:
         recorder.watch(rank._storage, judge, result._storage)
     return result

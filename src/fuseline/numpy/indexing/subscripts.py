@@ -11,7 +11,7 @@ from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, ndarray, viewed, wra
 from fuseline.arrays.costs import is_light, light_limit, reports_float_errors
 from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, may_be_light, opened
 from fuseline.arrays.host import is_shared, real_on_the_cpu, real_scalar
-from fuseline.arrays.loop_variant import with_drift
+from fuseline.arrays.loop_variant import detect_loop_variant
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import (
@@ -61,15 +61,15 @@ def _basic(view: View, key: Any) -> tuple[View, bool] | None:
         return None if any(map(_is_advanced, items)) else region_of(view, items)
     if (found := _regions.get(word)) is None:
         region, scalar = region_of(view, items)
-        found = remember(_regions, word, (with_drift(view, region, _regions), scalar))
+        found = remember(_regions, word, (detect_loop_variant(view, region, _regions), scalar))
     return found
 
 
 def _step(array: Lazy, region: View) -> None:
     """Take note of a light region, which may show that the program is in a loop over rows or elements."""
     threshold = get_config().min_gpu_elements
-    if threshold and region.size < max(LIMITS[region.drift], threshold):
-        steps.add(log.records, threshold, region.drift)
+    if threshold and region.size < max(LIMITS[region.loop_variant], threshold):
+        steps.add(log.records, threshold, region.loop_variant)
         if array._storage.data is not None or steps.worth_fetching(0):
             opened(array)  # so that the next step is direct
 
@@ -125,7 +125,7 @@ def getitem(self: Lazy, key: Any) -> Any:
         except NeedsHost:
             return call_numpy(np.ndarray.__getitem__, (viewed(self, self._view), key), {})
     region, scalar = found
-    if region.size < TINY or region.drift:
+    if region.size < TINY or region.loop_variant:
         _step(self, region)
     if scalar:
         if (memory := reading.host_memory(self._storage)) is not None:
@@ -171,7 +171,7 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
         if found[1] and (value.ndim if isinstance(value, Lazy) else type(value) is not float and np.ndim(value)):
             # NumPy decides whether a sequence may stand for an element.
             np.empty(1, self.dtype)[0] = np.zeros(value.shape) if isinstance(value, Lazy) else value
-        if found[0].drift:
+        if found[0].loop_variant:
             _step(self, found[0])
         return assign(self, value, found[0])
     require_writeable(self)

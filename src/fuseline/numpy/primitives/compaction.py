@@ -140,7 +140,7 @@ class Compaction:
         if not self._tiling[2] and log.tracer is None:
             with lock:
                 reading.checked_data(mask._storage)
-        self._known, self._view = {} if mask._view.drift else facts_of(mask._storage), mask._view
+        self._known, self._view = {} if mask._view.loop_variant else facts_of(mask._storage), mask._view
         if (count := self._known.get(key := ("count", mask._view))) is None:
             if (host := on_host(mask)) is not None:
                 count = np.count_nonzero(host)
