@@ -173,8 +173,8 @@ def differences(case, pairs):
     return found
 
 
-# With a threshold of 1, NumPy takes the calls that it takes at middling sizes under default settings.
-@pytest.mark.parametrize("threshold", [0, 1, None], ids=["compiled", "middling", "default"])
+# With a threshold of 1, NumPy takes the calls that it takes at medium sizes under default settings.
+@pytest.mark.parametrize("threshold", [0, 1, None], ids=["compiled", "medium", "default"])
 @pytest.mark.parametrize("case", CASES)
 def test_result_has_numpys_layout(case, threshold):
     fl.configure(device="cpu", min_gpu_elements=threshold)

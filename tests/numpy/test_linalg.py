@@ -127,7 +127,7 @@ def test_svdvals(device, shape, dtype):
     assert_agree(lambda xp: xp.linalg.svdvals(xp.array(noise(shape, dtype))), tolerance(dtype))
 
 
-def test_eigh_of_several_middling_matrices(device):
+def test_eigh_of_several_medium_matrices(device):
     test_eigh(device, (3, 33, 33), "f8")
 
 

@@ -32,13 +32,13 @@ class Below(enum.IntEnum):
     ANY_SIZE = 1 << 62
 
 
-def is_light(size: int) -> bool:
-    """Whether work of this size is small, or is one of a loop's steps that NumPy has been given."""
+def is_small(size: int) -> bool:
+    """Whether work of this size is small: below `min_gpu_elements`, or a host-execution window's limit."""
     threshold = get_config().min_gpu_elements
     return size < threshold or (size < steps.limit and threshold > 0 and steps.spend())
 
 
-def light_limit() -> int:
+def small_limit() -> int:
     """NumPy takes work on the host that is smaller than this."""
     threshold = get_config().min_gpu_elements
     return threshold and max(threshold, steps.limit)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fuseline.arrays.access import SOLE, Access
 from fuseline.arrays.array import OURS, SCALARS, Lazy, ndarray, storage_of
-from fuseline.arrays.costs import Below, is_light, light_limit
+from fuseline.arrays.costs import Below, is_small, small_limit
 from fuseline.config import get_config
 from fuseline.runtime.log import reading
 from fuseline.runtime.log.records import lock, log
@@ -95,14 +95,14 @@ def hosts_of(values: Sequence[Any]) -> list[Any] | None:
     return found
 
 
-def may_be_light(values: Sequence[Any], limit: int = 0) -> bool:
+def may_be_small(values: Sequence[Any], limit: int = 0) -> bool:
     """Whether none of the arrays among these is too large. Asking this first fetches nothing in vain."""
-    limit = limit or light_limit()
+    limit = limit or small_limit()
     return all(value.size < limit for value in values if type(value) in (ndarray, np.ndarray))
 
 
 def attempt(function: Callable[..., Any], operands: Sequence[Any], size: int | None = None) -> Any:
-    """The result of a ufunc, or None if it is not light work on the host."""
+    """The result of a ufunc, or None if it is not small work on the host."""
     threshold = get_config().min_gpu_elements
     if not threshold:
         return None
@@ -111,7 +111,7 @@ def attempt(function: Callable[..., Any], operands: Sequence[Any], size: int | N
     for operand in () if pending else operands:
         if type(operand) is ndarray and type(operand._its_storage) is Shared and host_pin(operand._its_storage):
             limit = max(limit, Below.SEVERAL_STEPS)
-    if not (may_be_light(operands, limit) if size is None else size < limit):
+    if not (may_be_small(operands, limit) if size is None else size < limit):
         return None
     if (pending and not steps.worth_fetching(0)) or (hosts := hosts_of(operands)) is None:
         steps.add(log.records, threshold)
@@ -120,4 +120,4 @@ def attempt(function: Callable[..., Any], operands: Sequence[Any], size: int | N
         size = np.broadcast(*hosts).size if size is None else size
     except ValueError:
         return None
-    return own(function(*hosts)) if is_light(size) or size < limit else None
+    return own(function(*hosts)) if is_small(size) or size < limit else None

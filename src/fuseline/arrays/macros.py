@@ -122,8 +122,8 @@ def _short_key(array: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
 class Macros:
     """The calls of one function that can be repeated: those that saw no values and gave new arrays."""
 
-    def __init__(self, function: Callable[..., Any], unless_light: bool = False) -> None:
-        self._function, self._unless_light = function, unless_light
+    def __init__(self, function: Callable[..., Any], unless_small: bool = False) -> None:
+        self._function, self._unless_small = function, unless_small
         self._known: dict[object, _Known | int] = {}  # or how many calls there have been
 
     def call(self, *args: Any, **options: Any) -> Any:
@@ -131,7 +131,7 @@ class Macros:
         operands: list[Storage] = []
         with lock:
             largest = _describe((*args, *options.values()) if options else args, parts, operands)
-            small = self._unless_light and (largest < config.min_gpu_elements or largest < steps.limit)
+            small = self._unless_small and (largest < config.min_gpu_elements or largest < steps.limit)
             if largest > 0 and not small and log.tracer is None:
                 if type(found := self._known.get(key := tuple(parts), 0)) is _Known:
                     return found.repeat(operands)

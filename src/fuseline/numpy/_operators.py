@@ -15,7 +15,7 @@ from fuseline.numpy.core import products
 from fuseline.numpy.core.elementwise import binary, unary
 from fuseline.numpy.core.ufuncs import has_own_operators, in_place, ufunc_for
 from fuseline.numpy.dispatch.fallback import call_numpy
-from fuseline.numpy.dispatch.shortcuts import light_product
+from fuseline.numpy.dispatch.shortcuts import small_host_product
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"}
 _ARITHMETIC |= {"mod": "remainder", "pow": "power", "lshift": "left_shift", "rshift": "right_shift"}
@@ -55,8 +55,8 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[[Any
             return general(self, other)
         if (heavy := products.heavy_product(self, other)) is not None:
             return heavy
-        if (light := light_product(np.matmul, (self, other), {})) is not None:
-            return light
+        if (small := small_host_product(np.matmul, (self, other), {})) is not None:
+            return small
         try:
             return real_on_the_cpu(products.matmul(self, other))
         except NeedsHost:

@@ -18,7 +18,7 @@ KINDS = (*ON_DEVICE, FALLBACK, COMPILE, PLAN, WAIT)
 class Line(NamedTuple):
     file: str
     number: int
-    text: str  # empty where the source is not at hand
+    text: str  # empty where the source is not available
 
     def __str__(self) -> str:
         return f"{self.file.replace(chr(92), '/').rpartition('/')[2]}:{self.number}"

@@ -1,6 +1,6 @@
-"""Notice a loop of light steps, which NumPy does sooner than the runtime can plan or launch them.
+"""Notice a loop of small steps, which NumPy does sooner than the runtime can plan or launch them.
 
-Steps are counted until the log gets heavy work. Once they have cost about as much as fetching an array would, it is
+Steps are counted until the log gets large work. Once they have cost about as much as fetching an array would, it is
 fetched, and the later steps need neither the log nor the device.
 """
 
@@ -33,17 +33,17 @@ def _work(signature: Signature) -> int:
 
 class Steps:
     def __init__(self) -> None:
-        self.count = 0  # since the last heavy work
+        self.count = 0  # since the last large work
         self.limit = 0  # during a host-execution window, NumPy takes work up to this size
         self.unwatched = TINY  # a smaller slice of an array on the host is not looked at
-        self._light = self._left = self._seen = 0
-        self._lighter = 0  # steps since the last that was as heavy as `_light`
+        self._small = self._left = self._seen = 0
+        self._smaller = 0  # steps since the last that was as large as `_small`
         self.is_held: list[None] = []  # an item for each block of `held` that is running
 
     def look_at(self, records: Sequence[Any]) -> None:
         for record in reversed(records[self._seen :]) if self.count else ():
-            if _work(record[0][0]) >= self._light:
-                self.count = self._light = 0
+            if _work(record[0][0]) >= self._small:
+                self.count = self._small = 0
                 break
         self._seen = len(records)
 
@@ -58,13 +58,13 @@ class Steps:
             self._seen = len(records)
         elif self.count >= _PATIENCE // 4:  # Few steps are not worth the look.
             self.look_at(records)
-        light, self._lighter = LIMITS[loop_variant] or threshold, self._lighter + 1
-        # What was light for a loop that has ended must not have a stencil's array fetched at every step.
-        if light >= self._light or self._lighter > _PATIENCE:
-            self._light, self._lighter = max(light, threshold, self.limit), 0
+        small, self._smaller = LIMITS[loop_variant] or threshold, self._smaller + 1
+        # What was small for a loop that has ended must not have a stencil's array fetched at every step.
+        if small >= self._small or self._smaller > _PATIENCE:
+            self._small, self._smaller = max(small, threshold, self.limit), 0
         self.count += _COSTS[loop_variant]
-        if loop_variant and self.count >= _PATIENCE and light >= self.limit:
-            self.limit = self.unwatched = light
+        if loop_variant and self.count >= _PATIENCE and small >= self.limit:
+            self.limit = self.unwatched = small
             self._left = 2 * _HOST_WINDOW
 
     def worth_fetching(self, nbytes: int) -> bool:
@@ -72,7 +72,7 @@ class Steps:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """For work that is one graph, however light its steps are."""
+        """For work that is one graph, however small its steps are."""
         self.is_held.append(None)
         try:
             yield
@@ -86,7 +86,7 @@ class Steps:
         if self._left <= _HOST_WINDOW:
             self.unwatched = TINY
         if self._left <= 0:
-            self.limit = self._light = 0
+            self.limit = self._small = 0
         return True
 
 

@@ -175,11 +175,11 @@ class Solver:
             length = max(self._length(f"{name}jBatched", *head, None, n, None, after=tail) for tail in tails)
             return _Work(many, length * a.dtype.itemsize, at_once)
         if at_once > 1 and hasattr(self._cusolver, "cusolverDnXsyevBatched"):  # from CUDA 12.6
-            return self._eigh_of_middling(letter, a, vectors, min(at_once, 256))
+            return self._eigh_of_medium(letter, a, vectors, min(at_once, 256))
         length = self._length(f"{name}d", *head, None, n, None)
         return _Work(one, length * a.dtype.itemsize)
 
-    def _eigh_of_middling(self, letter: str, a: View, vectors: bool, at_once: int) -> _Work:
+    def _eigh_of_medium(self, letter: str, a: View, vectors: bool, at_once: int) -> _Work:
         n, kind, on_device, on_host = c_int64(a.shape[1]), _DATA_TYPES[letter], c_size_t(), c_size_t()
 
         def problem(a: c_void_p | None, values: c_void_p | None) -> tuple[Any, ...]:

@@ -23,7 +23,7 @@ from fuseline.arrays.array import (
     view_of,
     wrap,
 )
-from fuseline.arrays.costs import is_light, reports_float_errors
+from fuseline.arrays.costs import is_small, reports_float_errors
 from fuseline.arrays.direct import NUMBERS, attempt, own
 from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.memo import remember
@@ -210,7 +210,7 @@ def unary(op: Op, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     def method(self: Any) -> Any:
         access = self._access
-        if access is not None and access.epoch.open and is_light(self._host.size):
+        if access is not None and access.epoch.open and is_small(self._host.size):
             return own(reference(self._host))
         if reports_float_errors():
             return otherwise(self)
@@ -219,8 +219,8 @@ def unary(op: Op, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
         call, storage = find((self._its_view or self._view,)), self._its_storage
         if call is None or not call.direct:
             return otherwise(self)
-        may_be_light = call.size < TINY or steps.limit or (storage.data is not None and storage.data.host is not None)
-        if may_be_light and (result := attempt(reference, (self,), call.size)) is not None:
+        may_be_small = call.size < TINY or steps.limit or (storage.data is not None and storage.data.host is not None)
+        if may_be_small and (result := attempt(reference, (self,), call.size)) is not None:
             return result
         made: Any = _new(call.cls)
         made._its_storage, made._access = record_usual(call.signature, storage, None, ()), None
@@ -258,7 +258,7 @@ def binary(
                     size = left.size if left.shape == right.shape else left.size * right.size
                 else:
                     right, size = other, left.size if kind in NUMBERS else _HEAVY
-                if size < get_config().min_gpu_elements or (size < steps.limit and is_light(size)):
+                if size < get_config().min_gpu_elements or (size < steps.limit and is_small(size)):
                     host = reference(right, left) if reflected else reference(left, right)
                     if type(host) is not _real:
                         return host

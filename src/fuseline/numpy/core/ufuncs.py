@@ -20,7 +20,7 @@ from fuseline.arrays.array import (
     viewed,
     wrap,
 )
-from fuseline.arrays.costs import is_light, light_limit, reports_float_errors
+from fuseline.arrays.costs import is_small, reports_float_errors, small_limit
 from fuseline.arrays.direct import NUMBERS, UNBROKEN, hosts_of, opened
 from fuseline.arrays.host import is_shared, namesakes, real_on_the_cpu
 from fuseline.arrays.symbolic import TracedFloat
@@ -205,7 +205,7 @@ class ufunc(metaclass=_UfuncType):
 
 
 def _directly_into(function: np.ufunc, inputs: Sequence[Any], out: Any) -> bool:
-    if function.signature or not (out._writeable and is_light(out.size)):
+    if function.signature or not (out._writeable and is_small(out.size)):
         return False
     with lock:
         if (hosts := hosts_of(inputs)) is None or (target := opened(out, writing=True)) is None:
@@ -262,7 +262,7 @@ def _directly(operate: Callable[[Any, Any], Any], array: Any, other: Any) -> boo
     elif type(other) not in NUMBERS:
         return False
     access, host = array._access, array._host
-    if not (host.flags.writeable and is_light(host.size)):
+    if not (host.flags.writeable and is_small(host.size)):
         return False
     if host.size <= UNBROKEN and access.epoch.open:
         operate(host, other)
@@ -276,7 +276,7 @@ def _directly(operate: Callable[[Any, Any], Any], array: Any, other: Any) -> boo
 def _is_numpys_to_write(out: Any, *inputs: Any) -> bool:
     """A kernel's result would have to be copied into shared memory at once, and NumPy writes there in one pass."""
     ready = all(on_host(x) is not None for x in inputs if isinstance(x, Lazy))
-    return ready and log.tracer is None and light_limit() > 0 and is_shared(out)
+    return ready and log.tracer is None and small_limit() > 0 and is_shared(out)
 
 
 def in_place(function: ufunc, plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -17,7 +17,7 @@ import numpy as np
 from fuseline.arrays import host
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, adopt, ndarray, on_host, to_numpy
 from fuseline.arrays.containers import mapped, ours_in
-from fuseline.arrays.costs import light_limit, reports_float_errors
+from fuseline.arrays.costs import reports_float_errors, small_limit
 from fuseline.arrays.direct import opened
 from fuseline.arrays.joins import stacked
 from fuseline.arrays.macros import Macros
@@ -144,7 +144,7 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], f
             f"this call of {_name(function)} at {SourceLine.at(caller())} runs in NumPy, and has no gradient. "
             "Wrap it with custom_gradient, or pass its arguments through stop_gradient"
         )
-    limit = light_limit()
+    limit = small_limit()
     moves = fallback and not all(type(array) in SCALARS or small_and_on_host(array, limit) for array in ours)
     if moves:
         _report(function)
@@ -189,7 +189,7 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
         open_ended, most = code.co_flags & 0x08, sys.maxsize if code.co_flags & 0x04 else code.co_argcount
         shortcut, pure = shortcut_for(reference), reference.__name__ not in _WRITERS
         takes_lists, several = pure and reference not in (np.array, np.block), reference.__name__ in _OF_SEQUENCES
-        macros = Macros(function, unless_light=True)
+        macros = Macros(function, unless_small=True)
         record = macros.call if repeats else function
 
         @functools.wraps(reference, assigned=("__name__", "__qualname__", "__doc__"), updated=())
@@ -223,7 +223,7 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
 
 def leave_small_work(*arrays: Lazy, result_size: int = 0) -> None:
     """Raise NeedsHost if NumPy would be quicker than a kernel."""
-    limit = light_limit()
+    limit = small_limit()
     if result_size >= limit or any(array.size >= limit for array in arrays):
         return
     if all(opened(array) is not None or on_host(array) is not None for array in arrays):

@@ -13,7 +13,7 @@ import numpy as np
 
 from fuseline.arrays.access import DEFERRED
 from fuseline.arrays.array import SCALARS, Lazy, ndarray, on_host, wrap
-from fuseline.arrays.costs import light_limit
+from fuseline.arrays.costs import small_limit
 from fuseline.arrays.direct import NUMBERS, opened
 from fuseline.arrays.host import is_shared
 from fuseline.arrays.tracking import is_tracked
@@ -116,7 +116,7 @@ class Selection:
         axis, covered = given[0] if given else None, self.mask.ndim
         if axis is not None and (type(axis) is not int or not -self.ndim <= axis < self.ndim):
             return None
-        if self.values.size < light_limit() and (opened(self.values) is not None or on_host(self.values) is not None):
+        if self.values.size < small_limit() and (opened(self.values) is not None or on_host(self.values) is not None):
             return None  # NumPy would be given the work: as a fallback if the mask is pending, and with its warnings.
         self.uses += 1
         if axis is not None and axis % self.ndim:

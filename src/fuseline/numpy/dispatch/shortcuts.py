@@ -1,4 +1,4 @@
-"""NumPy's functions on light work, with little more cost than NumPy's own.
+"""NumPy's functions on small work, with little more cost than NumPy's own.
 
 A short cut gives None where it does not apply. Each knows a bound on its result's size, since a large result of
 small arguments is work for a kernel.
@@ -13,8 +13,8 @@ import numpy as np
 
 from fuseline.arrays.access import DEFERRED
 from fuseline.arrays.array import ndarray
-from fuseline.arrays.costs import is_light, light_limit
-from fuseline.arrays.direct import NUMBERS, from_one, hosts_of, is_open, may_be_light, opened, own
+from fuseline.arrays.costs import is_small, small_limit
+from fuseline.arrays.direct import NUMBERS, from_one, hosts_of, is_open, may_be_small, opened, own
 from fuseline.config import get_config
 from fuseline.graph.ir.view import Shape
 from fuseline.numpy.dispatch.selections import selection_of
@@ -44,7 +44,7 @@ def _of_one(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
     selection = array._access is DEFERRED and selection_of(array)
     if selection and (result := selection.reduced(function.__name__, args[1:], options)) is not None:
         return result
-    if not is_light(array.size):
+    if not is_small(array.size):
         return None
     if (len(args) > 1 or options) and not (len(args) < 4 and _plain(args[1:], options)):
         return None
@@ -55,16 +55,16 @@ def _of_one(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
 
 
 def _of_several(size: Callable[..., int], function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if options or not may_be_light(args) or (hosts := hosts_of(args)) is None:
+    if options or not may_be_small(args) or (hosts := hosts_of(args)) is None:
         return None
     try:
-        light = is_light(size(*hosts))
+        small = is_small(size(*hosts))
     except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError):
         return None  # The long way has the right error, or knows this form of the call.
-    return own(function(*hosts)) if light else None
+    return own(function(*hosts)) if small else None
 
 
-def light_product(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def small_host_product(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     if options or len(args) != 2 or type(args[0]) not in _ARRAYS or type(args[1]) not in _ARRAYS:
         return None
     (a, b), first, second = args, args[0].size, args[1].size
@@ -74,13 +74,13 @@ def light_product(function: Any, args: Sequence[Any], options: Mapping[str, Any]
     work = max(first, second, first * second // inner**2)
     if steps.limit:
         work = min(work, max(first * second // inner**2, first * second // inner // PRODUCT_DISCOUNT))
-    return own(function(*hosts)) if is_light(work) and (hosts := hosts_of(args)) is not None else None
+    return own(function(*hosts)) if is_small(work) and (hosts := hosts_of(args)) is not None else None
 
 
 def _joining(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if not args or type(args[0]) not in (list, tuple) or not _plain(args[1:], options) or not may_be_light(args[0]):
+    if not args or type(args[0]) not in (list, tuple) or not _plain(args[1:], options) or not may_be_small(args[0]):
         return None
-    if (hosts := hosts_of(args[0])) is None or not is_light(sum(getattr(host, "size", 1) for host in hosts)):
+    if (hosts := hosts_of(args[0])) is None or not is_small(sum(getattr(host, "size", 1) for host in hosts)):
         return None
     return own(function(hosts, *args[1:], **options))
 
@@ -115,9 +115,9 @@ def _listed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
         return None
     if not NUMBERS.issuperset(map(type, items)):
         if type(items[0]) in (list, tuple):
-            items = [hosts_of(row) if type(row) in (list, tuple) and may_be_light(row) else None for row in items]
+            items = [hosts_of(row) if type(row) in (list, tuple) and may_be_small(row) else None for row in items]
         else:
-            items = may_be_light(items) and hosts_of(items)
+            items = may_be_small(items) and hosts_of(items)
         if not items or any(row is None for row in items) or len(items) * np.size(items[0]) >= threshold:
             return None
     made = function(items, *args[1:], **options)
@@ -125,7 +125,7 @@ def _listed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
 
 
 def _cast(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if len(args) != 2 or type(args[0]) is not ndarray or not is_light(args[0].size) or not _takes_dtype(args, options):
+    if len(args) != 2 or type(args[0]) is not ndarray or not is_small(args[0].size) or not _takes_dtype(args, options):
         return None
     return None if (host := opened(args[0])) is None else own(function(host, args[1]))
 
@@ -136,7 +136,7 @@ _OF_ONE += " zeros_like ones_like transpose reshape"
 _SHORTCUTS: dict[str, Callable[..., Any]] = dict.fromkeys(f"{_METHODS} {_OF_ONE}".split(), _of_one)
 _SHORTCUTS |= dict.fromkeys(("where", "clip"), partial(_of_several, lambda a, b, c: np.broadcast(a, b, c).size))
 _SHORTCUTS |= dict.fromkeys(("isclose", "cross"), partial(_of_several, lambda a, b: np.broadcast(a, b).size))
-_SHORTCUTS |= dict.fromkeys(("dot", "vdot", "matmul"), light_product)
+_SHORTCUTS |= dict.fromkeys(("dot", "vdot", "matmul"), small_host_product)
 _SHORTCUTS["astype"] = _cast
 _SHORTCUTS["outer"] = partial(_of_several, lambda a, b: int(a.size * b.size))
 _SHORTCUTS["searchsorted"] = partial(_of_several, lambda a, v: int(np.size(v)))
@@ -159,8 +159,8 @@ def copy_of(array: Any) -> Any:
 
 
 def index_hosts(array: Any, items: Sequence[Any]) -> tuple[Any, ...] | None:
-    """A key with arrays in it as NumPy takes it, if they are at hand and what they select is light."""
-    limit, shape = light_limit(), array.shape
+    """A key with arrays in it as NumPy takes it, if they are host-resident and what they select is small."""
+    limit, shape = small_limit(), array.shape
     key, shapes, rest = [], set[Shape](), math.prod(shape[len(items) :])
     for axis, item in enumerate(items):
         if type(item) is list and len(item) < limit and _PLAIN.issuperset(map(type, item)):
@@ -174,4 +174,4 @@ def index_hosts(array: Any, items: Sequence[Any]) -> tuple[Any, ...] | None:
         elif type(item) not in (int, np.int64):
             return None
         key.append(item)
-    return tuple(key) if is_light(min(array.size, rest) * math.prod(map(math.prod, shapes))) else None
+    return tuple(key) if is_small(min(array.size, rest) * math.prod(map(math.prod, shapes))) else None

@@ -9,7 +9,7 @@ import numpy as np
 from fuseline.arrays import host
 from fuseline.arrays.array import Lazy, ndarray, on_host
 from fuseline.arrays.containers import ours_in
-from fuseline.arrays.costs import Below, cpu_values, is_light
+from fuseline.arrays.costs import Below, cpu_values, is_small
 from fuseline.arrays.direct import opened
 from fuseline.config import get_config
 from fuseline.numpy.dispatch.fallback import device
@@ -30,7 +30,7 @@ class Sizing(NamedTuple):
 
 
 def numpy_is_quicker(ours: Sequence[Lazy], size: int, sizing: Sizing) -> bool:
-    if sizing.bounded and is_light(size):
+    if sizing.bounded and is_small(size):
         return all(
             array.dtype.kind != "V" and (opened(array) is not None or on_host(array) is not None) for array in ours
         )

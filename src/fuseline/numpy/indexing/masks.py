@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, adopt, as_array, ndarray, on_host, viewed
-from fuseline.arrays.costs import Below, cpu_values, light_limit
+from fuseline.arrays.costs import Below, cpu_values, small_limit
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import assign, empty_result, fitted, warn_if_imaginary_part_is_lost
 from fuseline.config import get_config
@@ -101,14 +101,14 @@ def put_off(array: Lazy, mask: Any, pick: Callable[[Lazy, Lazy], Any]) -> Any:
     if not array.size or (array.size > _ROW * mask.size and array.nbytes > simt * _IN_A_WAIT):
         return None
     if threshold and (host := on_host(mask)) is not None:
-        few = array.size < max(light_limit(), 0 if simt else Below.SEARCH) and on_host(array) is not None
+        few = array.size < max(small_limit(), 0 if simt else Below.SEARCH) and on_host(array) is not None
         if few or (not simt and count_true(mask) * _THIN < host.size):
             return None
     return selections.deferred(array, mask, selections.Picker(count_true, pick))
 
 
 def host_items(array: Lazy, items: tuple[Any, ...], *values: Lazy, waits: bool) -> tuple[Any, ...] | None:
-    """The index for NumPy, if it has one mask, and on the CPU the array is of a middling size or the mask sparse."""
+    """The index for NumPy, if it has one mask, and on the CPU the array is of medium size or the mask sparse."""
     masks = [item for item in items if type(item) is ndarray]
     if (
         len(masks) != 1

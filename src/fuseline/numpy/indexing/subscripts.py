@@ -8,8 +8,8 @@ import numpy as np
 
 from fuseline.arrays.access import SOLE
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, ndarray, viewed, wrap
-from fuseline.arrays.costs import is_light, light_limit, reports_float_errors
-from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, may_be_light, opened
+from fuseline.arrays.costs import is_small, reports_float_errors, small_limit
+from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, may_be_small, opened
 from fuseline.arrays.host import is_shared, real_on_the_cpu, real_scalar
 from fuseline.arrays.loop_variant import detect_loop_variant
 from fuseline.arrays.memo import remember
@@ -66,7 +66,7 @@ def _basic(view: View, key: Any) -> tuple[View, bool] | None:
 
 
 def _step(array: Lazy, region: View) -> None:
-    """Take note of a light region, which may show that the program is in a loop over rows or elements."""
+    """Take note of a small region, which may show that the program is in a loop over rows or elements."""
     threshold = get_config().min_gpu_elements
     if threshold and region.size < max(LIMITS[region.loop_variant], threshold):
         steps.add(log.records, threshold, region.loop_variant)
@@ -75,12 +75,12 @@ def _step(array: Lazy, region: View) -> None:
 
 
 def _with_arrays(array: Lazy, key: Any) -> tuple[Any, ...] | None:
-    """A key that holds arrays as NumPy takes it, if that is light work and the array has an open access for it."""
+    """A key that holds arrays as NumPy takes it, if that is small work and the array has an open access for it."""
     if type(key) is ndarray and key._access is not None and key._access.epoch.open and array._access is not None:
         host, index = array._host, key._host
-        if array._access.epoch.open and is_light(index.size * math.prod(host.shape[1:])):
+        if array._access.epoch.open and is_small(index.size * math.prod(host.shape[1:])):
             return (index,)
-    if type(key) is ndarray and key._its_view is not None and key._its_view.size >= light_limit():
+    if type(key) is ndarray and key._its_view is not None and key._its_view.size >= small_limit():
         return None
     items = items_of(key)
     if type(array) in SCALARS or _BASIC.issuperset(map(type, items)) or (found := index_hosts(array, items)) is None:
@@ -176,7 +176,7 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
         return assign(self, value, found[0])
     require_writeable(self)
     direct = _with_arrays(self, key)
-    source = direct and may_be_light([value]) and hosts_of([value])
+    source = direct and may_be_small([value]) and hosts_of([value])
     if source:
         with lock:
             if (target := opened(self, writing=True)) is not None:

@@ -85,7 +85,7 @@ def fetch(storage: Storage) -> bool:
 
 
 def memory_to_write(storage: Storage, copy_below: int) -> NDArray[Any] | None:
-    """Like `writable_host_memory`, but in a loop of light steps it first runs the work that still reads the storage."""
+    """Like `writable_host_memory`, but in a loop of small steps it first runs the work that still reads the storage."""
     memory = writable_host_memory(storage, copy_below)
     if memory is None and steps.worth_fetching(0) and log.tracer is None:
         with lock:
