@@ -234,7 +234,7 @@ def test_closing_frees_the_memory_and_keeps_the_values(accelerator, kind):
     gc.collect()
     array, written = filled(accelerator, kind, sample(100)), filled(accelerator, kind, sample(100))
     written += 1
-    anchors = array._storage.home.residency.anchors
+    anchors = array._storage.device.residency.anchors
     accelerator.close()
     assert not anchors
     assert_same([array + 1, written], [sample(100) + 1] * 2)

@@ -74,12 +74,14 @@ class Graphs:
     def _require_local(self, graph: _Graph) -> None:
         device = self._lease.device()
         for value in (*graph.args, *graph.options.values()):
-            for home in (
-                array._storage.home for array in _arrays(value) if isinstance(array, Lazy) and array._storage.firm
+            for placed in (
+                array._storage.device
+                for array in _arrays(value)
+                if isinstance(array, Lazy) and array._storage.committed
             ):
-                if home is not None and home is not device:
+                if placed is not None and placed is not device:
                     raise MixedDevicesError(
-                        f'a graph on {device} was given an array on {home}; move it with .to_device("{device}")'
+                        f'a graph on {device} was given an array on {placed}; move it with .to_device("{device}")'
                     )
 
     def _run(self, graph: _Graph) -> Any:

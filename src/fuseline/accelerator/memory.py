@@ -50,14 +50,14 @@ def allocate(device: Device, shape: Any, dtype: Any, kind: str) -> Any:
         residency.configure(get_config())
         if kind != "device":
             anchor = residency.anchor(nbytes, kind)
-            storage = Anchored(_in_anchor(whole, anchor), home=device)
+            storage = Anchored(_in_anchor(whole, anchor), device=device)
             storage.anchor = anchor
             return wrap(storage, whole)
         if not nbytes:
-            return wrap(Storage(Data(whole, np.empty(shape, dtype)), home=device), whole)
+            return wrap(Storage(Data(whole, np.empty(shape, dtype)), device=device), whole)
         if (buffer := residency.obtain(size_class(nbytes), ())) is None:
             raise residency.out_of_memory(f"allocating {dtype}{list(shape)}", nbytes)
-    return wrap(Storage(Data.computed(whole, buffer), home=device), whole)
+    return wrap(Storage(Data.computed(whole, buffer), device=device), whole)
 
 
 def _used_by_log(storage: Storage, anchor: Anchor) -> bool:
@@ -103,7 +103,7 @@ def borrow(lease: Lease, array: Any) -> Steps[Loan]:
         if is_shared(array):
             raise ArgumentError("a real NumPy array shares this array's memory; drop that one before taking a view")
         device, data = lease.device(), storage.data
-        if type(storage) is not Anchored or (anchor := storage.anchor) is None or storage.home is not device:
+        if type(storage) is not Anchored or (anchor := storage.anchor) is None or storage.device is not device:
             raise ArgumentError(
                 f"this array is not in pinned, mapped or unified memory of the accelerator on {lease.name}; "
                 "numpy.asarray takes any array"

@@ -132,8 +132,8 @@ def _is_for_the_program() -> bool:
 def real_on_the_cpu(result: Any) -> Any:
     """A result with NumPy's own scalars, unless lazy ones save a wait for a GPU or keep a graph whole."""
     if type(result) in SCALARS:
-        home = storage_of(result).home
-        if (home is not None and not home.backend.host_memory) or log.tapes or steps.is_held:
+        placed = storage_of(result).device
+        if (placed is not None and not placed.backend.host_memory) or log.tapes or steps.is_held:
             return result
         return real_scalar(result) if get_config().execution_mode != "deferred" and _is_for_the_program() else result
     if isinstance(result, tuple) and not SCALARS.isdisjoint(map(type, result)):

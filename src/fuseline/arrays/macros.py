@@ -67,10 +67,18 @@ def _describe(args: Iterable[Any], key: list[Any], operands: list[Storage]) -> i
             if operands and storage in operands:
                 key += kind, view, arg._writeable, operands.index(storage)
             elif (data := storage.data) is None:
-                key += kind, view, arg._writeable, log.records[storage.slot][0][0].out, True, storage.home, storage.firm
+                key += (
+                    kind,
+                    view,
+                    arg._writeable,
+                    log.records[storage.slot][0][0].out,
+                    True,
+                    storage.device,
+                    storage.committed,
+                )
                 operands.append(storage)
             elif data.error is None:
-                key += kind, view, arg._writeable, data.whole, data.host is None, storage.home, storage.firm
+                key += kind, view, arg._writeable, data.whole, data.host is None, storage.device, storage.committed
                 operands.append(storage)
             else:
                 return -1  # A repeat would raise that error, though the function may not read the array.
@@ -108,7 +116,7 @@ def _short_key(array: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
         return None
     if view.size < config.min_gpu_elements or view.size < steps.limit:
         return None
-    key = (id(config), view, storage.home, (data := storage.data) and data.host is None, *options)
+    key = (id(config), view, storage.device, (data := storage.data) and data.host is None, *options)
     for value in (*args[1:], *options.values()) if options else args[1:]:
         if (kind := type(value)) in CONSTANTS or isinstance(value, np.dtype):
             key += (kind, value)

@@ -25,18 +25,18 @@ from fuseline.runtime.memory.storage import Storage
 _ON_HOST = (HOST, 0)
 
 
-def _home(array: Lazy) -> tuple[Device, Peers | None]:
+def _device_and_peers(array: Lazy) -> tuple[Device, Peers | None]:
     storage = array._storage
     with lock:
         if host_pin(storage) is not None:
             return host(get_config()), None
-        device = pin.device if (pin := device_pin(storage)) else device_of(storage.home, get_config())
+        device = pin.device if (pin := device_pin(storage)) else device_of(storage.device, get_config())
         return device, peers_of(device.backend)
 
 
 def dlpack_device(array: Lazy) -> tuple[int, int]:
     """A device that other libraries cannot address counts as the host, where it puts a copy."""
-    device, peers = _home(array)
+    device, peers = _device_and_peers(array)
     return _ON_HOST if peers is None else (peers.kind, device.backend.info.index)
 
 
@@ -57,7 +57,7 @@ def _pinned(array: Lazy, device: Device, holder: object, how: str) -> DevicePin:
             if (buffer := residency.bring(data, ())) is None:
                 raise residency.out_of_memory(f"exporting {array.dtype}{list(array.shape)}", data.whole.nbytes)
             (pin := DevicePin(device, data.whole, buffer)).attach(storage)
-    storage.home, storage.firm = device, True
+    storage.device, storage.committed = device, True
     pin.lend(holder, how)
     return pin
 
@@ -68,7 +68,7 @@ def _address(array: Lazy, pin: DevicePin | None) -> int:
 
 def _private(array: Lazy, device: Device) -> Any:
     copy = copied(array, order=tuple(range(array.ndim)))
-    copy._storage.home = device
+    copy._storage.device = device
     return copy
 
 
@@ -90,7 +90,7 @@ def dlpack(
         if pair is not None and not (isinstance(pair, tuple) and len(pair) == 2):
             raise ArgumentTypeError(f"{name} must be None or a tuple with two elements")
     (device, peers), own, versioned = (
-        _home(array),
+        _device_and_peers(array),
         dlpack_device(array),
         max_version is not None and max_version[0] >= 1,
     )
@@ -128,7 +128,7 @@ def dlpack(
 
 def cuda_array_interface(array: Lazy) -> dict[str, Any]:
     """The protocol has no deleter. Its consumers keep this array object, so the export lasts as long as that does."""
-    device, peers = _home(array)
+    device, peers = _device_and_peers(array)
     if (
         peers is None
         or peers.kind != CUDA

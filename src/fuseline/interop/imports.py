@@ -53,7 +53,7 @@ def _on_memory(tensor: Tensor, producer: object, device: Device) -> Any:
     view = View.of(0, tensor.shape, dense_strides(tensor.shape) if tensor.strides is None else tensor.strides, dtype)
     if not view.size:
         array = empty_result(view.shape, dtype)
-        array._storage.home, array._storage.firm = device, True
+        array._storage.device, array._storage.committed = device, True
         return array
     if not tensor.address or min(view.shape, default=1) < 0 or (tensor.address % width and not on_host):
         raise ExchangeError(f"no {dtype} array of shape {view.shape} can be at address {tensor.address:#x} on {device}")
@@ -66,7 +66,7 @@ def _on_memory(tensor: Tensor, producer: object, device: Device) -> Any:
         storage, view = _on_device_memory(tensor.address, view, producer, writeable, device)
     with lock:
         if not (on_host and device is device_for(get_config())):
-            storage.home, storage.firm = device, True
+            storage.device, storage.committed = device, True
     array = wrap(storage, view)
     array._writeable = writeable
     return viewed(array, view)  # It does not own its memory, and cannot be more writeable than its base.

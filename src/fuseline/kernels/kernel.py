@@ -35,7 +35,7 @@ from fuseline.runtime.launch.executable import Prepared
 from fuseline.runtime.launch.kernels import KernelCache
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import SourceLine, lock
-from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.placement import common_device, device_of
 from fuseline.runtime.memory.storage import Storage
 
 _GROUP = 256  # threads, unless the caller says
@@ -161,13 +161,13 @@ class Kernel:
         key_parts = [shape, group, config]
         _flatten(args, key_parts, arrays, scalars)
         storages = [array._storage for array in arrays]
-        key = (*key_parts, home := home_of(storages))
+        key = (*key_parts, placed := common_device(storages))
         ready = self._ready.get(key)
         for guard in ready.lowered.guards if ready else ():
             if not guard.holds():
                 ready = None
         if ready is None:
-            ready = remember(self._ready, key, self._prepare(shape, group, args, arrays, home, config))
+            ready = remember(self._ready, key, self._prepare(shape, group, args, arrays, placed, config))
         lowered, found, written = ready
         for place in written:
             if not arrays[place]._writeable:
@@ -184,7 +184,7 @@ class Kernel:
         return [storages[place] for place in written]
 
     def _prepare(
-        self, given: Any, group: Any, args: Sequence[Any], arrays: Sequence[Lazy], home: Device | None, config: Config
+        self, given: Any, group: Any, args: Sequence[Any], arrays: Sequence[Lazy], placed: Device | None, config: Config
     ) -> _Ready:
         name, shape, views = self._function.__name__, extents(given, "the launch shape", 0), [a._view for a in arrays]
         try:
@@ -192,7 +192,7 @@ class Kernel:
         except TypeError as error:
             raise ArgumentTypeError(f"{name} was launched with {len(args)} arguments: {error}") from None
         with lock:
-            device = device_of(home, config)
+            device = device_of(placed, config)
         most = device.backend.target.group_limit
         group = _usual_group(shape, min(_GROUP, most)) if group is None else checked_group(group, shape, most, device)
         counts = [-(-extent // each) for extent, each in zip(shape, group, strict=True)]

@@ -36,7 +36,7 @@ def opened(device: Any) -> Device:
 def device_of(array: Lazy) -> DeviceInfo:
     """Where the array lives, and so where work on it runs."""
     with lock:
-        return (array._storage.home or device_for(get_config())).backend.info
+        return (array._storage.device or device_for(get_config())).backend.info
 
 
 def to_device(array: Lazy, device: Any, /, *, stream: None = None) -> Any:
@@ -44,10 +44,10 @@ def to_device(array: Lazy, device: Any, /, *, stream: None = None) -> Any:
     if stream is not None:
         raise ArgumentError("to_device takes no stream; the copy is ordered with the work around it")
     target = opened(device)
-    if array._storage.home is target or (
-        array._storage.home is None and target is opened(None) and target.backend.host_memory
+    if array._storage.device is target or (
+        array._storage.device is None and target is opened(None) and target.backend.host_memory
     ):
-        array._storage.home, array._storage.firm = target, True
+        array._storage.device, array._storage.committed = target, True
         return array
     if log.tracer is not None and log.tracer.is_mine():
         log.tracer.refuse("it moves an array to a device")
@@ -71,7 +71,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 
 
 def creating(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function as programs call it: what it makes gets a home, and it takes `device=`.
+    """The function as programs call it: what it makes is placed on a device, and it takes `device=`.
 
     What is made from an array, or like one, lives where that does.
     """
@@ -81,20 +81,20 @@ def creating(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def on_a_device(*args: Any, device: Any = None, **options: Any) -> Any:
-        homeless = device is None and args and not (type(args[0]) is ndarray and args[0]._its_storage)
-        if homeless and shortcut is not None and (made := shortcut(args, options)) is not None:
+        unplaced = device is None and args and not (type(args[0]) is ndarray and args[0]._its_storage)
+        if unplaced and shortcut is not None and (made := shortcut(args, options)) is not None:
             return made
         if converts and args and type(args[0]) not in _NOT_FOREIGN and type(args[0]) not in SCALARS:
             args = (imports.from_cuda_interface(args[0]), *args[1:])
         if device is not None:
             return _made_on(opened(device), function, args, options)
         given = [x._its_storage for x in (*args, *options.values()) if type(x) is ndarray and x._its_storage]
-        home = placement.home_of(given) if given else None
-        if home is not None and (home is not log.default or get_config() is not log.config):
-            return _made_on(home, function, args, options)
+        placed = placement.common_device(given) if given else None
+        if placed is not None and (placed is not log.default or get_config() is not log.config):
+            return _made_on(placed, function, args, options)
         made = function(*args, **options)
         for array in made if type(made) is tuple else (made,):
-            if type(array) is ndarray and array._access is None and not array._storage.firm:
+            if type(array) is ndarray and array._access is None and not array._storage.committed:
                 placement.settle(array._storage, array._view.size)
         return made
 
@@ -109,10 +109,10 @@ def _made_on(target: Device, function: Callable[..., Any], args: tuple[Any, ...]
     arrays = list(made) if type(made) is tuple else [made]
     given = [value._storage for value in (*args, *options.values()) if isinstance(value, Lazy)]
     for place, array in enumerate(arrays):
-        if type(array) is ndarray and array._storage.home is None and (usual or array._storage not in given):
-            array._storage.home, array._storage.firm = target, True
+        if type(array) is ndarray and array._storage.device is None and (usual or array._storage not in given):
+            array._storage.device, array._storage.committed = target, True
         elif type(array) is ndarray:
-            if options.get("copy") is False and array._storage.home is not target:
+            if options.get("copy") is False and array._storage.device is not target:
                 raise ArgumentError(f"Unable to avoid copy while creating an array on {target}, as requested.")
             arrays[place] = to_device(array, str(target))
     return tuple(arrays) if type(made) is tuple else arrays[0]

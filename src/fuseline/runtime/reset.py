@@ -1,4 +1,4 @@
-"""Take back what a device has gathered. The Device stays the same object, since arrays' homes point at it.
+"""Take back what a device has gathered. The Device stays the same object, since storages point at it.
 
 Nothing is taken from under its user: a block is freed only by dropping the last hold on it, and a kernel likewise.
 So what another library shares stays valid, and the figures are measured, not promised. The caller holds the lock.

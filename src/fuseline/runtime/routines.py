@@ -17,7 +17,7 @@ from fuseline.runtime.launch.executable import Prepared
 from fuseline.runtime.launch.kernels import KernelCache
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import lock, log
-from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.placement import common_device, device_of
 from fuseline.runtime.memory.pool import size_class
 from fuseline.runtime.memory.storage import Storage
 
@@ -60,14 +60,14 @@ def _workspace(routine: Routine, device: Device) -> int:
 
 def backend_of(operands: Sequence[Storage]) -> Backend:
     with lock:
-        return device_of(home_of(operands), get_config()).backend
+        return device_of(common_device(operands), get_config()).backend
 
 
 def record_on_device(routine: Routine, operands: Sequence[Storage]) -> None:
     """Raises UnsupportedByDevice, with nothing recorded, if the library cannot do it or it exceeds the budget."""
-    config, home = get_config(), home_of(operands)
+    config, placed = get_config(), common_device(operands)
     with lock:
-        device = device_of(home, config)
+        device = device_of(placed, config)
         with device.backend.active():
             device.residency.configure(config)  # The budget may have changed since the last work.
         blocks = [log.whole(storage).nbytes for storage in set(operands)]

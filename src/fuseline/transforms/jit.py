@@ -101,16 +101,16 @@ class Jitted:
             words = [config, names, *snapshot.key]
             for storage in snapshot.storages:
                 data = storage.data
-                words += data and data.whole, data and data.error, storage.home, storage.firm
+                words += data and data.whole, data and data.error, storage.device, storage.committed
             key: object = tuple(words)
             found = self._traces.get(key) or (floats and self._traces.get((key, marshal.dumps(floats, 2))))
             if isinstance(found, Trace) and (cells := found.cells(floats, snapshot)) is not None:
                 result = found.replay(snapshot, cells, config)
                 found.raise_errors(snapshot)
                 return result
-        homes = {storage.home for storage in snapshot.storages if storage.home is not None}
-        if len(homes) == 1:  # A trace is for one device, so its temporaries must be made where its arrays live.
-            config = on_device(homes.pop(), config)
+        devices = {storage.device for storage in snapshot.storages if storage.device is not None}
+        if len(devices) == 1:  # A trace is for one device, so its temporaries must be made where its arrays live.
+            config = on_device(devices.pop(), config)
         if found:
             with contextlib.nullcontext() if config is get_config() else settings(config):
                 return self._plainly(given, names)

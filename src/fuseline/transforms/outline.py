@@ -19,7 +19,7 @@ from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.containers import HasParameters
 
 OUR_MODELS = ("fuseline.nn", "fuseline.optim")
-ROOT = object()  # as a home: the root's own attributes
+ROOT = object()  # as a parent: the root's own attributes
 _KEPT_AS = "_outline"
 _BY_VALUE = frozenset((int, bool, str, bytes, type(None)))
 _placement = attrgetter("_its_storage", "_its_view", "_writeable")
@@ -60,8 +60,8 @@ def _is_our_function(value: Any) -> bool:
 class Outline:
     def __init__(self, root: Any) -> None:
         self.arrays: list[Any] = []
-        self.homes: list[tuple[Any, Any]] = []
-        self.others: list[tuple[Any, Any, Any]] = []  # to be looked at every time, each with its home and name
+        self.parents: list[tuple[Any, Any]] = []
+        self.others: list[tuple[Any, Any, Any]] = []  # to be looked at every time, each with its parent and name
         self.containers: list[Any] = []
         self._dicts: list[dict[Any, Any]] = []
         self._lists: list[list[Any]] = []
@@ -69,7 +69,7 @@ class Outline:
         words, seen = list[Any](), {id(root): -1}
         self._attributes(root, ROOT, words, seen)
         self.token = token_for(tuple(words))
-        self.own = [(number, name) for number, (home, name) in enumerate(self.homes) if home is ROOT]
+        self.own = [(number, name) for number, (parent, name) in enumerate(self.parents) if parent is ROOT]
         dicts = [*map(vars, self._objects), *self._dicts]
         self._sized: list[Any] = [*dicts, *self._lists]
         self._watched: list[Any] = [*self._sized, *(each.values() for each in dicts)]
@@ -89,21 +89,21 @@ class Outline:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def _attributes(self, owner: Any, home: Any, words: list[Any], seen: dict[int, int]) -> None:
+    def _attributes(self, owner: Any, parent: Any, words: list[Any], seen: dict[int, int]) -> None:
         words.append(kind := type(owner))
         if id(kind) not in seen and not kind.__module__.startswith(OUR_MODELS):
             seen[id(kind)] = -2
             self.others.append((kind, None, None))
         for name, value in [pair for pair in vars(owner).items() if pair[0] != _KEPT_AS]:
             words.append(name)
-            self._take(value, home, name, words, seen)
+            self._take(value, parent, name, words, seen)
         words.append(ROOT)
 
-    def _take(self, value: Any, home: Any, name: Any, words: list[Any], seen: dict[int, int]) -> None:
+    def _take(self, value: Any, parent: Any, name: Any, words: list[Any], seen: dict[int, int]) -> None:
         words.append(kind := type(value))
         if kind in OURS:
             self.arrays.append(value)
-            self.homes.append((home, name))
+            self.parents.append((parent, name))
         elif kind in _BY_VALUE or isinstance(value, np.dtype) or _is_our_function(value):
             words.append(value)
         elif kind is float:
@@ -124,7 +124,7 @@ class Outline:
             self._objects.append(value)
             self._attributes(value, vars(value), words, seen)
         else:
-            self.others.append((value, home, name))
+            self.others.append((value, parent, name))
 
     def _enter(self, container: Any, seen: dict[int, int]) -> None:
         seen[id(container)] = len(self.containers)

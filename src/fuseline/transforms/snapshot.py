@@ -81,7 +81,7 @@ class Snapshot:
     def __init__(self, *roots: Any) -> None:
         self.key: list[Any] = []
         self.arrays: list[Lazy] = []
-        self.homes: list[tuple[Any, Any]] = []  # for each array: its container, and its key in that
+        self.parents: list[tuple[Any, Any]] = []  # for each array: its container, and its key in that
         self.storages: dict[Storage, int] = {}
         self.containers: list[Any] = []
         self.builtins: set[str] = set()  # those that some function uses
@@ -99,26 +99,26 @@ class Snapshot:
         except RecursionError:
             raise Opaque("objects that are nested too deeply") from None
 
-    def _walk_all(self, items: Iterable[tuple[Any, Any]], home: Any) -> None:
+    def _walk_all(self, items: Iterable[tuple[Any, Any]], parent: Any) -> None:
         """Arrays are taken here and not in a call each, since every replay pays for this loop."""
-        key, storages, arrays, homes = self.key, self.storages, self.arrays, self.homes
+        key, storages, arrays, parents = self.key, self.storages, self.arrays, self.parents
         for name, value in items:
             kind = type(value)
             if kind in OURS:
                 number = storages.setdefault(value._its_storage or value._storage, len(storages))
                 arrays.append(value)
-                homes.append((home, name))
+                parents.append((parent, name))
                 key += kind, value._its_view, value._writeable if value._base is None else (value._writeable,), number
             else:
-                self._walk(value, home, name)
+                self._walk(value, parent, name)
 
-    def _walk(self, value: Any, home: Any, name: Any) -> None:
+    def _walk(self, value: Any, parent: Any, name: Any) -> None:
         kind, key = type(value), self.key
         if kind is tuple:
             key += kind, len(value)
             self._walk_all(enumerate(value), None)
         elif kind in OURS:
-            self._walk_all(((name, value),), home)
+            self._walk_all(((name, value),), parent)
         elif kind is ModuleType:
             key.append(value)
             if (value is np or not _is_pure(value.__name__)) and value not in self._modules:
@@ -201,12 +201,12 @@ class Snapshot:
         self._known_twins += len(outline.arrays) - len(outline.storages)
         self.key += outline.token, ndarray, outline.layout, None, numbers  # The last four are as for one array.
         self.containers += outline.containers
-        self.homes += outline.homes
+        self.parents += outline.parents
         for number, name in outline.own:
-            self.homes[len(self.arrays) + number] = attributes, name
+            self.parents[len(self.arrays) + number] = attributes, name
         self.arrays += outline.arrays
-        for value, home, name in outline.others:
-            self._walk(value, attributes if home is ROOT else home, name)
+        for value, parent, name in outline.others:
+            self._walk(value, attributes if parent is ROOT else parent, name)
 
     def _function(self, function: FunctionType) -> None:
         used, mentioned = _names(function.__code__)

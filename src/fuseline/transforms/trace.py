@@ -81,7 +81,7 @@ class Trace:
         self._result = self._maker(result)
         self._updates = [(n, self._maker(new)) for n, new in enumerate(after.arrays) if new is not before.arrays[n]]
         self._before = None
-        if any(before.homes[number][0] is None for number, _ in self._updates):
+        if any(before.parents[number][0] is None for number, _ in self._updates):
             raise UnsupportedInTrace("it replaces an array inside a tuple or a class")
 
         if log.device is not None and not log.device.backend.host_memory:
@@ -108,9 +108,9 @@ class Trace:
         written = given & {
             slot for n, entry in enumerate(job.entries) if len(entry) > 1 for slot in slots_of(job.entries, n)
         }
-        self._device, self._homes = (
+        self._device, self._placements = (
             log.device,
-            {slot: (job.storages[slot].home, job.storages[slot].firm) for slot in self._made},
+            {slot: (job.storages[slot].device, job.storages[slot].committed) for slot in self._made},
         )
         self._blank = dict.fromkeys(self._slots, _NO_STORAGE)
         self._wanted, self._pick_written = frozenset(self._made | written), picker(list(written))
@@ -213,17 +213,17 @@ class Trace:
             storages[slot], inputs[slot] = Storage(data), data
         for slot in self._made:
             made = storages[slot] = Storage(None)
-            made.home, made.firm = self._homes[slot]
+            made.device, made.committed = self._placements[slot]
         if self._entries:
             checks = self._checks_on(storages) if self._checks else ()
             self._run(Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks), config)
         call: _Call = (snapshot, storages, cells, {})
         for number, make in self._updates:
-            home, name = snapshot.homes[number]
-            if type(home) is CellType:
-                home.cell_contents = make(call)
+            parent, name = snapshot.parents[number]
+            if type(parent) is CellType:
+                parent.cell_contents = make(call)
             else:
-                home[name] = make(call)
+                parent[name] = make(call)
         return self._result(call)
 
     def raise_errors(self, snapshot: Snapshot) -> None:
@@ -303,7 +303,7 @@ def record_call(
                 pending.settle(config)  # An input that failed later would take shared evidence with it.
                 log.trace(tracer := Recording(tracing, tape))
                 log.config, log.eager, log.default, log.device = tracing, False, device, device
-                log.loose_home = None if device.backend.host_memory else device
+                log.uncommitted_device = None if device.backend.host_memory else device
                 log.lane = chosen_lane.get()
             else:
                 tracer = Recording(tracing, tape)

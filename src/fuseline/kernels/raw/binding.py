@@ -163,7 +163,7 @@ class Binder:
                     scalars.append(converters[-1](number))
         return converters, tuple(scalars)
 
-    def launch(self, extent: Extent, args: Sequence[Any], home: Device | None) -> Shortcut | None:
+    def launch(self, extent: Extent, args: Sequence[Any], placed: Device | None) -> Shortcut | None:
         pairs, target, aliases = self._paired(args), self.device.backend.target, self.built.aliases
         parameters, (converters, scalars) = [parameter for parameter, _ in pairs], self._scalars(pairs)
         takers, given = list(filter(_takes_array, parameters)), [arg for p, arg in pairs if _takes_array(p)]

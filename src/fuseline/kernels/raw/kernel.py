@@ -16,7 +16,7 @@ from fuseline.kernels.raw.building import Built, build
 from fuseline.runtime.device import Device
 from fuseline.runtime.log.recorder import record_call
 from fuseline.runtime.log.records import lock
-from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.placement import common_device, device_of
 
 _MOST_BUILDS = 16
 
@@ -72,7 +72,7 @@ class RawKernel:
             else:
                 numbers.append(arg)
                 layout.append(type(arg))
-        key = (shape, group, shared_bytes, get_config(), home_of(storages), *layout)
+        key = (shape, group, shared_bytes, get_config(), common_device(storages), *layout)
         try:
             signature, converters, bindable = self._shortcuts[key]
         except (KeyError, TypeError):  # A shape that is a list has no hash.
@@ -89,14 +89,14 @@ class RawKernel:
             raise ArgumentTypeError(f"shared_bytes is {shared_bytes!r}, but must be a whole number")
         group = None if group is None else extents(group, "group", 1)
         extent = Extent(extents(shape, "shape", 0), group, operator.index(shared_bytes))
-        home = home_of(arg._storage for arg in args if isinstance(arg, Lazy))
-        return self._built(home, get_config()).launch(extent, args, home)
+        placed = common_device(arg._storage for arg in args if isinstance(arg, Lazy))
+        return self._built(placed, get_config()).launch(extent, args, placed)
 
-    def _built(self, home: Device | None, config: Config) -> Binder:
-        if known := self._binders.get((home, config)):
+    def _built(self, placed: Device | None, config: Config) -> Binder:
+        if known := self._binders.get((placed, config)):
             return known
         defines, folders = {**config.defines, **self._defines}, self._folders + config.include_dirs
-        with lock, (device := device_of(home, config)).backend.active():
+        with lock, (device := device_of(placed, config)).backend.active():
             device.residency.configure(config)
             choices = config.preferred_languages, config.translate_languages, device.backend.compiler.fingerprint
             key = (device, Tuning.of(config), choices, tuple(defines.items()), folders)
@@ -104,4 +104,4 @@ class RawKernel:
                 own = config.replace(defines=defines, include_dirs=folders)
                 remember(self._builds, _MOST_BUILDS, key, build(self._sources, self._name, device.kernels, own))
             binder = Binder(self._name, self._builds[key], device, config)
-        return remember(self._binders, _MOST_BUILDS, (home, config), binder)
+        return remember(self._binders, _MOST_BUILDS, (placed, config), binder)

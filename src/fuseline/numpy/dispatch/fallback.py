@@ -150,13 +150,17 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], f
         _report(function)
         _count(function)
     storages = [array._its_storage or array._storage for array in ours if moves or array._access is None]
-    home, firm = placement.home_of(storages), any(storage.firm for storage in storages)
+    placed, committed = placement.common_device(storages), any(storage.committed for storage in storages)
     if storages:
         recorder.evaluate(storages)
     result = (_timed if moves else _call)(function, args, options, ours)
     for made in ours_in([result]):
-        if (home is not None or made._access is None) and made._storage.home is None and made._storage not in storages:
-            made._storage.home, made._storage.firm = home, firm
+        if (
+            (placed is not None or made._access is None)
+            and made._storage.device is None
+            and made._storage not in storages
+        ):
+            made._storage.device, made._storage.committed = placed, committed
             placement.settle(made._storage, made._view.size)
     if fallback and not moves and type(result) is ndarray and result.size >= max(limit, 1):
         _count(function)

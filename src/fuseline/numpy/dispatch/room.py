@@ -3,7 +3,7 @@
 from fuseline.arrays.array import Lazy, NeedsHost
 from fuseline.config import get_config
 from fuseline.runtime.log.records import lock, log
-from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.placement import common_device, device_of
 from fuseline.runtime.memory.pool import size_class
 
 
@@ -11,7 +11,7 @@ def require_room(*arrays: Lazy, more: int = 0) -> None:
     """For the whole of each array's storage, and `more` bytes."""
     config, storages = get_config(), dict.fromkeys([array._storage for array in arrays])
     with lock:
-        device = device_of(home_of(storages), config)
+        device = device_of(common_device(storages), config)
         if device.residency.config is not config:
             with device.backend.active():
                 device.residency.configure(config)

@@ -76,7 +76,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     right = values[-1:] if ends[1] is None else ends[1][None].astype(float)
     target, out = (
         target_of(x, knots, values),
-        blank(x.size, float, next((a for a in (knots, values) if a._storage.firm), x)),
+        blank(x.size, float, next((a for a in (knots, values) if a._storage.committed), x)),
     )
     threads, each = (group_of(target), 1) if target.simt else (1, TASK // 4)
     _interpolate(parts(x.size, threads * each), threads, line(x), knots, values, left, right, out, each)

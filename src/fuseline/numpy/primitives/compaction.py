@@ -149,7 +149,7 @@ class Compaction:
         self.count = note(self._known, key, int(count))
 
     def _ends(self) -> Any:
-        found = self._known.get(key := ("ends", self._view, self._tiling, self._mask._storage.home))
+        found = self._known.get(key := ("ends", self._view, self._tiling, self._mask._storage.device))
         return note(self._known, key, _tile_ends(self._mask, *self._tiling)) if found is None else found
 
     def _pair(self, fetch: Any, put: Any, source: Lazy | None, out: Lazy) -> Any:

@@ -65,7 +65,7 @@ def search(table: Lazy, values: Lazy, right: bool) -> Any:
     if values.size < _FEW and (hosts := cpu_values(table, values, below=Below.ANY_SIZE)):
         return adopt(np.asarray(hosts[0].searchsorted(hosts[1], "right" if right else "left")))
     below = {"f": _below_or_not_nan, "c": _complex_below}.get(dtypes.kind(table.dtype), _below)
-    target, out = target_of(table, values), blank(values.size, np.intp, values if values._storage.firm else table)
+    target, out = target_of(table, values), blank(values.size, np.intp, values if values._storage.committed else table)
     threads, each, together = (group_of(target), 1, 1) if target.simt else (1, TASK // 16, _TOGETHER)
     groups = parts(values.size, threads * each)
     _search(groups, threads, below, table, line(values), out, each, Constant(right), Constant(together))

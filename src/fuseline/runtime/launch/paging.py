@@ -175,23 +175,25 @@ class Paging:
         partials = [
             residency.parking_space(dtype.itemsize * length, spilled=False) for dtype, length in tiling.partials
         ]
-        homes = [spaces[step.blocks[origin]].memory for origin in tiling.origins] + [space.memory for space in partials]
+        backing = [spaces[step.blocks[origin]].memory for origin in tiling.origins] + [
+            space.memory for space in partials
+        ]
         for (spec, tiles), prepared in zip(tiling.phases, launches, strict=True):
-            self._run_phase(spec, tiles, prepared, homes, self._executable.calls[number][2](scalars))
+            self._run_phase(spec, tiles, prepared, backing, self._executable.calls[number][2](scalars))
 
     def _run_phase(
         self,
         spec: Spec,
         tiles: Sequence[Tile],
         launches: Sequence[Prepared],
-        homes: Sequence[Memory],
+        backing: Sequence[Memory],
         scalars: Sequence[Any],
     ) -> None:
         """Tiles write apart from each other and from what others read, so only the phase as a whole is ordered."""
         residency, order, backend = self._residency, self._residency.order, self._residency.backend
         up, down = order.for_upload(residency.config), order.for_download(residency.config)
-        for home in homes:
-            order.finish(home)
+        for block in backing:
+            order.finish(block)
         sizes = [max(column) for column in zip(*(window_bytes(spec, tile) for tile in tiles), strict=True)]
         scratch = [max(prepared.scratch, default=0) for prepared in launches]
         count = max(len(prepared.scratch) for prepared in launches)
@@ -212,7 +214,9 @@ class Paging:
                 order.before(up, memories)
                 for window, memory, width in placed:
                     if window.read:
-                        host = view_of(homes[window.buffer], window.start * width, (window.stop - window.start) * width)
+                        host = view_of(
+                            backing[window.buffer], window.start * width, (window.stop - window.start) * width
+                        )
                         marks = order.clock.begin(up)
                         backend.upload(host, memory, up)
                         order.clock.after_copy(marks, UPLOAD, host.nbytes, up)
@@ -226,7 +230,9 @@ class Paging:
                 order.before(down, memories)
                 for window, memory, width in placed:
                     if window.written:
-                        host = view_of(homes[window.buffer], window.first * width, (window.stop - window.first) * width)
+                        host = view_of(
+                            backing[window.buffer], window.first * width, (window.stop - window.first) * width
+                        )
                         part = backend.part(memory, (window.first - window.start) * width, host.nbytes)
                         marks = order.clock.begin(down)
                         backend.download(part, host, down)
@@ -235,4 +241,4 @@ class Paging:
                 order.after(down, memories)
         finally:
             backend.wait(down, backend.record(up))
-            order.after(down, homes)
+            order.after(down, backing)

@@ -51,7 +51,7 @@ class Excerpt:
             self.few = [(each[0][0], own[0], own[1] if own[1:] else None, each[2]) for each, own in pairs]
         self._pick_results = _picker([places[result.slot] - len(records) for result in results] or [0])
         self.ends_in_result = [result.slot for result in results] == [first + len(records) - 1]
-        self._results = [(result.slot - first, result.home, result.firm) for result in results]
+        self._results = [(result.slot - first, result.device, result.committed) for result in results]
 
     def repeat(self, operands: list[Storage]) -> Sequence[Storage]:
         """Gives the results' storages. It may add to the list."""
@@ -69,10 +69,10 @@ class Excerpt:
         table = (*self._signatures, *slots, *range(first, first + count))
         records: list[Record] = [(pick(table), nobody, scalars, site) for pick, scalars in self._steps]
         made = []
-        for place, home, firm in self._results:
-            made.append(storage := Storage(None, first + place, home))
+        for place, placed, committed in self._results:
+            made.append(storage := Storage(None, first + place, placed))
             entry, _, scalars, _ = records[place]
-            storage.firm, records[place] = firm, (entry, ref(storage), scalars, site)
+            storage.committed, records[place] = committed, (entry, ref(storage), scalars, site)
         try:
             log.busy = True
             log.extend(records, written)

@@ -75,7 +75,7 @@ def fetch(storage: Storage) -> bool:
         return False
     with lock:
         steps.look_at(log.records)
-        in_place = device_of(storage.home, config := get_config()).backend.host_memory
+        in_place = device_of(storage.device, config := get_config()).backend.host_memory
         if log.busy or not steps.worth_fetching(0 if in_place else log.whole(storage).nbytes):
             return False
         if storage.data is not None and storage.data.error is not None:
@@ -134,7 +134,7 @@ def read(storage: Storage, view: View) -> NDArray[Any]:
 
 
 def pinned_on_host(storage: Storage) -> HostPin:
-    """Make the host's memory the one home of its values, for others to read and write. The caller holds the lock.
+    """Make the host's memory the only copy of its values, for others to read and write. The caller holds the lock.
 
     The storage is ordinary again as soon as the runtime sees that nothing holds the pin's lease.
     """

@@ -26,7 +26,7 @@ from fuseline.runtime.log.facts import forget, resolve_readers
 from fuseline.runtime.log.flush import flush, flush_all
 from fuseline.runtime.log.handlers import has_handler
 from fuseline.runtime.log.records import Check, SourceLine, caller, lock, log, nobody, reentered
-from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.placement import common_device, device_of
 from fuseline.runtime.memory.storage import Data, Lent, Storage
 
 _HELD_BYTES = 256 << 20  # of host data that only the log keeps alive
@@ -41,12 +41,12 @@ def _cut_point(signatures: tuple[Signature, ...]) -> int:
     return cut_point([(signature,) for signature in signatures])
 
 
-def make_room(config: Config, home: Device | None) -> None:
+def make_room(config: Config, placed: Device | None) -> None:
     if log.busy:
         raise reentered()
-    if config is not log.config or (home or log.default) is not log.device:
+    if config is not log.config or (placed or log.default) is not log.device:
         # If a device is missing or refuses the settings, say so now, before the log depends on it.
-        default, device = device_for(config), device_of(home, config)
+        default, device = device_for(config), device_of(placed, config)
         if config != log.config or device is not log.device:
             with device.backend.active():
                 device.residency.configure(config)
@@ -55,7 +55,11 @@ def make_room(config: Config, home: Device | None) -> None:
                     flush_all()
             elif config != log.config:
                 flush()
-        log.default, log.device, log.loose_home = default, device, None if default.backend.host_memory else default
+        log.default, log.device, log.uncommitted_device = (
+            default,
+            device,
+            None if default.backend.host_memory else default,
+        )
     if chosen_lane.get() is not log.lane:  # Entering a lane makes a new Config, which is what leads here.
         flush()
         log.lane = chosen_lane.get()
@@ -75,11 +79,16 @@ def make_room(config: Config, home: Device | None) -> None:
 
 
 def room_for(operands: Sequence[Storage]) -> Device | None:
-    """Make the log ready for an operation on these, and return their home. The caller holds the lock."""
-    config, home = get_config(), home_of(operands)
-    if config is not log.config or (home or log.default) is not log.device or len(log.records) >= log.limit or log.busy:
-        make_room(config, home)
-    return home
+    """Make the log ready for an operation on these, and return their device. The caller holds the lock."""
+    config, placed = get_config(), common_device(operands)
+    if (
+        config is not log.config
+        or (placed or log.default) is not log.device
+        or len(log.records) >= log.limit
+        or log.busy
+    ):
+        make_room(config, placed)
+    return placed
 
 
 def record(
@@ -95,7 +104,7 @@ def record(
         for target in targets:
             if target.facts is not None:
                 forget(target)
-        home, firm = room_for(operands), False
+        placed, committed = room_for(operands), False
         try:
             log.busy = True
             for target in targets:
@@ -107,11 +116,11 @@ def record(
             entry: Entry = (signature,)
             for operand in operands:
                 entry += (operand.slot if operand.slot >= 0 else log.enter(operand, True),)
-                firm = firm or operand.firm
+                committed = committed or operand.committed
             if not targets:
                 made = _new(Storage)
                 made.data = made.facts = None
-                made.home, made.firm, made.slot = home or log.loose_home, firm, len(log.records)
+                made.device, made.committed, made.slot = placed or log.uncommitted_device, committed, len(log.records)
             log.extend([(entry, nobody if targets else ref(made), scalars, site)], targets)
         finally:
             log.busy = False
@@ -132,32 +141,36 @@ def record_usual(
     Nearly every operation of a program passes through here, so it is written out flat. A program that is bound by its
     Python took a tenth longer without it.
     """
-    frame, home = _getframe(2), first.home
-    if second is not None and second.home is not home and second.home is not None:
-        home = second.home if home is None else home_of((first, second))
+    frame, placed = _getframe(2), first.device
+    if second is not None and second.device is not placed and second.device is not None:
+        placed = second.device if placed is None else common_device((first, second))
     site = (code, frame.f_lasti) if (code := frame.f_code) is log.program else log.site_from(frame)
     with lock:
         if (
             (scoped_config() or scope.process) is log.config
-            and (home or log.default) is log.device
+            and (placed or log.default) is log.device
             and len(records := log.records) < log.limit
             and not (log.busy or log.tapes)
             and (not writes or (first.data is None and first.facts is None))
         ):
             try:
-                log.busy, firm = True, first.firm
+                log.busy, committed = True, first.committed
                 slot = first.slot if first.slot >= 0 else log.enter(first, True)
                 if second is None:
                     entry: Entry = signature, slot
                 else:
                     entry = signature, slot, second.slot if second.slot >= 0 else log.enter(second, True)
-                    firm = firm or second.firm
+                    committed = committed or second.committed
                 if writes:
                     records.append((entry, nobody, scalars, site))
                 else:
                     first = _new(Storage)
                     first.data = first.facts = None
-                    first.home, first.firm, first.slot = home or log.loose_home, firm, len(records)
+                    first.device, first.committed, first.slot = (
+                        placed or log.uncommitted_device,
+                        committed,
+                        len(records),
+                    )
                     records.append((entry, ref(first), scalars, site))
             finally:
                 log.busy = False
@@ -200,7 +213,7 @@ def may_wait_on(device: Device) -> bool:
 def may_raise_later(operands: Iterable[Storage]) -> bool:
     """The same, of the device that would run an operation on these."""
     with lock:
-        return may_wait_on(device_of(home_of(operands), get_config()))
+        return may_wait_on(device_of(common_device(operands), get_config()))
 
 
 def watch(evidence: Storage, judge: Callable[[Any, SourceLine], Exception | None], suspect: Storage | None) -> None:
@@ -287,13 +300,13 @@ def raise_deferred_errors() -> None:
 def target(operands: Iterable[Storage]) -> Target:
     """Of the device that would run an operation on these."""
     with lock:
-        return device_of(home_of(operands), get_config()).backend.target
+        return device_of(common_device(operands), get_config()).backend.target
 
 
 def has_ample_room(storage: Storage) -> bool:
     """Whether the storage, whole, takes a small part of its device's budget."""
     with lock:
-        budget = device_of(storage.home, get_config()).residency.pool.budget
+        budget = device_of(storage.device, get_config()).residency.pool.budget
         return log.whole(storage).nbytes <= budget // 8
 
 

@@ -132,7 +132,7 @@ class Log:
         self.config: Config | None = None  # in force for every record
         self.device: Device | None = None  # on which every record will run
         self.default: Device | None = None  # the one that `config` names
-        self.loose_home: Device | None = None  # the same, unless it is the CPU
+        self.uncommitted_device: Device | None = None  # the same, unless it is the CPU
         self.lane: Lane | None = None  # in which every record will run
         self.busy = self.eager = False
         self.tracer: Tracer | None = None

@@ -1,7 +1,8 @@
 """Which device an operation runs on: the one where its arrays live, or else the one that the settings name.
 
-A storage's home is firm if the program put it there, and results take their operands'. What was computed from
-nothing with a home, such as a temporary of ours, has a loose one: work on it stays there, but gives way to a firm one.
+A storage is committed to its device if the program put it there, and results inherit that from their operands. A
+result with no committed operand, such as a temporary of ours, is uncommitted: work on it stays on its device, unless
+another operand is committed elsewhere.
 """
 
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from fuseline.runtime.memory.residency import owner_of, to_host
 from fuseline.runtime.memory.storage import Data, Storage
 
 
-def _shared_home(first: Device, second: Device) -> Device:
+def _shared_device(first: Device, second: Device) -> Device:
     if first.backend.host_memory or second.backend.host_memory:
         return second if first.backend.host_memory else first
     raise MixedDevicesError(
@@ -25,22 +26,22 @@ def _shared_home(first: Device, second: Device) -> Device:
     )
 
 
-def home_of(storages: Iterable[Storage]) -> Device | None:
-    home = loose = None
+def common_device(storages: Iterable[Storage]) -> Device | None:
+    placed = uncommitted = None
     for storage in storages:
-        if storage.home is not None and storage.home is not home:
-            if storage.firm:
-                home = storage.home if home is None else _shared_home(home, storage.home)
+        if storage.device is not None and storage.device is not placed:
+            if storage.committed:
+                placed = storage.device if placed is None else _shared_device(placed, storage.device)
             else:
-                loose = loose or storage.home
-    return home or loose
+                uncommitted = uncommitted or storage.device
+    return placed or uncommitted
 
 
-def device_of(home: Device | None, config: Config) -> Device:
+def device_of(placed: Device | None, config: Config) -> Device:
     """Where work runs. The caller holds the lock."""
-    if home is None:
+    if placed is None:
         return device_for(config)
-    return host(config) if config.usage_level == "always_cpu" else home
+    return host(config) if config.usage_level == "always_cpu" else placed
 
 
 def on_device(device: Device, config: Config) -> Config:
@@ -54,13 +55,13 @@ def on_device(device: Device, config: Config) -> Config:
 
 
 def settle(storage: Storage, size: int) -> None:
-    """Give a firm home to an array that the program has just made, unless it is small or the device is the CPU."""
+    """Commit an array that the program has just made to its device, unless it is small or the device is the CPU."""
     config = get_config()
-    if not storage.firm and size >= max(config.min_gpu_elements, 1):
+    if not storage.committed and size >= max(config.min_gpu_elements, 1):
         with lock:
-            device = storage.home or (log.default if config is log.config and log.default else device_for(config))
+            device = storage.device or (log.default if config is log.config and log.default else device_for(config))
             if not device.backend.host_memory:
-                storage.home, storage.firm = device, True
+                storage.device, storage.committed = device, True
 
 
 def _from_peer(data: Data, device: Device, config: Config) -> Buffer | None:
@@ -99,4 +100,4 @@ def copied_to(data: Data, device: Device, config: Config) -> Storage:
         if data.whole.size and not device.backend.host_memory:
             with device.backend.active():
                 residency.bring(copy, ())
-    return Storage(copy, home=device)
+    return Storage(copy, device=device)

@@ -122,10 +122,10 @@ class Zeros(Data):
 class Storage:
     """`data` is None while the log has a write to it. `slot` is its number in the log, or -1."""
 
-    __slots__ = ("__weakref__", "anchor", "data", "facts", "firm", "home", "slot")
+    __slots__ = ("__weakref__", "anchor", "committed", "data", "device", "facts", "slot")
 
-    def __init__(self, data: Data | None, slot: int = -1, home: Device | None = None) -> None:
-        self.data, self.slot, self.home, self.firm = data, slot, home, home is not None
+    def __init__(self, data: Data | None, slot: int = -1, device: Device | None = None) -> None:
+        self.data, self.slot, self.device, self.committed = data, slot, device, device is not None
         self.facts: dict[Any, Any] | None = None
 
     def snapshot_for_log(self, only_read: bool) -> Data | None:

@@ -47,7 +47,7 @@ def upload(host: NDArray[Any], whole: View) -> Storage | None:
         else:
             data.parked = space
     storage = Storage(data)
-    storage.home = device
+    storage.device = device
     return storage
 
 
@@ -55,7 +55,7 @@ def bring_in(storage: Storage) -> None:
     """Start moving data to the device, if it is large enough to be worked on there."""
     config = get_config()
     with lock:
-        data, residency = storage.data, device_of(storage.home, config).residency
+        data, residency = storage.data, device_of(storage.device, config).residency
         if data is not None and data.error is None and data.whole.size >= max(config.min_gpu_elements, 1):
             with residency.backend.active():
                 residency.configure(config)
