@@ -7,7 +7,7 @@ import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.runtime.log import checks, recorder
 from fuseline.runtime.log.records import log
-from fuseline.transforms import evidence, trace
+from fuseline.transforms import error_flags, trace
 
 from support import assert_same, counted
 
@@ -82,7 +82,7 @@ def test_a_trace_with_no_room_to_pack_its_evidence_is_refused(device, monkeypatc
     def pack_into_a_full_log():
         monkeypatch.setattr(recorder, "_LONGEST_TRACE", len(log.records))
         log.limit = len(log.records)
-        evidence.pack_evidence()
+        error_flags.pack_evidence()
 
     monkeypatch.setattr(trace, "pack_evidence", pack_into_a_full_log)
     table, step = xp.array(TABLE), fl.jit(look_up.__wrapped__)

@@ -27,7 +27,7 @@ from fuseline.runtime.log.flush import current_job, flush, flush_all
 from fuseline.runtime.log.records import Check, Site, lock, log, reentered
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.storage import Data, Storage, epochs
-from fuseline.transforms.evidence import pack_evidence
+from fuseline.transforms.error_flags import pack_evidence
 from fuseline.transforms.snapshot import Opaque, Snapshot
 
 _PLAIN = (int, float, complex, bool, str, bytes, type(None))
