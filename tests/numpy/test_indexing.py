@@ -199,7 +199,7 @@ def test_a_bad_gather_spares_other_rematerialised_values_and_is_raised_once(devi
         float(bad[0, 0])
 
 
-def test_a_spoilt_array_can_be_overwritten(device, one_graph):
+def test_a_poisoned_array_can_be_overwritten(device, one_graph):
     total = fnp.ones(5)
     total += fnp.ones(5)[fnp.arange(5) + 1]
     with pytest.raises(IndexError):

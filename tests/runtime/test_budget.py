@@ -88,7 +88,7 @@ def test_a_graph_survives_the_spilling_of_its_inputs(watched):
             fl.evaluate([xp.ones(MIB // 4, "f4") for _ in range(6)])
 
 
-def test_what_cannot_fit_even_alone_says_why_and_spoils_nothing(device, fresh):
+def test_what_cannot_fit_even_alone_says_why_and_poisons_nothing(device, fresh):
     if device == "cpu":
         pytest.skip("the CPU can work on what it has spilled")
     fl.configure(memory_limit="4 MiB")

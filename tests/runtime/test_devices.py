@@ -60,7 +60,7 @@ MIXES = [
 
 
 @pytest.mark.parametrize("mix", MIXES)
-def test_mixing_two_gpus_is_an_error_that_spoils_nothing(pair, mix):
+def test_mixing_two_gpus_is_an_error_that_poisons_nothing(pair, mix):
     a = xp.array(HOST) + 1
     with fl.settings(device=pair[1]):
         b = xp.ones(HOST.shape, "f4") * 2

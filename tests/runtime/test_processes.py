@@ -106,7 +106,7 @@ def test_arrays_can_be_read_while_the_interpreter_shuts_down():
     assert run_python(code=code, FUSELINE_DISK_CACHE=0).stdout.strip() == "6"
 
 
-def test_a_signal_handler_during_a_flush_gets_an_error_and_spoils_nothing(device, monkeypatch):
+def test_a_signal_handler_during_a_flush_gets_an_error_and_poisons_nothing(device, monkeypatch):
     prepare, k = Executable.__init__, xp.array(np.full(9, 7))
 
     def with_handler(*args):

@@ -1,7 +1,7 @@
 """cuFFT, cuSOLVER and cuBLAS's batched routines for the emulator: their documented meaning, on NumPy and SciPy.
 
 Each function lists its parameters as the header has them: `i` for an int or an enum, `l` for 64 bits, `p` for a
-pointer. Work goes on the stream that was set, touches only memory that is allocated, and spoils what it may.
+pointer. Work goes on the stream that was set, touches only memory that is allocated, and clobbers what it may.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""A replay does not wait for the last one's tests, and several tests share their evidence."""
+"""A replay does not wait for the last one's tests, and several tests share one array of error flags."""
 
 import numpy as np
 import pytest
@@ -78,13 +78,13 @@ def test_an_interrupted_wait_loses_no_test_and_no_value(device, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
-def test_a_trace_with_no_room_to_pack_its_evidence_is_refused(device, monkeypatch):
+def test_a_trace_with_no_room_to_pack_its_error_flags_is_refused(device, monkeypatch):
     def pack_into_a_full_log():
         monkeypatch.setattr(recorder, "_LONGEST_TRACE", len(log.records))
         log.limit = len(log.records)
-        error_flags.pack_evidence()
+        error_flags.pack_error_flags()
 
-    monkeypatch.setattr(trace, "pack_evidence", pack_into_a_full_log)
+    monkeypatch.setattr(trace, "pack_error_flags", pack_into_a_full_log)
     table, step = xp.array(TABLE), fl.jit(look_up.__wrapped__)
     with pytest.warns(fl.JitWarning, match="too many operations"):
         for _ in range(2):

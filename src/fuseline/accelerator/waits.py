@@ -144,8 +144,8 @@ def checked() -> Steps[None]:
             pending.settle(config)
 
     if batch is not None:
-        evidence = [data.buffer or data.parked for check in batch.checks if (data := check.evidence.data)]
-        yield from finished(*(buffer for buffer in evidence if buffer and not owner_of(buffer).backend.loss()))
+        flags = [data.buffer or data.parked for check in batch.checks if (data := check.error_flag.data)]
+        yield from finished(*(buffer for buffer in flags if buffer and not owner_of(buffer).backend.loss()))
         yield locked(settle)
 
 

@@ -30,25 +30,25 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.casts import from_memory, memory_type, to_memory
 from fuseline.graph.ops.scalar import I32, I64, Expr, Type, constant, from_parts, parts, select
 
-EVIDENCE = 5  # words: the check's number plus one, and the index and the extent in two halves each
+ERROR_FLAG_WORDS = 5  # the check's number plus one, and the index and the extent in two halves each
 _SHARED_BYTES, _LOCAL_BYTES = 48 << 10, 16 << 10
 _RADIX = 8
 
 
 def _report(context: Context, array: Array, axis: int, index: Num, inside: Expr) -> None:
-    """The first thread to stray leaves the evidence."""
-    builder, evidence, frame = context.builder, context.evidence, context.frame
-    assert evidence is not None
+    """The first thread to go out of bounds sets the error flag."""
+    builder, error_flag, frame = context.builder, context.error_flag, context.frame
+    assert error_flag is not None
     context.index_checks.append(IndexCheck(frame.function.__code__.co_filename, frame.line, array.name, axis))
     words = []
     for value in (index, lifted(array.shape[axis])):
         narrow = holder(value.bounds) is not I64
         words += [value.expr.to(I32), value.expr.to(I32) >> 31 if narrow else (value.expr.to(I64) >> 32).to(I32)]
     with builder.block() as strayed:
-        number, zero = constant(len(context.index_checks), evidence.type), constant(0, context.index)
-        first = builder.atomic("compare_exchange", evidence, zero, number, number.like(0)).eq(0)
+        number, zero = constant(len(context.index_checks), error_flag.type), constant(0, context.index)
+        first = builder.atomic("compare_exchange", error_flag, zero, number, number.like(0)).eq(0)
         for place, word in enumerate(words, start=1):
-            builder.store(evidence, zero + place, word.to(evidence.type), first)
+            builder.store(error_flag, zero + place, word.to(error_flag.type), first)
     builder.add(If(~inside, strayed))
 
 
@@ -67,7 +67,7 @@ def _locate(context: Context, array: Array, key: Any) -> tuple[Expr, Expr | None
             raise UnsupportedPython(
                 f"index {item} is out of bounds for axis {axis} of {array.name}, with size {array.shape[axis]}"
             )
-        if context.evidence is not None and not safe:
+        if context.error_flag is not None and not safe:
             above, below = operate("greater_equal", index, operate("negative", extent)), operate("less", index, extent)
             checks.append(above.expr & below.expr)
             _report(context, array, axis, index, checks[-1])
@@ -180,7 +180,7 @@ def over_group(name: str, function: str, context: Context, value: Any) -> Num:
     shape, wide = geometry(context, name), dtypes.widened(dtype)
     thread, width = shape.thread, math.prod(shape.group_size)
     barrier(context, name)  # In a loop, the last iteration's result may still be being read.
-    cells, checking, context.evidence = new_array(context, width, wide, False), context.evidence, None
+    cells, checking, context.error_flag = new_array(context, width, wide, False), context.error_flag, None
     set_item(context, cells, thread, value)
     while width > 1:
         context.builder.barrier()
@@ -199,5 +199,5 @@ def over_group(name: str, function: str, context: Context, value: Any) -> Num:
         context.builder.add(If(operate("less", thread, fewer).expr, working))
         width = fewer
     context.builder.barrier()
-    result, context.evidence = item(context, cells, 0), checking
+    result, context.error_flag = item(context, cells, 0), checking
     return Num(converted(result, dtype), dtype, is_weak(value))

@@ -94,7 +94,7 @@ class Context:
     def __init__(self, index: Type, debug: bool) -> None:
         self.builder, self.index, self.debug = Builder(), index, debug
         self.geometry: Geometry | None = None  # None under vectorize
-        self.evidence: Memory | None = None  # where a bad index is reported, if indices are checked
+        self.error_flag: Memory | None = None  # where a bad index is reported, if indices are checked
         self.index_checks: list[IndexCheck] = []
         self.frames: list[Frame] = []
         self.guards: dict[object, Guard] = {}

@@ -18,7 +18,7 @@ from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates.choice import Given
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError
-from fuseline.frontend.arrays import EVIDENCE
+from fuseline.frontend.arrays import ERROR_FLAG_WORDS
 from fuseline.frontend.context import IndexCheck
 from fuseline.frontend.parameters import kind_of
 from fuseline.graph.ir import signature
@@ -117,7 +117,9 @@ def _usual_group(shape: Shape, most: int) -> Shape:
     return tuple(group[::-1])
 
 
-def _judge(name: str, index_checks: Sequence[IndexCheck], words: list[int], launch: SourceLine) -> Exception | None:
+def _error_handler(
+    name: str, index_checks: Sequence[IndexCheck], words: list[int], launch: SourceLine
+) -> Exception | None:
     if not words[0]:
         return None
     (file, line, array, axis), (index, extent) = index_checks[words[0] - 1], np.array(words[1:], "u4").view("i8")
@@ -178,9 +180,11 @@ class Kernel:
         if not lowered.index_checks:
             recorder.record_call(found, storages, taken)
         else:
-            evidence = adopt(np.zeros(EVIDENCE, np.uint32))._storage
-            recorder.record_call(found, [*storages, evidence], taken)
-            recorder.watch(evidence, functools.partial(_judge, self._function.__name__, lowered.index_checks), None)
+            error_flag = adopt(np.zeros(ERROR_FLAG_WORDS, np.uint32))._storage
+            recorder.record_call(found, [*storages, error_flag], taken)
+            recorder.watch(
+                error_flag, functools.partial(_error_handler, self._function.__name__, lowered.index_checks), None
+            )
         return [storages[place] for place in written]
 
     def _prepare(
@@ -214,7 +218,7 @@ class Kernel:
         with lock, device.backend.active():
             device.residency.configure(config)
             code.prepare(sizes, device.kernels, config)  # so that a compiler's error is raised here
-        views += [View.dense((EVIDENCE,), np.dtype(np.uint32))] * bool(lowered.index_checks)
+        views += [View.dense((ERROR_FLAG_WORDS,), np.dtype(np.uint32))] * bool(lowered.index_checks)
         call = Call(name, lowered.written, sizes, code)
         return _Ready(lowered, signature.launch(call, views, [slot.dtype for slot in lowered.slots]), written)
 

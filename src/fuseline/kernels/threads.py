@@ -52,7 +52,7 @@ class Lowered(NamedTuple):
     slots: Sequence[Slot]
     written: tuple[int, ...]  # places among the arrays
     guards: Sequence[Guard]
-    index_checks: Sequence[IndexCheck]  # If there are any, one more array takes the evidence.
+    index_checks: Sequence[IndexCheck]  # If there are any, one more array holds the error flag.
     cooperates: bool
 
 
@@ -131,7 +131,7 @@ def lower(function: FunctionType, variant: Variant) -> Lowered:
             arguments.value(kind, names[n] if n < len(names) else f"argument{n}")
             for n, kind in enumerate(variant.kinds)
         ]
-        context.evidence = ir.Memory(U32, len(arguments.buffers)) if variant.checked else None
+        context.error_flag = ir.Memory(U32, len(arguments.buffers)) if variant.checked else None
         Lowering(context).run(function, args, _returns_nothing)
     inside = [lifted(operate("less", *pair)).expr for pair in zip(shape.global_id, shape.global_size, strict=True)]
     builder.add(ir.If(constant(True, BOOL) if context.cooperates else reduce(and_, inside), body))
@@ -141,9 +141,11 @@ def lower(function: FunctionType, variant: Variant) -> Lowered:
     for number, slot in enumerate(slots):
         slot.expr.detail = number
     buffers = (
-        arguments.buffers + [context.evidence] * bool(context.index_checks) if context.evidence else arguments.buffers
+        arguments.buffers + [context.error_flag] * bool(context.index_checks)
+        if context.error_flag
+        else arguments.buffers
     )
-    written = tuple(m.number for m in buffers if m in context.written or m is context.evidence)
+    written = tuple(m.number for m in buffers if m in context.written or m is context.error_flag)
     thread = replace(builder.function("threads", math.prod(variant.group)), branches=True)
     kernel = ir.Kernel(context.index, arguments.sizes, buffers, [slot.expr.type for slot in slots], [thread])
     return Lowered(

@@ -1,4 +1,4 @@
-"""Put the evidence for a trace's tests side by side, since each array costs every replay a block and a download."""
+"""Pack the error flags of a trace's checks into one array, since each array costs a replay a block and a download."""
 
 from fuseline.arrays.array import wrap
 from fuseline.arrays.joins import MAX_PIECES
@@ -11,11 +11,11 @@ from fuseline.runtime.memory.storage import Storage
 _WORTH_PACKING = 3  # arrays; it may take a launch
 
 
-def pack_evidence() -> None:
+def pack_error_flags() -> None:
     alike: dict[DType, dict[Storage, None]] = {}
     for check in log.checks:
-        if (whole := log.whole(check.evidence)).size == 1:
-            alike.setdefault(whole.dtype, {})[check.evidence] = None
+        if (whole := log.whole(check.error_flag)).size == 1:
+            alike.setdefault(whole.dtype, {})[check.error_flag] = None
     places: dict[Storage, tuple[Storage, int]] = {}
     for dtype, storages in alike.items():
         if len(storages) >= _WORTH_PACKING:
@@ -24,6 +24,6 @@ def pack_evidence() -> None:
                 parts = [concatenate(parts[first : first + MAX_PIECES]) for first in range(0, len(parts), MAX_PIECES)]
             places |= {storage: (parts[0]._storage, place) for place, storage in enumerate(storages)}
     log.checks[:] = [
-        check._replace(evidence=found[0], place=found[1]) if (found := places.get(check.evidence)) else check
+        check._replace(error_flag=found[0], place=found[1]) if (found := places.get(check.error_flag)) else check
         for check in log.checks
     ]

@@ -96,7 +96,7 @@ class Jitted:
                 flush(snapshot.storages)
                 if any(storage.slot >= 0 for storage in snapshot.storages):  # A rematerialised value reads it.
                     flush(log.reachable().values())
-            if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a spoilt write.
+            if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a poisoned write.
                 pending.settle(config)
             words = [config, names, *snapshot.key]
             for storage in snapshot.storages:

@@ -27,7 +27,7 @@ from fuseline.runtime.log.flush import current_job, flush, flush_all
 from fuseline.runtime.log.records import Check, Site, lock, log, reentered
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.storage import Data, Storage, epochs
-from fuseline.transforms.error_flags import pack_evidence
+from fuseline.transforms.error_flags import pack_error_flags
 from fuseline.transforms.snapshot import Opaque, Snapshot
 
 _PLAIN = (int, float, complex, bool, str, bytes, type(None))
@@ -85,13 +85,13 @@ class Trace:
             raise UnsupportedInTrace("it replaces an array inside a tuple or a class")
 
         if log.device is not None and not log.device.backend.host_memory:
-            pack_evidence()
+            pack_error_flags()
             if tracer.refusal:  # That filled the log, which has run.
                 raise UnsupportedInTrace(tracer.refusal)
         numbers = {storage.slot: number for storage, number in before.storages.items() if storage.slot >= 0}
         self._given = list(numbers.items())
         self._constants = {storage.slot: storage.data for storage in tracer.constants if storage.slot >= 0}
-        self._checks = [(check.evidence.slot, check.judge, check.suspect, check.place) for check in log.checks]
+        self._checks = [(check.error_flag.slot, check.handler, check.poisoned, check.place) for check in log.checks]
         self._made.update(slot for slot, *_ in self._checks)
         given = numbers.keys() | self._constants.keys()
         if log.inputs.keys() - given:
@@ -241,7 +241,9 @@ class Trace:
 
     def _checks_on(self, storages: dict[int, Storage]) -> list[Check]:
         thread = threading.current_thread()
-        return [Check(storages[slot], judge, suspect, thread, place) for slot, judge, suspect, place in self._checks]
+        return [
+            Check(storages[slot], handler, poisoned, thread, place) for slot, handler, poisoned, place in self._checks
+        ]
 
     def _run(self, job: Job, config: Config) -> None:
         def commit() -> None:
@@ -300,7 +302,7 @@ def record_call(
             if log.tracer is None:
                 device = device_for(tracing)
                 flush_all()
-                pending.settle(config)  # An input that failed later would take shared evidence with it.
+                pending.settle(config)  # An input that failed later would poison the shared error flags too.
                 log.trace(tracer := Recording(tracing, tape))
                 log.config, log.eager, log.default, log.device = tracing, False, device, device
                 log.uncommitted_device = None if device.backend.host_memory else device

@@ -9,10 +9,10 @@ the shape (batch, n, m). `info` has an int32 for each matrix, which is 0 on succ
 | Name | Reads | Writes | Meaning |
 | --- | --- | --- | --- |
 | fourier | source | result | Unscaled, on the inner axes of (outer, *lengths, inner), where outer or inner is 1 |
-| fourier | | source, result | The same from complex to real numbers, which spoils the source |
+| fourier | | source, result | The same from complex to real numbers, which clobbers the source |
 | lu | | a, pivots, info | LAPACK's getrf |
 | lu_solve | a, pivots | b | getrs |
-| cholesky | | a, info | potrf on the lower triangle; the other is spoilt |
+| cholesky | | a, info | potrf on the lower triangle; the other is clobbered |
 | qr | | a, tau | geqrf |
 | form_q | tau | a | orgqr |
 | eigh | | a, values, info | syevd, with the option `vectors` |

@@ -62,12 +62,12 @@ class Outline:
         return needs
 
     @cached_property
-    def spoiled(self) -> Margins:
+    def clobbered(self) -> Margins:
         """If every field is computed on the same tile: the cells at its edges in which some output is wrong."""
-        spoiled: list[Margins] = []
+        clobbered: list[Margins] = []
         for field in self.fields:
-            spoiled.append(widest([self.none, *(_reached(spoiled[source], shift) for source, shift in field.taps)]))
-        return widest(spoiled[number] for number in self.stored)
+            clobbered.append(widest([self.none, *(_reached(clobbered[source], shift) for source, shift in field.taps)]))
+        return widest(clobbered[number] for number in self.stored)
 
     @cached_property
     def phases(self) -> list[range]:

@@ -111,7 +111,7 @@ def _shapes(outline: Outline, block: Shape, grid: Shape, target: Target) -> Iter
         return
     if any(own > extent for own, extent in zip(block, grid[-len(block) :], strict=True)):
         return
-    *leading, (before, after) = outline.spoiled[-len(block) :]
+    *leading, (before, after) = outline.clobbered[-len(block) :]
     step = PACK if _has_packs(block, grid) else 1
     margins, (accesses, shared) = (*leading, (before + -before % step, after + -after % step)), traffic(outline, block)
     room = target.shared_bytes - target.drivers_bytes

@@ -50,8 +50,8 @@ def require(condition: Any, error: Callable[[str], Exception], message: str, *re
             raise error(message)
         return
     for result in results:
-        suspect = result._storage if isinstance(result, Lazy) else None
-        recorder.watch(holds._storage, lambda good, line: None if good else error(f"{message} ({line})"), suspect)
+        poisoned = result._storage if isinstance(result, Lazy) else None
+        recorder.watch(holds._storage, lambda good, line: None if good else error(f"{message} ({line})"), poisoned)
 
 
 def declare(function: Any, **options: Any) -> None:

@@ -106,7 +106,7 @@ def _accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, o
     return deliver(_accumulated(ufunc, as_array(array), axis, dtype, _only(out)), _only(out), "accumulate")
 
 
-def _judge(name: str, extent: int, start: int, line: SourceLine | None) -> Exception | None:
+def _error_handler(name: str, extent: int, start: int, line: SourceLine | None) -> Exception | None:
     message = f"index {start} out-of-bounds in {name}.reduceat [0, {extent})" + (f", at {line}" if line else "")
     return None if 0 <= start < extent else BoundsError(message)
 
@@ -118,15 +118,15 @@ def _reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0, dtype: A
         raise NeedsHost
     if hosts := cpu_values(source, starts, below=Below.COMPACTION):
         return deliver(as_array(ufunc.reduceat(hosts[0], hosts[1], axis, dtype)), _only(out), "reduceat")
-    judge, host = partial(_judge, op.name, source.shape[axis]), on_host(starts)
+    handler, host = partial(_error_handler, op.name, source.shape[axis]), on_host(starts)
     for start in () if host is None else (host.min(), host.max()):
-        if error := judge(int(start), None):
+        if error := handler(int(start), None):
             raise error
     result = reduce_ranges(op, source, starts, axis, dtype)
     others = given._view.cropped(slab(given.shape, axis, 0, 1)).broadcast(result.shape)
     result = laid_out(result, iteration_order([others], result.shape))
     for extreme in (starts.min(), starts.max()) if host is None else ():
-        recorder.watch(extreme._storage, judge, result._storage)
+        recorder.watch(extreme._storage, handler, result._storage)
     return deliver(result, _only(out), "reduceat")
 
 

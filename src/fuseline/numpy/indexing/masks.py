@@ -68,7 +68,7 @@ def unravelled(places: Any, shape: Shape) -> tuple[Any, ...]:
 
 
 def key_items(key: Any) -> tuple[Any, ...]:
-    """The items of an index that holds arrays, with each of those as one of ours. NumPy judges anything else."""
+    """The items of an index that holds arrays, with each of those as one of ours. NumPy checks anything else."""
     items = []
     for item in items_of(key):
         if is_array(item) or (type(item) in SCALARS and item.dtype == bool):

@@ -102,7 +102,7 @@ class _Selection(NamedTuple):
     unchecked: list[bool]  # for each index array, whether it came from the program and not from a mask
 
     def verdicts(self) -> Sequence[tuple[Lazy, int, Callable[[int, SourceLine], Exception | None]]]:
-        """For each index array that the device must check: the rank of its worst index, the extent, and the judge."""
+        """For each index array that the device must check: the rank of its worst index, the extent, and the handler."""
         later = []
         for index, (axis, extent, _) in compress(zip(self.indices, self.layout.axes, strict=True), self.unchecked):
             if bounds.within(index, -extent, extent - 1):
@@ -113,8 +113,8 @@ class _Selection(NamedTuple):
                     if not -extent <= value < extent:
                         raise BoundsError(f"index {value} is out of bounds for axis {axis} with size {extent}")
             else:
-                judge = partial(_judge, axis, extent, bounds.learning(index))
-                later.append((_worst_rank(with_scalar_offset(index)), extent, judge))
+                handler = partial(_error_handler, axis, extent, bounds.learning(index))
+                later.append((_worst_rank(with_scalar_offset(index)), extent, handler))
         return later
 
     def write(self, target: Lazy, record: Callable[[Any], None]) -> None:
@@ -123,11 +123,11 @@ class _Selection(NamedTuple):
         for rank, extent, _ in verdicts:
             enabled = (rank < 2 * extent) & enabled
         record(enabled)
-        for rank, _, judge in verdicts:
-            recorder.watch(rank._storage, judge, target._storage)
+        for rank, _, handler in verdicts:
+            recorder.watch(rank._storage, handler, target._storage)
 
 
-def _judge(
+def _error_handler(
     axis: int, extent: int, learn: Callable[[int, int], object], rank: int, line: SourceLine
 ) -> Exception | None:
     if rank >> 1 < extent:
@@ -220,8 +220,8 @@ def gathered(array: Lazy, key: Any, may_defer: bool = True, c_order: bool = Fals
         return empty_result(region.shape, array.dtype)
     verdicts = selection.verdicts()
     result = _record_gather(array, selection.layout, c_order, *map(with_scalar_offset, selection.indices))
-    for rank, _, judge in verdicts:
-        recorder.watch(rank._storage, judge, result._storage)
+    for rank, _, handler in verdicts:
+        recorder.watch(rank._storage, handler, result._storage)
     return result
 
 

@@ -62,7 +62,7 @@ def _resized(array: Any, axis: int, extent: int) -> Any:
 def _library_call(array: Any, group: Sequence[_Pass], temporary: bool) -> Any:
     """Passes on different axes, unscaled. One from real numbers comes first.
 
-    One to real numbers is alone, and spoils its source, which is therefore a copy unless the array is `temporary`.
+    One to real numbers is alone, and clobbers its source, which is therefore a copy unless the array is `temporary`.
     """
     first, dtype = group[0], group[0].dtype(array.dtype)
     taken = dtypes.component(dtype) if first.name == "rfft" else np.result_type(dtype, 1j)

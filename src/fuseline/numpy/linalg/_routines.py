@@ -51,11 +51,11 @@ def _failed(results: Sequence[Lazy], status: Lazy, message: str) -> bool:
     if log.tracer is None or not log.tracer.is_mine():
         return bool(status)
 
-    def judge(failed: Any, line: SourceLine) -> Exception | None:
+    def handler(failed: Any, line: SourceLine) -> Exception | None:
         return np.linalg.LinAlgError(f"{message}, at {line}") if failed else None
 
     for result in results:
-        recorder.watch(status._storage, judge, result._storage)
+        recorder.watch(status._storage, handler, result._storage)
     return False
 
 

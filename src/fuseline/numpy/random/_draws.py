@@ -151,9 +151,9 @@ class Draw:
 
     def checked(self, result: Any) -> Any:
         while self._faults:
-            evidence, what = self._faults.pop(0)
-            judge = partial(_fault, f"{self.name} was given {what} that NumPy refuses")
-            recorder.watch(evidence._storage, judge, result._storage if isinstance(result, Lazy) else None)
+            error_flag, what = self._faults.pop(0)
+            handler = partial(_fault, f"{self.name} was given {what} that NumPy refuses")
+            recorder.watch(error_flag._storage, handler, result._storage if isinstance(result, Lazy) else None)
         return result
 
 

@@ -248,8 +248,8 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
 
 
 def _results(job: Job, plan: Plan, remat_inputs: Sequence[Storage]) -> dict[int, Any]:
-    """By slot, the data that can turn out wrong: what the job has made, and what a test suspects."""
-    others = [(check.suspect, job.storages[check.suspect]) for check in job.checks if check.suspect in job.storages]
+    """By slot, the data that can turn out wrong: what the job has made, and what a failed check poisons."""
+    others = [(check.poisoned, job.storages[check.poisoned]) for check in job.checks if check.poisoned in job.storages]
     if remat_inputs:
         others += zip([slots_of(job.entries, each.entry)[0] for each in plan.remat_inputs], remat_inputs, strict=True)
     results = {slot: job.storages[slot].data for slot, _, _ in plan.outputs}

@@ -2,7 +2,7 @@
 
 They are made when the program next waits for the device, before the next flush, or once the next replay of a trace
 has been launched, so that the device is not left idle. A failure is raised at the next read, and every array that
-depends on the faulty operation raises it whenever it is used.
+depends on the faulty operation is poisoned: it raises the error whenever it is used.
 """
 
 import threading
@@ -31,25 +31,25 @@ class Batch:
     behind: "tuple[Batch, Mapping[int, Data]] | None" = None  # an earlier one that is still to be made, and the inputs
 
     def count_failure(self, check: Check) -> None:
-        made = (slot for slot, result in self.results.items() if result() is check.evidence.data)
-        entry = next(made, None) if check.suspect is None else check.suspect
+        made = (slot for slot, result in self.results.items() if result() is check.error_flag.data)
+        entry = next(made, None) if check.poisoned is None else check.poisoned
         self.clock.failed(self.work, self.work.command_of(entry))
 
-    def spoil(self, sources: Iterable[int], error: Exception) -> None:
-        """Shared evidence stays, for the tests that the fault does not reach."""
-        wrong, shared = tainted(self.entries, sources), {c.evidence.data for c in self.checks if c.place is not None}
+    def poison(self, sources: Iterable[int], error: Exception) -> None:
+        """Fail what depends on these. Shared error flags stay, for the checks that the fault does not reach."""
+        wrong, shared = tainted(self.entries, sources), {c.error_flag.data for c in self.checks if c.place is not None}
         for slot, result in self.results.items():
             if slot in wrong and (data := result()) is not None and data.error is None and data not in shared:
                 data.fail(error)
 
 
 def _verdict(check: Check, config: Config) -> Exception | None:
-    data = check.evidence.data
+    data = check.error_flag.data
     assert data is not None
-    if data.error is not None:  # Its own was lost with its suspect, but shared evidence may have hidden a fault.
+    if data.error is not None:  # A check's own flag is lost with its result, but a shared one may hide a fault.
         return None if check.place is None else data.error
     host = to_host(data, config)
-    return check.judge(host.item(check.place or 0) if check.place is not None or host.size == 1 else host.tolist())
+    return check.handler(host.item(check.place or 0) if check.place is not None or host.size == 1 else host.tolist())
 
 
 class Pending:
@@ -70,27 +70,27 @@ class Pending:
             self._test(earlier, config)
             for slot, data in inputs.items() if any(map(error_of, inputs.values())) else ():
                 if data.error is not None:
-                    batch.spoil([slot], data.error)
+                    batch.poison([slot], data.error)
             batch.behind = None
 
     def _test(self, batch: Batch, config: Config) -> None:
         self._catch_up(batch, config)
         try:
-            self._judge(batch, config)
+            self._run_handlers(batch, config)
         except DeviceLostError as loss:  # No test can be made now, and other devices must not wait for one.
-            batch.spoil([check.suspect for check in batch.checks if check.suspect is not None], loss)
+            batch.poison([check.poisoned for check in batch.checks if check.poisoned is not None], loss)
 
-    def _judge(self, batch: Batch, config: Config) -> None:
+    def _run_handlers(self, batch: Batch, config: Config) -> None:
         if len(batch.checks) > 1:
-            fetch_small({check.evidence.data for check in batch.checks if check.evidence.data}, config)
+            fetch_small({check.error_flag.data for check in batch.checks if check.error_flag.data}, config)
         counted = set()
         for check in batch.checks:
             if (error := _verdict(check, config)) is not None:
-                if (check.evidence, check.place) not in counted:
-                    counted.add((check.evidence, check.place))
+                if (check.error_flag, check.place) not in counted:
+                    counted.add((check.error_flag, check.place))
                     batch.count_failure(check)
                 self.errors.setdefault(check.thread, error)
-                batch.spoil([] if check.suspect is None else [check.suspect], error)
+                batch.poison([] if check.poisoned is None else [check.poisoned], error)
 
     def settle(self, config: Config) -> None:
         if self.batch is not None:

@@ -216,16 +216,18 @@ def may_raise_later(operands: Iterable[Storage]) -> bool:
         return may_wait_on(device_of(common_device(operands), get_config()))
 
 
-def watch(evidence: Storage, judge: Callable[[Any, SourceLine], Exception | None], suspect: Storage | None) -> None:
-    """Test a one-element storage, now or once it is computed. If that fails, `suspect` has no right value."""
+def watch(
+    error_flag: Storage, handler: Callable[[Any, SourceLine], Exception | None], poisoned: Storage | None
+) -> None:
+    """Test a one-element storage, now or once it is computed. If that fails, `poisoned` has no right value."""
     line = SourceLine.at(caller())
     with lock:
         log.unrepeatable += 1
-        slot = None if suspect is None else log.last_write(suspect) if suspect.slot >= 0 else log.enter(suspect)
-        if evidence.slot < 0:
-            log.enter(evidence)
-        log.checks.append(Check(evidence, lambda value: judge(value, line), slot, threading.current_thread()))
-        if log.eager or not may_raise_later((evidence,)):
+        slot = None if poisoned is None else log.last_write(poisoned) if poisoned.slot >= 0 else log.enter(poisoned)
+        if error_flag.slot < 0:
+            log.enter(error_flag)
+        log.checks.append(Check(error_flag, lambda value: handler(value, line), slot, threading.current_thread()))
+        if log.eager or not may_raise_later((error_flag,)):
             raise_deferred_errors()
 
 

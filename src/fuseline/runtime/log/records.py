@@ -88,11 +88,11 @@ def reentered() -> ReentryError:
 class Check(NamedTuple):
     """A test that can be made only once a value has been computed."""
 
-    evidence: Storage  # one element, or a few, which the judge gets as a list
-    judge: Callable[[Any], Exception | None]
-    suspect: int | None  # the entry whose result is wrong if the test fails
+    error_flag: Storage  # one element, or a few, which the handler gets as a list
+    handler: Callable[[Any], Exception | None]
+    poisoned: int | None  # the entry whose result is wrong if the test fails
     thread: threading.Thread
-    place: int | None = None  # of its element, where several tests share their evidence
+    place: int | None = None  # of its element, where several tests share one array of error flags
 
 
 class Tracer:

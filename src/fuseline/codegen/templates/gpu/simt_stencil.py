@@ -2,7 +2,7 @@
 
 A group takes a tile, and each thread holds a block of every live field in registers. Between phases, threads pass the
 edges of their blocks through shared memory. A thread at the tile's edge gets those of a thread at another edge, which
-spoils only the margins.
+clobbers only the margins.
 
 A group may instead walk along the first axis, with each field a few planes behind those that it reads. That axis then
 needs no margins in registers, and an iteration needs one exchange, of planes from earlier iterations.
