@@ -47,7 +47,7 @@ namesakes: dict[int, Any] = {id(ndarray): np.ndarray}  # NumPy's own, by the id 
 _INERT = PLAIN | NUMBERS | {np.ndarray}
 # The modules, by the start of their names, that only pass a call on.
 _PASSING_ON = "_ dispatch core.ufuncs core.elementwise indexing.subscripts indexing.flat"
-_DISPATCHERS = (__name__, "fuseline.arrays.macros", *(f"fuseline.numpy.{name}" for name in _PASSING_ON.split()))
+_DISPATCHERS = (__name__, "fuseline.arrays.trace_cache", *(f"fuseline.numpy.{name}" for name in _PASSING_ON.split()))
 _ONE_HOLDER = 2  # what `getrefcount` says of an item or an attribute that nothing else refers to
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host, to_numpy
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import macro
 from fuseline.graph.ops.table import OPS
 from fuseline.numpy.core.reductions import reduce
 from fuseline.runtime.log.facts import facts_of, note

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, on_host, viewed, wrap
 from fuseline.arrays.loop_variant import with_scalar_offset
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import macro
 from fuseline.arrays.writing import broadcast_shape, copied, deliver, in_c_order, shape_text
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError

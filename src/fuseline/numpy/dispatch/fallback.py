@@ -20,8 +20,8 @@ from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.costs import reports_float_errors, small_limit
 from fuseline.arrays.direct import opened
 from fuseline.arrays.joins import stacked
-from fuseline.arrays.macros import Macros
 from fuseline.arrays.symbolic import pinned
+from fuseline.arrays.trace_cache import Macros
 from fuseline.arrays.tracking import holds_tracked, is_tracked, untracked
 from fuseline.arrays.writing import assign, warn
 from fuseline.config import get_config

@@ -8,7 +8,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed
 from fuseline.arrays.costs import Below, cpu_values
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import macro
 from fuseline.arrays.writing import broadcast_shape, copied
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError

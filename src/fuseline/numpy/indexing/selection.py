@@ -15,8 +15,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed, wrap
 from fuseline.arrays.loop_variant import with_scalar_offset
-from fuseline.arrays.macros import CONSTANTS, macro
 from fuseline.arrays.memo import remember
+from fuseline.arrays.trace_cache import CONSTANTS, macro
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import (
     assignable,

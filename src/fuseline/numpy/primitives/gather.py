@@ -3,7 +3,7 @@
 from typing import Any
 
 from fuseline.arrays.array import Lazy, as_array, wrap
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import macro
 from fuseline.arrays.writing import copied
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.view import View

@@ -10,7 +10,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, viewed
 from fuseline.arrays.costs import cpu_values
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import macro
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, smaller_index, unrolled

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import macro
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import assign, copied, zeros
 from fuseline.frontend import lang

@@ -13,7 +13,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, adopt, viewed
 from fuseline.arrays.costs import Below, cpu_values
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import macro
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
