@@ -17,7 +17,7 @@ from fuseline.arrays.memo import remember
 from fuseline.config import Config, get_config
 from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.view import View
-from fuseline.runtime.log import excerpts
+from fuseline.runtime.log import cached_traces
 from fuseline.runtime.log.recorder import record_usual
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.storage import Storage
@@ -29,7 +29,7 @@ CONSTANTS: set[type] = {int, bool, str, type(None), type, np.ufunc, np.int64}  #
 
 
 class _Known(NamedTuple):
-    excerpt: excerpts.Excerpt
+    excerpt: cached_traces.Excerpt
     results: list[tuple[int, View, bool, bool] | None]  # the storage's place, the view, scalar, writeable
     several: bool
     config: Config  # which keeps its id from being used again
@@ -98,12 +98,14 @@ def _describe(args: Iterable[Any], key: list[Any], operands: list[Storage]) -> i
     return largest
 
 
-def _learn(start: excerpts.Start, result: Any) -> _Known | None:
+def _learn(start: cached_traces.Start, result: Any) -> _Known | None:
     given = result if type(result) is tuple else (result,)
     if not all(x is None or (type(x) in OURS and x._its_storage and not x._view.loop_variant) for x in given):
         return None
     storages = list(dict.fromkeys([array._storage for array in given if array is not None]))
-    if len(storages) != sum(array is not None for array in given) or not (found := excerpts.since(start, storages)):
+    if len(storages) != sum(array is not None for array in given) or not (
+        found := cached_traces.since(start, storages)
+    ):
         return None
     shown = [x if x is None else (storages.index(x._storage), x._view, type(x) in SCALARS, x._writeable) for x in given]
     return _Known(found, shown, given is result, get_config())
@@ -147,7 +149,7 @@ class Macros:
                 remember(self._known, key, found + 1, _KEPT)
                 if 0 < found <= _TRIES and not log.eager:  # The first call may be the only one.
                     short = type(args[0]) is ndarray and _short_key(args[0], args, options) if args else None
-                    start = excerpts.begin(operands)
+                    start = cached_traces.begin(operands)
                     if learnt := _learn(start, result := self._function(*args, **options)):
                         self._known |= {key: learnt, short: learnt} if short and learnt.is_short() else {key: learnt}
                     return result
