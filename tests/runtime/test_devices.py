@@ -125,7 +125,7 @@ def test_the_cpu_takes_over_only_the_steps_that_need_a_missing_dtype(no_float64)
     assert "lacks float64" in fl.explain(xp.array(HOST).astype("f8")).kernels[0].source
 
 
-def test_a_takeover_can_be_refused_and_the_rest_still_runs(no_float64):
+def test_a_cpu_fallback_can_be_refused_and_the_rest_still_runs(no_float64):
     fl.configure(host_fallback="raise")
     x = xp.array(HOST)
     narrow, wide = x + 1, x.astype("f8") * 2

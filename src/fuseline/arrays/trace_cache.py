@@ -1,4 +1,4 @@
-"""Record again what a function recorded before, without running it.
+"""Cache the operations that a function records, and append them to the log on later calls without running it.
 
 A sort is some forty launches, and a variance a dozen operations. Their Python takes longer than a GPU does over them.
 """
@@ -29,20 +29,20 @@ CONSTANTS: set[type] = {int, bool, str, type(None), type, np.ufunc, np.int64}  #
 
 
 class _Known(NamedTuple):
-    excerpt: cached_traces.Excerpt
+    trace: cached_traces.CachedTrace
     results: list[tuple[int, View, bool, bool] | None]  # the storage's place, the view, scalar, writeable
     several: bool
     config: Config  # which keeps its id from being used again
 
     def is_short(self) -> bool:
         """Whether it takes a few steps that need no room of their own, and gives what the last one makes."""
-        (shown, *_), few = self.results, self.excerpt.few
-        if not few or self.several or not shown or shown[2] == shown[3] or not self.excerpt.ends_in_result:
+        (shown, *_), few = self.results, self.trace.few
+        if not few or self.several or not shown or shown[2] == shown[3] or not self.trace.ends_in_result:
             return False
         return all(signature.kind in (Kind.MAP, Kind.REDUCE, Kind.JOIN) for signature, *_ in few)
 
     def repeat(self, operands: list[Storage]) -> Any:
-        made, results = self.excerpt.repeat(operands), []
+        made, results = self.trace.repeat(operands), []
         for shown in self.results:
             array: Any = shown and wrap(made[shown[0]], shown[1], shown[2])
             if shown:
@@ -129,7 +129,7 @@ def _short_key(array: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
     return key
 
 
-class Macros:
+class TraceCache:
     """The calls of one function that can be repeated: those that saw no values and gave new arrays."""
 
     def __init__(self, function: Callable[..., Any], unless_small: bool = False) -> None:
@@ -165,7 +165,7 @@ class Macros:
                 found: Any = find(_short_key(array, args, options))
                 if found is not None and not reports_float_errors():
                     made: Any = [array._its_storage]
-                    for signature, first, second, scalars in found.excerpt.few:
+                    for signature, first, second, scalars in found.trace.few:
                         made.append(
                             record_usual(signature, made[first], None if second is None else made[second], scalars)
                         )
@@ -177,6 +177,6 @@ class Macros:
         return cast(_Function, recorded)
 
 
-def macro(function: _Function) -> _Function:
-    """For a function of its arguments alone."""
-    return cast(_Function, Macros(function).call)
+def trace_cached(function: _Function) -> _Function:
+    """Cache the traces of a function that depends on its arguments alone."""
+    return cast(_Function, TraceCache(function).call)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host, to_numpy
-from fuseline.arrays.trace_cache import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.graph.ops.table import OPS
 from fuseline.numpy.core.reductions import reduce
 from fuseline.runtime.log.facts import facts_of, note
@@ -35,7 +35,7 @@ def within(array: Lazy, low: int, high: int) -> bool:
     return any(low <= known[key][0] and known[key][1] <= high for key in keys if key in known)
 
 
-@macro
+@trace_cached
 def _extremes(array: Lazy) -> tuple[Lazy, Lazy]:
     return reduce(OPS["minimum"], array, None, None, False), reduce(OPS["maximum"], array, None, None, False)
 

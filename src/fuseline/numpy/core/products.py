@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, on_host, viewed, wrap
 from fuseline.arrays.loop_variant import with_scalar_offset
-from fuseline.arrays.trace_cache import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.writing import broadcast_shape, copied, deliver, in_c_order, shape_text
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError
@@ -147,7 +147,7 @@ def product(first: Lazy, second: Lazy) -> Any:
     )
 
 
-@macro
+@trace_cached
 def _matmul(narrow: bool, *given: Lazy) -> Any:
     operands = list(given)
     a, b = operands[0]._view, operands[1]._view

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, on_host, viewed, wrap
 from fuseline.arrays.costs import Below, cpu_values
 from fuseline.arrays.loop_variant import with_scalar_offset
-from fuseline.arrays.trace_cache import CONSTANTS, macro
+from fuseline.arrays.trace_cache import CONSTANTS, trace_cached
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import broadcast_shape, copied, deliver, kernel_scalar, record_map, warn
 from fuseline.config import get_config
@@ -108,7 +108,7 @@ def _kept(array: Any, mask: Any, otherwise: Any = 0) -> Any:
     return record_map(WHERE, [mask, array, kernel_scalar(otherwise, array.dtype)], loop, array.shape, array.dtype)
 
 
-@macro
+@trace_cached
 def _reduce_from(op: Op, array: Any, axis: Any, dtype: Any, keepdims: Any, initial: Any, where: Any) -> Any:
     """With `initial=` or `where=`."""
     leave_small_work(array, *[where] * isinstance(where, Lazy))

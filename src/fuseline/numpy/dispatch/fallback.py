@@ -21,7 +21,7 @@ from fuseline.arrays.costs import reports_float_errors, small_limit
 from fuseline.arrays.direct import opened
 from fuseline.arrays.joins import stacked
 from fuseline.arrays.symbolic import pinned
-from fuseline.arrays.trace_cache import Macros
+from fuseline.arrays.trace_cache import TraceCache
 from fuseline.arrays.tracking import holds_tracked, is_tracked, untracked
 from fuseline.arrays.writing import assign, warn
 from fuseline.config import get_config
@@ -183,7 +183,7 @@ class SmallWork(NeedsHost):
 def device(reference: Any, repeats: bool = False, computes: bool = True) -> Callable[[_Function], _Function]:
     """Make a function NumPy's namesake. It may raise NeedsHost, and options that it lacks mean the same.
 
-    One that `repeats` takes long enough over its Python to be worth making a macro. Unless it `computes`, it can
+    One that `repeats` takes long enough over its Python to be worth a cached trace. Unless it `computes`, it can
     meet no floating-point error.
     """
 
@@ -193,8 +193,8 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
         open_ended, most = code.co_flags & 0x08, sys.maxsize if code.co_flags & 0x04 else code.co_argcount
         shortcut, pure = shortcut_for(reference), reference.__name__ not in _WRITERS
         takes_lists, several = pure and reference not in (np.array, np.block), reference.__name__ in _OF_SEQUENCES
-        macros = Macros(function, unless_small=True)
-        record = macros.call if repeats else function
+        cache = TraceCache(function, unless_small=True)
+        record = cache.call if repeats else function
 
         @functools.wraps(reference, assigned=("__name__", "__qualname__", "__doc__"), updated=())
         def on_the_device(*args: Any, **options: Any) -> Any:
@@ -220,7 +220,7 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
             return call_numpy(reference, args, options)
 
         on_the_device.__module__ = "fuseline.numpy"
-        return cast(_Function, macros.before(on_the_device) if repeats else on_the_device)
+        return cast(_Function, cache.before(on_the_device) if repeats else on_the_device)
 
     return decorate
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed
 from fuseline.arrays.costs import Below, cpu_values
-from fuseline.arrays.trace_cache import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.writing import broadcast_shape, copied
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError
@@ -76,7 +76,7 @@ def _record_at(ufunc: np.ufunc, array: Any, key: Any, b: Any) -> None:
         selection.write(array, lambda enabled: combine(enabled, *selection.indices))
 
 
-@macro
+@trace_cached
 def _combine(
     ufunc: np.ufunc, array: Lazy, layout: Layout, values: Lazy, dtype: Any, enabled: Any, *indices: Lazy
 ) -> None:

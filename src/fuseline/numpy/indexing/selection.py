@@ -16,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed, wrap
 from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.memo import remember
-from fuseline.arrays.trace_cache import CONSTANTS, macro
+from fuseline.arrays.trace_cache import CONSTANTS, trace_cached
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import (
     assignable,
@@ -89,7 +89,7 @@ class Layout(NamedTuple):
 CONSTANTS.add(Layout)
 
 
-@macro
+@trace_cached
 def _worst_rank(index: Lazy) -> Lazy:
     ranks = record_map(INDEX_RANK, [index], (dtypes.INT64,), index.shape, dtypes.UINT64)
     worst: Lazy = reduce(OPS["maximum"], ranks, None, None, False)
@@ -192,7 +192,7 @@ def _host_copy(host: Any, key: Any) -> Any:
     return host_result(result.copy("K") if np.may_share_memory(result, host) else result)
 
 
-@macro
+@trace_cached
 def _record_gather(array: Lazy, layout: Layout, c_order: bool, *indices: Lazy) -> Any:
     require_room(array, more=layout.region.nbytes + 8 * math.prod(layout.shape))
     offsets = layout.offsets(indices)
@@ -248,7 +248,7 @@ def write_from(array: Lazy, axis: int, start: Any, value: Lazy, enabled: Lazy) -
     _record_scatter(array, region, value, [(offset, offset._view), (enabled, enabled._view)], COPY)
 
 
-@macro
+@trace_cached
 def _last_claims(layout: Layout, always: Lazy, *indices: Lazy) -> Lazy:
     """Which indices are the last to name their element. It takes an atomic maximum, but no order among threads."""
     extents, shape = [extent for _, extent, _ in layout.axes], layout.shape

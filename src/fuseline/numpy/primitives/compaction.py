@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host, to_numpy, viewed
-from fuseline.arrays.trace_cache import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.writing import copied, empty_result
 from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, smaller_index, unrolled
@@ -124,7 +124,7 @@ def _tiling(mask: Lazy) -> tuple[int, int, bool]:
     return parts(mask.size, threads * _ITEMS if target.simt else _CHUNK), threads, target.simt
 
 
-@macro
+@trace_cached
 def _tile_ends(mask: Lazy, tiles: int, threads: int, simt: bool) -> Any:
     """How many are true up to the end of each tile."""
     counts = blank(tiles, np.int32 if mask.size < 1 << 31 else np.int64, mask)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fuseline.arrays.array import Lazy, as_array, wrap
-from fuseline.arrays.trace_cache import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.writing import copied
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.view import View
@@ -12,7 +12,7 @@ from fuseline.numpy.dispatch.room import require_room
 from fuseline.runtime.log import recorder
 
 
-@macro
+@trace_cached
 def picked(array: Lazy, index: Lazy, axis: int = 0) -> Any:
     """`take`, of indices that are known to be in range and not negative. The result has elements."""
     view, stride = array._view, array._view.strides[axis]

@@ -10,7 +10,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, viewed
 from fuseline.arrays.costs import cpu_values
-from fuseline.arrays.trace_cache import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, smaller_index, unrolled
@@ -220,7 +220,7 @@ def scan(op: np.ufunc, array: Lazy, axis: int, dtype: DType) -> Any:
     return _record_scan(op, array, axis, dtype)
 
 
-@macro
+@trace_cached
 def _record_scan(op: np.ufunc, array: Lazy, axis: int, dtype: DType) -> Any:
     order = iteration_order([array._view], array.shape)
     view = array._view.transposed(order)

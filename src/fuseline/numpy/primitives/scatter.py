@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost
-from fuseline.arrays.trace_cache import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import assign, copied, zeros
 from fuseline.frontend import lang
@@ -190,7 +190,7 @@ def _count_in_chunks(counts: Any, places: Any, each: int) -> None:
         own[index(places[turn])] += 1
 
 
-@macro
+@trace_cached
 def count_at(places: Lazy, bins: int) -> Any:
     """How often each place occurs. All of them are in range."""
     places, target = line(places), target_of(places)
@@ -208,7 +208,7 @@ def count_at(places: Lazy, bins: int) -> Any:
     return counts
 
 
-@macro
+@trace_cached
 def sum_at(places: Lazy, weights: Lazy, bins: int) -> Any:
     """The sum of the float64 weights at each place. All of them are in range."""
     totals = zeros((bins,), weights.dtype)

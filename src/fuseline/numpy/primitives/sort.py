@@ -13,7 +13,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, adopt, viewed
 from fuseline.arrays.costs import Below, cpu_values
-from fuseline.arrays.trace_cache import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
@@ -64,7 +64,7 @@ def _back(rows: Lazy, axis: int, dtype: DType, order: Sequence[int]) -> Any:
     return result if view.transposed(order).contiguous and view.dtype == dtype else copied(result, dtype, tuple(order))
 
 
-@macro
+@trace_cached
 def _radix(rows: Lazy, tagged: bool, bits: int | None = None) -> tuple[Any, Any]:
     words = seen_as(flat(rows), (rows.size,), f"u{rows.itemsize}")
     keys, tags = sorted_rows(words, rows.shape[-1], _order(rows.dtype), bits or 8 * rows.itemsize, tagged)

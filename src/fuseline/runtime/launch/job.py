@@ -86,8 +86,8 @@ def _give_up(job: Job, replay: Replay, misfit: int | None, device: Device) -> di
     return _leave_out(job, replay, misfit, error, device)
 
 
-def _refuse_takeover(job: Job, replay: Replay, device: Device, config: Config) -> dict[int, Exception] | None:
-    """Report the steps that the CPU will take over, and fail the first that the settings do not allow."""
+def _refuse_cpu_fallback(job: Job, replay: Replay, device: Device, config: Config) -> dict[int, Exception] | None:
+    """Report the steps that will fall back to the CPU, and fail the first that the settings do not allow."""
     for number, lack in replay.executable.lacks.items():
         step = replay.executable.plan.steps[number]
         if error := cpu_fallback.report(str(device), lack, [job.sites[entry] for entry in step.entries], config):
@@ -132,7 +132,7 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
         if stencils and replay.executable.lacks and replay.executable.plan.has_stencils:
             stencils, replay = False, None  # Apart, the steps that the device can run stay on it.
             continue
-        lost = _refuse_takeover(job, replay, device, config) if replay.executable.lacks else None
+        lost = _refuse_cpu_fallback(job, replay, device, config) if replay.executable.lacks else None
         if lost is None:
             if device.kernels.clock.on:
                 blamed.set(partial(_blame, job, replay, device))

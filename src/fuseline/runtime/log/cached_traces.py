@@ -1,4 +1,4 @@
-"""A stretch of the log, taken so that it can be appended again for other operands. Callers hold the lock."""
+"""A cached trace is a stretch of the log that can be appended again for other operands. Callers hold the lock."""
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -31,7 +31,7 @@ def _picker(places: Sequence[int]) -> Callable[[Any], Any]:
     return itemgetter(*places) if places[1:] else itemgetter(slice(places[0], places[0] + 1))
 
 
-class Excerpt:
+class CachedTrace:
     def __init__(self, start: Start, results: Sequence[Storage]) -> None:
         records, first = start.records[start.place :], start.place
         self._signatures = tuple(each[0][0] for each in records)
@@ -89,7 +89,7 @@ def begin(operands: Sequence[Storage]) -> Start:
     return Start(log.records, len(log.records), log.unrepeatable, slots)
 
 
-def since(start: Start, results: Sequence[Storage]) -> Excerpt | None:
+def since(start: Start, results: Sequence[Storage]) -> CachedTrace | None:
     """None unless all that was done is in the log, reads only the operands, and made the results."""
     entries = [each[0] for each in start.records[start.place :]]
     if start.records is not log.records or start.unrepeatable != log.unrepeatable or not entries:
@@ -98,4 +98,4 @@ def since(start: Start, results: Sequence[Storage]) -> Excerpt | None:
         return None
     if any(slot < start.place and slot not in start.slots for entry in entries for slot in entry[1:]):
         return None
-    return Excerpt(start, results)
+    return CachedTrace(start, results)

@@ -1,6 +1,6 @@
 """What has been found out about a storage's values, and who is still to read them. A write ends both.
 
-The recorder, a repeated excerpt, a write to host memory and an export call `forget` before they write.
+The recorder, a cached trace, a write to host memory and an export call `forget` before they write.
 A trace's replay resolves every reader first, and then clears `facts` itself.
 """
 
