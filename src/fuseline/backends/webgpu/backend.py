@@ -14,8 +14,8 @@ from fuseline.backends.protocol import Backend, Compiler, DeviceInfo, Memory
 from fuseline.backends.webgpu import probe
 from fuseline.backends.webgpu.adapters import adapters, forks
 from fuseline.backends.webgpu.launching import Block, Program
-from fuseline.backends.webgpu.marks import INSIDE_PASSES, TIMESTAMPS, Mark, Marks
 from fuseline.backends.webgpu.queue import Queue
+from fuseline.backends.webgpu.timing_events import INSIDE_PASSES, TIMESTAMPS, Mark, Marks
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.wgsl import print_wgsl
 from fuseline.codegen.printers.wgsl_expressions import Abilities
