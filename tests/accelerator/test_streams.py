@@ -75,7 +75,9 @@ def test_streams_with_nothing_in_common_do_not_wait_for_each_other(accelerator):
     del dropped
     with second:
         result = y * 2
-    assert not any(hasattr(step, "done") and not step.done for step in second._lane.order.of_lane(second._lane))
+    assert not any(
+        hasattr(step, "done") and not step.done for step in second._stream_set.order.of_stream_set(second._stream_set)
+    )
     assert_same(result, (sample(777) + 2) * 2)
 
 

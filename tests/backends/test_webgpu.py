@@ -127,34 +127,34 @@ def test_a_plan_is_one_submit(adapter):
 
 
 @pytest.mark.parametrize("without", [(), ("timestamp-query-inside-passes",)])
-def test_marks_share_submits_and_keep_their_times_while_others_come_and_go(adapter, need, without):
+def test_timing_events_share_submits_and_keep_their_times_while_others_come_and_go(adapter, need, without):
     backend = adapter(without)
     need("timestamp-query" in backend.active().device.features, "an adapter with timestamp queries")
     with backend.active():
-        first = backend.mark(None)
+        first = backend.record_timed(None)
     fl.evaluate(y := fnp.array(sample(5000)) + 1)
     with backend.active():
-        before, marks = backend.active().submitted, [backend.mark(None) for _ in range(1100)]
-        assert backend.active().submitted - before < 5 and not backend.done(marks[-1])
-        backend.finish(marks[-1])
-        times = [backend.elapsed(first, mark) for mark in marks]
-        assert all(map(backend.done, marks)) and times[0] > 0 and times == sorted(times)
-        kept, freed = marks[0], marks[600].page.queries
-        del marks
-        marks = [backend.mark(None) for _ in range(1100)]
-        while not backend.poll(marks[-1]):
+        before, events = backend.active().submitted, [backend.record_timed(None) for _ in range(1100)]
+        assert backend.active().submitted - before < 5 and not backend.done(events[-1])
+        backend.finish(events[-1])
+        times = [backend.elapsed(first, event) for event in events]
+        assert all(map(backend.done, events)) and times[0] > 0 and times == sorted(times)
+        kept, freed = events[0], events[600].page.queries
+        del events
+        events = [backend.record_timed(None) for _ in range(1100)]
+        while not backend.poll(events[-1]):
             pass
-        assert any(mark.page.queries is freed for mark in marks)
-        assert min(backend.elapsed(first, mark) for mark in marks) >= times[-1]
+        assert any(event.page.queries is freed for event in events)
+        assert min(backend.elapsed(first, event) for event in events) >= times[-1]
         assert backend.elapsed(first, kept) == times[0]
     assert_same(y, sample(5000) + 1)
 
 
-def test_without_timestamps_a_mark_is_only_an_event(adapter):
+def test_without_timestamps_a_timing_event_is_a_plain_event(adapter):
     backend = adapter(("timestamp-query", "timestamp-query-inside-passes"))
     with backend.active(), pytest.raises(fl.DeviceError, match="cannot time events"):
-        backend.finish(mark := backend.mark(None))
-        backend.elapsed(mark, mark)
+        backend.finish(event := backend.record_timed(None))
+        backend.elapsed(event, event)
 
 
 def test_a_lost_device_is_an_error_and_the_cpu_still_works(adapter):

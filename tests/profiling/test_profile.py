@@ -188,9 +188,9 @@ def test_a_fallback_that_writes_counts_once(device):
 
 
 @emulated_only
-def test_a_copy_whose_marks_were_forgotten_still_counts(device, monkeypatch):
+def test_a_copy_whose_timing_events_were_forgotten_still_counts(device, monkeypatch):
     own, upload = fl.runtime.device.opened[str(backend().info)].residency.order.clock, backend().upload
-    monkeypatch.setattr(backend(), "upload", lambda *args: (upload(*args), own.forget_marks()))
+    monkeypatch.setattr(backend(), "upload", lambda *args: (upload(*args), own.forget_timing_events()))
     with fl.profile() as found:
         (a,) = fl.prefetch([sample(60)])
     assert_same(a, sample(60))

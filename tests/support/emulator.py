@@ -99,8 +99,8 @@ class Graph:
             on = stream if on is self.origin else on
             if action == "record":
                 events[what] = self.device.record(on)
-            elif action == "mark":
-                self.device.mark(on, what)
+            elif action == "record_timed":
+                self.device.record_timed(on, what)
             elif action == "wait":
                 self.device.wait(on, events[what])
             else:
@@ -108,7 +108,7 @@ class Graph:
 
 
 class Emulator(Backend):
-    priorities = marks_in_graphs = True
+    priorities = timing_in_graphs = True
     now = 0.0  # Its clock moves only with its work.
 
     def __init__(self, index, lacks=(), **figures):
@@ -246,14 +246,14 @@ class Emulator(Backend):
     def _spend(self, seconds):
         self.now += seconds
 
-    def mark(self, stream, event=None):
+    def record_timed(self, stream, event=None):
         event = event or Event()
         event.done, event.time = False, None
         stream.append(lambda: vars(event).update(done=True, time=self.now))
         return event
 
-    def mark_in_graph(self, stream):
-        self.captured.append([stream, "mark", event := Event()])
+    def record_timed_in_graph(self, stream):
+        self.captured.append([stream, "record_timed", event := Event()])
         return event
 
     def elapsed(self, start, stop):

@@ -27,7 +27,7 @@ from fuseline.profiling.health import Health
 from fuseline.profiling.profile import Profile
 from fuseline.runtime import profiling
 from fuseline.runtime.device import Device, device_named, opened
-from fuseline.runtime.launch.streams import chosen_lane
+from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.records import lock
 from fuseline.runtime.memory.storage import Anchored
@@ -180,7 +180,7 @@ class Accelerator:
 
     def record(self) -> Event:
         """An event after the work so far of the stream in force, or else of the device's usual one."""
-        return Event(self._lease, chosen_lane.get())
+        return Event(self._lease, chosen_stream_set.get())
 
     def profile(self) -> Profile:
         """Of its latest work. It waits for nothing, so any thread may ask. Times need the setting `profiling`."""

@@ -5,18 +5,18 @@ from contextvars import ContextVar
 
 from fuseline.config import get_config, settings
 from fuseline.runtime.device import Device
-from fuseline.runtime.launch.streams import Lane, chosen_lane
+from fuseline.runtime.launch.streams import StreamSet, chosen_stream_set
 from fuseline.runtime.memory.placement import on_device
 
 _entered: ContextVar[tuple[ExitStack, ...]] = ContextVar("fuseline.entered", default=())
 
 
-def enter(device: Device, lane: Lane | None = None) -> None:
-    """New arrays are made on the device until `leave`, and work runs in the lane if there is one."""
+def enter(device: Device, stream_set: StreamSet | None = None) -> None:
+    """New arrays are made on the device until `leave`, and work runs in the stream set if there is one."""
     scope, config = ExitStack(), on_device(device, get_config())
-    if lane is not None:
-        config = config.replace()  # The recorder looks at the lane only when it meets another Config object.
-        scope.callback(chosen_lane.reset, chosen_lane.set(lane))
+    if stream_set is not None:
+        config = config.replace()  # The recorder looks at the stream set only when it meets another Config.
+        scope.callback(chosen_stream_set.reset, chosen_stream_set.set(stream_set))
     scope.enter_context(settings(config))
     _entered.set((*_entered.get(), scope))
 

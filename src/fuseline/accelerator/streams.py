@@ -12,7 +12,7 @@ from fuseline.accelerator.lease import Lease
 from fuseline.accelerator.waits import Steps, Wait
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError, MixedDevicesError
-from fuseline.runtime.launch.streams import Lane
+from fuseline.runtime.launch.streams import StreamSet
 from fuseline.runtime.log.flush import flush
 from fuseline.runtime.log.records import lock
 
@@ -20,14 +20,14 @@ from fuseline.runtime.log.records import lock
 class Event:
     """The point that a stream had been given work up to."""
 
-    def __init__(self, lease: Lease, lane: Lane | None) -> None:
+    def __init__(self, lease: Lease, stream_set: StreamSet | None) -> None:
         with lock:
             device, self._lease = lease.device(), lease
             flush()
             with device.backend.active():
                 device.residency.configure(get_config())
                 self._backend = device.backend
-                self._mark = device.backend.mark(device.residency.order.of_lane(lane))
+                self._timing_event = device.backend.record_timed(device.residency.order.of_stream_set(stream_set))
 
     def _beside(self, lease: Lease) -> Wait:
         backend = self._lease.device().backend
@@ -35,7 +35,7 @@ class Event:
             raise MixedDevicesError(f"this event is of {self._lease.name}, and {lease.name} cannot use it")
         if backend is not self._backend:
             raise DeviceError(f"this event is from before {lease.name} was lost and opened again; record another")
-        return Wait(backend, [self._mark])
+        return Wait(backend, [self._timing_event])
 
     def _reached(self) -> Steps[None]:
         yield self._beside(self._lease)
@@ -58,7 +58,7 @@ class Event:
         yield from self._reached()
         backend = self._lease.device().backend
         with backend.active():
-            return backend.elapsed(start._mark, self._mark)
+            return backend.elapsed(start._timing_event, self._timing_event)
 
     def elapsed_since(self, start: Event) -> float:
         """Seconds from that event to this one, by the device's clock. It waits for both."""
@@ -82,16 +82,18 @@ class Stream:
             raise ArgumentError(f"priority is {priority!r}, but must be 'normal' or 'high'")
         with lock:
             device, self._lease = lease.device(), lease
-            self._lane = Lane(device.residency.order, urgent=priority == "high" and device.backend.priorities)
-            self._usable_lane()
+            self._stream_set = StreamSet(
+                device.residency.order, urgent=priority == "high" and device.backend.priorities
+            )
+            self._usable_stream_set()
 
-    def _usable_lane(self) -> Lane:
+    def _usable_stream_set(self) -> StreamSet:
         """It raises if the device is lost, and follows one that has been opened again. The caller holds the lock."""
         device = self._lease.device()
         with device.backend.active():
-            if self._lane.order is not device.residency.order:
-                self._lane = Lane(device.residency.order, self._lane.urgent)
-        return self._lane
+            if self._stream_set.order is not device.residency.order:
+                self._stream_set = StreamSet(device.residency.order, self._stream_set.urgent)
+        return self._stream_set
 
     def __repr__(self) -> str:
         return f"<Stream on {self._lease.name}, {self.priority} priority>"
@@ -99,11 +101,11 @@ class Stream:
     @property
     def priority(self) -> str:
         """What it has, which is normal on a platform with no priorities."""
-        return "high" if self._lane.urgent else "normal"
+        return "high" if self._stream_set.urgent else "normal"
 
     def __enter__(self) -> Self:
         with lock:
-            scopes.enter(self._lease.device(), self._usable_lane())
+            scopes.enter(self._lease.device(), self._usable_stream_set())
         return self
 
     def __exit__(self, kind: object, *rest: object) -> None:
@@ -115,23 +117,23 @@ class Stream:
     def record(self) -> Event:
         """An event after the stream's work so far."""
         with lock:
-            return Event(self._lease, self._usable_lane())
+            return Event(self._lease, self._usable_stream_set())
 
     def wait(self, event: Event) -> None:
         """Hold the stream's later work back until the event. The host does not wait."""
         with lock:
-            backend, (mark,) = _event(event)._beside(self._lease)
-            lane = self._usable_lane()
+            backend, (recorded,) = _event(event)._beside(self._lease)
+            stream_set = self._usable_stream_set()
             flush()
             with backend.active():
-                backend.wait(lane.order.of_lane(lane), mark)
+                backend.wait(stream_set.order.of_stream_set(stream_set), recorded)
 
     def _drained(self) -> Steps[None]:
-        self._usable_lane()
+        self._usable_stream_set()
         yield from waits.started()
-        lane = self._usable_lane()
-        with (backend := lane.order.backend).active():
-            end = backend.record(lane.order.of_lane(lane))
+        stream_set = self._usable_stream_set()
+        with (backend := stream_set.order.backend).active():
+            end = backend.record(stream_set.order.of_stream_set(stream_set))
         yield Wait(backend, [end])
 
     def synchronize(self) -> None:

@@ -130,7 +130,7 @@ class Backend(ABC):
     has_routines = False  # it has libraries for the routines on dense views that `graph.routines` lists
     has_convolutions = False  # it has one for the convolutions there
     priorities = False  # a stream can be urgent
-    marks_in_graphs = False
+    timing_in_graphs = False
     watched = False  # The runtime sets it before `configure`, to have commands timed whatever `profiling` says.
 
     def configure(self, config: Config) -> None:  # noqa: B027
@@ -238,16 +238,16 @@ class Backend(ABC):
         """Whether its commands are to be timed. It has been configured."""
         return self.watched or config.profiling
 
-    def mark(self, stream: Stream) -> Event:
+    def record_timed(self, stream: Stream) -> Event:
         """Like `record`, but with the time, where the device can tell it."""
         return self.record(stream)
 
     def elapsed(self, start: Event, stop: Event) -> float:
-        """Seconds between two marks that are done."""
+        """Seconds between two timing events that are done."""
         raise DeviceError(f"{self.info} cannot time events")
 
-    def marks_at_hand(self) -> bool:
-        """Whether marks that are done can be read now with no wait for later work."""
+    def timing_is_readable(self) -> bool:
+        """Whether timing events that are done can be read now with no wait for later work."""
         return True
 
     def elapsed_to_each(self, start: Event, stops: Sequence[Event]) -> Sequence[float]:
@@ -257,8 +257,8 @@ class Backend(ABC):
         """What `issue` puts on the stream, and on those that fork from it, as a graph. None if that fails."""
         return None
 
-    def mark_in_graph(self, stream: Stream) -> Event:
-        """With `marks_in_graphs`, during a capture. Each launch of the graph sets its time."""
+    def record_timed_in_graph(self, stream: Stream) -> Event:
+        """With `timing_in_graphs`, during a capture. Each launch of the graph sets its time."""
         raise NotImplementedError
 
     def labelled(self, name: str) -> AbstractContextManager[object]:

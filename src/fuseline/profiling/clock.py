@@ -27,7 +27,7 @@ from fuseline.profiling.counters import counters
 from fuseline.profiling.history import HOST, History, Record, Work, single
 from fuseline.profiling.lines import Site, line_at, running_site
 
-_UNREAD = 2048  # marks; with more, the host waits
+_UNREAD = 2048  # timing events; with more, the host waits
 _ORIGIN_LASTS = 4.0  # seconds; CUDA tells an interval in float32, which is then good to a microsecond
 
 blamed: ContextVar[Callable[[object], Site | None] | None] = ContextVar("fuseline.blamed", default=None)
@@ -35,12 +35,12 @@ blamed: ContextVar[Callable[[object], Site | None] | None] = ContextVar("fuselin
 
 
 class _Origin(NamedTuple):
-    mark: Event
+    event: Event
     time: float
 
 
-class Marks:
-    """For each command of some work, the places of its two marks."""
+class TimingEvents:
+    """For each command of some work, the places of its two timing events."""
 
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -51,7 +51,7 @@ class Marks:
 @dataclass(eq=False, slots=True)
 class Reading:
     record: Record
-    marks: Marks
+    timing: TimingEvents
     end: Event
     origin: _Origin
     verbose: bool
@@ -68,7 +68,7 @@ class Clock:
         self.on = self.verbose = False
         self._own_stream, self._name, self._lock = own_stream, str(backend.info), threading.RLock()
         self._unread: deque[Reading] = deque()
-        self._marks, self._able = 0, True
+        self._unread_events, self._able = 0, True
         self._origin: _Origin | None = None
         self._untimed = {kind: single(kind, kind, self._name, "", None) for kind in figures.COPIES}
         _clocks.add(self)
@@ -83,12 +83,12 @@ class Clock:
             self.read_if_free()
 
     def _has_origin(self) -> bool:
-        """Pair a mark with the host's time, on a stream that has no other work."""
+        """Pair a timing event with the host's time, on a stream that has no other work."""
         if self._origin is None or perf_counter() - self._origin.time > _ORIGIN_LASTS:
             try:
-                self.backend.finish(mark := self.backend.mark(self._own_stream()))
-                self._origin = _Origin(mark, perf_counter())
-                self.backend.elapsed(mark, mark)
+                self.backend.finish(event := self.backend.record_timed(self._own_stream()))
+                self._origin = _Origin(event, perf_counter())
+                self.backend.elapsed(event, event)
             except (DeviceLostError, DeviceTimeoutError):
                 raise
             except DeviceError:
@@ -100,13 +100,13 @@ class Clock:
         if self.verbose and record.failed is None:
             verbose.say(verbose.described(record))
 
-    def expect(self, record: Record, marks: Marks, end: Event) -> Reading:
+    def expect(self, record: Record, timing: TimingEvents, end: Event) -> Reading:
         """Add the record, with its times, once the event is done."""
         assert self._origin is not None
         with self._lock:
-            self._unread.append(reading := Reading(record, marks, end, self._origin, self.verbose))
-            self._marks += len(marks.events)
-            while self._marks > _UNREAD and len(self._unread) > 1:
+            self._unread.append(reading := Reading(record, timing, end, self._origin, self.verbose))
+            self._unread_events += len(timing.events)
+            while self._unread_events > _UNREAD and len(self._unread) > 1:
                 self.read(through=self._unread[0])
             if self.verbose:
                 self.read()
@@ -118,14 +118,17 @@ class Clock:
         with self._lock:
             waiting = through is not None and through in self._unread
             while self._unread and (waiting or backend.done(self._unread[0].end)):
-                record, marks = (reading := self._unread[0]).record, reading.marks
+                record, timing = (reading := self._unread[0]).record, reading.timing
                 backend.finish(reading.end)
-                times = backend.elapsed_to_each(marks.events[0], marks.events)
-                record.start = reading.origin.time + backend.elapsed(reading.origin.mark, marks.events[0])
-                record.offsets = array("d", map(times.__getitem__, marks.starts))
-                record.seconds = array("d", map(abs, map(sub, map(times.__getitem__, marks.stops), record.offsets)))
+                times = backend.elapsed_to_each(timing.events[0], timing.events)
+                record.start = reading.origin.time + backend.elapsed(reading.origin.event, timing.events[0])
+                record.offsets = array("d", map(times.__getitem__, timing.starts))
+                record.seconds = array("d", map(abs, map(sub, map(times.__getitem__, timing.stops), record.offsets)))
                 self._unread.popleft()
-                self._marks, waiting = self._marks - len(marks.events), waiting and reading is not through
+                self._unread_events, waiting = (
+                    self._unread_events - len(timing.events),
+                    waiting and reading is not through,
+                )
                 counters.timed_commands += len(record.seconds)
                 counters.timed_seconds += sum(record.seconds)
                 self.history.add(record)
@@ -133,8 +136,8 @@ class Clock:
                     verbose.say(verbose.described(record))
 
     def read_if_free(self) -> None:
-        """It waits for nothing. Another thread may be waiting for its marks."""
-        if self._unread and self.backend.marks_at_hand() and self._lock.acquire(blocking=False):
+        """It waits for nothing. Another thread may be waiting for its timing events."""
+        if self._unread and self.backend.timing_is_readable() and self._lock.acquire(blocking=False):
             try:
                 self.read()
             finally:
@@ -144,34 +147,36 @@ class Clock:
         with self._lock:
             self.read(through=self._unread[-1] if self._unread else None)
 
-    def forget_marks(self) -> None:
+    def forget_timing_events(self) -> None:
         """Of a device that is lost or is being reset. Their work counts as not timed."""
         with self._lock:
             while self._unread:
                 self.history.add(self._unread.popleft().record)
-            self._marks, self._origin, self.on = 0, None, False
+            self._unread_events, self._origin, self.on = 0, None, False
 
-    def begin(self, stream: Stream) -> Marks | None:
+    def begin(self, stream: Stream) -> TimingEvents | None:
         """Before one command. Give what it returns to `end` or `after_copy`."""
         if not self.on:
             return None
-        marks = Marks()
-        marks.events, marks.starts, marks.stops = [self.backend.mark(stream)], [0], [1]
-        return marks
+        timing = TimingEvents()
+        timing.events, timing.starts, timing.stops = [self.backend.record_timed(stream)], [0], [1]
+        return timing
 
-    def end(self, marks: Marks | None, record: Record, stream: Stream) -> None:
-        with self._lock if marks else nullcontext():
-            if marks is None or self._origin is None:  # Another thread has had the marks forgotten.
+    def end(self, timing: TimingEvents | None, record: Record, stream: Stream) -> None:
+        with self._lock if timing else nullcontext():
+            if timing is None or self._origin is None:  # Another thread has dropped the timing events.
                 return self.add(record)
-            marks.events.append(self.backend.mark(stream))
-            self.expect(record, marks, self.backend.record(stream))
+            timing.events.append(self.backend.record_timed(stream))
+            self.expect(record, timing, self.backend.record(stream))
 
-    def after_copy(self, marks: Marks | None, kind: str, nbytes: int, stream: Stream, data: object = None) -> None:
+    def after_copy(
+        self, timing: TimingEvents | None, kind: str, nbytes: int, stream: Stream, data: object = None
+    ) -> None:
         work = self._untimed[kind]
-        if marks is not None:
+        if timing is not None:
             site = blame(data) if (blame := blamed.get()) else running_site()
             work = single(kind, kind, self._name, self.track_of(stream), site and line_at(site))
-        self.end(marks, Record(work, perf_counter(), None, None, nbytes), stream)
+        self.end(timing, Record(work, perf_counter(), None, None, nbytes), stream)
 
     def wait(self, events: Sequence[Event]) -> None:
         """Block until they are done."""

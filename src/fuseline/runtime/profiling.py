@@ -30,7 +30,7 @@ def _finish_recorded_work() -> None:
                         order.drain()
                         order.clock.read_all()
                 except DeviceError:  # Its arrays say so when they are read.
-                    order.clock.forget_marks()
+                    order.clock.forget_timing_events()
 
 
 @contextlib.contextmanager

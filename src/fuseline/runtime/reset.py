@@ -117,7 +117,7 @@ def reopen(device: Device, anchored: list[Data], config: Config) -> ResetResult:
         rescued = [_rescue(data, config) for data in {*old.resident(), *anchored}]
         kernels, graphs = device.drop_plans()
         device.backend = device.kernels.backend = new.backend
-        old.order.clock.forget_marks()
+        old.order.clock.forget_timing_events()
         new.order.clock.history = old.order.clock.history
         device.residency, device.kernels.clock = new, new.order.clock
         freed = old.abandon()

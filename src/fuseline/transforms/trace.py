@@ -20,7 +20,7 @@ from fuseline.numpy.dispatch.redraws import Recording
 from fuseline.runtime.device import device_for
 from fuseline.runtime.launch.executable import picker
 from fuseline.runtime.launch.job import Job, run
-from fuseline.runtime.launch.streams import chosen_lane
+from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.flush import current_job, flush, flush_all
@@ -252,7 +252,7 @@ class Trace:
 
         if log.busy:
             raise reentered()
-        device, job.lane, job.logged = self._device, chosen_lane.get(), False
+        device, job.stream_set, job.logged = self._device, chosen_stream_set.get(), False
         assert device is not None
         job.replay = known = device.replays.get(self)
         try:
@@ -306,7 +306,7 @@ def record_call(
                 log.trace(tracer := Recording(tracing, tape))
                 log.config, log.eager, log.default, log.device = tracing, False, device, device
                 log.uncommitted_device = None if device.backend.host_memory else device
-                log.lane = chosen_lane.get()
+                log.stream_set = chosen_stream_set.get()
             else:
                 tracer = Recording(tracing, tape)
                 tracer.disturbed = True

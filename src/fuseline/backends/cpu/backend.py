@@ -130,7 +130,7 @@ class CpuBackend(Backend):
     def finish(self, event: None) -> None:
         return None
 
-    def mark(self, stream: None) -> float:
+    def record_timed(self, stream: None) -> float:
         return time.perf_counter()
 
     def elapsed(self, start: float, stop: float) -> float:

@@ -34,7 +34,7 @@ class _Module:
 
 
 class CudaBackend(DriverBackend):
-    has_routines = marks_in_graphs = True
+    has_routines = timing_in_graphs = True
 
     def __init__(self, info: DeviceInfo) -> None:
         CUDA.forks.check()
@@ -115,7 +115,7 @@ class CudaBackend(DriverBackend):
     def capture(self, stream: Any, issue: Callable[[], None]) -> graphs.Graph | None:
         return graphs.capture(self, stream, issue, self._starts_early)
 
-    def mark_in_graph(self, stream: Any) -> Any:
+    def record_timed_in_graph(self, stream: Any) -> Any:
         graphs.record_as_node(self.active(), (event := self._timed_event()).handle, stream)
         return event
 

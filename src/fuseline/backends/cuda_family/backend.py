@@ -64,7 +64,7 @@ class DriverBackend(Backend):
         self.info, self._driver, self._context = info, driver, Context(driver, info.index)
         self._check = self._context.check
         self._spare_events: deque[Any] = deque()
-        self._spare_marks: deque[Any] = deque()
+        self._spare_timing_events: deque[Any] = deque()
         self._unused: deque[tuple[Call, Any, object]] = deque()
         self._reaches = {info.index: True}  # by a peer's index
         self.target = Target(
@@ -170,7 +170,7 @@ class DriverBackend(Backend):
     def release_streams(self, streams: Sequence[Any]) -> None:
         for stream in streams:
             self._check(self._driver.destroy_stream(stream), "destroy a stream")
-        for spares in (self._spare_events, self._spare_marks):
+        for spares in (self._spare_events, self._spare_timing_events):
             while spares:
                 self._check(self._driver.destroy_event(spares.pop()), "destroy an event")
 
@@ -200,11 +200,11 @@ class DriverBackend(Backend):
 
     def _timed_event(self) -> _Event:
         try:
-            return _Event(self._spare_marks.pop(), self._spare_marks)
+            return _Event(self._spare_timing_events.pop(), self._spare_timing_events)
         except IndexError:
-            return _Event(self._check(self._driver.create_event(0), "create an event"), self._spare_marks)
+            return _Event(self._check(self._driver.create_event(0), "create an event"), self._spare_timing_events)
 
-    def mark(self, stream: Any) -> _Event:
+    def record_timed(self, stream: Any) -> _Event:
         self._check(self._driver.record((event := self._timed_event()).handle, stream), "record an event")
         return event
 

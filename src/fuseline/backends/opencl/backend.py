@@ -11,7 +11,7 @@ from fuseline.backends.opencl.compiler import OpenCLCompiler
 from fuseline.backends.opencl.devices import Device
 from fuseline.backends.opencl.driver import Guard, cl, forks
 from fuseline.backends.opencl.launching import Program
-from fuseline.backends.opencl.queues import Event, Mark, Queues, Stream
+from fuseline.backends.opencl.queues import Event, Queues, Stream, TimingEvent
 from fuseline.backends.opencl.vendors import settings_for, target_for
 from fuseline.backends.protocol import Backend, Memory
 from fuseline.codegen.ir import Kernel
@@ -94,11 +94,11 @@ class OpenCLBackend(Backend):
     def wait_limit(self) -> float:
         return self.queues.settings.operation_timeout
 
-    def mark(self, stream: Stream) -> Event:
-        return self.queues.mark(stream)
+    def record_timed(self, stream: Stream) -> Event:
+        return self.queues.record_timed(stream)
 
     def elapsed(self, start: Event, stop: Event) -> float:
-        if not (isinstance(start, Mark) and isinstance(stop, Mark)):
+        if not (isinstance(start, TimingEvent) and isinstance(stop, TimingEvent)):
             raise DeviceError(f"{self.info} times only events that are recorded with the setting `profiling` on")
         with self._guard.doing("time two events"):
             return float(stop.marker.profile.end - start.marker.profile.end) * 1e-9

@@ -46,7 +46,7 @@ Enqueue: TypeAlias = Callable[[Any, list[Any]], Any]
 """Takes a queue and a wait list, and returns the driver's event."""
 
 
-class Mark(tuple[Command, ...]):
+class TimingEvent(tuple[Command, ...]):
     """An event with a command of its own, which tells the time."""
 
     marker: Any
@@ -220,7 +220,7 @@ class Queues:
             self._flush(stream)
             return tuple(stream.after.values())
 
-    def mark(self, stream: Stream) -> Event:
+    def record_timed(self, stream: Stream) -> Event:
         if not self.settings.profiling:
             return self.record(stream)
         markers: list[Any] = []
@@ -230,9 +230,9 @@ class Queues:
             return markers[0]
 
         self.submit(stream, "an event", enqueue)
-        mark = Mark(self.record(stream))
-        (mark.marker,) = markers
-        return mark
+        event = TimingEvent(self.record(stream))
+        (event.marker,) = markers
+        return event
 
     def wait(self, stream: Stream, event: Event) -> None:
         with self._lock:

@@ -15,7 +15,7 @@ from fuseline.backends.webgpu import probe
 from fuseline.backends.webgpu.adapters import adapters, forks
 from fuseline.backends.webgpu.launching import Block, Program
 from fuseline.backends.webgpu.queue import Queue
-from fuseline.backends.webgpu.timing_events import INSIDE_PASSES, TIMESTAMPS, Mark, Marks
+from fuseline.backends.webgpu.timing_events import INSIDE_PASSES, TIMESTAMPS, TimestampQueries, TimingEvent
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.wgsl import print_wgsl
 from fuseline.codegen.printers.wgsl_expressions import Abilities
@@ -95,7 +95,7 @@ class WebGpuBackend(Backend):
         try:
             with self._queue:
                 self._abilities = probe.probe(self._try, offered)
-                self._marks = Marks(self._queue) if TIMESTAMPS in features else None
+                self._timestamps = TimestampQueries(self._queue) if TIMESTAMPS in features else None
         except CompileError as error:
             raise DeviceError(f"{info} ({info.name}) cannot compile a simple kernel: {error}") from None
         self.compiler = WgslCompiler(self._abilities)
@@ -182,16 +182,16 @@ class WebGpuBackend(Backend):
     def finish(self, event: int) -> None:
         self._queue.finish(event)
 
-    def mark(self, stream: None) -> int:
+    def record_timed(self, stream: None) -> int:
         """Unlike `record`, it starts no work. Waiting for it or polling it does."""
-        return self.record(stream) if self._marks is None else self._marks.mark()
+        return self.record(stream) if self._timestamps is None else self._timestamps.record_timed()
 
     def elapsed(self, start: int, stop: int) -> float:
-        if self._marks is None or not (isinstance(start, Mark) and isinstance(stop, Mark)):
+        if self._timestamps is None or not (isinstance(start, TimingEvent) and isinstance(stop, TimingEvent)):
             raise DeviceError(f"{self.info} cannot time events without timestamp queries")
-        return self._marks.elapsed(start, stop)
+        return self._timestamps.elapsed(start, stop)
 
-    def marks_at_hand(self) -> bool:
+    def timing_is_readable(self) -> bool:
         """Their times come back behind all the work in the queue."""
         return self.done(self._queue.submitted)
 

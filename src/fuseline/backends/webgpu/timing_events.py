@@ -1,7 +1,7 @@
-"""Events with a time, on timestamp queries. A mark joins the open batch, and its time is fetched when it is asked for.
+"""Timing events, on timestamp queries. Each joins the open batch, and its time is fetched when it is asked for.
 
 Vulkan waits for each query that it is to resolve, so one that was never written would hang the device. A page of
-queries is therefore filled in order, and is used again only when all of its marks have gone.
+queries is therefore filled in order, and is used again only when all of its events have gone.
 """
 
 from collections import deque
@@ -27,14 +27,14 @@ class _Page:
         self._spares.append(self.queries)
 
 
-class Mark(int):
+class TimingEvent(int):
     """Like any event, it is the number of a submit, but that may still be to come."""
 
     page: _Page
     place: int
 
 
-class Marks:
+class TimestampQueries:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._inside = queue, INSIDE_PASSES in queue.device.features
         self._tick = 1e-9 * float(lib.wgpuQueueGetTimestampPeriod(queue.device.queue._internal))  # wgpu has no wrapper
@@ -44,14 +44,14 @@ class Marks:
 
     def _with_room(self) -> _Page:
         if self._page is not None and self._page.used == _PAGE:
-            self._queue.submit()  # so that marks alone cannot grow a batch without limit
+            self._queue.submit()  # so that timing events alone cannot grow a batch without limit
             self._page = None
         if self._page is None:
             spares, create = self._spares, self._queue.device.create_query_set
             self._page = _Page(spares.popleft() if spares else create(type="timestamp", count=_PAGE), spares)
         return self._page
 
-    def mark(self) -> Mark:
+    def record_timed(self) -> TimingEvent:
         queue = self._queue
         with queue.lock:
             page = self._with_room()
@@ -60,19 +60,19 @@ class Marks:
             else:
                 writes = {"query_set": page.queries, "beginning_of_pass_write_index": page.used}
                 queue.commands().begin_compute_pass(timestamp_writes=writes).end()
-            mark = Mark(queue.submitted + 1)
-            mark.page, mark.place, page.used = page, page.used, page.used + 1
-            return mark
+            event = TimingEvent(queue.submitted + 1)
+            event.page, event.place, page.used = page, page.used, page.used + 1
+            return event
 
-    def _ticks(self, mark: Mark) -> int:
-        queue, page = self._queue, mark.page
+    def _ticks(self, event: TimingEvent) -> int:
+        queue, page = self._queue, event.page
         with queue.lock:
-            if mark.place >= len(page.ticks):
+            if event.place >= len(page.ticks):
                 fetched = np.empty(page.used, np.uint64)
                 queue.commands().resolve_query_set(page.queries, 0, page.used, self._resolved, 0)
                 queue.read(self._resolved, 0, fetched.view(np.uint8))
                 page.ticks = fetched.tolist()
-            return page.ticks[mark.place]
+            return page.ticks[event.place]
 
-    def elapsed(self, start: Mark, stop: Mark) -> float:
+    def elapsed(self, start: TimingEvent, stop: TimingEvent) -> float:
         return (self._ticks(stop) - self._ticks(start)) * self._tick

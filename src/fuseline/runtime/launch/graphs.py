@@ -15,9 +15,9 @@ from typing import Any
 
 from fuseline.backends.protocol import Graph, Memory
 from fuseline.profiling.attribution import PlanWork
-from fuseline.profiling.clock import Marks
+from fuseline.profiling.clock import TimingEvents
 from fuseline.runtime.launch.executable import Executable
-from fuseline.runtime.launch.stopwatch import with_marks
+from fuseline.runtime.launch.stopwatch import with_timing_events
 from fuseline.runtime.launch.streams import Order
 
 _VARIANTS = 4
@@ -34,7 +34,7 @@ class _Variant:
     graph: Graph
     scalars: Sequence[Any]
     exact: bytes
-    marks: Marks
+    timing: TimingEvents
 
 
 class Graphs:
@@ -66,8 +66,8 @@ class Graphs:
 
     def launch(
         self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order, timed: PlanWork | None = None
-    ) -> Marks | None:
-        """The graph's marks, which it has if it is timed. None if the steps must be launched one by one."""
+    ) -> TimingEvents | None:
+        """The graph's timing events, which it has if it is timed. None if the steps must be launched one by one."""
         self._launches += 1
         addresses, exact, calls = tuple([block.handle for block in blocks]), _exact(scalars), self.executable.calls
         # While it is out of the table, an interrupted update cannot leave a graph that differs from its record.
@@ -81,14 +81,16 @@ class Graphs:
             if self._captures > 2 * _VARIANTS + self._launches // 64:
                 return None  # The addresses never repeat.
             self._captures, self._patched = self._captures + 1, 0
-            issued, marks = with_marks(self.executable, timed, order.backend, True) if timed else (calls, Marks())
+            issued, timing = (
+                with_timing_events(self.executable, timed, order.backend, True) if timed else (calls, TimingEvents())
+            )
             issue = partial(self.executable.issue, blocks, scalars, order, True, issued)
             if (graph := order.backend.capture(order.main, issue)) is None:
                 self.failed = True
                 return None
             if len(self._variants) >= _VARIANTS:
                 del self._variants[next(iter(self._variants))]
-            variant = _Variant(graph, scalars, exact, marks)
+            variant = _Variant(graph, scalars, exact, timing)
         elif exact != variant.exact:
             was = variant.scalars
             stale.update([n for n, (_, _, pick) in enumerate(calls) if _exact(pick(scalars)) != _exact(pick(was))])
@@ -98,4 +100,4 @@ class Graphs:
             variant.graph.update(launch, pick_blocks(blocks), pick_scalars(scalars))
         self._variants[addresses] = variant
         variant.graph.launch(order.main)
-        return variant.marks
+        return variant.timing

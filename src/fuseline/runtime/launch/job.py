@@ -24,7 +24,7 @@ from fuseline.runtime.launch import cpu_fallback
 from fuseline.runtime.launch.binding import bind
 from fuseline.runtime.launch.paging import Paging, footprint
 from fuseline.runtime.launch.replay import Replay
-from fuseline.runtime.launch.streams import Lane
+from fuseline.runtime.launch.streams import StreamSet
 from fuseline.runtime.log.checks import Batch, pending
 from fuseline.runtime.log.records import Check, Site, SourceLine
 from fuseline.runtime.memory import sharing
@@ -45,7 +45,7 @@ class Job:
     wanted: frozenset[int]
     checks: Sequence[Check]
     replay: Replay | None = None  # the plan, if the caller knows it already
-    lane: Lane | None = None
+    stream_set: StreamSet | None = None
     shared: dict[int, sharing.Pin] | None = None  # by slot
     logged: bool = True  # its storages have slots in the log
 
@@ -120,8 +120,8 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
             failed |= dict.fromkeys(tainted(job.entries, [slot]), data.error)
     replay = None if failed else job.replay
     device.residency.configure(config)
-    if job.lane is not device.residency.order.lane:
-        device.residency.order.switch(job.lane)
+    if job.stream_set is not device.residency.order.stream_set:
+        device.residency.order.switch(job.stream_set)
     stencils = True
     while True:
         if failed:  # Only a plan of the whole graph leaves out the work that nothing can use any more.

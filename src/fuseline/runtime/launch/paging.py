@@ -132,11 +132,11 @@ class Paging:
     def _launch(self, prepared: Prepared, memories: Sequence[Memory], scalars: Sequence[Any]) -> None:
         order = self._residency.order
         order.before(order.main, memories)
-        marks = order.clock.begin(order.main)
+        timing = order.clock.begin(order.main)
         prepared.launch(memories, scalars, order.main)
         order.after(order.main, memories)
         pool = self._residency.pool
-        order.clock.end(marks, Record(self._work, perf_counter(), memory=(pool.used, pool.idle)), order.main)
+        order.clock.end(timing, Record(self._work, perf_counter(), memory=(pool.used, pool.idle)), order.main)
         counters.launches += prepared.launches
 
     def _parked(self, step: Step, pages: dict[int, Data], spilled: bool) -> dict[int, Buffer]:
@@ -217,9 +217,9 @@ class Paging:
                         host = view_of(
                             backing[window.buffer], window.start * width, (window.stop - window.start) * width
                         )
-                        marks = order.clock.begin(up)
+                        timing = order.clock.begin(up)
                         backend.upload(host, memory, up)
-                        order.clock.after_copy(marks, UPLOAD, host.nbytes, up)
+                        order.clock.after_copy(timing, UPLOAD, host.nbytes, up)
                         counters.bytes_to_device += host.nbytes
                 order.after(up, memories)
                 bound = {window.buffer: memory for window, memory, _ in placed}
@@ -234,9 +234,9 @@ class Paging:
                             backing[window.buffer], window.first * width, (window.stop - window.first) * width
                         )
                         part = backend.part(memory, (window.first - window.start) * width, host.nbytes)
-                        marks = order.clock.begin(down)
+                        timing = order.clock.begin(down)
                         backend.download(part, host, down)
-                        order.clock.after_copy(marks, SPILL, host.nbytes, down)
+                        order.clock.after_copy(timing, SPILL, host.nbytes, down)
                         counters.bytes_to_host += host.nbytes
                 order.after(down, memories)
         finally:

@@ -9,12 +9,12 @@ from fuseline.backends.protocol import Backend, Memory
 from fuseline.config import Config
 from fuseline.errors import DeviceError
 from fuseline.profiling.attribution import PlanWork
-from fuseline.profiling.clock import Marks, Reading
+from fuseline.profiling.clock import Reading, TimingEvents
 from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site
 from fuseline.runtime.launch.executable import Executable
 from fuseline.runtime.launch.graphs import Graphs
-from fuseline.runtime.launch.stopwatch import with_marks
+from fuseline.runtime.launch.stopwatch import with_timing_events
 from fuseline.runtime.launch.streams import Order
 from fuseline.runtime.memory.residency import Residency
 
@@ -30,7 +30,7 @@ class Replay:
         self.capturable = executable.capturable and executable.launches >= _WORTH_A_GRAPH
         self.recent = deque[dict[int, Memory]](maxlen=2)  # the last runs' blocks from the pool
         self._graphs = Graphs(executable)
-        # A launch sets a graph's marks anew, so two take turns, and the host need not wait for the last.
+        # A launch sets a graph's timing events anew, so two graphs alternate, and the host need not wait for the last.
         self._timed = deque[tuple[Graphs, Reading | None]]()
         self._works = deque[tuple[object, PlanWork]](maxlen=_PLACES)
 
@@ -80,21 +80,21 @@ class Replay:
     ) -> None:
         order, backend, clock = on.order, on.backend, on.order.clock
 
-        def expect(work: PlanWork, marks: Marks) -> Reading:
+        def expect(work: PlanWork, timing: TimingEvents) -> Reading:
             record = Record(work, perf_counter(), memory=(on.pool.used, on.pool.idle))
-            return clock.expect(record, marks, backend.record(order.main))
+            return clock.expect(record, timing, backend.record(order.main))
 
-        if self.is_due(backend, on.config) and backend.marks_in_graphs:
+        if self.is_due(backend, on.config) and backend.timing_in_graphs:
             graphs, unread = self._timed.popleft() if len(self._timed) == 2 else (Graphs(self.executable), None)
             clock.read(through=unread)
             with backend.labelled((work := self.work_at(sites, order, spread=True)).label):
-                marks = graphs.launch(blocks, scalars, order, work)
-            self._timed.append((graphs, expect(work, marks) if marks else None))
+                timing = graphs.launch(blocks, scalars, order, work)
+            self._timed.append((graphs, expect(work, timing) if timing else None))
             self.capturable &= not graphs.failed
-            if marks:
+            if timing:
                 return
         work = self.work_at(sites, order, spread := self._spreads(on.config))
-        calls, marks = with_marks(self.executable, work, backend, in_graph=False)
+        calls, timing = with_timing_events(self.executable, work, backend, in_graph=False)
         with backend.labelled(work.label):
             self.executable.issue(blocks, scalars, order, spread, calls)
-        expect(work, marks)
+        expect(work, timing)

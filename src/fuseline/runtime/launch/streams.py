@@ -1,6 +1,6 @@
 """Order between streams. Each block of memory knows the last work on it, and the next waits for that.
 
-A plan forks from the main stream and joins it again, so between plans that one stream stands for its lane.
+A plan forks from the main stream and joins it again, so between plans that one stream stands for its stream set.
 """
 
 import itertools
@@ -20,21 +20,21 @@ class Fence:
     number: int  # later fences have larger numbers
 
 
-class Lane:
+class StreamSet:
     """Compute streams that one of the program's streams has to itself. When it is dropped, they go to the next."""
 
     def __init__(self, order: "Order", urgent: bool) -> None:
         self.order, self.urgent = order, urgent
-        spares = order.spare_lanes[urgent]
+        spares = order.spare_stream_sets[urgent]
         if not spares:
-            order.lanes += 1
-        self.number = spares.pop() if spares else order.lanes
+            order.stream_sets += 1
+        self.number = spares.pop() if spares else order.stream_sets
 
     def __del__(self) -> None:
-        self.order.spare_lanes[self.urgent].append(self.number)
+        self.order.spare_stream_sets[self.urgent].append(self.number)
 
 
-chosen_lane: ContextVar[Lane | None] = ContextVar("fuseline.lane", default=None)
+chosen_stream_set: ContextVar[StreamSet | None] = ContextVar("fuseline.stream_set", default=None)
 
 
 class Order:
@@ -42,8 +42,8 @@ class Order:
         self.backend = backend
         self._numbers, self._turns = itertools.count(), itertools.count()
         self._streams: dict[tuple[object, int], Stream] = {}
-        self.lanes, self.spare_lanes = 0, (list[int](), list[int]())  # by urgency
-        self.lane: Lane | None = None
+        self.stream_sets, self.spare_stream_sets = 0, (list[int](), list[int]())  # by urgency
+        self.stream_set: StreamSet | None = None
         self.usually_urgent = False
         self.clock = Clock(backend, lambda: self._stream("clock", 0), self._track_of)
         self._reached = 0  # Fences with smaller numbers are known to be done.
@@ -63,16 +63,20 @@ class Order:
             return f"{purpose} {number}"
         return f"{f'stream {purpose[0]}, ' * bool(purpose[0])}compute {number}"
 
-    def of_lane(self, lane: Lane | None, number: int = 0) -> Stream:
-        """Work of no lane, or of another device's, has the usual one."""
-        purpose = (lane.number, lane.urgent) if lane and lane.order is self else (0, self.usually_urgent)
+    def of_stream_set(self, stream_set: StreamSet | None, number: int = 0) -> Stream:
+        """Work of no stream set, or of another device's, has the usual one."""
+        purpose = (
+            (stream_set.number, stream_set.urgent)
+            if stream_set and stream_set.order is self
+            else (0, self.usually_urgent)
+        )
         return self._stream(purpose, number, urgent=purpose[1])
 
     def compute(self, number: int) -> Stream:
-        return self.of_lane(self.lane, number)
+        return self.of_stream_set(self.stream_set, number)
 
-    def switch(self, lane: Lane | None) -> None:
-        self.main, self.lane = self.of_lane(lane), lane
+    def switch(self, stream_set: StreamSet | None) -> None:
+        self.main, self.stream_set = self.of_stream_set(stream_set), stream_set
 
     def for_download(self, config: Config) -> Stream:
         return self._stream("transfer", 0) if config.overlap_transfers else self.main
@@ -131,13 +135,13 @@ class Order:
         return self.main
 
     def release(self) -> int:
-        """Destroy the streams, and tell how many. Lanes get new ones as they need them."""
+        """Destroy the streams, and tell how many. Stream sets get new ones as they need them."""
         self.drain()
         self.clock.read_all()
-        self.clock.forget_marks()
+        self.clock.forget_timing_events()
         old, published = self._streams, set(map(id, self._published))
         self._streams = {key: stream for key, stream in old.items() if id(stream) in published}
         gone = [stream for key, stream in old.items() if key not in self._streams and stream is not None]
-        self.switch(self.lane)
+        self.switch(self.stream_set)
         self.backend.release_streams(gone)
         return len(gone)

@@ -56,7 +56,7 @@ def _remat_reads(entries: Sequence[Entry]) -> dict[int, int]:
 def _flush(device: Device, config: Config, wanted: Iterable[Storage]) -> None:
     pending.settle(config)
     job = current_job([storage.slot for storage in wanted if storage.data is None])
-    job.lane = log.lane
+    job.stream_set = log.stream_set
     if reads := _remat_reads(job.entries) if log.remat_reads else {}:
         room = device.residency.pool.budget // 16
         job.wanted |= {s for s, count in reads.items() if count > _REMAT_READS and job.entries[s][0].out.nbytes < room}

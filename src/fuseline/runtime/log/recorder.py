@@ -20,7 +20,7 @@ from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
 from fuseline.runtime.device import Device, device_for, opened
-from fuseline.runtime.launch.streams import chosen_lane
+from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.facts import forget, resolve_readers
 from fuseline.runtime.log.flush import flush, flush_all
@@ -60,9 +60,9 @@ def make_room(config: Config, placed: Device | None) -> None:
             device,
             None if default.backend.host_memory else default,
         )
-    if chosen_lane.get() is not log.lane:  # Entering a lane makes a new Config, which is what leads here.
+    if chosen_stream_set.get() is not log.stream_set:  # Entering one makes a new Config, which leads here.
         flush()
-        log.lane = chosen_lane.get()
+        log.stream_set = chosen_stream_set.get()
     if log.tracer is not None and config is not log.tracer.config:
         log.tracer.flushed()
     log.config, log.eager = (

@@ -28,7 +28,7 @@ from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
 from fuseline.profiling.lines import OUR_PACKAGES, number_at
 from fuseline.profiling.lines import Site as Site
-from fuseline.runtime.launch.streams import Lane
+from fuseline.runtime.launch.streams import StreamSet
 from fuseline.runtime.memory.storage import Data, Storage, Zeros, epochs
 from fuseline.runtime.stepping import steps
 
@@ -133,7 +133,7 @@ class Log:
         self.device: Device | None = None  # on which every record will run
         self.default: Device | None = None  # the one that `config` names
         self.uncommitted_device: Device | None = None  # the same, unless it is the CPU
-        self.lane: Lane | None = None  # in which every record will run
+        self.stream_set: StreamSet | None = None  # in which every record will run
         self.busy = self.eager = False
         self.tracer: Tracer | None = None
         self.tapes: list[Tape] = []

@@ -77,11 +77,11 @@ def _from_peer(data: Data, device: Device, config: Config) -> Buffer | None:
         if (buffer := device.residency.obtain(size_class(nbytes), ())) is None:
             return None
         order.before(stream := order.for_upload(config), (buffer.memory,))
-        marks = order.clock.begin(stream)
+        timing = order.clock.begin(stream)
         if not device.backend.copy_from_peer(peer.backend, data.buffer.memory, buffer.memory, nbytes, stream):
             return None
         order.after(stream, (buffer.memory,))
-        order.clock.after_copy(marks, PEER_COPY, nbytes, stream)
+        order.clock.after_copy(timing, PEER_COPY, nbytes, stream)
         order.finish(buffer.memory)  # The peer's fences cannot wait for this, and it may reuse the source.
     counters.bytes_to_peers += nbytes
     return buffer

@@ -161,7 +161,7 @@ class Pool:
 
     def reclaim(self, wanted: Mapping[int, Memory], buffers: dict[int, Any]) -> None:
         """Put each of these very blocks at its place among the buffers, if that is empty and the block is idle."""
-        if self.order.lanes or self._padded or self._alignment > _SMALLEST or self.used + self.idle > self.budget:
+        if self.order.stream_sets or self._padded or self._alignment > _SMALLEST or self.used + self.idle > self.budget:
             return
         idle, returns, cost = self._idle, self._returns, 0
         try:
@@ -176,7 +176,7 @@ class Pool:
             self._account(cost, -cost)
 
     def _unhindered(self, size: int) -> int | None:
-        """The place of an idle block that another lane is not at work on. None if a new block is better."""
+        """The place of an idle block that no other stream set is using. None if a new block is better."""
         order, blocks = self.order, self._idle[size]
         for place in range(-1, -1 - min(len(blocks), _LOOKED_AT), -1):
             if blocks[place].fence is None or blocks[place].fence.stream is order.main or order.idle(blocks[place]):
@@ -189,7 +189,7 @@ class Pool:
         An upload would rather not wait for the kernel that still reads the block that was freed last.
         """
         blocks, place = self._idle.get(size), 0 if for_upload else -1
-        if self.order.lanes and blocks and not for_upload:
+        if self.order.stream_sets and blocks and not for_upload:
             found = self._unhindered(size)
             if found is None and (new := self._from_driver(size)):
                 return new

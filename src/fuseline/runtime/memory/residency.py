@@ -74,7 +74,7 @@ class Residency:
         with self.backend.active():
             if (urgent := self.backend.usually_urgent(config)) != self.order.usually_urgent:
                 self.order.usually_urgent = urgent
-                self.order.switch(self.order.lane)
+                self.order.switch(self.order.stream_set)
             self.pool.reserve(min(config.initial_pool_size * config.memory_pool, self.backend.target.largest_block))
 
     def configure(self, config: Config) -> None:
@@ -281,10 +281,10 @@ class Residency:
     def copy_out(self, memory: Memory, space: Memory, nbytes: int, kind: str = DOWNLOAD) -> None:
         stream = self.order.for_download(self.config)
         self.order.before(stream, (memory, space))
-        marks = self.order.clock.begin(stream)
+        timing = self.order.clock.begin(stream)
         self.backend.download(memory, view_of(space, 0, nbytes), stream)
         self.order.after(stream, (memory, space))
-        self.order.clock.after_copy(marks, kind, nbytes, stream)
+        self.order.clock.after_copy(timing, kind, nbytes, stream)
         counters.bytes_to_host += nbytes
 
     def bring(self, data: Data, needed: Collection[Data]) -> Buffer | None:
@@ -306,10 +306,10 @@ class Residency:
             self.order.before(stream, blocks)
             if not data.parked.pooled:  # The driver reads ordinary memory at the call.
                 self.order.finish(data.parked.memory)
-            marks = self.order.clock.begin(stream)
+            timing = self.order.clock.begin(stream)
             self.backend.upload(view_of(data.parked.memory, 0, nbytes), buffer.memory, stream)
             self.order.after(stream, blocks)
-            self.order.clock.after_copy(marks, UPLOAD, nbytes, stream, data)
+            self.order.clock.after_copy(timing, UPLOAD, nbytes, stream, data)
         elif data.host is not None:
             self.transfers.upload(data.host, buffer.memory, self.config, data)
         counters.bytes_to_device += nbytes * (data.parked is not None or data.host is not None)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from fuseline.backends.protocol import Memory, Stream
 from fuseline.config import Config
-from fuseline.profiling.clock import Marks
+from fuseline.profiling.clock import TimingEvents
 from fuseline.profiling.figures import DOWNLOAD, UPLOAD
 from fuseline.runtime.launch.streams import Order
 
@@ -143,26 +143,26 @@ class Transfers:
         with self._lock:
             stream = order.for_upload(config)
             order.before(stream, (memory,))
-            staged, marks = self._staged(host.nbytes, config), order.clock.begin(stream)
+            staged, timing = self._staged(host.nbytes, config), order.clock.begin(stream)
             if staged:
                 self._pipeline(host, begin, end)
             else:
                 backend.upload(host, memory, stream)
                 order.after(stream, (memory,))
-            order.clock.after_copy(marks, UPLOAD, host.nbytes, stream, data)
+            order.clock.after_copy(timing, UPLOAD, host.nbytes, stream, data)
 
     def download_small(self, pairs: Sequence[tuple[Memory, NDArray[Any]]], config: Config) -> None:
         """Fill each array from the start of its block, with one wait for all of them."""
         order, backend, nbytes = self._order, self._backend, 0
         with self._lock:
-            marks = self._before_download([memory for memory, _ in pairs], stream := order.for_download(config))
+            timing = self._before_download([memory for memory, _ in pairs], stream := order.for_download(config))
             for memory, host in pairs:
                 backend.download(backend.part(memory, 0, host.nbytes), host, stream)
                 nbytes += host.nbytes
-            order.clock.after_copy(marks, DOWNLOAD, nbytes, stream)
+            order.clock.after_copy(timing, DOWNLOAD, nbytes, stream)
             backend.finish(backend.record(stream))
 
-    def _before_download(self, blocks: Sequence[Memory], stream: Stream) -> Marks | None:
+    def _before_download(self, blocks: Sequence[Memory], stream: Stream) -> TimingEvents | None:
         """A profile tells the wait for the values from their copy."""
         for block in blocks if self._order.clock.on else ():
             self._order.finish(block)
@@ -186,10 +186,10 @@ class Transfers:
 
         with self._lock:
             stream, staged = order.for_download(config), self._staged(host.nbytes, config)
-            marks = self._before_download((memory,), stream)
+            timing = self._before_download((memory,), stream)
             if staged:
                 self._pipeline(host, begin, lambda *piece: None)
             else:
                 backend.download(backend.part(memory, first, host.nbytes), host, stream)
                 backend.finish(backend.record(stream))
-            order.clock.after_copy(marks, DOWNLOAD, host.nbytes, stream)
+            order.clock.after_copy(timing, DOWNLOAD, host.nbytes, stream)
