@@ -60,7 +60,7 @@ def test_kernels_work_in_the_memory_with_no_copy(accelerator, kind):
             x += 1
             out[...] = x * 2
             fl.evaluate(x, out)
-            assert out._storage.data.parked is out._storage.anchor and x._storage.data.parked is x._storage.anchor
+            assert out._storage.data.spilled is out._storage.mapped and x._storage.data.spilled is x._storage.mapped
             got = seen(accelerator, out)
         assert grown["bytes_to_device"] == grown["bytes_to_host"] == 0
     assert_same(got, (sample(3000) + 4) * 2)
@@ -234,9 +234,9 @@ def test_closing_frees_the_memory_and_keeps_the_values(accelerator, kind):
     gc.collect()
     array, written = filled(accelerator, kind, sample(100)), filled(accelerator, kind, sample(100))
     written += 1
-    anchors = array._storage.device.residency.anchors
+    mapped_blocks = array._storage.device.residency.mapped_blocks
     accelerator.close()
-    assert not anchors
+    assert not mapped_blocks
     assert_same([array + 1, written], [sample(100) + 1] * 2)
 
 

@@ -30,7 +30,7 @@ from fuseline.runtime.device import Device, device_named, opened
 from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.records import lock
-from fuseline.runtime.memory.storage import Anchored
+from fuseline.runtime.memory.storage import HostMappedStorage
 from fuseline.runtime.reset import ResetResult
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Accelerator:
 
     _lease: Lease
     _graphs: Graphs
-    _arrays: WeakSet[Anchored]
+    _arrays: WeakSet[HostMappedStorage]
     _holders: int
     _blocks: int
 
@@ -143,7 +143,7 @@ class Accelerator:
         """An array in device, pinned, mapped or unified memory. As with `numpy.empty`, it holds anything."""
         with lock:
             array: ndarray = memory.allocate(self._lease.device(), shape, dtype, kind)
-            if type(array._storage) is Anchored:
+            if type(array._storage) is HostMappedStorage:
                 self._arrays.add(array._storage)
         return array
 
@@ -236,7 +236,7 @@ class Accelerator:
         self._graphs._graphs.clear()
         with contextlib.suppress(DeviceError), device.backend.active():  # A lost device has nothing left to give back.
             for storage in list(self._arrays):
-                memory.unanchor(storage)
+                memory.release_mapped(storage)
             device.residency.release()
 
     def _released(self) -> Steps[None]:

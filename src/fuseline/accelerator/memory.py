@@ -26,16 +26,16 @@ from fuseline.runtime.device import Device
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.flush import flush, flush_all
 from fuseline.runtime.memory.mapped import host_bytes, in_log
-from fuseline.runtime.memory.pool import Anchor, size_class
+from fuseline.runtime.memory.pool import HostMappedBuffer, size_class
 from fuseline.runtime.memory.residency import download, owner_of, to_host
-from fuseline.runtime.memory.storage import Anchored, Data, Lent, Storage
+from fuseline.runtime.memory.storage import Data, HostMappedStorage, Lent, Storage
 from fuseline.runtime.memory.transfers import view_of
 
 KINDS = ("device", "pinned", "mapped", "unified")
 
 
-def _in_anchor(whole: View, anchor: Anchor) -> Data:
-    return Data.anchored(whole, anchor) if whole.size else Data(whole, np.empty(whole.shape, whole.dtype))
+def _data_in(whole: View, mapped: HostMappedBuffer) -> Data:
+    return Data.in_mapped(whole, mapped) if whole.size else Data(whole, np.empty(whole.shape, whole.dtype))
 
 
 def allocate(device: Device, shape: Any, dtype: Any, kind: str) -> Any:
@@ -49,9 +49,9 @@ def allocate(device: Device, shape: Any, dtype: Any, kind: str) -> Any:
     with device.backend.active():
         residency.configure(get_config())
         if kind != "device":
-            anchor = residency.anchor(nbytes, kind)
-            storage = Anchored(_in_anchor(whole, anchor), device=device)
-            storage.anchor = anchor
+            mapped = residency.allocate_mapped(nbytes, kind)
+            storage = HostMappedStorage(_data_in(whole, mapped), device=device)
+            storage.mapped = mapped
             return wrap(storage, whole)
         if not nbytes:
             return wrap(Storage(Data(whole, np.empty(shape, dtype)), device=device), whole)
@@ -60,36 +60,36 @@ def allocate(device: Device, shape: Any, dtype: Any, kind: str) -> Any:
     return wrap(Storage(Data.computed(whole, buffer), device=device), whole)
 
 
-def _used_by_log(storage: Storage, anchor: Anchor) -> bool:
-    return storage.slot >= 0 or in_log(anchor)
+def _used_by_log(storage: Storage, mapped: HostMappedBuffer) -> bool:
+    return storage.slot >= 0 or in_log(mapped)
 
 
-def _leave_log(storage: Storage, anchor: Anchor) -> None:
+def _leave_log(storage: Storage, mapped: HostMappedBuffer) -> None:
     flush([storage])
-    if _used_by_log(storage, anchor):  # A rematerialised value reads it.
+    if _used_by_log(storage, mapped):  # A rematerialised value reads it.
         flush_all()
 
 
-def _bring_back(storage: Storage, anchor: Anchor) -> None:
-    data, residency, config = storage.data, owner_of(anchor), get_config()
-    if data is None or data.error or data.parked is anchor or _used_by_log(storage, anchor):
+def _bring_back(storage: Storage, mapped: HostMappedBuffer) -> None:
+    data, residency, config = storage.data, owner_of(mapped), get_config()
+    if data is None or data.error or data.spilled is mapped or _used_by_log(storage, mapped):
         return  # Another thread came between.
-    target = view_of(anchor.memory, 0, data.whole.nbytes)
+    target = view_of(mapped.memory, 0, data.whole.nbytes)
     with residency.backend.active():
         if data.buffer is not None and data.buffer.pool is residency.pool and data.host is None:
-            residency.copy_out(data.buffer.memory, anchor.memory, target.size)
+            residency.copy_out(data.buffer.memory, mapped.memory, target.size)
         else:
-            residency.order.finish(anchor.memory)
+            residency.order.finish(mapped.memory)
             if data.host is not None:
                 residency.transfers.copy(target, data.host)
-            elif data.buffer or data.parked:
+            elif data.buffer or data.spilled:
                 download(data, 0, target, config)
-    storage.data = Data.anchored(data.whole, anchor)
+    storage.data = Data.in_mapped(data.whole, mapped)
 
 
 class Loan(NamedTuple):
     storage: Storage
-    anchor: Anchor
+    mapped: HostMappedBuffer
     whole: View
     view: NDArray[Any]
 
@@ -103,33 +103,33 @@ def borrow(lease: Lease, array: Any) -> Steps[Loan]:
         if is_shared(array):
             raise ArgumentError("a real NumPy array shares this array's memory; drop that one before taking a view")
         device, data = lease.device(), storage.data
-        if type(storage) is not Anchored or (anchor := storage.anchor) is None or storage.device is not device:
+        if type(storage) is not HostMappedStorage or (mapped := storage.mapped) is None or storage.device is not device:
             raise ArgumentError(
                 f"this array is not in pinned, mapped or unified memory of the accelerator on {lease.name}; "
                 "numpy.asarray takes any array"
             )
-        if data is None or _used_by_log(storage, anchor):
+        if data is None or _used_by_log(storage, mapped):
             tested = False
-            yield from waits.started(partial(_leave_log, storage, anchor))
+            yield from waits.started(partial(_leave_log, storage, mapped))
         elif not tested:
             tested = True
             yield from waits.checked()
         else:
             pending.raise_known()
             data.check()
-            if data.parked is not anchor and data.whole.size:
-                yield from waits.finished(anchor, data.buffer, data.parked)
-                yield waits.locked(partial(_bring_back, storage, anchor))
-            elif anchor.memory.fence is not over:
-                over, tested = anchor.memory.fence, False
-                yield from waits.finished(anchor)
+            if data.spilled is not mapped and data.whole.size:
+                yield from waits.finished(mapped, data.buffer, data.spilled)
+                yield waits.locked(partial(_bring_back, storage, mapped))
+            elif mapped.memory.fence is not over:
+                over, tested = mapped.memory.fence, False
+                yield from waits.finished(mapped)
             else:
-                view = array._view.on(host_bytes(anchor)) if array.size else np.empty(array.shape, array.dtype)
+                view = array._view.on(host_bytes(mapped)) if array.size else np.empty(array.shape, array.dtype)
                 view.flags.writeable = array._writeable
                 lent = Lent(data.whole, None)
                 lent.error = ArgumentError("the host has a view of this array; use the array after that `with` block")
-                storage.data, anchor.memory.fence = lent, None
-                return Loan(storage, anchor, data.whole, view)
+                storage.data, mapped.memory.fence = lent, None
+                return Loan(storage, mapped, data.whole, view)
 
 
 @contextlib.contextmanager
@@ -137,14 +137,14 @@ def returning(loan: Loan) -> Iterator[NDArray[Any]]:
     try:
         yield loan.view
     finally:
-        loan.storage.data = _in_anchor(loan.whole, loan.anchor)
+        loan.storage.data = _data_in(loan.whole, loan.mapped)
         loan.view.flags.writeable = False
 
 
-def unanchor(storage: Anchored) -> None:
+def release_mapped(storage: HostMappedStorage) -> None:
     """Make it an ordinary array. The caller holds the lock."""
-    data, anchor, storage.anchor = storage.data, storage.anchor, None
-    if data is not None and data.parked is anchor is not None:
+    data, mapped, storage.mapped = storage.data, storage.mapped, None
+    if data is not None and data.spilled is mapped is not None:
         if data.buffer is None:
             to_host(data, get_config())
-        data.parked = None
+        data.spilled = None

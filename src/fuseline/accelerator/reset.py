@@ -16,7 +16,7 @@ from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceLostError
 from fuseline.runtime.device import Device
 from fuseline.runtime.log.records import log
-from fuseline.runtime.memory.storage import Anchored
+from fuseline.runtime.memory.storage import HostMappedStorage
 from fuseline.runtime.reset import ResetResult, release, reopen
 
 LEVELS = ("soft", "context", "hard")
@@ -30,7 +30,7 @@ def _all_work(device: Device) -> Wait:
 class Reset:
     """One call. If `steps` ends with a lost device, `recovery` follows."""
 
-    def __init__(self, lease: Lease, arrays: Iterable[Anchored], level: str, timeout: float | None) -> None:
+    def __init__(self, lease: Lease, arrays: Iterable[HostMappedStorage], level: str, timeout: float | None) -> None:
         if not isinstance(level, str) or level not in LEVELS:
             raise ArgumentError(f"level is {level!r}, but must be one of {', '.join(LEVELS)}")
         if isinstance(timeout, bool) or not isinstance(timeout, Real | None):
@@ -74,10 +74,10 @@ class Reset:
             if self._level != "hard":
                 raise DeviceLostError(f"{loss}. A {self._level} reset cannot mend that")
             storages = list(self._arrays)
-            anchored = [s.data for s in storages if s.data is not None and s.data.parked is s.anchor is not None]
-            self._result = reopen(device, anchored, get_config())
+            host_mapped = [s.data for s in storages if s.data is not None and s.data.spilled is s.mapped is not None]
+            self._result = reopen(device, host_mapped, get_config())
             for storage in storages:
-                storage.anchor = None
+                storage.mapped = None
 
     def recovery(self, cause: DeviceLostError) -> Steps[ResetResult]:
         yield lambda: self._reopen(cause)

@@ -144,7 +144,7 @@ def checked() -> Steps[None]:
             pending.settle(config)
 
     if batch is not None:
-        flags = [data.buffer or data.parked for check in batch.checks if (data := check.error_flag.data)]
+        flags = [data.buffer or data.spilled for check in batch.checks if (data := check.error_flag.data)]
         yield from finished(*(buffer for buffer in flags if buffer and not owner_of(buffer).backend.loss()))
         yield locked(settle)
 

@@ -55,7 +55,7 @@ def _evacuate(residency: Residency, config: Config) -> int:
 
     room, saved = min(residency.host_capacity, psutil.virtual_memory().available * 4 // 5), 0
     for data in residency.resident():
-        if data.host is None and data.parked is None:
+        if data.host is None and data.spilled is None:
             if data.whole.nbytes > room:
                 continue
             try:
@@ -101,12 +101,12 @@ def _rescue(data: Data, config: Config) -> bool:
         to_host(data, config)
     except DeviceLostError as loss:
         data.fail(LostValueError(f"this array could not be saved, so compute it again: {loss}"))
-    data.buffer = data.parked = None
+    data.buffer = data.spilled = None
     return data.error is None
 
 
-def reopen(device: Device, anchored: list[Data], config: Config) -> ResetResult:
-    """Give a lost device a new back end. `anchored` is the data in its host-visible memory."""
+def reopen(device: Device, host_mapped: list[Data], config: Config) -> ResetResult:
+    """Give a lost device a new back end. `host_mapped` is the data in its host-mapped buffers."""
     old, loss = device.residency, device.backend.loss()
     with _undisturbed():
         pending.settle(config)
@@ -114,7 +114,7 @@ def reopen(device: Device, anchored: list[Data], config: Config) -> ResetResult:
             new = Residency(device.backend.reopened(config), config)
         except DeviceError as error:
             raise DeviceLostError(f"{loss}. It could not be opened again: {error}") from None
-        rescued = [_rescue(data, config) for data in {*old.resident(), *anchored}]
+        rescued = [_rescue(data, config) for data in {*old.resident(), *host_mapped}]
         kernels, graphs = device.drop_plans()
         device.backend = device.kernels.backend = new.backend
         old.order.clock.forget_timing_events()

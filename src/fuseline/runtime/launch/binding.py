@@ -32,7 +32,7 @@ def bind(
     executable, pool, needed = replay.executable, residency.pool, inputs.values()
     if executable.lacks or (executable.footprint > pool.budget and not residency.backend.host_memory):
         return None
-    plan, unusual = executable.plan, bool(residency.anchors or placed)
+    plan, unusual = executable.plan, bool(residency.mapped_blocks or placed)
     if unusual:
         placed.update(blocks_in_place(plan, dict(executable.fresh), inputs, storages, residency.pinned))
     buffers: dict[int, Any] = {}

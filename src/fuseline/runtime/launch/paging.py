@@ -139,25 +139,25 @@ class Paging:
         order.clock.end(timing, Record(self._work, perf_counter(), memory=(pool.used, pool.idle)), order.main)
         counters.launches += prepared.launches
 
-    def _parked(self, step: Step, pages: dict[int, Data], spilled: bool) -> dict[int, Buffer]:
+    def _spill_spaces(self, step: Step, pages: dict[int, Data], count_as_spill: bool) -> dict[int, Buffer]:
         """A place in the host's memory for each of a step's blocks. The pages that it writes will be only there."""
         residency, spaces = self._residency, dict[int, Buffer]()
         for read in step.reads:
-            residency.park(page := pages[read.block], spilled)
-            assert page.parked is not None
-            spaces[read.block] = page.parked
+            residency.copy_to_spill_space(page := pages[read.block], count_as_spill)
+            assert page.spilled is not None
+            spaces[read.block] = page.spilled
         for write in step.writes:
             if write.block in pages:
                 pages[write.block].fail(None)
-            space = spaces.get(write.block) or residency.parking_space(write.whole.nbytes, spilled)
+            space = spaces.get(write.block) or residency.spill_space(write.whole.nbytes, count_as_spill)
             spaces[write.block] = residency.private(space)
             pages[write.block] = Data(write.whole, None)
-            pages[write.block].parked = spaces[write.block]
+            pages[write.block].spilled = spaces[write.block]
         return spaces
 
     def _run_on_host(self, number: int, pages: dict[int, Data], scalars: Sequence[Any]) -> None:
         step, prepared = self._steps[number], self._executable.prepared[number]
-        spaces = self._parked(step, pages, spilled=False)
+        spaces = self._spill_spaces(step, pages, count_as_spill=False)
         for space in spaces.values():
             self._residency.order.finish(space.memory)
         hosts = [view_of(spaces[block].memory, 0, spaces[block].memory.nbytes) for block in step.blocks]
@@ -171,9 +171,9 @@ class Paging:
 
     def _run_tiles(self, number: int, pages: dict[int, Data], scalars: Sequence[Any]) -> None:
         residency, step, (tiling, launches) = self._residency, self._steps[number], self._tiled[number]
-        spaces = self._parked(step, pages, spilled=True)
+        spaces = self._spill_spaces(step, pages, count_as_spill=True)
         partials = [
-            residency.parking_space(dtype.itemsize * length, spilled=False) for dtype, length in tiling.partials
+            residency.spill_space(dtype.itemsize * length, count_as_spill=False) for dtype, length in tiling.partials
         ]
         backing = [spaces[step.blocks[origin]].memory for origin in tiling.origins] + [
             space.memory for space in partials

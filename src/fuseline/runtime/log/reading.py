@@ -51,7 +51,7 @@ def writable_host_memory(storage: Storage, copy_below: int) -> NDArray[Any] | No
             storage.slot, storage.data = -1, Data(data.whole, host := host.copy())
             epochs.end()
         elif data.buffer is None or data.buffer.memory.host is None:
-            data.buffer = data.parked = None
+            data.buffer = data.spilled = None
     return host
 
 
@@ -66,7 +66,7 @@ def is_alone(storage: Storage) -> bool:
     assert data is not None
     if storage.slot >= 0 or storage.facts is not None or type(data) is Zeros:
         return False
-    return data.parked is None and (data.buffer is None or data.buffer.memory.host is not None)
+    return data.spilled is None and (data.buffer is None or data.buffer.memory.host is not None)
 
 
 def fetch(storage: Storage) -> bool:

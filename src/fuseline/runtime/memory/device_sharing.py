@@ -90,7 +90,7 @@ class DevicePin(Pin):
         residency.pool.holders.pop(memory, None)
         if self.frozen or type(data) is Described or (source is not None and source.memory is memory):
             return
-        if data.host is None and source is None and data.parked is None:
+        if data.host is None and source is None and data.spilled is None:
             return  # It is blank.
         on_device = source is not None and source.pool is residency.pool
         if on_device and source is not None and self._copy_on_device(source, self.buffer, self.lead):

@@ -33,7 +33,7 @@ class Buffer:
             self._returns.append(self.memory)
 
 
-class Anchor(Buffer):
+class HostMappedBuffer(Buffer):
     """The host-visible block of one array. With `direct`, kernels can take it."""
 
     __slots__ = ("direct",)

@@ -1,6 +1,6 @@
 """Where data lives, under a device's budget.
 
-Over budget, what is given up is: idle blocks, then graph arenas, then live data, which is parked in the
+Over budget, what is given up is: idle blocks, then graph arenas, then live data, which is spilled to the
 host's memory and comes back on use. Data that the running plan needs again goes last, latest use first.
 """
 
@@ -23,7 +23,7 @@ from fuseline.profiling.counters import Stats, counters
 from fuseline.profiling.figures import DOWNLOAD, SPILL, UPLOAD
 from fuseline.profiling.units import readable_size
 from fuseline.runtime.launch.streams import Order
-from fuseline.runtime.memory.pool import Anchor, Buffer, Pool, size_class
+from fuseline.runtime.memory.pool import Buffer, HostMappedBuffer, Pool, size_class
 from fuseline.runtime.memory.storage import Data
 from fuseline.runtime.memory.transfers import Transfers, as_bytes, view_of
 from fuseline.runtime.memory.weights import weights
@@ -55,8 +55,8 @@ class Residency:
         self.pinned.budget = self.host_capacity // 2  # The system cannot page it out.
         self.upcoming: Callable[[], Mapping[Data, int]] = _nothing_upcoming  # the step that next reads each
         self._arenas: OrderedDict[object, dict[int, Buffer]] = OrderedDict()
-        self.anchors: dict[Memory, bool] = {}  # and whether each is unified memory
-        self._dropped_anchors: deque[Memory] = deque()
+        self.mapped_blocks: dict[Memory, bool] = {}  # and whether each is unified memory
+        self._dropped_mapped: deque[Memory] = deque()
         self.exported: dict[DevicePin, str] = {}  # and through what
         self.ended_exports: deque[DevicePin] = deque()  # Consumers add to it, from any thread.
         self._unified = 0  # bytes, which are taken off the pool's budget since they cannot be spilled
@@ -83,8 +83,8 @@ class Residency:
         if config is not self.config:
             self.config = config
             self._apply(config)
-        if self._dropped_anchors:
-            self._free_anchors()
+        if self._dropped_mapped:
+            self._free_mapped()
         if self.ended_exports:
             self.end_exports()
         self.pool.trim()
@@ -126,7 +126,7 @@ class Residency:
     def drop_arena(self, owner: object) -> None:
         self._arenas.pop(owner, None)
 
-    def _count_anchor(self, nbytes: int, unified: bool) -> None:
+    def _count_mapped(self, nbytes: int, unified: bool) -> None:
         if unified:
             self._unified += nbytes
             counters.device_bytes += nbytes
@@ -134,14 +134,14 @@ class Residency:
         else:
             self.pinned.budget -= nbytes
 
-    def _free_anchors(self) -> None:
-        while self._dropped_anchors:
-            self.order.finish(self._dropped_anchors[0])
-            memory = self._dropped_anchors.popleft()
-            self._count_anchor(-memory.nbytes, self.anchors.pop(memory))
+    def _free_mapped(self) -> None:
+        while self._dropped_mapped:
+            self.order.finish(self._dropped_mapped[0])
+            memory = self._dropped_mapped.popleft()
+            self._count_mapped(-memory.nbytes, self.mapped_blocks.pop(memory))
             self.backend.free(memory)
 
-    def _room_for_anchor(self, size: int, unified: bool) -> tuple[int, str]:
+    def _room_for_mapped(self, size: int, unified: bool) -> tuple[int, str]:
         """The bytes that are left of the tightest limit, and its name."""
         if not unified:
             self.pinned.collect()
@@ -154,26 +154,28 @@ class Residency:
             free = self.backend.free_memory() or 0
         return free - self._unified, "its free memory"
 
-    def anchor(self, nbytes: int, kind: str) -> Anchor:
+    def allocate_mapped(self, nbytes: int, kind: str) -> HostMappedBuffer:
         """Pinned, mapped or unified memory. A driver would let the last outgrow the card, and then crawl."""
         size, unified = size_class(nbytes), kind == "unified"
         asked = f"{self.backend.info} cannot give {readable_size(nbytes)} of {kind} memory"
-        left, limit = self._room_for_anchor(size, unified)
+        left, limit = self._room_for_mapped(size, unified)
         if size > left:
             raise OutOfMemoryError(f"{asked}: {readable_size(max(left, 0))} is left of {limit}")
         if (memory := self.backend.allocate_visible(size, kind)) is None:
             raise OutOfMemoryError(f"{asked}: its driver has no room")
-        self.anchors[memory] = unified
-        self._count_anchor(size, unified)
-        anchor = Anchor(self.pinned, memory, self._dropped_anchors, direct=kind != "pinned" or self.backend.host_memory)
+        self.mapped_blocks[memory] = unified
+        self._count_mapped(size, unified)
+        mapped = HostMappedBuffer(
+            self.pinned, memory, self._dropped_mapped, direct=kind != "pinned" or self.backend.host_memory
+        )
         self.configure(self.config)  # It spills what is now over the budget.
-        return anchor
+        return mapped
 
     def private(self, space: Buffer) -> Buffer:
-        """A parking space with the same bytes that may be given another value."""
-        if type(space) is not Anchor:
+        """Spill space with the same bytes that may be given another value."""
+        if type(space) is not HostMappedBuffer:
             return space
-        copy = self.parking_space(nbytes := space.memory.nbytes, spilled=False)
+        copy = self.spill_space(nbytes := space.memory.nbytes, count_as_spill=False)
         self.order.finish(space.memory)
         self.order.finish(copy.memory)
         self.transfers.copy(view_of(copy.memory, 0, nbytes), view_of(space.memory, 0, nbytes))
@@ -182,7 +184,7 @@ class Residency:
     def release(self) -> None:
         """Give the driver back everything that no array needs."""
         self._arenas.clear()
-        self._free_anchors()
+        self._free_mapped()
         self.end_exports()
         for pool in (self.pool, self.pinned):
             pool.collect()
@@ -193,7 +195,7 @@ class Residency:
 
     def held(self) -> tuple[int, int]:
         """Bytes that it has from the driver: on the device, and page-locked on the host."""
-        locked = sum(memory.nbytes for memory, unified in self.anchors.items() if not unified)
+        locked = sum(memory.nbytes for memory, unified in self.mapped_blocks.items() if not unified)
         locked += self.pinned.used + self.pinned.idle + self.transfers.pinned_bytes
         return self.pool.used + self.pool.idle + self._unified, locked
 
@@ -206,11 +208,11 @@ class Residency:
         return held
 
     def readable_alone(self, space: Memory) -> bool:
-        """Whether the host can read this parking space without the device, which may be lost.
+        """Whether the host can read this spill space without the device, which may be lost.
 
         Unified pages may be on the device, and a forked child does not inherit page-locked memory.
         """
-        return self.order.known_idle(space) and not self.anchors.get(space) and os.getpid() == self._process
+        return self.order.known_idle(space) and not self.mapped_blocks.get(space) and os.getpid() == self._process
 
     def _give_up(self, needed: Collection[Data]) -> bool:
         if self._arenas:
@@ -230,7 +232,7 @@ class Residency:
     def spill(self, data: Data) -> None:
         if data.buffer is not None and data.buffer.pool is self.pool and not self.backend.host_memory:
             if data.host is None:
-                self.park(data)
+                self.copy_to_spill_space(data)
             data.buffer = None
 
     def obtain(self, size: int, needed: Collection[Data], for_upload: bool = False) -> Buffer | None:
@@ -239,14 +241,14 @@ class Residency:
             return None
         while (buffer := self.pool.allocate(size, for_upload)) is None:
             if self.backend.host_memory:  # Its kernels can write to the host's memory just as well.
-                return self.parking_space(size) if self.pool.used + size <= self.host_capacity else None
+                return self.spill_space(size) if self.pool.used + size <= self.host_capacity else None
             if size > self.pool.budget or not (self.pool.has_returns or self._give_up(needed)):
                 return None
             self.pool.collect()
         return buffer
 
-    def parking_space(self, nbytes: int, spilled: bool = True) -> Buffer:
-        counters.bytes_spilled += nbytes * spilled
+    def spill_space(self, nbytes: int, count_as_spill: bool = True) -> Buffer:
+        counters.bytes_spilled += nbytes * count_as_spill
         if self.config.pinned_memory and not self.backend.host_memory:
             self.pinned.trim()
             if buffer := self.pinned.allocate(size_class(nbytes)):
@@ -259,24 +261,26 @@ class Residency:
 
     def _claim(self, data: Data) -> None:
         """Bring data from another device to the host."""
-        elsewhere = data.buffer or data.parked
+        elsewhere = data.buffer or data.spilled
         if elsewhere is not None and _owners[elsewhere.pool] is not self:
-            data.host, data.buffer, data.parked = to_host(data, self.config).copy(), None, None
+            data.host, data.buffer, data.spilled = to_host(data, self.config).copy(), None, None
 
-    def park(self, data: Data, spilled: bool = True) -> Memory:
+    def copy_to_spill_space(self, data: Data, count_as_spill: bool = True) -> Memory:
         """Give the data a copy in host memory that the device can reach at full speed."""
         self._claim(data)
-        if data.parked is None:
-            space = self.parking_space(data.whole.nbytes, spilled)
+        if data.spilled is None:
+            space = self.spill_space(data.whole.nbytes, count_as_spill)
             if data.buffer is not None:
-                self.copy_out(data.buffer.memory, space.memory, data.whole.nbytes, SPILL if spilled else DOWNLOAD)
+                self.copy_out(
+                    data.buffer.memory, space.memory, data.whole.nbytes, SPILL if count_as_spill else DOWNLOAD
+                )
             elif data.host is not None:
                 self.order.finish(space.memory)
                 self.transfers.copy(view_of(space.memory, 0, data.whole.nbytes), data.host)
-            data.parked = space
+            data.spilled = space
             if data.whole.size >= self.config.min_gpu_elements:
                 data.host = None
-        return data.parked.memory
+        return data.spilled.memory
 
     def copy_out(self, memory: Memory, space: Memory, nbytes: int, kind: str = DOWNLOAD) -> None:
         stream = self.order.for_download(self.config)
@@ -293,26 +297,26 @@ class Residency:
             return data.buffer
         self._claim(data)
         nbytes = data.whole.nbytes
-        if self.backend.host_memory and data.parked is not None:  # Its buffer and its host array must be one.
-            data.host, data.parked = to_host(data, self.config), None
+        if self.backend.host_memory and data.spilled is not None:  # Its buffer and its host array must be one.
+            data.host, data.spilled = to_host(data, self.config), None
         if self.backend.host_memory and data.host is not None:
             data.buffer = self._shared(data.host, self.pool)
             return data.buffer
         buffer = self.obtain(size_class(nbytes), needed, for_upload=True)
         if buffer is None:
             return None
-        if data.parked is not None:
-            stream, blocks = self.order.for_upload(self.config), (buffer.memory, data.parked.memory)
+        if data.spilled is not None:
+            stream, blocks = self.order.for_upload(self.config), (buffer.memory, data.spilled.memory)
             self.order.before(stream, blocks)
-            if not data.parked.pooled:  # The driver reads ordinary memory at the call.
-                self.order.finish(data.parked.memory)
+            if not data.spilled.pooled:  # The driver reads ordinary memory at the call.
+                self.order.finish(data.spilled.memory)
             timing = self.order.clock.begin(stream)
-            self.backend.upload(view_of(data.parked.memory, 0, nbytes), buffer.memory, stream)
+            self.backend.upload(view_of(data.spilled.memory, 0, nbytes), buffer.memory, stream)
             self.order.after(stream, blocks)
             self.order.clock.after_copy(timing, UPLOAD, nbytes, stream, data)
         elif data.host is not None:
             self.transfers.upload(data.host, buffer.memory, self.config, data)
-        counters.bytes_to_device += nbytes * (data.parked is not None or data.host is not None)
+        counters.bytes_to_device += nbytes * (data.spilled is not None or data.host is not None)
         data.hold(buffer)
         if data.whole.size >= self.config.min_gpu_elements:
             data.host = None
@@ -325,15 +329,15 @@ def owner_of(buffer: Buffer) -> Residency:
 
 def download(data: Data, start: int, host: NDArray[Any], config: Config) -> NDArray[Any]:
     """Fill a contiguous array from the byte `start` on, from wherever the data is."""
-    source = data.parked or data.buffer
+    source = data.spilled or data.buffer
     assert source is not None
     owner = _owners[source.pool]
-    if source is data.parked and owner.readable_alone(source.memory):
+    if source is data.spilled and owner.readable_alone(source.memory):
         owner.transfers.copy(as_bytes(host), view_of(source.memory, start, host.nbytes))
         return host
     with owner.backend.active():
         owner.order.clock.configure(config)  # and the back end, for its timeouts
-        if source is data.parked:
+        if source is data.spilled:
             owner.order.finish(source.memory)
             owner.transfers.copy(as_bytes(host), view_of(source.memory, start, host.nbytes))
         else:
@@ -344,7 +348,7 @@ def download(data: Data, start: int, host: NDArray[Any], config: Config) -> NDAr
 
 def fetch_small(wanted: Collection[Data], config: Config) -> None:
     """`to_host` for those of them that only one device's own memory holds."""
-    away = {data: data.buffer for data in wanted if data.buffer and data.host is None and data.parked is None}
+    away = {data: data.buffer for data in wanted if data.buffer and data.host is None and data.spilled is None}
     if len(pools := {buffer.pool for buffer in away.values()}) == 1:
         owner, hosts = _owners[pools.pop()], {data: np.empty(data.whole.shape, data.whole.dtype) for data in away}
         with owner.backend.active():

@@ -129,7 +129,7 @@ class HostPin(Pin):
         return Data(self.whole, self.host.copy())
 
     def take(self, data: Data) -> None:
-        if self.frozen or type(data) is Described or not (data.host is not None or data.buffer or data.parked):
+        if self.frozen or type(data) is Described or not (data.host is not None or data.buffer or data.spilled):
             return  # The last is blank.
         if data.host is not None and data.host.ctypes.data == self.address:
             return

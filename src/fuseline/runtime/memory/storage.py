@@ -13,7 +13,7 @@ from weakref import ref
 from numpy.typing import NDArray
 
 from fuseline.graph.ir.view import View
-from fuseline.runtime.memory.pool import Anchor, Buffer
+from fuseline.runtime.memory.pool import Buffer, HostMappedBuffer
 
 if TYPE_CHECKING:
     from fuseline.runtime.device import Device
@@ -53,15 +53,15 @@ error_of = attrgetter("error")
 class Data:
     """The same values in up to three places. With none, `error` says why.
 
-    `parked` is host memory that a copy may still be filling, so only its device's residency reads it.
+    `spilled` is host memory that a copy may still be filling, so only its device's residency reads it.
     """
 
-    __slots__ = ("__weakref__", "buffer", "error", "host", "parked", "whole")
+    __slots__ = ("__weakref__", "buffer", "error", "host", "spilled", "whole")
 
     def __init__(self, whole: View, host: NDArray[Any] | None) -> None:
         self.whole, self.host = whole, host
         self.buffer: Buffer | None = None
-        self.parked: Buffer | None = None
+        self.spilled: Buffer | None = None
         self.error: Exception | None = None
 
     @staticmethod
@@ -70,20 +70,20 @@ class Data:
         if shared is None:  # Inlined, for the many results of a training step
             data = _new(Data)
             data.whole, data.buffer = whole, buffer
-            data.host = data.parked = data.error = None
+            data.host = data.spilled = data.error = None
             buffer.pool.holders[buffer.memory] = ref(data)
             epochs.end()
             return data
-        if type(buffer) is Anchor:
-            return Data.anchored(whole, buffer)
+        if type(buffer) is HostMappedBuffer:
+            return Data.in_mapped(whole, buffer)
         data = Data(whole, whole.on(shared))
         data.hold(buffer)
         return data
 
     @staticmethod
-    def anchored(whole: View, anchor: Anchor) -> Data:
+    def in_mapped(whole: View, mapped: HostMappedBuffer) -> Data:
         data = Data(whole, None)
-        data.parked = anchor
+        data.spilled = mapped
         return data
 
     @staticmethod
@@ -99,7 +99,7 @@ class Data:
             buffer.pool.holders[buffer.memory] = ref(self)
 
     def fail(self, error: Exception | None) -> None:
-        self.host, self.buffer, self.parked, self.error = None, None, None, error
+        self.host, self.buffer, self.spilled, self.error = None, None, None, error
         epochs.end()
 
     def check(self) -> None:
@@ -122,7 +122,7 @@ class Zeros(Data):
 class Storage:
     """`data` is None while the log has a write to it. `slot` is its number in the log, or -1."""
 
-    __slots__ = ("__weakref__", "anchor", "committed", "data", "device", "facts", "slot")
+    __slots__ = ("__weakref__", "committed", "data", "device", "facts", "mapped", "slot")
 
     def __init__(self, data: Data | None, slot: int = -1, device: Device | None = None) -> None:
         self.data, self.slot, self.device, self.committed = data, slot, device, device is not None
@@ -139,8 +139,8 @@ class Tracked(Storage):
     __slots__ = ()
 
 
-class Anchored(Storage):
-    """Its values may be anywhere, but they return to the anchor when the host wants a view of them."""
+class HostMappedStorage(Storage):
+    """Its values may be anywhere, but they return to its host-mapped buffer when the host wants a view of them."""
 
     __slots__ = ()
-    anchor: Anchor | None  # None once its accelerator has closed
+    mapped: HostMappedBuffer | None  # None once its accelerator has closed

@@ -32,7 +32,7 @@ def upload(host: NDArray[Any], whole: View) -> Storage | None:
             residency.configure(config)
             size = size_class(whole.nbytes)
             buffer = residency.pool.allocate(size, for_upload=True) if residency.backend.target.takes([size]) else None
-            space = buffer or residency.parking_space(whole.nbytes)
+            space = buffer or residency.spill_space(whole.nbytes)
     data = Data(whole, None)
     with residency.backend.active():  # Outside the lock, so that another thread can record meanwhile.
         if buffer is not None:
@@ -45,7 +45,7 @@ def upload(host: NDArray[Any], whole: View) -> Storage | None:
             data.hold(buffer)
             counters.bytes_to_device += whole.nbytes
         else:
-            data.parked = space
+            data.spilled = space
     storage = Storage(data)
     storage.device = device
     return storage
