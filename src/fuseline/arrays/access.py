@@ -18,7 +18,7 @@ from fuseline.runtime.memory.sharing import Foreign, HostPin, Lease, share
 from fuseline.runtime.memory.storage import Data, Epoch, Storage, epochs
 
 
-class Access:
+class HostAccess:
     """Shared by an array and the views that were sliced from it directly.
 
     Until there is a storage, it also knows whether others can reach the memory: through a lease, or because it
@@ -37,8 +37,10 @@ class Access:
         return self.lease() is not None or (self.foreign is not None and self.foreign.is_held())
 
 
-SOLE = Access(epochs.private, None, None)  # of a result that nothing else views
-DEFERRED = Access(Epoch(), None, None)  # of a result whose length is not known yet. `_host` holds what will make it.
+SOLE = HostAccess(epochs.private, None, None)  # of a result that nothing else views
+DEFERRED = HostAccess(
+    Epoch(), None, None
+)  # of a result whose length is not known yet. `_host` holds what will make it.
 DEFERRED.epoch.open = False
 
 
@@ -72,7 +74,7 @@ def owner_of(real: NDArray[Any]) -> NDArray[Any]:
     return real
 
 
-def _give_storage(access: Access) -> Storage:
+def _give_storage(access: HostAccess) -> Storage:
     memory = access.memory
     if not memory.flags.c_contiguous:  # NumPy's results are dense in some order of their axes.
         memory = access.memory = memory.transpose(np.argsort([-step for step in memory.strides], kind="stable"))
@@ -86,6 +88,6 @@ def _give_storage(access: Access) -> Storage:
     return storage
 
 
-def located(access: Access, host: NDArray[Any]) -> tuple[Storage, View]:
+def located(access: HostAccess, host: NDArray[Any]) -> tuple[Storage, View]:
     storage, view = access.storage or _give_storage(access), view_in(access.memory, host)
     return storage, view.as_loop_variant(LoopVariant.MOVING) if view.offset else view  # Nothing saw whether it moves.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.arrays.access import DEFERRED, SOLE, Access, located
+from fuseline.arrays.access import DEFERRED, SOLE, HostAccess, located
 from fuseline.arrays.flags import Flags
 from fuseline.arrays.passing import seeming_class
 from fuseline.errors import ArgumentTypeError
@@ -37,7 +37,7 @@ class Lazy:
     _its_view: View | None
     _base: Lazy | None
     _writeable: bool
-    _access: Access | None
+    _access: HostAccess | None
     _host: NDArray[Any]  # only with an access
 
     __array_priority__: ClassVar[float] = 1.0
@@ -49,7 +49,7 @@ class Lazy:
             if self._its_storage is not None and self._its_view is not None:
                 return self._its_storage, self._its_view
             if self._access is SOLE or self._access is None:
-                self._access = Access(SOLE.epoch, self._host, None)
+                self._access = HostAccess(SOLE.epoch, self._host, None)
             self._its_storage, self._its_view = found = located(self._access, self._host)
         return found
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.arrays.access import SOLE, Access
+from fuseline.arrays.access import SOLE, HostAccess
 from fuseline.arrays.array import OURS, SCALARS, Lazy, ndarray, storage_of
 from fuseline.arrays.costs import Below, is_small, small_limit
 from fuseline.config import get_config
@@ -37,7 +37,7 @@ def from_one(array: Any, result: Any) -> Any:
         return result
     access = array._access
     if access is SOLE:
-        access = array._access = Access(epochs.private, array._host, None)
+        access = array._access = HostAccess(epochs.private, array._host, None)
     other = _new(ndarray)
     other._host, other._its_storage, other._its_view = result, None, None
     if result.base is access.owner:
@@ -67,7 +67,7 @@ def opened(array: Lazy, writing: bool = False) -> NDArray[Any] | None:
         host = view.on(memory)
         if type(array) in SCALARS or log.tracer is not None or not reading.is_plain(storage):
             return host[()] if type(array) in SCALARS else host
-        access = Access(epochs.opened(), memory, storage)
+        access = HostAccess(epochs.opened(), memory, storage)
         array._host = host = host.view()
         host.flags.writeable = host.flags.writeable and reading.is_alone(storage)
         array._access = access if host.base is access.owner else None

@@ -15,7 +15,7 @@ from weakref import getweakrefcount, ref
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.arrays.access import SOLE, Access, address_of, on_foreign_memory, owner_of, view_in
+from fuseline.arrays.access import SOLE, HostAccess, address_of, on_foreign_memory, owner_of, view_in
 from fuseline.arrays.array import (
     SCALARS,
     Lazy,
@@ -83,7 +83,7 @@ def lend(array: Lazy, for_good: bool = False) -> NDArray[Any]:
     access = array._access
     if access is not None and access.storage is None and access.epoch.open and not for_good:
         if access is SOLE:
-            access = array._access = Access(epochs.private, array._host, None)
+            access = array._access = HostAccess(epochs.private, array._host, None)
         lease = _lease_of(access)
         if access.storage is None:  # Else another thread has made one meanwhile, and may not have seen the lease.
             return _on_loan(array, array._host, lease)
@@ -220,7 +220,7 @@ def shared(real: NDArray[Any]) -> Any:
     owner, flags = owner_of(real), real.flags
     if real.size < get_config().min_gpu_elements and real.dtype.kind != "V" and flags.forc and flags.writeable:
         array = own(host := np.asarray(foreign := Foreign(owner, real.__array_interface__)))
-        array._access = Access(epochs.private, host, None, foreign)
+        array._access = HostAccess(epochs.private, host, None, foreign)
         return array if real.base is None else from_one(array, host.view())
     array = wrap(
         *on_foreign_memory(address_of(real), view_in(real, real), owner, flags.writeable or owner.flags.owndata)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 
-class Tape:
+class ScalarTape:
     """Its first cells are the arguments. Each later one is a constant, or a function of earlier cells."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Tape:
 class TracedFloat:
     __slots__ = ("__weakref__", "cell", "tape", "value")
 
-    def __init__(self, tape: Tape, value: float, cell: int) -> None:
+    def __init__(self, tape: ScalarTape, value: float, cell: int) -> None:
         self.tape, self.value, self.cell = tape, value, cell
         tape.floats.append(weakref.ref(self))
 

@@ -17,7 +17,7 @@ import numpy as np
 from fuseline.arrays.containers import mapped
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.host import shared
-from fuseline.arrays.symbolic import Tape
+from fuseline.arrays.symbolic import ScalarTape
 from fuseline.config import get_config, settings
 from fuseline.errors import JitWarning
 from fuseline.runtime.log import facts, recorder
@@ -115,7 +115,7 @@ class Jitted:
             with contextlib.nullcontext() if config is get_config() else settings(config):
                 return self._plainly(given, names)
 
-        tape = Tape()
+        tape = ScalarTape()
         tape.pinned = bool(floats) and "type" in snapshot.builtins  # It could tell a traced float from a real one.
         traced = [tape.argument(value) if type(value) is float and not tape.pinned else value for value in values]
         look = functools.partial(Snapshot, others, self._function)

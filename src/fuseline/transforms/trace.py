@@ -11,7 +11,7 @@ from types import CellType
 from typing import Any
 
 from fuseline.arrays.array import SCALARS, Lazy, wrap
-from fuseline.arrays.symbolic import Tape, TracedFloat
+from fuseline.arrays.symbolic import ScalarTape, TracedFloat
 from fuseline.arrays.writing import empty_result
 from fuseline.config import Config, settings
 from fuseline.graph.ir.entries import slots_of
@@ -293,7 +293,7 @@ def _structure(snapshot: Snapshot) -> list[Any]:
 
 
 def record_call(
-    call: Callable[[], Any], before: Snapshot, look: Callable[[], Snapshot], tape: Tape, config: Config
+    call: Callable[[], Any], before: Snapshot, look: Callable[[], Snapshot], tape: ScalarTape, config: Config
 ) -> tuple[Any, Trace | str | None]:
     """Make the call. With its result comes its trace, or why there can be none, or None if it was only disturbed."""
     layouts = [_layout(array) for array in before.arrays]

@@ -12,7 +12,7 @@ from fuseline.codegen.ir import Atomic, Function, Kernel, Load, Memory, Store, s
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ops.scalar import Type
 
-_Access: TypeAlias = Load | Store | Atomic
+_MemoryOperation: TypeAlias = Load | Store | Atomic
 
 
 class Binding(NamedTuple):
@@ -31,16 +31,18 @@ def narrowed(text: str, type: Type) -> str:
     return f"({text} & {(1 << type.bits) - 1:#x}u)" if type.kind == "u" else f"extractBits({text}, 0u, {type.bits}u)"
 
 
-def _lanes(access: _Access) -> int:
+def _lanes(access: _MemoryOperation) -> int:
     return (access.result if isinstance(access, Load) else access.value).lanes
 
 
-def _nbytes(access: _Access) -> int:
+def _nbytes(access: _MemoryOperation) -> int:
     return _lanes(access) * access.memory.type.bits // 8
 
 
-def _accesses(*functions: Function) -> list[_Access]:
-    return [step for function in functions for step in statements_in(function.body) if isinstance(step, _Access)]
+def _accesses(*functions: Function) -> list[_MemoryOperation]:
+    return [
+        step for function in functions for step in statements_in(function.body) if isinstance(step, _MemoryOperation)
+    ]
 
 
 def _vector(type: str, lanes: int) -> str:
@@ -71,11 +73,11 @@ class Shared:
             if array.private == private
         ]
 
-    def _element(self, access: _Access, index: str) -> str:
+    def _element(self, access: _MemoryOperation, index: str) -> str:
         assert _lanes(access) == self._lanes[access.memory]
         return f"{self._prefix}{access.memory.number}[u32({index}) >> {_lanes(access).bit_length() - 1}u]"
 
-    def act(self, access: _Access, index: str, step: int, form: str) -> str:
+    def act(self, access: _MemoryOperation, index: str, step: int, form: str) -> str:
         return form.replace("@", self._element(access, index))
 
     def load(self, load: Load, index: str, name: str) -> tuple[str, str, list[str]]:
@@ -126,7 +128,7 @@ class Bindings:
             for own in ([a for a in _accesses(function) if not a.memory.shared_length] for function in kernel.functions)
         )
 
-    def _owner(self, access: _Access) -> int:
+    def _owner(self, access: _MemoryOperation) -> int:
         return self._layout[access.memory.number].first
 
     def declarations(self) -> list[str]:
@@ -138,7 +140,7 @@ class Bindings:
             for number, (owner, piece) in enumerate(pieces, start=1)
         ]
 
-    def _at(self, access: _Access, index: str, step: int, statement: Callable[[str], str]) -> str:
+    def _at(self, access: _MemoryOperation, index: str, step: int, statement: Callable[[str], str]) -> str:
         """A statement about the binding's element that lies `step` after the access's first."""
         owner, pieces = self._layout[access.memory.number]
         finer = (access.memory.type.bits // 8).bit_length() - (4 * self._words[owner]).bit_length()
@@ -149,11 +151,11 @@ class Bindings:
         cases = (statement(f"buffer{owner}_{piece}[u32({place} % {each})]") for piece in range(pieces))
         return " else ".join(f"if ({place} / {each} == {piece}) {{ {case} }}" for piece, case in enumerate(cases))
 
-    def act(self, access: _Access, index: str, step: int, form: str) -> str:
+    def act(self, access: _MemoryOperation, index: str, step: int, form: str) -> str:
         """The same, from a text with @ for the element."""
         return self._at(access, index, step, lambda element: form.replace("@", element))
 
-    def _shift(self, access: _Access, index: str) -> str:
+    def _shift(self, access: _MemoryOperation, index: str) -> str:
         """Where in its word an access starts, in bits."""
         bits = access.memory.type.bits
         return f"(u32({index} & {32 // bits - 1}) * {bits}u)" if _nbytes(access) < 4 else "0u"

@@ -6,7 +6,7 @@ What a draw gives, be it a kernel's key, a small array or a float, goes into cel
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fuseline.arrays.symbolic import Tape
+from fuseline.arrays.symbolic import ScalarTape
 from fuseline.config import Config
 from fuseline.runtime.log.records import Tracer, log
 
@@ -18,7 +18,7 @@ class Redraw(NamedTuple):
 
 
 class Recording(Tracer):
-    def __init__(self, config: Config, tape: Tape) -> None:
+    def __init__(self, config: Config, tape: ScalarTape) -> None:
         super().__init__(config)
         self.tape, self.redraws = tape, list[Redraw]()
         self.keys: dict[int, Sequence[int]] = {}  # by entry of the log: the cells of its first scalars

@@ -19,7 +19,7 @@ from fuseline.numpy.primitives.scan import scan
 _TEAM = 32  # threads that rank their keys together: a warp, where there are warps
 
 
-class Order(NamedTuple):
+class KeyOrder(NamedTuple):
     sign: int  # the sign bit, or 0 for unsigned numbers
     infinity: int  # its bits, or 0 for integers
     last: int  # the bits of a key that no other comes after
@@ -33,7 +33,7 @@ class Tuning(NamedTuple):
     votes: bool
 
 
-def rank(key: Any, order: Order) -> Any:
+def rank(key: Any, order: KeyOrder) -> Any:
     """A word whose order is the number's. The zeros get the same one, and every NaN the highest."""
     if not order.infinity:
         return key ^ order.sign
@@ -43,12 +43,12 @@ def rank(key: Any, order: Order) -> Any:
     )
 
 
-def _digit(key: Any, order: Order, shift: int, bits: int) -> int:
+def _digit(key: Any, order: KeyOrder, shift: int, bits: int) -> int:
     return bit_field(rank(key, order), shift, bits)
 
 
 @primitive
-def _count_tiles(keys: Any, within: Any, totals: Any, length: int, shift: int, order: Order, tuning: Tuning) -> None:
+def _count_tiles(keys: Any, within: Any, totals: Any, length: int, shift: int, order: KeyOrder, tuning: Tuning) -> None:
     """`within` gets the counts of the tiles before each in its run, and `totals` those of each run, digit by digit."""
     threads, thread, radix = lang.group_size(), lang.local_id(), 1 << tuning.bits
     tiles = (length + threads * tuning.items - 1) // (threads * tuning.items)
@@ -103,7 +103,7 @@ def _next_slot(slots: Any, seen: Any, digit: int, bits: int) -> int:
 
 
 def _write(
-    slot: int, keys: Any, tags: Any, bases: Any, out: Any, moved: Any, order: Order, shift: int, bits: int
+    slot: int, keys: Any, tags: Any, bases: Any, out: Any, moved: Any, order: KeyOrder, shift: int, bits: int
 ) -> None:
     key = keys[slot]
     to = index(bases[_digit(key, order, shift, bits)] + slot)
@@ -122,7 +122,7 @@ def _move_tiles(
     moved: Any,
     length: int,
     shift: int,
-    order: Order,
+    order: KeyOrder,
     tuning: Tuning,
 ) -> None:
     """A tile is put in order in shared memory, so that the keys with one digit are written side by side."""
@@ -181,7 +181,7 @@ def _move_tiles(
 
 
 @primitive
-def _count_chunks(keys: Any, totals: Any, length: int, shift: int, order: Order, chunks: int) -> None:
+def _count_chunks(keys: Any, totals: Any, length: int, shift: int, order: KeyOrder, chunks: int) -> None:
     row, chunk, each = lang.group_id() // chunks, lang.group_id() % chunks, (length + chunks - 1) // chunks
     start, counts = index(row, length), lang.local_array((4, 256), totals.dtype)  # Four, so that a run does not stall.
     for at in range(index(chunk, each), index(min(index(chunk + 1, each), length))):
@@ -193,7 +193,7 @@ def _count_chunks(keys: Any, totals: Any, length: int, shift: int, order: Order,
 
 @primitive
 def _move_chunks(
-    keys: Any, tags: Any, ends: Any, out: Any, moved: Any, length: int, shift: int, order: Order, chunks: int
+    keys: Any, tags: Any, ends: Any, out: Any, moved: Any, length: int, shift: int, order: KeyOrder, chunks: int
 ) -> None:
     row, chunk, each = lang.group_id() // chunks, lang.group_id() % chunks, (length + chunks - 1) // chunks
     start, slots = index(row, length), lang.local_array(256, ends.dtype)
@@ -210,7 +210,7 @@ def _move_chunks(
 
 
 @primitive
-def _short_rows(keys: Any, out: Any, moved: Any, length: int, levels: int, order: Order, items: int) -> None:
+def _short_rows(keys: Any, out: Any, moved: Any, length: int, levels: int, order: KeyOrder, items: int) -> None:
     """A bitonic network on ranks and places, for rows that are padded to 2**levels."""
     threads, thread, width = lang.group_size(), lang.local_id(), index(np.int32(1) << np.int32(levels))
     ranks, places = lang.shared_array(threads * items, keys.dtype), lang.shared_array(threads * items, np.int32)
@@ -248,7 +248,9 @@ def tuning_for(target: Target, size: int, pair_bytes: int) -> Tuning:
     return Tuning(threads, items, threads.bit_length() - 1, 1 if size // items < 4 * target.threads else 2, votes)
 
 
-def _passes(keys: Lazy, length: int, order: Order, bits: int, tagged: bool, tuning: Tuning | None) -> tuple[Any, Any]:
+def _passes(
+    keys: Lazy, length: int, order: KeyOrder, bits: int, tagged: bool, tuning: Tuning | None
+) -> tuple[Any, Any]:
     """With no tuning, on a CPU."""
     rows, counter, tags = keys.size // length, np.dtype(np.int32 if keys.size < 1 << 30 else np.int64), None
     for shift in range(0, bits, tuning.bits if tuning else 8):
@@ -273,7 +275,7 @@ def _passes(keys: Lazy, length: int, order: Order, bits: int, tagged: bool, tuni
     return keys, tags
 
 
-def sorted_rows(keys: Lazy, length: int, order: Order, bits: int, tagged: bool) -> tuple[Any, Any]:
+def sorted_rows(keys: Lazy, length: int, order: KeyOrder, bits: int, tagged: bool) -> tuple[Any, Any]:
     """The flat keys, in order of their low bits within each row, and if `tagged` where in its row each one was."""
     target, width = target_of(keys), max(keys.itemsize, 4)
     if not target.simt:

@@ -38,18 +38,18 @@ from fuseline.numpy.primitives.launching import (
     seen_as,
     target_of,
 )
-from fuseline.numpy.primitives.radix import Order, rank, sorted_rows
+from fuseline.numpy.primitives.radix import KeyOrder, rank, sorted_rows
 
 _SHORT = 512  # On a CPU, the digits' counters, or the words, would cost more than such a row's keys.
 
 
 @cache
-def _order(dtype: DType) -> Order:
+def _order(dtype: DType) -> KeyOrder:
     sign = 1 << 8 * dtype.itemsize - 1
     if dtype.kind in "bu":
-        return Order(0, 0, 2 * sign - 1)
+        return KeyOrder(0, 0, 2 * sign - 1)
     infinity = np.array(np.inf, dtype).view(f"u{dtype.itemsize}").item() if dtypes.kind(dtype) == "f" else 0
-    return Order(sign, infinity, sign - 1)
+    return KeyOrder(sign, infinity, sign - 1)
 
 
 def _last(array: Lazy, axis: int) -> Any:
@@ -93,7 +93,7 @@ def _argsort(out: Any, source: Any, stable: bool) -> None:
 
 
 @primitive
-def _make_words(keys: Any, out: Any, length: int, places: Any, order: Order) -> None:
+def _make_words(keys: Any, out: Any, length: int, places: Any, order: KeyOrder) -> None:
     """The high bits of each key's rank as a float64, and below them its place in its row."""
     start = index(lang.group_id(), TASK)
     place = start % max(length, 1)

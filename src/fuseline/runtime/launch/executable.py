@@ -15,7 +15,7 @@ from fuseline.graph.passes.spec import Spec
 from fuseline.graph.passes.streams import place_steps
 from fuseline.graph.plan import Plan, Product, Step
 from fuseline.runtime.launch.kernels import Blame, KernelCache, here
-from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.pool import size_class
 
 Pick = Callable[[Any], Sequence[Any]]
@@ -146,7 +146,12 @@ class Executable:
         self.footprint = sum(map(size_class, sizes))
 
     def issue(
-        self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order, spread: bool, calls: Calls | None = None
+        self,
+        blocks: Sequence[Memory],
+        scalars: Sequence[Any],
+        order: StreamOrder,
+        spread: bool,
+        calls: Calls | None = None,
     ) -> None:
         """Launch every step, on the main stream or spread over streams that fork from it and join it."""
         steps = iter(calls or self.calls)
@@ -160,7 +165,7 @@ class Executable:
             raise
 
     def _spread(
-        self, steps: Iterator[PickedLaunch], blocks: Sequence[Memory], scalars: Sequence[Any], order: Order
+        self, steps: Iterator[PickedLaunch], blocks: Sequence[Memory], scalars: Sequence[Any], order: StreamOrder
     ) -> None:
         backend, streams = order.backend, [order.compute(number) for number in range(self.streams)]
         start, events = backend.record(order.main), dict[int, Event]()

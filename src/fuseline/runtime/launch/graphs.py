@@ -18,7 +18,7 @@ from fuseline.profiling.attribution import PlanWork
 from fuseline.profiling.clock import TimingEvents
 from fuseline.runtime.launch.executable import Executable
 from fuseline.runtime.launch.stopwatch import with_timing_events
-from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.launch.streams import StreamOrder
 
 _VARIANTS = 4
 _PATCHES = 3  # of each step, which cost about as much as a capture
@@ -65,7 +65,7 @@ class Graphs:
         return min(usable[:1] if regular else usable, key=lambda gap: len(gap[1]), default=(addresses, ()))
 
     def launch(
-        self, blocks: Sequence[Memory], scalars: Sequence[Any], order: Order, timed: PlanWork | None = None
+        self, blocks: Sequence[Memory], scalars: Sequence[Any], order: StreamOrder, timed: PlanWork | None = None
     ) -> TimingEvents | None:
         """The graph's timing events, which it has if it is timed. None if the steps must be launched one by one."""
         self._launches += 1

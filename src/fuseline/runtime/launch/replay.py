@@ -15,7 +15,7 @@ from fuseline.profiling.lines import Site
 from fuseline.runtime.launch.executable import Executable
 from fuseline.runtime.launch.graphs import Graphs
 from fuseline.runtime.launch.stopwatch import with_timing_events
-from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.residency import Residency
 
 _WORTH_A_GRAPH = 2  # launches
@@ -46,7 +46,7 @@ class Replay:
         """Events cost more than they gain in a plan that runs once, or that is about to become a graph."""
         return self.runs > 0 and not (self.capturable and config.cuda.graphs)
 
-    def work_at(self, sites: Sequence[Site | None], order: Order, spread: bool = False) -> PlanWork:
+    def work_at(self, sites: Sequence[Site | None], order: StreamOrder, spread: bool = False) -> PlanWork:
         for where, work in self._works:
             if where == (spread, order.main) and (work.sites is sites or work.sites == sites):
                 return work

@@ -23,7 +23,7 @@ class Fence:
 class StreamSet:
     """Compute streams that one of the program's streams has to itself. When it is dropped, they go to the next."""
 
-    def __init__(self, order: "Order", urgent: bool) -> None:
+    def __init__(self, order: "StreamOrder", urgent: bool) -> None:
         self.order, self.urgent = order, urgent
         spares = order.spare_stream_sets[urgent]
         if not spares:
@@ -37,7 +37,7 @@ class StreamSet:
 chosen_stream_set: ContextVar[StreamSet | None] = ContextVar("fuseline.stream_set", default=None)
 
 
-class Order:
+class StreamOrder:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._numbers, self._turns = itertools.count(), itertools.count()

@@ -17,7 +17,7 @@ from fuseline.graph.plan import Plan, Step
 from fuseline.profiling import verbose
 from fuseline.runtime.launch.disk_cache import DiskCache
 from fuseline.runtime.launch.kernels import KernelCache
-from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.pool import size_class
 from fuseline.runtime.memory.residency import Residency
 
@@ -26,7 +26,7 @@ _ROUNDS, _LAUNCHES = 3, 4
 _CLEARLY = 0.97  # of the usual shape's time, which a smaller gain does not displace
 
 
-def _seconds(launch: Launch, memories: Sequence[Memory], scalars: Sequence[int], order: Order) -> float:
+def _seconds(launch: Launch, memories: Sequence[Memory], scalars: Sequence[int], order: StreamOrder) -> float:
     order.before(order.main, memories)
     start = perf_counter()
     try:

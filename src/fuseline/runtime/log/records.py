@@ -118,7 +118,7 @@ class Tracer:
         self.refuse("it makes its work run, changes a setting, or records too many operations")
 
 
-class Tape(Protocol):
+class LogObserver(Protocol):
     """Is told of each operation while a gradient is being taken."""
 
     def note(self, signature: Signature, operands: Sequence[Storage], scalars: Any, made: Storage) -> None: ...
@@ -136,7 +136,7 @@ class Log:
         self.stream_set: StreamSet | None = None  # in which every record will run
         self.busy = self.eager = False
         self.tracer: Tracer | None = None
-        self.tapes: list[Tape] = []
+        self.tapes: list[LogObserver] = []
         self.unrepeatable = 0  # counts what no entry stands for: reads of values or facts, checks and warnings
         self.program: CodeType | None = None  # the code of the last site, which saves the next a look
         self.records: list[Record] = []

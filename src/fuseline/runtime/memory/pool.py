@@ -9,7 +9,7 @@ from typing import Any
 
 from fuseline.backends.protocol import Memory
 from fuseline.profiling.counters import Stats
-from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.launch.streams import StreamOrder
 
 _SMALLEST = 256  # bytes, and the alignment that every back end gives unasked
 _ALWAYS_KEPT = 64 << 20
@@ -56,7 +56,7 @@ def size_class(nbytes: int) -> int:
 class Pool:
     """What is in use and what is idle together never exceed `budget`."""
 
-    def __init__(self, order: Order, source: Callable[[int], Memory | None], stats: Stats) -> None:
+    def __init__(self, order: StreamOrder, source: Callable[[int], Memory | None], stats: Stats) -> None:
         self.order, self._source, self._stats = order, source, stats
         self.budget = self.used = self.idle = 0
         self.idle_limit: int | None = None  # with None, about as much as was ever in use at once

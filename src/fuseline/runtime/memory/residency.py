@@ -22,7 +22,7 @@ from fuseline.graph.ir.view import View
 from fuseline.profiling.counters import Stats, counters
 from fuseline.profiling.figures import DOWNLOAD, SPILL, UPLOAD
 from fuseline.profiling.units import readable_size
-from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.pool import Buffer, HostMappedBuffer, Pool, size_class
 from fuseline.runtime.memory.storage import Data
 from fuseline.runtime.memory.transfers import Transfers, as_bytes, view_of
@@ -47,7 +47,7 @@ def _nothing_upcoming() -> Mapping[Data, int]:
 class Residency:
     def __init__(self, backend: Backend, config: Config) -> None:
         backend.configure(config)
-        self.backend, self.order = backend, Order(backend)
+        self.backend, self.order = backend, StreamOrder(backend)
         self.transfers = Transfers(self.order)
         self.pool = Pool(self.order, backend.allocate, counters)
         self.pinned = Pool(self.order, backend.allocate_pinned, Stats())

@@ -22,7 +22,7 @@ from fuseline.backends.protocol import Memory, Stream
 from fuseline.config import Config
 from fuseline.profiling.clock import TimingEvents
 from fuseline.profiling.figures import DOWNLOAD, UPLOAD
-from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.launch.streams import StreamOrder
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
@@ -53,7 +53,7 @@ def view_of(block: Memory, start: int, nbytes: int) -> NDArray[np.uint8]:
 class Transfers:
     """Its methods need only the back end to be active, and not the runtime's lock."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: StreamOrder) -> None:
         self._order, self._backend = order, order.backend
         self._ring: deque[Memory] = deque()
         self._lock = threading.Lock()
