@@ -38,9 +38,8 @@ class HostAccess:
 
 
 SOLE = HostAccess(epochs.private, None, None)  # of a result that nothing else views
-DEFERRED = HostAccess(
-    Epoch(), None, None
-)  # of a result whose length is not known yet. `_host` holds what will make it.
+# The access of a result whose length is not known yet. `_host` holds what will make it.
+DEFERRED = HostAccess(Epoch(), None, None)
 DEFERRED.epoch.open = False
 
 

@@ -125,10 +125,8 @@ class Clock:
                 record.offsets = array("d", map(times.__getitem__, timing.starts))
                 record.seconds = array("d", map(abs, map(sub, map(times.__getitem__, timing.stops), record.offsets)))
                 self._unread.popleft()
-                self._unread_events, waiting = (
-                    self._unread_events - len(timing.events),
-                    waiting and reading is not through,
-                )
+                self._unread_events -= len(timing.events)
+                waiting = waiting and reading is not through
                 counters.timed_commands += len(record.seconds)
                 counters.timed_seconds += sum(record.seconds)
                 self.history.add(record)

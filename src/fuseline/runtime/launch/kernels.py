@@ -52,9 +52,8 @@ class KernelCache:
         self.backend, self.clock = backend, clock
         self.began_compiling = 0.0  # the last time
         self._recent: OrderedDict[_Key, Program | UnsupportedByDevice] = OrderedDict()
-        self._loaded: WeakValueDictionary[_Key, Program | UnsupportedByDevice] = (
-            WeakValueDictionary()
-        )  # also what plans hold
+        # This also has the programs that only plans still hold.
+        self._loaded: WeakValueDictionary[_Key, Program | UnsupportedByDevice] = WeakValueDictionary()
         self._routines: dict[tuple[str, Tuning], bytes] = {}
         self._choices: dict[str, int] = {}  # of the tuner, by their names on disk
         self._chosen: dict[tuple[Spec, tuple[int, ...], Target], Arrangement] = {}

@@ -64,7 +64,7 @@ class StreamOrder:
         return f"{f'stream {purpose[0]}, ' * bool(purpose[0])}compute {number}"
 
     def of_stream_set(self, stream_set: StreamSet | None, number: int = 0) -> Stream:
-        """Work of no stream set, or of another device's, has the usual one."""
+        """Work with no stream set, or with another device's, gets the default set."""
         purpose = (
             (stream_set.number, stream_set.urgent)
             if stream_set and stream_set.order is self

@@ -140,7 +140,7 @@ class Tracked(Storage):
 
 
 class HostMappedStorage(Storage):
-    """Its values may be anywhere, but they return to its host-mapped buffer when the host wants a view of them."""
+    """Its values may be anywhere, but they return to `mapped` when the host wants a view of them."""
 
     __slots__ = ()
     mapped: HostMappedBuffer | None  # None once its accelerator has closed
