@@ -1,1 +1,1 @@
-"""The array, and what records the simplest work on it. Users' kernels and NumPy's names both stand on this."""
+"""The array type, and the code that records the simplest work on it. Users' kernels and the NumPy layer build on it."""

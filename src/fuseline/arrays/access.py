@@ -1,8 +1,8 @@
-"""An array on which NumPy can work directly, with no lock, log or view.
+"""Let NumPy work directly on a host-resident array, with no lock, log or view.
 
 Such an array holds `_host`, a NumPy view of its present values, which is read-only if a write must go through the
-runtime. That holds while its access's epoch is open. What is made this way gets a storage and a view only when
-something asks for them.
+runtime. The view is valid while the epoch of the array's `HostAccess` is open. A result that is made this way gets a
+storage and a view only when something asks for them.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Look-ups that turn views and dtypes into signatures. Each is bounded: when full, it starts again."""
+"""Bounded caches, such as those from views and dtypes to signatures. A cache that is full is emptied."""
 
 from typing import Any, TypeVar
 

@@ -1,8 +1,9 @@
-"""The functions of other libraries that would mistake our array, under `import fuseline.numpy`.
+"""List the functions of other libraries to which our array claims to be a `numpy.ndarray`.
 
-Each tests `isinstance(x, numpy.ndarray)` and takes anything else for a list or a label, so it may give a wrong answer
-in silence: `frame.iloc[mask]` would take rows 0 and 1. To these our array passes for a real one, since they go on to
-convert it before C code sees it. That is not so of the libraries as a whole, which is why it does not pass everywhere.
+This matters under `import fuseline.numpy`. Each function tests `isinstance(x, numpy.ndarray)` and takes anything else
+for a list or a label, so it may silently give a wrong answer: `frame.iloc[mask]` would take rows 0 and 1. The claim is
+safe for these functions, because they convert the array before C code sees it. Other functions of the same libraries do
+not, so the claim is not made everywhere.
 
 `fuseline run` hands libraries real arrays. Each row has a test in tests/interop/test_passing.py.
 """

@@ -1,6 +1,7 @@
 """Cache the operations that a function records, and append them to the log on later calls without running it.
 
-A sort is some forty launches, and a variance a dozen operations. Their Python takes longer than a GPU does over them.
+A sort records some forty launches, and a variance a dozen operations. The Python code that records them takes longer
+than a GPU takes to run them.
 """
 
 import functools

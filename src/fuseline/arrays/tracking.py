@@ -1,4 +1,4 @@
-"""For functions whose gradient is not that of what they record, or which must see values that a gradient follows."""
+"""Support for functions that define their own gradient, or that must read values which a gradient tape is tracking."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

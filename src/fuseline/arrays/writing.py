@@ -1,4 +1,4 @@
-"""Record copies, fills and assignments, on which the other functions stand."""
+"""Record copies, fills and assignments. The other array functions are built on these."""
 
 import sys
 import warnings

@@ -1,7 +1,7 @@
-"""A script's function as it was written, on the real NumPy, for a library that compiles or traces it.
+"""Rebuild a script's function on the real NumPy, for a library that compiles or traces it.
 
-The twin has the bytecode from before `rewriting`. Its globals are the script's, looked up at each use, but with NumPy's
-own modules, functions and arrays in place of ours, and twins in place of the script's other functions.
+This copy, the twin, has the bytecode from before `rewriting`. Its globals are the script's, looked up at each use, but
+with NumPy's own modules, functions and arrays in place of ours, and twins in place of the script's other functions.
 """
 
 import dis

@@ -1,8 +1,8 @@
-"""Libraries that work through the array API, to which every scalar must be one of ours.
+"""Support libraries that work through the array API, which need every scalar to be one of ours.
 
-Small work gives NumPy's own scalars. Their namespace is NumPy's, so such a library refuses to mix them with our
-arrays. Loops cannot afford a test for that in each operation, so the tests are put in place when a library first asks
-for the namespace.
+Small work returns NumPy's own scalars. Their namespace is NumPy's, so such a library refuses to mix them with our
+arrays. Checking for this in every operation would slow loops down, so the checks are installed only when a library
+first asks for the namespace.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""When work runs, and what it will be."""
+"""Functions that control when recorded work runs, and that show what will run."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,8 @@
-"""Take back what a device has gathered. The Device stays the same object, since storages point at it.
+"""Release the memory and kernels that a device holds. The Device stays the same object, since storages point at it.
 
-Nothing is taken from under its user: a block is freed only by dropping the last hold on it, and a kernel likewise.
-So what another library shares stays valid, and the figures are measured, not promised. The caller holds the lock.
+Nothing is freed while it is in use: a block or a kernel is freed only when the last reference to it is dropped. Memory
+that another library shares therefore stays valid, and the reported figures are what was actually freed. The caller
+holds the lock.
 """
 
 import contextlib

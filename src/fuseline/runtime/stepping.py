@@ -1,7 +1,8 @@
-"""Notice a loop of small steps, which NumPy does sooner than the runtime can plan or launch them.
+"""Detect a loop of small operations, which NumPy runs faster than the runtime can plan or launch them.
 
-Steps are counted until the log gets large work. Once they have cost about as much as fetching an array would, it is
-fetched, and the later steps need neither the log nor the device.
+Small operations are counted until the log gets large work. Once they have cost about as much as a download would, the
+array is copied to the host, and later iterations need neither the log nor the device. A loop over loop-variant views
+also opens a host-execution window, during which NumPy takes work above `min_gpu_elements`.
 """
 
 from collections.abc import Iterator, Sequence

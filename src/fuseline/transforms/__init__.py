@@ -1,1 +1,1 @@
-"""Functions of functions."""
+"""Function transformations, such as `grad` and `jit`."""

@@ -1,4 +1,7 @@
-"""Go back along a tape. Each rule records ordinary operations, so a gradient fuses, replays and has a gradient."""
+"""Run the backward pass over a gradient tape.
+
+Each rule records ordinary operations, so a gradient can be fused, replayed and differentiated again.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,4 +1,7 @@
-"""`grad`: reverse-mode differentiation of a function of arrays. It is right, or refused with the line at fault."""
+"""`grad`: reverse-mode differentiation of a function of arrays.
+
+An operation that cannot be differentiated raises an error that names its line, and never gives a wrong gradient.
+"""
 
 import contextlib
 import functools

@@ -1,7 +1,7 @@
-"""What a model or an optimiser holds, kept on it between calls under `jit`, since looking anew costs more than a step.
+"""Cache what a model or an optimiser holds between calls under `jit`, since walking it costs more than a step.
 
-It holds while every dict and list in it has the very same items. It has no reference to its root, which would keep
-the weights until a collection.
+The outline is kept on that object, its root. It stays valid while every dict and list in it holds the very same items.
+It has no reference to the root, because that cycle would keep the weights alive until a garbage collection.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,8 @@
-"""Everything that a call can see: its arguments, and what the function reaches by closure, global or attribute.
+"""Collect all that a call can see: its arguments, and what the function reaches by closure, global or attribute.
 
-Two calls with equal keys record the same operations. Arrays are not in the key, only their layouts and
-which of them share a storage. What cannot be looked into might give another answer next time, so it is refused.
+Two calls with equal cache keys record the same operations. The key holds no arrays, only their layouts and which of
+them share a storage. An object that cannot be inspected might behave differently on the next call, so a function that
+uses one is not traced.
 """
 
 import builtins

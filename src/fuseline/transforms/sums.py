@@ -1,4 +1,4 @@
-"""The gradient of each node so far, and how one that was taken through a view is added to it."""
+"""Accumulate the gradient of each node, including the contributions that arrive through views."""
 
 import itertools
 import math

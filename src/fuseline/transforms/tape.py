@@ -1,6 +1,6 @@
-"""Follow the log from some inputs on, keeping what their gradients will need.
+"""The gradient tape follows the operations that depend on some inputs, and saves what their gradients will need.
 
-A node is one version of a storage, so views and writes need no rules of their own. What a step saves is copied
+A node is one version of a storage, so views and writes need no rules of their own. A value that a step saves is copied
 just before anything writes to it.
 """
 

@@ -1,4 +1,4 @@
-"""What is known of the range of an integer array, so that an index is not checked, nor its maximum read, twice."""
+"""Remember the range of an integer array, so that an index is checked, or its maximum read, only once."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the functions that are composed of others share."""
+"""Code shared by the functions that are composed of other functions."""
 
 import inspect
 from collections.abc import Callable

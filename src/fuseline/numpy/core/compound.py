@@ -1,4 +1,4 @@
-"""Calls of a ufunc that take several rows of the op table. Each function gives None for a call that does not."""
+"""Ufunc calls that need several operations from the op table. Each function returns None for any other call."""
 
 from collections.abc import Callable
 from functools import partial

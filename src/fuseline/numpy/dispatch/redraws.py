@@ -1,6 +1,6 @@
-"""The random draws of a function that is being traced, kept so that each replay makes them again, in order.
+"""Record the random draws of a traced function, so that each replay makes them again in the same order.
 
-What a draw gives, be it a kernel's key, a small array or a float, goes into cells of the trace's tape.
+The result of a draw, which is a kernel's key, a small array or a float, goes into cells of the trace's `ScalarTape`.
 """
 
 from collections.abc import Callable, Sequence

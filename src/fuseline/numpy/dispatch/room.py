@@ -1,4 +1,4 @@
-"""Work that cannot be cut into tiles needs all its arrays on the device at once. Otherwise it is for the host."""
+"""Work that cannot be tiled needs all its arrays on the device at once. If they do not fit, it runs on the host."""
 
 from fuseline.arrays.array import Lazy, NeedsHost
 from fuseline.config import get_config

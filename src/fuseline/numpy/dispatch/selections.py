@@ -1,7 +1,8 @@
-"""`a[mask]`, put off until something needs its length.
+"""Defer `a[mask]` until something needs its length.
 
-Until then it stands for all of `a` beside the mask. Elementwise work on it is done on every element, a sum skips
-those that are masked off, and assigning it through the same mask is a `where`. So these fuse, and wait for nothing.
+Until then the selection is held as the whole of `a` and the mask. Elementwise work on it runs on every element, a sum
+skips the elements that are masked off, and assigning it through the same mask is a `where`. These operations therefore
+fuse, and never wait for the device.
 """
 
 import math

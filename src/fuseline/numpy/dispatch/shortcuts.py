@@ -1,7 +1,7 @@
-"""NumPy's functions on small work, with little more cost than NumPy's own.
+"""Fast paths that hand small work to NumPy, at little more than NumPy's own cost.
 
-A short cut gives None where it does not apply. Each knows a bound on its result's size, since a large result of
-small arguments is work for a kernel.
+A fast path returns None where it does not apply. Each computes a bound on its result's size, because small arguments
+can give a large result, which is work for a kernel.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""`interp`, with NumPy's order of arithmetic. A thread looks first where its last point was, as points often rise."""
+"""`interp`, with NumPy's order of arithmetic.
+
+Points are often in rising order, so a thread first tries the interval in which it found its last point.
+"""
 
 from typing import Any
 

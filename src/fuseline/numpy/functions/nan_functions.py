@@ -1,4 +1,4 @@
-"""Reductions that skip NaN. A kernel's result is not read, so there a slice that is all NaN gives no warning."""
+"""Reductions that skip NaN. On a device an all-NaN slice gives no warning, because the result is not read back."""
 
 from typing import Any
 

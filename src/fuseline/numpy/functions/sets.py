@@ -1,4 +1,4 @@
-"""Distinct values, and arrays as sets. They stand on a sort, and wait for the number of values."""
+"""Distinct values, and arrays as sets. These functions sort, and then wait to read the number of values."""
 
 from typing import Any
 

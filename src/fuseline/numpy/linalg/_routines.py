@@ -1,4 +1,4 @@
-"""Choose who does an FFT or a factorisation: the device's library, or NumPy as a recorded step."""
+"""Choose whether an FFT or a factorisation runs in the device's library, or in NumPy as a recorded step."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias

@@ -1,8 +1,8 @@
 """Sort along an axis, in NumPy's order. Everything here is stable, unless the caller says that it need not be.
 
-On a CPU, NumPy's vectorised sort is a library, as BLAS is for products. It took 17 ms for a million float64 values
-where the radix sort took 120 ms of one core. So with few cores even an order comes from it, by sorting words that end
-in a place.
+On a CPU, NumPy's vectorised sort is used as a library, as BLAS is for products. It took 17 ms for a million float64
+values where the radix sort took 120 ms of one core. With few cores it therefore serves `argsort` too, by sorting words
+whose low bits hold each element's index.
 """
 
 from collections.abc import Sequence

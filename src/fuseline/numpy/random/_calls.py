@@ -1,7 +1,7 @@
-"""Where a call of a generator's method goes.
+"""Dispatch a call of a generator's method.
 
 A loop that draws a few numbers at a time goes straight to NumPy. So does a library that was handed the generator,
-which expects real arrays.
+because it expects real arrays.
 """
 
 import math

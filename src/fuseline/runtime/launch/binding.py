@@ -1,8 +1,8 @@
 """Find a buffer for each block of a plan.
 
-A graph holds addresses, and patching one in costs more than a launch. So a plan that is replayed gets the blocks that
-it had before wherever it can: its temporaries from an arena, and its results as they were two runs ago, since a loop
-still holds the last run's.
+A device graph holds addresses, and patching one costs more than a launch. A replayed plan therefore gets the same
+blocks as before wherever it can. Its temporaries come from an arena. Its results reuse the blocks of two runs ago,
+because a loop still holds the results of the last run.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,7 @@
-"""Compiled kernels on disk. Whatever is wrong with the folder or a file costs a compilation and nothing else.
+"""Cache compiled kernels on disk. A damaged folder or file only causes the kernel to be compiled again.
 
-An entry is named by a hash of its source and its compiler, and starts with a hash of that name and its
-contents. Entries appear by renaming, so processes share the folder with no lock.
+An entry is named by a hash of its source and its compiler, and starts with a hash of that name and its contents.
+Entries are put in place by renaming, so processes can share the folder without a lock.
 """
 
 import contextlib

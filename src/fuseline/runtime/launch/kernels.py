@@ -1,4 +1,4 @@
-"""From a spec and its schedule to a loaded program: from memory, else from disk, else from the compiler."""
+"""Load the program for a kernel's spec and schedule. Look in memory first, then on disk, and compile it last."""
 
 import threading
 from collections import OrderedDict

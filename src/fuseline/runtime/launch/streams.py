@@ -1,6 +1,7 @@
-"""Order between streams. Each block of memory knows the last work on it, and the next waits for that.
+"""Order work across streams. Each block of memory records the last work that used it, and later work waits for that.
 
-A plan forks from the main stream and joins it again, so between plans that one stream stands for its stream set.
+A plan forks from the main stream and joins it again. Between plans, waiting for the main stream therefore waits for its
+whole stream set.
 """
 
 import itertools

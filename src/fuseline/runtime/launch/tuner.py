@@ -1,6 +1,6 @@
-"""At optimization level 3: time a large step's launch shapes on spare memory, and keep the choice on disk.
+"""At optimization level 3, time a large step's launch shapes on spare memory, and keep the fastest on disk.
 
-Only shapes that give the same bits compete, so a choice that is old or wrong costs time and nothing else.
+Only shapes that give bitwise equal results compete, so a stale or poor choice can cost time but not correctness.
 """
 
 import math

@@ -1,8 +1,9 @@
-"""Tests on values that a device computes, such as whether every index was in range.
+"""Deferred checks on values that a device computes, such as whether every index was in range.
 
-They are made when the program next waits for the device, before the next flush, or once the next replay of a trace
-has been launched, so that the device is not left idle. A failure is raised at the next read, and every array that
-depends on the faulty operation is poisoned: it raises the error whenever it is used.
+The device writes an error flag, and a handler on the host turns it into an exception. So that the device is not left
+idle, the host reads the flags when the program next waits for the device, before the next flush, or once the next
+replay of a trace has been launched. A failure is raised at the next read. Every array that depends on the faulty
+operation is poisoned, and raises the error whenever it is used.
 """
 
 import threading

@@ -1,7 +1,7 @@
-"""What has been found out about a storage's values, and who is still to read them. A write ends both.
+"""Track what is known about a storage's values, and which deferred readers still need them.
 
-The recorder, a cached trace, a write to host memory and an export call `forget` before they write.
-A trace's replay resolves every reader first, and then clears `facts` itself.
+A write invalidates both, so the recorder, a cached trace, a write to host memory and an export call `forget` before
+they write. A trace's replay resolves every reader first, and then clears `facts` itself.
 """
 
 from typing import Any, Protocol, TypeVar

@@ -1,4 +1,4 @@
-"""Pools of blocks. A block may be handed out again at once, because its fence goes with it.
+"""Pools of memory blocks. A freed block can be reused at once, because its fence orders the new work after the old.
 
 A buffer's finaliser only appends to a queue, which is safe from any thread and inside any other call.
 """

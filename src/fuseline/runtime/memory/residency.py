@@ -1,7 +1,8 @@
-"""Where data lives, under a device's budget.
+"""Decide where data lives, so that a device stays within its memory budget.
 
-Over budget, what is given up is: idle blocks, then graph arenas, then live data, which is spilled to the
-host's memory and comes back on use. Data that the running plan needs again goes last, latest use first.
+A device that is over budget frees idle blocks first, then graph arenas, and then spills live data to host memory.
+Spilled data is uploaded again when it is used. Data that the running plan still needs is spilled last, starting with
+the data whose next use is furthest away.
 """
 
 from __future__ import annotations

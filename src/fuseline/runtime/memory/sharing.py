@@ -1,8 +1,9 @@
 """Storages whose memory another library can read and write at any time.
 
-So work that touches one runs at once, or on a copy if it only reads a small one. The runtime never holds such a
-storage's data, only a fresh description of it, so nothing can spill, move or cache it. A new value that a plan leaves
-elsewhere is copied in, and a plan that would leave another value there gets a copy.
+Work that touches such a storage cannot be deferred. It runs at once, or on a copy if it only reads a small one. The
+runtime never holds the storage's data, only a fresh description of it, so nothing can spill, move or cache it. If a
+plan leaves the new value elsewhere, it is copied into the shared memory. A plan that would overwrite the shared memory
+with another array's value gets a copy to work on.
 """
 
 from __future__ import annotations

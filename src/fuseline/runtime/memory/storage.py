@@ -1,7 +1,7 @@
-"""A storage is what arrays view. Its data is the value that it had when the log last ran.
+"""A storage is the memory that arrays view. Its `Data` is the value that it had when the log last ran.
 
-One storage at most holds a given Data, and the log holds it too while an entry reads it. So once the
-storage has gone or has been written to, a plan may write over that Data.
+At most one storage holds a given `Data`, and the log also holds it while an entry reads it. Once the storage has been
+dropped or written to, a plan may therefore overwrite that `Data`.
 """
 
 from __future__ import annotations
