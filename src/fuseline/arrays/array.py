@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.arrays.access import DEFERRED, SOLE, Access, located
+from fuseline.arrays.access import DEFERRED, SOLE, HostAccess, located
 from fuseline.arrays.flags import Flags
 from fuseline.arrays.passing import seeming_class
 from fuseline.errors import ArgumentTypeError
@@ -37,7 +37,7 @@ class Lazy:
     _its_view: View | None
     _base: Lazy | None
     _writeable: bool
-    _access: Access | None
+    _access: HostAccess | None
     _host: NDArray[Any]  # only with an access
 
     __array_priority__: ClassVar[float] = 1.0
@@ -49,7 +49,7 @@ class Lazy:
             if self._its_storage is not None and self._its_view is not None:
                 return self._its_storage, self._its_view
             if self._access is SOLE or self._access is None:
-                self._access = Access(SOLE.epoch, self._host, None)
+                self._access = HostAccess(SOLE.epoch, self._host, None)
             self._its_storage, self._its_view = found = located(self._access, self._host)
         return found
 
@@ -300,8 +300,8 @@ def viewed(array: Lazy, view: View, writeable: bool = True) -> Any:
     other = _new(ndarray)
     other._its_storage, other._writeable = array._its_storage or array._storage, writeable and array._writeable
     other._base, other._access = array if array._base is None else array._base, None
-    drift = (array._its_view or array._view).drift
-    other._its_view = view.drifting(drift) if drift else view
+    loop_variant = (array._its_view or array._view).loop_variant
+    other._its_view = view.as_loop_variant(loop_variant) if loop_variant else view
     return other
 
 

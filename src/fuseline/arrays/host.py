@@ -15,7 +15,7 @@ from weakref import getweakrefcount, ref
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.arrays.access import SOLE, Access, address_of, on_foreign_memory, owner_of, view_in
+from fuseline.arrays.access import SOLE, HostAccess, address_of, on_foreign_memory, owner_of, view_in
 from fuseline.arrays.array import (
     SCALARS,
     Lazy,
@@ -47,7 +47,7 @@ namesakes: dict[int, Any] = {id(ndarray): np.ndarray}  # NumPy's own, by the id 
 _INERT = PLAIN | NUMBERS | {np.ndarray}
 # The modules, by the start of their names, that only pass a call on.
 _PASSING_ON = "_ dispatch core.ufuncs core.elementwise indexing.subscripts indexing.flat"
-_DISPATCHERS = (__name__, "fuseline.arrays.macros", *(f"fuseline.numpy.{name}" for name in _PASSING_ON.split()))
+_DISPATCHERS = (__name__, "fuseline.arrays.trace_cache", *(f"fuseline.numpy.{name}" for name in _PASSING_ON.split()))
 _ONE_HOLDER = 2  # what `getrefcount` says of an item or an attribute that nothing else refers to
 
 
@@ -83,7 +83,7 @@ def lend(array: Lazy, for_good: bool = False) -> NDArray[Any]:
     access = array._access
     if access is not None and access.storage is None and access.epoch.open and not for_good:
         if access is SOLE:
-            access = array._access = Access(epochs.private, array._host, None)
+            access = array._access = HostAccess(epochs.private, array._host, None)
         lease = _lease_of(access)
         if access.storage is None:  # Else another thread has made one meanwhile, and may not have seen the lease.
             return _on_loan(array, array._host, lease)
@@ -132,8 +132,8 @@ def _is_for_the_program() -> bool:
 def real_on_the_cpu(result: Any) -> Any:
     """A result with NumPy's own scalars, unless lazy ones save a wait for a GPU or keep a graph whole."""
     if type(result) in SCALARS:
-        home = storage_of(result).home
-        if (home is not None and not home.backend.host_memory) or log.tapes or steps.is_held:
+        placed = storage_of(result).device
+        if (placed is not None and not placed.backend.host_memory) or log.tapes or steps.is_held:
             return result
         return real_scalar(result) if get_config().execution_mode != "deferred" and _is_for_the_program() else result
     if isinstance(result, tuple) and not SCALARS.isdisjoint(map(type, result)):
@@ -220,7 +220,7 @@ def shared(real: NDArray[Any]) -> Any:
     owner, flags = owner_of(real), real.flags
     if real.size < get_config().min_gpu_elements and real.dtype.kind != "V" and flags.forc and flags.writeable:
         array = own(host := np.asarray(foreign := Foreign(owner, real.__array_interface__)))
-        array._access = Access(epochs.private, host, None, foreign)
+        array._access = HostAccess(epochs.private, host, None, foreign)
         return array if real.base is None else from_one(array, host.view())
     array = wrap(
         *on_foreign_memory(address_of(real), view_in(real, real), owner, flags.writeable or owner.flags.owndata)

@@ -99,7 +99,7 @@ class Compiler(ABC):
 
     @abstractmethod
     def source(self, kernel: Kernel) -> str:
-        """Raises `Lacking` if the device cannot compute the kernel."""
+        """Raises `UnsupportedByDevice` if the device cannot compute the kernel."""
 
     @abstractmethod
     def compile(self, source: str) -> bytes: ...
@@ -132,7 +132,7 @@ class Backend(ABC):
     has_routines = False  # it has libraries for the routines on dense views that `graph.routines` lists
     has_convolutions = False  # it has one for the convolutions there
     priorities = False  # a stream can be urgent
-    marks_in_graphs = False
+    timing_in_graphs = False
     watched = False  # The runtime sets it before `configure`, to have commands timed whatever `profiling` says.
 
     def configure(self, config: Config) -> None:  # noqa: B027
@@ -192,7 +192,7 @@ class Backend(ABC):
         raise NotImplementedError
 
     def prepare_routine(self, routine: Routine) -> LibraryCall:
-        """With `has_routines` or `host_memory`. Raises `Lacking` if the library is missing or cannot do it."""
+        """With `has_routines` or `host_memory`. Raises `UnsupportedByDevice` if no installed library can do it."""
         raise NotImplementedError
 
     def source_of(self, routine: Routine) -> str | None:
@@ -240,16 +240,16 @@ class Backend(ABC):
         """Whether its commands are to be timed. It has been configured."""
         return self.watched or config.profiling
 
-    def mark(self, stream: Stream) -> Event:
+    def record_timed(self, stream: Stream) -> Event:
         """Like `record`, but with the time, where the device can tell it."""
         return self.record(stream)
 
     def elapsed(self, start: Event, stop: Event) -> float:
-        """Seconds between two marks that are done."""
+        """Seconds between two timing events that are done."""
         raise DeviceError(f"{self.info} cannot time events")
 
-    def marks_at_hand(self) -> bool:
-        """Whether marks that are done can be read now with no wait for later work."""
+    def timing_is_readable(self) -> bool:
+        """Whether timing events that are done can be read now with no wait for later work."""
         return True
 
     def elapsed_to_each(self, start: Event, stops: Sequence[Event]) -> Sequence[float]:
@@ -259,8 +259,8 @@ class Backend(ABC):
         """What `issue` puts on the stream, and on those that fork from it, as a graph. None if that fails."""
         return None
 
-    def mark_in_graph(self, stream: Stream) -> Event:
-        """With `marks_in_graphs`, during a capture. Each launch of the graph sets its time."""
+    def record_timed_in_graph(self, stream: Stream) -> Event:
+        """With `timing_in_graphs`, during a capture. Each launch of the graph sets its time."""
         raise NotImplementedError
 
     def labelled(self, name: str) -> AbstractContextManager[object]:

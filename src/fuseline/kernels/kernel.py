@@ -14,11 +14,11 @@ import numpy as np
 from fuseline.arrays.array import SCALARS, Lazy, Scalar, adopt, ndarray
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates.choice import Given
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError
-from fuseline.frontend.arrays import EVIDENCE
+from fuseline.frontend.arrays import ERROR_FLAG_WORDS
 from fuseline.frontend.context import IndexCheck
 from fuseline.frontend.parameters import kind_of
 from fuseline.graph.ir import signature
@@ -35,7 +35,7 @@ from fuseline.runtime.launch.executable import Prepared
 from fuseline.runtime.launch.kernels import KernelCache
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import SourceLine, lock
-from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.placement import common_device, device_of
 from fuseline.runtime.memory.storage import Storage
 
 _GROUP = 256  # threads, unless the caller says
@@ -45,9 +45,13 @@ class _Code(NamedTuple):
     given: Given
     groups: int
 
-    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | Lacking:
+    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | UnsupportedByDevice:
         (program,) = kernels.programs([(None, self.given)], config).values()
-        return program if isinstance(program, Lacking) else Prepared(program.prepare([self.groups], sizes), (), 1)
+        return (
+            program
+            if isinstance(program, UnsupportedByDevice)
+            else Prepared(program.prepare([self.groups], sizes), (), 1)
+        )
 
     def source(self, kernels: KernelCache, config: Config) -> str:
         return kernels.printed((None, self.given), config)[1]
@@ -113,7 +117,9 @@ def _usual_group(shape: Shape, most: int) -> Shape:
     return tuple(group[::-1])
 
 
-def _judge(name: str, index_checks: Sequence[IndexCheck], words: list[int], launch: SourceLine) -> Exception | None:
+def _error_handler(
+    name: str, index_checks: Sequence[IndexCheck], words: list[int], launch: SourceLine
+) -> Exception | None:
     if not words[0]:
         return None
     (file, line, array, axis), (index, extent) = index_checks[words[0] - 1], np.array(words[1:], "u4").view("i8")
@@ -157,13 +163,13 @@ class Kernel:
         key_parts = [shape, group, config]
         _flatten(args, key_parts, arrays, scalars)
         storages = [array._storage for array in arrays]
-        key = (*key_parts, home := home_of(storages))
+        key = (*key_parts, placed := common_device(storages))
         ready = self._ready.get(key)
         for guard in ready.lowered.guards if ready else ():
             if not guard.holds():
                 ready = None
         if ready is None:
-            ready = remember(self._ready, key, self._prepare(shape, group, args, arrays, home, config))
+            ready = remember(self._ready, key, self._prepare(shape, group, args, arrays, placed, config))
         lowered, found, written = ready
         for place in written:
             if not arrays[place]._writeable:
@@ -174,13 +180,15 @@ class Kernel:
         if not lowered.index_checks:
             recorder.record_call(found, storages, taken)
         else:
-            evidence = adopt(np.zeros(EVIDENCE, np.uint32))._storage
-            recorder.record_call(found, [*storages, evidence], taken)
-            recorder.watch(evidence, functools.partial(_judge, self._function.__name__, lowered.index_checks), None)
+            error_flag = adopt(np.zeros(ERROR_FLAG_WORDS, np.uint32))._storage
+            recorder.record_call(found, [*storages, error_flag], taken)
+            recorder.watch(
+                error_flag, functools.partial(_error_handler, self._function.__name__, lowered.index_checks), None
+            )
         return [storages[place] for place in written]
 
     def _prepare(
-        self, given: Any, group: Any, args: Sequence[Any], arrays: Sequence[Lazy], home: Device | None, config: Config
+        self, given: Any, group: Any, args: Sequence[Any], arrays: Sequence[Lazy], placed: Device | None, config: Config
     ) -> _Ready:
         name, shape, views = self._function.__name__, extents(given, "the launch shape", 0), [a._view for a in arrays]
         try:
@@ -188,7 +196,7 @@ class Kernel:
         except TypeError as error:
             raise ArgumentTypeError(f"{name} was launched with {len(args)} arguments: {error}") from None
         with lock:
-            device = device_of(home, config)
+            device = device_of(placed, config)
         most = device.backend.target.group_limit
         group = _usual_group(shape, min(_GROUP, most)) if group is None else checked_group(group, shape, most, device)
         counts = [-(-extent // each) for extent, each in zip(shape, group, strict=True)]
@@ -210,7 +218,7 @@ class Kernel:
         with lock, device.backend.active():
             device.residency.configure(config)
             code.prepare(sizes, device.kernels, config)  # so that a compiler's error is raised here
-        views += [View.dense((EVIDENCE,), np.dtype(np.uint32))] * bool(lowered.index_checks)
+        views += [View.dense((ERROR_FLAG_WORDS,), np.dtype(np.uint32))] * bool(lowered.index_checks)
         call = Call(name, lowered.written, sizes, code)
         return _Ready(lowered, signature.launch(call, views, [slot.dtype for slot in lowered.slots]), written)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, viewed
-from fuseline.arrays.drift import steadied
+from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.tracking import alias, is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied, zeros
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ir.routines import ALIGNMENT, FEATURES, MOST_PARTS, Routine
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
@@ -25,7 +25,11 @@ _BY_POSITION = (0, 2, 1, 3)  # Heads side by side, so that joining them is a vie
 
 def _aligned(x: Lazy) -> Any:
     view, each = x._view, ALIGNMENT // x.itemsize
-    if view.strides[3] == 1 and not any(step % each for step in (view.offset, *view.strides[:3])) and not view.drift:
+    if (
+        view.strides[3] == 1
+        and not any(step % each for step in (view.offset, *view.strides[:3]))
+        and not view.loop_variant
+    ):
         return x
     return copied(x, order=_BY_POSITION, recorded=True)
 
@@ -82,7 +86,7 @@ def _bias(mask: Any, batch: tuple[int, ...], last: tuple[int, int], bools: bool)
         mask = mask.astype(dtypes.FLOAT32, copy=False)
     elif not bools:
         mask = xp.where(mask, xp.float32(0), -xp.inf)
-    return _in_four_axes(steadied(mask), batch, last), {"biased": True, "boolean": mask.dtype == bool}
+    return _in_four_axes(with_scalar_offset(mask), batch, last), {"biased": True, "boolean": mask.dtype == bool}
 
 
 def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float, dropout: Dropout | None) -> Any:
@@ -109,7 +113,7 @@ def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float,
             out = _decoded(_reads(*args[:-1]), k.shape[-2], (), options)
         else:
             out = (with_gradient(name, _forward, _backward, args) if is_tracked(*arrays) else _forward(*args))[0]
-    except Lacking:  # It does not fit the budget whole.
+    except UnsupportedByDevice:  # It does not fit the budget whole.
         return None
     if dropout is not None:
         dropout._advance(state)
@@ -131,6 +135,6 @@ def fused_step(q: Any, k: Any, v: Any, mask: Any, scale: float, cache: Sequence[
     fits = blank(reads, (), dtypes.BOOL)
     try:
         out = _decoded(reads, keys.shape[2], [*cache, fits], options | {"scale": scale, "causal": True})
-    except Lacking:
+    except UnsupportedByDevice:
         return None
     return alias(out), fits  # An error for a full cache then marks what is made from this copy, and not the cache.

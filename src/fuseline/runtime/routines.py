@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fuseline.backends.protocol import Backend
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.config import Config, get_config
 from fuseline.errors import DeviceError
 from fuseline.graph.ir import signature
@@ -17,7 +17,7 @@ from fuseline.runtime.launch.executable import Prepared
 from fuseline.runtime.launch.kernels import KernelCache
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import lock, log
-from fuseline.runtime.memory.placement import device_of, home_of
+from fuseline.runtime.memory.placement import common_device, device_of
 from fuseline.runtime.memory.pool import size_class
 from fuseline.runtime.memory.storage import Storage
 
@@ -26,21 +26,21 @@ class _Code(NamedTuple):
     routine: Routine
     lack: str  # for one of NumPy's functions, why a GPU leaves it to the CPU
 
-    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | Lacking:
+    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | UnsupportedByDevice:
         if self.lack and not kernels.backend.host_memory:
-            return Lacking(self.lack)
+            return UnsupportedByDevice(self.lack)
         if source := kernels.backend.source_of(self.routine):
             launch, launches = kernels.backend.load_routine(self.routine, kernels.binary(source, config))
             return Prepared(launch, (), launches)
         try:
             launch, workspace, capturable = kernels.backend.prepare_routine(self.routine)
-        except Lacking as lack:  # It was there when the routine was recorded.
+        except UnsupportedByDevice as lack:  # It was there when the routine was recorded.
             raise DeviceError(f"{kernels.backend.info} no longer has {lack}") from None
         return Prepared(launch, (workspace,) * bool(workspace), 1, library=True, capturable=capturable)
 
     def source(self, kernels: KernelCache, config: Config) -> str:
         if self.lack and not kernels.backend.host_memory:
-            raise Lacking(self.lack)
+            raise UnsupportedByDevice(self.lack)
         return kernels.backend.source_of(self.routine) or f"Library: {self.routine}"
 
 
@@ -60,20 +60,20 @@ def _workspace(routine: Routine, device: Device) -> int:
 
 def backend_of(operands: Sequence[Storage]) -> Backend:
     with lock:
-        return device_of(home_of(operands), get_config()).backend
+        return device_of(common_device(operands), get_config()).backend
 
 
 def record_on_device(routine: Routine, operands: Sequence[Storage]) -> None:
-    """Raises Lacking, with nothing recorded, if the device's library cannot do it or it cannot fit the budget."""
-    config, home = get_config(), home_of(operands)
+    """Raises UnsupportedByDevice, with nothing recorded, if the library cannot do it or it exceeds the budget."""
+    config, placed = get_config(), common_device(operands)
     with lock:
-        device = device_of(home, config)
+        device = device_of(placed, config)
         with device.backend.active():
             device.residency.configure(config)  # The budget may have changed since the last work.
         blocks = [log.whole(storage).nbytes for storage in set(operands)]
         room = device.residency.pool.budget - 16 * config.alignment - sum(map(size_class, blocks))
         if room < 0 or size_class(_workspace(routine, device)) > room:
-            raise Lacking("room in its memory budget for a library call on arrays this large")
+            raise UnsupportedByDevice("room in its memory budget for a library call on arrays this large")
         recorder.record_call(_signature(routine, ""), operands)
 
 

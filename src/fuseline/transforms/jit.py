@@ -17,7 +17,7 @@ import numpy as np
 from fuseline.arrays.containers import mapped
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.host import shared
-from fuseline.arrays.symbolic import Tape
+from fuseline.arrays.symbolic import ScalarTape
 from fuseline.config import get_config, settings
 from fuseline.errors import JitWarning
 from fuseline.runtime.log import facts, recorder
@@ -94,28 +94,28 @@ class Jitted:
                 facts.resolve_readers()
             if log.records and any(storage.slot >= 0 for storage in snapshot.storages):
                 flush(snapshot.storages)
-                if any(storage.slot >= 0 for storage in snapshot.storages):  # A recipe reads it.
+                if any(storage.slot >= 0 for storage in snapshot.storages):  # A rematerialised value reads it.
                     flush(log.reachable().values())
-            if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a spoilt write.
+            if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a poisoned write.
                 pending.settle(config)
             words = [config, names, *snapshot.key]
             for storage in snapshot.storages:
                 data = storage.data
-                words += data and data.whole, data and data.error, storage.home, storage.firm
+                words += data and data.whole, data and data.error, storage.device, storage.committed
             key: object = tuple(words)
             found = self._traces.get(key) or (floats and self._traces.get((key, marshal.dumps(floats, 2))))
             if isinstance(found, Trace) and (cells := found.cells(floats, snapshot)) is not None:
                 result = found.replay(snapshot, cells, config)
                 found.raise_errors(snapshot)
                 return result
-        homes = {storage.home for storage in snapshot.storages if storage.home is not None}
-        if len(homes) == 1:  # A trace is for one device, so its temporaries must be made where its arrays live.
-            config = on_device(homes.pop(), config)
+        devices = {storage.device for storage in snapshot.storages if storage.device is not None}
+        if len(devices) == 1:  # A trace is for one device, so its temporaries must be made where its arrays live.
+            config = on_device(devices.pop(), config)
         if found:
             with contextlib.nullcontext() if config is get_config() else settings(config):
                 return self._plainly(given, names)
 
-        tape = Tape()
+        tape = ScalarTape()
         tape.pinned = bool(floats) and "type" in snapshot.builtins  # It could tell a traced float from a real one.
         traced = [tape.argument(value) if type(value) is float and not tape.pinned else value for value in values]
         look = functools.partial(Snapshot, others, self._function)

@@ -11,7 +11,7 @@ from types import CellType
 from typing import Any
 
 from fuseline.arrays.array import SCALARS, Lazy, wrap
-from fuseline.arrays.symbolic import Tape, TracedFloat
+from fuseline.arrays.symbolic import ScalarTape, TracedFloat
 from fuseline.arrays.writing import empty_result
 from fuseline.config import Config, settings
 from fuseline.graph.ir.entries import slots_of
@@ -20,14 +20,14 @@ from fuseline.numpy.dispatch.redraws import Recording
 from fuseline.runtime.device import device_for
 from fuseline.runtime.launch.executable import picker
 from fuseline.runtime.launch.job import Job, run
-from fuseline.runtime.launch.streams import chosen_lane
+from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.flush import current_job, flush, flush_all
 from fuseline.runtime.log.records import Check, Site, lock, log, reentered
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.storage import Data, Storage, epochs
-from fuseline.transforms.evidence import pack_evidence
+from fuseline.transforms.error_flags import pack_error_flags
 from fuseline.transforms.snapshot import Opaque, Snapshot
 
 _PLAIN = (int, float, complex, bool, str, bytes, type(None))
@@ -36,7 +36,7 @@ _Call = tuple[Snapshot, dict[int, Storage], Sequence[float], dict[int, Any]]
 _Maker = Callable[[_Call], Any]
 
 
-class Refused(Exception):
+class UnsupportedInTrace(Exception):
     """The call ran, and cannot be replayed. The message says why."""
 
 
@@ -67,50 +67,50 @@ class Trace:
         self, result: Any, before: Snapshot, after: Snapshot, layouts: Sequence[object], tracer: Recording
     ) -> None:
         if before.key != after.key and _structure(before) != _structure(after):
-            raise Refused("it changes a Python object that outlives the call, or leaves an array in one")
+            raise UnsupportedInTrace("it changes a Python object that outlives the call, or leaves an array in one")
         if any(a is not b for a, b in zip(before.containers, after.containers, strict=True)):
-            raise Refused("it replaces a container that outlives the call")
+            raise UnsupportedInTrace("it replaces a container that outlives the call")
         if any(
             new is old and _layout(new) != was
             for new, old, was in zip(after.arrays, before.arrays, layouts, strict=True)
         ):
-            raise Refused("it changes an array's shape or flags")
+            raise UnsupportedInTrace("it changes an array's shape or flags")
         self._made: set[int] = set()
         self._returned: set[int] = set()
         self._before: Snapshot | None = before
         self._result = self._maker(result)
         self._updates = [(n, self._maker(new)) for n, new in enumerate(after.arrays) if new is not before.arrays[n]]
         self._before = None
-        if any(before.homes[number][0] is None for number, _ in self._updates):
-            raise Refused("it replaces an array inside a tuple or a class")
+        if any(before.parents[number][0] is None for number, _ in self._updates):
+            raise UnsupportedInTrace("it replaces an array inside a tuple or a class")
 
         if log.device is not None and not log.device.backend.host_memory:
-            pack_evidence()
+            pack_error_flags()
             if tracer.refusal:  # That filled the log, which has run.
-                raise Refused(tracer.refusal)
+                raise UnsupportedInTrace(tracer.refusal)
         numbers = {storage.slot: number for storage, number in before.storages.items() if storage.slot >= 0}
         self._given = list(numbers.items())
         self._constants = {storage.slot: storage.data for storage in tracer.constants if storage.slot >= 0}
-        self._checks = [(check.evidence.slot, check.judge, check.suspect, check.place) for check in log.checks]
+        self._checks = [(check.error_flag.slot, check.handler, check.poisoned, check.place) for check in log.checks]
         self._made.update(slot for slot, *_ in self._checks)
         given = numbers.keys() | self._constants.keys()
         if log.inputs.keys() - given:
-            raise Refused("it reads an array that it reaches in a way that cannot be followed")
+            raise UnsupportedInTrace("it reads an array that it reaches in a way that cannot be followed")
         if (
             log.reachable().keys() - given - self._made
             and (gc.collect(), log.reachable().keys() - given - self._made)[1]
         ):
             escaped = min(log.reachable().keys() - given - self._made)
-            raise Refused(f"the array made at {log.line(escaped)} outlives the call without being returned")
+            raise UnsupportedInTrace(f"the array made at {log.line(escaped)} outlives the call without being returned")
 
         job = current_job(()) if log.records else Job((), (), [], {}, {}, frozenset(), ())
         self._entries, self._sites, self._scalars, self._slots = job.entries, job.sites, job.scalars, list(job.storages)
         written = given & {
             slot for n, entry in enumerate(job.entries) if len(entry) > 1 for slot in slots_of(job.entries, n)
         }
-        self._device, self._homes = (
+        self._device, self._placements = (
             log.device,
-            {slot: (job.storages[slot].home, job.storages[slot].firm) for slot in self._made},
+            {slot: (job.storages[slot].device, job.storages[slot].committed) for slot in self._made},
         )
         self._blank = dict.fromkeys(self._slots, _NO_STORAGE)
         self._wanted, self._pick_written = frozenset(self._made | written), picker(list(written))
@@ -122,13 +122,13 @@ class Trace:
 
     def _keep_draws(self, tracer: Recording, before: Snapshot) -> None:
         if tracer.has_floats and (self.pinned or "type" in before.builtins):
-            raise Refused("it draws a Python float, and uses a float for more than arithmetic")
+            raise UnsupportedInTrace("it draws a Python float, and uses a float for more than arithmetic")
         places = {id(container): number for number, container in enumerate(before.containers)}
         self._redraws = []
         for generator, draw, cells in tracer.redraws:
             place, cell = places.get(id(generator)), tracer.generators.get(id(generator))
             if generator is not None and place is None and cell is None:
-                raise Refused("it draws from a generator that it reaches in a way that cannot be followed")
+                raise UnsupportedInTrace("it draws from a generator that it reaches in a way that cannot be followed")
             self._redraws.append((place, cell, draw, cells))
         starts = [0, *itertools.accumulate(len(record[2]) for record in log.records)]
         self._floats += [pair for entry, cells in tracer.keys.items() for pair in enumerate(cells, starts[entry])]
@@ -148,9 +148,11 @@ class Trace:
             if container is value:
                 return lambda call: call[0].containers[number]
         if type(value) not in (list, dict) and not isinstance(value, tuple):
-            raise Refused(f"it returns a {type(value).__name__}, and only arrays, numbers and plain containers can be")
+            raise UnsupportedInTrace(
+                f"it returns a {type(value).__name__}, and only arrays, numbers and plain containers can be"
+            )
         if id(value) in self._returned or (type(value) is dict and TracedFloat in map(type, value)):
-            raise Refused("it returns one container twice, or a dict with a float for a key")
+            raise UnsupportedInTrace("it returns one container twice, or a dict with a float for a key")
         self._returned.update([id(value)] * isinstance(value, list | dict))
         build, makers = _like(value), [self._maker(item) for item in (value.values() if type(value) is dict else value)]
         return lambda call: build([make(call) for make in makers])
@@ -166,7 +168,7 @@ class Trace:
         if view.size == 0:
             return lambda call: empty_result(view.shape, view.dtype)
         if slot < 0:
-            raise Refused("it returns an array that it reaches in a way that cannot be followed")
+            raise UnsupportedInTrace("it returns an array that it reaches in a way that cannot be followed")
         self._made.add(slot)
         token = id(array)  # so that an array which is returned twice is one object again
         return lambda call: call[3].setdefault(token, _flagged(wrap(call[1][slot], view, scalar), writeable))
@@ -211,17 +213,17 @@ class Trace:
             storages[slot], inputs[slot] = Storage(data), data
         for slot in self._made:
             made = storages[slot] = Storage(None)
-            made.home, made.firm = self._homes[slot]
+            made.device, made.committed = self._placements[slot]
         if self._entries:
             checks = self._checks_on(storages) if self._checks else ()
             self._run(Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks), config)
         call: _Call = (snapshot, storages, cells, {})
         for number, make in self._updates:
-            home, name = snapshot.homes[number]
-            if type(home) is CellType:
-                home.cell_contents = make(call)
+            parent, name = snapshot.parents[number]
+            if type(parent) is CellType:
+                parent.cell_contents = make(call)
             else:
-                home[name] = make(call)
+                parent[name] = make(call)
         return self._result(call)
 
     def raise_errors(self, snapshot: Snapshot) -> None:
@@ -240,7 +242,9 @@ class Trace:
 
     def _checks_on(self, storages: dict[int, Storage]) -> list[Check]:
         thread = threading.current_thread()
-        return [Check(storages[slot], judge, suspect, thread, place) for slot, judge, suspect, place in self._checks]
+        return [
+            Check(storages[slot], handler, poisoned, thread, place) for slot, handler, poisoned, place in self._checks
+        ]
 
     def _run(self, job: Job, config: Config) -> None:
         def commit() -> None:
@@ -249,7 +253,7 @@ class Trace:
 
         if log.busy:
             raise reentered()
-        device, job.lane, job.logged = self._device, chosen_lane.get(), False
+        device, job.stream_set, job.logged = self._device, chosen_stream_set.get(), False
         assert device is not None
         job.replay = known = device.replays.get(self)
         try:
@@ -290,7 +294,7 @@ def _structure(snapshot: Snapshot) -> list[Any]:
 
 
 def record_call(
-    call: Callable[[], Any], before: Snapshot, look: Callable[[], Snapshot], tape: Tape, config: Config
+    call: Callable[[], Any], before: Snapshot, look: Callable[[], Snapshot], tape: ScalarTape, config: Config
 ) -> tuple[Any, Trace | str | None]:
     """Make the call. With its result comes its trace, or why there can be none, or None if it was only disturbed."""
     layouts = [_layout(array) for array in before.arrays]
@@ -299,11 +303,11 @@ def record_call(
             if log.tracer is None:
                 device = device_for(tracing)
                 flush_all()
-                pending.settle(config)  # An input that failed later would take shared evidence with it.
+                pending.settle(config)  # An input that failed later would poison the shared error flags too.
                 log.trace(tracer := Recording(tracing, tape))
                 log.config, log.eager, log.default, log.device = tracing, False, device, device
-                log.loose_home = None if device.backend.host_memory else device
-                log.lane = chosen_lane.get()
+                log.uncommitted_device = None if device.backend.host_memory else device
+                log.stream_set = chosen_stream_set.get()
             else:
                 tracer = Recording(tracing, tape)
                 tracer.disturbed = True
@@ -316,7 +320,7 @@ def record_call(
                     return plain(result), tracer.refusal
                 try:
                     trace = Trace(result, before, look(), layouts, tracer)
-                except (Refused, Opaque) as refusal:
+                except (UnsupportedInTrace, Opaque) as refusal:
                     return plain(result), f"it uses {refusal}" if isinstance(refusal, Opaque) else str(refusal)
                 log.trace(None)
                 flush(log.reachable().values())

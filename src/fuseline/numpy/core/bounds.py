@@ -1,4 +1,4 @@
-"""What is known of the range of an integer array, so that an index is not checked, nor its maximum read, twice."""
+"""Remember the range of an integer array, so that an index is checked, or its maximum read, only once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host, to_numpy
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.graph.ops.table import OPS
 from fuseline.numpy.core.reductions import reduce
 from fuseline.runtime.log.facts import facts_of, note
@@ -24,7 +24,7 @@ def bounded(array: Any, low: int, high: int) -> Any:
 def learning(array: Lazy) -> Callable[[int, int], object]:
     """A call that notes bounds of the values that the array has now, whenever they are found."""
     known, view = facts_of(array._storage), array._view
-    return lambda low, high: None if view.drift else note(known, ("bounds", view), (low, high))
+    return lambda low, high: None if view.loop_variant else note(known, ("bounds", view), (low, high))
 
 
 def within(array: Lazy, low: int, high: int) -> bool:
@@ -35,14 +35,14 @@ def within(array: Lazy, low: int, high: int) -> bool:
     return any(low <= known[key][0] and known[key][1] <= high for key in keys if key in known)
 
 
-@macro
+@trace_cached
 def _extremes(array: Lazy) -> tuple[Lazy, Lazy]:
     return reduce(OPS["minimum"], array, None, None, False), reduce(OPS["maximum"], array, None, None, False)
 
 
 def extremes(array: Lazy) -> tuple[int, int]:
     """The least and the greatest, as indices: a uint64 wraps. It waits for them, unless they are known."""
-    known = facts_of(array._storage) if array.size >= TINY and not array._view.drift else {}
+    known = facts_of(array._storage) if array.size >= TINY and not array._view.loop_variant else {}
     if (found := known.get(key := ("extremes", array._view))) is None:
         pair = map(to_numpy, _extremes(array)) if (host := on_host(array)) is None else (host.min(), host.max())
         low, high = (int(extreme.astype(np.int64)) for extreme in pair)

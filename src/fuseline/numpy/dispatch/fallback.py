@@ -17,11 +17,11 @@ import numpy as np
 from fuseline.arrays import host
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, adopt, ndarray, on_host, to_numpy
 from fuseline.arrays.containers import mapped, ours_in
-from fuseline.arrays.costs import light_limit, reports_float_errors
+from fuseline.arrays.costs import reports_float_errors, small_limit
 from fuseline.arrays.direct import opened
 from fuseline.arrays.joins import stacked
-from fuseline.arrays.macros import Macros
 from fuseline.arrays.symbolic import pinned
+from fuseline.arrays.trace_cache import TraceCache
 from fuseline.arrays.tracking import holds_tracked, is_tracked, untracked
 from fuseline.arrays.writing import assign, warn
 from fuseline.config import get_config
@@ -144,19 +144,23 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], f
             f"this call of {_name(function)} at {SourceLine.at(caller())} runs in NumPy, and has no gradient. "
             "Wrap it with custom_gradient, or pass its arguments through stop_gradient"
         )
-    limit = light_limit()
+    limit = small_limit()
     moves = fallback and not all(type(array) in SCALARS or small_and_on_host(array, limit) for array in ours)
     if moves:
         _report(function)
         _count(function)
     storages = [array._its_storage or array._storage for array in ours if moves or array._access is None]
-    home, firm = placement.home_of(storages), any(storage.firm for storage in storages)
+    placed, committed = placement.common_device(storages), any(storage.committed for storage in storages)
     if storages:
         recorder.evaluate(storages)
     result = (_timed if moves else _call)(function, args, options, ours)
     for made in ours_in([result]):
-        if (home is not None or made._access is None) and made._storage.home is None and made._storage not in storages:
-            made._storage.home, made._storage.firm = home, firm
+        if (
+            (placed is not None or made._access is None)
+            and made._storage.device is None
+            and made._storage not in storages
+        ):
+            made._storage.device, made._storage.committed = placed, committed
             placement.settle(made._storage, made._view.size)
     if fallback and not moves and type(result) is ndarray and result.size >= max(limit, 1):
         _count(function)
@@ -179,7 +183,7 @@ class SmallWork(NeedsHost):
 def device(reference: Any, repeats: bool = False, computes: bool = True) -> Callable[[_Function], _Function]:
     """Make a function NumPy's namesake. It may raise NeedsHost, and options that it lacks mean the same.
 
-    One that `repeats` takes long enough over its Python to be worth making a macro. Unless it `computes`, it can
+    One that `repeats` takes long enough over its Python to be worth a cached trace. Unless it `computes`, it can
     meet no floating-point error.
     """
 
@@ -189,8 +193,8 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
         open_ended, most = code.co_flags & 0x08, sys.maxsize if code.co_flags & 0x04 else code.co_argcount
         shortcut, pure = shortcut_for(reference), reference.__name__ not in _WRITERS
         takes_lists, several = pure and reference not in (np.array, np.block), reference.__name__ in _OF_SEQUENCES
-        macros = Macros(function, unless_light=True)
-        record = macros.call if repeats else function
+        cache = TraceCache(function, unless_small=True)
+        record = cache.call if repeats else function
 
         @functools.wraps(reference, assigned=("__name__", "__qualname__", "__doc__"), updated=())
         def on_the_device(*args: Any, **options: Any) -> Any:
@@ -216,14 +220,14 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
             return call_numpy(reference, args, options)
 
         on_the_device.__module__ = "fuseline.numpy"
-        return cast(_Function, macros.before(on_the_device) if repeats else on_the_device)
+        return cast(_Function, cache.before(on_the_device) if repeats else on_the_device)
 
     return decorate
 
 
 def leave_small_work(*arrays: Lazy, result_size: int = 0) -> None:
     """Raise NeedsHost if NumPy would be quicker than a kernel."""
-    limit = light_limit()
+    limit = small_limit()
     if result_size >= limit or any(array.size >= limit for array in arrays):
         return
     if all(opened(array) is not None or on_host(array) is not None for array in arrays):

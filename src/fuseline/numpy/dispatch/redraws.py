@@ -1,12 +1,12 @@
-"""The random draws of a function that is being traced, kept so that each replay makes them again, in order.
+"""Record the random draws of a traced function, so that each replay makes them again in the same order.
 
-What a draw gives, be it a kernel's key, a small array or a float, goes into cells of the trace's tape.
+The result of a draw, which is a kernel's key, a small array or a float, goes into cells of the trace's `ScalarTape`.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fuseline.arrays.symbolic import Tape
+from fuseline.arrays.symbolic import ScalarTape
 from fuseline.config import Config
 from fuseline.runtime.log.records import Tracer, log
 
@@ -18,7 +18,7 @@ class Redraw(NamedTuple):
 
 
 class Recording(Tracer):
-    def __init__(self, config: Config, tape: Tape) -> None:
+    def __init__(self, config: Config, tape: ScalarTape) -> None:
         super().__init__(config)
         self.tape, self.redraws = tape, list[Redraw]()
         self.keys: dict[int, Sequence[int]] = {}  # by entry of the log: the cells of its first scalars

@@ -1,7 +1,8 @@
-"""`a[mask]`, put off until something needs its length.
+"""Defer `a[mask]` until something needs its length.
 
-Until then it stands for all of `a` beside the mask. Elementwise work on it is done on every element, a sum skips
-those that are masked off, and assigning it through the same mask is a `where`. So these fuse, and wait for nothing.
+Until then the selection is held as the whole of `a` and the mask. Elementwise work on it runs on every element, a sum
+skips the elements that are masked off, and assigning it through the same mask is a `where`. These operations therefore
+fuse, and never wait for the device.
 """
 
 import math
@@ -13,7 +14,7 @@ import numpy as np
 
 from fuseline.arrays.access import DEFERRED
 from fuseline.arrays.array import SCALARS, Lazy, ndarray, on_host, wrap
-from fuseline.arrays.costs import light_limit
+from fuseline.arrays.costs import small_limit
 from fuseline.arrays.direct import NUMBERS, opened
 from fuseline.arrays.host import is_shared
 from fuseline.arrays.tracking import is_tracked
@@ -116,7 +117,7 @@ class Selection:
         axis, covered = given[0] if given else None, self.mask.ndim
         if axis is not None and (type(axis) is not int or not -self.ndim <= axis < self.ndim):
             return None
-        if self.values.size < light_limit() and (opened(self.values) is not None or on_host(self.values) is not None):
+        if self.values.size < small_limit() and (opened(self.values) is not None or on_host(self.values) is not None):
             return None  # NumPy would be given the work: as a fallback if the mask is pending, and with its warnings.
         self.uses += 1
         if axis is not None and axis % self.ndim:
@@ -146,7 +147,7 @@ def deferred(array: Lazy, mask: Lazy, picker: Picker) -> Any:
     if not config.fusion or config.debug or config.execution_mode in ("eager", "scoped"):
         return None
     for operand in (array, mask):
-        if is_shared(operand) or type(operand._storage) is not Storage or operand._view.drift:
+        if is_shared(operand) or type(operand._storage) is not Storage or operand._view.loop_variant:
             return None
         if (data := operand._storage.data) is not None:
             data.check()

@@ -1,4 +1,7 @@
-"""`interp`, with NumPy's order of arithmetic. A thread looks first where its last point was, as points often rise."""
+"""`interp`, with NumPy's order of arithmetic.
+
+Points are often in rising order, so a thread first tries the interval in which it found its last point.
+"""
 
 from typing import Any
 
@@ -76,7 +79,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     right = values[-1:] if ends[1] is None else ends[1][None].astype(float)
     target, out = (
         target_of(x, knots, values),
-        blank(x.size, float, next((a for a in (knots, values) if a._storage.firm), x)),
+        blank(x.size, float, next((a for a in (knots, values) if a._storage.committed), x)),
     )
     threads, each = (group_of(target), 1) if target.simt else (1, TASK // 4)
     _interpolate(parts(x.size, threads * each), threads, line(x), knots, values, left, right, out, each)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, adopt, as_array, ndarray, on_host, viewed
-from fuseline.arrays.costs import Below, cpu_values, light_limit
+from fuseline.arrays.costs import Below, cpu_values, small_limit
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import assign, empty_result, fitted, warn_if_imaginary_part_is_lost
 from fuseline.config import get_config
@@ -43,7 +43,7 @@ def count_true(mask: Lazy) -> int:
             return compaction(mask).count
         except NeedsHost:
             return int(reductions.count_nonzero(mask))
-    known = {} if mask._view.drift else facts_of(mask._storage)
+    known = {} if mask._view.loop_variant else facts_of(mask._storage)
     count = known.get(key := ("count", mask._view))
     return note(known, key, int(np.count_nonzero(host) if count is None else count))
 
@@ -68,7 +68,7 @@ def unravelled(places: Any, shape: Shape) -> tuple[Any, ...]:
 
 
 def key_items(key: Any) -> tuple[Any, ...]:
-    """The items of an index that holds arrays, with each of those as one of ours. NumPy judges anything else."""
+    """The items of an index that holds arrays, with each of those as one of ours. NumPy checks anything else."""
     items = []
     for item in items_of(key):
         if is_array(item) or (type(item) in SCALARS and item.dtype == bool):
@@ -101,14 +101,14 @@ def put_off(array: Lazy, mask: Any, pick: Callable[[Lazy, Lazy], Any]) -> Any:
     if not array.size or (array.size > _ROW * mask.size and array.nbytes > simt * _IN_A_WAIT):
         return None
     if threshold and (host := on_host(mask)) is not None:
-        few = array.size < max(light_limit(), 0 if simt else Below.SEARCH) and on_host(array) is not None
+        few = array.size < max(small_limit(), 0 if simt else Below.SEARCH) and on_host(array) is not None
         if few or (not simt and count_true(mask) * _THIN < host.size):
             return None
     return selections.deferred(array, mask, selections.Picker(count_true, pick))
 
 
 def host_items(array: Lazy, items: tuple[Any, ...], *values: Lazy, waits: bool) -> tuple[Any, ...] | None:
-    """The index for NumPy, if it has one mask, and on the CPU the array is of a middling size or the mask sparse."""
+    """The index for NumPy, if it has one mask, and on the CPU the array is of medium size or the mask sparse."""
     masks = [item for item in items if type(item) is ndarray]
     if (
         len(masks) != 1
@@ -166,7 +166,7 @@ def _injective(view: View) -> bool:
 def _masked_region(array: Lazy, items: tuple[Any, ...], place: int) -> tuple[View, int]:
     """All that the index could select, and how many of its axes come after those of the mask in that place."""
     mask, view = items[place], array._view
-    if len(items) == 1 and mask.shape == view.shape and not view.drift:
+    if len(items) == 1 and mask.shape == view.shape and not view.loop_variant:
         return view, 0
     _first_axes(view.shape, items)
     earlier, later = items[:place], items[place + 1 :]

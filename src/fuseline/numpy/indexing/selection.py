@@ -14,9 +14,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed, wrap
-from fuseline.arrays.drift import steadied
-from fuseline.arrays.macros import CONSTANTS, macro
+from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.memo import remember
+from fuseline.arrays.trace_cache import CONSTANTS, trace_cached
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import (
     assignable,
@@ -89,7 +89,7 @@ class Layout(NamedTuple):
 CONSTANTS.add(Layout)
 
 
-@macro
+@trace_cached
 def _worst_rank(index: Lazy) -> Lazy:
     ranks = record_map(INDEX_RANK, [index], (dtypes.INT64,), index.shape, dtypes.UINT64)
     worst: Lazy = reduce(OPS["maximum"], ranks, None, None, False)
@@ -102,7 +102,7 @@ class _Selection(NamedTuple):
     unchecked: list[bool]  # for each index array, whether it came from the program and not from a mask
 
     def verdicts(self) -> Sequence[tuple[Lazy, int, Callable[[int, SourceLine], Exception | None]]]:
-        """For each index array that the device must check: the rank of its worst index, the extent, and the judge."""
+        """For each index array that the device must check: the rank of its worst index, the extent, and the handler."""
         later = []
         for index, (axis, extent, _) in compress(zip(self.indices, self.layout.axes, strict=True), self.unchecked):
             if bounds.within(index, -extent, extent - 1):
@@ -113,8 +113,8 @@ class _Selection(NamedTuple):
                     if not -extent <= value < extent:
                         raise BoundsError(f"index {value} is out of bounds for axis {axis} with size {extent}")
             else:
-                judge = partial(_judge, axis, extent, bounds.learning(index))
-                later.append((_worst_rank(steadied(index)), extent, judge))
+                handler = partial(_error_handler, axis, extent, bounds.learning(index))
+                later.append((_worst_rank(with_scalar_offset(index)), extent, handler))
         return later
 
     def write(self, target: Lazy, record: Callable[[Any], None]) -> None:
@@ -123,11 +123,11 @@ class _Selection(NamedTuple):
         for rank, extent, _ in verdicts:
             enabled = (rank < 2 * extent) & enabled
         record(enabled)
-        for rank, _, judge in verdicts:
-            recorder.watch(rank._storage, judge, target._storage)
+        for rank, _, handler in verdicts:
+            recorder.watch(rank._storage, handler, target._storage)
 
 
-def _judge(
+def _error_handler(
     axis: int, extent: int, learn: Callable[[int, int], object], rank: int, line: SourceLine
 ) -> Exception | None:
     if rank >> 1 < extent:
@@ -192,7 +192,7 @@ def _host_copy(host: Any, key: Any) -> Any:
     return host_result(result.copy("K") if np.may_share_memory(result, host) else result)
 
 
-@macro
+@trace_cached
 def _record_gather(array: Lazy, layout: Layout, c_order: bool, *indices: Lazy) -> Any:
     require_room(array, more=layout.region.nbytes + 8 * math.prod(layout.shape))
     offsets = layout.offsets(indices)
@@ -219,9 +219,9 @@ def gathered(array: Lazy, key: Any, may_defer: bool = True, c_order: bool = Fals
     if region.size == 0:
         return empty_result(region.shape, array.dtype)
     verdicts = selection.verdicts()
-    result = _record_gather(array, selection.layout, c_order, *map(steadied, selection.indices))
-    for rank, _, judge in verdicts:
-        recorder.watch(rank._storage, judge, result._storage)
+    result = _record_gather(array, selection.layout, c_order, *map(with_scalar_offset, selection.indices))
+    for rank, _, handler in verdicts:
+        recorder.watch(rank._storage, handler, result._storage)
     return result
 
 
@@ -248,7 +248,7 @@ def write_from(array: Lazy, axis: int, start: Any, value: Lazy, enabled: Lazy) -
     _record_scatter(array, region, value, [(offset, offset._view), (enabled, enabled._view)], COPY)
 
 
-@macro
+@trace_cached
 def _last_claims(layout: Layout, always: Lazy, *indices: Lazy) -> Lazy:
     """Which indices are the last to name their element. It takes an atomic maximum, but no order among threads."""
     extents, shape = [extent for _, extent, _ in layout.axes], layout.shape

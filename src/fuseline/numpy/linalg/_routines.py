@@ -1,4 +1,4 @@
-"""Choose who does an FFT or a factorisation: the device's library, or NumPy as a recorded step."""
+"""Choose whether an FFT or a factorisation runs in the device's library, or in NumPy as a recorded step."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -8,7 +8,7 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy
 from fuseline.arrays.writing import blank, broadcast_shape
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ir.orders import batch_order
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import Shape
@@ -30,7 +30,7 @@ def _routine(name: str, reads: Sequence[Lazy], writes: Sequence[Lazy], options: 
 
 
 def on_device(name: str, reads: Sequence[Lazy], writes: Sequence[Lazy], **options: Any) -> None:
-    """Record one of the routines that `graph.routines` lists. Raises Lacking."""
+    """Record one of the routines that `graph.routines` lists. Raises UnsupportedByDevice."""
     routines.record_on_device(_routine(name, reads, writes, options), [array._storage for array in (*reads, *writes)])
 
 
@@ -51,11 +51,11 @@ def _failed(results: Sequence[Lazy], status: Lazy, message: str) -> bool:
     if log.tracer is None or not log.tracer.is_mine():
         return bool(status)
 
-    def judge(failed: Any, line: SourceLine) -> Exception | None:
+    def handler(failed: Any, line: SourceLine) -> Exception | None:
         return np.linalg.LinAlgError(f"{message}, at {line}") if failed else None
 
     for result in results:
-        recorder.watch(status._storage, judge, result._storage)
+        recorder.watch(status._storage, handler, result._storage)
     return False
 
 
@@ -84,7 +84,7 @@ def factored(
     if has_library(arrays):
         try:
             found, flags = compose(*arrays, **options)
-        except Lacking as why:
+        except UnsupportedByDevice as why:
             lack = str(why)
         else:
             pairs = zip(found, layouts, strict=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host, to_numpy, viewed
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.writing import copied, empty_result
 from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, smaller_index, unrolled
@@ -124,7 +124,7 @@ def _tiling(mask: Lazy) -> tuple[int, int, bool]:
     return parts(mask.size, threads * _ITEMS if target.simt else _CHUNK), threads, target.simt
 
 
-@macro
+@trace_cached
 def _tile_ends(mask: Lazy, tiles: int, threads: int, simt: bool) -> Any:
     """How many are true up to the end of each tile."""
     counts = blank(tiles, np.int32 if mask.size < 1 << 31 else np.int64, mask)
@@ -140,7 +140,7 @@ class Compaction:
         if not self._tiling[2] and log.tracer is None:
             with lock:
                 reading.checked_data(mask._storage)
-        self._known, self._view = {} if mask._view.drift else facts_of(mask._storage), mask._view
+        self._known, self._view = {} if mask._view.loop_variant else facts_of(mask._storage), mask._view
         if (count := self._known.get(key := ("count", mask._view))) is None:
             if (host := on_host(mask)) is not None:
                 count = np.count_nonzero(host)
@@ -149,7 +149,7 @@ class Compaction:
         self.count = note(self._known, key, int(count))
 
     def _ends(self) -> Any:
-        found = self._known.get(key := ("ends", self._view, self._tiling, self._mask._storage.home))
+        found = self._known.get(key := ("ends", self._view, self._tiling, self._mask._storage.device))
         return note(self._known, key, _tile_ends(self._mask, *self._tiling)) if found is None else found
 
     def _pair(self, fetch: Any, put: Any, source: Lazy | None, out: Lazy) -> Any:

@@ -1,8 +1,8 @@
 """Sort along an axis, in NumPy's order. Everything here is stable, unless the caller says that it need not be.
 
-On a CPU, NumPy's vectorised sort is a library, as BLAS is for products. It took 17 ms for a million float64 values
-where the radix sort took 120 ms of one core. So with few cores even an order comes from it, by sorting words that end
-in a place.
+On a CPU, NumPy's vectorised sort is used as a library, as BLAS is for products. It took 17 ms for a million float64
+values where the radix sort took 120 ms of one core. With few cores it therefore serves `argsort` too, by sorting words
+whose low bits hold each element's index.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, adopt, viewed
 from fuseline.arrays.costs import Below, cpu_values
-from fuseline.arrays.macros import macro
+from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
@@ -38,18 +38,18 @@ from fuseline.numpy.primitives.launching import (
     seen_as,
     target_of,
 )
-from fuseline.numpy.primitives.radix import Order, rank, sorted_rows
+from fuseline.numpy.primitives.radix import KeyOrder, rank, sorted_rows
 
 _SHORT = 512  # On a CPU, the digits' counters, or the words, would cost more than such a row's keys.
 
 
 @cache
-def _order(dtype: DType) -> Order:
+def _order(dtype: DType) -> KeyOrder:
     sign = 1 << 8 * dtype.itemsize - 1
     if dtype.kind in "bu":
-        return Order(0, 0, 2 * sign - 1)
+        return KeyOrder(0, 0, 2 * sign - 1)
     infinity = np.array(np.inf, dtype).view(f"u{dtype.itemsize}").item() if dtypes.kind(dtype) == "f" else 0
-    return Order(sign, infinity, sign - 1)
+    return KeyOrder(sign, infinity, sign - 1)
 
 
 def _last(array: Lazy, axis: int) -> Any:
@@ -64,7 +64,7 @@ def _back(rows: Lazy, axis: int, dtype: DType, order: Sequence[int]) -> Any:
     return result if view.transposed(order).contiguous and view.dtype == dtype else copied(result, dtype, tuple(order))
 
 
-@macro
+@trace_cached
 def _radix(rows: Lazy, tagged: bool, bits: int | None = None) -> tuple[Any, Any]:
     words = seen_as(flat(rows), (rows.size,), f"u{rows.itemsize}")
     keys, tags = sorted_rows(words, rows.shape[-1], _order(rows.dtype), bits or 8 * rows.itemsize, tagged)
@@ -93,7 +93,7 @@ def _argsort(out: Any, source: Any, stable: bool) -> None:
 
 
 @primitive
-def _make_words(keys: Any, out: Any, length: int, places: Any, order: Order) -> None:
+def _make_words(keys: Any, out: Any, length: int, places: Any, order: KeyOrder) -> None:
     """The high bits of each key's rank as a float64, and below them its place in its row."""
     start = index(lang.group_id(), TASK)
     place = start % max(length, 1)

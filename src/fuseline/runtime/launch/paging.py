@@ -132,32 +132,32 @@ class Paging:
     def _launch(self, prepared: Prepared, memories: Sequence[Memory], scalars: Sequence[Any]) -> None:
         order = self._residency.order
         order.before(order.main, memories)
-        marks = order.clock.begin(order.main)
+        timing = order.clock.begin(order.main)
         prepared.launch(memories, scalars, order.main)
         order.after(order.main, memories)
         pool = self._residency.pool
-        order.clock.end(marks, Record(self._work, perf_counter(), memory=(pool.used, pool.idle)), order.main)
+        order.clock.end(timing, Record(self._work, perf_counter(), memory=(pool.used, pool.idle)), order.main)
         counters.launches += prepared.launches
 
-    def _parked(self, step: Step, pages: dict[int, Data], spilled: bool) -> dict[int, Buffer]:
+    def _spill_spaces(self, step: Step, pages: dict[int, Data], count_as_spill: bool) -> dict[int, Buffer]:
         """A place in the host's memory for each of a step's blocks. The pages that it writes will be only there."""
         residency, spaces = self._residency, dict[int, Buffer]()
         for read in step.reads:
-            residency.park(page := pages[read.block], spilled)
-            assert page.parked is not None
-            spaces[read.block] = page.parked
+            residency.copy_to_spill_space(page := pages[read.block], count_as_spill)
+            assert page.spilled is not None
+            spaces[read.block] = page.spilled
         for write in step.writes:
             if write.block in pages:
                 pages[write.block].fail(None)
-            space = spaces.get(write.block) or residency.parking_space(write.whole.nbytes, spilled)
+            space = spaces.get(write.block) or residency.spill_space(write.whole.nbytes, count_as_spill)
             spaces[write.block] = residency.private(space)
             pages[write.block] = Data(write.whole, None)
-            pages[write.block].parked = spaces[write.block]
+            pages[write.block].spilled = spaces[write.block]
         return spaces
 
     def _run_on_host(self, number: int, pages: dict[int, Data], scalars: Sequence[Any]) -> None:
         step, prepared = self._steps[number], self._executable.prepared[number]
-        spaces = self._parked(step, pages, spilled=False)
+        spaces = self._spill_spaces(step, pages, count_as_spill=False)
         for space in spaces.values():
             self._residency.order.finish(space.memory)
         hosts = [view_of(spaces[block].memory, 0, spaces[block].memory.nbytes) for block in step.blocks]
@@ -171,27 +171,29 @@ class Paging:
 
     def _run_tiles(self, number: int, pages: dict[int, Data], scalars: Sequence[Any]) -> None:
         residency, step, (tiling, launches) = self._residency, self._steps[number], self._tiled[number]
-        spaces = self._parked(step, pages, spilled=True)
+        spaces = self._spill_spaces(step, pages, count_as_spill=True)
         partials = [
-            residency.parking_space(dtype.itemsize * length, spilled=False) for dtype, length in tiling.partials
+            residency.spill_space(dtype.itemsize * length, count_as_spill=False) for dtype, length in tiling.partials
         ]
-        homes = [spaces[step.blocks[origin]].memory for origin in tiling.origins] + [space.memory for space in partials]
+        backing = [spaces[step.blocks[origin]].memory for origin in tiling.origins] + [
+            space.memory for space in partials
+        ]
         for (spec, tiles), prepared in zip(tiling.phases, launches, strict=True):
-            self._run_phase(spec, tiles, prepared, homes, self._executable.calls[number][2](scalars))
+            self._run_phase(spec, tiles, prepared, backing, self._executable.calls[number][2](scalars))
 
     def _run_phase(
         self,
         spec: Spec,
         tiles: Sequence[Tile],
         launches: Sequence[Prepared],
-        homes: Sequence[Memory],
+        backing: Sequence[Memory],
         scalars: Sequence[Any],
     ) -> None:
         """Tiles write apart from each other and from what others read, so only the phase as a whole is ordered."""
         residency, order, backend = self._residency, self._residency.order, self._residency.backend
         up, down = order.for_upload(residency.config), order.for_download(residency.config)
-        for home in homes:
-            order.finish(home)
+        for block in backing:
+            order.finish(block)
         sizes = [max(column) for column in zip(*(window_bytes(spec, tile) for tile in tiles), strict=True)]
         scratch = [max(prepared.scratch, default=0) for prepared in launches]
         count = max(len(prepared.scratch) for prepared in launches)
@@ -212,10 +214,12 @@ class Paging:
                 order.before(up, memories)
                 for window, memory, width in placed:
                     if window.read:
-                        host = view_of(homes[window.buffer], window.start * width, (window.stop - window.start) * width)
-                        marks = order.clock.begin(up)
+                        host = view_of(
+                            backing[window.buffer], window.start * width, (window.stop - window.start) * width
+                        )
+                        timing = order.clock.begin(up)
                         backend.upload(host, memory, up)
-                        order.clock.after_copy(marks, UPLOAD, host.nbytes, up)
+                        order.clock.after_copy(timing, UPLOAD, host.nbytes, up)
                         counters.bytes_to_device += host.nbytes
                 order.after(up, memories)
                 bound = {window.buffer: memory for window, memory, _ in placed}
@@ -226,13 +230,15 @@ class Paging:
                 order.before(down, memories)
                 for window, memory, width in placed:
                     if window.written:
-                        host = view_of(homes[window.buffer], window.first * width, (window.stop - window.first) * width)
+                        host = view_of(
+                            backing[window.buffer], window.first * width, (window.stop - window.first) * width
+                        )
                         part = backend.part(memory, (window.first - window.start) * width, host.nbytes)
-                        marks = order.clock.begin(down)
+                        timing = order.clock.begin(down)
                         backend.download(part, host, down)
-                        order.clock.after_copy(marks, SPILL, host.nbytes, down)
+                        order.clock.after_copy(timing, SPILL, host.nbytes, down)
                         counters.bytes_to_host += host.nbytes
                 order.after(down, memories)
         finally:
             backend.wait(down, backend.record(up))
-            order.after(down, homes)
+            order.after(down, backing)

@@ -1,6 +1,6 @@
-"""At optimization level 3: time a large step's launch shapes on spare memory, and keep the choice on disk.
+"""At optimization level 3, time a large step's launch shapes on spare memory, and keep the fastest on disk.
 
-Only shapes that give the same bits compete, so a choice that is old or wrong costs time and nothing else.
+Only shapes that give bitwise equal results compete, so a stale or poor choice can cost time but not correctness.
 """
 
 import math
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from fuseline.backends.protocol import Launch, Memory
-from fuseline.codegen.printers.base import Lacking
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates import choice as templates
 from fuseline.codegen.templates.arrangement import Arrangement
 from fuseline.config import Config
@@ -17,7 +17,7 @@ from fuseline.graph.plan import Plan, Step
 from fuseline.profiling import verbose
 from fuseline.runtime.launch.disk_cache import DiskCache
 from fuseline.runtime.launch.kernels import KernelCache
-from fuseline.runtime.launch.streams import Order
+from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.pool import size_class
 from fuseline.runtime.memory.residency import Residency
 
@@ -26,7 +26,7 @@ _ROUNDS, _LAUNCHES = 3, 4
 _CLEARLY = 0.97  # of the usual shape's time, which a smaller gain does not displace
 
 
-def _seconds(launch: Launch, memories: Sequence[Memory], scalars: Sequence[int], order: Order) -> float:
+def _seconds(launch: Launch, memories: Sequence[Memory], scalars: Sequence[int], order: StreamOrder) -> float:
     order.before(order.main, memories)
     start = perf_counter()
     try:
@@ -54,7 +54,7 @@ def _times(
     memories = [spare[list(nbytes).index(block)] for block in step.blocks] + spare[len(nbytes) :]
     programs, launches = kernels.programs([(spec, rival.schedule) for rival in rivals], config), []
     for schedule, groups, extras, _ in rivals:
-        if isinstance(program := programs[spec, schedule], Lacking):
+        if isinstance(program := programs[spec, schedule], UnsupportedByDevice):
             return None
         launches.append(program.prepare(groups, step.sizes + extras))
     ones = [1] * sum(2 if dtype.kind == "c" else 1 for dtype in spec.scalars)

@@ -51,7 +51,7 @@ def writable_host_memory(storage: Storage, copy_below: int) -> NDArray[Any] | No
             storage.slot, storage.data = -1, Data(data.whole, host := host.copy())
             epochs.end()
         elif data.buffer is None or data.buffer.memory.host is None:
-            data.buffer = data.parked = None
+            data.buffer = data.spilled = None
     return host
 
 
@@ -66,7 +66,7 @@ def is_alone(storage: Storage) -> bool:
     assert data is not None
     if storage.slot >= 0 or storage.facts is not None or type(data) is Zeros:
         return False
-    return data.parked is None and (data.buffer is None or data.buffer.memory.host is not None)
+    return data.spilled is None and (data.buffer is None or data.buffer.memory.host is not None)
 
 
 def fetch(storage: Storage) -> bool:
@@ -75,7 +75,7 @@ def fetch(storage: Storage) -> bool:
         return False
     with lock:
         steps.look_at(log.records)
-        in_place = device_of(storage.home, config := get_config()).backend.host_memory
+        in_place = device_of(storage.device, config := get_config()).backend.host_memory
         if log.busy or not steps.worth_fetching(0 if in_place else log.whole(storage).nbytes):
             return False
         if storage.data is not None and storage.data.error is not None:
@@ -85,7 +85,7 @@ def fetch(storage: Storage) -> bool:
 
 
 def memory_to_write(storage: Storage, copy_below: int) -> NDArray[Any] | None:
-    """Like `writable_host_memory`, but in a loop of light steps it first runs the work that still reads the storage."""
+    """Like `writable_host_memory`, but in a loop of small steps it first runs the work that still reads the storage."""
     memory = writable_host_memory(storage, copy_below)
     if memory is None and steps.worth_fetching(0) and log.tracer is None:
         with lock:
@@ -134,7 +134,7 @@ def read(storage: Storage, view: View) -> NDArray[Any]:
 
 
 def pinned_on_host(storage: Storage) -> HostPin:
-    """Make the host's memory the one home of its values, for others to read and write. The caller holds the lock.
+    """Make the host's memory the only copy of its values, for others to read and write. The caller holds the lock.
 
     The storage is ordinary again as soon as the runtime sees that nothing holds the pin's lease.
     """

@@ -28,7 +28,7 @@ from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
 from fuseline.profiling.lines import OUR_PACKAGES, number_at
 from fuseline.profiling.lines import Site as Site
-from fuseline.runtime.launch.streams import Lane
+from fuseline.runtime.launch.streams import StreamSet
 from fuseline.runtime.memory.storage import Data, Storage, Zeros, epochs
 from fuseline.runtime.stepping import steps
 
@@ -88,11 +88,11 @@ def reentered() -> ReentryError:
 class Check(NamedTuple):
     """A test that can be made only once a value has been computed."""
 
-    evidence: Storage  # one element, or a few, which the judge gets as a list
-    judge: Callable[[Any], Exception | None]
-    suspect: int | None  # the entry whose result is wrong if the test fails
+    error_flag: Storage  # one element, or a few, which the handler gets as a list
+    handler: Callable[[Any], Exception | None]
+    poisoned: int | None  # the entry whose result is wrong if the test fails
     thread: threading.Thread
-    place: int | None = None  # of its element, where several tests share their evidence
+    place: int | None = None  # of its element, where several tests share one array of error flags
 
 
 class Tracer:
@@ -118,7 +118,7 @@ class Tracer:
         self.refuse("it makes its work run, changes a setting, or records too many operations")
 
 
-class Tape(Protocol):
+class LogObserver(Protocol):
     """Is told of each operation while a gradient is being taken."""
 
     def note(self, signature: Signature, operands: Sequence[Storage], scalars: Any, made: Storage) -> None: ...
@@ -132,11 +132,11 @@ class Log:
         self.config: Config | None = None  # in force for every record
         self.device: Device | None = None  # on which every record will run
         self.default: Device | None = None  # the one that `config` names
-        self.loose_home: Device | None = None  # the same, unless it is the CPU
-        self.lane: Lane | None = None  # in which every record will run
+        self.uncommitted_device: Device | None = None  # the same, unless it is the CPU
+        self.stream_set: StreamSet | None = None  # in which every record will run
         self.busy = self.eager = False
         self.tracer: Tracer | None = None
-        self.tapes: list[Tape] = []
+        self.tapes: list[LogObserver] = []
         self.unrepeatable = 0  # counts what no entry stands for: reads of values or facts, checks and warnings
         self.program: CodeType | None = None  # the code of the last site, which saves the next a look
         self.records: list[Record] = []
@@ -159,8 +159,8 @@ class Log:
         self.records = []
         self.inputs: dict[int, Data] = {}
         self.checks: list[Check] = []
-        self.carried = 0  # the first records are recipes from the last log
-        self.recipe_reads: dict[int, int] = {}  # by slot: in how many logs it has been read
+        self.carried = 0  # the first records are rematerialised values from the last log
+        self.remat_reads: dict[int, int] = {}  # by slot: in how many logs it has been read
         self.limit, self.limit_is_final = LOG_BOUND, False
 
     def extend(self, records: Sequence[Record], targets: Sequence[Storage]) -> None:

@@ -1,7 +1,7 @@
-"""A storage is what arrays view. Its data is the value that it had when the log last ran.
+"""A storage is the memory that arrays view. Its `Data` is the value that it had when the log last ran.
 
-One storage at most holds a given Data, and the log holds it too while an entry reads it. So once the
-storage has gone or has been written to, a plan may write over that Data.
+At most one storage holds a given `Data`, and the log also holds it while an entry reads it. Once the storage has been
+dropped or written to, a plan may therefore overwrite that `Data`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from weakref import ref
 from numpy.typing import NDArray
 
 from fuseline.graph.ir.view import View
-from fuseline.runtime.memory.pool import Anchor, Buffer
+from fuseline.runtime.memory.pool import Buffer, HostMappedBuffer
 
 if TYPE_CHECKING:
     from fuseline.runtime.device import Device
@@ -53,15 +53,15 @@ error_of = attrgetter("error")
 class Data:
     """The same values in up to three places. With none, `error` says why.
 
-    `parked` is host memory that a copy may still be filling, so only its device's residency reads it.
+    `spilled` is host memory that a copy may still be filling, so only its device's residency reads it.
     """
 
-    __slots__ = ("__weakref__", "buffer", "error", "host", "parked", "whole")
+    __slots__ = ("__weakref__", "buffer", "error", "host", "spilled", "whole")
 
     def __init__(self, whole: View, host: NDArray[Any] | None) -> None:
         self.whole, self.host = whole, host
         self.buffer: Buffer | None = None
-        self.parked: Buffer | None = None
+        self.spilled: Buffer | None = None
         self.error: Exception | None = None
 
     @staticmethod
@@ -70,20 +70,20 @@ class Data:
         if shared is None:  # Inlined, for the many results of a training step
             data = _new(Data)
             data.whole, data.buffer = whole, buffer
-            data.host = data.parked = data.error = None
+            data.host = data.spilled = data.error = None
             buffer.pool.holders[buffer.memory] = ref(data)
             epochs.end()
             return data
-        if type(buffer) is Anchor:
-            return Data.anchored(whole, buffer)
+        if type(buffer) is HostMappedBuffer:
+            return Data.in_mapped(whole, buffer)
         data = Data(whole, whole.on(shared))
         data.hold(buffer)
         return data
 
     @staticmethod
-    def anchored(whole: View, anchor: Anchor) -> Data:
+    def in_mapped(whole: View, mapped: HostMappedBuffer) -> Data:
         data = Data(whole, None)
-        data.parked = anchor
+        data.spilled = mapped
         return data
 
     @staticmethod
@@ -99,7 +99,7 @@ class Data:
             buffer.pool.holders[buffer.memory] = ref(self)
 
     def fail(self, error: Exception | None) -> None:
-        self.host, self.buffer, self.parked, self.error = None, None, None, error
+        self.host, self.buffer, self.spilled, self.error = None, None, None, error
         epochs.end()
 
     def check(self) -> None:
@@ -122,10 +122,10 @@ class Zeros(Data):
 class Storage:
     """`data` is None while the log has a write to it. `slot` is its number in the log, or -1."""
 
-    __slots__ = ("__weakref__", "anchor", "data", "facts", "firm", "home", "slot")
+    __slots__ = ("__weakref__", "committed", "data", "device", "facts", "mapped", "slot")
 
-    def __init__(self, data: Data | None, slot: int = -1, home: Device | None = None) -> None:
-        self.data, self.slot, self.home, self.firm = data, slot, home, home is not None
+    def __init__(self, data: Data | None, slot: int = -1, device: Device | None = None) -> None:
+        self.data, self.slot, self.device, self.committed = data, slot, device, device is not None
         self.facts: dict[Any, Any] | None = None
 
     def snapshot_for_log(self, only_read: bool) -> Data | None:
@@ -139,8 +139,8 @@ class Tracked(Storage):
     __slots__ = ()
 
 
-class Anchored(Storage):
-    """Its values may be anywhere, but they return to the anchor when the host wants a view of them."""
+class HostMappedStorage(Storage):
+    """Its values may be anywhere, but they return to `mapped` when the host wants a view of them."""
 
     __slots__ = ()
-    anchor: Anchor | None  # None once its accelerator has closed
+    mapped: HostMappedBuffer | None  # None once its accelerator has closed

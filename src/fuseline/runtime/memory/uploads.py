@@ -32,7 +32,7 @@ def upload(host: NDArray[Any], whole: View) -> Storage | None:
             residency.configure(config)
             size = size_class(whole.nbytes)
             buffer = residency.pool.allocate(size, for_upload=True) if residency.backend.target.takes([size]) else None
-            space = buffer or residency.parking_space(whole.nbytes)
+            space = buffer or residency.spill_space(whole.nbytes)
     data = Data(whole, None)
     with residency.backend.active():  # Outside the lock, so that another thread can record meanwhile.
         if buffer is not None:
@@ -45,9 +45,9 @@ def upload(host: NDArray[Any], whole: View) -> Storage | None:
             data.hold(buffer)
             counters.bytes_to_device += whole.nbytes
         else:
-            data.parked = space
+            data.spilled = space
     storage = Storage(data)
-    storage.home = device
+    storage.device = device
     return storage
 
 
@@ -55,7 +55,7 @@ def bring_in(storage: Storage) -> None:
     """Start moving data to the device, if it is large enough to be worked on there."""
     config = get_config()
     with lock:
-        data, residency = storage.data, device_of(storage.home, config).residency
+        data, residency = storage.data, device_of(storage.device, config).residency
         if data is not None and data.error is None and data.whole.size >= max(config.min_gpu_elements, 1):
             with residency.backend.active():
                 residency.configure(config)

@@ -1,6 +1,7 @@
-"""Record again what a function recorded before, without running it.
+"""Cache the operations that a function records, and append them to the log on later calls without running it.
 
-A sort is some forty launches, and a variance a dozen operations. Their Python takes longer than a GPU does over them.
+A sort records some forty launches, and a variance a dozen operations. The Python code that records them takes longer
+than a GPU takes to run them.
 """
 
 import functools
@@ -17,7 +18,7 @@ from fuseline.arrays.memo import remember
 from fuseline.config import Config, get_config
 from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.view import View
-from fuseline.runtime.log import excerpts
+from fuseline.runtime.log import cached_traces
 from fuseline.runtime.log.recorder import record_usual
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.storage import Storage
@@ -29,20 +30,20 @@ CONSTANTS: set[type] = {int, bool, str, type(None), type, np.ufunc, np.int64}  #
 
 
 class _Known(NamedTuple):
-    excerpt: excerpts.Excerpt
+    trace: cached_traces.CachedTrace
     results: list[tuple[int, View, bool, bool] | None]  # the storage's place, the view, scalar, writeable
     several: bool
     config: Config  # which keeps its id from being used again
 
     def is_short(self) -> bool:
         """Whether it takes a few steps that need no room of their own, and gives what the last one makes."""
-        (shown, *_), few = self.results, self.excerpt.few
-        if not few or self.several or not shown or shown[2] == shown[3] or not self.excerpt.ends_in_result:
+        (shown, *_), few = self.results, self.trace.few
+        if not few or self.several or not shown or shown[2] == shown[3] or not self.trace.ends_in_result:
             return False
         return all(signature.kind in (Kind.MAP, Kind.REDUCE, Kind.JOIN) for signature, *_ in few)
 
     def repeat(self, operands: list[Storage]) -> Any:
-        made, results = self.excerpt.repeat(operands), []
+        made, results = self.trace.repeat(operands), []
         for shown in self.results:
             array: Any = shown and wrap(made[shown[0]], shown[1], shown[2])
             if shown:
@@ -62,15 +63,23 @@ def _describe(args: Iterable[Any], key: list[Any], operands: list[Storage]) -> i
             key += kind, arg
         elif kind in OURS:
             storage = arg._its_storage or (None if arg._access is DEFERRED else arg._storage)
-            if type(storage) is not Storage or (view := arg._its_view).drift:
+            if type(storage) is not Storage or (view := arg._its_view).loop_variant:
                 return -1
             if operands and storage in operands:
                 key += kind, view, arg._writeable, operands.index(storage)
             elif (data := storage.data) is None:
-                key += kind, view, arg._writeable, log.records[storage.slot][0][0].out, True, storage.home, storage.firm
+                key += (
+                    kind,
+                    view,
+                    arg._writeable,
+                    log.records[storage.slot][0][0].out,
+                    True,
+                    storage.device,
+                    storage.committed,
+                )
                 operands.append(storage)
             elif data.error is None:
-                key += kind, view, arg._writeable, data.whole, data.host is None, storage.home, storage.firm
+                key += kind, view, arg._writeable, data.whole, data.host is None, storage.device, storage.committed
                 operands.append(storage)
             else:
                 return -1  # A repeat would raise that error, though the function may not read the array.
@@ -90,12 +99,14 @@ def _describe(args: Iterable[Any], key: list[Any], operands: list[Storage]) -> i
     return largest
 
 
-def _learn(start: excerpts.Start, result: Any) -> _Known | None:
+def _learn(start: cached_traces.Start, result: Any) -> _Known | None:
     given = result if type(result) is tuple else (result,)
-    if not all(x is None or (type(x) in OURS and x._its_storage and not x._view.drift) for x in given):
+    if not all(x is None or (type(x) in OURS and x._its_storage and not x._view.loop_variant) for x in given):
         return None
     storages = list(dict.fromkeys([array._storage for array in given if array is not None]))
-    if len(storages) != sum(array is not None for array in given) or not (found := excerpts.since(start, storages)):
+    if len(storages) != sum(array is not None for array in given) or not (
+        found := cached_traces.since(start, storages)
+    ):
         return None
     shown = [x if x is None else (storages.index(x._storage), x._view, type(x) in SCALARS, x._writeable) for x in given]
     return _Known(found, shown, given is result, get_config())
@@ -104,11 +115,11 @@ def _learn(start: excerpts.Start, result: Any) -> _Known | None:
 def _short_key(array: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """For a call of one large array and some constants, which is the commonest kind. None for any other."""
     storage, view, config = array._its_storage, array._its_view, get_config()
-    if type(storage) is not Storage or view.drift or log.tracer is not None:
+    if type(storage) is not Storage or view.loop_variant or log.tracer is not None:
         return None
     if view.size < config.min_gpu_elements or view.size < steps.limit:
         return None
-    key = (id(config), view, storage.home, (data := storage.data) and data.host is None, *options)
+    key = (id(config), view, storage.device, (data := storage.data) and data.host is None, *options)
     for value in (*args[1:], *options.values()) if options else args[1:]:
         if (kind := type(value)) in CONSTANTS or isinstance(value, np.dtype):
             key += (kind, value)
@@ -119,11 +130,11 @@ def _short_key(array: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
     return key
 
 
-class Macros:
+class TraceCache:
     """The calls of one function that can be repeated: those that saw no values and gave new arrays."""
 
-    def __init__(self, function: Callable[..., Any], unless_light: bool = False) -> None:
-        self._function, self._unless_light = function, unless_light
+    def __init__(self, function: Callable[..., Any], unless_small: bool = False) -> None:
+        self._function, self._unless_small = function, unless_small
         self._known: dict[object, _Known | int] = {}  # or how many calls there have been
 
     def call(self, *args: Any, **options: Any) -> Any:
@@ -131,7 +142,7 @@ class Macros:
         operands: list[Storage] = []
         with lock:
             largest = _describe((*args, *options.values()) if options else args, parts, operands)
-            small = self._unless_light and (largest < config.min_gpu_elements or largest < steps.limit)
+            small = self._unless_small and (largest < config.min_gpu_elements or largest < steps.limit)
             if largest > 0 and not small and log.tracer is None:
                 if type(found := self._known.get(key := tuple(parts), 0)) is _Known:
                     return found.repeat(operands)
@@ -139,7 +150,7 @@ class Macros:
                 remember(self._known, key, found + 1, _KEPT)
                 if 0 < found <= _TRIES and not log.eager:  # The first call may be the only one.
                     short = type(args[0]) is ndarray and _short_key(args[0], args, options) if args else None
-                    start = excerpts.begin(operands)
+                    start = cached_traces.begin(operands)
                     if learnt := _learn(start, result := self._function(*args, **options)):
                         self._known |= {key: learnt, short: learnt} if short and learnt.is_short() else {key: learnt}
                     return result
@@ -155,7 +166,7 @@ class Macros:
                 found: Any = find(_short_key(array, args, options))
                 if found is not None and not reports_float_errors():
                     made: Any = [array._its_storage]
-                    for signature, first, second, scalars in found.excerpt.few:
+                    for signature, first, second, scalars in found.trace.few:
                         made.append(
                             record_usual(signature, made[first], None if second is None else made[second], scalars)
                         )
@@ -167,6 +178,6 @@ class Macros:
         return cast(_Function, recorded)
 
 
-def macro(function: _Function) -> _Function:
-    """For a function of its arguments alone."""
-    return cast(_Function, Macros(function).call)
+def trace_cached(function: _Function) -> _Function:
+    """Cache the traces of a function that depends on its arguments alone."""
+    return cast(_Function, TraceCache(function).call)
