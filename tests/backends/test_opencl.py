@@ -469,11 +469,11 @@ def test_a_binary_that_the_driver_refuses_is_compiled_again(opened):
 
 def test_a_second_process_takes_binaries_from_the_disk_and_pyopencl_keeps_none(tmp_path):
     code = """
-        import numpy as np, fuseline as fl, fuseline.numpy as xp
+        import warnings, numpy as np, fuseline as fl, fuseline.numpy as xp
         from fuseline.backends.opencl.compiler import OpenCLCompiler
         builds, build = [], OpenCLCompiler._from_source
         OpenCLCompiler._from_source = lambda *args: builds.append(1) or build(*args)
-        np.seterr(all="ignore")  # Else the filter below would ask for warnings, which only NumPy's loops give.
+        warnings.simplefilter("default", RuntimeWarning)  # To raise these would leave the work to NumPy.
         x = np.arange(64, dtype="f4")
         print(np.array_equal(xp.array(x) * 3, x * 3), len(builds), fl.stats().disk_cache_hits)
     """

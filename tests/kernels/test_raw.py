@@ -160,8 +160,9 @@ def test_blocks_that_are_cut_from_a_reserve(raw_device, monkeypatch):
             own.launch(300, dy, dy, 1.0, 300)
             for built in own._builds.values() if coarse else ():
                 monkeypatch.setattr(built.function, "alignment", 1 << 30)
-            assert_same(dy, 2 * (2 * x + y))
+            fl.evaluate(dy)
             assert raw_device != "opencl" or dy._storage.data.buffer.memory.within.handle
+            assert_same(dy, 2 * (2 * x + y))
 
 
 def test_bad_arguments_are_refused_at_the_launch(raw_device):

@@ -8,6 +8,7 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as fnp
+from fuseline.numpy.core import bounds
 
 from support import assert_same, backend, counted, matches_numpy, outcome, pending, run_python
 
@@ -146,3 +147,16 @@ def test_a_jitted_function_that_catches_an_error_runs_as_python(device):
     with pytest.warns(fl.JitWarning, match="could catch an error"):
         found = [look_up(fnp.ones(N), fnp.arange(N) + shift) for shift in (0, 0, 1)]
     assert_same(found, [np.ones(N), np.ones(N), np.zeros(N)])
+
+
+def test_slices_of_one_index_array_are_checked_together_until_it_changes(device):
+    x, order = fnp.arange(40_000.0) * 2, fnp.arange(40_000)[::-1] + 0
+    with fl.settings(min_gpu_elements=0):
+        for start in range(0, 4000, 500):
+            assert np.array_equal(x[order[start : start + 500]], 2.0 * (39_999 - np.arange(start, start + 500)))
+        assert bounds.within(order[7:9], 0, 39_999)
+        order[4100] = 40_000
+        for start in range(0, 4000, 500):
+            x[order[start : start + 500]]
+        with pytest.raises(IndexError, match="index 40000"):
+            x[order[4000:4500]]

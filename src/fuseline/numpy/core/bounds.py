@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, on_host, to_numpy
+from fuseline.arrays.array import Lazy, on_host, to_numpy, wrap
 from fuseline.arrays.trace_cache import trace_cached
 from fuseline.graph.ops.table import OPS
 from fuseline.numpy.core.reductions import reduce
 from fuseline.runtime.log.facts import facts_of, note
 from fuseline.runtime.log.records import log
 from fuseline.runtime.stepping import TINY
+
+_CHECK_COST = 1 << 14  # elements that a pass over an array covers in about the time of one check, however short
 
 
 def bounded(array: Any, low: int, high: int) -> Any:
@@ -50,3 +52,16 @@ def extremes(array: Lazy) -> tuple[int, int]:
             low, high = (int(extreme(np.asarray(array).astype(np.int64))) for extreme in (np.min, np.max))
         found = note(known, key, (low, high))
     return found[0], found[1]
+
+
+def check_whole_in_time(part: Lazy) -> None:
+    """Find the bounds of the whole storage, once checks of its parts have cost as much. Minibatches gain by this."""
+    whole = log.whole(storage := part._storage)
+    if part.size >= whole.size or whole.size < TINY or whole.dtype != part.dtype or part.dtype == np.uint64:
+        return
+    known = facts_of(storage)
+    if ("bounds", whole.dtype) not in known:
+        spent = known.pop("checked", 0)
+        note(known, "checked", spent + part.size + _CHECK_COST)
+        if spent >= whole.size:
+            note(known, ("bounds", whole.dtype), extremes(wrap(storage, whole)))

@@ -109,6 +109,7 @@ class _Selection(NamedTuple):
                 continue
             if on_host(index) is not None or not recorder.may_raise_later([index._storage]):
                 recorder.evaluate([index._storage])
+                bounds.check_whole_in_time(index)
                 for value in bounds.extremes(index)[::-1]:
                     if not -extent <= value < extent:
                         raise BoundsError(f"index {value} is out of bounds for axis {axis} with size {extent}")

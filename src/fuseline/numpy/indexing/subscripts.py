@@ -103,7 +103,15 @@ def _holds_no_array(key: Any) -> bool:
 def getitem(self: Lazy, key: Any) -> Any:
     """The first part is written out flat, for loops over elements and rows."""
     access = self._access
-    if access is not None and access.epoch.open and (type(key) is int or _holds_no_array(key)):
+    if (
+        access is not None
+        and access.epoch.open
+        and (
+            type(key) is int
+            or (type(key) is tuple and len(key) == 2 and type(key[0]) is type(key[1]) is int)
+            or _holds_no_array(key)
+        )
+    ):
         host = self._host[key]
         if type(host) is not _real:
             return host
@@ -142,7 +150,16 @@ def getitem(self: Lazy, key: Any) -> Any:
 
 def setitem(self: Lazy, key: Any, value: Any) -> None:
     access = self._access
-    if access is not None and access.epoch.open and self._writeable and (type(key) is int or _holds_no_array(key)):
+    if (
+        access is not None
+        and access.epoch.open
+        and self._writeable
+        and (
+            type(key) is int
+            or (type(key) is tuple and len(key) == 2 and type(key[0]) is type(key[1]) is int)
+            or _holds_no_array(key)
+        )
+    ):
         try:
             if type(value) in NUMBERS:
                 self._host[key] = value
