@@ -8,6 +8,7 @@ work on shared memory in program order, and makes it lazy again once the others 
 import gc
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from sys import _getframe, getrefcount
 from typing import Any
 from weakref import getweakrefcount, ref
@@ -26,11 +27,13 @@ from fuseline.arrays.array import (
     storage_of,
     supported,
     to_numpy,
+    view_of,
     viewed,
     wrap,
 )
 from fuseline.arrays.containers import PLAIN, mapped, rebuilt
 from fuseline.arrays.direct import NUMBERS, from_one, own
+from fuseline.arrays.escapes import stays_in_arithmetic
 from fuseline.config import get_config
 from fuseline.graph.ir.view import View
 from fuseline.profiling.lines import OUR_PACKAGES
@@ -121,12 +124,19 @@ def real_scalar(value: Any) -> Any:
     return to_numpy(value)[()] if type(value) in SCALARS else value
 
 
-def _is_for_the_program() -> bool:
-    """Whether the program made this call, and not a function of ours that is composed of others."""
+@cache
+def _passes_on(module: str) -> bool:
+    return module.startswith(_DISPATCHERS)
+
+
+def _may_be_looked_at(scalar: Lazy) -> bool:
+    """Not if a function of ours that is composed of others made this call, or the program only computes with it."""
     frame = _getframe(2)
-    while frame.f_globals.get("__name__", "").startswith(_DISPATCHERS) and frame.f_back:
+    while _passes_on((names := frame.f_globals).get("__name__", "")) and frame.f_back:
         frame = frame.f_back
-    return not OUR_PACKAGES[frame.f_globals.get("__package__")]
+    if stays_in_arithmetic(frame) and view_of(scalar).dtype.kind in "fc":
+        return False
+    return not OUR_PACKAGES[names.get("__package__")]
 
 
 def real_on_the_cpu(result: Any) -> Any:
@@ -135,7 +145,9 @@ def real_on_the_cpu(result: Any) -> Any:
         placed = storage_of(result).device
         if (placed is not None and not placed.backend.host_memory) or log.tapes or steps.is_held:
             return result
-        return real_scalar(result) if get_config().execution_mode != "deferred" and _is_for_the_program() else result
+        return (
+            real_scalar(result) if _may_be_looked_at(result) and get_config().execution_mode != "deferred" else result
+        )
     if isinstance(result, tuple) and not SCALARS.isdisjoint(map(type, result)):
         return rebuilt(result, list(map(real_on_the_cpu, result)))
     return result

@@ -25,6 +25,7 @@ from fuseline.arrays.array import (
 )
 from fuseline.arrays.costs import is_small, reports_float_errors
 from fuseline.arrays.direct import NUMBERS, attempt, own
+from fuseline.arrays.host import real_on_the_cpu
 from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
@@ -305,6 +306,6 @@ def binary(
             result._its_storage = record_usual(call.signature, storage, theirs, ())
         result._its_view, result._writeable = call.result, call.writeable
         result._access = result._base = None
-        return result
+        return result if call.writeable else real_on_the_cpu(result)
 
     return method

@@ -137,11 +137,7 @@ class ufunc(metaclass=_UfuncType):
             return result
         try:
             result = self._record(*args, **options)
-            return (
-                result
-                if type(result) is ndarray or not SCALARS.isdisjoint(map(type, args))
-                else real_on_the_cpu(result)
-            )
+            return result if type(result) is ndarray else real_on_the_cpu(result)
         except NeedsHost:
             return call_numpy(self._reference, args, options)
 
