@@ -193,3 +193,16 @@ def test_a_short_last_batch_does_not_send_the_others_to_the_host(device):
         fl.evaluate(got := epochs(fnp))
     assert grown["bytes_to_host"] < 4200
     assert_same(got, epochs(np))
+
+
+def test_small_transforms_of_pending_rows_go_to_numpy(device):
+    def derive(xp, rows):
+        a = xp.sin(xp.arange(rows * 64.0)).reshape(rows, 64)
+        out = xp.zeros_like(a)
+        for i in range(rows):
+            out[i] = xp.fft.ifft(xp.fft.fft(a[i]) * 1j).real
+        return out
+
+    with fl.settings(min_gpu_elements=4096), counted() as grown:
+        assert np.allclose(derive(fnp, 600), derive(np, 600))
+    assert grown["launches"] < 300

@@ -47,7 +47,7 @@ class _Code(NamedTuple):
 @lru_cache(maxsize=4096)
 def _signature(routine: Routine, lack: str) -> Signature:
     written = tuple(range(routine.reads, len(routine.views)))
-    return signature.launch(Call(routine.name, written, (), _Code(routine, lack)), routine.views, ())
+    return signature.launch(Call(routine.name, written, (), _Code(routine, lack), True), routine.views, ())
 
 
 @lru_cache(maxsize=4096)

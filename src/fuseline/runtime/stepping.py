@@ -29,7 +29,9 @@ def _work(signature: Signature) -> int:
         return 0
     if signature.kind is Kind.PRODUCT:
         return signature.out.size * signature.args[0].view.shape[-1] // PRODUCT_DISCOUNT
-    return 1 << 62 if signature.call else max([signature.out.size, *(arg.view.size for arg in signature.args)])
+    if signature.call and not signature.call.sized:
+        return 1 << 62
+    return max([signature.out.size, *(arg.view.size for arg in signature.args)])
 
 
 class Steps:

@@ -11,4 +11,5 @@ class Call:
     name: str
     written: tuple[int, ...]  # places among the array operands
     sizes: tuple[int, ...]
-    code: Any  # a `runtime.executable.Code`
+    code: Any  # a `runtime.launch.executable.Code`
+    sized: bool = False  # whether small operands mean little work, which a user's kernel does not promise
