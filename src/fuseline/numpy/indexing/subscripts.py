@@ -92,12 +92,12 @@ def _with_arrays(array: Lazy, key: Any) -> tuple[Any, ...] | None:
 
 def _holds_no_array(key: Any) -> bool:
     """Of ours. NumPy would read one on the host, however large, and take a 0-d one for an integer."""
-    if isinstance(key, tuple):
-        for item in key:  # noqa: SIM110  # A generator would double the cost of reading an element.
-            if type(item) is ndarray:
-                return False
-        return True
-    return type(key) is not ndarray
+    if type(key) is ndarray:
+        return False
+    for item in key if isinstance(key, tuple) else ():  # noqa: SIM110  # A generator would double a read's cost.
+        if type(item) is ndarray:
+            return False
+    return True
 
 
 def getitem(self: Lazy, key: Any) -> Any:
