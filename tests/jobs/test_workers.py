@@ -59,14 +59,14 @@ def test_a_write_to_a_resident_does_not_wrap(service):
         service.put(np.zeros(2, "i1")).write(300, 0)
 
 
-def lane():
+def urgency():
     from fuseline.runtime.launch import streams
 
-    return streams.chosen_lane.get() and streams.chosen_lane.get().urgent
+    return (chosen := streams.chosen_stream_set.get()) and chosen.urgent
 
 
 def test_only_high_priority_runs_in_a_stream_of_its_own(service):
-    service.register("job", lane)  # The CPU has no priorities, so there that stream is not urgent.
+    service.register("job", urgency)  # The CPU has no priorities, so there that stream is not urgent.
     assert [service.submit("job", hints=Hints(high_priority=high)).result() for high in (True, False)] == [False, None]
 
 
@@ -133,8 +133,8 @@ def test_a_model_a_resident_and_the_urgent_stream_on_a_card(card):
         np.testing.assert_allclose(futures[0].result(), wanted[n], atol=1e-4)
         np.testing.assert_array_equal(futures[1].result(), sample((9, 3))[n])
         assert {future.metrics.device for future in futures} == {"cuda:0"}
-    card.register("lane", lane)
-    assert card.submit("lane", hints=Hints.HIGH_PRIORITY_GPU).result() is True
+    card.register("urgency", lane)
+    assert card.submit("urgency", hints=Hints.HIGH_PRIORITY_GPU).result() is True
 
 
 def test_an_illegal_access_fails_only_its_own_job(card):

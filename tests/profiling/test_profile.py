@@ -81,7 +81,7 @@ def slow_line(a, small):
 def transfer_in_a_loop(a, small):
     for _ in range(3):
         a = a + 1
-        small = small + np.asarray(a)[0, 0]  # planted
+        small = small + np.array(a)[0, 0]  # planted
     fl.evaluate(small)
 
 
