@@ -133,7 +133,7 @@ def test_a_model_a_resident_and_the_urgent_stream_on_a_card(card):
         np.testing.assert_allclose(futures[0].result(), wanted[n], atol=1e-4)
         np.testing.assert_array_equal(futures[1].result(), sample((9, 3))[n])
         assert {future.metrics.device for future in futures} == {"cuda:0"}
-    card.register("urgency", lane)
+    card.register("urgency", urgency)
     assert card.submit("urgency", hints=Hints.HIGH_PRIORITY_GPU).result() is True
 
 
