@@ -15,7 +15,7 @@ from fuseline.backends import platforms
 from fuseline.cli.bench import summary, systems, timing, workloads
 from fuseline.cli.commands import app
 from fuseline.errors import ArgumentError
-from fuseline.transforms.snapshot import Snapshot
+from fuseline.transforms.reach.escaped import Reach
 
 import chart
 
@@ -93,7 +93,7 @@ def test_each_timed_call_is_computed_though_its_result_is_dropped(name):
 
 
 def test_jit_inspects_the_programs_as_it_does_a_users():
-    assert workloads._normal_cdf.__code__ in Snapshot(workloads.option_prices).key
+    assert workloads._normal_cdf in [place.value for place in Reach.of(workloads.option_prices, (), ()).reads.places]
 
 
 def test_a_large_output_is_sampled_up_to_its_last_element(monkeypatch):

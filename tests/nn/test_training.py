@@ -1,8 +1,10 @@
 """Whole steps: what they copy, where weights live, checkpoints, batches and `fit`."""
 
+import copy
 import os
 import pickle
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -262,3 +264,24 @@ def test_tied_weights_load_from_either_name_but_not_from_two_values(tmp_path):
 def test_fit_refuses_the_optimiser_of_another_model():
     with pytest.raises(ValueError, match="made from its model"):
         nn.fit(build()[0], loss, build()[1], data(), progress=False)
+
+
+def test_a_dropout_that_is_made_inside_a_jitted_function_draws_new_masks(device):
+    def masks(jit):
+        np.random.seed(0)
+        drop = jit(lambda x: nn.Dropout(0.5)(x))
+        return [np.array(drop(fnp.ones(256, "f4"))).tobytes() for _ in range(5)]
+
+    with warnings.catch_warnings(action="error"):
+        assert len(set(found := masks(fl.jit))) == 5
+    assert found == masks(lambda function: function)
+
+
+def test_deep_copies_of_a_dropout_draw_their_own_masks_and_disturb_nothing(device):
+    np.random.seed(0)
+    layer = nn.Dropout(0.5)
+    state, stream = np.array(layer.random_state), np.random.get_state()[2]
+    copies = [copy.deepcopy(layer) for _ in range(3)]
+    model = nn.Sequential(*copies, *map(copy.deepcopy, copies))
+    assert_same([layer.random_state, np.random.get_state()[2]], [state, stream])
+    assert float((model(fnp.ones(30_000, "f4")) != 0).mean()) == pytest.approx(0.5**6, rel=0.2)

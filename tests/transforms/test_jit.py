@@ -16,7 +16,6 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
-from fuseline.transforms import jit as jitting
 
 import workloads
 from support import assert_same, counted, sample
@@ -24,14 +23,6 @@ from support import assert_same, counted, sample
 pytestmark = pytest.mark.filterwarnings("error::fuseline.JitWarning")
 SCALE, TABLE = 2.0, None
 Pair = collections.namedtuple("Pair", "low high")
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """How many times Python has run under a tracer."""
-    made, record = [], jitting.record_call
-    monkeypatch.setattr(jitting, "record_call", lambda *args: made.append(1) or record(*args))
-    return made
 
 
 @pytest.mark.parametrize("name", workloads.CASES)
@@ -56,9 +47,10 @@ def test_floats_are_arguments_and_shapes_trace_again(device, traces):
             got, wanted = jitted(xp.ones(9, "f4"), rate, decay=rate + 9), update(np.ones(9, "f4"), rate, decay=rate + 9)
             assert_same(got, (np.asarray(wanted[0]), wanted[1]))
     assert len(traces) == 1 and grown["graph_replays"] >= 4
-    for size in range(10, 60):
-        assert jitted(xp.ones(size, "f4"), 0.5, decay=0.25)[0].shape == (size,)
-    assert len(traces) == 51 and len(jitted._traces) == 32
+    with pytest.warns(fl.JitWarning, match="keeps recording .* the layout of x changes") as caught:
+        for size in range(10, 110):
+            assert_same(jitted(xp.ones(size, "f4"), 0.5, decay=0.25)[0][1:], np.full(size - 1, 0.25, "f4"))
+    assert len(caught) == 1 and 32 <= len(traces) < 40 and len(jitted._traces) == 32
 
 
 def guarded(t):
@@ -221,7 +213,7 @@ REFUSALS = [
     (lambda x, kept, box: xp.poly(-x), r"calls poly, which has no kernel, at test_jit.py:\d+"),
     (lambda x, kept, box: x + xp.random.randint(3), "draws a Python int"),
     (lambda x, kept, box: x + np.random.rand(3), "random"),
-    (lambda x, kept, box: x + random.random(), "Random"),
+    (lambda x, kept, box: x + random.random(), r"random\.random"),
     (lambda x, kept, box: x * (time.time() > 0), r"time\.time"),
     (lambda x, kept, box: print(end="") or x, "print"),
 ]

@@ -1,4 +1,4 @@
-"""`jit` keeps an outline of each model. Whatever changes in one between calls must still be seen."""
+"""Whatever changes in a model between calls under `jit` must be seen."""
 
 import copy
 import gc

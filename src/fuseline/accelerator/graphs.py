@@ -14,21 +14,23 @@ from fuseline.errors import ArgumentError, ArgumentTypeError, MixedDevicesError
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.placement import on_device
 from fuseline.transforms.jit import Jitted
-from fuseline.transforms.snapshot import Opaque, Snapshot
+from fuseline.transforms.reach.escaped import Reach
 from fuseline.transforms.trace import Trace
 
 
 class _Strict(Jitted):
     """Where `jit` would warn and run the plain Python, this raises."""
 
-    def _warn(self, refusal: str) -> None:
-        raise ArgumentError(f"the function cannot be a graph, because {refusal}")
+    def _refuse(self, reason: str) -> None:
+        raise ArgumentError(f"the function cannot be a graph, because {reason}")
+
+    def _may_record(self, change: str) -> bool:
+        return True
 
     def latest(self) -> Trace:
-        for trace in reversed(self._traces.values()):
-            if isinstance(trace, Trace):
-                return trace
-        raise ArgumentError("the function cannot be a graph, because real NumPy arrays among its arguments overlap")
+        if self._latest is None:
+            raise ArgumentError("the function cannot be a graph, because real NumPy arrays among its arguments overlap")
+        return self._latest
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,21 @@ class _Graph:
     options: Mapping[str, Any]
 
 
-def _arrays(value: Any) -> Sequence[Any]:
-    try:
-        return [value] if type(value) is np.ndarray else Snapshot(value).arrays
-    except Opaque as opaque:
-        raise ArgumentError(f"a graph cannot take {opaque}, which may give another answer next time") from None
+def _arrays(graph: _Graph) -> dict[int | str, list[Any]]:
+    """Of each argument, those that the function may use."""
+    values = [*graph.args, *graph.options.values()]
+    reach = Reach.of(graph.function._function, values, tuple(graph.options))
+    if reach.opaque:
+        raise ArgumentError(f"the function cannot be a graph, because it uses {reach.opaque}")
+    arrays = [place for place in reach.reads.places if isinstance(place.value, Lazy | np.ndarray)]
+    names: list[int | str] = [*range(len(graph.args)), *graph.options]
+    return {name: [place.value for place in arrays if place.root == root] for root, name in enumerate(names, 1)}
 
 
 def _layouts(graph: _Graph) -> dict[int | str, str]:
-    arguments: list[tuple[int | str, Any]] = [*enumerate(graph.args), *graph.options.items()]
     return {
-        name: ", ".join(f"{array.dtype}{list(array.shape)}" for array in _arrays(value)) or "no array"
-        for name, value in arguments
+        name: ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays) or "no array"
+        for name, arrays in _arrays(graph).items()
     }
 
 
@@ -73,11 +78,9 @@ class Graphs:
 
     def _require_local(self, graph: _Graph) -> None:
         device = self._lease.device()
-        for value in (*graph.args, *graph.options.values()):
+        for arrays in _arrays(graph).values():
             for placed in (
-                array._storage.device
-                for array in _arrays(value)
-                if isinstance(array, Lazy) and array._storage.committed
+                array._storage.device for array in arrays if isinstance(array, Lazy) and array._storage.committed
             ):
                 if placed is not None and placed is not device:
                     raise MixedDevicesError(
@@ -130,7 +133,7 @@ class Graphs:
     def to_dot(self, name: str) -> str:
         """The launches of its last capture or replay, and the values between them, in Graphviz's language."""
         with lock:
-            return to_dot(name, *self._find(name).function.latest().plan(get_config()))
+            return to_dot(name, *self._find(name).function.latest().work.plan(get_config()))
 
     def remove(self, name: str) -> None:
         with lock:

@@ -4,43 +4,21 @@ A solver's step size is one. To give it as NumPy's own scalar would run the log 
 conjugate gradients on 65,536 elements 2.6 times slower. When in doubt a value escapes, which costs only time.
 """
 
-import dis
-import re
+from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
 
 from fuseline.arrays.memo import remember
+from fuseline.bytecode import Step, steps_of
 
 _ARITHMETIC = frozenset(sign + suffix for sign in ("+", "-", "*", "/", "**") for suffix in ("", "="))
 _PRODUCERS = ("CALL", "CALL_KW", "BINARY_OP", "BINARY_SUBSCR")
-_PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
+_PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _SHUFFLES = ("COPY", "SWAP", "UNPACK_SEQUENCE", "UNPACK_EX")
 _INDIRECT = frozenset(("locals", "vars", "eval", "exec", "map"))  # They get at values in ways that bytecode hides.
 _known: dict[int, tuple[frozenset[int], CodeType]] = {}  # by the id of the code, which is quicker than its hash
 
 
-class _Step(NamedTuple):
-    name: str
-    argument: Any
-    effect: int | None  # on the depth of the stack, or None for a jump
-    offset: int
-
-
-def _steps(code: CodeType) -> list[_Step]:
-    """The instructions, with each that loads or stores two locals split in two."""
-    steps = []
-    for each in dis.get_instructions(code):
-        if moves := re.findall("LOAD_FAST|STORE_FAST", each.opname):
-            names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
-            pairs = zip(moves, names, strict=True)
-            steps += [_Step(move, name, 1 if move == "LOAD_FAST" else -1, each.offset) for move, name in pairs]
-        elif each.opname != "EXTENDED_ARG":
-            effect = None if each.opcode in dis.hasjrel else dis.stack_effect(each.opcode, each.arg)
-            steps.append(_Step(each.opname, each.argrepr, effect, each.offset))
-    return steps
-
-
-def _use(steps: list[_Step], place: int) -> str | bool:
+def _use(steps: Sequence[Step], place: int) -> str | bool:
     """What becomes of the value that this step pushes: a local's name, True for arithmetic, or False."""
     above = 0  # values on the stack
     for name, argument, effect, _ in map(steps.__getitem__, range(place + 1, len(steps))):
@@ -57,7 +35,7 @@ def _use(steps: list[_Step], place: int) -> str | bool:
 
 
 def _offsets(code: CodeType) -> frozenset[int]:
-    steps = _steps(code)
+    steps = [step for step in steps_of(code) if step.name != "NOP"]
     if not _INDIRECT.isdisjoint(code.co_names) or not any("BACKWARD" in step.name for step in steps):
         return frozenset()
     loads = [(step.argument, _use(steps, place)) for place, step in enumerate(steps) if step.name == "LOAD_FAST"]

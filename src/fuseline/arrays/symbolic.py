@@ -1,7 +1,7 @@
-"""A float argument of a function that is being traced.
+"""A number that is an argument of a function that is being traced.
 
-Arithmetic on it is written to a tape, and an array operation takes it as a kernel argument. Any other use
-depends on its value, and pins the trace to that value.
+Arithmetic on it is written to a tape, and an array operation takes it as a kernel argument. A comparison puts its
+outcome on the tape, and any other use *pins* the number: a replay must then find the same outcome, or the same value.
 """
 
 from __future__ import annotations
@@ -9,71 +9,106 @@ from __future__ import annotations
 import gc
 import math
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 
+class Mismatch(ArithmeticError):
+    """With these numbers the function may do something else than was recorded."""
+
+
+def same_number(first: Any, second: Any) -> bool:
+    """NaN is the same as NaN, and -0.0 is not the same as 0.0."""
+    return bool(first == second != 0) or repr(first) == repr(second)
+
+
+def _expect(value: Any, found: Any) -> None:
+    if not same_number(value, found):
+        raise Mismatch
+
+
 class ScalarTape:
     """Its first cells are the arguments. Each later one is a constant, or a function of earlier cells."""
 
-    def __init__(self) -> None:
-        self.steps: list[tuple[Callable[..., float] | None, Any]] = []
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self.steps: list[tuple[Callable[..., Any] | None, Any]] = []
         self.handed_out: dict[int, tuple[float, int]] = {}  # by id: a float that an operation took, and its cell
-        self.floats: list[weakref.ref[TracedFloat]] = []
-        self.arguments, self.pinned = 0, False
+        self.numbers: list[weakref.ref[TracedNumber]] = []
+        self.arguments, self.has_checks = len(arguments), False
+        self.thread: int | None = threading.get_ident()  # while the function runs
+        self._pins: dict[int, int] = {}  # by cell: the step that checks it
 
-    def argument(self, value: float) -> TracedFloat:
-        self.arguments += 1
-        return TracedFloat(self, value, self.arguments - 1)
+    def is_open(self) -> bool:
+        return self.thread == threading.get_ident()
 
-    def add(self, function: Callable[..., float] | None, detail: Any) -> int:
+    def add(self, function: Callable[..., Any] | None, detail: Any) -> int:
         self.steps.append((function, detail))
         return self.arguments + len(self.steps) - 1
 
+    def apply(self, function: Callable[..., Any], *operands: Any) -> int:
+        """An operand is a traced number or a constant."""
+        return self.add(function, [x.cell if type(x) in TRACED else self.add(None, x) for x in operands])
+
+    def require(self, cell: int, value: Any) -> int:
+        self.has_checks = True
+        return self.add(partial(_expect, value), [cell])
+
+    def pin(self, cell: int, value: Any) -> None:
+        if cell not in self._pins:
+            self._pins[cell] = self.require(cell, value) - self.arguments
+
+    def forget_pins(self) -> None:
+        """What is left says which way the function's branches went."""
+        for step in self._pins.values():
+            self.steps[step] = None, None
+
     def release(self) -> None:
-        """Put plain floats in place of the traced ones that the function left in lists, dicts and objects."""
-        left = tuple(filter(lambda found: found is not None, (reference() for reference in self.floats)))
-        self.floats = []
+        """Put plain numbers in place of the traced ones that the function left in lists, dicts and objects."""
+        left = tuple(filter(lambda found: found is not None, (reference() for reference in self.numbers)))
+        self.numbers = []
         for holder in gc.get_referrers(*left) if left else ():
             places = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", {})
             if isinstance(places, dict | list):
                 for place in list(places) if isinstance(places, dict) else range(len(places)):
-                    if type(places[place]) is TracedFloat and places[place].tape is self:
+                    if type(places[place]) in TRACED and places[place].tape is self:
                         places[place] = places[place].value
 
-    def play(self, arguments: Sequence[float]) -> list[float]:
+    def play(self, arguments: Sequence[Any]) -> list[Any]:
+        """It raises an ArithmeticError if a check fails, or if the function's own arithmetic would."""
         cells = list(arguments)
         for function, detail in self.steps:
             cells.append(detail if function is None else function(*[cells[cell] for cell in detail]))
         return cells
 
 
-class TracedFloat:
+class TracedNumber:
+    """Once its function has returned, and in other threads, it acts as its value."""
+
     __slots__ = ("__weakref__", "cell", "tape", "value")
 
-    def __init__(self, tape: ScalarTape, value: float, cell: int) -> None:
+    def __init__(self, tape: ScalarTape, value: Any, cell: int) -> None:
         self.tape, self.value, self.cell = tape, value, cell
-        tape.floats.append(weakref.ref(self))
+        tape.numbers.append(weakref.ref(self))
 
-    def placeholder(self) -> float:
-        """A new object with the value. If that very object reaches the log, it stands for this cell."""
-        fresh = self.value * 1.0
-        self.tape.handed_out[id(fresh)] = fresh, self.cell
-        return fresh
-
-    def pin(self) -> float:
-        self.tape.pinned = True
+    def pin(self) -> Any:
+        if self.tape.is_open():
+            self.tape.pin(self.cell, self.value)
         return self.value
 
     @property  # type: ignore[misc, unused-ignore]
     def __class__(self) -> type:  # type: ignore[override, unused-ignore]
-        return float
+        return type(self.value)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.pin(), name) if hasattr(float, name) else object.__getattribute__(self, name)
+        return getattr(self.pin(), name) if hasattr(self.value, name) else object.__getattribute__(self, name)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(self.value), (self.pin(),)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.pin(), dtype)
@@ -82,43 +117,77 @@ class TracedFloat:
         return getattr(function, method)(*map(pinned, inputs), **options)
 
 
+class TracedFloat(TracedNumber):
+    __slots__ = ()
+
+    def placeholder(self) -> float:
+        """A new object with the value. If that very object reaches the log, it stands for this cell."""
+        fresh: float = self.value * 1.0
+        if self.tape.is_open():
+            self.tape.handed_out[id(fresh)] = fresh, self.cell
+        return fresh
+
+
+class TracedInt(TracedNumber):
+    __slots__ = ()
+
+
+TRACED = frozenset((TracedFloat, TracedInt))
+_TRACED_AS: dict[type, type[TracedNumber]] = {float: TracedFloat, int: TracedInt}
+
+
+def traced(tape: ScalarTape, value: Any, cell: int) -> TracedNumber:
+    return _TRACED_AS[type(value)](tape, value, cell)
+
+
 def pinned(value: Any) -> Any:
-    return value.pin() if type(value) is TracedFloat else value
+    return value.pin() if type(value) in TRACED else value
 
 
-def _taped(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
-    def method(self: TracedFloat, *other: Any) -> Any:
+def pinned_if_int(value: Any) -> Any:
+    return value.pin() if type(value) is TracedInt else value
+
+
+def _power(kind: type, base: Any, exponent: Any) -> Any:
+    if type(result := base**exponent) is not kind:
+        raise Mismatch
+    return result
+
+
+def _method(function: Callable[..., Any], on_tape: bool, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: TracedNumber, *other: Any) -> Any:
         operands, tape = (*other, self) if reflected else (self, *other), self.tape
         if other and hasattr(other[0], "_storage"):
             return NotImplemented  # one of our arrays, which will ask for a placeholder
-        if not all(type(x) in (int, float) or (type(x) is TracedFloat and x.tape is tape) for x in operands):
+        numbers = (type(x) in (int, float) or (type(x) in TRACED and x.tape is tape) for x in operands)
+        if not (on_tape and len(operands) < 3 and tape.is_open() and all(numbers)):
             return function(*map(pinned, operands))
         try:
-            value = function(*[x.value if type(x) is TracedFloat else x for x in operands])
-        except ArithmeticError:
-            tape.pinned = True  # The function may catch it and take another path.
-            raise
-        cells = [x.cell if type(x) is TracedFloat else tape.add(None, x) for x in operands]
-        return TracedFloat(tape, value, tape.add(function, cells))
+            value = function(*[x.value if type(x) in TRACED else x for x in operands])
+        except (ArithmeticError, TypeError):
+            return function(*map(pinned, operands))  # The function may catch it and take another path.
+        cell = tape.apply(partial(_power, type(value)) if function is pow else function, *operands)
+        if type(value) in _TRACED_AS:
+            return traced(tape, value, cell)
+        tape.require(cell, value)
+        return value
 
     return method
 
 
-def _pinning(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: TracedFloat, *other: Any) -> Any:
-        if other and hasattr(other[0], "_storage"):
-            return NotImplemented
-        return function(*map(pinned, (*other, self) if reflected else (self, *other)))
+def _install(cls: type, plain: type) -> None:
+    taped = "add sub mul truediv floordiv mod pow neg pos abs and or xor invert lt le gt ge eq ne"
+    functions: dict[str, Any] = {
+        name: getattr(operator, f"__{name}__") for name in f"{taped} lshift rshift index".split()
+    }
+    others = (float, int, bool, complex, hash, repr, str, format, round, divmod, pow, math.floor, math.ceil, math.trunc)
+    for name, function in (functions | {function.__name__: function for function in others}).items():
+        on_tape = name in taped.split() or function is bool
+        if hasattr(plain, f"__{name}__") or function is complex:
+            setattr(cls, f"__{name}__", _method(function, on_tape))
+        if hasattr(plain, f"__r{name}__"):
+            setattr(cls, f"__r{name}__", _method(function, on_tape, reflected=True))
 
-    return method
 
-
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs"):
-    _make = _pinning if _name == "pow" else _taped  # A power may turn out complex.
-    setattr(TracedFloat, f"__{_name}__", _make(getattr(operator, _name), False))
-    if hasattr(float, f"__r{_name}__"):
-        setattr(TracedFloat, f"__r{_name}__", _make(getattr(operator, _name), True))
-for _function in (float, int, bool, complex, hash, repr, str, format, round, divmod, math.floor, math.ceil, math.trunc):
-    setattr(TracedFloat, f"__{_function.__name__}__", _pinning(_function))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
-    setattr(TracedFloat, f"__{_name}__", _pinning(getattr(operator, _name)))
+for _plain, _cls in _TRACED_AS.items():
+    _install(_cls, _plain)

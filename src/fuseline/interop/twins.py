@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from fuseline.arrays.containers import mapped, refilled
 from fuseline.arrays.host import Lender
+from fuseline.bytecode import inner_code
 
 _unread: dict[str, list[tuple[CodeType, bytes]]] = {}  # by file: rewritten modules, and their source
 _originals: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of rewritten code: that, and the code as written
@@ -24,23 +25,19 @@ def note_original(module: CodeType, source: bytes) -> None:
     _unread.setdefault(module.co_filename, []).append((module, source))
 
 
-def _inner(code: CodeType) -> list[CodeType]:
-    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-
-
 def _pair(rewritten: CodeType, written: CodeType) -> None:
     """Rewriting neither adds a function nor moves one."""
     _originals[id(rewritten)] = rewritten, written
-    for pair in zip(_inner(rewritten), _inner(written), strict=True):
+    for pair in zip(inner_code(rewritten), inner_code(written), strict=True):
         _pair(*pair)
 
 
 def _sets_a_global(code: CodeType) -> bool:
     own = (step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code))
-    return any(own) or any(map(_sets_a_global, _inner(code)))
+    return any(own) or any(map(_sets_a_global, inner_code(code)))
 
 
-def _as_written(code: CodeType) -> CodeType | None:
+def as_written(code: CodeType) -> CodeType | None:
     for module, source in _unread.pop(code.co_filename, ()):
         with warnings.catch_warnings(action="ignore"):  # They were given when it was first compiled.
             _pair(module, compile(source, module.co_filename, "exec", dont_inherit=True))
@@ -88,7 +85,7 @@ def _twin(function: FunctionType) -> FunctionType:
     """One that sets a global stays as it is, since its stores would not reach the script. Numba refuses those."""
     if function in _twins:
         return _twins[function]
-    if (code := _as_written(function.__code__)) is None or _sets_a_global(code):
+    if (code := as_written(function.__code__)) is None or _sets_a_global(code):
         return function
     make = partial(FunctionType, code, _Globals(function.__globals__), function.__name__)
     _twins[function] = make(None, function.__closure__)  # for a closure that leads back to this function

@@ -15,7 +15,7 @@ _LAYOUTS = 64
 class _Quiet(Jitted):
     """The job's author did not ask for `jit`, so what it cannot capture is no surprise."""
 
-    def _warn(self, refusal: str) -> None:
+    def _warn(self, message: str) -> None:
         pass
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from fuseline.arrays.array import SCALARS, Lazy, Scalar, adopt, ndarray
 from fuseline.arrays.memo import remember
-from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.symbolic import TracedFloat, TracedInt, pinned
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates.choice import Given
 from fuseline.config import Config, get_config
@@ -77,6 +77,8 @@ def _flatten(args: Sequence[Any], key: list[Any], arrays: list[Lazy], scalars: l
         elif kind is float or kind is TracedFloat:
             key.append(float)
             scalars.append(arg if kind is float else arg.placeholder())
+        elif kind is TracedInt:
+            _flatten([arg.pin()], key, arrays, scalars)
         elif (found := kind_of(arg)) is not None:
             key.append(found)
             scalars.append(arg)
@@ -105,7 +107,7 @@ def _kind(arg: Any) -> Any:
         return arg
     if type(arg) is tuple:
         return tuple(map(_kind, arg))
-    return float if type(arg) is TracedFloat else kind_of(arg) or Constant(arg)
+    return float if type(arg) is TracedFloat else kind_of(pinned(arg)) or Constant(arg)
 
 
 def _usual_group(shape: Shape, most: int) -> Shape:

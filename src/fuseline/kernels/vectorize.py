@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, wrap
-from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.symbolic import TracedFloat, pinned
 from fuseline.arrays.writing import broadcast_shape, record_map
 from fuseline.config import get_config
 from fuseline.errors import ArgumentTypeError
@@ -44,7 +44,7 @@ class Vectorized:
             args = self._positional(args, options)
         kinds, arrays, scalars = list[Any](), list[Lazy](), list[Any]()
         for arg in args:
-            arg = arg.placeholder() if type(arg) is TracedFloat else arg
+            arg = arg.placeholder() if type(arg) is TracedFloat else pinned(arg)
             if not isinstance(arg, Lazy) and (kind := kind_of(arg)) is not None:
                 kinds.append(kind)
                 scalars.append(arg)

@@ -1,6 +1,7 @@
 """Dropout keeps its random state in an array, so a replayed step advances it and a checkpoint holds it."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from fuseline.numpy.random._bits import KEY_WORDS, Bits, random_op
 from fuseline.numpy.random._forms import UNIFORM_COST
 
 _WORD = np.dtype(np.uint32)
+_ODD = 0x9E3779B1  # so that a copy of a copy does not get the first state back
 
 
 def _survives(bits: Bits, threshold: Expr) -> Expr:
@@ -28,12 +30,22 @@ class Dropout(Module):
     """In training, zeroes each element with probability `p`, and scales the others up to make up for it."""
 
     _may_be_missing = ("random_state",)
+    _copies = 0
 
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:
             raise ArgumentError(f"Dropout's p is {p!r}, but must be from 0 to 1")
         self.p = p
-        self.random_state = xp.asarray(np.random.randint(0, 1 << 32, KEY_WORDS, _WORD))
+        self.random_state = xp.asarray(xp.random.randint(0, 1 << 32, KEY_WORDS, _WORD))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Each copy draws masks of its own. Making one changes neither this layer's masks nor NumPy's stream."""
+        self._copies += 1
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        mask = np.random.SeedSequence(int(self._copies)).generate_state(KEY_WORDS)
+        twin.random_state, twin._copies = (self.random_state ^ xp.array(mask)) * _ODD, 0
+        return twin
 
     def _rule(self) -> tuple[int, float]:
         """The least random word that keeps an element, and the factor for those that are kept."""

@@ -10,6 +10,7 @@ from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, ndarray, to_numpy
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.direct import attempt
 from fuseline.arrays.host import real_on_the_cpu
+from fuseline.arrays.symbolic import pinned_if_int
 from fuseline.graph.ops.table import OPS
 from fuseline.numpy.core import products
 from fuseline.numpy.core.elementwise import binary, unary
@@ -38,6 +39,7 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[[Any
     square = ufunc_for(np.square) if special == "pow" and not reflected else None
 
     def general(self: Any, other: Any) -> Any:
+        other = pinned_if_int(other) if square else other
         if square and type(other) is int and other == 2 and type(self) is ndarray:
             return square(self)  # NumPy's operator does, which shows in the dtype for bool.
         if type(self) in SCALARS and isinstance(other, list | tuple | str | bytes) and special == "mul":

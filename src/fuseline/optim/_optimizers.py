@@ -9,7 +9,7 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray
-from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.symbolic import TracedFloat, pinned
 from fuseline.arrays.tracking import alias
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.view import disjoint
@@ -41,7 +41,7 @@ def _require_apart(parameters: dict[str, Any]) -> None:
 def _rate(lr: Any) -> Any:
     if (isinstance(lr, Lazy | np.ndarray) and not lr.ndim) or type(lr) is TracedFloat:
         return lr
-    require_range("lr", lr)
+    require_range("lr", lr := pinned(lr))
     return lr
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import marshal
 import sys
-import warnings
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
@@ -17,8 +15,8 @@ import numpy as np
 from fuseline.arrays.containers import mapped
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.host import shared
-from fuseline.arrays.symbolic import ScalarTape
-from fuseline.config import get_config, settings
+from fuseline.arrays.writing import warn
+from fuseline.config import Config, get_config, settings
 from fuseline.errors import JitWarning
 from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import pending
@@ -27,10 +25,15 @@ from fuseline.runtime.log.reading import nothing_to_raise
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.placement import on_device
-from fuseline.transforms.snapshot import Opaque, Snapshot
-from fuseline.transforms.trace import Trace, record_call
+from fuseline.transforms.snapshot import Snapshot, Watch
+from fuseline.transforms.trace import Refusal, Trace, record_call
 
-_MAX_TRACES = 32
+_KEPT = 32  # traces, and guards
+# A recording costs about as much as twenty replays. It adds 1 to a debt, of which each later call pays back a part.
+_PAID_BACK = 1 / 20
+_DEBT_TO_MOVE_VIEWS = 2.5  # A program that takes turns with two slices is best served by a trace for each.
+_DEBT_TO_WARN = 10
+_DEBT_TO_WAIT = _KEPT
 
 
 def _definition(function: Any) -> str:
@@ -44,7 +47,12 @@ class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._warned = function, False
-        self._traces: OrderedDict[object, Trace | str] = OrderedDict()
+        self._watches: tuple[Watch, ...] = ()  # the latest first
+        self._varying: set[str] = set()  # the paths of numbers and slices that have been seen to change
+        self._traces: dict[object, list[Trace | Refusal]] = {}
+        self._oldest_first: deque[tuple[object, Trace | Refusal]] = deque()
+        self._debt = 0.0
+        self._latest: Trace | None = None
 
     def __reduce__(self) -> tuple[Any, ...] | str:
         """By name where that finds it, since the name no longer finds its function. The traces stay behind."""
@@ -60,80 +68,145 @@ class Jitted:
         if log.tapes or (log.tracer is not None and log.tracer.is_mine()) or reports_float_errors():
             return self._function(*args, **options)
         values = [*args, *options.values()] if options else args
-        kinds = set(map(type, values))
-        if np.ndarray not in kinds:
-            return self._call(values, values, tuple(options), float in kinds)
+        if np.ndarray not in map(type, values):
+            return self._call(values, values, tuple(options))
         ours = [shared(value) if type(value) is np.ndarray else value for value in values]
         reals = {id(array): real for array, real in zip(ours, values, strict=True) if array is not real}
-        result = self._call(ours, values, tuple(options), float in kinds)
+        result = self._call(ours, values, tuple(options))
         return mapped(result, lambda item: reals.get(id(item), item))
 
     def _plainly(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
         count = len(values) - len(names)
         return self._function(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
-    def _warn(self, refusal: str) -> None:
+    def _warn(self, message: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(f"jit runs {_definition(self._function)} as plain Python, because {refusal}", JitWarning, 4)
+            warn(f"jit {message}", JitWarning)
 
-    def _call(self, values: Sequence[Any], given: Sequence[Any], names: tuple[str, ...], has_floats: bool) -> Any:
+    def _refuse(self, reason: str) -> None:
+        self._warn(f"runs {_definition(self._function)} as plain Python, because {reason}")
+
+    def _may_record(self, change: str) -> bool:
+        if self._debt >= _DEBT_TO_WARN:
+            self._warn(
+                f"keeps recording {_definition(self._function)}, because {change} changes from call to call. Keep it "
+                "fixed, work out a float from it outside the function, or remove jit"
+            )
+        return self._debt < _DEBT_TO_WAIT
+
+    def _look(self, values: Sequence[Any], names: tuple[str, ...]) -> Snapshot | None:
+        """None if reading the function again is not worth its time."""
+        change = None
+        for watch in self._watches:
+            if watch.signature == (len(values), names):
+                if not isinstance(found := watch.look(self._function, values), str):
+                    if watch is not self._watches[0]:
+                        self._watches = (watch, *(other for other in self._watches if other is not watch))
+                    return found
+                change = change or found
+        if not self._may_record(change or "the number of its arguments"):
+            return None
+        watch = Watch(self._function, values, names, self._varying)
+        self._debt += bool(watch.opaque)
+        return self._start_watching(watch, values)
+
+    def _start_watching(self, watch: Watch, values: Sequence[Any]) -> Snapshot | None:
+        self._watches = (watch, *self._watches[: _KEPT - 1])
+        found = watch.look(self._function, values)
+        return None if isinstance(found, str) else found  # Another thread has changed something.
+
+    def _call(self, values: Sequence[Any], given: Sequence[Any], names: tuple[str, ...]) -> Any:
         """`values` is `given` with our arrays on the memory of its real ones."""
-        config = get_config()
-        floats = [value for value in values if type(value) is float] if has_floats else []
-        others = tuple([float if type(value) is float else value for value in values] if floats else values)
-        try:
-            snapshot = Snapshot(others, self._function)
-        except Opaque as opaque:
-            self._warn(f"it uses {opaque}, which may give another answer next time")
+        if self._debt > 0:
+            self._debt -= _PAID_BACK
+        if (snapshot := self._look(values, names)) is None:
+            return self._plainly(given, names)
+        if opaque := snapshot.watch.opaque:
+            self._refuse(f"it uses {opaque}, which may give another answer next time")
             return self._plainly(given, names)
         if sharing.pins and sharing.alias(snapshot.storages, (x for x in snapshot.containers if type(x) is np.ndarray)):
             return self._plainly(given, names)
+        config = get_config()
         with lock:
-            if facts.readers:  # The function may write to what they read.
-                facts.resolve_readers()
-            if log.records and any(storage.slot >= 0 for storage in snapshot.storages):
-                flush(snapshot.storages)
-                if any(storage.slot >= 0 for storage in snapshot.storages):  # A rematerialised value reads it.
-                    flush(log.reachable().values())
-            if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a poisoned write.
-                pending.settle(config)
-            words = [config, names, *snapshot.key]
-            for storage in snapshot.storages:
-                data = storage.data
-                words += data and data.whole, data and data.error, storage.device, storage.committed
-            key: object = tuple(words)
-            found = self._traces.get(key) or (floats and self._traces.get((key, marshal.dumps(floats, 2))))
-            if isinstance(found, Trace) and (cells := found.cells(floats, snapshot)) is not None:
-                result = found.replay(snapshot, cells, config)
-                found.raise_errors(snapshot)
-                return result
-        devices = {storage.device for storage in snapshot.storages if storage.device is not None}
-        if len(devices) == 1:  # A trace is for one device, so its temporaries must be made where its arrays live.
-            config = on_device(devices.pop(), config)
-        if found:
-            with contextlib.nullcontext() if config is get_config() else settings(config):
-                return self._plainly(given, names)
+            key = _key(snapshot, config)
+            refused = bool(log.observers) and log.observes(snapshot.storages)  # Another thread is taking a gradient.
+            for found in () if refused else self._traces.get(key, ()):
+                if isinstance(found, Refusal):
+                    refused = refused or found.applies_to(snapshot)
+                elif (cells := found.cells(snapshot)) is not None:
+                    self._latest = found
+                    result = found.replay(snapshot, cells, config)
+                    found.raise_errors(snapshot)
+                    return result
+        if not refused and (to_record := self._for_recording(snapshot, values)) is not None:
+            return self._record(to_record, values, names, config)
+        with contextlib.nullcontext() if (placed := _beside(snapshot, config)) is config else settings(placed):
+            return self._plainly(given, names)
 
-        tape = ScalarTape()
-        tape.pinned = bool(floats) and "type" in snapshot.builtins  # It could tell a traced float from a real one.
-        traced = [tape.argument(value) if type(value) is float and not tape.pinned else value for value in values]
-        look = functools.partial(Snapshot, others, self._function)
-        result, outcome = record_call(lambda: self._plainly(traced, names), snapshot, look, tape, config)
-        if not isinstance(outcome, Trace):
-            tape.release()
-        if isinstance(outcome, str):
-            self._warn(outcome)
+    def _for_recording(self, snapshot: Snapshot, values: Sequence[Any]) -> Snapshot | None:
+        """What has changed since the last recording becomes an argument, where it can."""
+        watch = snapshot.watch
+        changes = list(watch.changes(watch.last, snapshot.contents)) if watch.last else []
+        watch.last = snapshot.contents
+        if changes and not self._may_record(next((path for path, can in changes if not can), changes[0][0])):
+            return None
+        if not any(can for _, can in changes):
+            return snapshot
+        self._varying.update(path for path, can in changes if can)
+        self._watches = tuple(other for other in self._watches if other is not watch)
+        if found := self._start_watching(watch.with_varying(self._varying), values):
+            found.watch.last = found.contents
+        return found
+
+    def _record(self, snapshot: Snapshot, values: Sequence[Any], names: tuple[str, ...], config: Config) -> Any:
+        with lock:
+            key = _key(snapshot, config)
+        self._debt += 1
+        call = functools.partial(self._plainly, names=names)
+        result, outcome = record_call(self._function, call, values, snapshot, _beside(snapshot, config))
+        if isinstance(outcome, Refusal):
+            self._refuse(outcome.reason)
         if outcome is not None:
             with lock:
-                self._traces[(key, marshal.dumps(floats, 2)) if getattr(outcome, "pinned", False) else key] = outcome
-                if len(self._traces) > _MAX_TRACES:
-                    self._traces.popitem(last=False)
+                self._keep(key, outcome, snapshot)
                 if isinstance(outcome, Trace):
+                    self._latest = outcome
                     outcome.raise_errors(snapshot)
         if not nothing_to_raise() and not recorder.may_raise_later(snapshot.storages):
             recorder.raise_deferred_errors()
         return result
+
+    def _keep(self, key: object, outcome: Trace | Refusal, snapshot: Snapshot) -> None:
+        others = self._traces.setdefault(key, [])
+        if isinstance(outcome, Trace) and self._debt > _DEBT_TO_MOVE_VIEWS:
+            any(isinstance(other, Trace) and outcome.let_views_move(other, snapshot) for other in others[:2])
+        others.insert(0, outcome)
+        self._oldest_first.append((key, outcome))
+        if len(self._oldest_first) > _KEPT:
+            key, oldest = self._oldest_first.popleft()
+            if not (rest := [other for other in self._traces.pop(key) if other is not oldest]):
+                return
+            self._traces[key] = rest
+
+
+def _key(snapshot: Snapshot, config: Config) -> object:
+    """The caller holds the lock. Afterwards none of the snapshot's storages is in the log."""
+    if facts.readers:  # The function may write to what they read.
+        facts.resolve_readers()
+    if log.records and any(storage.slot >= 0 for storage in snapshot.storages):
+        flush(snapshot.storages)
+        if any(storage.slot >= 0 for storage in snapshot.storages):  # A rematerialised value reads it.
+            flush(log.reachable().values())
+    if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a poisoned write.
+        pending.settle(config)
+    return config, *snapshot.key()
+
+
+def _beside(snapshot: Snapshot, config: Config) -> Config:
+    """A function under `jit` makes its new arrays where the others live."""
+    devices = {storage.device for storage in snapshot.storages if storage.device is not None}
+    return on_device(devices.pop(), config) if len(devices) == 1 else config
 
 
 def jit(function: Callable[..., Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, ndarray, to_numpy
-from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.symbolic import TracedFloat, TracedInt
 from fuseline.backends.raw import Parameter
 from fuseline.errors import ArgumentError, ArgumentTypeError, ScalarOverflowError
 from fuseline.graph.ops.dtypes import DType, is_bfloat16
@@ -68,7 +68,7 @@ def _to_integer(dtype: DType, either_sign: bool, what: str) -> Converter:
 def converter(kind: type, dtype: DType, either_sign: bool, what: str) -> Converter:
     """For numbers of this Python type."""
     if dtype.kind != "f":
-        if not issubclass(kind, _INTEGERS):
+        if not issubclass(kind, _INTEGERS) and kind is not TracedInt:
             name = "float" if kind is TracedFloat else kind.__name__
             raise ArgumentTypeError(f"{what} is {dtype}, but was given a {name}")
         return _to_integer(dtype, either_sign, what)

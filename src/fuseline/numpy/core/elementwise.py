@@ -28,7 +28,7 @@ from fuseline.arrays.direct import NUMBERS, attempt, own
 from fuseline.arrays.host import real_on_the_cpu
 from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.memo import remember
-from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.symbolic import TracedFloat, TracedInt
 from fuseline.arrays.writing import broadcast_shape, empty_result, record_map
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ScalarOverflowError
@@ -37,9 +37,10 @@ from fuseline.graph.ir.signature import Arg, Signature
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
-from fuseline.graph.ops.table import CUBE, FOURTH_POWER, OPS, Op
+from fuseline.graph.ops.table import COPY, CUBE, FOURTH_POWER, OPS, Op
 from fuseline.numpy.core.reductions import reduce
 from fuseline.numpy.dispatch.fallback import stacked_if_tracked
+from fuseline.numpy.dispatch.redraws import recording
 from fuseline.numpy.dispatch.selections import combined, selection_of
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.recorder import record, record_usual
@@ -115,11 +116,34 @@ def operand(value: Any) -> Any:
         return value
     if type(value) is TracedFloat:
         return value.placeholder()
+    if type(value) is TracedInt:
+        return value.pin()
     if type(value) is bool or (
         isinstance(value, np.generic) and dtypes.supported(value.dtype) and type(value) is value.dtype.type
     ):
         return value
     return as_array(stacked_if_tracked(value))
+
+
+def as_argument(number: TracedInt, dtype: DType) -> Any:
+    """As an array of one element, whose value each replay works out. If it does not fit, it is pinned."""
+    if (trace := recording()) is None or trace.tape is not number.tape or dtype.kind not in "iuf" or dtype.itemsize < 4:
+        return number.pin()
+    try:
+        value = (convert := converter(int, dtype))(number.value)
+    except OverflowError:
+        return number.pin()
+    array = record_map(COPY, [value], (dtype,), (), dtype)
+    trace.keys[array._storage.slot] = [trace.tape.apply(convert, number)]
+    return array
+
+
+def _with_ints_as_arguments(op: Op, values: Sequence[Any]) -> Sequence[Any]:
+    kinds = [x._view if isinstance(x, Lazy) else int if type(x) is TracedInt else None for x in values]
+    if op is _POWER or len(values) != 2 or None in kinds or View not in map(type, kinds):
+        return values
+    loop = _resolve(op, kinds, {}).signature.loop
+    return [as_argument(x, to) if type(x) is TracedInt else x for x, to in zip(values, loop, strict=True)]
 
 
 def host_result(result: Any) -> Any:
@@ -162,6 +186,8 @@ def apply(op: Op, values: Sequence[Any], **options: Any) -> Any:
     """`options` may hold NumPy's `dtype` and `casting`. Raises NeedsHost."""
     if not options and (result := attempt(op.reference, values)) is not None:
         return result
+    if TracedInt in map(type, values) and not options:
+        values = _with_ints_as_arguments(op, values)
     operands = [operand(value) for value in values]
     operands = [with_scalar_offset(x) if isinstance(x, Lazy) and x._view.loop_variant else x for x in operands]
     arrays = [x._storage for x in operands if isinstance(x, Lazy)]

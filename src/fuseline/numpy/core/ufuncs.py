@@ -23,7 +23,7 @@ from fuseline.arrays.array import (
 from fuseline.arrays.costs import is_small, reports_float_errors, small_limit
 from fuseline.arrays.direct import NUMBERS, UNBROKEN, hosts_of, opened
 from fuseline.arrays.host import is_shared, namesakes, real_on_the_cpu
-from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.symbolic import TRACED, TracedFloat, pinned_if_int
 from fuseline.arrays.writing import assign, broadcast_shape, copied, deliver, mapped_alone, record_map, shape_text
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.orders import fortran_or_c_order
@@ -239,7 +239,7 @@ def has_own_operators(other: Any) -> bool:
     """Whether an operand, such as a sparse matrix, a data frame or a masked array, must meet a real array."""
     if type(other) is np.ndarray or issubclass(type(other), np.generic):
         return other.dtype.kind in "SUOMmT"  # An operator may answer where its ufunc has no loop.
-    if isinstance(other, Lazy) or type(other) in (np.memmap, TracedFloat, *WEAK):
+    if isinstance(other, Lazy) or type(other) in (np.memmap, *TRACED, *WEAK):
         return False
     return (
         other is None
@@ -324,7 +324,7 @@ def clip(a: Any, a_min: Any = ..., a_max: Any = ..., out: Any = None, *, min: An
     if (a_min is ...) != (a_max is ...) or (a_min is not ... and not (min is max is ...)):
         raise NeedsHost  # NumPy has the error.
     low, high = (None if bound is ... else bound for bound in ((min, max) if a_min is ... else (a_min, a_max)))
-    array = as_array(a)
+    array, low, high = as_array(a), pinned_if_int(low), pinned_if_int(high)
     dtype = array._view.dtype
     if dtype.kind in "iu":  # A Python integer beyond the dtype's range clips nothing.
         low = None if type(low) is int and low <= np.iinfo(dtype).min else low

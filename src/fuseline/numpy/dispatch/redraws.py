@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from fuseline.arrays.symbolic import ScalarTape
 from fuseline.config import Config
+from fuseline.graph.ir.view import View
 from fuseline.runtime.log.records import Tracer, log
+from fuseline.runtime.memory.storage import Storage
 
 
 class Redraw(NamedTuple):
@@ -25,6 +27,8 @@ class Recording(Tracer):
         self.arrays: dict[int, int] = {}  # by the slot of a constant: its cell
         self.generators: dict[int, int] = {}  # by the id of one that the function made: its cell
         self.has_floats = False
+        # Of each traced subscript: the storage or its slot, the region, its offset's cell, and the parent's.
+        self.slices: list[tuple[Storage | int, View, int, int]] = []
 
     def note(self, generator: Any, draw: Callable[[Any], Sequence[Any]], values: Sequence[Any]) -> Sequence[int]:
         self.redraws.append(Redraw(generator, draw, [self.tape.add(None, value) for value in values]))

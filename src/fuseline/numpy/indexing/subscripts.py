@@ -13,7 +13,7 @@ from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, may_be
 from fuseline.arrays.host import is_shared, real_on_the_cpu, real_scalar
 from fuseline.arrays.loop_variant import detect_loop_variant
 from fuseline.arrays.memo import remember
-from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.symbolic import TracedFloat, TracedInt
 from fuseline.arrays.writing import (
     assign,
     record_map,
@@ -22,10 +22,12 @@ from fuseline.arrays.writing import (
 from fuseline.config import get_config
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
+from fuseline.numpy.core.elementwise import as_argument
 from fuseline.numpy.dispatch.fallback import call_numpy, stacked_if_tracked
 from fuseline.numpy.dispatch.shortcuts import index_hosts
 from fuseline.numpy.indexing.keys import BASIC, BOUNDS, indexes, is_array, items_of, region_of
 from fuseline.numpy.indexing.selection import gathered, scattered
+from fuseline.numpy.indexing.traced import traced_region
 from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.stepping import LIMITS, TINY, steps
@@ -40,7 +42,7 @@ def _is_advanced(item: Any) -> bool:
     return is_array(item) or not (item is None or isinstance(item, BASIC) or indexes(item))
 
 
-def _basic(view: View, key: Any) -> tuple[View, bool] | None:
+def _basic(array: Lazy, view: View, key: Any) -> tuple[View, bool] | None:
     """The region, and whether NumPy would give a scalar. None if the key holds an array."""
     items = key if type(key) is tuple else (key,)
     word: tuple[Any, ...] = (view,)
@@ -58,7 +60,7 @@ def _basic(view: View, key: Any) -> tuple[View, bool] | None:
             word += (item,)
             continue
         items = items_of(key)  # NumPy takes a named tuple, or any other subclass, for a tuple.
-        return None if any(map(_is_advanced, items)) else region_of(view, items)
+        return None if any(map(_is_advanced, items)) else traced_region(array, items)
     if (found := _regions.get(word)) is None:
         region, scalar = region_of(view, items)
         found = remember(_regions, word, (detect_loop_variant(view, region, _regions), scalar))
@@ -124,7 +126,7 @@ def getitem(self: Lazy, key: Any) -> Any:
             return from_one(self, host)
     if access is not None and (direct := _with_arrays(self, key)) is not None:
         return from_one(self, self._host[direct])
-    found = None if type(key) is ndarray else _basic(self._its_view or self._view, key)
+    found = None if type(key) is ndarray else _basic(self, self._its_view or self._view, key)
     if found is None:
         if access is None and (direct := _with_arrays(self, key)) is not None:
             return from_one(self, self._host[direct])
@@ -177,13 +179,15 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
             pass  # It may be read-only for now. Any other fault comes again below.
     if type(value) is TracedFloat:
         value = value.placeholder()
+    elif type(value) is TracedInt:
+        value = as_argument(value, self.dtype)
     elif log.tapes:
         value = stacked_if_tracked(value)
     elif type(value) in SCALARS and self.dtype.kind in "iu" and not np.can_cast(value.dtype, self.dtype):
         # NumPy refuses a NaN, and a number that is out of range.
         value = value if recorder.may_raise_later([value._storage]) else real_scalar(value)
     view = self._its_view or self._view
-    found = (view, False) if key is Ellipsis else None if type(key) is ndarray else _basic(view, key)
+    found = (view, False) if key is Ellipsis else None if type(key) is ndarray else _basic(self, view, key)
     if found is not None:
         if found[1] and (value.ndim if isinstance(value, Lazy) else type(value) is not float and np.ndim(value)):
             # NumPy decides whether a sequence may stand for an element.

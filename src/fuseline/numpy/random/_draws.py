@@ -146,8 +146,7 @@ class Draw:
             if (found := bad(*known)) is not False and np.any(found):
                 raise NeedsHost
         if self._trace is not None and TracedFloat in map(type, values):
-            tape = self._trace.tape
-            tape.add(partial(_raise_if, bad), [x.cell if type(x) is TracedFloat else tape.add(None, x) for x in values])
+            self._trace.tape.apply(partial(_raise_if, bad), *values)
 
     def checked(self, result: Any) -> Any:
         while self._faults:

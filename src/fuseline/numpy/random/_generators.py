@@ -8,6 +8,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, to_numpy
 from fuseline.arrays.containers import mapped
+from fuseline.arrays.symbolic import pinned
 from fuseline.numpy.dispatch.redraws import recording, refuse
 from fuseline.numpy.random import _choices, _draws
 from fuseline.numpy.random._calls import Method, drawing
@@ -54,7 +55,7 @@ _LEGACY_METHODS = _SHARED | {
 
 
 def _on_host(value: Any) -> Any:
-    return to_numpy(value)[()] if isinstance(value, Lazy) else value
+    return to_numpy(value)[()] if isinstance(value, Lazy) else pinned(value)
 
 
 def _stateful(real: Any) -> Any:
@@ -109,7 +110,7 @@ def _seeded(seed: Any) -> Any:
 def default_rng(seed: Any = None) -> Any:
     if type(seed) is Generator:
         return seed
-    generator = _seeded(seed if type(seed) is int else mapped(seed, _on_host))
+    generator = _seeded(seed := seed if type(seed) is int else mapped(seed, _on_host))
     if (seed is None or type(seed) is int) and (trace := recording()) is not None:
         (trace.generators[id(generator)],) = trace.note(None, lambda _: [_seeded(seed)], [generator])
     return generator

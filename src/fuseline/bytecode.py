@@ -1,0 +1,44 @@
+"""A function's instructions, in one form for every version of Python that fuseline runs on."""
+
+import dis
+import re
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+_RENAMED = {
+    "LOAD_SMALL_INT": "LOAD_CONST",
+    "LOAD_METHOD": "LOAD_ATTR",
+    "LOAD_NAME": "LOAD_GLOBAL",
+    "LOAD_CLASSDEREF": "LOAD_DEREF",
+}
+
+
+class Step(NamedTuple):
+    name: str
+    argument: Any  # the constant, name, count, operator or jump target
+    effect: int | None  # on the depth of the stack, or None for a jump
+    offset: int
+
+
+def inner_code(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+@lru_cache(maxsize=1024)
+def steps_of(code: CodeType) -> tuple[Step, ...]:
+    """An instruction that moves two locals gives two steps. A prefix, which may be a target, gives a NOP."""
+    steps = []
+    for each in dis.get_instructions(code):
+        name, argument = _RENAMED.get(each.opname, each.opname), each.argval
+        if moves := re.findall("LOAD_FAST|STORE_FAST", name):
+            pairs = zip(moves, argument if isinstance(argument, tuple) else (argument,), strict=True)
+            steps += [Step(move, local, 1 if move == "LOAD_FAST" else -1, each.offset) for move, local in pairs]
+            continue
+        if name == "BINARY_OP":
+            name, argument = ("BINARY_SUBSCR", None) if each.argrepr == "[]" else (name, each.argrepr)
+        elif name == "KW_NAMES":
+            argument = code.co_consts[each.arg or 0]
+        effect = None if each.opcode in dis.hasjrel else dis.stack_effect(each.opcode, each.arg)
+        steps.append(Step("NOP" if name == "EXTENDED_ARG" else name, argument, effect, each.offset))
+    return tuple(steps)

@@ -1,0 +1,137 @@
+"""The operations of a recorded call, ready to run again on other arrays and numbers."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+from fuseline.config import Config
+from fuseline.graph.ir.entries import Entry, slots_of
+from fuseline.graph.plan import Plan, make_plan
+from fuseline.runtime.device import Device
+from fuseline.runtime.launch.executable import picker
+from fuseline.runtime.launch.job import Job, run
+from fuseline.runtime.launch.streams import chosen_stream_set
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.records import Check, Site, log, reentered
+from fuseline.runtime.memory.storage import Data, Storage
+
+_NO_STORAGE = Storage(None)
+
+
+class Cell(NamedTuple):
+    """Stands for a scalar that the tape works out."""
+
+    number: int
+
+
+class Operation(NamedTuple):
+    entry: Entry
+    scalars: tuple[Any, ...]
+    site: Site | None
+
+
+class Test(NamedTuple):
+    """A `Check` with slots for storages."""
+
+    error_flag: int
+    handler: Callable[[Any], Exception | None]
+    poisoned: int | None
+    place: int | None
+
+
+@dataclass(eq=False)
+class Work:
+    """All the keys are slots."""
+
+    device: Device | None
+    operations: Sequence[Operation]
+    given: Mapping[int, int]  # the number of each of the snapshot's storages
+    constants: Mapping[int, Data | None]  # host data that the function brought in
+    drawn: Mapping[int, int]  # for a constant that is a random draw: its cell
+    made: Mapping[
+        int, tuple[Device | None, bool]
+    ]  # what outlives the call, with its device and whether it is committed
+    tests: Sequence[Test]
+
+    def __post_init__(self) -> None:
+        self._entries = entries = tuple(operation.entry for operation in self.operations)
+        self._sites = tuple(operation.site for operation in self.operations)
+        self._scalars = list(chain.from_iterable(operation.scalars for operation in self.operations))
+        self._cells = [(place, x.number) for place, x in enumerate(self._scalars) if type(x) is Cell]
+        existing = self.given.keys() | self.constants.keys()
+        self.written = existing & {s for n, entry in enumerate(entries) if len(entry) > 1 for s in slots_of(entries, n)}
+        self._blank = dict.fromkeys(sorted(existing | self.made.keys()), _NO_STORAGE)
+        self._wanted, self._pick_written = frozenset(self.written.union(self.made)), picker(list(self.written))
+
+    def renumbered(self, operations: Sequence[Operation], slots: Sequence[int]) -> Work:
+        """With other operations, among which each of the present ones has this slot."""
+        tables = {name: getattr(self, name) for name in ("given", "constants", "drawn", "made")}
+        moved: Any = {name: {slots[slot]: value for slot, value in table.items()} for name, table in tables.items()}
+        tests = [
+            test._replace(error_flag=slots[test.error_flag], poisoned=test.poisoned and slots[test.poisoned])
+            for test in self.tests
+        ]
+        return replace(self, operations=operations, tests=tests, **moved)
+
+    def plan(self, config: Config) -> tuple[Plan, Sequence[Site | None]]:
+        """What a replay runs, and where in the program each entry was recorded."""
+        assert self.device is not None
+        target, options = self.device.backend.target, self.device.options(config)
+        return make_plan(self._entries, list(self._blank), self._wanted, target, options), self._sites
+
+    def run(self, given: Sequence[Storage], cells: Sequence[Any], config: Config) -> list[Storage]:
+        """Gives what it made. The caller holds the lock, and none of the given storages is in the log."""
+        scalars = self._scalars
+        if self._cells:
+            scalars = list(scalars)
+            for place, cell in self._cells:
+                scalars[place] = cells[cell]
+        storages, made = self._blank.copy(), []
+        inputs: dict[int, Any] = {}
+        for slot, number in self.given.items():
+            storages[slot] = storage = given[number]
+            inputs[slot] = storage.data
+        for slot, data in self.constants.items():
+            if data is not None and slot in self.drawn:
+                data = Data(data.whole, cells[self.drawn[slot]])
+            storages[slot], inputs[slot] = Storage(data), data
+        for slot, placement in self.made.items():
+            storages[slot] = storage = Storage(None)
+            storage.device, storage.committed = placement
+            made.append(storage)
+        if self._entries:
+            checks = self._checks_on(storages) if self.tests else ()
+            self._launch(Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks), config)
+        return made
+
+    def _checks_on(self, storages: dict[int, Storage]) -> list[Check]:
+        thread = threading.current_thread()
+        return [
+            Check(storages[slot], handler, poisoned, thread, place) for slot, handler, poisoned, place in self.tests
+        ]
+
+    def _launch(self, job: Job, config: Config) -> None:
+        def commit() -> None:
+            for storage in self._pick_written(job.storages):
+                storage.data = storage.facts = None
+
+        if log.busy:
+            raise reentered()
+        device, job.stream_set, job.logged = self.device, chosen_stream_set.get(), False
+        assert device is not None
+        job.replay = known = device.replays.get(self)
+        try:
+            log.busy = True
+            run(job, device, config, commit)
+            if job.checks and device.backend.host_memory:
+                pending.settle(config)
+        finally:
+            log.busy = False
+        if job.replay is None or not config.cache_graphs:
+            device.replays.pop(self, None)
+        elif job.replay is not known:
+            device.replays[self] = job.replay
