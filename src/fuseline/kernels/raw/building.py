@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from fuseline.backends.raw import Compiled, Dialect, Function, raw_platform
 from fuseline.config import Config
 from fuseline.errors import CompileError
-from fuseline.kernels.raw import translation
+from fuseline.kernels.raw import limits, translation
 from fuseline.kernels.raw.c_kernels import read_c
 from fuseline.kernels.raw.layouts import Declared
 from fuseline.kernels.raw.preprocessor import Preprocessor
 from fuseline.kernels.raw.ptx import read_ptx
+from fuseline.kernels.raw.tokens import check_nesting
 from fuseline.kernels.raw.translation.constants import COMMON
-from fuseline.kernels.raw.wgsl import read_wgsl, with_defines
+from fuseline.kernels.raw.wgsl import checked_tokens, read_wgsl, with_defines
 from fuseline.runtime.launch.kernels import KernelCache
 from fuseline.runtime.log.records import lock
 
@@ -71,6 +72,7 @@ def _c_family(
     while True:
         preprocessor = Preprocessor({**macros, **config.defines}, config.include_dirs, settled)
         text, symbol, found = preprocessor.run(source, file), name, None
+        check_nesting(preprocessor.tokens)
         if rewritten:
             text, symbol, found = translation.translate(preprocessor.tokens, name, language, dialect.macros)
         else:
@@ -96,7 +98,8 @@ def build(sources: Mapping[str, str], name: str, kernels: KernelCache, config: C
     language = _language(sources, name, dialect, backend.info, config)
     assert platform is not None
     text = sources[language]
-    try:
+    limits.CHARACTERS.check(len(text))
+    with limits.room_to_recurse():
         if language in _TRANSLATED:
             compiled, found = _c_family(text, name, language, dialect, kernels, config)
         elif language == "ptx":
@@ -104,11 +107,10 @@ def build(sources: Mapping[str, str], name: str, kernels: KernelCache, config: C
             compiled = Compiled(name, language, text, text.encode(), found.parameters)
         else:
             text = with_defines(text, config.defines, f"{name}.wgsl")
+            tokens = checked_tokens(text, f"{name}.wgsl")
             dialect.validate(text)
-            found = read_wgsl(text, name, f"{name}.wgsl")
+            found = read_wgsl(tokens, name)
             compiled = Compiled(name, language, text, kernels.binaries([text], config)[text], found.parameters)
-    except RecursionError:
-        raise CompileError(f"the source of {name!r} nests too deeply to be read") from None
     built = Built(compiled, found, dialect.aliases, kernels, config)
     kernels.raw[built] = platform.load_raw(backend, compiled, config)
     return built

@@ -126,7 +126,8 @@ class Declarations(Cursor):
         if kind == "enum":
             type = self._enumeration()
         else:
-            fields = self._fields()
+            with self.nested():
+                fields = self._fields()
             self.attributes(attributes)
             type = self.defined(layouts.record(kind, tag, fields, *attributes.get("aligned", ())))
         self.names.update(dict.fromkeys([f"{kind} {tag}", *[tag] * (self.language == "cuda")], type))
@@ -178,7 +179,8 @@ class Declarations(Cursor):
             if self.peek().text == "(":
                 raise Unreadable(name, "a pointer to a function is not supported")
             end, self.at = self.at, inner
-            name, type = self._declarator(type, given)
+            with self.nested():
+                name, type = self._declarator(type, given)
             self.expect(")")
             self.at = end
         return name, type

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from fuseline.backends.raw import Parameter
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
+from fuseline.kernels.raw import limits
 
 LANES = "xyzw"
 _LARGEST_VALUE = 4096  # bytes; the most that CUDA takes for all of a kernel's parameters
@@ -57,6 +59,12 @@ class Type:
     volatile: bool = False
     qualifier: str = ""  # OpenCL's address space, or an image's access
     space: Any = None  # the Space of a pointer's target
+    depth: int = 0  # of the types inside it
+    parts: int = 0  # its members and theirs, with one element of each array
+
+    def __post_init__(self) -> None:
+        limits.TYPE_DEPTH.check(self.depth)
+        limits.MEMBERS.check(self.parts)
 
     @property
     def element(self) -> Type:
@@ -85,7 +93,7 @@ class Type:
     def numbers(self, start: int = 0, all_elements: bool = True) -> Iterator[tuple[int, Any]]:
         """Each number's offset and dtype. The dtype is None for what is not plain data."""
         if self.kind == "array":
-            for place in range(self.count if all_elements else 1):
+            for place in range(self.count * bool(self.of.size) if all_elements else 1):
                 yield from self.of.numbers(start + place * stride_of(self.of), all_elements)
         elif self.kind in ("struct", "vector"):
             for _, offset, type in self.members:
@@ -116,11 +124,12 @@ def vector(lane: Type, count: int, size: int, alignment: int) -> Type:
 
 
 def pointer(target: Type, space: Space | None = None) -> Type:
-    return Type("pointer", 8, 8, of=target, space=space or Space())
+    return Type("pointer", 8, 8, of=target, space=space or Space(), depth=target.depth + 1)
 
 
 def array(element: Type, count: int) -> Type:
-    return Type("array", count * stride_of(element), element.alignment, count=count, of=element)
+    size, depth = count * stride_of(element), element.depth + 1
+    return Type("array", size, element.alignment, count=count, of=element, depth=depth, parts=element.parts)
 
 
 def record(kind: str, name: str, fields: Sequence[tuple[str, Type]], alignment: int = 1) -> Type:
@@ -128,7 +137,8 @@ def record(kind: str, name: str, fields: Sequence[tuple[str, Type]], alignment: 
     for field, type in fields:
         members.append(Member(field, _rounded(end, type.alignment) * (kind == "struct"), type))
         end, alignment = max(end, members[-1].offset + type.size), max(alignment, type.alignment)
-    return Type(kind, _rounded(end, alignment), alignment, members=tuple(members), name=name)
+    depth, parts = max((type.depth + 1 for _, type in fields), default=0), sum(type.parts + 1 for _, type in fields)
+    return Type(kind, _rounded(end, alignment), alignment, members=tuple(members), name=name, depth=depth, parts=parts)
 
 
 def _accepted(element: Type) -> tuple[DType, ...]:
@@ -148,7 +158,7 @@ def array_parameter(name: str, element: Type, written: bool) -> Parameter:
 
 def value_parameter(name: str, type: Type, start: int = 0) -> Parameter | None:
     """None if no Python value can stand for it."""
-    fields = tuple(type.numbers(start)) if 0 < type.size <= _LARGEST_VALUE else ()
+    fields = tuple(islice(type.numbers(start), _LARGEST_VALUE)) if 0 < type.size <= _LARGEST_VALUE else ()
     plain = fields and all(dtype is not None and not dtypes.is_bfloat16(dtype) for _, dtype in fields)
     return Parameter(name, "value", nbytes=type.size, fields=fields) if plain else None
 

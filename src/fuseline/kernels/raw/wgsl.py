@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fuseline.backends.raw import Parameter
-from fuseline.kernels.raw import layouts
+from fuseline.kernels.raw import layouts, limits
 from fuseline.kernels.raw.c_kernels import missing_kernel
 from fuseline.kernels.raw.layouts import Declared, Type, array, number, vector
-from fuseline.kernels.raw.tokens import Cursor, Token, Unreadable, evaluate, tokens_of
+from fuseline.kernels.raw.limits import Meter
+from fuseline.kernels.raw.tokens import Cursor, Token, Unreadable, check_length, check_nesting, evaluate, tokens_of
 
 _NUMBERS = {"f32": "f4", "i32": "i4", "u32": "u4", "f16": "f2", "f64": "f8", "i64": "i8", "u64": "u8"}
 _ENDINGS = {"f": "f32", "i": "i32", "u": "u32", "h": "f16"}
@@ -19,7 +20,9 @@ _TYPE = re.compile(rf"({'|'.join(_NUMBERS)}|bool|vec[234]|mat[234]x[234]|array)[
 def _without_comments(source: str) -> str:
     """Block comments nest. Lines keep their numbers."""
     pieces, depth, in_line = [], 0, False
-    for piece in re.split(r"(/\*|\*/|//|\n)", source):
+    parts = re.split(r"(/\*|\*/|//|\n)", source, maxsplit=limits.TOKENS.most + 1)
+    limits.TOKENS.check(len(parts) // 2)
+    for piece in parts:
         in_line = piece != "\n" and (in_line or (piece == "//" and not depth))
         depth += piece == "/*" and not in_line
         pieces.append(piece if piece == "\n" or not (depth or in_line) else " ")
@@ -100,9 +103,16 @@ def _split_angles(tokens: Sequence[Token]) -> Iterator[Token]:
         yield from [token._replace(text=">")] * 2 if closes else [token]
 
 
+def checked_tokens(source: str, file: str) -> list[Token]:
+    check_length(code := _without_comments(source), file)
+    check_nesting(tokens := tokens_of(code, file))
+    return list(_split_angles(tokens))
+
+
 class _Module:
-    def __init__(self, source: str, file: str) -> None:
-        cursor = Cursor(list(_split_angles(tokens_of(_without_comments(source), file))))
+    def __init__(self, tokens: Sequence[Token]) -> None:
+        cursor, self._depth = Cursor(tokens), Meter(limits.DEPTH)
+        self._constants, self._types = dict[str, int | None](), dict[str, Type]()  # so that each is worked out once
         self.declared: dict[str, _Item] = {}
         while cursor.peek().text:
             attributes, keyword = _attributes(cursor), cursor.take().text
@@ -116,12 +126,14 @@ class _Module:
                 )
 
     def constant(self, name: str) -> int | None:
-        tokens = self.declared[name].tokens if name in self.declared else ()
-        texts = [token.text for token in tokens]
-        return self.numbers(tokens[texts.index("=") + 1 :], ";")[0] if "=" in texts else None
+        if name not in self._constants:
+            tokens = self.declared[name].tokens if name in self.declared else ()
+            texts = [token.text for token in tokens]
+            self._constants[name] = self.numbers(tokens[texts.index("=") + 1 :], ";")[0] if "=" in texts else None
+        return self._constants[name]
 
     def numbers(self, tokens: Sequence[Token], closer: str = ")") -> list[int]:
-        cursor = Cursor([token for token in tokens if token.text not in ("u32", "i32")])
+        cursor = Cursor([token for token in tokens if token.text not in ("u32", "i32")], self._depth)
         return [evaluate(cursor, self.constant) for _ in cursor.items(closer)]
 
     def _struct(self, item: _Item) -> Type:
@@ -136,8 +148,15 @@ class _Module:
 
     def type(self, cursor: Cursor) -> Type:
         token = cursor.name()
-        if item := self.declared.get(token.text):
-            return self._struct(item) if item.keyword == "struct" else self.type(Cursor(item.tokens[2:]))
+        with self._depth.level(token):
+            if (item := self.declared.get(token.text)) is None:
+                return self._built_in(token, cursor)
+            if token.text not in self._types:
+                struct = item.keyword == "struct"
+                self._types[token.text] = self._struct(item) if struct else self.type(Cursor(item.tokens[2:]))
+            return self._types[token.text]
+
+    def _built_in(self, token: Token, cursor: Cursor) -> Type:
         if token.text in _NUMBERS:
             return number(_NUMBERS[token.text])
         if not (found := re.fullmatch(r"(?:array|atomic|(?:vec|mat([234])x)([234])([fiuh])?)", token.text)):
@@ -186,9 +205,9 @@ class _Module:
         return [replace(value, binding=binding, nbytes=type.size) for value in values if value]
 
 
-def read_wgsl(source: str, name: str, file: str) -> Declared:
+def read_wgsl(tokens: Sequence[Token], name: str) -> Declared:
     """Bindings that only other entry points use are left out."""
-    module = _Module(source, file)
+    module = _Module(tokens)
     entries = [entry for entry, item in module.declared.items() if "compute" in item.attributes]
     if name not in entries:
         raise missing_kernel(name, entries)

@@ -7,6 +7,7 @@ differently from CUDA.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from fuseline.kernels.raw import limits
 from fuseline.kernels.raw.tokens import Token, Unreadable
 
 VARYING = "?"  # stands for whatever may differ between the threads of a group
@@ -58,6 +59,7 @@ class Divergence:
 
     def waits(self, where: Token, what: str) -> None:
         self._barriers += 1
+        limits.BARRIERS.check(self._barriers, where)
         why = f"only some threads may reach {what}, which OpenCL forbids"
         self._guards.append((Unreadable(where, why), [*self._control]))
 
@@ -78,6 +80,7 @@ class Divergence:
         passed = list(zip(callee.parameters, args, strict=True))
         if callee._barriers:
             self.waits(name, f"the barrier in {name.text!r}")
+        limits.BARRIERS.check(len(self._guards) + len(callee._guards), name)
         for error, sources in callee._hazards():
             self._guards.append((error, [{self.uses[n] for n in places} for own, places in passed if own in sources]))
         sources = callee._sources([{RESULT}])

@@ -1,22 +1,31 @@
 """Translate expressions. Both languages have C's precedence and conversions, so most expressions are unchanged."""
 
 import re
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from fuseline.kernels.raw import limits
 from fuseline.kernels.raw.c_types import built_in_types
 from fuseline.kernels.raw.declarations import Declarations
 from fuseline.kernels.raw.layouts import LANES, Space, Type, array, number, pointer
-from fuseline.kernels.raw.tokens import BINARY, PRECEDENCE, UNARY, Token, Unreadable, tokens_of, whole_number
+from fuseline.kernels.raw.tokens import (
+    ASSIGNMENTS,
+    BINARY,
+    PRECEDENCE,
+    UNARY,
+    Token,
+    Unreadable,
+    tokens_of,
+    whole_number,
+)
 from fuseline.kernels.raw.translation.divergence import INERT, Divergence
 from fuseline.kernels.raw.translation.output import Output
 from fuseline.kernels.raw.translation.unsupported import category, unsupported
 
 BOOL, INT, UINT, LONG, SIZE, FLOAT, DOUBLE = map(number, ("?", "i4", "u4", "i8", "u8", "f4", "f8"))
 _TESTS = ("==", "!=", "<", ">", "<=", ">=", "&&", "||")
-_ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=")
 _REAL = re.compile(r"((?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[+-]?\d+)?|0x[\da-f.]+p[+-]?\d+)(f?)")
 _ESCAPES = {"'\\n'": 10, "'\\t'": 9, "'\\r'": 13, "'\\0'": 0, "'\\\\'": 92, "'\\''": 39}
 
@@ -69,6 +78,13 @@ class Expressions(Declarations):
         self.out = Output("opencl" if self.cuda else "cuda", features, lambda: self.peek(-1))
         self.frame, self._helpers = Frame(INT), dict[object, tuple[str, Type]]()
         self.withheld: dict[str, Unreadable] = {}  # names outside functions that are refused only if they are used
+        self._source, self._readings = tokens, Counter[int]()
+
+    def _rewind(self, place: int) -> None:
+        self.at = place
+        if self.tokens is self._source:
+            self._readings[place] += 1
+            limits.REREADINGS.check(self._readings[place], self.peek())
 
     def call(self, name: Token, args: Sequence[Value]) -> Value:
         raise NotImplementedError
@@ -239,6 +255,7 @@ class Expressions(Declarations):
         meaning = self.names.get(token.text)
         if isinstance(meaning, Value):
             self.frame.divergence.uses.append(meaning.variable)
+            self.out.copy(meaning.text)
             return meaning
         if token.text in self.withheld:
             raise self.withheld[token.text]
@@ -247,7 +264,8 @@ class Expressions(Declarations):
         if self.cuda and token.text in ("static_cast", "reinterpret_cast") and self.accept("<"):
             type = self.type_name()
             self.expect(">")
-            return self.cast(self._primary(), type)
+            with self.nested():
+                return self.cast(self._primary(), type)
         if category(token) and meaning is None:
             raise unsupported(token)
         return self.call(token, self.arguments()) if self.accept("(") else self.built_in(token)
@@ -260,7 +278,8 @@ class Expressions(Declarations):
             return inner._replace(text=f"({inner.text})")
         if self.cuda and self.starts_type():
             type = self.specifiers().type
-            return self._literal(type) if self.peek().text == "{" else self.cast(self._primary(), type)
+            with self.nested():
+                return self._literal(type) if self.peek().text == "{" else self.cast(self._primary(), type)
         if token.is_name:
             return self._named(self.take())
         if token.text in _ESCAPES or re.fullmatch(r"'[ -~]'", token.text):
@@ -319,7 +338,7 @@ class Expressions(Declarations):
         if self.peek().text == "(" and self.starts_type(1) and self.take():
             self.specifiers()
             functional = self.peek().text == "{" or (self.peek().text == "(" and self.peek(1).text != "*")
-            self.at = start + (not functional)
+            self._rewind(start + (not functional))
             if not functional:
                 type = self.type_name()
                 self.expect(")")
@@ -327,6 +346,10 @@ class Expressions(Declarations):
         return None
 
     def _unary(self) -> Value:
+        with self.nested():
+            return self._prefixed()
+
+    def _prefixed(self) -> Value:
         if self.accept("sizeof"):
             return self.integer((self._bracketed_type() or self._unary().type).size, SIZE)
         if type := self._bracketed_type():
@@ -373,7 +396,7 @@ class Expressions(Declarations):
         start, test = len(self.frame.divergence.uses), self._operations(0)
         if not self.accept("?"):
             return test
-        with self.frame.divergence.within("branch", self.frame.divergence.uses[start:]):
+        with self.nested(), self.frame.divergence.within("branch", self.frame.divergence.uses[start:]):
             text, a = self.condition(test), self.decayed(self.expression())
             self.expect(":")
             b = self.decayed(self.assignment() if self.cuda else self._conditional())  # C++ and C differ here.
@@ -390,9 +413,10 @@ class Expressions(Declarations):
         uses, changes = self.frame.divergence.uses, self.frame.changes
         start = len(uses), len(changes)
         target = self._conditional()
-        if self.peek().text not in _ASSIGNMENTS:
+        if self.peek().text not in ASSIGNMENTS:
             return target
-        middle, symbol, value = (len(uses), len(changes)), self.take().text, self.assignment()
+        with self.nested():
+            middle, symbol, value = (len(uses), len(changes)), self.take().text, self.assignment()
         left, right = changes[start[1] : middle[1]], changes[middle[1] :]
         read = [name.lstrip(INERT) for name in uses]
         if (set(left) & set(read[middle[0] :]) | set(right) & set(read[start[0] : middle[0]])) - {""}:
@@ -402,6 +426,7 @@ class Expressions(Declarations):
         if target.type.kind == "vector" and symbol != "=":
             if left:
                 raise self.refused(f"{symbol!r} on a vector is not translated if its left side has an effect")
+            self.out.copy(target.text)
             symbol, value = "=", self.binary(symbol[:-1], target, value)
         if symbol == "=":
             value = self.converted(value, target.type)
@@ -433,8 +458,9 @@ class Expressions(Declarations):
             ):
                 found.append(self.converted(value, member).text)
             else:
-                self.at = start
-                found.append(f"{{{', '.join(self._elements(member, False))}}}")
+                self._rewind(start)
+                with self.nested():
+                    found.append(f"{{{', '.join(self._elements(member, False))}}}")
             if (braced or len(found) < most) and not self.accept(","):
                 break
         return found
@@ -443,11 +469,12 @@ class Expressions(Declarations):
         """With it comes the type, which it may have completed."""
         if not self.accept("{"):
             return self.converted(self.assignment(), type).text, type
-        if type.members or type.kind == "array":
-            found = self._elements(type, True)
-            text = f"{{{', '.join(found) or 0}}}"
-            type = array(type.of, len(found)) if type.kind == "array" and not type.count else type
-        else:
-            text = "0" if self.peek().text == "}" else self.initialiser(type)[0]
+        with self.nested():
+            if type.members or type.kind == "array":
+                found = self._elements(type, True)
+                text = f"{{{', '.join(found) or 0}}}"
+                type = array(type.of, len(found)) if type.kind == "array" and not type.count else type
+            else:
+                text = "0" if self.peek().text == "}" else self.initialiser(type)[0]
         self.expect("}")
         return text, type

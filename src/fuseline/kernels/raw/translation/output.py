@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fuseline.kernels.raw import limits
 from fuseline.kernels.raw.layouts import Space, Type
+from fuseline.kernels.raw.limits import Meter
 from fuseline.kernels.raw.tokens import Token, Unreadable
 
 _NUMBERS = {"b1": "bool", "i2": "short", "i4": "int", "f4": "float", "f8": "double"}
@@ -29,6 +31,12 @@ class Output:
         self.definitions: list[str] = []  # each after what it uses
         self._taken, self._spaces = Counter[str](), list[Space]()
         self._vectors: dict[object, str] = {}
+        self._copied = Meter(limits.COPIED)
+
+    def copy(self, text: str) -> str:
+        """Count text that is written out once more."""
+        self._copied.add(len(text), self._here())
+        return text
 
     def fresh(self, name: str) -> str:
         self._taken[name] += 1
@@ -72,7 +80,7 @@ class Output:
             return self.spell(type.of, f"{name}[{type.count or ''}]", space)
         qualifiers = self.mark(space) + "const " * type.const + "volatile " * type.volatile
         if type.kind != "pointer":
-            return f"{qualifiers}{self._base(type)} {name}".rstrip()
+            return self.copy(f"{qualifiers}{self._base(type)} {name}".rstrip())
         inner = f"*{qualifiers}{name}"
         return self.spell(type.of, f"({inner})" if type.of.kind == "array" else inner, type.space)
 

@@ -1,11 +1,12 @@
 """A source's functions. Only those that the kernel reaches are translated, once for each set of address spaces."""
 
 import re
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from fuseline.backends.raw import LOCAL_ALIGNMENT, Parameter
+from fuseline.kernels.raw import limits
 from fuseline.kernels.raw.c_kernels import only_kernel
 from fuseline.kernels.raw.declarations import Function, declared
 from fuseline.kernels.raw.layouts import VOID, Declared, Space, Type
@@ -32,6 +33,7 @@ class Program(Statements):
         self._open: list[Function] = []  # those that are being translated
         self._declarations_at: list[tuple[int, Function]] = []  # prototypes too
         self._instances: dict[object, tuple[Value, Divergence]] = {}
+        self._instance_counts = Counter[Function]()
 
     def _template(self) -> None:
         """Its name is withheld, from plain functions too, since C++ might choose it over them."""
@@ -124,6 +126,8 @@ class Program(Statements):
         types = [type.renewed() for _, type in function.parameters]
         given = ", ".join(self.converted(arg, type).text for arg, type in zip(args, types, strict=True))
         if (key := (function, *[self.out.resolved(self.out.spell(type)) for type in types])) not in self._instances:
+            self._instance_counts[function] += 1
+            limits.INSTANCES.check(self._instance_counts[function], name)
             frame, own = Frame(function.result.renewed().bare), self.out.fresh(name.text)
             parameters, body = self._translated(function, types, frame)
             if DYNAMIC in re.findall(r"\w+", body):

@@ -110,7 +110,7 @@ class Statements(Library):
         return self._until(")", test=True)
 
     def _body(self) -> str:
-        with self.scope():
+        with self.nested(), self.scope():
             return self.block() if self.peek().text == "{" else f"{{\n{self._statement()}\n}}"
 
     def _for(self, hint: str) -> str:
@@ -156,7 +156,7 @@ class Statements(Library):
         return True
 
     def mark(self, token: Token) -> str:
-        return line_mark(token.line, token.file)
+        return self.out.copy(line_mark(token.line, token.file))
 
     def _statement(self) -> str:
         token, hint = self.peek(), ""
