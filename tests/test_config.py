@@ -1,6 +1,7 @@
 import dataclasses
 import pickle
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -74,6 +75,121 @@ def test_a_bad_file_is_named(monkeypatch, tmp_path, content):
     monkeypatch.setenv("FUSELINE_CONFIG", str(file))
     with pytest.raises(fl.ConfigError, match=r"settings\.toml"):
         fl.Config()
+
+
+@pytest.fixture
+def from_file(monkeypatch, tmp_path):
+    def from_file(text):
+        (file := tmp_path / "settings.toml").write_bytes(text.encode())
+        with monkeypatch.context() as patch:
+            patch.setenv("FUSELINE_CONFIG", str(file))
+            return fl.Config()
+
+    monkeypatch.delenv("FUSELINE_CACHE_DIR")
+    return from_file
+
+
+OVERSIZED = {
+    "length": ("#" * (1 << 20) + "\n", "1,048,576 characters"),
+    "arrays": ("defines = " + "[" * 5000 + "]" * 5000, "32 levels"),
+    "tables": ("defines = " + "{a = " * 5000 + "1" + "}" * 5000, "32 levels"),
+    "dotted key": ("a." * 100_000 + "a = 1", "32 levels"),
+    "quoted header": ("[" + '"a".' * 100_000 + "a]", "32 levels"),
+    "number": ("alignment = 0x" + "f" * 100_000, "2,048 characters"),
+}
+
+
+@pytest.mark.parametrize("case", OVERSIZED)
+def test_an_oversized_file_is_refused(from_file, case):
+    text, limit = OVERSIZED[case]
+    with pytest.raises(fl.ConfigError, match=rf"settings\.toml.*limit of {limit}"):
+        from_file(text)
+
+
+def test_deeply_nested_overrides_are_refused():
+    with pytest.raises(fl.ConfigError, match="vendor_overrides"):
+        fl.OpenCLConfig(vendor_overrides="[" * 5000)
+
+
+def test_brackets_in_strings_and_comments_are_not_nesting(from_file):
+    deep = "[{." * 50
+    quotes = {"A": '"', "B": "'", "C": '"' * 3, "D": "'" * 3}
+    lines = [f"{name} = {quote}{deep}{quote} # {deep}'" for name, quote in quotes.items()]
+    assert from_file("\n".join(["[defines]", *lines])).defines == dict.fromkeys(quotes, deep)
+
+
+def test_a_file_with_a_byte_order_mark_and_crlf_is_the_same(from_file):
+    text = "# Größe\ncache_dir = '/tmp/größe'\ndefines = '''\nA=1,\nB=2\n'''\n[cuda]\ngraphs = false\n"
+    assert from_file("\ufeff" + text.replace("\n", "\r\n")) == from_file(text)
+    assert from_file(text).defines == {"A": "1", "B": "2"}
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        *[
+            (text, {"A": "2", "DP": "1"})
+            for text in ("A=2 DP", "A=2,DP", "DP, A=2,", "A=2; DP=1", "-DA=2 -D DP", "A = 2, DP")
+        ],
+        ("V=1,2,3 E= F=f(a,g(b),c),T=P<a,b>", {"V": "1,2,3", "E": "", "F": "f(a,g(b),c)", "T": "P<a,b>"}),
+        ('T="long int" L="a,b" S=x;', {"T": "long int", "L": "a,b", "S": "x;"}),
+        ("None", {}),
+    ],
+)
+def test_defines_as_text(from_file, monkeypatch, text, wanted):
+    assert fl.Config(defines=text).defines == from_file(f"defines = '{text}'").defines == wanted
+    monkeypatch.setenv("FUSELINE_DEFINES", text)
+    assert fl.Config().defines == wanted
+
+
+def test_defines_as_a_list_or_a_table(from_file):
+    given, wanted = ["DP", "-DN=4", "T=long int", ["P", 2]], {"DP": "1", "N": "4", "T": "long int", "P": "2"}
+    assert fl.Config(defines=given).defines == from_file(f"defines = {given}").defines == wanted
+    assert fl.Config(defines={"A": xp.True_, "B": "True", "C": None}).defines == {"A": "1", "B": "True", "C": ""}
+
+
+@pytest.mark.parametrize("given", [["A=1,B=2"], ["A B"], "A=(1 + 2)", "A='1", "4", {"T": float}, {"A": b"1"}, 4, [4]])
+def test_defines_that_are_not_clear_are_refused(given):
+    with pytest.raises(fl.ConfigError, match="defines"):
+        fl.Config(defines=given)
+
+
+@pytest.mark.parametrize("text", ["$PLACE/k", "${PLACE}/k", "%PLACE%/k", "~/k", ' "$PLACE/k" '])
+def test_variables_in_a_folder_are_expanded(from_file, monkeypatch, tmp_path, text):
+    for name in ("PLACE", "HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert fl.Config(cache_dir=text).cache_dir == from_file(f"cache_dir = '{text}'").cache_dir == tmp_path / "k"
+    assert fl.Config(include_dirs=[text]).include_dirs == (tmp_path / "k",)
+    assert fl.Config(cache_dir=tmp_path / "$PLACE").cache_dir == tmp_path / "$PLACE"
+    assert fl.Config(cache_dir=Path("$PLACE")).cache_dir == tmp_path
+    monkeypatch.setenv("FUSELINE_CACHE_DIR", text)
+    assert fl.Config().cache_dir == tmp_path / "k"
+
+
+@pytest.mark.parametrize(("text", "why"), [("$NOT_SET/k", r"uses \$NOT_SET"), ("off", "the switch is disk_cache")])
+def test_a_cache_folder_that_names_none_is_refused_but_its_file_opens(from_file, text, why):
+    with pytest.raises(fl.ConfigError, match=why):
+        fl.Config(cache_dir=text)
+    with pytest.warns(UserWarning, match=why):
+        assert from_file(f"cache_dir = '{text}'\nfusion = false") == fl.Config(fusion=False)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["HOME", "PATH", "VERSION", "ROOT", "SERVICE_HOST", "PORT", "CUDA_HOME", "DATA_DIR"])
+def test_an_unrelated_variable_is_ignored(monkeypatch, name):
+    wanted = fl.Config()
+    monkeypatch.setenv(f"FUSELINE_{name}", "/opt")
+    assert fl.Config() == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"), [("DEVCIE", "DEVICE"), ("CACHE", "CACHE_DIR"), ("CUDA_GRAPH", "CUDA_GRAPHS"), ("CONF", "CONFIG")]
+)
+def test_a_mistyped_variable_gets_a_warning(monkeypatch, name, meant):
+    wanted = fl.Config()
+    monkeypatch.setenv(f"FUSELINE_{name}", "0")
+    with pytest.warns(UserWarning, match=rf"FUSELINE_{name} is no setting.*did you mean FUSELINE_{meant}\?"):
+        assert fl.Config() == wanted
 
 
 def test_a_config_is_immutable_comparable_and_readable():

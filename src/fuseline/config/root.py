@@ -6,19 +6,22 @@ Code wins over FUSELINE_* variables, which win over the TOML file named by FUSEL
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import os
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fuseline.config import rules
-from fuseline.config.rules import BYTES, DEVICE, FOLDER, SWITCH, checked, choice, power_of_two, setting, spelled, whole
+from fuseline.config import rules, toml
+from fuseline.config.rules import BYTES, DEVICE, SWITCH, checked, choice, power_of_two, setting, spelled, whole
 from fuseline.config.tables import CudaConfig, OpenCLConfig, table_rule
 from fuseline.errors import ConfigError
 
 _THRESHOLDS = {"conservative": 65_536, "default": 4_096, "aggressive": 1_024, "always_gpu": 0, "always_cpu": 4_096}
-_TABLES = ("cuda", "opencl")
+_TABLES = {"cuda": CudaConfig, "opencl": OpenCLConfig}
+_ALIKE = 0.7  # as difflib measures it: DEVCIE, CACHE and PROFILE are like a setting, and HOME, PATH and VERSION are not
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -55,7 +58,7 @@ class Config:
     kernel_cache: bool = setting(True, SWITCH)
     kernel_cache_size: int = setting(256, whole(1))
     disk_cache: bool = setting(True, SWITCH)
-    cache_dir: Path = setting(None, FOLDER.or_none())
+    cache_dir: Path = setting(None, rules.CACHE_FOLDER.or_none())
     disk_cache_limit: int = setting(1 << 30, BYTES)
     max_concurrent_compilations: int = setting(None, whole(1).or_none())
     optimize: bool = setting(True, SWITCH)
@@ -126,6 +129,8 @@ def _user_cache_dir(values: Mapping[str, Any]) -> Path:
 
 
 _SETTINGS = {field.name: field for field in dataclasses.fields(Config)}
+_VARIABLES = {"config", *_SETTINGS}
+_VARIABLES |= {f"{table}_{field.name}" for table, kind in _TABLES.items() for field in dataclasses.fields(kind)}
 _DERIVED: dict[str, Callable[[Mapping[str, Any]], object]] = {
     "min_gpu_elements": lambda values: _THRESHOLDS[values["usage_level"]],
     "cache_dir": _user_cache_dir,
@@ -134,26 +139,40 @@ _DERIVED: dict[str, Callable[[Mapping[str, Any]], object]] = {
 
 
 def _from_file(path: str) -> dict[str, Any]:
-    import tomllib
-
     try:
-        table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            table = toml.parse_toml(file.read(toml.LONGEST + 1))
     except (OSError, ValueError) as error:
         raise ConfigError(f"FUSELINE_CONFIG names {path}, which cannot be read as UTF-8 TOML: {error}") from None
     try:
-        settings = spelled(table)
+        table = spelled(table)
     except ConfigError:
         raise ConfigError(f"{path} gives one setting twice, in two spellings") from None
+    settings: dict[str, Any] = {}
+    for name, value in table.items():
+        try:
+            settings |= checked({name: value}, _SETTINGS, f" in {path}")
+        except rules.UnusableFolder as error:  # One file serves many machines.
+            warnings.warn(f"{error}; the setting is ignored", stacklevel=1)
     return settings
+
+
+def _setting_names(keys: Iterable[str]) -> dict[str, str]:
+    """By variable. Other programs set variables with our prefix too, so only a likely slip is worth a warning."""
+    names = {key: key.removeprefix("FUSELINE_").lower() for key in keys if key.startswith("FUSELINE_")}
+    for key, name in names.items():
+        if name not in _VARIABLES and (near := difflib.get_close_matches(name, _VARIABLES, n=1, cutoff=_ALIKE)):
+            warnings.warn(
+                f"{key} is no setting, and is ignored; did you mean FUSELINE_{near[0].upper()}?", stacklevel=1
+            )
+    return {key: name for key, name in names.items() if name in _VARIABLES}
 
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     variables = {key.upper(): text for key, text in environment.items() if text.strip()}
     path = variables.pop("FUSELINE_CONFIG", "").strip()
-    in_file = _from_file(path) if path else {}
-    names = {key: key.removeprefix("FUSELINE_").lower() for key in variables if key.startswith("FUSELINE_")}
+    settings, names = _from_file(path) if path else {}, _setting_names(variables)
     owners = {key: table for key, name in names.items() for table in _TABLES if name.startswith(f"{table}_")}
-    settings = checked(in_file, _SETTINGS, f" in {path}")
     for key in sorted(names.keys() - owners.keys()):
         settings |= checked({names[key]: variables[key]}, _SETTINGS, f" (from {key})")
     for table in dict.fromkeys(owners.values()):  # together, since a table's fields are checked against each other

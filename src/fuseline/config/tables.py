@@ -20,6 +20,7 @@ from fuseline.config.rules import (
     split_words,
     whole,
 )
+from fuseline.config.toml import parse_toml
 from fuseline.errors import ConfigError
 
 VENDORS = ("nvidia", "amd", "intel", "apple")
@@ -62,9 +63,7 @@ def _parse_options(value: Any) -> tuple[str, ...]:
 
 def _parse_overrides(value: Any) -> FrozenDict:
     if isinstance(value, str):  # as an inline table of TOML, from a variable
-        import tomllib
-
-        value = tomllib.loads(f"table = {value}")["table"]
+        value = parse_toml(f"table = {value}")["table"]
     fields = {field.name: field for field in dataclasses.fields(OpenCLConfig) if field.name != "vendor_overrides"}
     tables = {VENDORS[VENDORS.index(vendor)]: spelled(table) for vendor, table in spelled(value).items()}
     return FrozenDict({vendor: FrozenDict(checked(table, fields)) for vendor, table in tables.items()})
