@@ -32,7 +32,9 @@ def stepped(name, kind, steps):
 
 def layout(path):
     with safe_open(path, "numpy") as file:
-        return file.metadata(), {name: (x.dtype, x.shape) for name, x in nn.read_weights(path).items()}
+        return file.metadata()["fuseline_format"], {
+            name: (x.dtype, x.shape) for name, x in nn.read_weights(path).items()
+        }
 
 
 def test_public_names_and_signatures_are_those_listed():

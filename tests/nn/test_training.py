@@ -1,12 +1,15 @@
 """Whole steps: what they copy, where weights live, checkpoints, batches and `fit`."""
 
+import contextlib
 import os
 import pickle
 import signal
+import zlib
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import fuseline as fl
@@ -205,6 +208,92 @@ def test_a_bad_file_changes_nothing_and_says_why(tmp_path):
     missing, unexpected = model.load_state_dict({"0.weight": state["0.weight"], "extra": None}, strict=False)
     assert missing[:2] == ["0.bias", "1.weight"] and unexpected == ["extra"]
     assert_same(model[0].weight, state["0.weight"])
+
+
+def test_a_checkpoint_with_any_damaged_byte_is_refused_or_gives_the_same_values(tmp_path):
+    nn.save(path := tmp_path / "weights", source := nn.Linear(2, 2), optim.Adam(source))
+    content, wanted = path.read_bytes(), nn.read_weights(path)
+    harmless = []
+    for place in range(len(content)):
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with contextlib.suppress(fl.WeightsError):
+            assert_same(nn.read_weights(path), wanted)
+            harmless.append(place)
+    assert max(harmless) < content.index(b'"dtype"')  # Those bytes spell the metadata's keys.
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_damaged_values_change_nothing(tmp_path, strict):
+    (model, optimizer), path = build(), tmp_path / "weights"
+    before = values(model, optimizer)
+    nn.save(path, *build(1))
+    path.write_bytes(path.read_bytes()[:-40] + b"\1" * 40)
+    with pytest.raises(fl.WeightsError, match="do not match its checksum"):
+        nn.load(path, model, optimizer, strict)
+    assert_same(values(model, optimizer), before)
+
+
+def test_the_checksum_is_as_documented_and_other_readers_take_the_file(tmp_path):
+    model = nn.Module()
+    model.w, model.empty, model.flag = np.float32([[1, 2], [3, 4]]).T, np.ones((0, 2)), np.array(True)
+    nn.save(path := tmp_path / "weights", model)
+    stream = b"empty float64 [0, 2]\nflag bool []\n\1w float32 [2, 2]\n" + np.float32([1, 3, 2, 4]).tobytes()
+    with safe_open(path, "numpy") as file:
+        assert file.metadata() == {"fuseline_format": "1", "fuseline_crc32": f"{zlib.crc32(stream):08x}"}
+        assert file.get_tensor("w").tolist() == nn.read_weights(path)["w"].tolist() == [[1, 3], [2, 4]]
+
+
+def test_one_state_gives_one_file(tmp_path):
+    for n in range(20):
+        nn.save(tmp_path / str(n), *build())
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale):
+        self.layer, self.scale = nn.Linear(2, 2), scale
+
+
+@pytest.mark.parametrize("collect", [nn.Module.parameters, nn.Module.state_dict])
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: np.ones([]) * 3, "scale"),
+        (lambda: fnp.ones(200_000).mean(), "scale"),
+        (lambda: [1.0, bfloat16(2)], "scale.1"),
+        (lambda: {"a": (np.float32(2),)}, "scale.a.0"),
+    ],
+)
+def test_a_numpy_scalar_is_a_constant_and_gets_one_warning(collect, make, name):
+    with fl.deferred():
+        model = nn.Sequential(Scaled(make()), Scaled(make()))
+    with pytest.warns(
+        UserWarning, match=rf"nor saved: 0.{name}, 1.{name}\. .*np.array\(value\).*float\(value\)"
+    ) as seen:
+        for _ in range(2):
+            assert list(collect(model)) == [f"{n}.layer.{x}" for n in "01" for x in ("weight", "bias")]
+    assert [warning.filename for warning in seen] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_both_remedies_and_the_options_of_layers_get_no_warning():
+    with fl.deferred():
+        scalar, small = fnp.ones(200_000).mean() * 3, np.float32(0.1)
+        trained = Scaled(fnp.array(scalar))
+    assert float(trained.parameters()["scale"]) == 3
+    assert "scale" not in Scaled(float(scalar)).state_dict() | Scaled(np.int64(3)).state_dict()
+    norms = nn.LayerNorm(2, small), nn.RMSNorm(2, eps=small), nn.BatchNorm(2, eps=small, momentum=small)
+    assert len(nn.Sequential(*norms, nn.Dropout(small), nn.MultiheadAttention(2, 1, dropout=small)).parameters()) == 9
+
+
+def test_a_model_with_a_scalar_trains_under_jit_and_loads_a_file_without_it(tmp_path):
+    model = Scaled(1 / np.sqrt(4))
+    save_file({"layer.weight": np.ones((2, 2), "f4"), "layer.bias": np.ones(2, "f4")}, tmp_path / "weights")
+    step = fl.jit(lambda x: fl.grad(lambda model: (model.layer(x) * model.scale).sum())(model))
+    with pytest.warns(UserWarning, match="nor saved: scale") as seen:
+        gradients = [step(fnp.ones(2, "f4")) for _ in range(3)][-1]
+        assert nn.load(tmp_path / "weights", model) == ([], [])
+    assert len(seen) == 1 and model.scale == 0.5 and gradients["layer.bias"].tolist() == [0.5, 0.5]
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGXFSZ"), reason="needs a limit on the size of files")

@@ -1,13 +1,17 @@
 """A module holds arrays and other modules in its attributes, and finds them by name."""
 
 import functools
+import inspect
 import reprlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from fuseline.arrays.array import Lazy, as_array, ndarray, supported
+from fuseline.arrays.writing import warn
 from fuseline.config import get_config, settings
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
@@ -19,17 +23,34 @@ from fuseline.transforms.jit import Jitted
 from fuseline.transforms.tape import differentiating
 
 _twins: dict[int, Any] = {}
+_reported: dict[int, set[str]] = {}  # by a module's id, the attributes whose scalars have had their warning
 _WRAPPERS: dict[type, str] = {functools.partial: "func", MethodType: "__self__", Jitted: "__wrapped__"}
 
 
+def _is_float_scalar(value: Any) -> bool:
+    """NumPy's, or a lazy one."""
+    return isinstance(value, np.generic) and dtypes.kind(value.dtype) == "f"
+
+
 def _found(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Module) or type(value) is ndarray:
+    if isinstance(value, Module) or type(value) is ndarray or _is_float_scalar(value):
         yield path, value
     elif isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _found(item, f"{path}.{key}")
     elif inside := _WRAPPERS.get(type(value)):
         yield from _found(getattr(value, inside), path)
+
+
+def _needs_warning(module: "Module", attribute: str) -> bool:
+    """Once for each attribute, unless it is an option of one of our layers, such as `eps`."""
+    if id(module) not in _reported:
+        ours = [kind for kind in type(module).__mro__ if kind.__module__.startswith(f"{__package__}.")]
+        _reported[id(module)] = {name for kind in ours for name in inspect.signature(kind).parameters}
+        weakref.finalize(module, _reported.pop, id(module))
+    first = attribute not in _reported[id(module)]
+    _reported[id(module)].add(attribute)
+    return first
 
 
 def _held(value: Any) -> Any:
@@ -67,7 +88,7 @@ class Module(HasParameters):
     """Subclass it, set arrays and modules as attributes, also in lists, tuples and dicts, and write `forward`.
 
     A floating-point array is a parameter, unless it is a buffer or its attribute's name starts with an underscore.
-    A module is found under any name.
+    A module is found under any name. A scalar is a constant, and one of NumPy's floats gets a warning that says so.
     """
 
     training = True
@@ -97,7 +118,7 @@ class Module(HasParameters):
     def register_buffer(self, name: str, array: Any) -> None:
         """Set an attribute that is saved with the parameters, and gets no gradient."""
         array = _swapped(array, _held)
-        if "." in name or not (array is None or any(_found(array, name))):
+        if "." in name or not (array is None or any(not _is_float_scalar(x) for _, x in _found(array, name))):
             raise ArgumentError(f"a buffer is an array under a name with no dot, and not {array!r} under {name!r}")
         self._buffers |= {name}
         setattr(self, name, array)
@@ -122,11 +143,21 @@ class Module(HasParameters):
 
     def _arrays(self) -> Iterator[tuple[str, Lazy, bool | None]]:
         """With each is whether it is frozen, or None if it is no parameter."""
+        scalars = []
         for prefix, module in self._named_modules():
             for name, member in module._members():
                 if type(member) is ndarray:
                     fixed = dtypes.kind(member.dtype) != "f" or name.partition(".")[0] in module._buffers
                     yield prefix + name, member, None if fixed else module._frozen
+                elif _is_float_scalar(member) and _needs_warning(module, name.partition(".")[0]):
+                    scalars.append(prefix + name)
+        if scalars:
+            warn(
+                f"{type(self).__name__} holds NumPy scalars, which are neither trained nor saved: "
+                f"{', '.join(scalars)}. Write np.array(value) to make one a parameter, "
+                "or float(value) to keep it as a constant",
+                UserWarning,
+            )
 
     def parameters(self) -> dict[str, Any]:
         """The arrays that are trained, by dotted name. One that two layers share has its first name."""
@@ -189,6 +220,8 @@ class Module(HasParameters):
     def __repr__(self) -> str:
         lines = []
         for name, member in self._members():
+            if _is_float_scalar(member):
+                continue
             text = f"{member.dtype}{list(member.shape)}" if type(member) is ndarray else repr(member)
             lines.append(f"  {name}: " + text.replace("\n", "\n  "))
         return "\n".join([f"{type(self).__name__}(", *lines, ")"]) if lines else f"{type(self).__name__}()"
