@@ -1,19 +1,37 @@
 """Compile LLVM assembly to an object file, and load that file into this process. No external linker is needed."""
 
-import itertools
 import threading
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from fuseline.backends.protocol import Compiler
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.llvm_module import SCALAR_CODE, print_llvm
 from fuseline.errors import CompileError
 
-_library_numbers = itertools.count()
+_LINKS_A_SESSION = 64  # Opening one takes as long as two links, and a full one keeps about 0.6 MiB.
+
+
+class _Linker:
+    """A session of LLVM's linker keeps 9 KiB for each library until it ends, even for one that has been unloaded.
+
+    So each session takes only some libraries. They share its ownership, and it ends with the last of them.
+    """
+
+    def __init__(self, jit_link: bool) -> None:
+        self._open = partial(llvm.create_lljit_compiler, use_jit_link=jit_link)
+        self._session, self._links, self._lock = self._open(), 0, threading.Lock()
+
+    def link(self, builder: Any) -> Any:
+        with self._lock:
+            if self._links >= _LINKS_A_SESSION:
+                self._session, self._links = self._open(), 0
+            self._links += 1
+            return builder.link(self._session, f"kernel{self._links}")
 
 
 class LlvmCompiler(Compiler):
@@ -33,7 +51,7 @@ class LlvmCompiler(Compiler):
             partial(target.create_target_machine, processor, features, reloc="pic", codemodel="small")
         )
         self._lock = threading.Lock()  # a target machine serves one module at a time
-        self._jit = llvm.create_lljit_compiler(use_jit_link=not triple.endswith("msvc"))
+        self._linker = _Linker(jit_link=not triple.endswith("msvc"))
 
     @property
     def fingerprint(self) -> str:
@@ -68,7 +86,11 @@ class LlvmCompiler(Compiler):
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
             passes.add_loop_rotate_pass()
-        passes.run(module, builder)
+        try:
+            passes.run(module, builder)
+        finally:  # llvmlite's `close` finds a base class's empty `_dispose`, and so leaks up to 90 KiB.
+            NewPassManager._dispose(passes)
+            passes.detach()
 
     def link(self, binary: bytes, names: Sequence[str]) -> Any:
         """A mapping from the names to addresses, which are valid for as long as it lives."""
@@ -76,6 +98,6 @@ class LlvmCompiler(Compiler):
         for name in names:
             builder.export_symbol(name)
         try:
-            return builder.link(self._jit, f"kernel{next(_library_numbers)}")
+            return self._linker.link(builder)
         except RuntimeError as error:
             raise CompileError(f"LLVM could not load a kernel: {error}") from None
