@@ -1,5 +1,6 @@
 """Order, time limits, full queues, lost workers and closing."""
 
+import asyncio
 import gc
 import os
 import random
@@ -8,11 +9,13 @@ import threading
 import time
 import tracemalloc
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 
+import fuseline as fl
 from fuseline.jobs import Hints, JobTimeoutError, QueueFullError, ServiceClosedError, WorkerLostError
 from fuseline.jobs import _pool as pool
 from fuseline.jobs import _scheduler as scheduler
@@ -164,6 +167,62 @@ def test_a_full_queue_and_closing(make_service, gate, when_full, eventually):
     with pytest.raises(ServiceClosedError):
         service.submit("job", 0)
     eventually(lambda: not psutil.pid_exists(worker.pid))
+
+
+def test_coroutines_wait_for_a_full_queue_and_the_loop_runs_on(make_service, gate):
+    async def one(n):
+        return await service.submit("job", n)
+
+    async def main():
+        tasks = [asyncio.create_task(one(n)) for n in range(20)]
+        await asyncio.sleep(0)
+        assert service.stats().queued == 20
+        tasks.pop().cancel()
+        with pytest.raises(JobTimeoutError):
+            await service.submit("job", 0, hints=Hints(timeout=0.02))
+        # Those that nothing awaits are bounded, and so are a thread's.
+        unawaited, short = [service.submit("job", n) for n in (19, 20)], Hints(timeout=0.02)
+        with pytest.raises(QueueFullError):
+            service.submit("job", 0, hints=short)
+        with pytest.raises(QueueFullError):
+            await asyncio.to_thread(service.submit, "job", 0, hints=short)
+        assert service.stats().queued == 21
+        gate.open()
+        return await asyncio.gather(*tasks, *unawaited)
+
+    with make_service(max_queued=2) as service:
+        service.register("job", lambda n: n)
+        gate.close(service)
+        assert asyncio.run(main()) == list(range(21))
+        assert not any(waiting.extra or waiting.unawaited for waiting in service._scheduler._waiting)
+
+
+def compile_slowly(x, seconds, then_hang=False):
+    """Its one kernel takes that long to compile."""
+    from fuseline.backends.cpu.compiler import LlvmCompiler
+
+    slowly = mock.patch.object(LlvmCompiler, "_optimise", lambda *_, **__: time.sleep(seconds))
+    with slowly, fl.settings(disk_cache=False, kernel_cache=False, cache_graphs=False):
+        total = float((x * 2).sum())
+    while then_hang:
+        time.sleep(1)
+    return total
+
+
+def test_only_compiling_keeps_a_late_job_s_worker_alive(make_service, monkeypatch):
+    x, short = np.ones(20_000), Hints(timeout=0.5)
+
+    def restarts_after(*args):
+        assert type(service.submit("job", x, *args, hints=short).exception()) is JobTimeoutError
+        assert service.submit("job", x, 0, hints=Hints(timeout=120)).result() == 40_000
+        return service.stats().workers[0].restarts
+
+    with make_service() as service:
+        service.register("job", compile_slowly)
+        assert restarts_after(3) == 0
+        assert restarts_after(1, True) == 1
+        monkeypatch.setattr(pool, "_MOST_EXCUSED", 0.5)
+        assert restarts_after(3600) == 2
 
 
 def test_ten_thousand_jobs_while_workers_are_killed(service, disturb, eventually):

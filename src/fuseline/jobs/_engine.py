@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from fuseline.jobs._messages import Hello, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import Compiling, Hello, WorkerReply, WorkerRequest
 
 
 class WorkerSlot(NamedTuple):
@@ -23,6 +23,9 @@ class Listener(Protocol):
     """It is called from one thread of the engine's for each link, and never from inside a call to the engine."""
 
     def reply(self, reply: WorkerReply) -> None: ...
+
+    def compiling(self, notice: Compiling) -> None:
+        """An engine may repeat a notice, or skip one for a later."""
 
     def lost(self, cause: str) -> None:
         """Once, after the last reply, whatever ended the worker."""

@@ -45,6 +45,7 @@ class JobFuture(Future[Any]):
 
     metrics: JobMetrics | None = None
     _submission: Submission | None = None  # until it ends
+    _unawaited: set[Submission] | None = None  # of its queue, if that was full
     _withdraw: Callable[[Submission], None]
 
     def __init__(self) -> None:
@@ -67,6 +68,8 @@ class JobFuture(Future[Any]):
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
+        if self._unawaited and (submission := self._submission):
+            self._unawaited.discard(submission)
         return asyncio.wrap_future(self).__await__()
 
 

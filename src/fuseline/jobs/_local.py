@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fuseline.errors import DeviceError
 from fuseline.jobs import _wire
 from fuseline.jobs._engine import Listener, WorkerSlot
-from fuseline.jobs._messages import Hello, WorkerRequest
+from fuseline.jobs._messages import Compiling, Hello, WorkerReply, WorkerRequest
 
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from fuseline.jobs._process import main; main()"
 
@@ -44,12 +44,18 @@ class _Link:
                     command, stdin=subprocess.DEVNULL, pass_fds=[end], start_new_session=True
                 )
 
+    def _pass_on(self, message: Compiling | WorkerReply) -> None:
+        if isinstance(message, Compiling):
+            self._listener.compiling(message)
+        else:
+            self._listener.reply(message)
+
     def _run(self) -> None:
         cause = None
         try:
             self._spawn()
             while True:
-                self._listener.reply(_wire.receive(self._channel))
+                self._pass_on(_wire.receive(self._channel))
         except (EOFError, ConnectionError):
             pass
         except BaseException as error:

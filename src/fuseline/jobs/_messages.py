@@ -51,6 +51,12 @@ class Part(NamedTuple):
     expired: bool = False  # and so not run
 
 
+class Compiling(NamedTuple):
+    """A worker's notice that it has been compiling. It is no reply, and may come at any time."""
+
+    seconds: float  # in all, since it started
+
+
 class Condition(NamedTuple):
     device: str
     status: str

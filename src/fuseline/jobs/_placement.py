@@ -23,6 +23,11 @@ class Sent:
     submissions: Sequence[Submission]
     deadline: float  # the first of theirs
     began: float  # when the worker came to it
+    excused: float = 0.0  # seconds for which the worker has compiled since it was due
+
+    @property
+    def due(self) -> float:
+        return max(self.deadline, self.began)
 
 
 @dataclass(eq=False)
@@ -33,6 +38,7 @@ class Member:
     since: float = 0.0  # it was last ready, or the service began
     condition: Condition | None = None
     heard: float = 0.0
+    compiled: float = 0.0  # seconds, by its last notice
     sent: deque[Sent] = field(default_factory=deque)
     has: set[int] = field(default_factory=set)  # keys of jobs and residents
     dropped: list[int] = field(default_factory=list)  # those that it is still to be told of

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from fuseline.config import Config
 from fuseline.jobs._engine import Engine
 from fuseline.jobs._futures import Submission
-from fuseline.jobs._messages import Batch, Hello, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import Batch, Compiling, Hello, WorkerReply, WorkerRequest
 from fuseline.jobs._placement import DOWN, DYING, READY, STARTING, Member, Sent
 from fuseline.jobs._stats import WorkerStats
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fuseline.jobs._scheduler import Scheduler
 
 _GRACE = 1.0  # seconds past a job's timeout, since replacing a worker costs about as much
+_MOST_EXCUSED = 120.0  # seconds of compiling that add to the grace; a compiler can hang too
 _ASKED_EVERY = 2.0  # seconds, of an idle worker
 _STARTS_IN, _ANSWERS_IN = 120.0, 15.0  # seconds
 _TICK = 0.25
@@ -34,6 +35,15 @@ class _Listener:
         _own.thread = True
         with self._pool.scheduler.changing():
             self._pool.heard(self._member, reply)
+
+    def compiling(self, notice: Compiling) -> None:
+        """A new worker would only have to compile the same again, so the job that is late gets that much longer."""
+        with self._pool.lock:
+            member = self._member
+            if (more := notice.seconds - member.compiled) > 0:
+                member.compiled = notice.seconds
+                if member.sent and (late := monotonic() - member.sent[0].due) > 0:
+                    member.sent[0].excused += min(more, late)
 
     def lost(self, cause: str) -> None:
         _own.thread = True
@@ -94,7 +104,7 @@ class WorkerPool:
             if member.state == DOWN and now >= member.rests_until and not self._ending:
                 self._start(member, now)
             elif member.state in (STARTING, READY) and member.sent:
-                if now > max((first := member.sent[0]).deadline, first.began) + _GRACE:
+                if now > (first := member.sent[0]).due + _GRACE + min(first.excused, _MOST_EXCUSED):
                     member.hung = True
                     self._kill(member, "it passed a job's timeout" if first.submissions else "it did not answer")
             elif member.state == READY and (member.dropped or now - member.heard > _ASKED_EVERY):
@@ -103,6 +113,7 @@ class WorkerPool:
     def _start(self, member: Member, now: float) -> None:
         config = self._config.replace(device=member.slot.device, device_filter=None, usage_level="default")
         member.state, member.hung, member.restarts = STARTING, False, member.restarts + (member.link is not None)
+        member.compiled = 0.0
         member.sent.append(Sent((), now + _STARTS_IN, now))
         try:
             member.link = self.engine.start(member.slot, _Listener(self, member))

@@ -31,7 +31,13 @@ def _follow(parent: int) -> None:
 
 
 def main() -> None:
-    channel, desk = socket.socket(fileno=int(sys.argv[2])), Desk()
+    channel, sending = socket.socket(fileno=int(sys.argv[2])), threading.Lock()
+
+    def send(message: object) -> None:
+        with sending:
+            _wire.send(channel, message)
+
+    desk = Desk(send)
     channel.set_inheritable(False)
     os.register_at_fork(after_in_child=channel.close)  # A job's child would hide this process's death.
     _follow(int(sys.argv[3]))
@@ -44,6 +50,6 @@ def main() -> None:
             reply = desk.answer(_wire.receive(channel))
             with contextlib.suppress(OSError, ValueError, AttributeError):  # The worker is ended by a signal.
                 sys.stdout.flush()
-            _wire.send(channel, reply)
+            send(reply)
     except (EOFError, ConnectionError):
         os.killpg(0, signal.SIGKILL)

@@ -24,7 +24,7 @@ from fuseline.errors import ArgumentError, DeviceError, LostValueError, OutOfMem
 from fuseline.jobs._engine import Listener, WorkerSlot
 from fuseline.jobs._errors import ServiceClosedError
 from fuseline.jobs._messages import Hello, WorkerReply, WorkerRequest
-from fuseline.jobs._ray_actor import actor_class, stored
+from fuseline.jobs._ray_actor import Notices, actor_class, stored
 from fuseline.jobs._ray_connection import connected, identity, ray
 
 _PLACED_IN = 20.0  # seconds, for a worker that claims a GPU; the others claim no core, so any node can take them
@@ -78,7 +78,7 @@ class _Link:
         if not self._engine.is_connected():
             raise _Lost("Ray has been shut down")
 
-    def _result(self, answer: Any, until: float = math.inf) -> Any:
+    def _result(self, answer: Any, until: float = math.inf, notices: Notices | None = None) -> Any:
         while True:
             self._require_alive()
             if isinstance(answer, BaseException):
@@ -88,6 +88,9 @@ class _Link:
             except ray.exceptions.GetTimeoutError:
                 if monotonic() > until:
                     raise
+            if notices is not None:
+                with contextlib.suppress(ray.exceptions.RayError):  # A worker is not lost for want of a notice.
+                    self._listener.compiling(notices.latest())
 
     def _greet(self) -> tuple[Any, str]:
         self._require_alive()
@@ -121,9 +124,9 @@ class _Link:
         actor, life = self._greet()
         sender = threading.Thread(target=self._forward, args=(actor, life), name=f"{self.thread.name}-out", daemon=True)
         sender.start()
-        gone = False
+        gone, notices = False, Notices(life)
         try:
-            while (reply := self._result(self._awaited.get())) is not None:
+            while (reply := self._result(self._awaited.get(), notices=notices)) is not None:
                 self._listener.reply(_writable(reply))
                 del reply
             gone = True
@@ -135,6 +138,9 @@ class _Link:
             sender.join()
             if not gone and not self._engine.closing and self._engine.is_connected():
                 ray.kill(actor, no_restart=False)
+            if self._engine.is_connected():
+                with contextlib.suppress(ray.exceptions.RayError):
+                    notices.remove()
 
     def _run(self) -> None:
         try:

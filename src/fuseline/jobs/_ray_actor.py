@@ -10,7 +10,7 @@ from typing import Any
 
 from fuseline.backends import platforms
 from fuseline.errors import DeviceError, LostValueError
-from fuseline.jobs._messages import Hello, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import Compiling, Hello, WorkerReply, WorkerRequest
 from fuseline.jobs._ray_connection import ray
 from fuseline.jobs._worker import Desk
 
@@ -23,9 +23,25 @@ def stored(kept: Any) -> Any:
         return LostValueError(f"Ray's object store has lost a resident array ({type(cause).__name__}); put it again")
 
 
+class Notices:
+    """An actor that is in a call cannot be asked anything, so its latest notice is kept in Ray's table of keys."""
+
+    def __init__(self, life: str) -> None:
+        self._table, self._key = importlib.import_module("ray.experimental.internal_kv"), f"fuseline-compiling-{life}"
+
+    def put(self, notice: Compiling) -> None:
+        self._table._internal_kv_put(self._key, repr(notice.seconds))
+
+    def latest(self) -> Compiling:
+        return Compiling(float(self._table._internal_kv_get(self._key) or 0))
+
+    def remove(self) -> None:
+        self._table._internal_kv_del(self._key)
+
+
 class RayDesk(Desk):
-    def __init__(self, at_home: bool) -> None:
-        super().__init__()
+    def __init__(self, at_home: bool, life: str) -> None:
+        super().__init__(Notices(life).put)
         self._at_home = at_home  # on the program's own node
 
     def answer(self, message: Hello | WorkerRequest) -> WorkerReply:
@@ -69,7 +85,7 @@ def actor_class() -> Any:
         def answer(self, life: str, message: object) -> object:
             if life != self._life:
                 return None
-            desk = self._desk or importlib.import_module("fuseline.jobs._ray_actor").RayDesk(self._at_home)
+            desk = self._desk or importlib.import_module("fuseline.jobs._ray_actor").RayDesk(self._at_home, life)
             self._desk = desk
             return desk.answer(message)
 

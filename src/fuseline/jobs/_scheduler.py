@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -69,16 +70,22 @@ class Scheduler:
         finally:
             self._deliver()
 
-    def submit(self, submission: Submission) -> None:
+    def submit(self, submission: Submission, awaitable: bool = False) -> None:
+        """It is `awaitable` if the program gets its future."""
         waiting = self._waiting[submission.hints.high_priority]
         with self.lock:
-            if self.closed or waiting.count >= self._limits.max_queued:
-                self._wait_for_room(submission, waiting)
+            extra = False
+            if self.closed or self._is_full(waiting):
+                extra = awaitable and self._takes_extra(waiting)
+                if not extra:
+                    self._wait_for_room(submission, waiting)
             try:
                 self.tally.counts["submitted"] += 1
                 submission.future._withdraw, submission.future._submission = self._withdrawal, submission
                 self._open[submission] = None
                 alike = waiting.add(submission)
+                if extra:
+                    waiting.count_as_extra(submission)
                 if submission.deadline < self._first_deadline:
                     self._first_deadline = submission.deadline
                     self.pool.wake_by(submission.deadline)
@@ -103,17 +110,27 @@ class Scheduler:
         self._room.notify_all()
         self.pool.wake_by(0.0)
 
+    def _is_full(self, waiting: Waiting) -> bool:
+        return waiting.places_taken >= self._limits.max_queued
+
+    def _takes_extra(self, waiting: Waiting) -> bool:
+        """An event loop must not wait for room. A coroutine that awaits its job is held back by that instead.
+
+        Code that awaits nothing can run in an event loop too, as in a notebook, so only so many of its jobs are taken.
+        """
+        in_a_loop = (asyncio := sys.modules.get("asyncio")) is not None and asyncio._get_running_loop() is not None
+        return in_a_loop and self._limits.block and not self.closed and len(waiting.unawaited) < self._limits.max_queued
+
     def _wait_for_room(self, submission: Submission, waiting: Waiting) -> None:
         """The service's own threads run callbacks, and would wait for themselves."""
         if self._limits.block and not self.pool.is_own_thread():
-            room = self._limits.max_queued
-            self._room.wait_for(lambda: self.closed or waiting.count < room, _wait_until(submission.deadline))
+            self._room.wait_for(lambda: self.closed or not self._is_full(waiting), _wait_until(submission.deadline))
         if self.closed:
             raise ServiceClosedError("the service has been closed")
-        if waiting.count >= self._limits.max_queued:
+        if self._is_full(waiting):
             self.tally.counts["refused"] += 1
             raise QueueFullError(
-                f"{waiting.count:,} jobs are waiting, which is max_queued; submit fewer at once, or raise it"
+                f"{waiting.places_taken:,} jobs are waiting, which is max_queued; submit fewer at once, or raise it"
             )
 
     def _withdraw(self, submission: Submission) -> None:

@@ -178,7 +178,9 @@ class Service:
             raise UnknownJobError(f"no job is registered as {name!r}{near}")
         return self._jobs[name], hints
 
-    def _submit(self, job: tuple[Definition, Version], hints: Hints, args: tuple[Any, ...], options: Any) -> JobFuture:
+    def _submit(
+        self, job: tuple[Definition, Version], hints: Hints, args: tuple[Any, ...], options: Any, awaitable: bool
+    ) -> JobFuture:
         definition, held = job
         if len(args) == 1 and type(args[0]) is np.ndarray and not options and not args[0].dtype.hasobject:
             form, route = _PLAIN_FORM, plain_route(hints.preferred_device, hints.prefer_gpu)
@@ -199,12 +201,13 @@ class Service:
             if any(version.dropped is not self._pool.dropped for version in residents):
                 raise ArgumentError("that resident array belongs to another service")
             route = Route(hints.preferred_device, hints.prefer_gpu, tuple(residents))
-        self._scheduler.submit(submission := Submission(definition, held, hints, form, arrays, route, monotonic()))
+        submission = Submission(definition, held, hints, form, arrays, route, monotonic())
+        self._scheduler.submit(submission, awaitable)
         return submission.future
 
     def submit(self, name: str, /, *args: Any, hints: Hints | None = None, **options: Any) -> JobFuture:
         """Run the job on copies of these arguments. The future's result has real NumPy arrays."""
-        return self._submit(*self._job(name, hints), args, options)
+        return self._submit(*self._job(name, hints), args, options, awaitable=True)
 
     def map(self, name: str, /, *iterables: Iterable[Any], hints: Hints | None = None, **options: Any) -> Iterator[Any]:
         """The results in order, for an item of each iterable at a time. It reads them only a few batches ahead."""
@@ -221,7 +224,7 @@ class Service:
         try:
             while True:
                 try:
-                    futures.append(self._submit(job, hints, next(items), options))
+                    futures.append(self._submit(job, hints, next(items), options, awaitable=False))
                 except Exception as error:  # The items before it come first.
                     while futures:
                         yield futures.popleft().result()

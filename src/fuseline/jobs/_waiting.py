@@ -1,7 +1,7 @@
 """Queue the jobs that wait for a worker, grouped so that the jobs of one group can be sent as one batch."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from fuseline.jobs._futures import Route, Submission
 
@@ -14,9 +14,27 @@ class Waiting:
     def __init__(self) -> None:
         self.routes: OrderedDict[Route, OrderedDict[Hashable, Group]] = OrderedDict()
         self.count = 0
+        self.extra: set[Submission] = set()  # those that came from an event loop when there was no room
+        self.unawaited: set[Submission] = set()  # the extra ones for which no coroutine waits
+
+    @property
+    def places_taken(self) -> int:
+        """Extra submissions take none, or a busy event loop would keep threads waiting for ever."""
+        return self.count - len(self.extra)
 
     def clear(self) -> None:
-        self.routes, self.count = OrderedDict(), 0
+        self.routes, self.count, self.extra, self.unawaited = OrderedDict(), 0, set(), set()
+
+    def count_as_extra(self, submission: Submission) -> None:
+        self.extra.add(submission)
+        self.unawaited.add(submission)
+        submission.future._unawaited = self.unawaited
+
+    def _left(self, submissions: Sequence[Submission]) -> None:
+        self.count -= len(submissions)
+        if self.extra:
+            self.extra.difference_update(submissions)
+            self.unawaited.difference_update(submissions)
 
     def add(self, submission: Submission, first: bool = False) -> int:
         """Returns how many its group now has."""
@@ -34,13 +52,13 @@ class Waiting:
         groups = self.routes.get(submission.route)
         if groups and (group := groups.get(submission.group)) and submission in group:
             del group[submission]
-            self.count -= 1
+            self._left([submission])
             self._tidy(submission.route, submission.group, served=False)
 
     def take(self, route: Route, key: Hashable, most: int) -> list[Submission]:
         group = self.routes[route][key]
         taken = [group.popitem(last=False)[0] for _ in range(min(most, len(group)))]
-        self.count -= len(taken)
+        self._left(taken)
         self._tidy(route, key, served=True)
         return taken
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
+import threading
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,14 +18,16 @@ from fuseline.arrays.array import as_array, supported
 from fuseline.config import configure, get_config, settings
 from fuseline.errors import ArgumentError, DeviceTimeoutError, FuselineError
 from fuseline.jobs._callables import Callables
-from fuseline.jobs._messages import Batch, Condition, Definition, Hello, Part, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import Batch, Compiling, Condition, Definition, Hello, Part, WorkerReply, WorkerRequest
 from fuseline.jobs._packing import pickled_error, put_together, taken_apart, without_rows
 from fuseline.numpy._devices import to_device
+from fuseline.profiling import compiling
 from fuseline.profiling.health import examine
 from fuseline.runtime.device import opened
 from fuseline.runtime.log import recorder
 
 _EXAMINED_EVERY = 1.0  # seconds
+_TOLD_EVERY = 0.2  # seconds; well within the grace that the pool gives a job
 _ROOM_KNOWN_FOR = 60.0  # seconds; what else holds memory may have gone by then
 
 
@@ -178,10 +181,21 @@ def _kind(batch: Batch) -> Hashable:
     return batch.form, *[(array.shape[1:], array.dtype) for array in batch.arrays]
 
 
-class Desk:
-    """What an engine runs: it answers each message, and raises nothing."""
+def _tell_of_compiling(tell: Callable[[Compiling], object]) -> None:
+    told = 0.0
+    while True:
+        time.sleep(_TOLD_EVERY)
+        if (seconds := compiling.seconds()) > told:
+            with contextlib.suppress(Exception):  # The engine finds a lost link by itself.
+                tell(Compiling(seconds))
+                told = seconds
 
-    def __init__(self) -> None:
+
+class Desk:
+    """What an engine runs: it answers each message, and raises nothing. A thread of its own calls `tell`."""
+
+    def __init__(self, tell: Callable[[Compiling], object]) -> None:
+        threading.Thread(target=_tell_of_compiling, args=(tell,), name="fuseline-notices", daemon=True).start()
         self._worker: Worker | None = None
         self._fault, self._began = "its process was started again, and has lost what it held", 0.0
 

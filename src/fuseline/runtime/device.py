@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
 from typing import TypeAlias
@@ -14,7 +15,7 @@ from fuseline.config import Config
 from fuseline.graph.ir.entries import Entry
 from fuseline.graph.ir.target import Target
 from fuseline.graph.plan import Options, make_plan
-from fuseline.profiling import verbose
+from fuseline.profiling import compiling, verbose
 from fuseline.profiling.attribution import Planning, PlanWork
 from fuseline.profiling.counters import counters
 from fuseline.profiling.history import Record
@@ -75,6 +76,12 @@ class Device:
         if found is not None:
             self._keys.move_to_end(found)
             return found
+        # Planning that is not kept is a part of every run, so it would hide a job that loops for ever.
+        with compiling.counted() if config.cache_graphs else nullcontext():
+            return self._new_plan(key, sites, config)
+
+    def _new_plan(self, key: _PlanKey, sites: Sequence[Site | None], config: Config) -> Replay:
+        entries, reachable, wanted, _, stencils = key
         counters.plans += 1
         options, target = self.options(config), self.backend.target
         options = options if stencils else options._replace(stencils=False)
@@ -87,9 +94,9 @@ class Device:
         )
         work = PlanWork(plan, entries, sites, tracks, str(self), code_of)
         built = Executable(plan, self.kernels, lambda: host(config).kernels, config, options.streams, work.site_of)
-        found, compiling = Replay(built, work), self.kernels.began_compiling
+        found, began = Replay(built, work), self.kernels.began_compiling
         if plan.steps:
-            stop = compiling if compiling > start else perf_counter()
+            stop = began if began > start else perf_counter()
             self.kernels.clock.add(Record(Planning(work, str(self)), start, (0.0,), (stop - start,)))
         if config.cache_graphs:
             self._keys[found], self._plans[key] = key, found

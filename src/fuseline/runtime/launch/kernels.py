@@ -22,6 +22,7 @@ from fuseline.errors import CompileError
 from fuseline.graph.ir.target import Target
 from fuseline.graph.passes.spec import Spec
 from fuseline.graph.plan import Product
+from fuseline.profiling import compiling
 from fuseline.profiling.clock import Clock, host_record
 from fuseline.profiling.counters import counters
 from fuseline.profiling.figures import COMPILE
@@ -154,7 +155,8 @@ class KernelCache:
             start = perf_counter()
             return compiler.compile(source), start, perf_counter(), threading.current_thread().name
 
-        compiled = self._compile(timed, missing, config.max_concurrent_compilations)
+        with compiling.counted():
+            compiled = self._compile(timed, missing, config.max_concurrent_compilations)
         for source, (binary, start, stop, thread) in zip(missing, compiled, strict=True):
             counters.compiles += 1
             record = host_record(COMPILE, f"a kernel for {self.backend.info}", blame(source), start, stop, thread)
