@@ -305,6 +305,11 @@ def viewed(array: Lazy, view: View, writeable: bool = True) -> Any:
     return other
 
 
+def known_storage(array: Lazy) -> Storage | None:
+    """Its storage, if one has been made. A view that was sliced directly has none of its own, but another view may."""
+    return array._its_storage or (None if (access := array._access) is None else access.storage)
+
+
 def to_numpy(array: Lazy) -> NDArray[Any]:
     """A copy of the values. It waits for them."""
     if array._access is not None and array._access.epoch.open and reading.nothing_to_raise():

@@ -22,6 +22,7 @@ from fuseline.arrays.array import (
     Lazy,
     adopt,
     from_own_class,
+    known_storage,
     ndarray,
     on_host,
     storage_of,
@@ -81,7 +82,7 @@ def _on_loan(array: Lazy, host: NDArray[Any], held: object) -> NDArray[Any]:
 def lend(array: Lazy, for_good: bool = False) -> NDArray[Any]:
     """A real array on this one's memory. `for_good` is for a bare address, whose last use nothing can see.
 
-    Memory that another library holds on a GPU cannot also be on the host, so that gives a read-only copy.
+    Memory that cannot be lent gives a read-only copy.
     """
     access = array._access
     if access is not None and access.storage is None and access.epoch.open and not for_good:
@@ -94,7 +95,7 @@ def lend(array: Lazy, for_good: bool = False) -> NDArray[Any]:
     if not view.size:
         return _on_loan(array, np.empty(view.shape, view.dtype), None)
     with lock:
-        if is_held_on_a_gpu(array):
+        if cannot_be_lent(array):
             (copy := to_numpy(array)).flags.writeable = False
             return copy
         pin = reading.pinned_on_host(storage)
@@ -112,11 +113,17 @@ def is_held_on_a_gpu(array: Lazy) -> bool:
     return device_pin(array._its_storage) is not None
 
 
+def cannot_be_lent(array: Lazy) -> bool:
+    """Another library holds its memory on a GPU, or a gradient is being taken through it."""
+    if log.observers and (storage := known_storage(array)) and any(x.needs_in_log(storage) for x in log.observers):
+        return True
+    return is_held_on_a_gpu(array)
+
+
 def is_shared(array: Lazy) -> bool:
     """Whether others hold its memory on the host."""
-    access = array._access
-    if (storage := array._its_storage or (None if access is None else access.storage)) is None:
-        return access is not None and access.is_shared()
+    if (storage := known_storage(array)) is None:
+        return (access := array._access) is not None and access.is_shared()
     return host_pin(storage) is not None
 
 
@@ -142,8 +149,10 @@ def _may_be_looked_at(scalar: Lazy) -> bool:
 def real_on_the_cpu(result: Any) -> Any:
     """A result with NumPy's own scalars, unless lazy ones save a wait for a GPU or keep a graph whole."""
     if type(result) in SCALARS:
-        placed = storage_of(result).device
-        if (placed is not None and not placed.backend.host_memory) or log.tapes or steps.is_held:
+        placed = (storage := storage_of(result)).device
+        if placed is not None and not placed.backend.host_memory:
+            return result
+        if steps.is_held and (steps.is_held_here() or log.followers(storage)):  # Each gradient holds the steps.
             return result
         return (
             real_scalar(result) if _may_be_looked_at(result) and get_config().execution_mode != "deferred" else result

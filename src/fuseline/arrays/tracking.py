@@ -1,23 +1,40 @@
 """Support for functions that define their own gradient, or that must read values which a gradient tape is tracking."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fuseline.arrays.array import SCALARS, Lazy, wrap
+import numpy as np
+
+from fuseline.arrays.array import SCALARS, Lazy, adopt, known_storage, supported, wrap
+from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.writing import copied
 from fuseline.errors import GradientError
-from fuseline.runtime.log.records import lock, log
-from fuseline.runtime.memory.storage import Tracked
+from fuseline.graph.ops import dtypes
+from fuseline.runtime.log.records import LogObserver, lock, log
+from fuseline.runtime.memory.storage import Storage
 
 _PART = 4
 
 
+def _storages(values: Iterable[Any]) -> list[Storage]:
+    return [storage for x in values if isinstance(x, Lazy) and (storage := known_storage(x))]
+
+
+def followers(*values: Any) -> list[LogObserver]:
+    """The tapes, of any thread, on whose inputs one of these depends."""
+    storages = _storages(values) if log.observers else ()
+    return [tape for tape in log.observers if any(map(tape.node_of, storages))]
+
+
 def is_tracked(*values: Any) -> bool:
-    """Whether a gradient is being taken through any of these."""
-    # A view that was sliced directly has no storage of its own yet, though another view may have written to it.
-    return any(
-        isinstance(x, Lazy) and type(x._its_storage or (x._access and x._access.storage)) is Tracked for x in values
-    )
+    """Whether any of these depends on a gradient's inputs, so that work on it must be recorded."""
+    return bool(log.observers and followers(*values))
+
+
+def differentiators(*values: Any) -> list[LogObserver]:
+    """Those followers for which this thread's work on the values is part of the gradient."""
+    storages = _storages(values) if log.observers else ()
+    return [tape for tape in log.observers if any(map(tape.differentiates, storages))]
 
 
 def holds_tracked(items: Any) -> bool:
@@ -44,11 +61,33 @@ def untracked(value: Any, copy: Callable[[Lazy], Any] = alias) -> Any:
     if not is_tracked(value):
         return value
     with lock:
-        tapes, log.tapes = log.tapes, []
+        before = log.unobserved
         try:
+            log.unobserved = True
             return copy(value)
         finally:
-            log.tapes = tapes
+            log.unobserved = before
+
+
+def _lazy(value: Any) -> Any:
+    if not isinstance(value, np.inexact) or not supported(host := np.array(value)):
+        return value
+    return wrap((array := adopt(host))._storage, array._view, True)
+
+
+def made_outside_log(result: Any, given: Sequence[Lazy], written: Sequence[Any] = ()) -> Any:
+    """Tell other threads' tapes what NumPy or a move made from arrays that they follow. Scalars become lazy for it."""
+    if not (tapes := followers(*given)):
+        return result
+    result, inputs = mapped(result, _lazy), _storages(given)
+    # A view of an argument has not changed. An argument that NumPy returns is its `out`, or is followed already.
+    made = [x for x in ours_in([result]) if x._storage not in inputs or any(x is each for each in given)]
+    with lock:
+        for array in [*made, *ours_in(written)]:
+            for tape in tapes:
+                if dtypes.kind(array.dtype) in "fc" and not tape.node_of(array._storage):
+                    tape.note_elsewhere(array._storage)
+    return result
 
 
 def with_gradient(name: str, forward: Callable[..., Any], backward: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -60,10 +99,10 @@ def with_gradient(name: str, forward: Callable[..., Any], backward: Callable[...
     given = result if type(result) is tuple else (result,)
     if not all(isinstance(x, Lazy) for x in given):
         raise GradientError(f"{name} has a gradient of its own, so it must give an array or a tuple of arrays")
-    if is_tracked(*given):
+    if differentiators(*given):
         raise GradientError(f"{name} has a gradient of its own, but uses a differentiated array that is no argument")
     results = tuple(map(alias, given))
     with lock:
-        for tape in log.tapes:
+        for tape in log.observers:
             tape.note_custom(name, backward, args, results, type(result) is tuple)
     return results if type(result) is tuple else results[0]

@@ -185,8 +185,9 @@ def _reads_its_own_writes(region: View, source: View) -> bool:
     return source.strides[-1] * region.strides[0] > 0 and not disjoint(region, source)
 
 
-def _may_lend(array: Lazy) -> bool:
-    return log.tracer is None and not log.tapes and not is_held_on_a_gpu(array)
+def _may_lend(array: Lazy, value: Lazy) -> bool:
+    followed = log.tapes or log.followers(array._storage) or log.followers(value._storage)
+    return log.tracer is None and not followed and not is_held_on_a_gpu(array)
 
 
 def _assign_on_host(array: Lazy, value: Any, region: View) -> None:
@@ -209,13 +210,13 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
         its_storage, its_view = value._its_storage or value._storage, value._its_view or value._view
         if its_storage is storage and its_view is region:
             return  # the last step of `array[key] += other`
-        if its_storage is storage and _reads_its_own_writes(region, its_view) and _may_lend(array):
+        if its_storage is storage and _reads_its_own_writes(region, its_view) and _may_lend(array, value):
             return _assign_on_host(array, value, region)
     if type(storage) is Shared and log.tracer is None and host_pin(storage) is not None:
         return _assign_on_host(array, value, region)
     if lazy:
         if its_view.dtype is not region.dtype:
-            if its_view.dtype.kind in "fc" and reports_float_errors() and _may_lend(array):
+            if its_view.dtype.kind in "fc" and reports_float_errors() and _may_lend(array, value):
                 return _assign_on_host(array, value, region)
         elif heavy and (found := _writes.get((region, its_view))):
             recorder.record_usual(found, storage, its_storage, (), True)

@@ -17,6 +17,7 @@ import numpy as np
 from fuseline.arrays.array import SCALARS, ndarray
 from fuseline.arrays.containers import PLAIN, items_of, mapped, refilled
 from fuseline.arrays.host import Lender, namesakes, real_scalar, received, traced_back
+from fuseline.arrays.tracking import is_tracked
 from fuseline.config import get_config
 from fuseline.interop.twins import for_compilers, give_twins
 from fuseline.profiling.lines import is_installed
@@ -102,7 +103,9 @@ def _stored(value: Any) -> Any:
         return value
     if type(value) is tuple and not SCALARS.isdisjoint(map(type, value)):
         return tuple(map(_stored, value))
-    return real_scalar(value) if type(value) in SCALARS and log.tracer is None and not log.tapes else value
+    if type(value) not in SCALARS or log.tracer is not None or log.tapes or is_tracked(value):
+        return value
+    return real_scalar(value)
 
 
 def _returned(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import SCALARS, Lazy, ndarray, wrap
+from fuseline.arrays.tracking import made_outside_log
 from fuseline.arrays.writing import copied
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import get_config, settings
@@ -56,7 +57,7 @@ def to_device(array: Lazy, device: Any, /, *, stream: None = None) -> Any:
         array = copied(array) if type(array) is ndarray else array
     with lock:
         storage = placement.copied_to(reading.checked_data(array._storage), target, get_config())
-    return wrap(storage, array._view, type(array) in SCALARS)
+    return made_outside_log(wrap(storage, array._view, type(array) in SCALARS), [array])
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:

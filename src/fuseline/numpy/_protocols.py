@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.arrays.array import SCALARS, Lazy, on_host, to_numpy
-from fuseline.arrays.host import is_held_on_a_gpu, lend, real_scalar
+from fuseline.arrays.host import cannot_be_lent, is_held_on_a_gpu, lend, real_scalar
 from fuseline.arrays.passing import wants_a_copy
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
 from fuseline.interop import exports
 from fuseline.numpy import _printing
+from fuseline.runtime.log.records import lock
 
 _failed_buffer = threading.local()
 _refused_index: tuple[int, int] | None = None  # the frame and instruction that last took an array for an integer
@@ -130,7 +131,9 @@ def _elements(array: Lazy) -> Iterator[Any]:
 
 def _reduced(self: Lazy, protocol: int) -> Any:
     """From protocol 5, a pickle may refer to the memory itself."""
-    return (lend(self) if protocol >= 5 and not is_held_on_a_gpu(self) else to_numpy(self)).__reduce_ex__(protocol)
+    with lock:
+        real = lend(self) if protocol >= 5 and not cannot_be_lent(self) else to_numpy(self)
+    return real.__reduce_ex__(protocol)
 
 
 def _shown(self: Lazy) -> Any:

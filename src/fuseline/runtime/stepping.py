@@ -8,6 +8,7 @@ also opens a host-execution window, during which NumPy takes work above `min_gpu
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from threading import get_ident
 from typing import Any
 
 from fuseline.graph.ir.signature import Kind, Signature
@@ -41,7 +42,7 @@ class Steps:
         self.unwatched = TINY  # a smaller slice of an array on the host is not looked at
         self._small = self._left = self._seen = 0
         self._smaller = 0  # steps since the last that was as large as `_small`
-        self.is_held: list[None] = []  # an item for each block of `held` that is running
+        self.is_held: list[int] = []  # the thread of each block of `held` that is running
 
     def look_at(self, records: Sequence[Any]) -> None:
         for record in reversed(records[self._seen :]) if self.count else ():
@@ -76,12 +77,15 @@ class Steps:
     @contextmanager
     def held(self) -> Iterator[None]:
         """For work that is one graph, however small its steps are."""
-        self.is_held.append(None)
+        self.is_held.append(thread := get_ident())
         try:
             yield
         finally:
             self.count = 0
-            self.is_held.pop()
+            self.is_held.remove(thread)
+
+    def is_held_here(self) -> bool:
+        return get_ident() in self.is_held
 
     def spend(self) -> bool:
         """Count an operation of a host-execution window. Slices are watched in its second half, and may renew it."""

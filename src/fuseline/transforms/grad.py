@@ -6,6 +6,8 @@ An operation that cannot be differentiated raises an error that names its line, 
 import contextlib
 import functools
 import itertools
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy as np
 from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, as_array, ndarray, wrap
 from fuseline.arrays.host import is_shared
 from fuseline.arrays.symbolic import TracedFloat
-from fuseline.arrays.tracking import alias, is_tracked, untracked, with_gradient
+from fuseline.arrays.tracking import alias, differentiators, is_tracked, untracked, with_gradient
 from fuseline.arrays.writing import copied, record_map, zeros
 from fuseline.errors import ArgumentError, ArgumentTypeError, GradientError
 from fuseline.graph.ops import dtypes
@@ -26,6 +28,8 @@ from fuseline.transforms.backward import run_backward
 from fuseline.transforms.containers import HasParameters, leaves, map_leaves, of_models
 from fuseline.transforms.sums import Sums, through
 from fuseline.transforms.tape import Node, Tape
+
+_TRIES, _PAUSE = 1000, 0.001  # at following a parameter that is on loan, and the seconds between them
 
 
 def _floats(value: Any, what: str) -> Lazy:
@@ -70,7 +74,7 @@ def _differentiated(
 
     with steps.held(), contextlib.ExitStack() as ending:
         with lock:
-            log.tapes = [*log.tapes, tape]
+            log.observers = [*log.observers, tape]
         ending.callback(_end, tape)
         inputs = [map_leaves(functools.partial(enter, place), args[place]) for place in places]
         for place, tree in zip(places, inputs, strict=True):
@@ -80,6 +84,11 @@ def _differentiated(
         with lock:
             node = tape.node_of(loss._storage)
             tape.stop()
+        if node is None and tape.read_elsewhere:
+            raise GradientError(
+                "the result depends on no argument, but another thread read numbers that come from the model's "
+                "parameters, and those have no gradient. Compute them in the thread that takes the gradient"
+            )
         with np.errstate(all="ignore"):  # NumPy may be given the slopes of small constants.
             sums = Sums() if node is None else run_backward(tape, loss, node)
         for place, original, tree in zip(places, originals, inputs, strict=True):
@@ -97,19 +106,32 @@ def _require_use(place: int, original: Any, inputs: Any, sums: Sums) -> None:
         )
 
 
+def _parameter(tape: Tape, name: str, array: Lazy) -> _Input:
+    """Another thread may have it on loan for a moment, as when it saves the weights, so that is waited for."""
+    for tries_left in reversed(range(_TRIES if threading.active_count() > 1 else 1)):
+        with lock:
+            if not is_shared(array):
+                if type(array._storage) not in (Storage, Tracked) or log.whole(array._storage).dtype != array.dtype:
+                    break
+                known, entered = tape.node_of(array._storage), _Input(tape, array)
+                if known is None and entered.node is not None:
+                    entered.node.public = True
+                return entered
+        if tries_left:
+            time.sleep(_PAUSE)
+    raise GradientError(
+        f"the parameter {name} shares its memory with another library or dtype; copy it. A real array "
+        "that went into asarray, or came out of it, shares it for as long as it lives"
+    )
+
+
 class _Model:
     """Its own arrays are followed, so it does not matter how the function reaches them."""
 
     def __init__(self, tape: Tape, model: HasParameters) -> None:
         self.given, self._inputs = model, dict[str, _Input]()
         for name, array in model.parameters().items():
-            plain = not is_shared(array) and type(array._storage) in (Storage, Tracked)
-            if not plain or log.whole(array._storage).dtype != array.dtype:
-                raise GradientError(
-                    f"the parameter {name} shares its memory with another library or dtype; copy it. A real array "
-                    "that went into asarray, or came out of it, shares it for as long as it lives"
-                )
-            self._inputs[name] = _Input(tape, array)
+            self._inputs[name] = _parameter(tape, name, array)
 
     def gradient(self, sums: Sums) -> dict[str, Any]:
         return {name: entered.gradient(sums) for name, entered in self._inputs.items()}
@@ -118,7 +140,7 @@ class _Model:
 def _end(tape: Tape) -> None:
     with lock:
         tape.stop()
-        log.tapes = [other for other in log.tapes if other is not tape]
+        log.observers = [other for other in log.observers if other is not tape]
 
 
 def _loss(result: Any, has_aux: bool) -> Lazy:
@@ -188,9 +210,7 @@ def stop_gradient(value: Any) -> Any:
 def _with_rule(name: str, function: Callable[..., Any], rule: Callable[..., Any], args: Sequence[Any]) -> Any:
     """The rule says nothing of what the function writes to its arguments, so no gradient may pass that."""
     given, where = [as_array(x) if type(x) is np.ndarray else x for x in args], f"{name} at {SourceLine.at(caller())}"
-    storages, written = [x._storage for x in given if isinstance(x, Lazy)], list[Storage]()
-    with lock:
-        tapes = [tape for tape in log.tapes if type(tape) is Tape and any(map(tape.node_of, storages))]
+    tapes, written = [tape for tape in differentiators(*given) if type(tape) is Tape], list[Storage]()
 
     def forward(*seen: Any) -> Any:
         with lock:
@@ -224,10 +244,10 @@ def custom_gradient(backward: Callable[..., Any]) -> Callable[[Callable[..., Any
 
         @functools.wraps(function, updated=())
         def with_its_gradient(*args: Any, **options: Any) -> Any:
-            if not log.tapes or not is_tracked(*leaves((args, options)).values()):
+            if not log.observers or not differentiators(*leaves((args, options)).values()):
                 return function(*args, **options)
             inside = leaves([options, *(value for value in args if not isinstance(value, Lazy))]).values()
-            if is_tracked(*inside) or any(isinstance(value, Lazy | np.ndarray) for value in options.values()):
+            if differentiators(*inside) or any(isinstance(value, Lazy | np.ndarray) for value in options.values()):
                 raise ArgumentTypeError(
                     f"{name} has a gradient of its own, so its arrays must be passed by position, one by one"
                 )

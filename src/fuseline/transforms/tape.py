@@ -2,12 +2,17 @@
 
 A node is one version of a storage, so views and writes need no rules of their own. A value that a step saves is copied
 just before anything writes to it.
+
+A tape belongs to one thread, but it sees the operations of all. Another thread can reach most nodes only if the
+function hands them over, so its work on those is part of the gradient. A model's parameters are public: any thread may
+use and read them. What another thread makes from them alone saves nothing, and gets a public node that refuses, in
+case the function does use it.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -20,8 +25,14 @@ from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.runtime.log import facts
 from fuseline.runtime.log.records import Site, SourceLine, caller, log
+from fuseline.runtime.memory.sharing import change_kind
 from fuseline.runtime.memory.storage import Data, Storage, Tracked, epochs
 from fuseline.transforms.derivatives import needs_values
+
+_ELSEWHERE = (
+    "the result depends on what another thread made from a model's parameters, which has no gradient",
+    "Make it in the thread that takes the gradient, or put stop_gradient around it",
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +40,7 @@ class Node:
     whole: View
     refusal: str = ""  # why no gradient can pass it
     advice: str = "Wrap it with custom_gradient, or put stop_gradient around it"
+    public: bool = False  # Other threads may read it.
 
 
 class Saved:
@@ -76,36 +88,65 @@ def _is_float(view: View) -> bool:
 
 def differentiating() -> bool:
     """Whether this thread is taking a gradient."""
-    return any(type(tape) is Tape and tape.thread == threading.get_ident() for tape in log.tapes)
+    return bool(log.tapes)
 
 
 class Tape:
     """Its callers hold the lock."""
 
     def __init__(self) -> None:
-        self.thread = threading.get_ident()
+        self._thread, self._stopped = threading.get_ident(), False
+        self.read_elsewhere = False  # whether another thread has read a public value
         self.steps: list[Operation | Custom] = []
         self._nodes: WeakKeyDictionary[Storage, Node] = WeakKeyDictionary()
         self._saved: WeakValueDictionary[Storage, Saved] = WeakValueDictionary()
 
+    def is_mine(self) -> bool:
+        return threading.get_ident() == self._thread
+
     def node_of(self, storage: Storage) -> Node | None:
         return self._nodes.get(storage)
 
-    def track(self, storage: Storage, refusal: str = "") -> Node:
-        node = self._nodes[storage] = Node(log.whole(storage), refusal)
-        if type(storage) not in (Storage, Tracked):
-            where = SourceLine.at(caller())
-            raise GradientError(f"a differentiated value is written to memory that others can read, at {where}")
-        storage.__class__ = Tracked
+    def _is_own_work(self, sources: Iterable[Node | None]) -> bool:
+        """Whether what this thread does with these nodes is part of the gradient."""
+        return self.is_mine() or any(node and not node.public for node in sources)
+
+    def differentiates(self, storage: Storage) -> bool:
+        return (node := self.node_of(storage)) is not None and self._is_own_work([node])
+
+    def needs_in_log(self, storage: Storage) -> bool:
+        """Whether a gradient may pass it, so that no library may share its memory."""
+        return (node := self.node_of(storage)) is not None and not node.refusal
+
+    def has_saved(self, storage: Storage) -> bool:
+        return storage in self._saved
+
+    def note_read(self) -> None:
+        self.read_elsewhere = True
+
+    def note_elsewhere(self, made: Storage) -> None:
+        """Another thread has made it from public values, or written them to it."""
+        if not self._stopped:
+            self._follow(made, Node(log.whole(made), *_ELSEWHERE, public=True))
+
+    def _follow(self, storage: Storage, node: Node) -> Node:
+        self._nodes[storage] = node
+        change_kind(storage, Storage, Tracked)
         epochs.end()
         return node
 
+    def track(self, storage: Storage, refusal: str = "") -> Node:
+        if type(storage) not in (Storage, Tracked):
+            where = SourceLine.at(caller())
+            raise GradientError(f"a differentiated value is written to memory that others can read, at {where}")
+        return self._follow(storage, Node(log.whole(storage), refusal))
+
     def stop(self) -> None:
         """Follow nothing more. What was saved is still looked after."""
-        storages, self._nodes = list(self._nodes), WeakKeyDictionary()
+        storages, self._nodes, self._stopped = list(self._nodes), WeakKeyDictionary(), True
         for storage in storages:
-            if type(storage) is Tracked and not any(tape.node_of(storage) for tape in log.tapes):
-                storage.__class__ = Storage  # type: ignore[assignment]
+            if not log.followers(storage):
+                change_kind(storage, Tracked, Storage)
 
     def _save(self, storage: Storage) -> Saved:
         if type(storage) not in (Storage, Tracked):  # Others may write to it unseen.
@@ -140,7 +181,9 @@ class Tape:
         bits = [node.refusal for node, _ in pairs if not _is_float(node.whole)]
         if whole.dtype == bool or not (as_bits or bits or _is_float(whole)):
             return
-        if signature.call is not None:
+        if not self._is_own_work(sources):
+            self.note_elsewhere(made)
+        elif signature.call is not None:
             self.track(made, f"{signature.call.name.strip('_')} at {SourceLine.at(site)} has no gradient")
         elif as_bits:
             what = "complex numbers" if any(node.whole.dtype.kind == "c" for node, _ in pairs) else "reinterpreted bits"
@@ -161,7 +204,10 @@ class Tape:
             return Argument(self._save(array._storage), array._view, type(array) in SCALARS, node)
 
         nodes = [self.node_of(x._storage) if isinstance(x, Lazy) and _is_float(x._view) else None for x in args]
-        if any(nodes):
+        if any(nodes) and not self._is_own_work(nodes):
+            for result in [result for result in results if _is_float(result._view)]:
+                self.note_elsewhere(result._storage)
+        elif any(nodes):
             given = tuple(argument(x, node) if isinstance(x, Lazy) else x for x, node in zip(args, nodes, strict=True))
             made = tuple(argument(x, self.track(x._storage) if _is_float(x._view) else None) for x in results)
             self.steps.append(Custom(name, backward, given, made, several, caller()))

@@ -185,7 +185,7 @@ def array(
     if isinstance(copy, str):
         raise NeedsHost
     copy = None if copy is None or getattr(copy, "name", None) == "IF_NEEDED" else bool(copy)
-    if log.tapes and isinstance(object, list | tuple) and holds_tracked(object):
+    if log.observers and isinstance(object, list | tuple) and holds_tracked(object):
         object, copy = stacked(object), None
     elif _pending_arrays(object) and copy is not False:
         object, copy = laid_out(stack(object)), None

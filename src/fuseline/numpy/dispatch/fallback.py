@@ -22,7 +22,7 @@ from fuseline.arrays.direct import opened
 from fuseline.arrays.joins import stacked
 from fuseline.arrays.symbolic import pinned
 from fuseline.arrays.trace_cache import TraceCache
-from fuseline.arrays.tracking import holds_tracked, is_tracked, untracked
+from fuseline.arrays.tracking import differentiators, holds_tracked, is_tracked, made_outside_log, untracked
 from fuseline.arrays.writing import assign, warn
 from fuseline.config import get_config
 from fuseline.errors import GradientError, HostFallbackError, HostFallbackWarning
@@ -86,10 +86,15 @@ def small_and_on_host(array: Lazy, threshold: int) -> bool:
     return array.size < threshold and on_host(array) is not None
 
 
+def _stays(array: Lazy, limit: int) -> bool:
+    """Whether giving it to NumPy is no fallback. Another thread's gradient alone keeps a small array in the log."""
+    return type(array) in SCALARS or small_and_on_host(array, limit) or (array.size < limit and is_tracked(array))
+
+
 def _timed(function: Any, args: Sequence[Any], options: Mapping[str, Any], ours: Sequence[Lazy]) -> Any:
     """The copies from a device are timed apart."""
     for array in ours:
-        if type(array) is ndarray and not host.is_held_on_a_gpu(array):
+        if type(array) is ndarray and not host.cannot_be_lent(array):
             host.lend(array)
     start, result = perf_counter(), _call(function, args, options, ours)
     record = host_record(FALLBACK, _name(function), running_site(), start, perf_counter())
@@ -99,8 +104,8 @@ def _timed(function: Any, args: Sequence[Any], options: Mapping[str, Any], ours:
 
 
 def _call(function: Any, args: Sequence[Any], options: Mapping[str, Any], ours: Sequence[Lazy]) -> Any:
-    """An array that another library holds on a GPU cannot be lent, so NumPy gets a copy, which is written back."""
-    held = {id(array): array for array in ours if host.is_held_on_a_gpu(array)}
+    """Of an array that cannot be lent, NumPy gets a copy, which is written back."""
+    held = {id(array): array for array in ours if host.cannot_be_lent(array)}
     if not held:
         return host.call(function, args, options)
     before = {key: to_numpy(array) for key, array in held.items()}
@@ -121,7 +126,7 @@ def _constant_if_empty(value: Any) -> Any:
 
 def stacked_if_tracked(value: Any, several: bool = False) -> Any:
     """A list that holds differentiated values as an array, or as `several`. NumPy would have to read them."""
-    if not log.tapes or not isinstance(value, list | tuple) or not holds_tracked(value):
+    if not log.observers or not isinstance(value, list | tuple) or not holds_tracked(value):
         return value
     return list(map(stacked_if_tracked, value)) if several else stacked(value)
 
@@ -136,16 +141,16 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], f
         args, options = mapped((tuple(args), dict(options)), pinned)
     if name == "shuffle" and any(isinstance(value, list) for value in (*args, *options.values())):
         return function(*args, **options)
-    if log.tapes and name != "as_strided":
+    if log.observers and name != "as_strided":
         args, options = mapped((tuple(args), dict(options)), _constant_if_empty)
     ours = list(ours_in([*args, *options.values()]))
-    if log.tapes and is_tracked(*ours):
+    if log.observers and differentiators(*ours):
         raise GradientError(
             f"this call of {_name(function)} at {SourceLine.at(caller())} runs in NumPy, and has no gradient. "
             "Wrap it with custom_gradient, or pass its arguments through stop_gradient"
         )
     limit = small_limit()
-    moves = fallback and not all(type(array) in SCALARS or small_and_on_host(array, limit) for array in ours)
+    moves = fallback and not all(_stays(array, limit) for array in ours)
     if moves:
         _report(function)
         _count(function)
@@ -164,7 +169,7 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], f
             placement.settle(made._storage, made._view.size)
     if fallback and not moves and type(result) is ndarray and result.size >= max(limit, 1):
         _count(function)
-    return result
+    return made_outside_log(result, ours, args[:1] if name in _WRITERS else ()) if log.observers else result
 
 
 def host_function(function: _Function) -> _Function:
@@ -204,7 +209,7 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
                 return call_numpy(reference, args, options, fallback=False)
             if log.tracer is not None and reference is not np.clip:
                 args, options = mapped(args, pinned), mapped(options, pinned)
-            if log.tapes and takes_lists:
+            if log.observers and takes_lists:
                 args = tuple([stacked_if_tracked(arg, several) for arg in args])
             if options:
                 options = {name: value for name, value in options.items() if value is not _NOT_GIVEN}
@@ -213,7 +218,8 @@ def device(reference: Any, repeats: bool = False, computes: bool = True) -> Call
                     result = record(*args, **options)
                     return result if type(result) is ndarray else host.real_on_the_cpu(result)
                 except SmallWork:
-                    if log.tracer is None and not log.tapes:
+                    followed = log.observers and (log.tapes or is_tracked(*ours_in([args, options])))
+                    if log.tracer is None and not followed:
                         return host.call(reference, args, options)
                 except NeedsHost:
                     pass

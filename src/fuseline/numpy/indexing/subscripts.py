@@ -177,9 +177,9 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
             pass  # It may be read-only for now. Any other fault comes again below.
     if type(value) is TracedFloat:
         value = value.placeholder()
-    elif log.tapes:
+    elif log.observers and isinstance(value, list | tuple):
         value = stacked_if_tracked(value)
-    elif type(value) in SCALARS and self.dtype.kind in "iu" and not np.can_cast(value.dtype, self.dtype):
+    elif type(value) in SCALARS and self.dtype.kind in "iu" and not (np.can_cast(value.dtype, self.dtype) or log.tapes):
         # NumPy refuses a NaN, and a number that is out of range.
         value = value if recorder.may_raise_later([value._storage]) else real_scalar(value)
     view = self._its_view or self._view

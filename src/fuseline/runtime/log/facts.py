@@ -51,7 +51,7 @@ def note(known: dict[Any, Any], key: object, fact: _Fact) -> _Fact:
 
 def forget(storage: Storage) -> None:
     with lock:
-        for tape in log.tapes:
+        for tape in log.observers:
             tape.keep(storage)
         for reader in list(readers) if readers else ():
             reader.keep(storage)

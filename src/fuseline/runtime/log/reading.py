@@ -16,7 +16,7 @@ from fuseline.runtime.log.records import SourceLine, caller, lock, log
 from fuseline.runtime.memory.placement import device_of
 from fuseline.runtime.memory.residency import download, to_host
 from fuseline.runtime.memory.sharing import HostPin, Shared, share
-from fuseline.runtime.memory.storage import Data, Storage, Tracked, Zeros, epochs
+from fuseline.runtime.memory.storage import Data, Storage, Zeros, epochs
 from fuseline.runtime.memory.weights import weights
 from fuseline.runtime.stepping import steps
 
@@ -24,7 +24,7 @@ from fuseline.runtime.stepping import steps
 def host_memory(storage: Storage) -> NDArray[Any] | None:
     """The storage's values, to read and not to keep, if they are on the host with no work to do first."""
     data = storage.data
-    if data is None or data.host is None or type(storage) is Tracked:
+    if data is None or data.host is None or (log.observers and log.followers(storage)):
         return None
     if log.tracer is not None and log.tracer.is_mine():
         return None
@@ -103,11 +103,13 @@ def nothing_to_raise() -> bool:
 def checked_data(storage: Storage) -> Data:
     """Its data, once every test on the way to it has been made. The caller holds the lock."""
     log.unrepeatable += 1
-    if type(storage) is Tracked:
-        raise GradientError(
-            f"a value that is being differentiated leaves fuseline at {SourceLine.at(caller())}, so its gradient "
-            "would be lost. If that is meant, pass it through stop_gradient first"
-        )
+    for tape in log.followers(storage):
+        if tape.differentiates(storage):
+            raise GradientError(
+                f"a value that is being differentiated leaves fuseline at {SourceLine.at(caller())}, so its gradient "
+                "would be lost. If that is meant, pass it through stop_gradient first"
+            )
+        tape.note_read()
     if storage.data is None:
         flush([storage])
     elif log.checks:

@@ -125,7 +125,7 @@ def record(
         finally:
             log.busy = False
         results = targets or [made]
-        for tape in log.tapes:
+        for tape in () if log.unobserved else log.observers:
             for result in results:
                 tape.note(signature, operands, scalars, result)
         if log.eager:
@@ -150,7 +150,7 @@ def record_usual(
             (scoped_config() or scope.process) is log.config
             and (placed or log.default) is log.device
             and len(records := log.records) < log.limit
-            and not (log.busy or log.tapes)
+            and not (log.busy or log.observers)
             and (not writes or (first.data is None and first.facts is None))
         ):
             try:

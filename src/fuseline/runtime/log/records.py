@@ -12,7 +12,7 @@ import linecache
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import compress
 from operator import call, itemgetter
@@ -119,12 +119,18 @@ class Tracer:
 
 
 class LogObserver(Protocol):
-    """Is told of each operation while a gradient is being taken."""
+    """Is told of each operation, in every thread, while one thread takes a gradient."""
 
+    def is_mine(self) -> bool: ...
     def note(self, signature: Signature, operands: Sequence[Storage], scalars: Any, made: Storage) -> None: ...
     def note_custom(self, name: str, backward: Any, args: Sequence[Any], results: Any, several: bool) -> None: ...
     def node_of(self, storage: Storage) -> object: ...
+    def differentiates(self, storage: Storage) -> bool: ...
+    def needs_in_log(self, storage: Storage) -> bool: ...
+    def has_saved(self, storage: Storage) -> bool: ...
     def keep(self, storage: Storage) -> None: ...
+    def note_read(self) -> None: ...
+    def note_elsewhere(self, made: Storage) -> None: ...
 
 
 class Log:
@@ -136,11 +142,25 @@ class Log:
         self.stream_set: StreamSet | None = None  # in which every record will run
         self.busy = self.eager = False
         self.tracer: Tracer | None = None
-        self.tapes: list[LogObserver] = []
+        self.observers: list[LogObserver] = []  # the tapes of all threads; replaced whole, so reading needs no lock
+        self.unobserved = False  # while the lock's holder makes a constant
         self.unrepeatable = 0  # counts what no entry stands for: reads of values or facts, checks and warnings
         self.program: CodeType | None = None  # the code of the last site, which saves the next a look
         self.records: list[Record] = []
         self.clear()
+
+    @property
+    def tapes(self) -> list[LogObserver]:
+        """Of the gradients that this thread is taking."""
+        return (tapes := self.observers) and [tape for tape in tapes if tape.is_mine()]
+
+    def followers(self, storage: Storage) -> list[LogObserver]:
+        """The tapes, of any thread, on whose inputs the storage depends."""
+        return (tapes := self.observers) and [tape for tape in tapes if tape.node_of(storage)]
+
+    def observes(self, storages: Iterable[Storage]) -> bool:
+        """Whether a tape of any thread must be told of work on one of these, which a replay would not do."""
+        return any(tape.node_of(each) or tape.has_saved(each) for each in storages for tape in self.observers)
 
     def site_from(self, frame: FrameType) -> Site:
         """In the first frame, from this one up, that is not ours."""

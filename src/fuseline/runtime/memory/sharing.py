@@ -223,6 +223,14 @@ def unshare(storage: Shared, data: Data) -> None:
     storage.__class__ = pin.kind  # type: ignore[assignment]
 
 
+def change_kind(storage: Storage, old: type[Storage], new: type[Storage]) -> None:
+    """If it has the old class. A shared storage changes when the others let go. The caller holds the lock."""
+    if type(storage) is old:
+        storage.__class__ = new
+    elif type(storage) is Shared and storage.pin.kind is old:
+        storage.pin.kind = new
+
+
 def host_pin(storage: Storage | None) -> HostPin | None:
     """If others hold the storage's host memory. Once they have let go, asking this makes it an ordinary storage."""
     if type(storage) is not Shared:
