@@ -9,7 +9,9 @@ import pytest
 
 import fuseline as fl
 import fuseline.numpy as xp
+from fuseline.arrays import memo
 from fuseline.graph.ir.entries import LOG_BOUND
+from fuseline.numpy.core import elementwise
 from fuseline.runtime.launch.disk_cache import DiskCache
 from fuseline.runtime.log.records import log
 
@@ -173,3 +175,14 @@ def test_a_rematerialised_value_does_not_move_the_cut(fresh, monkeypatch):
     with counted() as grown:
         assert_same(program(xp)[0], program(np)[0])
     assert grown["plans"] <= 4
+
+
+def test_the_memos_of_all_operations_share_one_budget(monkeypatch):
+    monkeypatch.setattr(memo, "_BUDGET", 100)
+    with fl.settings(device="cpu", min_gpu_elements=0):
+        for size in range(2, 60):
+            x = xp.ones(size)
+            for name in ("sin", "cos", "exp", "tanh", "sqrt", "negative"):
+                getattr(xp, name)(x)
+        assert 0 < sum(map(len, elementwise._calls.values())) <= 100
+        assert_same(-x, -np.ones(59))

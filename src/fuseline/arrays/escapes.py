@@ -16,6 +16,7 @@ _PRODUCERS = ("CALL", "CALL_KW", "BINARY_OP", "BINARY_SUBSCR")
 _PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _SHUFFLES = ("COPY", "SWAP", "UNPACK_SEQUENCE", "UNPACK_EX")
 _INDIRECT = frozenset(("locals", "vars", "eval", "exec", "map"))  # They get at values in ways that bytecode hides.
+_MOST_CODES = 1024  # Each keeps its code alive, and a job that is not persistent brings new code at every call.
 _known: dict[int, tuple[frozenset[int], CodeType]] = {}  # by the id of the code, which is quicker than its hash
 
 
@@ -72,5 +73,5 @@ def _offsets(code: CodeType) -> frozenset[int]:
 def stays_in_arithmetic(frame: FrameType) -> bool:
     """Of the result of the call, operator or subscript that the frame is running."""
     if (found := _known.get(id(code := frame.f_code))) is None:
-        found = remember(_known, id(code), (_offsets(code), code))
+        found = remember(_known, id(code), (_offsets(code), code), _MOST_CODES)
     return frame.f_lasti in found[0]

@@ -14,7 +14,7 @@ from fuseline.arrays.access import DEFERRED
 from fuseline.arrays.array import OURS, SCALARS, ndarray, wrap
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.host import real_on_the_cpu
-from fuseline.arrays.memo import remember
+from fuseline.arrays.memo import memoise
 from fuseline.config import Config, get_config
 from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.view import View
@@ -147,7 +147,7 @@ class TraceCache:
                 if type(found := self._known.get(key := tuple(parts), 0)) is _Known:
                     return found.repeat(operands)
                 assert type(found) is int
-                remember(self._known, key, found + 1, _KEPT)
+                memoise(self._known, key, found + 1, _KEPT)
                 if 0 < found <= _TRIES and not log.eager:  # The first call may be the only one.
                     short = type(args[0]) is ndarray and _short_key(args[0], args, options) if args else None
                     start = cached_traces.begin(operands)

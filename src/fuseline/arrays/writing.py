@@ -13,7 +13,7 @@ from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.direct import opened
 from fuseline.arrays.host import is_held_on_a_gpu, lend
 from fuseline.arrays.loop_variant import with_scalar_offset, write_at_scalar_offset
-from fuseline.arrays.memo import remember
+from fuseline.arrays.memo import memoise
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir import signature
@@ -246,7 +246,7 @@ def assign(array: Lazy, value: Any, region: View | None = None) -> None:
             raise ArgumentError("cannot assign to a view in which several indices share one element")
         if region.loop_variant and write_at_scalar_offset(array, region, arg, value):
             return
-        found = remember(_writes, key, signature.write(region, arg))
+        found = memoise(_writes, key, signature.write(region, arg))
     recorder.record_usual(found, storage, value._storage if lazy else None, () if lazy else (value,), True)
 
 

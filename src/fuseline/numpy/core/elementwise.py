@@ -27,7 +27,7 @@ from fuseline.arrays.costs import is_small, reports_float_errors
 from fuseline.arrays.direct import NUMBERS, attempt, own
 from fuseline.arrays.host import real_on_the_cpu
 from fuseline.arrays.loop_variant import with_scalar_offset
-from fuseline.arrays.memo import remember
+from fuseline.arrays.memo import memoise
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.writing import broadcast_shape, empty_result, record_map
 from fuseline.config import get_config
@@ -174,7 +174,7 @@ def apply(op: Op, values: Sequence[Any], **options: Any) -> Any:
     call = _calls[op].get(key)
     if call is None:
         try:
-            call = remember(_calls[op], key, _resolve(op, kinds, options))
+            call = memoise(_calls[op], key, _resolve(op, kinds, options))
         except NeedsHost:
             if op is _POWER and not options and kinds[1] in (int, float) and operands[1] in (2, 0.5, -1):
                 return apply(_SMALL_POWERS[operands[1]], operands[:1])  # of complex numbers

@@ -21,7 +21,7 @@ from fuseline.arrays.array import (
 )
 from fuseline.arrays.direct import from_one, is_open
 from fuseline.arrays.host import is_shared
-from fuseline.arrays.memo import remember
+from fuseline.arrays.memo import memoise
 from fuseline.arrays.writing import broadcast_shape, copied, in_c_order
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir.orders import iteration_order
@@ -92,7 +92,7 @@ def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None
     found = _reshapes.get(key)
     if found is None:
         resolved = resolve_shape(key[1], array.size)
-        found = remember(_reshapes, key, (array._view.reshaped(resolved), resolved))
+        found = memoise(_reshapes, key, (array._view.reshaped(resolved), resolved))
     if found[0] is not None and not copy:
         return viewed(array, found[0])
     if copy is False:

@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed, wrap
 from fuseline.arrays.loop_variant import with_scalar_offset
-from fuseline.arrays.memo import remember
+from fuseline.arrays.memo import memoise
 from fuseline.arrays.trace_cache import CONSTANTS, trace_cached
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import (
@@ -145,7 +145,7 @@ def select(view: View, items: tuple[Any, ...]) -> _Selection:
     if None in (words := [(item.shape,) if type(item) is ndarray else key_word(item) for item in items]):
         layout = _lay_out(view, items, arrays)
     else:
-        layout = _layouts.get(key := (view, *words)) or remember(_layouts, key, _lay_out(view, items, arrays))
+        layout = _layouts.get(key := (view, *words)) or memoise(_layouts, key, _lay_out(view, items, arrays))
     return _Selection(layout, list(arrays.values()), [place not in from_masks for place in arrays])
 
 
