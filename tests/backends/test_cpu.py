@@ -5,8 +5,11 @@ import dataclasses
 import itertools
 import mmap
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
@@ -15,9 +18,10 @@ import fuseline.numpy as fnp
 from fuseline.backends import platforms
 from fuseline.backends.cpu import thread_pool
 from fuseline.backends.cpu.backend import CpuBackend
-from fuseline.backends.cpu.compiler import LlvmCompiler
+from fuseline.backends.cpu.compiler import _LINKS_A_SESSION, LlvmCompiler
 from fuseline.backends.protocol import Memory
 from fuseline.codegen.templates import choice
+from fuseline.codegen.tuning import Tuning
 from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Product
 
@@ -249,3 +253,30 @@ def test_a_softmax_takes_one_exponential_of_each_element(generated):
         return kernel.source.count("fmuladd") - 1  # and its declaration
 
     assert 2 * multiply_adds(1000) == multiply_adds(20_000) > 0
+
+
+def test_a_linker_session_takes_few_libraries_and_its_code_outlasts_it(monkeypatch):
+    sessions, create = [], llvm.create_lljit_compiler
+
+    def watched(**options):
+        sessions.append(weakref.ref(session := create(**options)))
+        return session
+
+    monkeypatch.setattr(llvm, "create_lljit_compiler", watched)
+    compiler = LlvmCompiler()
+    first = compiler.link(binary := compiler.compile(COUNTING), ["count"])
+    for _ in range(3 * _LINKS_A_SESSION):
+        compiler.link(binary, ["count"])
+    assert [session() is None for session in sessions] == [True, True, True, False]
+    cells, counter = np.zeros(5, np.int64), ctypes.c_int64(0)
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(first["count"])
+    function(cells.ctypes.data, ctypes.addressof(counter), len(cells))
+    assert cells.tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("level", [1, 2, 3])
+def test_a_compilation_frees_its_passes_once(monkeypatch, level):
+    dispose = mock.Mock(wraps=llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger)
+    monkeypatch.setitem(llvm.ffi.lib._fntab, "LLVMPY_DisposeNewModulePassManger", dispose)
+    LlvmCompiler().tuned(Tuning(level=level)).compile(COUNTING)
+    assert dispose.call_count == 1

@@ -6,6 +6,7 @@ from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
+import psutil
 import pytest
 from prometheus_client import CollectorRegistry
 
@@ -184,3 +185,14 @@ def test_one_item_with_no_room_does_not_shrink_later_batches(service, gate):
         assert [type(future.exception()) is MemoryError for future in futures] == [n < 0 for n in items]
         wait(gate.held)
     assert [future.metrics.batch_size for future in futures] == [4] * 4
+
+
+def test_a_worker_does_not_grow_with_each_cpu_only_job(make_service):
+    with make_service() as service:
+        service.register("total", lambda x: (x * 2 + 1).sum())
+        worker, sizes = psutil.Process(service.stats().workers[0].pid), []
+        for count in (300, 700):
+            for _ in range(count):
+                assert service.submit("total", np.ones(20_000), hints=Hints.CPU_ONLY).result() == 60_000
+            sizes.append(worker.memory_info().rss)
+    assert sizes[1] - sizes[0] < 3 << 20
