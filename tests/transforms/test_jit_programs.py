@@ -282,9 +282,7 @@ def outcomes(source, jit):
 
 
 MORE = int(os.environ.get("STATE_PROGRAMS", 0))
-SEEDS = (
-    range(start := random.Random(os.environ.get("STATE_SEED")).randrange(1 << 30), start + MORE) if MORE else range(600)
-)
+SEEDS = range(start := random.randrange(1 << 30), start + MORE) if MORE else range(600)
 
 
 @pytest.mark.parametrize("part", range(6))

@@ -52,7 +52,9 @@ class ScalarTape:
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> int:
         """An operand is a traced number or a constant."""
-        return self.add(function, [x.cell if type(x) in TRACED else self.add(None, x) for x in operands])
+        return self.add(
+            function, [x.cell if type(x) in TRACED and x.tape is self else self.add(None, pinned(x)) for x in operands]
+        )
 
     def require(self, cell: int, value: Any) -> int:
         self.has_checks = True

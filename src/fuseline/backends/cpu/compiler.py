@@ -13,6 +13,9 @@ from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.llvm_module import SCALAR_CODE, print_llvm
 from fuseline.errors import CompileError
 
+# Characters. Shorter kernels from the templates are no faster for LLVM's passes, and llvmlite leaks 1.5 KiB in each run
+# of those. The longest of the benchmark programs gains 5%.
+_WORTH_TIDYING = 20_000
 _LINKS_A_SESSION = 64  # Opening one takes as long as two links, and a full one keeps about 0.6 MiB.
 
 
@@ -71,8 +74,9 @@ class LlvmCompiler(Compiler):
             with module:
                 machine = self._machine(opt=self.tuning.level)
                 module.triple, module.data_layout = machine.triple, str(machine.target_data)
-                if self.tuning.level:
-                    self._optimise(module, machine, thoroughly=self.tuning.level == 3 or SCALAR_CODE in source)
+                thoroughly = self.tuning.level == 3 or SCALAR_CODE in source
+                if self.tuning.level and (thoroughly or len(source) > _WORTH_TIDYING):
+                    self._optimise(module, machine, thoroughly)
                 return bytes(machine.emit_object(module))
 
     def _optimise(self, module: Any, machine: Any, thoroughly: bool) -> None:

@@ -5,48 +5,54 @@ from functools import partial
 from typing import Any
 
 from fuseline.arrays.array import Lazy
-from fuseline.arrays.symbolic import Mismatch, TracedInt, pinned
+from fuseline.arrays.symbolic import Mismatch, TracedInt
 from fuseline.graph.ir.view import View
 from fuseline.numpy.dispatch.redraws import recording
-from fuseline.numpy.indexing.keys import region_of
+from fuseline.numpy.indexing.keys import BOUNDS, region_of
+
+_SIMPLE = BOUNDS | {TracedInt, type(Ellipsis)}
 
 
 def _parts(item: Any) -> tuple[Any, ...]:
     return (item.start, item.stop, item.step) if type(item) is slice else (item,)
 
 
-def _region(view: View, sliced: Sequence[bool], parts: Sequence[Any]) -> tuple[View, bool]:
-    rest = iter(parts)
-    return region_of(
-        view, tuple([slice(next(rest), next(rest), next(rest)) if is_slice else next(rest) for is_slice in sliced])
-    )
+def _item(parts: Sequence[Any]) -> Any:
+    return slice(*parts) if len(parts) == 3 else parts[0]
 
 
-def _offset(view: View, sliced: Sequence[bool], recorded: View, *parts: Any) -> int:
+def _offset(recorded: range | int, extent: int, stride: int, earlier: int, *parts: Any) -> int:
+    """Of the region, given the offset that the earlier items lead to."""
     try:
-        region = _region(view, sliced, parts)[0]
+        found = range(extent)[_item(parts)]
     except (IndexError, ValueError):
         raise Mismatch from None
-    if region.shape != recorded.shape or region.strides != recorded.strides:
+    if isinstance(recorded, int):
+        return int(earlier + (found - recorded) * stride)
+    if len(found) != len(recorded) or found.step != recorded.step:
         raise Mismatch
-    return region.offset - view.offset if region.size else 0
+    return int(earlier + (found.start - recorded.start) * stride)
 
 
 def traced_region(array: Lazy, items: tuple[Any, ...]) -> tuple[View, bool]:
     """`region_of`, for items that may hold traced ints."""
     view, parts = array._view, [part for item in items for part in _parts(item)]
-    if (trace := recording()) is None or TracedInt not in map(type, parts):
+    trace, kinds = recording(), set(map(type, parts))
+    if trace is None or TracedInt not in kinds or not kinds <= _SIMPLE:
         return region_of(view, items)
-    parts = [x if type(x) is TracedInt and x.tape is trace.tape else pinned(x) for x in parts]
-    if any(isinstance(part, Lazy) for part in parts):
-        return region_of(view, items)
-    sliced = [type(item) is slice for item in items]
+    values = [_item([x.value if type(x) is TracedInt else x for x in _parts(item)]) for item in items]
     try:
-        region, is_scalar = _region(view, sliced, [x.value if type(x) is TracedInt else x for x in parts])
-    except (IndexError, ValueError, TypeError):
+        region, is_scalar = region_of(view, tuple(values))
+    except (IndexError, ValueError):
         return region_of(view, items)  # The function may catch the error, so that pins them.
-    cell, storage = trace.tape.apply(partial(_offset, view, sliced, region), *parts), array._storage
-    trace.tape.has_checks = True
+    tape, storage, axis = trace.tape, array._storage, 0
+    cell, tape.has_checks = tape.add(None, region.offset - view.offset), True
+    for item, value in zip(items, values, strict=True):
+        if TracedInt in map(type, _parts(item)):
+            step = partial(_offset, range(view.shape[axis])[value], view.shape[axis], view.strides[axis])
+            cell = tape.apply(step, TracedInt(tape, 0, cell), *_parts(item))
+        taken = sum(other is not None and other is not Ellipsis for other in items)
+        axis += len(view.shape) - taken if item is Ellipsis else item is not None
     if region.size:
         trace.slices.append((storage if storage.slot < 0 else storage.slot, region, cell, view.offset))
     return region, is_scalar
