@@ -1,12 +1,17 @@
 """`jit` reads the state that a function uses, and no other. Numbers and slices that change become arguments."""
 
 import argparse
+import collections
 import dataclasses
 import functools
+import json
 import logging
+import math
 import pathlib
 import threading
+import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -211,6 +216,7 @@ x * (type(n) is int); x * min(n, 3); x * divmod(n, 2)[0]; x * pow(2, n, 5); x * 
 np.float32(2) * n * x; np.int8(2) * n * x; np.linspace(0, n, n); np.tile(x, n); x.copy().fill(n)
 np.add(n, x, dtype="f8"); np.add.outer(x, n); x.sum(initial=n); np.random.default_rng(n).random(n)
 np.random.default_rng(0).integers(n, 9, (n, 2)); np.pad(x, n); np.diff(x, n); x.copy().__iadd__(n)
+x * getattr(n, "value", n); x * hasattr(n, "__array__")
 x.astype("i4").__setitem__(0, n << 30); np.result_type(x, n).itemsize"""
 
 
@@ -284,3 +290,71 @@ def test_state_that_is_kept_by_id(traces):
         return a, b
 
     check(body, traces, 2)
+
+
+class Fallback:
+    __slots__ = ("kept", "v")
+
+    def __getattr__(self, name):
+        return self.kept
+
+    def __float__(self):
+        return self.kept
+
+
+def test_attributes_that_are_found_elsewhere_are_read_afresh():
+    local, options, fallback, x = threading.local(), Options(), Fallback(), xp.ones(1)
+    proxy = weakref.proxy(options)
+    functions = [lambda: x * local.v, lambda: x * proxy.scale, lambda: x * fallback.v, lambda: x * float(fallback)]
+    jitted = list(map(fl.jit, functions))
+    with warnings.catch_warnings(action="ignore"):
+        for local.v in (1.0, 2.0, 3.0):
+            options.scale = fallback.kept = local.v
+            assert [each().item() for each in jitted] == [local.v] * 4
+
+
+def test_an_object_that_an_attribute_dict_gives_is_followed():
+    config = type("Config", (dict,), {"__getattr__": dict.__getitem__})(options=Options())
+    step = fl.jit(lambda x: x * config.options.scale)
+    assert [step(xp.ones(1)).item() for config["options"].scale in (1.0, 2.0, 3.0)] == [1, 2, 3]
+
+
+def test_a_deques_limit_and_an_arrays_flag_are_read():
+    x, real = xp.ones(1), np.ones(1)
+    step = fl.jit(lambda queue, n: x * len(collections.deque(queue * 2, n)) * real.flags.writeable)
+    found = [step(collections.deque([1], limit), n).item() for limit, n in ((1, 5), (2, 5), (2, 1), (2, 2))]
+    real.flags.writeable = False
+    assert [*found, step(collections.deque([1], 2), 2).item()] == [1, 2, 1, 2, 0]
+
+
+def test_no_traced_number_is_left_in_the_programs_objects():
+    kept, queue, table, seen, slots, cls = [], collections.deque(), {}, set(), Fallback(), type("Made", (), {})
+
+    def step(t):
+        kept.append(((t, 1), 2))
+        queue.append(t)
+        seen.add(t)
+        table[t] = slots.kept = cls.last = t
+        return lambda: t
+
+    with pytest.warns(fl.JitWarning):
+        found = [fl.jit(step)(0.5)(), *fl.jit(lambda t: (yield t))(0.5)]
+    found += [kept[0][0][0], *queue, *seen, *table, *table.values(), slots.kept, cls.last]
+    assert json.dumps(found) == json.dumps([0.5] * 9)
+
+
+def test_frozen_records_powers_and_class_names_do_not_record_again(traces):
+    record = dataclasses.make_dataclass("Record", ["v"], frozen=True)
+    records, owner = [record(1), record(2)], types.SimpleNamespace()
+    total = fl.jit(lambda x: sum(x * each.v for each in records))
+    step = fl.jit(lambda x, t: x * pow(t, 2) * math.pow(2, len(type(owner).__name__)))
+    arrays = [xp.ones(1) for _ in range(5)]
+    assert [step(total(x), n / 2).item() for n, x in enumerate(arrays)] == [3 * n**2 * 2**13 for n in range(5)]
+    assert len(traces) == 2
+
+
+def test_recording_for_each_new_id_gets_its_warning():
+    step, arrays = fl.jit(lambda x: x * (id(x) > 0)), [xp.ones(1) for _ in range(15)]
+    with pytest.warns(fl.JitWarning, match="keeps recording .* the `id` of an object"):
+        for x in arrays:
+            step(x)

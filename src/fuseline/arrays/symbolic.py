@@ -6,7 +6,6 @@ outcome on the tape, and any other use *pins* the number: a replay must then fin
 
 from __future__ import annotations
 
-import gc
 import math
 import operator
 import threading
@@ -16,6 +15,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+
+from fuseline.arrays.referrers import replace_everywhere
 
 
 class Mismatch(ArithmeticError):
@@ -70,15 +71,10 @@ class ScalarTape:
             self.steps[step] = None, None
 
     def release(self) -> None:
-        """Put plain numbers in place of the traced ones that the function left in lists, dicts and objects."""
-        left = tuple(filter(lambda found: found is not None, (reference() for reference in self.numbers)))
+        """Put plain numbers in place of the traced ones that the function left in the program's objects."""
+        left = [found for reference in self.numbers if (found := reference()) is not None]
         self.numbers = []
-        for holder in gc.get_referrers(*left) if left else ():
-            places = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", {})
-            if isinstance(places, dict | list):
-                for place in list(places) if isinstance(places, dict) else range(len(places)):
-                    if type(places[place]) in TRACED and places[place].tape is self:
-                        places[place] = places[place].value
+        replace_everywhere(left, [number.concrete for number in left])
 
     def play(self, arguments: Sequence[Any]) -> list[Any]:
         """It raises an ArithmeticError if a check fails, or if the function's own arithmetic would."""
@@ -89,28 +85,31 @@ class ScalarTape:
 
 
 class TracedNumber:
-    """Once its function has returned, and in other threads, it acts as its value."""
+    """Once its function has returned, and in other threads, it acts as its value.
 
-    __slots__ = ("__weakref__", "cell", "tape", "value")
+    No attribute is called `value`, since programs ask a number for that to see whether it is an enum's member.
+    """
+
+    __slots__ = ("__weakref__", "cell", "concrete", "tape")
 
     def __init__(self, tape: ScalarTape, value: Any, cell: int) -> None:
-        self.tape, self.value, self.cell = tape, value, cell
+        self.tape, self.concrete, self.cell = tape, value, cell
         tape.numbers.append(weakref.ref(self))
 
     def pin(self) -> Any:
         if self.tape.is_open():
-            self.tape.pin(self.cell, self.value)
-        return self.value
+            self.tape.pin(self.cell, self.concrete)
+        return self.concrete
 
     @property  # type: ignore[misc, unused-ignore]
     def __class__(self) -> type:  # type: ignore[override, unused-ignore]
-        return type(self.value)
+        return type(self.concrete)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.pin(), name) if hasattr(self.value, name) else object.__getattribute__(self, name)
+        return getattr(self.pin(), name) if hasattr(self.concrete, name) else object.__getattribute__(self, name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type(self.value), (self.pin(),)
+        return type(self.concrete), (self.pin(),)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.pin(), dtype)
@@ -124,7 +123,7 @@ class TracedFloat(TracedNumber):
 
     def placeholder(self) -> float:
         """A new object with the value. If that very object reaches the log, it stands for this cell."""
-        fresh: float = self.value * 1.0
+        fresh: float = self.concrete * 1.0
         if self.tape.is_open():
             self.tape.handed_out[id(fresh)] = fresh, self.cell
         return fresh
@@ -165,7 +164,7 @@ def _method(function: Callable[..., Any], on_tape: bool, reflected: bool = False
         if not (on_tape and len(operands) < 3 and tape.is_open() and all(numbers)):
             return function(*map(pinned, operands))
         try:
-            value = function(*[x.value if type(x) in TRACED else x for x in operands])
+            value = function(*[x.concrete if type(x) in TRACED else x for x in operands])
         except (ArithmeticError, TypeError):
             return function(*map(pinned, operands))  # The function may catch it and take another path.
         cell = tape.apply(partial(_power, type(value)) if function is pow else function, *operands)

@@ -24,7 +24,7 @@ class UnsupportedInTrace(Exception):
 def plain(value: Any) -> Any:
     """A result without traced numbers in it."""
     if type(value) in TRACED:
-        return value.value
+        return value.concrete
     if type(value) not in (list, dict) and not isinstance(value, tuple):
         return value
     if type(value) is dict and not TRACED.isdisjoint(map(type, value)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ _PAID_BACK = 1 / 20
 _DEBT_TO_MOVE_VIEWS = 2.5  # A program that takes turns with two slices is best served by a trace for each.
 _DEBT_TO_WARN = 10
 _DEBT_TO_WAIT = _KEPT
+_OTHER_CHANGES = "the `id` of an object, the memory that an array is a view of, or a setting"
 
 
 def _definition(function: Any) -> str:
@@ -148,8 +150,9 @@ class Jitted:
         """What has changed since the last recording becomes an argument, where it can."""
         watch = snapshot.watch
         changes = list(watch.changes(watch.last, snapshot.contents)) if watch.last else []
-        watch.last = snapshot.contents
-        if changes and not self._may_record(next((path for path, can in changes if not can), changes[0][0])):
+        paths = [path for path, _ in sorted(changes, key=operator.itemgetter(1))]
+        is_first, watch.last = watch.last is None, snapshot.contents
+        if not is_first and not self._may_record(paths[0] if paths else _OTHER_CHANGES):
             return None
         if not any(can for _, can in changes):
             return snapshot

@@ -8,6 +8,7 @@ to change is left out of the key, and is an argument of the trace.
 from __future__ import annotations
 
 import hashlib
+import inspect
 import marshal
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import count
@@ -49,7 +50,7 @@ def _word(value: Any) -> object:
     if issubclass(kind, np.ndarray):
         array = np.ndarray.view(value, np.ndarray)
         digest = hashlib.sha1(b"" if array.dtype.hasobject else array.tobytes(), usedforsecurity=False).digest()
-        return array.dtype, array.shape, array.strides, digest
+        return array.dtype, array.shape, array.strides, array.flags.writeable, digest
     if issubclass(kind, np.generic):
         return value.dtype, value.tobytes()
     if kind in (list, tuple):
@@ -91,8 +92,10 @@ class Snapshot:
         if len(self.storages) < len(arrays):  # A function can tell one array from two equal views.
             numbers, twins = dict(zip(self.storages, count())), dict(zip(map(id, arrays), count()))
             key += tuple([numbers[array._storage] for array in arrays]), tuple(map(twins.get, map(id, arrays)))
-        if self.watch.sees_addresses:
+        if self.watch.sees_ids:
             key += *map(id, arrays), *map(id, self.containers)
+        elif self.watch.sees_hashes:
+            key += [id(each) for each in self.containers if getattr(type(each), "__hash__", None) is object.__hash__]
         for storage in self.storages:
             data = storage.data
             key += data and data.whole, data and data.error, storage.device, storage.committed
@@ -110,8 +113,8 @@ class Watch:
     ) -> None:
         reach = Reach.of(function, values, keywords)
         self.signature, self.opaque, self._guard = (len(values), keywords), reach.opaque, reach.reads.guard()
-        self.sees_addresses = not reach.functions.isdisjoint(("id", "hash"))
-        self.sees_types = not reach.functions.isdisjoint(("type", "pow"))  # These tell a traced number from a real one.
+        self.sees_ids, self.sees_hashes = "id" in reach.functions, "hash" in reach.functions
+        self.sees_types = reach.sees_types or inspect.isgeneratorfunction(function)  # Its frame outlives the call.
         self.sees_offsets = not reach.functions.isdisjoint(_SEE_OFFSETS)
         leaves = list(map(Leaf.at, reach.reads.places))
         self.arrays = [leaf for leaf in leaves if leaf.kind in OURS]

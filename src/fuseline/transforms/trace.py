@@ -159,7 +159,7 @@ def _take_back_numbers(before: Snapshot) -> dict[Leaf, TracedNumber]:
     left = {}
     for leaf in (*before.watch.numbers, *before.watch.values):
         if leaf.slot is not None and type(found := leaf.slot.get(before.holder(leaf.slot))) in TRACED:
-            leaf.slot.set(before.holder(leaf.slot), found.value)
+            leaf.slot.set(before.holder(leaf.slot), found.concrete)
             left[leaf] = found
     return left
 

@@ -130,7 +130,7 @@ def as_argument(number: TracedInt, dtype: DType) -> Any:
     if (trace := recording()) is None or trace.tape is not number.tape or dtype.kind not in "iuf" or dtype.itemsize < 4:
         return number.pin()
     try:
-        value = (convert := converter(int, dtype))(number.value)
+        value = (convert := converter(int, dtype))(number.concrete)
     except OverflowError:
         return number.pin()
     array = record_map(COPY, [value], (dtype,), (), dtype)

@@ -40,7 +40,7 @@ def traced_region(array: Lazy, items: tuple[Any, ...]) -> tuple[View, bool]:
     trace, kinds = recording(), set(map(type, parts))
     if trace is None or TracedInt not in kinds or not kinds <= _SIMPLE:
         return region_of(view, items)
-    values = [_item([x.value if type(x) is TracedInt else x for x in _parts(item)]) for item in items]
+    values = [_item([x.concrete if type(x) is TracedInt else x for x in _parts(item)]) for item in items]
     try:
         region, is_scalar = region_of(view, tuple(values))
     except (IndexError, ValueError):

@@ -138,7 +138,7 @@ class Draw:
 
     def require(self, bad: Callable[..., Any], values: Sequence[Any], what: str = "a parameter") -> None:
         """Leave it to NumPy to refuse values that are known now. `checked` tests the others."""
-        known = [on_host(x) if isinstance(x, Lazy) else x.value if type(x) is TracedFloat else x for x in values]
+        known = [on_host(x) if isinstance(x, Lazy) else x.concrete if type(x) is TracedFloat else x for x in values]
         if any(x is None for x in known):
             self._faults.append((as_array(xp.any(bad(*values))), what))
             return

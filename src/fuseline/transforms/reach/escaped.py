@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import pathlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -29,6 +29,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
+    deque: ("maxlen",),
     slice: ("start", "stop", "step"),
     range: ("start", "stop", "step"),
     BuiltinFunctionType: ("__name__", "__self__"),
@@ -106,6 +107,7 @@ class Reach(ExactReads):
             full = name if module == "builtins" else f"{module}.{name}"
             raise Opaque(f"{place.path}()" if place.path.endswith(name) else f"{place.path}, which is {full}()")
         self.functions.add(name)
+        self.sees_types |= f"{module}.{name}" in names.TAKE_REAL_NUMBERS
         if (package := module.partition(".")[0].lstrip("_")) in ("numpy", "fuseline"):
             self._loose.update([name] * (hasattr(np.ndarray, name) or type(value) is np.ufunc))  # NumPy may delegate.
         elif package in names.REFLECTIVE_PACKAGES or name in names.REFLECTIVE_FUNCTIONS:
@@ -188,9 +190,11 @@ class Reach(ExactReads):
         value, kind, reads = place.value, type(place.value), self.reads
         is_class, reflective = issubclass(kind, type), self.changes.reflective
         if issubclass(kind, ModuleType):
-            if (reflective or "__getattr__" in vars(value)) and not trust.is_library(value.__name__):
-                raise Opaque(f"attributes of {place.path} that are looked up by name")
-            if reflective and value.__name__.partition(".")[0] in ("numpy", "fuseline", "builtins"):
+            if trust.is_library(value.__name__):
+                is_open = reflective and value.__name__.partition(".")[0] in ("numpy", "fuseline", "builtins")
+            else:
+                is_open = reflective or "__getattr__" in vars(value)
+            if is_open:
                 raise Opaque(f"attributes of {place.path} that are looked up by name")
             return set(self._loose)
         usable = self._loose | names.SPECIAL | library_names(kind) | (library_names(value) if is_class else set())

@@ -5,21 +5,39 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from fuseline.arrays.array import OURS
-from fuseline.guards import PLAIN, Opaque, Place, Reads, is_c_attribute, is_leaf, is_written_in_c
+from fuseline.arrays.symbolic import TracedFloat
+from fuseline.guards import CONTAINERS, PLAIN, Opaque, Place, Reads, is_c_attribute, is_leaf, is_written_in_c
 from fuseline.interop.twins import as_written
 from fuseline.profiling.lines import is_installed
 from fuseline.transforms.reach import names, trust
 from fuseline.transforms.reach.flow import Literal, Method, Value, parameters_of
 
 _UNBOUND = (FunctionType, type(str.join), type(object.__init__))
+# Any other class in C may find attributes where no guard looks, as a thread's locals and a weak proxy do.
+_ORDINARY = (
+    object,
+    type,
+    ModuleType,
+    SimpleNamespace,
+    functools.partial,
+    defaultdict,
+    slice,
+    range,
+    property,
+    np.ndarray,
+)
+_ORDINARY_LOOKUPS = [kind.__getattribute__ for kind in (*_ORDINARY, *CONTAINERS, *PLAIN, BaseException)]
+_ONLY_OF_TRACED_NUMBERS = frozenset(dir(TracedFloat)) - frozenset(dir(float))
 
 
 @dataclass
@@ -78,6 +96,7 @@ class ExactReads:
         self._unnamed: set[Place] = set()
         self._hooked: set[Place] = set()  # whose classes have a say in a store
         self._formats = False
+        self.sees_types = False  # whether it could tell a traced number from a real one
 
     def formats(self) -> None:
         self._formats = True
@@ -176,14 +195,23 @@ class ExactReads:
 
     def _looked_up(self, owner: Place, name: str) -> Value:
         """As Python does it."""
-        kind, reads, path = type(owner.value), self.reads, f"{owner.path}.{name}"
+        kind, reads = type(owner.value), self.reads
         if trust.is_fixed(owner.value) and not str(kind.__module__).startswith(trust.OUR_WRAPPERS):
             self.escape(owner)
             return None
-        if self._overrides(owner, "__getattribute__"):
+        if (lookup := reads.class_attribute(kind, "__getattribute__")) and lookup.value not in _ORDINARY_LOOKUPS:
             self.escape(owner)
             self._loose.add(name)
             return None
+        if (found := self._stored_under(owner, name)) is None and (hook := reads.class_attribute(kind, "__getattr__")):
+            found = self.call(self._bound(hook, owner, "__getattr__"), [Literal(name)], {})
+            if issubclass(kind, type) or reads.class_attribute(kind, name):  # A slot may or may not be empty.
+                self.escape(found)
+                return None
+        return found
+
+    def _stored_under(self, owner: Place, name: str) -> Value:
+        kind, reads, path = type(owner.value), self.reads, f"{owner.path}.{name}"
         inherited = reads.class_attribute(kind, name)
         if inherited and any(hasattr(type(inherited.value), method) for method in ("__set__", "__delete__")):
             return self._bound(inherited, owner, name)
@@ -194,13 +222,11 @@ class ExactReads:
             if issubclass(kind, ModuleType) and trust.is_library(owner.value.__name__):
                 return self._of_library(owner, attributes, name)
             if own := reads.item(attributes, name, path):
+                own.path = path if own is inherited else own.path  # A dataclass keeps its defaults on the class too.
                 return own
             if issubclass(kind, ModuleType):
                 self.call(reads.item(attributes, "__getattr__", path), [Literal(name)], {})
-        if inherited:
-            return self._bound(inherited, owner, name)
-        hook = reads.class_attribute(kind, "__getattr__")
-        return hook and self.call(self._bound(hook, owner, "__getattr__"), [Literal(name)], {})
+        return inherited and self._bound(inherited, owner, name)
 
     def _of_library(self, module: Place, members: Place, name: str) -> Value:
         """A library's module may make a member when it is first asked for, or each time."""
@@ -261,13 +287,17 @@ class ExactReads:
                     return self.call(reads.field(callee, "func"), [*first, *args], options)
             if is_wrapper(kind):
                 return self.call(self.attribute(callee, "__wrapped__"), args, options)
-            if trust.is_routine(function) and not options and (result := self._builtin(function, args)):
+            if (
+                (function is type or trust.is_routine(function))
+                and not options
+                and (result := self._builtin(function, args))
+            ):
                 return result[0]
             if not is_written_in_c(kind) and not issubclass(kind, type) and not trust.is_fixed(function):
                 method = reads.class_attribute(kind, "__call__")
                 if method and type(method.value) is FunctionType:
                     return self.call(self._settled(Method(method, callee), function, "__call__", False), args, options)
-        for value in (callee, *args, *options.values()):
+        for value in (*args, *options.values(), callee):  # A warning then names the object, and not its method.
             self.escape(value)
         return None
 
@@ -278,6 +308,15 @@ class ExactReads:
 
     def _builtin(self, function: Any, args: Sequence[Value]) -> tuple[Value] | None:
         """The result of a call that is an exact read, if it is one."""
+        if function is pow and len(args) == 2:  # That is the operator.
+            self.escape(args[0])
+            self.escape(args[1])
+            return (None,)
+        if function is type and len(args) == 1 and isinstance(args[0], Place):
+            kind = type(args[0].value)
+            return None if kind in (int, float) else (self.reads.constant(kind, kind.__qualname__),)
+        if function in (getattr, hasattr) and len(args) > 1 and isinstance(args[1], Literal):
+            self.sees_types |= args[1].value in _ONLY_OF_TRACED_NUMBERS
         if len(args) < 2 or not isinstance(first := args[0], Place) or isinstance(key := args[1], Method | None):
             return None
         if function is isinstance and type(key.value) is type:
@@ -302,6 +341,7 @@ class ExactReads:
     def _enter(self, function: Place, args: Sequence[Value], options: Mapping[str, Value], complete: bool) -> None:
         """Unless the call is `complete`, it may have more arguments than these."""
         code = code_of(function)
+        self.sees_types |= code.co_name in names.GIVE_REAL_NUMBERS and code.co_name.strip("_") not in code.co_names
         positional = code.co_varnames[: code.co_argcount]
         named = parameters_of(code)[: code.co_argcount + code.co_kwonlyargcount]
         arguments = dict(zip(positional, args, strict=False))

@@ -22,6 +22,11 @@ SPECIAL = (_OTHERS | _OF_BUILTINS) - TEXT - STORING - COMPARISON - CONSTRUCTION 
 USED_BY_LIBRARIES = frozenset(("keys", "dtype", "shape", "ndim", "size", "max", "min", "round", "default_factory"))
 GIVE_CLASSES = frozenset(("mro",)) | _special("class mro bases base")
 FORMATTING_FUNCTIONS = frozenset(("str", "repr", "format", "ascii"))
+# These of Python's functions tell a traced number from a real one, and these methods must return a real one.
+TAKE_REAL_NUMBERS = frozenset(
+    ("builtins.type", "builtins.pow", "collections.deque", "itertools.permutations", "math.ldexp")
+)
+GIVE_REAL_NUMBERS = _special("float int index hash")
 # These find attributes by computed names.
 REFLECTIVE_PACKAGES = frozenset(("copy", "dataclasses"))
 REFLECTIVE_FUNCTIONS = frozenset(
