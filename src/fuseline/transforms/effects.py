@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fuseline.arrays.array import SCALARS, Lazy, wrap
 from fuseline.arrays.symbolic import TRACED, TracedNumber, same_number
 from fuseline.arrays.writing import empty_result
@@ -95,7 +97,7 @@ class Effects:
         if type(value) in TRACED and value.tape.is_open():
             cell = value.cell
             return lambda call: call[2][cell]
-        if type(value) in PLAIN or (hasattr(value, "dtype") and hasattr(value, "item") and value.__hash__):
+        if type(value) in PLAIN or (issubclass(type(value), np.generic) and type(value) is not np.void):
             return lambda call: value
         place = next((number for number, container in enumerate(before.containers) if container is value), None)
         if place is not None:
