@@ -194,7 +194,7 @@ class Reads:
             return self._known[word]  # type: ignore[no-any-return]
         container, base = holder.value, _base(holder.value)
         if base in (list, tuple):
-            length = self._length(holder)
+            length = self.length(holder)
             if -length <= key < 0:
                 return self.item(holder, key + length, path)
             present = 0 <= key < length
@@ -215,7 +215,7 @@ class Reads:
         function = getattr(_base(holder.value), method)
         return f"{self.name_of(function)}({holder.variable})", function(holder.value)
 
-    def _length(self, holder: Place) -> int:
+    def length(self, holder: Place) -> int:
         expression, length = self._as_base(holder, "__len__")
         self.require(
             f"{f'len({holder.variable})' if type(holder.value) in CONTAINERS else expression} == {length}", holder
@@ -243,7 +243,7 @@ class Reads:
                 self.require(f"{self.name_of(_all_plain)}({holder.variable})", holder)
                 self.plain_sequences.append(holder)
                 return []
-            keys: Iterable[Any] | None = range(self._length(holder))
+            keys: Iterable[Any] | None = range(self.length(holder))
         else:
             keys = self.keys(holder) if hasattr(base, "values") else None
         if keys is not None:

@@ -40,6 +40,7 @@ class Config:
     execution_mode: str = setting("auto", choice("auto", "eager", "deferred", "scoped"))
     graph_compilation: bool = setting(True, SWITCH)
     fusion: bool = setting(True, SWITCH)
+    compile_loops: bool = setting(True, SWITCH)
     cache_graphs: bool = setting(True, SWITCH)
     compute_streams: int = setting(3, whole(1, 32))
     transfer_streams: int = setting(2, whole(1, 32))

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from fuseline.arrays.containers import mapped, refilled
 from fuseline.arrays.host import Lender
 from fuseline.bytecode import inner_code
+from fuseline.interop.loop_hooks import CELLS
 
 _unread: dict[str, list[tuple[CodeType, bytes]]] = {}  # by file: rewritten modules, and their source
 _originals: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of rewritten code: that, and the code as written
@@ -28,7 +29,7 @@ def note_original(module: CodeType, source: bytes) -> None:
 def _pair(rewritten: CodeType, written: CodeType) -> None:
     """Rewriting neither adds a function nor moves one."""
     _originals[id(rewritten)] = rewritten, written
-    for pair in zip(inner_code(rewritten), inner_code(written), strict=True):
+    for pair in zip([x for x in inner_code(rewritten) if x.co_varnames != (CELLS,)], inner_code(written), strict=True):
         _pair(*pair)
 
 

@@ -17,6 +17,9 @@ class Stats:
     bytes_to_peers: int = 0  # straight from one device to another
     bytes_spilled: int = 0  # that the budget sent to the host's memory
     host_fallbacks: int = 0
+    compiled_loops: int = 0  # variants of loops and callbacks that became native code
+    loop_entries: int = 0
+    loop_exits: int = 0  # times that native code left the rest of an iteration to Python
     allocations: int = 0  # blocks that came from the driver and not from the pool
     device_bytes: int = 0  # in use: arrays, graph arenas and workspace
     pooled_bytes: int = 0  # idle, kept for reuse

@@ -10,7 +10,7 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 from fuseline.backends.protocol import Compiler
 from fuseline.codegen.ir import Kernel
-from fuseline.codegen.printers.llvm_module import SCALAR_CODE, print_llvm
+from fuseline.codegen.printers.llvm_module import REGION_CODE, SCALAR_CODE, print_llvm
 from fuseline.errors import CompileError
 
 # Characters. Shorter kernels from the templates are no faster for LLVM's passes, and llvmlite leaks 1.5 KiB in each run
@@ -74,14 +74,14 @@ class LlvmCompiler(Compiler):
             with module:
                 machine = self._machine(opt=self.tuning.level)
                 module.triple, module.data_layout = machine.triple, str(machine.target_data)
-                thoroughly = self.tuning.level == 3 or SCALAR_CODE in source
+                thoroughly = self.tuning.level == 3 or source.startswith((SCALAR_CODE, REGION_CODE))
                 if self.tuning.level and (thoroughly or len(source) > _WORTH_TIDYING):
-                    self._optimise(module, machine, thoroughly)
+                    self._optimise(module, machine, thoroughly, vectorise=not source.startswith(REGION_CODE))
                 return bytes(machine.emit_object(module))
 
-    def _optimise(self, module: Any, machine: Any, thoroughly: bool) -> None:
+    def _optimise(self, module: Any, machine: Any, thoroughly: bool, vectorise: bool) -> None:
         options = llvm.create_pipeline_tuning_options(self.tuning.level)
-        options.loop_vectorization = options.slp_vectorization = thoroughly and self.tuning.level > 1
+        options.loop_vectorization = options.slp_vectorization = thoroughly and vectorise and self.tuning.level > 1
         builder = llvm.create_pass_builder(machine, options)
         if thoroughly:
             passes = builder.getModulePassManager()

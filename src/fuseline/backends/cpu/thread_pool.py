@@ -315,6 +315,13 @@ class _ThreadPool:
 _pool = cache(_ThreadPool)
 
 
+def entry(threads: int) -> tuple[int, int]:
+    """For native code that shares its work among so many threads: the addresses of `run`, and of the slots."""
+    pool = _pool()
+    pool._fill_slots(min(threads, _SLOTS))
+    return pool._library["run"], ctypes.addressof(pool._slots)
+
+
 def step(function: int, arguments: int, tasks: int, threads: int) -> Step:
     return Step(function, arguments, tasks, min(tasks, threads, _SLOTS))
 

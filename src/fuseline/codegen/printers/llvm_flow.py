@@ -17,7 +17,7 @@ def _padded(memory: Memory) -> int:
     return -(-memory.shared_length * memory.type.dtype.itemsize // 8) * 8
 
 
-class _FlowPrinter(FunctionPrinter):
+class FlowPrinter(FunctionPrinter):
     def __init__(self, module: Module, body: list[ir.Statement], exact: bool) -> None:
         super().__init__(module, exact)
         self.hoists, self.pauses = False, _has_barrier(body)
@@ -125,7 +125,7 @@ def _has_barrier(body: list[ir.Statement]) -> bool:
 
 
 def routine_text(routine: Routine, name: str, module: Module, exact: bool) -> str:
-    printer = _FlowPrinter(module, list(routine.body), exact)
+    printer = FlowPrinter(module, list(routine.body), exact)
     printer.names.update({parameter: f"%a{number}" for number, parameter in enumerate(routine.parameters)})
     printer.statements(routine.body)
     result, parameters = printer.typed(routine.result), ", ".join(map(printer.typed, routine.parameters))
@@ -133,9 +133,9 @@ def routine_text(routine: Routine, name: str, module: Module, exact: bool) -> st
     return function_text(head, ["entry:", *printer.entry, *printer.lines(), f"ret {result}"])
 
 
-def _item(function: Function, module: Module) -> tuple[str, _FlowPrinter]:
+def _item(function: Function, module: Module) -> tuple[str, FlowPrinter]:
     """One thread, from its start or from where it paused. It returns whether it has paused again."""
-    printer, index = _FlowPrinter(module, list(function.body), function.exact), type_name(module.kernel.index)
+    printer, index = FlowPrinter(module, list(function.body), function.exact), type_name(module.kernel.index)
     printer.statements(function.body)
     lines, pause = printer.lines(), list[str]()
     if printer.pauses:

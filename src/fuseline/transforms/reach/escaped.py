@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from fuseline import trust
 from fuseline.arrays.array import ndarray
 from fuseline.guards import CONTAINERS, PLAIN, Opaque, Place, is_c_attribute, is_leaf, is_written_in_c
 from fuseline.transforms.containers import HasParameters
-from fuseline.transforms.reach import names, trust
+from fuseline.transforms.reach import names
 from fuseline.transforms.reach.exact import Changes, ExactReads, code_of, is_wrapper, library_names
 from fuseline.transforms.reach.flow import Flow, Value
 

@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from fuseline import trust
 from fuseline.arrays.array import OURS
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.guards import CONTAINERS, PLAIN, Opaque, Place, Reads, is_c_attribute, is_leaf, is_written_in_c
 from fuseline.interop.twins import as_written
 from fuseline.profiling.lines import is_installed
-from fuseline.transforms.reach import names, trust
+from fuseline.transforms.reach import names
 from fuseline.transforms.reach.flow import Literal, Method, Value, parameters_of
 
 _UNBOUND = (FunctionType, type(str.join), type(object.__init__))

@@ -1,0 +1,187 @@
+"""Call-outs: Python evaluates an expression on the live values, and native code goes on with the result."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import itertools
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuseline.codegen.regions import STATE
+from fuseline.graph.ops.scalar import I64, Expr
+from fuseline.guards import Place
+from fuseline.loops import arrays, objects, syntax
+from fuseline.loops.boxing import SESSION, example_of
+from fuseline.loops.code import Code, Later
+from fuseline.loops.context import Context, Scope
+from fuseline.loops.entry import Entry
+from fuseline.loops.objects import Expectation
+from fuseline.loops.values import ANYWHERE, MISSING, Array, Group, Method, Object, Value
+
+_CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
+_GUESS_NS = 1000  # for a call of which nothing is known
+
+
+class Reach(enum.Enum):
+    """What a call-out may touch."""
+
+    OPERANDS = enum.auto()  # It can be tried on examples, and takes real arrays.
+    CONTAINERS = enum.auto()  # or a generator, or the output, but none of the program's variables
+    ANYTHING = enum.auto()
+
+
+class Adapter(NamedTuple):
+    """A function of the session, which is made once the region is complete."""
+
+    scope: Scope
+    statements: list[ast.stmt]
+    reach: Reach
+    at: ast.AST
+
+
+def operand_name(number: int, at: ast.AST) -> ast.Name:
+    return syntax.name(f"__fuseline_operand{number}__", at)
+
+
+class CallOuts(Context):
+    def __init__(self, code: Code, entry: Entry, frame: Place) -> None:
+        super().__init__(code, entry, frame)
+        self.adapters: list[Adapter] = []
+        self.examples: dict[Hashable, list[Any]] = {}  # of the lists that the loop makes, by where it does
+        self._tried: dict[Hashable, Any] = {}
+
+    def _for_python(self, array: Array, text: str) -> str:
+        is_new = all(origin != ANYWHERE and origin[0] == "made" for origin in array.origins)  # type: ignore[index]
+        return f"{SESSION}.{'as_ours' if is_new else 'as_given'}({text})"
+
+    def _invoke(self, at: ast.AST, last: ast.stmt, operands: dict[str, Value], reach: Reach) -> Expr:
+        code = self.code
+        boxes = sum(
+            1 + isinstance(value, Array) for value in operands.values() if value.parts or isinstance(value, Group)
+        )
+        code.charge(0, _CALL_NS + _OBJECT_NS * boxes / 2 + _SYNC_NS * (reach is Reach.ANYTHING))
+        if code.dry:
+            return Expr("variable", I64)
+        numbers, finish = itertools.count(), self._for_python if reach is not Reach.OPERANDS else lambda _, text: text
+        lines = [f"{name} = {self.boxer.spilled(value, numbers, finish)}" for name, value in operands.items()]
+        self.adapters.append(Adapter(self.scope, [*syntax.parsed("\n".join(lines), at), last], reach, at))
+        adapter = code.given(("adapter", len(self.adapters)), Later(len(self.adapters) - 1))
+        return code.call("PyObject_CallOneArg", I64, adapter, code.load(STATE, I64, 8 * code.slot("session")))
+
+    def _require_success(self, node: ast.AST | None, result: Expr) -> None:
+        """Python raises the error again in the expression's place."""
+        self.code.do("take", self.code.temporary(), result)
+        self.scope.waiting = node or ast.Pass()
+        self.code.check(result.ne(0))
+        self.scope.waiting = None
+
+    def require_same_state(self) -> None:
+        self.code.check(self.code.load(STATE, I64, 8 * self.code.slot("stale")).eq(0))
+
+    def poll(self) -> None:
+        """Let signal handlers and other threads run."""
+        code = self.code
+        function = code.object(_poll)
+        self._require_success(
+            None, code.call("PyObject_CallOneArg", I64, function, code.load(STATE, I64, 8 * code.slot("session")))
+        )
+        self.require_same_state()
+
+    def _operands(self, values: Sequence[Value], at: ast.AST) -> dict[str, Value]:
+        return {operand_name(number, at).id: self._computed(value) for number, value in enumerate(values)}
+
+    def _computed(self, value: Value) -> Value:
+        if isinstance(value, Method) and value.place is None:
+            return Method(self._computed(value.receiver), value.name, value.function)
+        return arrays.computed(self.code, value)
+
+    def run_in_python(
+        self, node: ast.stmt, statement: ast.stmt, values: Sequence[Value] | dict[str, Value], reach: Reach
+    ) -> None:
+        """The last thing that the present statement does. It has the names of `operand_name` for the values."""
+        operands = (
+            {n: self._computed(x) for n, x in values.items()}
+            if isinstance(values, dict)
+            else self._operands(values, node)
+        )
+        self._require_success(node, self._invoke(node, statement, operands, reach))
+        if reach is not Reach.OPERANDS:
+            step = self.scope.path[-1]
+            self.scope.path[-1] = step._replace(number=step.number + 1)
+            saved, self.scope.saved = self.scope.saved, {}
+            self.require_same_state()
+            self.scope.path[-1], self.scope.saved = step, saved
+
+    def call_out(
+        self,
+        node: ast.AST,
+        expression: ast.expr,
+        values: Sequence[Value] | dict[str, Value],
+        reach: Reach,
+        example: Any = MISSING,
+    ) -> Value:
+        """The value of that node."""
+        operands = (
+            {n: self._computed(x) for n, x in values.items()}
+            if isinstance(values, dict)
+            else self._operands(values, node)
+        )
+        if reach is Reach.OPERANDS and example is MISSING:
+            example = self._tried_out(expression, operands)
+        self.before_effect()
+        sizes = [value.size.example for value in operands.values() if isinstance(value, Array)]
+        self.code.charge(*[_GUESS_NS + 2 * sum(sizes)] * 2)
+        result = self._invoke(node, ast.copy_location(ast.Return(expression), node), operands, reach)
+        self._require_success(node, result)
+        found = Object(self.code.atom(result), None, example)
+        self.scope.saved.pop(node, None)
+        self.save(node, found)
+        if reach is not Reach.OPERANDS:
+            self.require_same_state()
+        return objects.unboxed(self.code, found, Expectation())
+
+    def quietly(self, at: ast.AST, expression: ast.expr, values: Sequence[Value], example: Any) -> Value:
+        """A call-out that has no effect, so that Python can make it again if it fails."""
+        last = ast.copy_location(ast.Return(expression), at)
+        result = objects.owned(self.code, self._invoke(at, last, self._operands(values, at), Reach.CONTAINERS))
+        return objects.unboxed(self.code, Object(result, None, example))
+
+    def boxed(self, at: ast.AST, value: Value, example: Any = MISSING) -> Object:
+        """As an object. That has no effect."""
+        value = self._computed(value)
+        if (address := objects.boxed(self.code, value)) is not None:
+            return value if isinstance(value, Object) else Object(self.code.atom(address))
+        found = self.quietly(at, operand_name(0, at), [value], MISSING)
+        assert isinstance(found, Object)
+        return Object(found.address, None if example is MISSING else type(example), example)
+
+    def _tried_out(self, expression: ast.expr, operands: dict[str, Value]) -> Any:
+        """What the expression gives for examples, or MISSING."""
+        try:
+            key = self.code.site, *map(_signature, operands.values())
+            if key not in self._tried:
+                self._tried[key] = MISSING
+                names = {name: example_of(value) for name, value in operands.items()}
+                code = compile(ast.fix_missing_locations(ast.Expression(expression)), "<example>", "eval")
+                with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+                    self._tried[key] = eval(code, names)
+            return self._tried[key]
+        except Exception:
+            return MISSING
+
+
+def _signature(value: Value) -> Hashable:
+    if isinstance(value, Method):
+        return _signature(value.receiver)
+    inside = getattr(value, "items", getattr(value, "choices", None))
+    shape = tuple(min(extent.example, 2) for extent in value.shape) if isinstance(value, Array) else None
+    return tuple(map(_signature, inside)) if inside is not None else (value.kind, shape)
+
+
+def _poll(session: Any) -> None:
+    session.before()
+    session.after()

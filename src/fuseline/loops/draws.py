@@ -1,0 +1,96 @@
+"""Single draws from NumPy's generators, with their bits and in their sequence. Other draws are call-outs."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fuseline.codegen import ir, regions
+from fuseline.graph.ops.dtypes import FLOAT64
+from fuseline.graph.ops.scalar import F64, I64, U32, U64, Expr, Type, isfinite, parts
+from fuseline.loops import scalars
+from fuseline.loops.code import Code, Given
+from fuseline.loops.poly import LARGEST, Poly
+from fuseline.loops.values import Number, Unsupported, Value, floating
+
+_DRAW_NS = 300
+
+
+class Bits:
+    """A bit generator, through its interface for native code."""
+
+    def __init__(self, code: Code, name: object, find: Callable[[Any], Any]) -> None:
+        """`find` gives it, from a session."""
+        self.code, self._name, self._find = code, name, find
+
+    def _address(self, field: str) -> Expr:
+        find = self._find
+
+        def address(session: Any) -> int:
+            return ctypes.cast(getattr(find(session).ctypes, field), ctypes.c_void_p).value or 0
+
+        return self.code.given((self._name, field), Given(address))
+
+    def next(self, name: str, type: Type) -> Expr:
+        return self.code.call(self._address(name), type, self._address("state"))
+
+
+def _random(bits: Bits) -> Value:
+    bits.code.charge(_DRAW_NS, 8)
+    return floating(bits.next("next_double", F64))
+
+
+def _uniform(bits: Bits, low: Value = Number.of(0.0), high: Value = Number.of(1.0)) -> Value:  # noqa: B008
+    start, stop = (parts(scalars.as_dtype(bits.code, each, FLOAT64))[0] for each in (low, high))
+    bits.code.check(isfinite(stop - start) & (stop >= start))
+    bits.code.charge(4 * _DRAW_NS, 8)
+    return floating(start + (stop - start) * bits.next("next_double", F64))
+
+
+def _bounded(bits: Bits, low: Value, high: Value | None, accept: Callable[[Expr, Expr], tuple[Expr, Expr]]) -> Poly:
+    """`accept` takes a word and the count of values, and says whether that try counts and what it gives."""
+    code = bits.code
+    start, stop = (
+        (Poly.of(0), scalars.index(code, low)) if high is None else (scalars.index(code, x) for x in (low, high))
+    )
+    count, result, done = code.require_within(stop - start, 1, (1 << 32) - 1), ir.Variable(I64), regions.Block()
+    code.add(ir.Assign(result, count.expr.like(0)))
+    with code.when(count.expr > 1), code.block(done.body):  # One value takes no bits.
+        with code.block() as attempt:
+            is_good, value = accept(bits.next("next_uint32", U32).to(U64), count.expr.to(U64))
+            code.add(ir.Assign(result, value.to(I64)), ir.If(is_good, [regions.Break(done)]))  # type: ignore[list-item]
+        code.add(ir.Repeat(attempt))
+        code.blocks[-2].append(done)
+    code.charge(6 * _DRAW_NS, 15)
+    return (start + code.atom(code.read(result), count.example // 2, (0, count.high - 1))).within(-LARGEST, LARGEST)
+
+
+def _masked(word: Expr, count: Expr) -> tuple[Expr, Expr]:
+    mask = count - 1
+    for shift in (1, 2, 4, 8, 16):
+        mask |= mask >> shift
+    return (word & mask) < count, word & mask
+
+
+def _by_multiplying(word: Expr, count: Expr) -> tuple[Expr, Expr]:
+    """Lemire's method."""
+    product, narrow = word * count, count.to(U32)
+    return product.to(U32) >= -narrow % (narrow | narrow.eq(0).to(U32)), product >> 32
+
+
+_Draw = Callable[..., Value]
+_SHARED: dict[str, _Draw] = {"random": _random, "uniform": _uniform}
+LEGACY = _SHARED | dict.fromkeys(("rand", "random_sample"), _random)
+LEGACY["randint"] = lambda bits, low, high=None: Number(int, _bounded(bits, low, high, _masked))
+MODERN = _SHARED | {
+    "integers": lambda bits, low, high=None: Number(np.int64, _bounded(bits, low, high, _by_multiplying))
+}
+
+
+def form_of(name: str, is_legacy: bool) -> _Draw:
+    if (form := (LEGACY if is_legacy else MODERN).get(name)) is None:
+        raise Unsupported(f"the draw {name}")
+    return form

@@ -1,0 +1,133 @@
+"""What a region takes from Python when it starts: the reads of its guard, and the prologue that unpacks their values."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fuseline.arrays.array import SCALARS, ndarray
+from fuseline.arrays.host import namesakes
+from fuseline.codegen.regions import STATE
+from fuseline.graph.ops.scalar import I64, constant
+from fuseline.guards import Place, Reads, is_written_in_c
+from fuseline.loops import objects
+from fuseline.loops.code import Code
+from fuseline.loops.objects import LONGEST_GROUP, Expectation, as_real
+from fuseline.loops.poly import Poly
+from fuseline.loops.values import Array, Group, Method, Number, Object, Static, Value
+from fuseline.profiling.lines import OUR_PACKAGES, is_installed
+from fuseline.trust import is_fixed
+
+_ARRAYS = (np.ndarray, ndarray)
+_FIXED_EXTENTS = 4  # Such an axis holds the parts of a vector more often than it grows.
+
+
+def is_programs(value: Any) -> bool:
+    """Of a function or a class: whether the program itself defines it."""
+    if type(value) is FunctionType:
+        return (
+            not is_installed(value.__code__.co_filename)
+            and not OUR_PACKAGES[value.__globals__.get("__package__")]
+            and not value.__code__.co_filename.startswith("<frozen")
+        )
+    bases = [base for base in value.__mro__ if base.__module__ not in ("builtins", "abc", "typing") or base is value]
+    modules = [__import__("sys").modules.get(base.__module__) for base in bases]
+    files = [getattr(module, "__file__", None) or "" for module in modules]
+    ours = any(base.__module__.partition(".")[0] == "fuseline" for base in bases)
+    solid = all(base is object or not is_written_in_c(base) for base in value.__mro__)
+    return solid and not ours and not any(map(is_installed, files)) and type(value).__module__ in ("builtins", "abc")
+
+
+class _Reads(Reads):
+    """An array may be real at one entry and ours at the next, and the prologue looks at its layout."""
+
+    def _found(self, place: Place) -> Place:
+        if type(place.value) not in _ARRAYS:
+            return super()._found(place)
+        self.require(f"type({place.variable}) in {self.name_of(_ARRAYS)}", place)
+        return place
+
+
+class Entry:
+    """A `general` one takes less for granted."""
+
+    def __init__(self, code: Code, general: bool) -> None:
+        self.code, self.reads, self.is_general = code, _Reads(is_fixed), general
+        self.found: dict[str, int] = {}  # by expression: its place in the guard's result
+        self.arrays: list[tuple[int, Array, Any]] = []  # each with its place there, and its example
+        self._values: dict[Place, Value] = {}
+        self._shared: dict[Hashable, Poly] | None = None if general else {}
+
+    def index_of(self, expression: str) -> int:
+        return self.found.setdefault(expression, len(self.found))
+
+    def address(self, expression: str) -> Poly:
+        with self.code.entering():
+            found = self.code.load(STATE, I64, 8 * self.code.slot("found"))
+            return self.code.atom(
+                self.code.call("PyTuple_GetItem", I64, found, constant(self.index_of(expression), I64))
+            )
+
+    def as_object(self, place: Place) -> Object:
+        return Object(self.address(place.variable), type(place.value), place.value, place)
+
+    def value(self, place: Place) -> Value:
+        if place not in self._values:
+            self._values[place] = self._value(place)
+        return self._values[place]
+
+    def _value(self, place: Place) -> Value:
+        value, kind, reads = place.value, type(place.value), self.reads
+        if kind is bool or (kind is str and not self.is_general):
+            reads.require(f"{place.variable} == {reads.name_of(value)}", place)
+            return Number.of(value) if kind is bool else Static(value)
+        if value is None or value is Ellipsis or place.variable[0] == "c":
+            return Static(value)
+        if kind in SCALARS or objects.is_native_number(value) or objects.is_native_array(value):
+            return self._unboxed(place)
+        if kind is tuple and len(value) <= (4 if self.is_general else LONGEST_GROUP):
+            items = [reads.item(place, number, place.path) for number in range(reads.length(place))]
+            return Group(tuple, tuple(self.value(item) for item in items if item))
+        if kind in (slice, range):
+            return Group(kind, tuple(self.value(reads.field(place, name)) for name in ("start", "stop", "step")))
+        if kind is MethodType and (
+            id(value) in namesakes or not is_programs(value.__func__) if type(value.__func__) is FunctionType else True
+        ):
+            return self.as_object(place)
+        if kind is MethodType:
+            function, receiver = (reads.field(place, name) for name in ("__func__", "__self__"))
+            return Method(self.value(receiver), value.__name__, Static(function.value, function), place)
+        if kind is FunctionType or (kind not in (BuiltinFunctionType, ModuleType) and is_programs(kind)):
+            return Static(value, place)
+        return self.as_object(place) if kind not in _ARRAYS else Object(self.address(place.variable))
+
+    def _unboxed(self, place: Place) -> Value:
+        example = as_real(place.value)
+        expression = (
+            place.variable
+            if example is place.value and type(example) is not np.ndarray
+            else f"as_real({place.variable})"
+        )
+        expected = Expectation(1 if self.is_general else _FIXED_EXTENTS, not self.is_general, shared=self._shared)
+        if type(example) is np.ndarray:
+            overlapping = [array.origins for _, array, other in self.arrays if np.may_share_memory(example, other)]
+            expected.origins = frozenset([("given", len(self.arrays))]).union(*overlapping)
+        address = self.address(expression)
+        with self.code.entering():
+            found = objects.unboxed(self.code, Object(address, None, example), expected)
+        if isinstance(found, Array):
+            self.arrays.append((self.index_of(expression), found, example))
+        return found
+
+    def pairs_to_keep_apart(self) -> list[tuple[int, int]]:
+        """Of the arrays that the code takes to share no memory."""
+        written = self.code.written
+        return [
+            (first, second)
+            for number, (first, a, _) in enumerate(self.arrays)
+            for second, b, _ in self.arrays[:number]
+            if not a.may_share(b) and ((a.origins | b.origins) & written or "anywhere" in written)
+        ]

@@ -1,0 +1,178 @@
+"""Compile a region's source to LLVM assembly, for the values that its variables have now."""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import gc
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from fuseline.codegen import ir, regions
+from fuseline.codegen.printers.llvm_region import print_region
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ops.scalar import I64, constant
+from fuseline.guards import Opaque, Slot
+from fuseline.loops import resume
+from fuseline.loops.boxing import SESSION
+from fuseline.loops.code import FUEL, Code, Costs, Given, Later
+from fuseline.loops.context import Frame, Local, Scope
+from fuseline.loops.entry import Entry
+from fuseline.loops.objects import as_real
+from fuseline.loops.session import Layout, Readers
+from fuseline.loops.statements import RESULT, Statements
+from fuseline.loops.syntax import Source
+from fuseline.loops.values import Group, Unsupported
+from fuseline.loops.variables import Item, Key
+
+_MOST_PASSES = 16
+_MOST_STATEMENTS = 60_000  # of the loop IR, which LLVM takes some seconds for
+
+
+@dataclass
+class Lowered:
+    """It refers to none of the program's arrays."""
+
+    text: str
+    guard: Callable[..., Any]  # from the variables and the cells, to what it found and to all that it read
+    layout: Layout
+    given: Sequence[tuple[int, Given]]  # by slot
+    objects: Sequence[Any]  # whose addresses are in the state block
+    keys: dict[Key, int]  # the number of each variable's reader
+    exits: dict[int, tuple[Frame, ...]]
+    costs: Costs
+    caches: Sequence[tuple[int, int]]  # the roots that may keep their arrays, if those are small
+    cached_bytes: int
+    notes: dict[tuple[str, int], str]
+
+
+def lower(
+    source: Source,
+    names: dict[str, Any],
+    variables: dict[str, Any],
+    cells: dict[str, CellType],
+    target: Target,
+    general: bool,
+) -> Lowered:
+    """`names` are the globals. The compiler's own objects hold the program's, so they are collected at once."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return _lower(source, names, variables, cells, target, general)
+    except (Opaque, RecursionError) as error:
+        raise Unsupported(str(error)) from None
+    finally:
+        gc.collect(0)
+        if collects:
+            gc.enable()
+
+
+def _lower(
+    source: Source,
+    names: dict[str, Any],
+    variables: dict[str, Any],
+    cells: dict[str, CellType],
+    target: Target,
+    general: bool,
+) -> Lowered:
+    entry = Entry(code := Code(target.lanes, target.threads), general)
+    frame, closure = entry.reads.root(variables, "the variables"), entry.reads.root(cells, "the cells")
+    lowering, dry = Statements(code, entry, frame), True
+    for _ in range(_MOST_PASSES):
+        scope = Scope(source, (), names, {name: partial(entry.reads.item, closure, name, name) for name in cells})
+        scope.result, lowering.adapters, lowering.repeats = Local((), RESULT), [], False
+        lowering.begin(scope, dry)
+        if lowering.block(None, "body"):
+            raise Unsupported("a function that has no result")
+        if lowering.variables.is_settled and not dry:
+            break
+        dry = not lowering.variables.is_settled
+    else:
+        raise Unsupported("variables whose types do not settle")
+    if isinstance(source.body[0], ast.For | ast.While) and not lowering.repeats:
+        where = next(
+            (f"line {line} {text}" for (_, line), text in lowering.notes.items() if "left" in text), "it never repeats"
+        )
+        raise Unsupported(where)
+    return _finished(lowering, code.blocks[0])
+
+
+def _finished(lowering: Statements, body: list[Any]) -> Lowered:
+    code, entry, variables = lowering.code, lowering.entry, lowering.variables
+    with code.entering():
+        for key in [key for key in variables.assigned if key in variables.on_entry and not isinstance(key, Item)]:
+            variables.bindings = {}
+            variables.assign(key, variables.on_entry[key])
+        code.add(ir.Assign(code.fuel, constant(FUEL, I64)))
+    whole = [*code.prologue, *body, regions.Exit(0)]
+    if (size := _size(whole)) > _MOST_STATEMENTS:
+        raise Unsupported(f"{size:,} steps, which is too long to compile")
+    keys = {key: number for number, key in enumerate(variables.assigned)}
+    readers = [Readers(variables.tag_slot(key), _texts(lowering, key, keys)) for key in keys]
+    visible = [(number, key, entry.index_of(key.holder)) for key, number in keys.items() if type(key) is Slot]
+    slots = {name: code.slot(name) for name in ("found", "session", "stale")}
+    adapters = [
+        FunctionType(resume.adapter_code(each, lowering.has_items_as_variables), each.scope.globals)
+        for each in lowering.adapters
+    ]
+    objects = {
+        slot: adapters[x.number] if type(x) is Later and x.number < len(adapters) else x
+        for slot, x in code.initial.items()
+    }
+    words = (ctypes.c_int64 * code.slots)()
+    for slot, value in objects.items():
+        words[slot] = id(value)
+    guard, probe = _guards(entry)
+    layout = Layout(
+        code.roots, words, slots, lowering.boxer.constants, readers, visible, probe, [n for n, *_ in entry.arrays]
+    )
+    given = [(slot, value) for slot, value in objects.items() if type(value) is Given]
+    exits = {number: frames for frames, number in lowering.exits.items()}
+    caches = sorted(code.caches.items())
+    return Lowered(
+        print_region(whole),
+        guard,
+        layout,
+        given,
+        [*objects.values()],
+        keys,
+        exits,
+        code.costs,
+        caches,
+        code.cached_bytes,
+        lowering.notes,
+    )
+
+
+def _size(body: Sequence[Any]) -> int:
+    inner = (getattr(each, field, ()) for each in body for field in ("body", "then", "otherwise"))
+    return len(body) + sum(map(_size, filter(None, inner)))
+
+
+def _texts(lowering: Statements, key: Key, keys: dict[Key, int]) -> dict[int, str]:
+    """By tag, the expression for a variable's value."""
+    texts = {}
+    for value in lowering.variables.assigned[key].values():
+        items = [
+            f"{SESSION}.read({keys[Item(key, n)]})" for n in range(len(value.items) if isinstance(value, Group) else 0)
+        ]
+        if tag := lowering.code.tag_of(value):
+            texts[tag] = lowering.boxer.from_slots(value, lowering.variables.homes(key, value), items)
+    return texts
+
+
+def _guards(entry: Entry) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    guard = entry.reads.guard()
+    fetches = [line for line in guard.lines if re.match(r"v\d+ = ", line)]
+    read = "(" + "".join(f"{line.partition(' ')[0]}, " for line in fetches) + ")"
+    found = "(" + "".join(f"{expression}, " for expression in entry.found) + ")"
+    lines = [*guard.lines, f"found = {found}"]
+    lines += [f"if may_share(found[{first}], found[{second}]): FAIL" for first, second in entry.pairs_to_keep_apart()]
+    whole = guard._replace(lines=lines).compiled(f"found, {read}", as_real=as_real, may_share=np.may_share_memory)
+    return whole, guard._replace(lines=fetches or ["pass"]).compiled(read)

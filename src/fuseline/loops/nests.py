@@ -1,0 +1,374 @@
+"""Loop nests over arrays whose extents are known only at run time, with explicit vectors and, if large, with threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from fuseline.backends.cpu import thread_pool
+from fuseline.codegen import ir, regions
+from fuseline.codegen.ir import State, ramp, shuffle, spread
+from fuseline.codegen.regions import STATE, memory_at
+from fuseline.graph.ops.casts import cast, from_memory, memory_type, to_memory
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.scalar import I64, Expr, constant, from_parts, parts, register_type, select_number
+from fuseline.graph.ops.scalar import Number as Register
+from fuseline.loops import poly
+from fuseline.loops.code import Code, Given
+from fuseline.loops.poly import LONGEST, ONE, ZERO, Poly
+from fuseline.loops.values import Array, Map
+
+_UNROLLED = 4  # A fixed extent up to this takes no vectors.
+_COSTLY = 12  # From this cost of an element, vectors pay even where they must be gathered.
+_SHARED_FROM, _TASK = 6000, 3000  # nanoseconds of work; a hand-off takes one or two thousand
+_MOST_TASKS = 64
+
+
+def _twice(mask: Expr) -> Expr:
+    return shuffle([n // 2 for n in range(2 * mask.lanes)], mask)
+
+
+def _reversed(value: Expr) -> Expr:
+    return shuffle(range(value.lanes)[::-1], value)
+
+
+def load(code: Code, array: Array, index: Expr, lanes: int = 1, mask: Expr | None = None) -> Register:
+    """Consecutive elements, or with a vector of indices those."""
+    memory, builder = memory_at(array.address.expr, memory_type(array.dtype)), code.builder
+    if array.dtype.kind != "c":
+        return from_memory(builder.load(memory, index, mask, lanes), array.dtype)
+    if lanes == 1 or index.lanes > 1:
+        return from_parts(tuple(builder.load(memory, index * 2 + part, mask, lanes) for part in (0, 1)))
+    both = builder.load(memory, index * 2, None if mask is None else _twice(mask), 2 * lanes)
+    return from_parts(tuple(shuffle(range(part, 2 * lanes, 2), both) for part in (0, 1)))
+
+
+def _interleaved(value: Register, lanes: int) -> Expr:
+    return shuffle([n // 2 + n % 2 * lanes for n in range(2 * lanes)], *(spread(part, lanes) for part in parts(value)))
+
+
+def store(code: Code, array: Array, index: Expr, value: Register, lanes: int = 1, mask: Expr | None = None) -> None:
+    memory, words = memory_at(array.address.expr, memory_type(array.dtype)), parts(value)
+    if len(words) == 1:
+        code.add(ir.Store(memory, index, spread(to_memory(words[0], array.dtype), lanes), mask))
+    elif lanes == 1 or index.lanes > 1:
+        code.add(*(ir.Store(memory, index * 2 + part, spread(words[part], lanes), mask) for part in (0, 1)))
+    else:
+        code.add(ir.Store(memory, index * 2, _interleaved(value, lanes), None if mask is None else _twice(mask)))
+
+
+class _Axis(NamedTuple):
+    extent: Poly
+    strides: tuple[Poly, ...]  # of each array
+    is_reduced: bool
+
+
+@dataclass
+class Lanes:
+    """Where a nest is: the offset of each of its arrays, and its strides from one lane to the next."""
+
+    code: Code
+    arrays: Sequence[Array]
+    offsets: Sequence[Poly]
+    strides: Sequence[Poly]
+    count: int = 1
+    mask: Expr | None = None
+
+    def moved(self, axis: _Axis, place: Poly) -> Lanes:
+        offsets = [offset + place * stride for offset, stride in zip(self.offsets, axis.strides, strict=True)]
+        return Lanes(self.code, self.arrays, offsets, self.strides, self.count, self.mask)
+
+    def _spread(self, number: int) -> Expr:
+        return self.offsets[number].expr + ramp(I64, self.count) * self.strides[number].expr
+
+    def read(self, number: int) -> Register:
+        array, offset, stride, count = self.arrays[number], self.offsets[number], self.strides[number], self.count
+        if array.owner is None:
+            return array.address.expr + (offset.expr if count == 1 or stride == 0 else self._spread(number))
+        if count == 1 or stride == 0:
+            return load(self.code, array, offset.expr)
+        if stride == -1:
+            backward = load(
+                self.code, array, (offset - count + 1).expr, count, None if self.mask is None else _reversed(self.mask)
+            )
+            return from_parts(tuple(map(_reversed, parts(backward))))
+        return load(self.code, array, offset.expr if stride == 1 else self._spread(number), count, self.mask)
+
+    def write(self, number: int, value: Register, only: Expr | None = None) -> None:
+        index = self.offsets[number].expr if self.count == 1 or self.strides[number] == 1 else self._spread(number)
+        mask = ir.all_of([self.mask, None if only is None else spread(only, self.count)])
+        store(self.code, self.arrays[number], index, value, self.count, mask)
+
+    def gather(self, array: Array, index: Expr) -> Register:
+        return load(self.code, array, index, index.lanes, self.mask if index.lanes > 1 else None)
+
+
+def _counter(code: Code, value: Expr) -> Poly:
+    return code.atom(value, 0, (0, LONGEST))
+
+
+class Nest:
+    """The arrays have one shape. Those that are written to come first, and the leaves of the maps follow.
+
+    With `in_order`, elements are visited in C order. Otherwise the axis on which most arrays are dense is the innermost.
+    """
+
+    def __init__(
+        self,
+        code: Code,
+        written: Sequence[Array],
+        maps: Sequence[Map],
+        reduced: Sequence[int] = (),
+        in_order: bool = False,
+    ) -> None:
+        self.code, self.arrays, self._maps = code, list(written), maps
+        self._numbers: dict[object, int] = {}
+        for leaf in (leaf for each in maps for leaf in each.leaves):
+            if self._numbers.setdefault(leaf.key, len(self.arrays)) == len(self.arrays):
+                self.arrays.append(leaf)
+        shape, self.cost = maps[0].shape, sum(each.cost for each in maps)
+        self.size, self._writes, self._in_order = poly.product(shape), len(written), in_order
+        self.axes = self._arranged(
+            [
+                _Axis(extent, tuple(x.strides[n] for x in self.arrays), n in reduced)
+                for n, extent in enumerate(shape)
+                if extent != 1
+            ]
+        )
+        self.lanes = self._lanes()
+        strided = sum(stride.constant not in (0, 1, -1) for stride in self.axes[-1].strides)
+        self.picoseconds = 100 * len(self.arrays) + 500 * strided + (40 if self.lanes > 1 else 300) * self.cost
+        code.charge(0, 10 + self.size.example * self.picoseconds / 1000)
+        code.costs.largest = max(code.costs.largest, self.size.example)
+        code.costs.irregular |= bool(self.size.born)
+        if not code.dry and self.size.constant is None:
+            code.spend(self.size)
+
+    def _arranged(self, axes: list[_Axis]) -> list[_Axis]:
+        if not self._in_order and len(axes) > 1:
+            axes.sort(key=lambda axis: [-abs(stride.example) for stride in axis.strides if stride != 0] or [0])
+            axes.append(axes.pop(max(range(len(axes)), key=lambda number: (self._density(axes[number]), number))))
+        merged: list[_Axis] = []
+        for axis in axes:
+            outer = merged[-1] if merged else None
+            if (
+                outer
+                and outer.is_reduced == axis.is_reduced
+                and outer.strides == tuple(x * axis.extent for x in axis.strides)
+            ):
+                merged[-1] = axis._replace(extent=outer.extent * axis.extent)
+            else:
+                merged.append(axis)
+        return merged or [_Axis(ONE, (ZERO,) * len(self.arrays), False)]
+
+    def _density(self, axis: _Axis) -> int:
+        in_memory = [stride for stride, array in zip(axis.strides, self.arrays, strict=True) if array.owner is not None]
+        return sum(
+            2 * (stride.constant in (1, -1)) + (number < self._writes and stride == 1)
+            for number, stride in enumerate(in_memory)
+        )
+
+    def _lanes(self) -> int:
+        extent, strides, is_reduced = self.axes[-1]
+        pairs = zip(strides, self.arrays, strict=True)
+        is_dense = all(stride.constant in (0, 1, -1) or array.owner is None for stride, array in pairs)
+        is_dense = is_dense and (is_reduced or all(stride == 1 for stride in strides[: self._writes]))
+        if extent.high <= _UNROLLED or not (is_dense or self.cost >= _COSTLY):
+            return 1
+        widths = [register_type(each.dtype).bits for each in (*self.arrays, *self._maps)]
+        return max(self.code.lanes * 32 // max(*widths, 32), 1)
+
+    def values(self, lanes: Lanes, maps: Sequence[Map] = ()) -> list[Register]:
+        """An element of each map, or of these."""
+        wanted = [[self._numbers[leaf.key] for leaf in each.leaves] for each in maps or self._maps]
+        read = {number: lanes.read(number) for number in dict.fromkeys(number for own in wanted for number in own)}
+        return [each.form(lanes, [read[n] for n in own]) for each, own in zip(maps or self._maps, wanted, strict=True)]
+
+    def start(self) -> Lanes:
+        return Lanes(self.code, self.arrays, [ZERO] * len(self.arrays), self.axes[-1].strides)
+
+    def loops(
+        self,
+        axes: Sequence[_Axis],
+        at: Lanes,
+        state: State,
+        body: Callable[[Lanes, State], State],
+        span: tuple[Expr, Expr] | None = None,
+    ) -> State:
+        """`span` is the part of the first of the axes to visit."""
+        if not axes:
+            return body(at, state)
+        axis, count = axes[0], self.lanes if axes[0] is self.axes[-1] else 1
+        start, stop = span or (constant(0, I64), axis.extent.expr)
+
+        def step(masked: bool, place: Expr, carried: State) -> State:
+            inner = at.moved(axis, _counter(self.code, place))
+            if count > 1:
+                inner.count, inner.mask = count, ramp(I64, count) < stop - place if masked else None
+            return self.loops(axes[1:], inner, carried, body)
+
+        if count > 1 and self.code.lanes < 16:  # Masks are slow there, so only the last step has one.
+            whole = stop - (stop - start) % count
+            state, start = self.code.builder.loop(start, whole, count, state, partial(step, False)), whole
+        return self.code.builder.loop(start, stop, count, state, partial(step, True))
+
+    def is_large(self) -> bool:
+        return self.code.threads > 1 and self.size.example * self.picoseconds >= 1000 * _SHARED_FROM
+
+    def shared(self, axis: _Axis, part: Callable[[Expr, tuple[Expr, Expr]], object]) -> Poly:
+        """Split the axis into tasks, whose number depends on the size alone, and return that."""
+        code, unit = self.code, 64 if axis is self.axes[-1] else 1
+        wanted = poly.quotient(self.size, Poly.of(max(_TASK * 1000 // self.picoseconds, 1)))
+        wanted = poly.smaller(poly.larger(wanted, ONE), Poly.of(_MOST_TASKS))
+        chunk = poly.larger(poly.quotient(axis.extent + wanted * unit - 1, wanted * unit), ONE) * unit
+        tasks, task = poly.quotient(axis.extent + chunk - 1, chunk), Expr("variable", I64)
+        with code.block() as body:
+            first = _counter(code, task) * chunk
+            part(task, (first.expr, poly.smaller(first + chunk, axis.extent).expr))
+        run, slots = (
+            code.given(("pool", n), Given(lambda _, n=n, count=code.threads: thread_pool.entry(count)[n]))
+            for n in (0, 1)
+        )  # type: ignore[misc]
+        code.add(
+            regions.Parallel(task, tasks.expr, poly.smaller(tasks, Poly.of(code.threads)).expr, (run, slots), body)
+        )
+        return tasks
+
+    def each(self, axes: Sequence[_Axis], body: Callable[[Lanes], None], may_share: bool = True) -> None:
+        def step(lanes: Lanes, state: State) -> State:
+            body(lanes)
+            return state
+
+        if may_share and axes and self.is_large():
+            self.shared(axes[0], lambda _, span: self.loops(axes, self.start(), (), step, span))
+        else:
+            self.loops(axes, self.start(), (), step)
+
+
+def write(code: Code, target: Array, source: Map, only: Map | None = None) -> None:
+    """No element that the source reads is one that the target has elsewhere."""
+    nest = Nest(code, [target], [source] if only is None else [source, only])
+
+    def body(lanes: Lanes) -> None:
+        value, *mask = nest.values(lanes)
+        lanes.write(0, value, parts(mask[0])[0] if mask else None)
+
+    if not code.dry:
+        nest.each(nest.axes, body)
+
+
+def scatter(code: Code, target: Array, places: Map, source: Map) -> None:
+    """In order, so that the last write to an element stays."""
+    nest = Nest(code, [], [places, source], in_order=True)
+    nest.lanes = 1
+
+    def body(lanes: Lanes) -> None:
+        place, value = nest.values(lanes)
+        store(code, target, parts(place)[0], value)
+
+    if not code.dry:
+        nest.each(nest.axes, body, may_share=False)
+
+
+def compress(code: Code, target: Array, source: Map, mask: Map) -> None:
+    """The target is dense, and has room for exactly the elements that the mask picks."""
+    nest, memory = (
+        Nest(code, [], [source, mask], in_order=True),
+        memory_at(target.address.expr, memory_type(target.dtype)),
+    )
+
+    def body(lanes: Lanes, state: State) -> State:
+        wanted = spread(parts(nest.values(lanes, [mask])[0])[0], lanes.count)
+        wanted = wanted if lanes.mask is None else wanted & lanes.mask
+        count = wanted.to(I64) if lanes.count == 1 else regions.lanes_set(wanted)
+        with code.when(count > 0):
+            value = nest.values(lanes, [source])[0]
+            if lanes.count == 1:
+                store(code, target, state[0], value)
+            elif len(parts(value)) == 1:
+                code.add(
+                    regions.Compress(
+                        memory, state[0], spread(to_memory(parts(value)[0], target.dtype), lanes.count), wanted
+                    )
+                )
+            else:
+                code.add(regions.Compress(memory, state[0] * 2, _interleaved(value, lanes.count), _twice(wanted)))
+        return (state[0] + count,)
+
+    if not code.dry:
+        nest.loops(nest.axes, nest.start(), (constant(0, I64),), body)
+
+
+class Reducer(NamedTuple):
+    """`take` adds an element of each map to the total, and `merge` adds another total."""
+
+    start: Register
+    take: Callable[..., Register]
+    merge: Callable[[Register, Register], Register]
+    dtype: DType  # of the total
+
+
+def _across_lanes(reducer: Reducer, state: State) -> Register:
+    while (lanes := state[0].lanes) > 1:
+        halves = (tuple(shuffle(range(first, first + lanes // 2), part) for part in state) for first in (0, lanes // 2))
+        state = parts(reducer.merge(*map(from_parts, halves)))
+    return from_parts(state)
+
+
+def reduce(
+    code: Code,
+    reducer_for: Callable[[bool], Reducer],
+    sources: Sequence[Map],
+    axes: Sequence[int],
+    target: Array | None,
+) -> tuple[Register, DType]:
+    """Into the target, which has stride 0 on those axes, or else to one number.
+
+    `reducer_for` is told whether each lane has a result of its own, and so takes its elements in order.
+    """
+    nest = Nest(code, [] if target is None else [target], sources, axes)
+    inner, kept = nest.axes[-1], [axis for axis in nest.axes if not axis.is_reduced]
+    reducer, summed = reducer_for(not inner.is_reduced), [axis for axis in nest.axes if axis.is_reduced]
+    if code.dry:
+        return from_parts(tuple(Expr("variable", part.type) for part in parts(reducer.start))), reducer.dtype
+    if nest.lanes > 1 and inner.extent.example >= 64:  # More sums hide the latency of each.
+        nest.lanes *= 2 if inner.extent.example < 512 or nest.cost > _COSTLY else 4
+
+    def add(lanes: Lanes, state: State) -> State:
+        total = reducer.take(from_parts(state), *nest.values(lanes))
+        return parts(
+            total if lanes.mask is None or not inner.is_reduced else select_number(lanes.mask, total, from_parts(state))
+        )
+
+    def total(at: Lanes, span: tuple[Expr, Expr] | None = None) -> Register:
+        state = nest.loops(summed, at, tuple(spread(part, nest.lanes) for part in parts(reducer.start)), add, span)
+        return _across_lanes(reducer, state) if inner.is_reduced else from_parts(state)
+
+    if target is not None:
+        nest.each(kept, lambda lanes: lanes.write(0, cast(total(lanes), reducer.dtype, target.dtype)))
+        return reducer.start, reducer.dtype
+    if not summed or not nest.is_large():
+        return total(nest.start()), reducer.dtype
+    partials = Array(reducer.dtype, (), (), code.atom(STATE + 8 * code.slot("partials", 2 * _MOST_TASKS)), ZERO)
+    tasks = nest.shared(summed[0], lambda task, span: store(code, partials, task, total(nest.start(), span)))
+
+    def merge(task: Expr, state: State) -> State:
+        return parts(reducer.merge(from_parts(state), load(code, partials, task)))
+
+    return from_parts(code.builder.loop(constant(0, I64), tasks.expr, 1, parts(reducer.start), merge)), reducer.dtype
+
+
+def locate(code: Code, source: Map, is_better: Callable[[Expr, Expr], Expr]) -> Expr:
+    """The position of the first best element, in C order. There is at least one."""
+    nest = Nest(code, [], [source], in_order=True)
+    nest.lanes = 1
+
+    def step(lanes: Lanes, state: State) -> State:
+        (best, found, place), value = state, parts(nest.values(lanes)[0])[0]
+        wins = place.eq(0) | (best.eq(best) & (is_better(value, best) | value.ne(value)))
+        return *parts(select_number(wins, value, best)), *parts(select_number(wins, place, found)), place + 1
+
+    start = constant(0, register_type(source.dtype)), constant(0, I64), constant(0, I64)
+    return Expr("variable", I64) if code.dry else nest.loops(nest.axes, nest.start(), start, step)[1]

@@ -1,0 +1,130 @@
+"""One run of a region: its state block, and the exchange of variables with Python."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from operator import is_
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuseline.arrays.costs import reports_float_errors
+from fuseline.arrays.host import shared, traced_back
+from fuseline.codegen.printers.llvm_objects import DATA
+from fuseline.guards import Slot
+from fuseline.loops.boxing import SESSION
+from fuseline.loops.values import MISSING
+
+
+class Readers(dict[int, Callable[["Session"], Any]]):
+    """By tag: a function that gives a variable's value. Each is compiled when it is first wanted."""
+
+    def __init__(self, slot: int, texts: dict[int, str]) -> None:
+        self.slot, self._texts = slot, texts
+
+    def __missing__(self, tag: int) -> Callable[[Session], Any]:
+        return self.setdefault(tag, eval(f"lambda {SESSION}: {self._texts[tag]}"))
+
+
+class Layout(NamedTuple):
+    """What a region's sessions have in common."""
+
+    roots: int
+    words: Any  # of the state block, as they are on entry
+    slots: dict[str, int]  # of the words that have names
+    constants: Sequence[Any]
+    readers: Sequence[Readers]
+    visible: Sequence[
+        tuple[int, Slot, int]
+    ]  # the variables that other code can see: the reader, the slot and its holder
+    probe: Callable[..., Any]  # from the guard's arguments to every object that the guard reads
+    arrays: Sequence[int]  # in the guard's result
+
+
+class Session:
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.constants, count = layout, layout.constants, len(layout.words)
+        self._block = block = (ctypes.c_int64 * (layout.roots + count))()
+        self.address = ctypes.addressof(block) + 8 * layout.roots
+        self._bytes = memoryview(block).cast("B")[8 * layout.roots :]
+        self.ints, self.floats = self._bytes.cast("q"), self._bytes.cast("d")
+        self.roots = (ctypes.py_object * layout.roots).from_buffer(block)
+        self.objects = (ctypes.py_object * count).from_buffer(block, 8 * layout.roots)
+        self._start = bytes(layout.words)
+        self.found: Any = None
+        self._arguments: Any = None
+        self._known: Any = None
+        self._held: list[Any] = []  # what the visible variables had when Python last saw them
+        self._shapes: list[Any] = []
+
+    def begin(self, arguments: tuple[Any, ...], found: tuple[Any, ...], known: tuple[Any, ...]) -> None:
+        self._bytes[:] = self._start
+        self._arguments, self.found, self._known, slots = arguments, found, known, self.layout.slots
+        self._held = [slot.get(found[holder]) for _, slot, holder in self.layout.visible]
+        self.ints[slots["found"]], self.ints[slots["session"]] = id(found), id(self)
+
+    def end(self) -> None:
+        self._arguments = self.found = self._known = None
+        self._held = []
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether other code has changed something that native code has a copy of."""
+        return bool(self.ints[self.layout.slots["stale"]])
+
+    def read(self, number: int) -> Any:
+        """A variable, or MISSING if native code has not set it."""
+        readers = self.layout.readers[number]
+        return readers[tag](self) if (tag := self.ints[readers.slot]) else MISSING
+
+    @staticmethod
+    def view(owner: Any, address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        """Its base is the array that owns the memory, or that was lent it, as with any of NumPy's views."""
+        base = owner.base if type(owner.base) is np.ndarray else owner
+        start, steps = ctypes.c_int64.from_address(id(base) + DATA).value, [step * dtype.itemsize for step in strides]
+        if 0 in shape:
+            address, steps = start, [0] * len(shape)
+        if not base.flags.forc:
+            interface = {"data": (address, not owner.flags.writeable), "shape": shape, "strides": tuple(steps)}
+            holder = SimpleNamespace(owner=owner, __array_interface__=interface | {"typestr": dtype.str, "version": 3})
+            return np.asarray(holder)
+        view = np.ndarray(shape, dtype, base.reshape(-1, order="A"), address - start, steps)
+        if not owner.flags.writeable:
+            view.flags.writeable = False
+        return view
+
+    @staticmethod
+    def as_given(real: Any) -> Any:
+        return real if real.base is None or (ours := traced_back(real)) is None else ours
+
+    as_ours = staticmethod(shared)
+
+    def _note_changes(self) -> None:
+        now = self.layout.probe(*self._arguments)
+        if type(now) is int or type(self._known) is int or not all(map(is_, now, self._known)):
+            self.ints[self.layout.slots["stale"]] = 1
+
+    def before(self) -> None:
+        """Let other code see the variables as they are now, except one that it has itself set meanwhile."""
+        self._note_changes()
+        for place, (number, slot, holder) in enumerate(self.layout.visible):
+            if slot.get(self.found[holder]) is self._held[place] and (value := self.read(number)) is not MISSING:
+                slot.set(self.found[holder], value := _for_the_program(value))
+                self._held[place] = value
+        self._known = self.layout.probe(*self._arguments)
+        self._shapes = [self.found[number].shape for number in self.layout.arrays]
+
+    def after(self) -> None:
+        self._note_changes()
+        held = (slot.get(self.found[holder]) for _, slot, holder in self.layout.visible)
+        shapes = [self.found[number].shape for number in self.layout.arrays]
+        if not all(map(is_, held, self._held)) or shapes != self._shapes or reports_float_errors():
+            self.ints[self.layout.slots["stale"]] = 1
+
+
+def _for_the_program(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_for_the_program, value))
+    return Session.as_given(value) if type(value) is np.ndarray else value

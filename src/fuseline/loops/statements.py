@@ -1,0 +1,472 @@
+"""Statements. Each method says whether the statement's end can be reached."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from fuseline.codegen import ir, regions
+from fuseline.graph.ops.scalar import I64, Expr, constant
+from fuseline.guards import Place
+from fuseline.interop.loop_hooks import own_nodes
+from fuseline.loops import arrays, functions, indexing, iteration, objects, scalars, syntax
+from fuseline.loops.callouts import Reach, operand_name
+from fuseline.loops.calls import Calls
+from fuseline.loops.code import BROKE, FALSE, FINISHED, FUEL, RETURNED, Code
+from fuseline.loops.context import Local, Step, Target
+from fuseline.loops.entry import Entry
+from fuseline.loops.expressions import CONTAINERS, OPERATORS, operand_nodes, reach_of
+from fuseline.loops.poly import LONGEST, ZERO, Poly
+from fuseline.loops.values import (
+    MISSING,
+    NONE,
+    Array,
+    Elements,
+    Group,
+    Object,
+    Selected,
+    Static,
+    Unsupported,
+    Value,
+    integer,
+)
+
+RESULT = "__fuseline_returned__"
+_WHILE_TRIPS = 10  # a guess
+_LONGEST_UNROLLED = 16
+
+
+def _is_rare(test: ast.expr) -> bool:
+    """As a test for every hundredth step, or for the last one, is."""
+    return (
+        any(isinstance(node, ast.Mod) for node in ast.walk(test))
+        or any(isinstance(node, ast.Eq) for node in ast.walk(test))
+        and isinstance(test, ast.BoolOp)
+    )
+
+
+class Statements(Calls):
+    def __init__(self, code: Code, entry: Entry, frame: Place) -> None:
+        super().__init__(code, entry, frame)
+        self._first_temporary: list[int] = []  # of each statement that is open
+        self.copies: list[int] = []  # which iteration of each unrolled loop this is
+        self.repeats = False  # whether native code can complete an iteration of the region
+
+    def block(self, parent: Any, field: str) -> bool:
+        scope, code = self.scope, self.code
+        for number, statement in enumerate(getattr(parent or scope.source, field)):
+            scope.path.append(Step(parent, field, number))
+            code.site, temporaries = (scope.key, statement), len(code.temporaries)
+            self._first_temporary.append(temporaries)
+            try:
+                with self.attempt():
+                    is_reached = getattr(self, f"_{type(statement).__name__}", self._as_a_statement)(statement)
+            except Unsupported as reason:
+                self.leave(statement, reason)
+                is_reached = False
+            if is_reached:
+                self.end_statement(temporaries)
+            scope.saved, scope.pending, scope.own = {}, [], 0
+            del code.temporaries[temporaries:]
+            self._first_temporary.pop()
+            scope.path.pop()
+            if not is_reached:
+                return False
+        return True
+
+    def _end_header(self) -> None:
+        """Of a compound statement, whose parts are statements of their own."""
+        self.end_statement(self._first_temporary[-1])
+
+    def _as_a_statement(self, node: ast.stmt) -> bool:
+        """Python runs it, with the local variables by value. Native code sees whether it has changed any others."""
+        inside, scope = [node, *own_nodes(node)], self.scope
+        own = (*scope.cells, *scope.source.locals)
+        assigned = syntax.assigned_in(node)
+        jumps = any(isinstance(each, ast.Break | ast.Continue | ast.Return | ast.Raise) for each in inside)
+        names = syntax.free_names(node)
+        if (
+            jumps
+            or syntax.may_outlive(node)
+            or any(x in own or syntax.is_hidden(x) for x in assigned)
+            or scope.cells.keys() & names
+        ):
+            raise Unsupported(f"the statement {type(node).__name__.lower()}")
+        self.note(node, f"calls out for the statement {type(node).__name__.lower()}")
+        copy = syntax.substituted(node, {})
+        statement = ast.If(ast.Constant(True), [ast.Global(sorted(assigned)), copy], []) if assigned else copy
+        values = {name: self.read(*self.locate(name)) for name in names if name in own}
+        self.run_in_python(node, ast.copy_location(statement, node), values, Reach.ANYTHING)
+        return True
+
+    def _Pass(self, node: ast.Pass) -> bool:
+        return True
+
+    def _Expr(self, node: ast.Expr) -> bool:
+        self.value(node.value)
+        return True
+
+    def _Assert(self, node: ast.Assert) -> bool:
+        if __debug__:
+            self.code.check(self.condition(node.test))
+        return True
+
+    def _unpacked(self, node: ast.Assign, value: Value, count: int) -> Sequence[Value]:
+        code = self.code
+        if isinstance(value, Elements | Selected):
+            value = arrays.in_memory(code, value)
+        if isinstance(value, Object) and value.type is None:
+            code.check(objects.type_of(code, value.address.expr).eq(code.object(tuple)))
+            value = Object(value.address, tuple)
+        if isinstance(value, Group) and value.cls in (tuple, list):
+            code.require_equal(Poly.of(len(value.items)), Poly.of(count))
+            return value.items
+        items = iteration.items_of(code, value)
+        code.require_equal(items.length(), Poly.of(count))
+        return [items.item(Poly.of(number)) for number in range(count)]
+
+    def _Assign(self, node: ast.Assign) -> bool:
+        target, (value,) = node.targets[0], self.operands([node.value])
+        self.code.charge(10)
+        if isinstance(target, ast.Name):
+            self.assign(self.locate(target.id)[0], self.kept(node.value, value))
+        elif isinstance(target, ast.Tuple | ast.List):
+            if not all(isinstance(each, ast.Name) for each in target.elts):
+                raise Unsupported("unpacking with a star")
+            items = [
+                self.kept(name, x)
+                for name, x in zip(target.elts, self._unpacked(node, value, len(target.elts)), strict=True)
+            ]
+            for item in items:
+                self._hold(item)  # An earlier store may drop the last other reference.
+            for name, item in zip(target.elts, items, strict=True):
+                self.assign(self.locate(name.id)[0], item)  # type: ignore[attr-defined]
+        else:
+            parts = self.operands(list(operand_nodes(target)))
+            self._store(node, target, parts, self.scope.pending[0][1])
+        return True
+
+    def _hold(self, value: Value) -> None:
+        for item in value.items if isinstance(value, Group) else ():
+            self._hold(item)
+        if value.owns and not self.code.dry:
+            self.code.hold(value.parts[0].expr)  # type: ignore[union-attr]
+
+    def _store(self, node: ast.stmt, target: Any, parts: Sequence[Value], value: Value) -> None:
+        """In an attribute or an item."""
+        self.code.site = self.scope.key, target
+        try:
+            with self.attempt():
+                if isinstance(target, ast.Attribute):
+                    return self.set_attribute(target, parts[0], target.attr, value)
+                if isinstance(parts[0], Array):
+                    return indexing.write(self.code, parts[0], parts[1], value)
+                return self.set_item(target, parts[0], parts[1], value)
+        except Unsupported as reason:
+            if isinstance(target, ast.Attribute) and isinstance(parts[0], Elements):
+                raise
+            self.note(node, f"calls out for {reason}")
+        names = {each: operand_name(number, each) for number, each in enumerate(operand_nodes(target))}
+        statement = syntax.assignment(syntax.substituted(target, names), operand_name(len(parts), node), node)
+        is_container = isinstance(parts[0], Object) and parts[0].type in CONTAINERS
+        reach = reach_of(parts if is_container else [*parts, value])
+        return self.run_in_python(node, statement, [*parts, value], reach)
+
+    def _AugAssign(self, node: ast.AugAssign) -> bool:
+        scope, target = self.scope, node.target
+        parts = [] if isinstance(target, ast.Name) else self.operands(list(operand_nodes(target)))
+        scope.own = len(scope.pending)
+        if isinstance(target, ast.Name):
+            old = self._Name(target)
+        else:
+            native = (
+                partial(self.member, target, *parts)
+                if isinstance(target, ast.Attribute)
+                else partial(self.subscript, target, *parts)
+            )
+            old = self.natively(target, native, partial(self.on_operands, target, parts))
+        scope.pending.append([target, old])
+        is_a_copy = not isinstance(old, Array)
+        self.operands([node.value])
+        *parts, old, value = [value for _, value in scope.pending]
+        scope.own = len(parts)
+        new = self.natively(
+            node,
+            partial(self._in_place, node, old, value, is_a_copy),
+            partial(self._in_place_in_python, node, old, value),
+        )
+        if isinstance(target, ast.Name):
+            self.assign(self.locate(target.id)[0], self.kept(node, new))
+        elif new is not old or is_a_copy or (isinstance(parts[0], Group) and parts[0].cls is tuple):
+            self._store(node, target, [value for _, value in scope.pending[: len(parts)]], new)
+        return True
+
+    def _in_place(self, node: ast.AugAssign, old: Value, value: Value, is_a_copy: bool) -> Value:
+        code, (name, stem) = self.code, OPERATORS[type(node.op)]
+        if method := self.special(old, f"__i{stem}__"):
+            return self._overloaded(node, method, [old, value])
+        if not isinstance(old, Elements | Selected):
+            return self.operate(node, node.op, [old, value])
+        if name == "matmul" or self._may_not_take_it_back(node):
+            raise Unsupported("this operator in place")
+        result = functions.operate(code, name, old, value)
+        if isinstance(old, Array) and not is_a_copy:
+            arrays.deliver(code, old, result)
+            return old
+        return arrays.as_output(code, old, result)
+
+    def _may_not_take_it_back(self, node: ast.AugAssign) -> bool:
+        """Whether the store that follows an operator in place could raise an error or run code."""
+        if isinstance(node.target, ast.Name):
+            return False
+        holder = self.scope.pending[0][1]
+        if isinstance(node.target, ast.Subscript):
+            return not (isinstance(holder, Array) or (isinstance(holder, Object) and holder.type in (list, dict)))
+        return not self.takes_attribute(holder, node.target.attr)  # type: ignore[union-attr]
+
+    def _in_place_in_python(self, node: ast.AugAssign, old: Value, value: Value) -> Value:
+        function = Static(getattr(operator, f"__i{OPERATORS[type(node.op)][1]}__"))
+        call = ast.Call(operand_name(0, node), [operand_name(1, node), operand_name(2, node)], [])
+        reach = reach_of([old, value])
+        example = old.example if isinstance(old, Object) and old.type is not None else MISSING
+        return self.call_out(node, call, [function, old, value], reach, example)
+
+    def _If(self, node: ast.If) -> bool:
+        condition = self.condition(node.test)
+        self._end_header()
+        self.code.costs.irregular |= condition.op != "constant" and not _is_rare(node.test)
+        return self.fork(
+            condition,
+            [partial(self.block, node, field) for field in ("body", "orelse")],
+            0.02 if _is_rare(node.test) else 0.5,
+        )
+
+    def _Try(self, node: ast.Try) -> bool:
+        """Native code raises nothing, so the handlers are Python's to run."""
+        if node.finalbody:
+            return self._as_a_statement(node)
+        return self.block(node, "body") and self.block(node, "orelse")
+
+    def _Break(self, node: ast.Break) -> bool:
+        return self.jump(self.scope.loops[-1][0])
+
+    def _Continue(self, node: ast.Continue) -> bool:
+        return self.jump(self.scope.loops[-1][1])
+
+    def _Return(self, node: ast.Return) -> bool:
+        scope = self.scope
+        self.assign(scope.result, NONE if node.value is None else self.kept(node.value, self.value(node.value)))
+        self._end_header()
+        if scope.outer is not None:
+            return self.jump(scope.returns)
+        self.code.add(regions.Exit(RETURNED))
+        return False
+
+    def _is_the_region(self, loop: ast.stmt) -> bool:
+        return self.scope.outer is None and self.scope.source.body[0] is loop
+
+    def _between_iterations(self, loop: ast.For | ast.While, action: Callable[[], Any]) -> Any:
+        """If native code leaves meanwhile, Python goes on with the next iteration."""
+        self.scope.path.append(Step(loop, "body", len(loop.body)))
+        first = len(self.code.temporaries)
+        self._first_temporary.append(first)
+        found = action()
+        del self.code.temporaries[first:]
+        self._first_temporary.pop()
+        self.scope.path.pop()
+        return found
+
+    def _repeat(self, loop: ast.For | ast.While, start: Callable[[Target], bool], trips: float) -> bool:
+        """`start` begins an iteration, or jumps to the target if there is none."""
+        code, scope, variables = self.code, self.scope, self.variables
+        ends, exhausted, is_region = Target(), Target(), self._is_the_region(loop)
+
+        def iterations() -> bool:
+            weight, code.weight = code.weight, code.weight * (1 if is_region else max(trips, 1))
+            with code.block() as body:
+                header, following = variables.enter_loop(name := (scope.key, loop, *self.copies)), Target()
+                scope.loops.append((ends, following))
+                try:
+                    is_reached = start(exhausted) and self.towards(following, partial(self.block, loop, "body"))
+                finally:
+                    scope.loops.pop()
+                if is_reached:
+                    code.charge(15, 0.5)
+                    variables.repeat_loop(name, header)
+                    self._between_iterations(loop, partial(self._refuel, len(loop.body)))
+                self.repeats |= is_reached and is_region
+            code.add(ir.Repeat(body))
+            code.weight = weight
+            return False
+
+        def whole() -> bool:
+            if not self.towards(exhausted, iterations):
+                return False
+            if is_region:
+                code.add(regions.Exit(FINISHED))
+            return not is_region and self.block(loop, "orelse")
+
+        if (is_reached := self.towards(ends, whole)) and is_region:
+            code.add(regions.Exit(BROKE))
+        return is_reached and not is_region
+
+    def _refuel(self, statements: int) -> None:
+        code = self.code
+        if not code.dry:
+            code.spend(Poly.of(statements))
+            with code.when(code.read(code.fuel) < 0):
+                code.add(ir.Assign(code.fuel, constant(FUEL, I64)))
+                self.poll()
+
+    def _While(self, node: ast.While) -> bool:
+        def start(exhausted: Target) -> bool:
+            condition = self.condition(node.test)
+            self._end_header()
+            return self.fork(condition, [lambda: True, partial(self.jump, exhausted)])
+
+        self.code.costs.irregular |= not self._is_the_region(node)
+        return self._repeat(node, start, _WHILE_TRIPS)
+
+    def _For(self, node: ast.For) -> bool:
+        scope, code = self.scope, self.code
+        sequence, position = (Local(scope.key, syntax.hidden(word, node)) for word in ("items", "position"))
+        if self._is_the_region(node):
+            value, first = self.top_items(node)
+        else:
+            value, first = arrays.computed(code, self.value(node.iter)), ZERO
+        try:
+            with self.attempt():
+                items: iteration.Items | None = iteration.items_of(code, value)
+        except Unsupported:
+            items = None
+        is_short = isinstance(value, Group) and value.cls in (tuple, list) and len(value.items) <= _LONGEST_UNROLLED
+        if items is None and not is_short and not self._is_the_region(node):
+            value = self._iterator(node, value)
+        self.assign(sequence, value)
+        self.assign(position, integer(first if items or is_short or self._is_the_region(node) else -1))
+        self._end_header()
+        if items is None and is_short and isinstance(value, Group):
+            is_reached = self._unrolled(node, value.items, position)
+        elif items is None:
+            is_reached = self._repeat(node, partial(self._next, node, value, position), _WHILE_TRIPS)
+        else:
+            counter = ir.Variable(I64)
+            code.add(ir.Assign(counter, first.expr))
+            trips = items.length().example - first.example
+            is_reached = self._repeat(node, partial(self._take, node, items, counter, position, trips), trips)
+        if is_reached:
+            self.variables.forget(sequence)
+            self.variables.forget(position)
+        return is_reached
+
+    def _take(
+        self,
+        loop: ast.For,
+        items: iteration.Items,
+        counter: ir.Variable,
+        position: Local,
+        trips: int,
+        exhausted: Target,
+    ) -> bool:
+        code = self.code
+        place, length = code.atom(code.read(counter), max(trips, 0) // 2, (0, LONGEST)), items.length()
+        if not self.fork(
+            FALSE if length.high <= 0 else place.expr < length.expr, [lambda: True, partial(self.jump, exhausted)]
+        ):
+            return False
+        code.learn(length - 1 - place)
+
+        def bind() -> None:
+            item = self.kept(loop.target, items.item(place.within(0, length.high - 1)))
+            self.assign(self.locate(loop.target.id)[0], item)  # type: ignore[attr-defined]
+
+        self._between_iterations(loop, bind)
+        code.add(ir.Assign(counter, (place + 1).expr))
+        self.assign(position, integer((place + 1).within(0, LONGEST)))
+        return True
+
+    def _iterator(self, loop: ast.For, value: Value) -> Value:
+        """Of an iterable that has to be asked for each item."""
+        if loop.iter not in self.scope.saved:
+            value = self.save(loop.iter, value)
+        example = value.example if isinstance(value, Object) else MISSING
+        call = ast.Call(operand_name(0, loop), [operand_name(1, loop)], [])
+        found = self.call_out(loop.iter, call, [Static(iter), value], reach_of([value]))
+        assert isinstance(found, Object)
+        items = list(example)[:64] if type(example) in (dict, set, frozenset, str) else MISSING
+        return Object(found.address, None, items if reach_of([value]) is not Reach.ANYTHING else MISSING)
+
+    def _next(self, loop: ast.For, iterator: Value, position: Local, exhausted: Target) -> bool:
+        code, key = self.code, self.locate(loop.target.id)[0]  # type: ignore[attr-defined]
+        assert isinstance(iterator, Object)
+        is_plain = iterator.example is not MISSING and type(iterator.example) is list
+        call = ast.Call(operand_name(0, loop), [operand_name(1, loop), operand_name(2, loop)], [])
+        last = ast.copy_location(ast.Return(call), loop.iter)
+
+        def fetch() -> Expr:
+            operands = self._operands([Static(next), iterator, Static(MISSING)], loop.iter)
+            result = self._invoke(loop.iter, last, operands, Reach.CONTAINERS if is_plain else Reach.ANYTHING)
+            self._require_success(None, result)
+            return result
+
+        def finish() -> bool:
+            self._between_iterations(loop, self.require_same_state)
+            return self.jump(exhausted)
+
+        result = self._between_iterations(loop, fetch)
+        self.fork(result.ne(code.object(MISSING)), [lambda: True, finish])
+        example = objects.typical(iterator.example) if is_plain else self.current(loop.target)
+        self.assign(key, item := Object(code.atom(result), None, example))
+        if self._is_the_region(loop):
+            self.assign(
+                position, integer(code.atom(scalars.index(code, self.read(position)).expr + 1, 1, (0, LONGEST)))
+            )
+        self.scope.path.append(Step(loop, "body", -1))
+        self.require_same_state()
+        self.assign(key, objects.unboxed(code, item))
+        self.scope.path.pop()
+        return True
+
+    def _unrolled(self, loop: ast.For, items: Sequence[Value], position: Local) -> bool:
+        scope, ends = self.scope, Target()
+
+        def whole() -> bool:
+            for number, item in enumerate(items, 1):
+                following = Target()
+                self._between_iterations(
+                    loop, lambda item=item: self.assign(self.locate(loop.target.id)[0], self.kept(loop.target, item))
+                )  # type: ignore[attr-defined, misc]
+                self.assign(position, integer(number))
+                scope.loops.append((ends, following))
+                self.copies.append(number)
+                try:
+                    is_reached = self.towards(following, partial(self.block, loop, "body"))
+                finally:
+                    scope.loops.pop()
+                    self.copies.pop()
+                if not is_reached:
+                    return False
+            return self.block(loop, "orelse")
+
+        return self.towards(ends, whole)
+
+    def top_items(self, loop: ast.For) -> tuple[Value, Poly]:
+        """What the hook was given, and how many items Python has taken."""
+        reads, entry = self.entry.reads, self.entry
+        function, args, position = (reads.item(self._frame, name, name) for name in TOP)
+        assert function and args and position
+        places = [reads.item(args, number, "the iterable") for number in range(reads.length(args))]
+        values = [entry.as_object(x) if type(x.value) is tuple else entry.value(x) for x in places if x]
+        start = entry.address(position.variable)
+        with self.code.entering():
+            first = objects.unboxed(self.code, Object(start, None, 0))
+            first_poly = self.code.require_within(scalars.index(self.code, first), 0, LONGEST)
+        if function.value is not iter:
+            return functions.FUNCTIONS[function.value](self.code, *values), first_poly
+        return values[0] if not isinstance(values[0], Static) else entry.as_object(places[0]), first_poly  # type: ignore[arg-type]
+
+
+TOP = ("__fuseline_function__", "__fuseline_arguments__", "__fuseline_position__")

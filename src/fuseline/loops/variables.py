@@ -1,0 +1,242 @@
+"""Variables. Each has a *home* in the state block, where every assignment puts its tag and its parts.
+
+So Python can read them all wherever native code leaves, and an exit needs no code of its own. Where paths meet, the
+parts that differ are read back. What a loop changes is found by compiling it again until nothing new turns up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from fuseline.codegen import ir
+from fuseline.graph.ops.scalar import I64, Expr, Type, constant, select
+from fuseline.loops.code import Code
+from fuseline.loops.poly import ANY, LARGEST, LONGEST, Poly
+from fuseline.loops.values import MISSING, Array, Group, Number, OneOf, Part, Value
+
+Key: TypeAlias = Hashable
+Bindings: TypeAlias = dict[Key, Value]
+_STEPS = (-ANY[1] - 1, -LARGEST, -LONGEST, -1, 0, 1, LONGEST, LARGEST, ANY[1])  # to which bounds are widened
+
+
+class Item(NamedTuple):
+    """The key of an item of the group that a variable holds."""
+
+    of: Key
+    number: int
+
+
+class Edge(NamedTuple):
+    bindings: Bindings
+    facts: dict[Hashable, int]
+
+
+class _Varying(NamedTuple):
+    low: int = 0
+    high: int = 0
+    example: int = 0
+
+
+@dataclass
+class _Seen:
+    """The values of one kind that a variable has had. A part is None while a loop has left it as it was."""
+
+    sample: Value
+    parts: list[Part | _Varying | None]
+
+
+def choices_of(value: Value) -> Sequence[Value]:
+    return value.choices if isinstance(value, OneOf) else (value,)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Poly) and isinstance(b, Poly):
+        return a == b
+    both_constant = isinstance(a, Expr) and isinstance(b, Expr) and a.op == b.op == "constant"
+    return a is b or (both_constant and repr(a.detail) == repr(b.detail))
+
+
+def _is_older(part: Part, moment: int) -> bool:
+    return part.born < moment if isinstance(part, Poly) else part.op == "constant"
+
+
+def _hull(*parts: Any) -> _Varying:
+    numbers = [part for part in parts if not isinstance(part, Expr)]
+    if not numbers:
+        return _Varying()
+    example = max((part.example for part in numbers), key=abs)
+    return _Varying(min(part.low for part in numbers), max(part.high for part in numbers), example)
+
+
+def _widened(old: Any, new: Any) -> _Varying:
+    low, high, example = _hull(old, new)
+    if not isinstance(old, Expr):
+        low = low if low == old.low else max([step for step in _STEPS if step <= low], default=ANY[0])
+        high = high if high == old.high else min([step for step in _STEPS if step >= high], default=ANY[1])
+    return _Varying(low, high, old.example if isinstance(old, _Varying) else example)
+
+
+def _with_origins(value: Value, other: Value) -> Value:
+    if isinstance(value, Array) and isinstance(other, Array) and not other.origins <= value.origins:
+        return replace(value, origins=value.origins | other.origins)
+    return value
+
+
+class Variables:
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self.on_entry: Bindings = {}  # of those that have been read from Python
+        self.assigned: dict[Key, dict[Hashable, Value]] = {}  # with a value of each kind that it gets
+        self.is_settled = False  # whether this pass has found nothing new
+        self._cells: dict[Hashable, ir.Variable] = {}
+        self._loops: dict[Hashable, dict[Key, dict[Hashable, _Seen]]] = {}
+        self.bindings: Bindings = {}
+
+    def get(self, key: Key, bindings: Bindings | None = None) -> Value:
+        return (self.bindings if bindings is None else bindings).get(key) or self.on_entry.get(key) or MISSING
+
+    def tag_slot(self, key: Key) -> int:
+        return self.code.slot((key, "tag"))
+
+    def homes(self, key: Key, value: Value) -> list[int]:
+        """The slot of each part. Kinds share those of one type."""
+        return [
+            self.code.root(key) if value.owns and not number else self.code.slot((key, number, _type_of(part)))
+            for number, part in enumerate(value.parts)
+        ]
+
+    def _set(self, slot: int, value: Expr) -> None:
+        self.code.add(ir.Assign(self._cells.setdefault(slot, ir.Variable(value.type)), value))
+        if slot < 0:
+            self.code.do("hold", self.code.address_of(slot), value)
+        else:
+            self.code.put(slot, value)
+
+    def _read(self, slot: int, type: Type) -> Expr:
+        return self.code.read(self._cells.setdefault(slot, ir.Variable(type)))
+
+    def assign(self, key: Key, value: Value) -> None:
+        """The value is in memory, if it is an array."""
+        code, old = self.code, self.get(key)
+        self.assigned.setdefault(key, {}).update({choice.kind: choice for choice in choices_of(value)})
+        for number, item in enumerate(value.items if isinstance(value, Group) else ()):
+            self.assign(Item(key, number), item)
+        tag = value.tag if isinstance(value, OneOf) else constant(code.tag_of(value), I64)
+        self.bindings[key] = replace(value, items=(MISSING,) * len(value.items)) if isinstance(value, Group) else value
+        if code.dry:
+            return
+        words: dict[int, Expr] = {}
+        for choice in choices_of(value):
+            for slot, part in zip(self.homes(key, choice), choice.parts, strict=True):
+                word = part.expr if isinstance(part, Poly) else part
+                words[slot] = select(code.is_kind(tag, choice), word, words[slot]) if slot in words else word
+        if not value.owns and any(choice.owns for choice in choices_of(old)):
+            words[code.root(key)] = constant(0, I64)
+        if isinstance(old, OneOf) or isinstance(value, OneOf) or old.kind != value.kind or code.on_entry:
+            words[self.tag_slot(key)] = tag
+        for slot, word in words.items():
+            self._set(slot, word)
+
+    def forget(self, key: Key) -> None:
+        for choice in choices_of(self.get(key)):
+            for number in range(len(choice.items) if isinstance(choice, Group) else 0):
+                self.forget(Item(key, number))
+        if self.get(key) is not MISSING:
+            self.assign(key, MISSING)
+        self.bindings.pop(key, None)
+
+    def edge(self) -> Edge:
+        return Edge(self.bindings.copy(), self.code.facts.copy())
+
+    def _from_home(self, key: Key, kinds: Sequence[_Seen]) -> Value:
+        choices = []
+        for seen in kinds:
+            parts: list[Any] = list(seen.parts)
+            for number, slot in enumerate(self.homes(key, seen.sample)):
+                if isinstance(part := parts[number], _Varying):
+                    word = self._read(slot, _type_of(model := seen.sample.parts[number]))
+                    parts[number] = self.code.atom(word, part.example, part[:2]) if isinstance(model, Poly) else word
+            unchanged = all(a is b for a, b in zip(parts, seen.sample.parts, strict=True))
+            choices.append(seen.sample if unchanged else seen.sample.with_parts(parts))
+        return choices[0] if len(choices) == 1 else OneOf(self._read(self.tag_slot(key), I64), choices)
+
+    def join(self, edges: Sequence[Edge], moment: int) -> None:
+        """Go on from where these paths meet. They parted at that moment."""
+        first, *others = edges
+        facts = {
+            key: min(edge.facts[key] for edge in edges) for key in first.facts if all(key in x.facts for x in others)
+        }
+        self.code.facts, self.bindings = facts, {}
+        for key in {key: None for edge in edges for key in edge.bindings}:
+            values = [self.get(key, edge.bindings) for edge in edges]
+            if all(value is values[0] for value in values):
+                self.bindings[key] = values[0]
+                continue
+            kinds: dict[Hashable, list[Value]] = {}
+            for choice in (choice for value in values for choice in choices_of(value)):
+                kinds.setdefault(choice.kind, []).append(choice)
+            self.bindings[key] = self._from_home(
+                key, [_met(each, len(each) == len(edges), moment) for each in kinds.values()]
+            )
+
+    def enter_loop(self, loop: Hashable) -> Bindings:
+        """At the start of an iteration, whichever it is."""
+        for key, changes in self._loops.setdefault(loop, {}).items():
+            kinds = {choice.kind: _Seen(choice, list(choice.parts)) for choice in choices_of(self.get(key))}
+            for kind, seen in changes.items():
+                before = kinds.pop(kind, None)
+                parts: list[Any] = [
+                    _or_varying(part, sample) for part, sample in zip(seen.parts, seen.sample.parts, strict=True)
+                ]
+                if before is not None:
+                    pairs = zip(before.parts, seen.parts, strict=True)
+                    parts = [old if new is None or _same(old, new) else _hull(old, new) for old, new in pairs]
+                kinds[kind] = _Seen(_with_origins(before.sample, seen.sample) if before else seen.sample, parts)
+            self.bindings[key] = self._from_home(key, list(kinds.values()))
+        return self.bindings.copy()
+
+    def repeat_loop(self, loop: Hashable, header: Bindings) -> None:
+        """At the end of an iteration: take note of what the start did not allow for."""
+        for key in {**header, **self.bindings}:
+            if (value := self.get(key)) is (start := self.get(key, header)):
+                continue
+            expected = {choice.kind: choice for choice in choices_of(start)}
+            changes = self._loops[loop].setdefault(key, {})
+            for choice in choices_of(value):
+                if (old := expected.get(choice.kind)) is None:
+                    parts: list[Any] = [part if _is_older(part, 1) else _hull(part) for part in choice.parts]
+                    changes[choice.kind], self.is_settled = _Seen(choice, parts), False
+                elif old is not choice:
+                    self._note(changes.setdefault(choice.kind, _Seen(old, [None] * len(old.parts))), old, choice)
+
+    def _note(self, seen: _Seen, old: Value, new: Value) -> None:
+        if _with_origins(old, new) is not old:
+            seen.sample, self.is_settled = _with_origins(_with_origins(seen.sample, old), new), False
+        for number, (was, now) in enumerate(zip(old.parts, new.parts, strict=True)):
+            if not _same(was, now):
+                part = seen.parts[number]
+                if (wider := _widened(part if isinstance(part, _Varying) else was, now)) != part:
+                    seen.parts[number], self.is_settled = wider, False
+
+
+def _type_of(part: Part) -> Type:
+    return I64 if isinstance(part, Poly) else part.type
+
+
+def _or_varying(part: Part | _Varying | None, sample: Part) -> Part | _Varying:
+    return _Varying(*ANY, _hull(sample).example) if part is None else part
+
+
+def _met(values: Sequence[Value], on_every_path: bool, moment: int) -> _Seen:
+    sample, parts = values[0], list[Any]()
+    for value in values:
+        sample = _with_origins(sample, value)
+    for column in zip(*(value.parts for value in values), strict=True):
+        agrees = all(_same(column[0], part) for part in column) and (on_every_path or _is_older(column[0], moment))
+        hull = _hull(*column)
+        parts.append(
+            hull if not agrees else Poly(column[0].terms, *hull[:2]) if isinstance(column[0], Poly) else column[0]
+        )
+    return _Seen(Number(sample.type, sample.value) if isinstance(sample, Number) else sample, parts)
