@@ -10,9 +10,9 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.arrays import memo
+from fuseline.backends.disk_cache import DiskCache
 from fuseline.graph.ir.entries import LOG_BOUND
 from fuseline.numpy.core import elementwise
-from fuseline.runtime.launch.disk_cache import DiskCache
 from fuseline.runtime.log.records import log
 
 from support import assert_same, counted, run_python

@@ -8,17 +8,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
 
 from numpy.typing import NDArray
 
-from fuseline.codegen.ir import Kernel
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
 from fuseline.errors import DeviceError, DeviceLostError
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.target import Target
-from fuseline.graph.plan import Product
+
+if TYPE_CHECKING:
+    from fuseline.codegen.ir import Kernel
+    from fuseline.graph.plan import Product
 
 Stream: TypeAlias = Any
 Event: TypeAlias = Any

@@ -6,16 +6,10 @@ import platform
 from functools import cache
 from pathlib import Path
 
+from fuseline.backends.cpu.system import fields_of, memory
 from fuseline.backends.descriptions import dtype_names
 from fuseline.backends.protocol import Backend, DeviceInfo
 from fuseline.config import Config
-
-
-def _processor() -> dict[str, str]:
-    with contextlib.suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-        return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-    return {}
 
 
 def _l2_size() -> int | None:
@@ -26,9 +20,7 @@ def _l2_size() -> int | None:
 
 @cache
 def discover() -> list[DeviceInfo]:
-    import psutil
-
-    processor = _processor()
+    processor = fields_of("/proc/cpuinfo")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     info = DeviceInfo(
         platform="cpu",
@@ -36,7 +28,7 @@ def discover() -> list[DeviceInfo]:
         name=processor.get("model name") or platform.processor() or platform.machine(),
         vendor=processor.get("vendor_id", "unknown"),
         kind="cpu",
-        total_memory=psutil.virtual_memory().total,
+        total_memory=memory().total,
         multiprocessors=cores,
         architecture=platform.machine() or None,
         estimated_cores=cores,

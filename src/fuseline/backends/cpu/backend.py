@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.backends.arguments import ArgumentBlock, ArgumentLayout
-from fuseline.backends.cpu import routines, thread_pool
+from fuseline.backends.cpu import routines, system, thread_pool
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.backends.protocol import Backend, DeviceInfo, Launch, LibraryCall, Memory
 from fuseline.codegen.ir import Kernel
@@ -74,9 +74,7 @@ class CpuBackend(Backend):
         return self.allocate(nbytes)
 
     def free_memory(self) -> int:
-        import psutil
-
-        return int(psutil.virtual_memory().available)
+        return system.memory().available
 
     def free(self, memory: Memory) -> None:
         memory.host = None

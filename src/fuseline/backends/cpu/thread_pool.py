@@ -17,7 +17,9 @@ from functools import cache
 from typing import Any
 
 from fuseline.backends.cpu.compiler import LlvmCompiler
+from fuseline.backends.disk_cache import DiskCache, support_on_disk
 from fuseline.codegen.tuning import Tuning
+from fuseline.config import get_config
 
 _SLOTS = 1024
 _LOOKS, _LOOKS_A_YIELD = 8192, 32  # before a thread sleeps: some tenths of a millisecond
@@ -274,10 +276,19 @@ def _start_thread(function: int, argument: int) -> None:
     start(("PyThread_start_new_thread", ctypes.pythonapi))(function, argument)
 
 
+def _binary(compiler: LlvmCompiler) -> bytes:
+    disk, name = support_on_disk(get_config()), DiskCache.name(compiler.fingerprint, source := _source())
+    if disk is None or (binary := disk.read(name)) is None:
+        binary = compiler.compile(source)
+        if disk:
+            disk.write(name, binary)
+    return binary
+
+
 class _ThreadPool:
     def __init__(self) -> None:
         self._compiler = LlvmCompiler().tuned(Tuning(level=0))
-        self._library = self._compiler.link(self._compiler.compile(_source()), ["run", "serve"])
+        self._library = self._compiler.link(_binary(self._compiler), ["run", "serve"])
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(self._library["run"])
         self._room = (_WorkerSlot * (_SLOTS + 1))()
         self._slots = (_WorkerSlot * _SLOTS).from_buffer(

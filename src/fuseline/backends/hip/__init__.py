@@ -4,7 +4,7 @@ import os
 from functools import cache
 
 from fuseline.backends import clashes
-from fuseline.backends.hip import driver, libraries
+from fuseline.backends.hip import libraries
 from fuseline.backends.protocol import Backend, DeviceInfo
 from fuseline.config import Config
 from fuseline.errors import DeviceError
@@ -40,6 +40,8 @@ def discover() -> list[DeviceInfo]:
         if libraries.WINDOWS:
             return []
         raise DeviceError(f"the HIP runtime is here, but not its compiler, hiprtc; {_install()}")
+    from fuseline.backends.hip import driver
+
     return driver.list_devices(rocm.runtime)
 
 

@@ -1,16 +1,17 @@
 """Load the program for a kernel's spec and schedule. Look in memory first, then on disk, and compile it last."""
 
+from __future__ import annotations
+
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import lru_cache
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
+from fuseline.backends.disk_cache import DiskCache, kernels_on_disk
 from fuseline.backends.protocol import Backend, Program
-from fuseline.backends.raw import Function
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates import choice as templates
@@ -28,7 +29,9 @@ from fuseline.profiling.counters import counters
 from fuseline.profiling.figures import COMPILE
 from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site, running_site
-from fuseline.runtime.launch.disk_cache import DiskCache
+
+if TYPE_CHECKING:
+    from fuseline.backends.raw import Function
 
 _Key: TypeAlias = tuple[KernelKey, str, Tuning]  # with the untuned compiler's fingerprint
 _Compiled: TypeAlias = tuple[bytes, float, float, str]  # with when and in which thread
@@ -37,11 +40,6 @@ Blame: TypeAlias = Callable[[Any], Site | None]  # the line that a kernel is com
 REFUSED = "a compiler that accepts this kernel"
 _ROUTINES = 16
 _CHOICES = 1024
-_disk_cache = lru_cache(maxsize=8)(DiskCache)
-
-
-def _disk(config: Config) -> DiskCache | None:
-    return _disk_cache(config.cache_dir, config.disk_cache_limit) if config.disk_cache else None
 
 
 def here(_: object) -> Site | None:
@@ -82,13 +80,13 @@ class KernelCache:
         self._chosen = dict([*self._chosen.items()][-_CHOICES:]) | {(spec, sizes, self.backend.target): arrangement}
 
     def recall(self, name: str, config: Config) -> int | None:
-        if name not in self._choices and (disk := _disk(config)) and (stored := disk.read(name)):
+        if name not in self._choices and (disk := kernels_on_disk(config)) and (stored := disk.read(name)):
             return stored[0]
         return self._choices.get(name)
 
     def keep(self, name: str, choice: int, config: Config) -> None:
         self._choices = dict([*self._choices.items()][-_CHOICES:]) | {name: choice}
-        if disk := _disk(config):
+        if disk := kernels_on_disk(config):
             disk.write(name, bytes([choice]))
 
     def printed(self, key: KernelKey, config: Config) -> tuple[Kernel, str]:
@@ -145,7 +143,7 @@ class KernelCache:
         """By source, from the disk or else from the compiler."""
         compiler = self.backend.compiler.tuned(Tuning.of(config))
         names = {source: DiskCache.name(compiler.fingerprint, source) for source in sources}
-        disk = _disk(config) if self.backend.has_binaries else None
+        disk = kernels_on_disk(config) if self.backend.has_binaries else None
         binaries = {source: binary for source, name in names.items() if disk and (binary := disk.read(name))}
         counters.disk_cache_hits += len(binaries)
         missing = [source for source in names if source not in binaries]

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from time import perf_counter
 
+from fuseline.backends.disk_cache import DiskCache
 from fuseline.backends.protocol import Launch, Memory
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates import choice as templates
@@ -15,7 +16,6 @@ from fuseline.config import Config
 from fuseline.graph.passes.spec import Spec
 from fuseline.graph.plan import Plan, Step
 from fuseline.profiling import verbose
-from fuseline.runtime.launch.disk_cache import DiskCache
 from fuseline.runtime.launch.kernels import KernelCache
 from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.pool import size_class

@@ -1,4 +1,4 @@
-"""Cache compiled kernels on disk. A damaged folder or file only causes the kernel to be compiled again.
+"""Cache compiled code on disk. A damaged folder or file only causes the code to be compiled again.
 
 An entry is named by a hash of its source and its compiler, and starts with a hash of that name and its contents.
 Entries are put in place by renaming, so processes can share the folder without a lock.
@@ -8,9 +8,13 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
+from functools import lru_cache
 from pathlib import Path
 
+from fuseline.config import Config
+
+# Beside the kernels: rewritten Python, and the CPU's thread pool. They are small, and have a limit of their own.
+SUPPORT, _SUPPORT_LIMIT = "support", 64 << 20
 _OURS = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+)?")  # with the ending of a file still being written
 _DIGEST = 32
 
@@ -20,8 +24,8 @@ def _checksum(name: str, binary: bytes) -> bytes:
 
 
 class DiskCache:
-    def __init__(self, cache_dir: Path, limit: int) -> None:
-        self.folder, self._limit = cache_dir / "kernels", limit
+    def __init__(self, cache_dir: Path, limit: int, folder: str = "kernels") -> None:
+        self.folder, self._limit = cache_dir / folder, limit
         self._room = -1  # bytes that may be written before the folder is measured again
 
     @staticmethod
@@ -40,6 +44,8 @@ class DiskCache:
         return content[_DIGEST:]
 
     def write(self, name: str, binary: bytes) -> None:
+        import tempfile  # A run that finds everything here never needs it, and it takes 4 ms.
+
         with contextlib.suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # what it holds is run as code
             descriptor, temporary = tempfile.mkstemp(prefix=f"{name}.", dir=self.folder)
@@ -74,3 +80,15 @@ class DiskCache:
                     path.unlink(missing_ok=True)
                     total -= size
         return total
+
+
+_opened = lru_cache(maxsize=8)(DiskCache)
+
+
+def kernels_on_disk(config: Config) -> DiskCache | None:
+    return _opened(config.cache_dir, config.disk_cache_limit) if config.disk_cache else None
+
+
+def support_on_disk(config: Config) -> DiskCache | None:
+    limit = min(config.disk_cache_limit, _SUPPORT_LIMIT)
+    return _opened(config.cache_dir, limit, SUPPORT) if config.disk_cache else None
