@@ -28,8 +28,6 @@ from fuseline.errors import (
 from fuseline.numpy._control import deferred, evaluate, explain
 from fuseline.numpy._prefetch import prefetch
 from fuseline.runtime.log.recorder import release_memory, synchronize
-from fuseline.runtime.reports import stats
-from fuseline.transforms.jit import jit
 
 if _typing.TYPE_CHECKING:
     from fuseline import nn, optim
@@ -42,15 +40,18 @@ if _typing.TYPE_CHECKING:
     from fuseline.profiling.health import Health
     from fuseline.profiling.profile import Profile
     from fuseline.runtime.profiling import profile
+    from fuseline.runtime.reports import stats
     from fuseline.runtime.reset import ResetResult
     from fuseline.transforms.grad import custom_gradient, grad, stop_gradient, value_and_grad
+    from fuseline.transforms.jit import jit
 
-# These take a third of the time of an import, so each comes in when it is first used.
+# These would double the time of an import, so each comes in when it is first used.
 _LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "frontend.lang"}
 _LATER |= {"kernel": "kernels.kernel", "vectorize": "kernels.vectorize", "nn": "nn", "optim": "optim"}
 _LATER |= {"Profile": "profiling.profile", "profile": "runtime.profiling", "ResetResult": "runtime.reset"}
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")
 _LATER |= {"Health": "profiling.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
+_LATER |= {"jit": "transforms.jit", "stats": "runtime.reports"}
 
 __version__ = "0.1.0"
 

@@ -14,6 +14,10 @@ _DICT_VIEWS = frozenset((type({}.keys()), type({}.values()), _PAIRS))
 _DEEPEST = 32
 
 
+def is_container(kind: type) -> bool:
+    return issubclass(kind, (list, tuple, deque, dict, slice)) or kind in _DICT_VIEWS
+
+
 def items_of(value: Any) -> Any:
     """What a container holds. A long one that has only plain values counts as empty."""
     kind = type(value)

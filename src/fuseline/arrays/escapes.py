@@ -4,7 +4,9 @@ A solver's step size is one. To give it as NumPy's own scalar would run the log 
 conjugate gradients on 65,536 elements 2.6 times slower. When in doubt a value escapes, which costs only time.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from operator import attrgetter
 from types import CodeType, FrameType
 
 from fuseline.arrays.memo import remember
@@ -22,11 +24,22 @@ _known: dict[int, tuple[frozenset[int], CodeType]] = {}  # by the id of the code
 def _use(steps: Sequence[Step], place: int) -> str | bool:
     """What becomes of the value that this step pushes: a local's name, True for arithmetic, or False."""
     above = 0  # values on the stack
-    for name, argument, effect, _ in map(steps.__getitem__, range(place + 1, len(steps))):
+    while (place := place + 1) < len(steps):
+        name, argument, effect, _ = steps[place]
         if name == "BINARY_OP" and above < 2:
             return argument in _ARITHMETIC
         if name == "STORE_FAST" and not above:
             return str(argument)
+        # Either branch of a conditional expression leaves what is below it alone, so one of them will do.
+        if name == "JUMP_FORWARD":
+            place = bisect_left(steps, argument, key=attrgetter("offset")) - 1
+            continue
+        if name.startswith("POP_JUMP") and "BACKWARD" not in name and above:
+            above -= 1
+            continue
+        if name == "COPY" and argument <= above:
+            above += 1
+            continue
         if effect is None or name in _SHUFFLES:
             return False
         if name not in _PUSHES and name != "STORE_FAST" and min(above, above + effect) < 1:

@@ -10,10 +10,10 @@ import typer
 
 import fuseline as fl
 from fuseline.backends import platforms
+from fuseline.backends.disk_cache import SUPPORT, DiskCache
 from fuseline.cli import compare as comparing
-from fuseline.interop.activation import profile_script, run_script
+from fuseline.interop.activation import check_device, profile_script, run_script
 from fuseline.profiling.units import readable_size
-from fuseline.runtime.launch.disk_cache import DiskCache
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 cache = typer.Typer()
@@ -60,9 +60,7 @@ def run(
         raise typer.BadParameter("profiling would distort its times; run the two apart", param_hint="--compare")
     if device is not None:
         fl.configure(device=device)
-    config = fl.get_config()
-    if config.device != "auto" or config.usage_level == "always_gpu":
-        platforms.choose(config, str)  # Fail before the script has done half its work.
+    check_device()
     argv = [str(script), *(arguments or ())]
     if profile or profile_to:
         sys.exit(profile_script(argv, profile, profile_to or ()))
@@ -155,6 +153,7 @@ def clear() -> None:
     disk = _disk_cache()
     before = len(disk.entries())
     disk.shrink(0)
+    DiskCache(fl.get_config().cache_dir, 0, SUPPORT).shrink(0)
     if left := len(disk.entries()):
         sys.exit(f"fuseline: {left} of {before} kernels in {disk.folder} could not be deleted; check its permissions")
     print(f"Deleted {before} kernels from {disk.folder}")

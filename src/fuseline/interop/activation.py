@@ -1,27 +1,33 @@
 """Run a script as Python would, but on fuseline, and report on it when it ends."""
 
+from __future__ import annotations
+
 import ast
 import atexit
 import builtins
 import contextlib
 import copy
+import gc
 import json
 import os
 import sys
 import types
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fuseline.arrays.array import running
+from fuseline.backends import platforms
+from fuseline.config import get_config
 from fuseline.interop.boundary import HELPERS, with_real_scalars
 from fuseline.interop.redirection import OUR_FOLDER, redirect_numpy
 from fuseline.interop.rewriting import compile_rewritten
 from fuseline.profiling.fallbacks import tally
-from fuseline.profiling.profile import Profile
 from fuseline.profiling.reports.fallbacks import fallback_report
-from fuseline.runtime import profiling
 from fuseline.runtime.log import recorder
+
+if TYPE_CHECKING:
+    from fuseline.profiling.profile import Profile
 
 
 def _let_json_take_scalars() -> None:
@@ -70,8 +76,17 @@ def _report_profile(profile: Profile, show: bool, paths: Sequence[Path]) -> bool
     return not failures
 
 
+def check_device() -> None:
+    """Fail before the script has done half its work."""
+    config = get_config()
+    if config.device != "auto" or config.usage_level == "always_gpu":
+        platforms.choose(config, str)
+
+
 def profile_script(argv: Sequence[str], show: bool, paths: Sequence[Path]) -> int | str:
     """As `run_script`, and however the script ends its profile is shown or saved."""
+    from fuseline.runtime import profiling
+
     process, paths = os.getpid(), [path.absolute() for path in paths]  # It may fork, or change folder.
     block = contextlib.ExitStack()
     profile = block.enter_context(profiling.profile())
@@ -96,6 +111,7 @@ def run_script(argv: Sequence[str]) -> int | str:
     redirect_numpy(script)
     _let_json_take_scalars()
     tally.on = running.script = True
+    gc.freeze()  # What has been imported stays, and looking through it takes 20 ms at exit alone.
     atexit.register(_report_fallbacks, os.getpid())  # The script's threads and exit handlers come first.
     try:
         try:

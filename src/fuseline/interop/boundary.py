@@ -5,92 +5,35 @@ silence. So `rewriting` sends the script's calls and subscripts through here, an
 too, in case a library called them. What a library gives back is adopted if nothing else holds it.
 """
 
-import enum
 import sys
-from functools import cache, lru_cache, partial
-from operator import call
-from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, ModuleType
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from itertools import compress
+from operator import call, not_
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, ndarray
-from fuseline.arrays.containers import PLAIN, items_of, mapped, refilled
+from fuseline.arrays.array import OURS, SCALARS, ndarray
+from fuseline.arrays.containers import PLAIN, is_container, items_of, mapped, refilled
+from fuseline.arrays.direct import NUMBERS
 from fuseline.arrays.host import Lender, namesakes, real_scalar, received, traced_back
 from fuseline.arrays.tracking import is_tracked
 from fuseline.config import get_config
+from fuseline.interop import callees
+from fuseline.interop.callees import COMPILERS, Role, role_of, role_of_class, uses_numpy
 from fuseline.interop.twins import for_compilers, give_twins
-from fuseline.profiling.lines import is_installed
 from fuseline.runtime.log.records import log
 from fuseline.runtime.memory.placement import settle
 
-# Most of the standard library only passes objects along. These parts look at numbers or at bytes.
-_LOOKING = """array base64 binascii blake2 bz2 csv ctypes datetime decimal fractions gzip hashlib hmac io json lzma mmap
-    pathlib posix socket sqlite3 statistics struct time wave zipfile zlib"""
-_LOOKING_MODULES = frozenset(_LOOKING.split())
-_BUFFERS = (bytes, bytearray, memoryview)
-# These only hand the rows of an array back to the script, where ours are quicker.
-_ITERATING_MODULES = frozenset(("alive_progress", "more_itertools", "progressbar", "rich", "tqdm"))
-_COMPILERS = frozenset(("numba", "jax", "jaxlib", "dace", "taichi", "warp", "triton", "autograd"))
-_OWN_METHODS = frozenset((list, tuple, dict, set, str))
-_OWN_SUBSCRIPTS = _OWN_METHODS | {ndarray, np.ndarray}
-_INERT = PLAIN | {np.float64, np.ndarray}
+_OWN_SUBSCRIPTS = frozenset(
+    (list, tuple, dict, set, str, deque, defaultdict, Counter, OrderedDict, ndarray, np.ndarray)
+)
+_NUMBERS = PLAIN | NUMBERS
+_INERT = _NUMBERS | {np.ndarray}
 _ITERATORS = frozenset((GeneratorType, zip, map, filter, enumerate))
-
-
-class _Role(enum.IntEnum):
-    SCRIPT = 0  # also fuseline, and whatever only passes objects along
-    LIBRARY = 1
-    COMPILER = 2  # a library that reads or traces the functions that it is given
-
-
-@cache
-def _role(module: object) -> _Role:
-    package = module.partition(".")[0] if isinstance(module, str) else "builtins"
-    if package in sys.stdlib_module_names or package == "fuseline":
-        return _Role(package.lstrip("_") in _LOOKING_MODULES)
-    file = getattr(sys.modules.get(str(module)) or sys.modules.get(package), "__file__", None)
-    if package in _ITERATING_MODULES or not is_installed(file or ""):
-        return _Role.SCRIPT
-    return _Role.COMPILER if package in _COMPILERS else _Role.LIBRARY
-
-
-@cache
-def _uses_numpy(module: object) -> bool:
-    """Other libraries, such as a progress bar or a decorator, only pass arrays along."""
-    package = str(module).partition(".")[0]
-    parts = (found for name, found in list(sys.modules.items()) if name.partition(".")[0] == package)
-    scopes = (list(vars(part).values()) for part in parts if type(part) is ModuleType)
-    return bool(_role(module)) and any(x is np for scope in scopes for x in scope)
-
-
-@lru_cache(maxsize=1024)
-def _role_of_class(kind: type) -> _Role:
-    return _Role.LIBRARY if issubclass(kind, _BUFFERS) else max(_role(base.__module__) for base in kind.__mro__)
-
-
-def _is_scripts(function: Any) -> bool:
-    return type(function) is FunctionType and "__fuseline_call__" in function.__globals__
-
-
-def _role_of(function: Any) -> _Role:
-    """A wrapper takes the name and module of what it wraps, so its code or its type counts too."""
-    kind = type(function)
-    if kind is partial:
-        return _role_of(function.func)
-    if kind is MethodType:
-        if _is_scripts(function.__func__):
-            return _Role.SCRIPT
-        return max(_role_of(function.__func__), _role(type(function.__self__).__module__))
-    if kind is FunctionType:
-        home = function.__globals__.get("__name__")
-        return _role(function.__module__) or (_role(home) if _uses_numpy(home) else _Role.SCRIPT)
-    if kind is BuiltinMethodType and not isinstance(function.__self__, ModuleType | None):
-        return _role_of_class(function.__self__ if isinstance(function.__self__, type) else type(function.__self__))
-    if issubclass(kind, type):  # A script's class may inherit its constructor from a library's.
-        return max(_Role.SCRIPT if _is_scripts(function.__init__) else _role_of_class(function), _role(kind.__module__))
-    module = getattr(function, "__module__", None)
-    return max(_role(module if type(module) is str else None), _role(kind.__module__))
 
 
 def with_real_scalars(value: Any) -> Any:
@@ -108,18 +51,24 @@ def _stored(value: Any) -> Any:
     return real_scalar(value)
 
 
+@lru_cache(maxsize=1024)
+def _may_hold_ours(kind: type) -> bool:
+    return kind in OURS or is_container(kind)
+
+
 def _returned(value: Any) -> Any:
-    if type(value) in _INERT:
+    kind: Any = type(value)
+    if not (_may_hold_ours(kind) or id(value) in namesakes):
         return value
     caller = (frame := sys._getframe(1)).f_back
-    wanted = frame.f_code.co_name == "__array__" or (caller and _uses_numpy(caller.f_globals.get("__name__")))
+    wanted = frame.f_code.co_name == "__array__" or (caller and uses_numpy(caller.f_globals.get("__name__")))
     return mapped(value, Lender()) if wanted else value
 
 
 def _yielded(value: Any) -> Any:
     """Arrays are left, since a library often hands them back to the script, as the frames of an animation."""
     caller = None if type(value) in _INERT else sys._getframe(1).f_back
-    return with_real_scalars(value) if caller and _uses_numpy(caller.f_globals.get("__name__")) else value
+    return with_real_scalars(value) if caller and uses_numpy(caller.f_globals.get("__name__")) else value
 
 
 def _drawn_from(value: Any) -> Any:
@@ -139,7 +88,6 @@ class _Handover:
             int, tuple[Any, Any]
         ] = {}  # by the id of what is in one of those: that, and what it replaced
         self._holders: list[int] = []  # of each changed container, before the call
-        self._result: list[Any] = []
 
     def _refill(self, container: Any, items: list[Any]) -> Any:
         old = list(items_of(container))
@@ -168,21 +116,25 @@ class _Handover:
         """The call has raised, if anything is left."""
         self._restore(self._changed)
 
-    def _finish(self, _: None) -> Any:
+    def _finish(self, box: list[Any]) -> Any:
         if self._changed:  # A container that the library has kept goes on holding real arrays.
             counts = zip(self._holders, self._count_holders(), self._changed, strict=True)
             self._restore([container for before, after, container in counts if after <= before])
-        return _adopted(self._result)
+        return _adopted(box)
 
     def around(self, bound: Any) -> Any:
-        """The call, with no Python frame around it, so a library that looks at its caller finds the script."""
-        calls = map(self._start, (bound,)) if self._changed else (bound,)
-        return partial(next, map(self._finish, map(self._result.append, map(call, calls))))
+        return _then(map(self._start, (bound,)) if self._changed else (bound,), self._finish)
+
+
+def _then(calls: Iterable[Any], finish: Callable[[list[Any]], Any]) -> Any:
+    """One call, with no Python frame around it, so a library that looks at its caller finds the script."""
+    box: list[Any] = []
+    return partial(next, map(finish, compress((box,), map(not_, map(box.append, map(call, calls))))))
 
 
 def _adopted(box: list[Any]) -> Any:
     """The result of a call, which is the one item of the list."""
-    if type(box[0]) in PLAIN:
+    if type(box[0]) in _NUMBERS:
         return box[0]
     result = received(box, get_config().min_gpu_elements)
     if type(result) is ndarray and result._access is None and result._base is None and result is not box[0]:
@@ -192,17 +144,15 @@ def _adopted(box: list[Any]) -> Any:
 
 def prepared(function: Any, /, *args: Any, **options: Any) -> Any:
     """The call, still to be made."""
-    if (kind := type(function)) is BuiltinMethodType and type(function.__self__) in _OWN_METHODS:
-        return partial(function, *args, **options)
-    if kind is MethodType and (type(function.__self__) is ndarray or _is_scripts(function.__func__)):
-        return partial(function, *args, **options)
-    if not (role := _role_of(function)):
-        if issubclass(kind, type):  # A dataclass stores its arguments with no code of the script's.
+    if not (role := role_of(function)):
+        if issubclass(kind := type(function), type):  # A dataclass stores its arguments with no code of the script's.
             args, options = _stored(args), {name: _stored(value) for name, value in options.items()}
         elif not callable(function):
             raise TypeError(f"{kind.__name__!r} object is not callable")
         return partial(function, *args, **options)
-    compiles = role is _Role.COMPILER or (type(engine := options.get("engine")) is str and engine in _COMPILERS)
+    if _INERT.issuperset(map(type, args)) and _INERT.issuperset(map(type, options.values())):
+        return _then((partial(function, *args, **options),), _adopted)
+    compiles = role is Role.COMPILER or (type(engine := options.get("engine")) is str and engine in COMPILERS)
     if compiles and args and isinstance(args[0], type):
         give_twins(args[0])
     given = (handover := _Handover(compiles)).given
@@ -214,14 +164,8 @@ def _through_here(function: Any) -> Any:
     return lambda *args, **options: prepared(function, *args, **options)()
 
 
-@lru_cache(maxsize=1024)
-def _of_numpy(function: Any) -> Any:
-    """What to call in place of a member of `numpy`. None of them looks at its caller, so a frame more does no harm."""
-    return _through_here(function) if _role_of(function) else function
-
-
 def _decorator(function: Any) -> Any:
-    return _through_here(function) if _role_of(function) is _Role.COMPILER else function
+    return _through_here(function) if role_of(function) is Role.COMPILER else function
 
 
 class _Subscripted:
@@ -242,7 +186,7 @@ class _Subscripted:
 
 def subscripted(target: Any) -> Any:
     kind: Any = type(target)
-    if kind in _OWN_SUBSCRIPTS or not _role_of_class(kind):
+    if kind in _OWN_SUBSCRIPTS or not role_of_class(kind):
         return target
     return _Subscripted(target) if hasattr(kind, "__getitem__") else target
 
@@ -270,7 +214,10 @@ HELPERS: dict[str, Any] = {
     "__fuseline_result__": _adopted,
     "__fuseline_decorator__": _decorator,
     "__fuseline_item__": subscripted,
-    "__fuseline_numpy__": _of_numpy,
+    "__fuseline_declare__": callees.declare,
+    "__fuseline_function__": callees.is_own_function,
+    "__fuseline_method__": callees.is_own_method,
+    "__fuseline_numbers__": _NUMBERS,
     "__fuseline_plain__": _OWN_SUBSCRIPTS,
     "__fuseline_return__": _returned,
     "__fuseline_same__": _same,

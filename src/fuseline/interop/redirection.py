@@ -11,6 +11,7 @@ import sys
 import types
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from itertools import pairwise
 
 from fuseline.arrays.host import SUBMODULES
 from fuseline.interop.boundary import HELPERS
@@ -21,7 +22,7 @@ OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class _Loader(SourceFileLoader):
-    """It keeps no bytecode on disk, where plain Python would find it."""
+    """It keeps no bytecode in `__pycache__`, where plain Python would find it."""
 
     def get_code(self, fullname: str) -> types.CodeType:
         return compile_rewritten(self.get_data(self.path), self.path)
@@ -49,7 +50,8 @@ class _Neighbours:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path)
         if spec is None or type(spec.loader) is not SourceFileLoader or spec.origin not in self:
-            return None
+            # Python would search the same path again, unless another finder has come between.
+            return spec if (self, PathFinder) in pairwise(sys.meta_path) else None
         spec.loader = _Loader(name, spec.loader.path)
         return spec
 

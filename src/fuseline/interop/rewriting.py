@@ -1,32 +1,51 @@
-"""Rewrite a script so that whatever may reach a library passes through `boundary`, whose helpers it names."""
+"""Rewrite a script so that whatever may reach a library passes through `boundary`, whose helpers it names.
+
+Plain Python must not pay for that. So an expression stays as it is where `inference` shows that it needs no help, and
+elsewhere an inline test comes before the helper. A call becomes two, of which `callees` chooses one. The direct call is
+the script's own bytecode, so it takes no C stack.
+"""
 
 import ast
-import builtins
+import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CodeType
 from typing import Any
 
+from fuseline.arrays.host import SUBMODULES
 from fuseline.frontend.source import note_rewriting
+from fuseline.interop.callees import declare, function_guard, method_guard
+from fuseline.interop.code_cache import cached_code
+from fuseline.interop.inference.flow import HELPER_PREFIX, SEEING_LOCALS, Flow
+from fuseline.interop.inference.scopes import COMPREHENSIONS, FUNCTIONS, words_in
 from fuseline.interop.twins import note_original
 
-_LOOKING_BUILTINS = frozenset(("bytes", "bytearray", "memoryview"))
+_TEMPORARY = f"{HELPER_PREFIX}value__"
+_INNER_TEMPORARY = f"{HELPER_PREFIX}inner__"  # of comprehensions, which make it a cell on Python 3.11
+_SETTING_ATTRIBUTES = frozenset(("setattr", "__setattr__", "__dict__", "vars", "patch"))
+_MOST_NESTED = 6  # calls that are written twice, each of which doubles its arguments' code
 
 
-def _constant(node: ast.AST) -> bool:
-    return not any(isinstance(part, ast.Name) for part in ast.walk(node))
+def _load(name: str) -> ast.expr:
+    return ast.Name(name, ast.Load())
 
 
 def _helper(name: str, *args: ast.expr) -> ast.expr:
-    return ast.copy_location(ast.Call(ast.Name(f"__fuseline_{name}__", ast.Load()), list(args), []), args[0])
+    return ast.copy_location(ast.Call(_load(f"{HELPER_PREFIX}{name}__"), list(args), []), args[0])
 
 
-def _container(target: ast.expr) -> ast.expr:
-    if not isinstance(target, ast.Name):
-        return _helper("item", target)
-    # A call would cost as much as the subscript.
-    test = ast.Compare(_helper("type", target), [ast.In()], [ast.Name("__fuseline_plain__", ast.Load())])
-    return ast.copy_location(ast.IfExp(test, target, _helper("item", target)), target)
+def _known_to(guard: str) -> ast.expr:
+    return ast.Attribute(_load(guard), "known", ast.Load())
+
+
+def _has_type_in(value: ast.expr, types: ast.expr) -> ast.expr:
+    return ast.Compare(_helper("type", value), [ast.In()], [types])
+
+
+def _choice(test: ast.expr, usual: ast.expr, other: ast.expr, at: ast.expr) -> ast.expr:
+    """The usual branch comes last, where no jump follows it."""
+    return ast.copy_location(ast.IfExp(ast.UnaryOp(ast.Not(), test), other, usual), at)
 
 
 def _identity(first: ast.expr, second: ast.expr) -> ast.expr:
@@ -34,7 +53,7 @@ def _identity(first: ast.expr, second: ast.expr) -> ast.expr:
     if not isinstance(first, ast.Name) or not isinstance(second, ast.Name):
         return same
     alike = ast.Compare(_helper("type", first), [ast.Is()], [_helper("type", second)])
-    return ast.copy_location(ast.IfExp(alike, ast.Compare(first, [ast.Is()], [second]), same), first)
+    return _choice(alike, ast.Compare(first, [ast.Is()], [second]), same, first)
 
 
 def _is_class_of(node: ast.AST) -> bool:
@@ -44,111 +63,267 @@ def _is_class_of(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "type" and len(node.args) == 1
 
 
-def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.expr):
-            yield child
-            yield from _own_nodes(child)
+class _Operand:
+    """An expression that is tested and then used, but evaluated once.
+
+    A temporary is cleared as soon as it has been read, since laziness and adoption depend on what holds an object.
+    """
+
+    def __init__(self, value: ast.expr, temporary: str | None) -> None:
+        self.tested = self.used = value
+        self._cleared: ast.expr | None = None
+        if temporary and not isinstance(value, ast.Name):
+            target = ast.Name(temporary, ast.Store())
+            self.tested = ast.copy_location(ast.NamedExpr(target, value), value)
+            self.used = ast.copy_location(_load(temporary), value)
+            self._cleared = ast.NamedExpr(target, ast.Constant(None))
+
+    def clearing_before(self, later: ast.expr) -> ast.expr:
+        return later if self._cleared is None else ast.BoolOp(ast.Or(), [self._cleared, later])
+
+    def last_use(self) -> ast.expr:
+        if self._cleared is None:
+            return self.used
+        pair = ast.Tuple([self.used, self._cleared], ast.Load())
+        return ast.copy_location(ast.Subscript(pair, ast.Constant(0), ast.Load()), self.used)
+
+    def before(self, later: ast.expr | None) -> tuple[ast.expr, Any]:
+        """The use, and the expression that is evaluated next."""
+        if later is None or isinstance(later, ast.Starred | ast.Slice | ast.Tuple):
+            return self.last_use(), later
+        return self.used, self.clearing_before(later)
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, module: ast.Module, is_script: bool) -> None:
-        defined = {node.name for node in module.body if isinstance(node, ast.FunctionDef) and not node.decorator_list}
-        imported = {a.asname or a.name for n in ast.walk(module) if isinstance(n, ast.ImportFrom) for a in n.names}
-        self._plain = (defined | set(dir(builtins))) - _LOOKING_BUILTINS - imported
-        aliases = [alias for node in ast.walk(module) if isinstance(node, ast.Import) for alias in node.names]
-        rebound = {n.id for n in ast.walk(module) if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)}
-        rebound |= imported | {node.arg for node in ast.walk(module) if isinstance(node, ast.arg)}
-        self._modules = {a.asname or a.name: a.name for a in aliases if (a.asname or a.name) not in rebound}
-        callees = {id(node.func) for node in ast.walk(module) if isinstance(node, ast.Call)}
-        passed = {node.id for node in ast.walk(module) if isinstance(node, ast.Name) and id(node) not in callees}
-        # Only the script can call these, so their results need no look.
-        private = [f for f in module.body if isinstance(f, ast.FunctionDef) and f.name in defined - passed]
-        self._at_home = {id(node) for function in private if is_script for node in _own_nodes(function)}
-        self._looked_into: set[int] = set()
+    def __init__(self, tree: ast.Module | ast.Interactive, is_script: bool) -> None:
+        self._known, nodes = Flow(tree, is_script), list(ast.walk(tree))
+        classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+        self._methods = {part.name for each in classes for part in each.body if isinstance(part, ast.FunctionDef)}
+        self._discarded = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        # What `type(x).__module__` says stays true.
+        self._looked_into = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+        stored = {node.attr for node in nodes if isinstance(node, ast.Attribute) and type(node.ctx) is not ast.Load}
+        self._stored = tuple(sorted(stored)) if self._known.words.isdisjoint(_SETTING_ATTRIBUTES) else None
+        self._functions: set[str] = set()
+        self._called: set[str] = set()
+        self._temporary: str | None = _TEMPORARY
+        self._in_iterable = False  # of a comprehension, where Python allows no assignment
+        self._nested = 0
+
+    def declarations(self) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...] | None]:
+        """The arguments of `callees.declare`."""
+        return tuple(sorted(self._functions)), tuple(sorted(self._called)), self._stored
+
+    @contextmanager
+    def _scope_of(self, node: ast.AST) -> Iterator[None]:
+        outer = self._temporary
+        if isinstance(node, FUNCTIONS):
+            hidden = self._known.words.isdisjoint(SEEING_LOCALS) or words_in(node).isdisjoint(SEEING_LOCALS)
+            self._temporary = _TEMPORARY if hidden else None
+        else:  # Another thread may run a generator, and a class would get an attribute.
+            self._temporary = None if isinstance(node, ast.GeneratorExp | ast.ClassDef) else outer and _INNER_TEMPORARY
+        yield
+        self._temporary = outer
+
+    def _operand(self, value: ast.expr) -> _Operand | None:
+        temporary = None if self._in_iterable else self._temporary
+        return _Operand(value, temporary) if temporary or isinstance(value, ast.Name) else None
 
     def visit(self, node: ast.AST) -> Any:
-        annotations = {name: getattr(node, name) for name in ("annotation", "returns") if getattr(node, name, None)}
-        for name in annotations:
+        if isinstance(node, ast.Name | ast.Constant | ast.expr_context):
+            return node
+        aside = {name: value for name in ("annotation", "returns", "type_params") if (value := getattr(node, name, 0))}
+        for name in aside:
             setattr(node, name, None)
-        if isinstance(node, ast.Attribute):  # What `type(x).__module__` says stays true.
-            self._looked_into.add(id(node.value))
-        is_class = _is_class_of(node) and id(node) not in self._looked_into
-        result = super().visit(node)
-        for name, annotation in annotations.items():
-            setattr(node, name, annotation)
-        if decorators := getattr(node, "decorator_list", None):
-            decorators[:] = [_helper("decorator", decorator) for decorator in decorators]
+        is_class = _is_class_of(node) and node not in self._looked_into
+        if isinstance(node, (*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef)):
+            result = self._visit_scope(node)
+        else:
+            result = super().visit(node)
+        for name, value in aside.items():
+            setattr(node, name, value)
         return _helper("class", result) if is_class else result
 
+    def _visit_scope(self, node: Any) -> Any:
+        decorators = [_helper("decorator", self.visit(each)) for each in getattr(node, "decorator_list", ())]
+        if decorators:
+            node.decorator_list = []
+        with self._scope_of(node):
+            result = super().visit(node)
+        if decorators:
+            node.decorator_list = decorators
+        return result
+
+    def _visit_without_temporaries(self, node: ast.AST) -> Any:
+        outer, self._in_iterable = self._in_iterable, True
+        result = self.generic_visit(node)
+        self._in_iterable = outer
+        return result
+
+    visit_arguments = visit_TypeAlias = _visit_without_temporaries  # Defaults belong to the scope outside.
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.iter = self._visit_without_temporaries(ast.Expr(node.iter)).value
+        node.target = self._visit_without_temporaries(ast.Expr(node.target)).value
+        node.ifs = list(map(self.visit, node.ifs))
+        return node
+
+    def _needs_no_boundary(self, node: ast.Call, has_plain_arguments: bool) -> bool:
+        # If such a method is a library's namesake after all, its result is only not adopted.
+        is_method = getattr(node.func, "attr", None) in self._methods and not self._path_of(node.func)
+        return self._known.calls_own(node) or (has_plain_arguments and (is_method or node in self._discarded))
+
+    def _path_of(self, node: ast.expr, is_holder: bool = False) -> str | None:
+        """The dotted name of a variable or of a module's member, either of which may be evaluated twice."""
+        if isinstance(node, ast.Attribute):
+            path = self._path_of(node.value, is_holder=True)
+            return path and f"{path}.{node.attr}"
+        return node.id if isinstance(node, ast.Name) and (not is_holder or self._known.is_module(node)) else None
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        if getattr(node.func, "id", None) in self._plain:
-            return node
-        module = self._modules.get(getattr(getattr(node.func, "value", None), "id", ""))
-        if isinstance(node.func, ast.Attribute) and module in ("math", "numpy"):
-            node.func = node.func if module == "math" else _helper("numpy", node.func)
-            return node
         # With nothing to convert, only the result needs a look. An array's own `to_numpy` must stay real.
-        if all(map(_constant, [*node.args, *node.keywords])) and getattr(node.func, "attr", None) != "to_numpy":
+        plain = self._known.is_plain(*node.args, *node.keywords) and getattr(node.func, "attr", None) != "to_numpy"
+        if self._needs_no_boundary(node, plain):
+            return self.generic_visit(node)
+        path = self._path_of(node.func)
+        if path and path.count(".") > 1 and path.partition(".")[2].rpartition(".")[0] not in SUBMODULES:
+            path = None  # A part of it may be an object with properties.
+        outer, self._nested = self._nested, 0
+        self.generic_visit(node)
+        inner, self._nested = self._nested, max(outer, self._nested + 1)
+        if inner >= _MOST_NESTED or (found := self._guarded(node, path)) is None:
+            return self._through_boundary(node, plain)
+        test, direct = found
+        return _choice(test, direct, self._through_boundary(direct, plain), node)
+
+    def _guarded(self, node: ast.Call, path: str | None) -> tuple[ast.expr, ast.Call] | None:
+        """The test of whether the callee is the script's own, and the call to make after it."""
+        call, function = copy.copy(node), node.func
+        if path:
+            self._functions.add(path)
+            known: ast.expr = ast.Compare(function, [ast.Is()], [_known_to(function_guard(path))])
+            return ast.BoolOp(ast.Or(), [known, _helper("function", function, ast.Constant(path))]), call
+        if (operand := self._operand(function.value if isinstance(function, ast.Attribute) else function)) is None:
+            return None
+        used, first = operand.before(node.args[0] if node.args else None)
+        call.args = [first, *node.args[1:]] if node.args else []
+        if not isinstance(function, ast.Attribute):
+            call.func = used
+            return _helper("function", operand.tested), call
+        self._called.add(name := function.attr)
+        call.func = ast.copy_location(ast.Attribute(used, name, ast.Load()), function)
+        known = _has_type_in(operand.tested, _known_to(method_guard(name)))
+        return ast.BoolOp(ast.Or(), [known, _helper("method", operand.used, ast.Constant(name))]), call
+
+    @staticmethod
+    def _through_boundary(node: ast.Call, has_plain_arguments: bool) -> ast.expr:
+        if has_plain_arguments:
             return _helper("result", ast.copy_location(ast.List([node], ast.Load()), node))
-        inner = ast.Call(ast.Name("__fuseline_call__", ast.Load()), [node.func, *node.args], node.keywords)
+        inner = ast.Call(_load(f"{HELPER_PREFIX}call__"), [node.func, *node.args], node.keywords)
         return ast.copy_location(ast.Call(ast.copy_location(inner, node), [], []), node)
 
     def _handed_over(self, node: ast.AST, field: str, helper: str) -> ast.AST:
+        needs_look = not self._known.is_plain(getattr(node, field))
         self.generic_visit(node)
-        if (value := getattr(node, field)) is not None and not isinstance(value, ast.Constant):
-            setattr(node, field, _helper(helper, value))
+        if needs_look:
+            if (operand := self._operand(value := getattr(node, field))) is None:
+                setattr(node, field, _helper(helper, value))
+            else:
+                is_plain = _has_type_in(operand.tested, _load(f"{HELPER_PREFIX}numbers__"))
+                setattr(node, field, _choice(is_plain, operand.used, _helper(helper, operand.last_use()), value))
         return node
 
-    def visit_Return(self, node: ast.Return) -> ast.AST:
-        return self.generic_visit(node) if id(node) in self._at_home else self._handed_over(node, "value", "return")
+    def visit_Return(self, node: ast.Return | ast.Lambda) -> ast.AST:
+        if self._known.returns_home(node):
+            return self.generic_visit(node)
+        return self._handed_over(node, "value" if isinstance(node, ast.Return) else "body", "return")
 
-    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        return self._handed_over(node, "body", "return")
+    visit_Lambda = visit_Return
 
     def visit_Yield(self, node: ast.Yield) -> ast.AST:
         return self._handed_over(node, "value", "yield")
 
-    def _stored(self, node: ast.AST, targets: list[ast.expr]) -> ast.AST:
+    def _assignment(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign, targets: list[ast.expr]) -> ast.AST:
         parts = [part for target in targets for part in getattr(target, "elts", [target])]
-        in_object = any(isinstance(part, ast.Attribute) for part in parts)
-        return self._handed_over(node, "value", "stored") if in_object else self.generic_visit(node)
+        if any(isinstance(part, ast.Attribute) for part in parts):
+            return self._handed_over(node, "value", "stored")
+        if self._known.is_plain(node.value) and not isinstance(node, ast.AugAssign):
+            self._discarded.update(targets)  # Like a result that is dropped, this needs no look.
+        return self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        return self._stored(node, node.targets)
+        return self._assignment(node, node.targets)
 
     def visit_AugAssign(self, node: ast.AugAssign | ast.AnnAssign) -> ast.AST:
-        return self._stored(node, [node.target])
+        return self._assignment(node, [node.target])
 
     visit_AnnAssign = visit_AugAssign
 
+    def _container(self, target: ast.expr, key: ast.expr | None) -> tuple[ast.expr, Any]:
+        if (operand := self._operand(target)) is None:
+            return _helper("item", target), key
+        used, key = operand.before(key)
+        is_own = _has_type_in(operand.tested, _load(f"{HELPER_PREFIX}plain__"))
+        return _choice(is_own, used, _helper("item", used), target), key
+
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        is_store = isinstance(node.ctx, ast.Store) and node not in self._discarded
+        converts = not isinstance(node.ctx, ast.Del) and (is_store or not self._known.is_plain(node.slice))
+        is_own = self._known.is_own(node.value)
         self.generic_visit(node)
-        if isinstance(node.ctx, ast.Store) or (isinstance(node.ctx, ast.Load) and not _constant(node.slice)):
-            node.value = _container(node.value)
+        if converts and not is_own:
+            node.value, node.slice = self._container(node.value, node.slice)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        self.generic_visit(node)
         operands = [node.left, *node.comparators]
-        if len(operands) == 2 and isinstance(node.ops[0], ast.Is | ast.IsNot) and not any(map(_constant, operands)):
-            node.left, node.comparators = _identity(*operands), [ast.Constant(True)]
-            return node
-        asks = isinstance(node.ops[-1], ast.In | ast.NotIn) and not _constant(node.left)
-        if asks and isinstance(node.comparators[-1], ast.Name | ast.Attribute):
-            node.comparators[-1] = _container(node.comparators[-1])
+        is_own = list(map(self._known.is_own, operands))
+        asks = isinstance(node.ops[-1], ast.In | ast.NotIn) and isinstance(operands[-1], ast.Name | ast.Attribute)
+        self.generic_visit(node)
+        if len(operands) == 2 and isinstance(node.ops[0], ast.Is | ast.IsNot) and not any(is_own):
+            node.left, node.comparators = _identity(node.left, node.comparators[0]), [ast.Constant(True)]
+        elif asks and not is_own[-1] and not self._known.is_plain(operands[-2]):
+            node.comparators[-1], _ = self._container(node.comparators[-1], None)
         return node
 
 
+def _is_preamble(statement: ast.stmt) -> bool:
+    is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_text or (isinstance(statement, ast.ImportFrom) and statement.module == "__future__")
+
+
 def _rewritten(module: ast.Module, is_script: bool) -> ast.Module:
-    _Rewriter(module, is_script).visit(module)
+    (rewriter := _Rewriter(module, is_script)).visit(module)
+    if (first := next((each for each in module.body if not _is_preamble(each)), None)) is not None:
+        names: tuple[Any, ...] = rewriter.declarations()
+        call = ast.Call(_load(f"{HELPER_PREFIX}declare__"), [ast.Constant(part) for part in names], [])
+        module.body.insert(module.body.index(first), ast.copy_location(ast.Expr(call), first))
     return ast.fix_missing_locations(module)
 
 
 def compile_rewritten(source: bytes, path: str, is_script: bool = False) -> CodeType:
     """The module's code, which needs `boundary.HELPERS` among its globals."""
     note_rewriting(path, source, rewrite := partial(_rewritten, is_script=is_script))
-    code = compile(rewrite(ast.parse(source, path)), path, "exec", dont_inherit=True)
+    code = cached_code(source, path, rewrite, variant=is_script)
     note_original(code, source)
     return code
+
+
+def rewrite_function(definition: ast.FunctionDef, namespace: dict[str, Any]) -> ast.FunctionDef:
+    """A rewritten copy of a function that is made at run time, to be run with a rewritten module's globals.
+
+    The definition is left as it is, so it may share nodes with other trees. Its guards are added to the namespace.
+    """
+    holder = ast.Interactive([ast.fix_missing_locations(_copied(definition))])
+    (rewriter := _Rewriter(holder, is_script=False)).visit(holder)
+    declare(*rewriter.declarations(), namespace)
+    (rewritten,) = ast.fix_missing_locations(holder).body
+    assert isinstance(rewritten, ast.FunctionDef)
+    return rewritten
+
+
+def _copied(node: Any) -> Any:
+    """Unlike `copy.deepcopy`, this gives a node that appears twice two copies."""
+    if not isinstance(node, ast.AST):
+        return list(map(_copied, node)) if isinstance(node, list) else node
+    return ast.copy_location(type(node)(**{name: _copied(value) for name, value in ast.iter_fields(node)}), node)

@@ -1,17 +1,21 @@
 """Functions that control when recorded work runs, and that show what will run."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fuseline.arrays.array import Lazy
 from fuseline.config import get_config, settings
-from fuseline.runtime import reports
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.flush import flush
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.storage import Storage
+
+if TYPE_CHECKING:
+    from fuseline.runtime import reports
 
 _inside = ContextVar("fuseline.deferred", default=False)
 
@@ -53,4 +57,6 @@ def explain(*arrays: Any) -> reports.Explanation:
 
     Print the result to see each kernel's lines and why fusion stopped.
     """
+    from fuseline.runtime import reports
+
     return reports.explain(_storages(arrays) if arrays else None)

@@ -1,0 +1,47 @@
+"""Keep rewritten modules in fuseline's disk cache, where plain Python never looks.
+
+An entry's name covers all that decides its code: the text and its path, the interpreter, and our own code that rewrites
+it. So a rewriting must depend on nothing else, and have no effect but on the tree, since a hit skips it.
+"""
+
+import ast
+import hashlib
+import marshal
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import CodeType
+
+from fuseline.backends.disk_cache import DiskCache, support_on_disk
+from fuseline.config import get_config
+
+_REWRITING_PACKAGES = ("interop", "loops")
+
+
+@cache
+def _fingerprint() -> str | None:
+    """None if our source cannot be read."""
+    root = Path(__file__).parents[1]
+    try:
+        texts = [file.read_bytes() for name in _REWRITING_PACKAGES for file in sorted((root / name).glob("**/*.py"))]
+    except OSError:
+        return None
+    interpreter = sys.version, sys.implementation.cache_tag, sys.flags.optimize, sys._xoptions
+    return f"{interpreter} {hashlib.sha256(bytes(1).join(texts)).hexdigest()}" if texts else None
+
+
+def cached_code(source: bytes, path: str, rewrite: Callable[[ast.Module], ast.Module], variant: object) -> CodeType:
+    """The `repr` of the variant tells different rewritings of one text apart."""
+    disk = support_on_disk(get_config()) if _fingerprint() else None
+    name = DiskCache.name(f"{_fingerprint()} {variant!r} {path!a}", hashlib.sha256(source).hexdigest())
+    if disk and (stored := disk.read(name)):
+        return marshal.loads(stored)  # type: ignore[no-any-return]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        code = compile(rewrite(ast.parse(source, path)), path, "exec", dont_inherit=True)
+    if caught:  # Python gives them once for the text as it is written, and on every run of a script.
+        compile(source, path, "exec", dont_inherit=True)
+    elif disk:
+        disk.write(name, marshal.dumps(code))
+    return code

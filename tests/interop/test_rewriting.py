@@ -1,0 +1,194 @@
+"""Rewriting leaves plain Python alone, and misses no route by which an array reaches a library."""
+
+import ast
+import importlib
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import fuseline as fl
+from fuseline.bytecode import inner_code
+from fuseline.interop import code_cache, rewriting
+from fuseline.interop.boundary import HELPERS
+from fuseline.interop.rewriting import compile_rewritten, rewrite_function
+from fuseline.interop.twins import as_written
+
+from support import run_python
+
+LIBRARY = """
+import sys, numpy
+def real(x): return all(map(real, x)) if type(x) in (list, tuple) else type(x).__module__ != "fuseline.numpy"
+def see(*args, **options): print(real([*args, *options.values()]), sys._getframe(1).f_globals["__name__"])
+def fill(items): items.append(Table())
+def equip(holder): holder.run = see
+def call(function, *args): print(real(function(*args)))
+def ask(holder): print(real(holder.get()))
+class Table:
+    run = append = staticmethod(see)
+    def __getitem__(self, key): print(real(key))
+    def __setitem__(self, key, value): print(real([key, value]))
+    def __radd__(self, other): return self
+"""
+PREAMBLE = """
+import numpy as np, probe
+a, table = np.arange(5000.0), probe.Table()
+class Own:
+    def run(self, x): return x
+    def get(self): return a
+def use(thing): thing.run(a)
+"""
+ROUTES = {
+    "a site that sees both": "for x in (Own(), Own(), table, Own(), table): use(x)",
+    "a hidden method": "o = Own(); use(o); use(o); o.run = probe.see; use(o)",
+    "a replaced method": "use(Own()); Own.run = staticmethod(probe.see); use(Own())",
+    "a method that a library hides": "o = Own(); probe.equip(o); use(o)",
+    "a rebound function": "def f(x): pass\nfor _ in 1, 2, 3: f(a); f = probe.see",
+    "a shadowed built-in": "def f(len): len(a)\nf(abs); f(probe.see)",
+    "a list that a library fills": "xs = [[]]; probe.fill(xs); xs[-1].append(a); xs[-1][0] = a",
+    "aliases": "xs = [0]; ys = xs + [1]; zs = xs; zs += [table]; xs[1][a]; ys[0] = a; table[ys[0]]",
+    "dicts": "d = {'k': {}}; d.setdefault('j', table)[a]\nfor k, v in d.items(): v[0] = a",
+    "slices": "xs = [[]]; xs[:1] = [table]; xs[:][0].append(a); xs[slice(1)][0][a]",
+    "unpacking": "n, *rest = 1, table; rest[0][a]\nfor i, (x, y) in enumerate(zip([a], rest)): y[x]",
+    "parameters": "def f(x=table, *r, y=0, **k): x[y]; r and r[0][y]; k and k['z'][y]\nf(y=a); f({0: 0}, y=0)\n"
+    "f(*[table, table], **{'y': a, 'z': table})",
+    "globals": "k = 0\ndef f():\n    global k\n    k = a\ntable[k]; f(); table[k]",
+    "globals by name": "k = 0; globals()['k'] = a; table[k]",
+    "closures": "def f():\n    k = 0\n    def g():\n        nonlocal k\n        k = a\n    g(); table[k]\nf()",
+    "comprehensions": "k = 0; [k := x for x in [a]]; table[k]; [table[k] for k in [k]]; [*(table[x] for x in [a])]",
+    "generators": "def g(): yield a\nk = 0\nfor k in g(): table[k]",
+    "inheritance": "class B:\n    def __init__(self, k): self.k = k\n    def go(self): table[self.k]\n"
+    "class D(B):\n    def __init__(self, k): super().__init__(k)\nB(0).go(); D(a).go()",
+    "a library's base": "class D(probe.Table):\n    def go(self): self[a]; self.append(a)\nD().go()",
+    "properties": "class P:\n    def __init__(self): self.k = 0\n    @property\n    def v(self): return self.k\n"
+    "    @v.setter\n    def v(self, k): self.k = k\np = P(); p.v = a; table[p.k]; table[p.v]",
+    "operators": "class V:\n    k = 0\n    def __add__(self, o): o.k = a\n"
+    "class W: k = 0\nw = W(); V() + w; table[w.k]\n"
+    "(1 + table)[a]; sum([table])[a]; max([a])[0]; table[max([a])]; table[-a]; table[a > 1]",
+    "callbacks": "def f(x): return x * a\nf(1); probe.call(f, 1); probe.call(lambda: [a]); probe.ask(Own())",
+    "bound methods": "o = Own(); o.get(); probe.call(o.get); put = [].append; put(a)",
+    "handlers": "k = 0\ntry: raise KeyError(a)\nexcept KeyError as e: k = e.args[0]\ntable[k]\n"
+    "match [a]:\n    case [j]: table[j]",
+    "pickles": "import pickle\nclass S:\n    def go(self, k): table[k]\n"
+    "S().go(0); pickle.loads(b'c__main__\\nS\\n)R.').go(a)",
+    "random numbers": "import random; table[random.uniform(a, a + 1)]",
+    "nested calls": "o = [Own(), table][0]; probe.see(" + "o.run(" * 12 + "a" + ")" * 13,
+    "temporaries": "import weakref\ndef f(x):\n    x.o = Own(); r = weakref.ref(x.o); x.o.run(a); del x.o; print(r())\n"
+    "o = Own(); probe.real(o); f(o)\ndef g(x): x.run.__call__(a); return locals().keys()\nprint(g(table))",
+    "order": "def n(x): print(x if x in (1, 2) else 0); return x\nprobe.real(n)\n"
+    "n(table).run(n(1), k=n(2)); n(table)[n(1)] = n(2); n({1: 1})[n(1)] += n(2)",
+    "deep recursion": "import sys; sys.setrecursionlimit(10**6)\nclass R:\n"
+    "    def down(self, n, x): return n and self.other.down(n - 1, x)\n"
+    "r = R(); r.other = r; probe.real(r); print(r.down(200_000, a))",
+    "pickled guards": "import cloudpickle, threading\nlock = threading.Lock()\ndef locked(x): return lock\n"
+    "def f(g, x): g(x); x.acquire(a is None)\nprobe.real(f); f(locked, lock); cloudpickle.dumps(f); print(1)",
+    # It comes last, since no method is trusted after it.
+    "a method hidden by name": "o = Own(); use(o); setattr(o, 'run', probe.see); use(o)",
+}
+DRIVER = """
+import sys, types
+for name, text in {routes!r}.items():
+    print("##", name)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update({{k: v for k, v in globals().items() if k.startswith("__fuseline")}}, __file__=__file__)
+    if "fuseline" in sys.modules:
+        from fuseline.interop.rewriting import compile_rewritten
+        text = compile_rewritten(text.encode(), name, is_script={is_script})
+    exec(text, vars(main))
+"""
+
+
+@pytest.mark.parametrize("is_script", [True, False])
+def test_no_route_gives_a_library_our_array(tmp_path, is_script):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "probe.py").write_text(LIBRARY)
+    routes = {name: PREAMBLE + text for name, text in ROUTES.items()}
+    (script := tmp_path / "main.py").write_text(DRIVER.format(routes=routes, is_script=is_script))
+    paths = os.pathsep.join([str(folder), *sys.path])
+    theirs, ours = (run_python(*how, script, PYTHONPATH=paths).stdout for how in ((), ("-m", "fuseline", "run")))
+    assert ours.split("##") == theirs.split("##")
+
+
+def test_plain_python_keeps_its_bytecode():
+    text = """
+        import math, numpy as np
+        class Particle:
+            def __init__(self): self.x, self.seen = 0.0, {}
+            def move(self, dt, cell):
+                self.x += math.sqrt(dt)
+                self.seen[cell] = self.seen.get(cell, 0) + 1
+                return self.x
+        def run(particles, cells):
+            for i, p in enumerate(particles):
+                cells[i % len(cells)] = p.move(0.1, i)
+            return cells[0]
+        print(np.ones(3) * run([Particle()], [0.0] * 4))
+    """
+    pending = inner_code(compile_rewritten(textwrap.dedent(text).encode(), "plain.py", is_script=True))
+    for code in pending:
+        assert code.co_code == as_written(code).co_code
+        pending += inner_code(code)
+
+
+@pytest.mark.parametrize("name", ["argparse", "dataclasses", "asyncio.tasks", "statistics"])
+def test_each_function_is_found_as_it_was_written(name):
+    pending = [compile_rewritten(Path(importlib.import_module(name).__file__).read_bytes(), f"{name}.py")]
+    for code in pending:
+        assert (as_written(code).co_name, as_written(code).co_firstlineno) == (code.co_name, code.co_firstlineno)
+        pending += inner_code(code)
+
+
+def test_a_generated_function_is_rewritten_for_the_globals_of_a_script():
+    names = dict(HELPERS)
+    exec(
+        compile_rewritten(b"from numpy import asarray as len\nclass Own:\n def of(self, x): return x", "own.py"), names
+    )
+    (definition,) = ast.parse("def piece(x): return Own().of(len(x))").body
+    before = ast.dump(definition)
+    exec(compile(ast.Module([rewrite_function(definition, names)], []), "own.py", "exec"), names)
+    assert names["piece"](array := fl.numpy.arange(5000.0)) is array and ast.dump(definition) == before
+
+
+@pytest.fixture
+def rewritings(tmp_path, monkeypatch):
+    made, rewrite = [], rewriting._rewritten
+    monkeypatch.setattr(rewriting, "_rewritten", lambda *args, **options: made.append(1) or rewrite(*args, **options))
+    with fl.settings(cache_dir=tmp_path, disk_cache=True):
+        yield made
+
+
+def result_of(text, path="cached.py", is_script=False):
+    exec(code := compile_rewritten(text, path, is_script), names := dict(HELPERS))
+    return names["x"], code.co_filename
+
+
+def test_a_module_is_rewritten_again_only_if_something_has_changed(rewritings, monkeypatch):
+    assert result_of(b"x = 1") == result_of(b"x = 1") == (1, "cached.py") and len(rewritings) == 1
+    assert result_of(b"x = 2") == (2, "cached.py") and result_of(b"x = 1", "moved.py") == (1, "moved.py")
+    result_of(b"x = 1", is_script=True)
+    monkeypatch.setattr(code_cache, "_fingerprint", lambda: "another version")
+    result_of(b"x = 1")
+    assert len(rewritings) == 5
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
+def test_a_damaged_entry_is_made_again(rewritings, tmp_path, damage):
+    result_of(b"x = 1")
+    (entry,) = tmp_path.glob("*/*")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert result_of(b"x = 1") == (1, "cached.py") and len(rewritings) == 2
+
+
+def test_a_syntax_warning_is_given_once_on_each_run(rewritings):
+    for _ in range(2):
+        with pytest.warns(SyntaxWarning) as caught:
+            result_of(b"def f(g, y): g(y is 1)\nx = 1")
+        assert len(caught) == 1
+
+
+def test_a_plain_run_imports_no_parser_and_no_compiler(tmp_path):
+    (script := tmp_path / "main.py").write_text("import sys, numpy as np; np.ones(3).sum(); print(*sys.modules)")
+    loaded = run_python("-m", "fuseline", "run", script).stdout.split()
+    assert {"typer", "rich", "llvmlite", "psutil", "fuseline.transforms.jit"}.isdisjoint(loaded)
