@@ -16,7 +16,8 @@ from fuseline.runtime.memory.sharing import Shared, host_pin
 from fuseline.runtime.memory.storage import epochs
 from fuseline.runtime.stepping import steps
 
-NUMBERS = frozenset((int, float, complex, bool, *(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")))
+NUMBER_CODES = "?bBhHiIlLqQefdFD"
+NUMBERS = frozenset((int, float, complex, bool, *(np.dtype(code).type for code in NUMBER_CODES)))
 UNBROKEN = 500  # NumPy keeps the GIL over so few elements, so writing them needs no lock against another's flush.
 _new: Callable[[type], Any] = object.__new__
 

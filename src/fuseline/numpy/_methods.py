@@ -59,6 +59,11 @@ def _clip(self: Lazy, min: Any = None, max: Any = None, out: Any = None, **optio
     return ufuncs.clip(self, min, max, **options) if out is None else ufuncs.clip(self, min, max, out, **options)
 
 
+def _flatten(self: Lazy, order: Any = "C") -> Any:
+    small = copy_of(self, np.ndarray.flatten) if order == "C" else None
+    return shapes.ravel(self, order).copy() if small is None else small
+
+
 def _conjugate(self: Lazy, out: Any = None, /) -> Any:
     if self.dtype.kind == "c":
         return ufuncs.ufunc_for(np.conjugate)(self, out=out)
@@ -139,7 +144,7 @@ def _members() -> dict[str, Any]:
         "resize": _resize,
         "setflags": _set_flags,
         "fill": lambda self, value: assign(self, _single(value)),
-        "flatten": lambda self, order="C": shapes.ravel(self, order).copy(),
+        "flatten": _flatten,
         "reshape": lambda self, *shape, **options: shapes.reshape(
             self, shape[0] if len(shape) == 1 else shape, **options
         ),

@@ -173,8 +173,12 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], f
 
 
 def host_function(function: _Function) -> _Function:
+    shortcut = shortcut_for(function)
+
     @functools.wraps(function)
     def on_the_host(*args: Any, **options: Any) -> Any:
+        if shortcut is not None and (result := shortcut(args, options)) is not None:
+            return result
         return call_numpy(function, args, options)
 
     on_the_host.__module__, on_the_host.runs_on = "fuseline.numpy", "host"  # type: ignore[attr-defined]

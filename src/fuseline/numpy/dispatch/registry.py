@@ -26,4 +26,5 @@ def member(path: str) -> Any:
     """By a path such as "sort", "linalg.solve", "ndarray.cumsum" or "ufunc.at". None if we have no such function."""
     if path.startswith("random."):
         return _members("random").get(path)
-    return _members("functions").get(path) or _members("linalg").get(path)
+    first, second = ("linalg", "functions") if path.startswith(("linalg.", "fft.")) else ("functions", "linalg")
+    return _members(first).get(path) or _members(second).get(path)

@@ -5,6 +5,7 @@ can give a large result, which is work for a kernel.
 """
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,12 +13,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import ndarray
+from fuseline.arrays.array import OURS, ndarray
 from fuseline.arrays.costs import is_small, small_limit
-from fuseline.arrays.direct import NUMBERS, from_one, hosts_of, is_open, may_be_small, opened, own
+from fuseline.arrays.direct import NUMBER_CODES, NUMBERS, from_one, hosts_of, is_open, may_be_small, opened, own
+from fuseline.arrays.host import received
 from fuseline.config import get_config
 from fuseline.graph.ir.view import Shape
 from fuseline.numpy.dispatch.selections import selection_of
+from fuseline.runtime.log.records import log
 from fuseline.runtime.stepping import PRODUCT_DISCOUNT, steps
 
 Shortcut: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -25,6 +28,10 @@ _PLAIN = frozenset((int, float, bool, type(None), np.int64))
 _ARRAYS = (ndarray, np.ndarray)
 _OPTIONS = frozenset(("axis", "keepdims", "ddof", "ord", "decimals", "shift", "k"))
 _DTYPES = frozenset((None, *NUMBERS))
+_REFUSED = frozenset(("out", "where", "like", "device", "copy", "subok", "shape", "descending"))
+_INTEGERS = frozenset((int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])))
+_SIMPLE = NUMBERS | {str, type, type(None)} | {type(np.dtype(code)) for code in NUMBER_CODES}
+_FEW, _DEEPEST, _TOO_LARGE = 16, 4, 1 << 62
 
 
 def _plain(args: Sequence[Any], options: Mapping[str, Any]) -> bool:
@@ -37,7 +44,8 @@ def _plain(args: Sequence[Any], options: Mapping[str, Any]) -> bool:
 def _of_one(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """The result is no larger than the first argument, and may view it."""
     if not args or type(args[0]) is not ndarray:
-        return None
+        is_real = args and type(args[0]) is np.ndarray and _plain(args[1:], options)
+        return _by_numpy(_total, 2, function, args, options) if is_real else None
     array: Any = args[0]
     if array._access is None and array._its_storage.data is None and not steps.count:
         return None  # It is still to be computed, and no loop asks for it on the host.
@@ -54,14 +62,105 @@ def _of_one(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
     return array if result is host else from_one(array, result)
 
 
-def _of_several(size: Callable[..., int], function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if options or not may_be_small(args) or (hosts := hosts_of(args)) is None:
+class _Arguments:
+    """What NumPy takes for the arguments of a call, and measures of them from which its result's size is bounded."""
+
+    __slots__ = ("arrays", "counts", "product", "total")
+
+    def __init__(self) -> None:
+        self.arrays: list[Any] = []
+        self.total = 0  # of the elements of arrays and lists
+        self.product = 1  # of their sizes
+        self.counts = 1  # the product of the integers, which may be extents or numbers of repeats
+
+    def on_host(self, values: Any, depth: int = 0) -> list[Any] | None:
+        """None if one of them is something else, or out of reach."""
+        found = []
+        for value in values:
+            if (kind := type(value)) in _INTEGERS:
+                self.counts *= abs(int(value)) or 1
+            elif kind is list or kind is tuple:
+                self.total += len(value)
+                self.product *= len(value) or 1
+                if depth == _DEEPEST or (self.total > _FEW and self.total >= small_limit()):
+                    return None
+                if kind is tuple or not NUMBERS.issuperset(map(type, value)):
+                    if (inner := self.on_host(value, depth + 1)) is None:
+                        return None
+                    value = kind(inner)
+                elif len(value) <= _FEW:
+                    self.on_host(value)
+            elif kind not in _SIMPLE:
+                if kind is ndarray and (access := value._access) is not None and access.epoch.open:
+                    value = value._host
+                elif log.tracer is not None:
+                    return None
+                elif kind is np.ndarray:
+                    if value.dtype.type not in NUMBERS or value.dtype.isbuiltin != 1:
+                        return None
+                elif kind not in OURS or not may_be_small(values) or (value := opened(value)) is None:
+                    return None
+                self.arrays.append(value)
+                self.total += value.size
+                self.product *= value.size or 1
+            found.append(value)
+        return found
+
+    def made(self, box: list[Any]) -> Any:
+        """The result, which is the list's one item, as ours. None if it views an argument, or cannot be ours."""
+        if (kind := type(box[0])) in NUMBERS:
+            return box[0]
+        if kind is np.ndarray and box[0].base is None and box[0].dtype.type in NUMBERS and box[0].dtype.isbuiltin == 1:
+            for array in self.arrays:
+                if array is box[0]:
+                    return None
+            if box[0].flags.forc:
+                return own(box[0])
+        result = received(box)
+        return None if np.ndarray in map(type, result if isinstance(result, tuple | list) else (result,)) else result
+
+
+_Bound: TypeAlias = Callable[[_Arguments, list[Any]], int]
+
+
+def _by_numpy(bound: _Bound, most: int, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """A function that changes nothing, unless it has more than `most` positional arguments or one of `_REFUSED`."""
+    if not 0 < len(args) <= most or (hosts := (given := _Arguments()).on_host(args)) is None:
         return None
+    if options:
+        if not _REFUSED.isdisjoint(options) or (named := given.on_host(options.values())) is None:
+            return None
+        options = dict(zip(options, named, strict=True))
+    return given.made([function(*hosts, **options)]) if is_small(bound(given, hosts)) else None
+
+
+def _total(given: _Arguments, hosts: list[Any]) -> int:
+    return given.total
+
+
+def _product(given: _Arguments, hosts: list[Any]) -> int:
+    return given.product
+
+
+def _counted(given: _Arguments, hosts: list[Any]) -> int:
+    return given.product * given.counts
+
+
+def _squared(given: _Arguments, hosts: list[Any]) -> int:
+    return _counted(given, hosts) ** 2
+
+
+def _broadcast(given: _Arguments, hosts: list[Any]) -> int:
+    if given.product < _FEW * _FEW:
+        return given.product
     try:
-        small = is_small(size(*hosts))
-    except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError):
-        return None  # The long way has the right error, or knows this form of the call.
-    return own(function(*hosts)) if small else None
+        return int(np.broadcast(*hosts).size)
+    except (ValueError, RuntimeError):  # The long way has the right error, or knows this form of the call.
+        return _TOO_LARGE
+
+
+def _ranged(given: _Arguments, hosts: list[Any]) -> int:
+    return sum(map(abs, hosts)) if {int}.issuperset(map(type, hosts)) else _TOO_LARGE
 
 
 def small_host_product(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -75,14 +174,6 @@ def small_host_product(function: Any, args: Sequence[Any], options: Mapping[str,
     if steps.limit:
         work = min(work, max(first * second // inner**2, first * second // inner // PRODUCT_DISCOUNT))
     return own(function(*hosts)) if is_small(work) and (hosts := hosts_of(args)) is not None else None
-
-
-def _joining(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if not args or type(args[0]) not in (list, tuple) or not _plain(args[1:], options) or not may_be_small(args[0]):
-        return None
-    if (hosts := hosts_of(args[0])) is None or not is_small(sum(getattr(host, "size", 1) for host in hosts)):
-        return None
-    return own(function(hosts, *args[1:], **options))
 
 
 def _takes_dtype(args: Sequence[Any], options: Mapping[str, Any]) -> bool:
@@ -124,28 +215,35 @@ def _listed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
     return own(made) if made.dtype.type in NUMBERS else made  # An int may be too large for any of them.
 
 
-def _cast(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if len(args) != 2 or type(args[0]) is not ndarray or not is_small(args[0].size) or not _takes_dtype(args, options):
-        return None
-    return None if (host := opened(args[0])) is None else own(function(host, args[1]))
-
-
 _METHODS = "sum prod min max argmin argmax any all mean std var cumsum cumprod argsort ravel"
-_OF_ONE = "amin amax ptp count_nonzero sort round flatnonzero median nansum nanmean roll flip copy norm det inv trace"
+_OF_ONE = "amin amax ptp count_nonzero sort round flatnonzero median nansum nanmean roll flip copy det inv trace"
 _OF_ONE += " zeros_like ones_like transpose reshape"
+# By how the result grows, and by the positional arguments that come before one such as `out` or `overwrite_input`.
+_PURE: dict[tuple[_Bound, int], str] = {
+    (_total, 1): "cholesky eigh eigvalsh slogdet pinv unique nonzero argwhere",
+    (_total, 2): "concatenate stack hstack vstack dstack column_stack astype solve convolve correlate searchsorted "
+    "array_equal isin triu tril fftshift ifftshift gradient trapezoid polyval digitize nanmin nanmax",
+    (_total, 3): "norm diff append delete interp",
+    (_broadcast, 2): "isclose allclose cross",
+    (_broadcast, 3): "where clip",
+    (_product, 2): "outer kron inner",
+    (_product, 8): "einsum",
+    (_counted, 2): "full tile fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn",
+    (_squared, 2): "eye identity",
+    (_ranged, 3): "arange",
+}
 _SHORTCUTS: dict[str, Callable[..., Any]] = dict.fromkeys(f"{_METHODS} {_OF_ONE}".split(), _of_one)
-_SHORTCUTS |= dict.fromkeys(("where", "clip"), partial(_of_several, lambda a, b, c: np.broadcast(a, b, c).size))
-_SHORTCUTS |= dict.fromkeys(("isclose", "cross"), partial(_of_several, lambda a, b: np.broadcast(a, b).size))
 _SHORTCUTS |= dict.fromkeys(("dot", "vdot", "matmul"), small_host_product)
-_SHORTCUTS["astype"] = _cast
-_SHORTCUTS["outer"] = partial(_of_several, lambda a, b: int(a.size * b.size))
-_SHORTCUTS["searchsorted"] = partial(_of_several, lambda a, v: int(np.size(v)))
-_SHORTCUTS |= dict.fromkeys(("concatenate", "stack", "hstack", "vstack", "column_stack"), _joining)
 _SHORTCUTS |= dict.fromkeys(("zeros", "ones"), _shaped) | dict.fromkeys(("array", "asarray"), _listed)
+_SHORTCUTS |= {name: partial(_by_numpy, *rule) for rule, names in _PURE.items() for name in names.split()}
 
 
 def shortcut_for(reference: Any) -> Shortcut | None:
-    name = reference.__name__
+    name, owners = reference.__name__, (np, np.ndarray, np.linalg, sys.modules.get("numpy.fft"))
+    if not any(getattr(owner, name, None) is reference for owner in owners):
+        return None
+    if isinstance(reference, np.ufunc) and reference.signature is None:
+        return partial(_by_numpy, _broadcast, reference.nin, reference)
     if name in ("empty", "empty_like"):
         reference = getattr(np, name := name.replace("empty", "zeros"))
     if name in _METHODS.split() and reference is getattr(np, name):
@@ -153,9 +251,9 @@ def shortcut_for(reference: Any) -> Shortcut | None:
     return partial(_SHORTCUTS[name], reference) if name in _SHORTCUTS and reference is not np.ndarray.sort else None
 
 
-def copy_of(array: Any) -> Any:
-    """`array.copy()`."""
-    return _of_one(np.ndarray.copy, (array,), {})
+def copy_of(array: Any, method: Any = np.ndarray.copy) -> Any:
+    """`array.copy()`, or another method that copies and takes no argument."""
+    return _of_one(method, (array,), {})
 
 
 def index_hosts(array: Any, items: Sequence[Any]) -> tuple[Any, ...] | None:

@@ -13,6 +13,7 @@ from fuseline.arrays.costs import Below, cpu_values, is_small
 from fuseline.arrays.direct import opened
 from fuseline.config import get_config
 from fuseline.numpy.dispatch.fallback import device
+from fuseline.numpy.dispatch.shortcuts import shortcut_for
 from fuseline.runtime.log.records import log
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -65,9 +66,12 @@ def attempt(reference: Any, args: Sequence[Any], options: Mapping[str, Any], siz
 def _by_size(reference: Any, sizing: Sizing) -> Callable[[_Function], _Function]:
     def decorate(function: _Function) -> _Function:
         recorded = device(reference, repeats=not sizing.waits)(function)
+        shortcut = shortcut_for(reference)
 
         @functools.wraps(recorded, updated=())
         def by_size(*args: Any, **options: Any) -> Any:
+            if shortcut is not None and (result := shortcut(args, options)) is not None:
+                return result
             result = attempt(reference, args, options, sizing)
             return recorded(*args, **options) if result is None else result
 
