@@ -11,6 +11,7 @@ import linecache
 import random
 import traceback
 import warnings
+from unittest import mock
 
 import numpy as np
 
@@ -18,6 +19,7 @@ import fuseline as fl
 import fuseline.numpy
 from fuseline.arrays.array import ndarray
 from fuseline.arrays.host import real_scalar
+from fuseline.interop import hot_loops
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.rewriting import compile_rewritten
 
@@ -28,7 +30,8 @@ ROUNDED = "approx"  # A path with this in it is compared with a tolerance, wide 
 @contextlib.contextmanager
 def eagerly():
     """Compile every loop at its first iteration, in every thread."""
-    yield
+    with mock.patch.object(hot_loops.work, "hot", 0):
+        yield
 
 
 def _surroundings(names):
@@ -95,6 +98,9 @@ def _run(code, names):
         frames = traceback.walk_tb(error.__traceback__)
         lines = [line for frame, line in frames if frame.f_code.co_filename == code.co_filename]
         kinds = (kind for kind in type(error).__mro__ if not kind.__module__.startswith("fuseline"))
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if any("/loops/" in file and not file.endswith("sites.py") for file in files):  # DEBUG
+            return "".join(traceback.format_exception(error)[-4:])
         return next(kinds).__name__, lines[-1]
     return None
 

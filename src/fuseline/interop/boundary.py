@@ -24,6 +24,7 @@ from fuseline.arrays.tracking import is_tracked
 from fuseline.config import get_config
 from fuseline.interop import callees
 from fuseline.interop.callees import COMPILERS, Role, role_of, role_of_class, uses_numpy
+from fuseline.interop.hot_loops import hooks
 from fuseline.interop.twins import for_compilers, give_twins
 from fuseline.runtime.log.records import log
 from fuseline.runtime.memory.placement import settle
@@ -216,6 +217,7 @@ HELPERS: dict[str, Any] = {
     "__fuseline_item__": subscripted,
     "__fuseline_declare__": callees.declare,
     "__fuseline_function__": callees.is_own_function,
+    "__fuseline_loops__": hooks,
     "__fuseline_method__": callees.is_own_method,
     "__fuseline_numbers__": _NUMBERS,
     "__fuseline_plain__": _OWN_SUBSCRIPTS,

@@ -17,15 +17,12 @@ from types import CodeType
 from fuseline.backends.disk_cache import DiskCache, support_on_disk
 from fuseline.config import get_config
 
-_REWRITING_PACKAGES = ("interop", "loops")
-
 
 @cache
 def _fingerprint() -> str | None:
     """None if our source cannot be read."""
-    root = Path(__file__).parents[1]
     try:
-        texts = [file.read_bytes() for name in _REWRITING_PACKAGES for file in sorted((root / name).glob("**/*.py"))]
+        texts = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("**/*.py"))]
     except OSError:
         return None
     interpreter = sys.version, sys.implementation.cache_tag, sys.flags.optimize, sys._xoptions

@@ -155,7 +155,7 @@ class Loop:
                 yield box.pop()
         finally:
             work.undecided, self.work = work.undecided - own, self.work + work.done - start
-        for item in items:  # noqa: UP028  # `yield from` would close a generator that the script goes on using.
+        for item in items:  # `yield from` would close a generator that the script goes on using.
             yield item
 
 

@@ -11,10 +11,12 @@ The loop's own statements stay as they are. If it uses variables that are cells,
 
 import ast
 import zlib
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 HOOKS, CELLS, TURN = "__fuseline_loops__", "__fuseline_cells__", "__fuseline_turn__"
+ONCE = "__fuseline_once__"  # the target of a loop that is not the program's
+_LOOPS = (ast.For, ast.While)
 UNWRAPPED = ("enumerate", "zip", "reversed")
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -51,6 +53,11 @@ def own_nodes(node: ast.AST, stop: tuple[type, ...] = SCOPES) -> Iterator[ast.AS
         yield child
         if not isinstance(child, stop):
             yield from own_nodes(child, stop)
+
+
+def word_of(node: ast.AST) -> str:
+    """The name of a variable or an attribute."""
+    return str(getattr(node, "id", getattr(node, "attr", "")))
 
 
 def names_in(node: ast.AST) -> set[str]:
@@ -95,92 +102,100 @@ def _parsed(text: str, at: ast.AST) -> Any:
     return statement
 
 
-class _Hooker(ast.NodeTransformer):
-    def __init__(self, module: ast.Module, path: str, checksum: int, skipped: Collection[ast.AST]) -> None:
+class Hook(NamedTuple):
+    """How a loop is rewritten."""
+
+    key: LoopKey
+    cells: list[str]
+    returns: bool
+    has_ending: bool
+
+
+Hooks: TypeAlias = dict[tuple[int, int], Hook]  # by line and column
+
+
+class _Survey:
+    def __init__(self, module: ast.Module, path: str, checksum: int) -> None:
         self._path, self._checksum = path, checksum
-        self._scopes: list[Any] = []
         self._functions = {node.name: node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)}
         self._weights: dict[ast.AST, tuple[int, bool]] = {}
-        loops = [node for node in ast.walk(module) if isinstance(node, ast.For | ast.While) and node not in skipped]
-        self._keys = {loop: self._weighed(loop) for loop in loops}
+        self.hooks: Hooks = {}
 
     def _weighed(self, node: ast.AST) -> tuple[int, bool]:
         """With the functions that it seems to call. The second says whether it has no loop inside."""
         if node not in self._weights:
             self._weights[node], weight, is_leaf = (0, True), 20, True
-            for each in own_nodes(node, (ast.For, ast.While, ast.FunctionDef, ast.ClassDef)):
-                weight, is_leaf = (
-                    weight + _NODE_NS.get(type(each), 0),
-                    is_leaf and not isinstance(each, ast.For | ast.While),
-                )
-                name = getattr(each.func, "id", getattr(each.func, "attr", "")) if isinstance(each, ast.Call) else ""
-                if name in self._functions:
-                    more, its = self._weighed(self._functions[name])
+            for each in own_nodes(node, (*_LOOPS, ast.FunctionDef, ast.ClassDef)):
+                weight, is_leaf = weight + _NODE_NS.get(type(each), 0), is_leaf and not isinstance(each, _LOOPS)
+                if isinstance(each, ast.Call) and (function := self._functions.get(word_of(each.func))):
+                    more, its = self._weighed(function)
                     weight, is_leaf = weight + more, is_leaf and its
             self._weights[node] = weight, is_leaf
         return self._weights[node]
 
-    def _visit_scope(self, node: Any) -> Any:
-        facts = None
-        if isinstance(node, ast.FunctionDef) and any(isinstance(each, ast.For | ast.While) for each in own_nodes(node)):
-            inner = [each for each in own_nodes(node) if isinstance(each, SCOPES + COMPREHENSIONS)]
-            sees = any(getattr(each, "id", getattr(each, "attr", "")) in SEE_THE_FRAME for each in own_nodes(node))
-            is_nested = any(kind is not ast.ClassDef for kind, _ in self._scopes)
-            facts = None if sees else (local_names(node), set[str]().union(*map(names_in, inner)), is_nested)
-        self._scopes.append((type(node), facts))
-        self.generic_visit(node)
-        self._scopes.pop()
-        return node
+    def scope(self, node: Any, is_nested: bool) -> None:
+        nodes = list(own_nodes(node))
+        for each in nodes:
+            if isinstance(each, SCOPES) and not isinstance(each, ast.Lambda):
+                self.scope(each, is_nested or not isinstance(node, ast.Module | ast.ClassDef))
+        loops = [each for each in nodes if isinstance(each, _LOOPS) and _can_hook(each)]
+        own, captured = set[str](), set[str]()
+        if loops and not isinstance(node, ast.Module):
+            if not isinstance(node, ast.FunctionDef) or any(word_of(each) in SEE_THE_FRAME for each in nodes):
+                return
+            own = local_names(node)
+            captured.update(*(names_in(each) for each in nodes if isinstance(each, SCOPES + COMPREHENSIONS)))
+        for loop in loops:
+            cells = sorted(name for name in names_in(loop) if (name in captured if name in own else is_nested))
+            (weight, is_leaf), place = self._weighed(loop), (loop.lineno, loop.col_offset)
+            key = LoopKey("", weight, _reach(loop), int(is_leaf), *place, self._checksum, self._path)
+            self.hooks[place] = Hook(key, cells, _returns(loop), has_ending(loop))
 
-    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = _visit_scope
 
-    def _can_hook(self, loop: ast.For | ast.While) -> bool:
-        if loop not in self._keys or (self._scopes and self._scopes[-1][1] is None):
+def _can_hook(loop: ast.For | ast.While) -> bool:
+    for node in own_nodes(loop):
+        if isinstance(node, NOT_RESUMABLE) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)):
             return False
-        for node in own_nodes(loop):
-            if isinstance(node, NOT_RESUMABLE) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)):
-                return False
-            if getattr(node, "id", getattr(node, "name", "")) in (*SEE_THE_FRAME, "super", "globals", "*"):
-                return False
-        return isinstance(loop, ast.For) or not loop.orelse
+        if (word_of(node) or getattr(node, "name", "")) in (*SEE_THE_FRAME, "super", "globals", "*"):
+            return False
+    return isinstance(loop, ast.For) or not loop.orelse
 
-    def _cells(self, loop: ast.AST) -> list[str]:
-        if not self._scopes:
-            return []
-        own, captured, is_nested = self._scopes[-1][1]
-        return sorted(name for name in names_in(loop) if (name in captured if name in own else is_nested))
 
-    def _hook(self, loop: ast.For | ast.While, form: str, cells: list[str], reach: str, *args: ast.expr) -> ast.expr:
-        weight, is_leaf = self._keys[loop]
-        place = loop.lineno, loop.col_offset, self._checksum, self._path
-        key = LoopKey(form + "+" * bool(cells), weight, reach, int(is_leaf), *place)
-        closure = f"(lambda {CELLS}: ({', '.join(cells)},))" if cells else ""
-        at = loop.iter if isinstance(loop, ast.For) else loop.test
-        return ast.copy_location(ast.Call(_parsed(f"{HOOKS}[{str(key)!r}]{closure}", at).value, list(args), []), at)
+def hooks_for(module: ast.Module, path: str, source: str | bytes) -> Hooks:
+    """From the tree as it is written."""
+    (survey := _Survey(module, path, checksum_of(source))).scope(module, False)
+    return survey.hooks
 
-    def _visit_loop(self, loop: ast.For | ast.While) -> ast.AST:
-        if not self._can_hook(loop):
-            return self.generic_visit(loop)
-        cells, reach = self._cells(loop), _reach(loop)
-        returns, is_told = _returns(loop), has_ending(loop)
-        self.generic_visit(loop)
-        orelse = loop.orelse
-        if isinstance(loop, ast.While):
-            test = ast.copy_location(ast.If(loop.test, [ast.Pass()], [ast.Break()]), loop.test)
-            items = self._hook(loop, "while", cells, reach, ast.Constant(None))
-            loop = ast.copy_location(ast.For(ast.Name(TURN, ast.Store()), items, [test, *loop.body], []), loop)
-        elif isinstance(call := loop.iter, ast.Call) and _can_unwrap(call):
-            loop.iter = self._hook(loop, "unwrapped", cells, reach, call.func, *call.args)
-        else:
-            loop.iter = self._hook(loop, "plain", cells, reach, loop.iter)
-        if is_told:
-            ending = _parsed(f"if {HOOKS}.endings and {HOOKS}.has_ended(): {HOOKS}.ending()", loop.iter)
-            if returns:
-                ending.body = [_parsed(f"if {HOOKS}.returns(): return {HOOKS}.ending()", loop.iter), *ending.body]
-            ending.orelse, loop.orelse = orelse, [ending]
-        return loop
 
-    visit_For = visit_While = _visit_loop
+class _Hooker(ast.NodeTransformer):
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.expr):
+            return node
+        self.generic_visit(node)
+        hook = self._hooks.get((node.lineno, node.col_offset)) if isinstance(node, _LOOPS) else None
+        return node if hook is None or getattr(getattr(node, "target", None), "id", "") == ONCE else _hooked(node, hook)
+
+
+def _hooked(loop: Any, hook: Hook) -> ast.For:
+    at = loop.iter if isinstance(loop, ast.For) else loop.test
+    if isinstance(loop, ast.While):
+        test, form = ast.copy_location(ast.If(loop.test, [ast.Pass()], [ast.Break()]), at), "while"
+        loop = ast.copy_location(ast.For(ast.Name(TURN, ast.Store()), ast.Constant(None), [test, *loop.body], []), loop)
+    else:
+        form = "unwrapped" if isinstance(at, ast.Call) and _can_unwrap(at) else "plain"
+    key, closure = hook.key._replace(form=form + "+" * bool(hook.cells)), ""
+    if hook.cells:
+        closure = f"(lambda {CELLS}: ({', '.join(hook.cells)},))"
+    args = [at.func, *at.args] if form == "unwrapped" else [loop.iter]
+    loop.iter = ast.copy_location(ast.Call(_parsed(f"{HOOKS}[{str(key)!r}]{closure}", at).value, args, []), at)
+    if hook.has_ending:
+        ending = _parsed(f"if {HOOKS}.endings and {HOOKS}.has_ended(): {HOOKS}.ending()", at)
+        ending.body[:0] = [_parsed(f"if {HOOKS}.returns(): return {HOOKS}.ending()", at)] * hook.returns
+        ending.orelse, loop.orelse = loop.orelse, [ending]
+    return loop  # type: ignore[no-any-return]
 
 
 def _can_unwrap(call: ast.Call) -> bool:
@@ -197,22 +212,10 @@ def _reach(loop: ast.For | ast.While) -> str:
     return "elements" if any(names_in(key) & moving for key in keys) else "arrays"
 
 
-def is_hook(node: ast.AST) -> bool:
-    """Whether the expression is one of ours, which is no crossing to a library."""
-    while isinstance(node, ast.Call | ast.Subscript | ast.Attribute):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return isinstance(node, ast.Name) and node.id in (
-        HOOKS,
-        "__fuseline_keep__",
-        "__fuseline_inner__",
-        "__fuseline_resumed__",
-    )
-
-
 def checksum_of(text: str | bytes) -> int:
     return zlib.crc32(text.encode() if isinstance(text, str) else text)
 
 
-def hook_loops(module: ast.Module, path: str, checksum: int, skipped: Collection[ast.AST] = ()) -> ast.Module:
-    _Hooker(module, path, checksum, skipped).visit(module)
-    return ast.fix_missing_locations(module)
+def hook_loops(tree: ast.AST, hooks: Hooks) -> None:
+    _Hooker(hooks).visit(tree)
+    ast.fix_missing_locations(tree)

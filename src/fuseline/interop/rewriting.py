@@ -19,6 +19,7 @@ from fuseline.interop.callees import declare, function_guard, method_guard
 from fuseline.interop.code_cache import cached_code
 from fuseline.interop.inference.flow import HELPER_PREFIX, SEEING_LOCALS, Flow
 from fuseline.interop.inference.scopes import COMPREHENSIONS, FUNCTIONS, words_in
+from fuseline.interop.loop_hooks import hook_loops, hooks_for
 from fuseline.interop.twins import note_original
 
 _TEMPORARY = f"{HELPER_PREFIX}value__"
@@ -292,8 +293,10 @@ def _is_preamble(statement: ast.stmt) -> bool:
     return is_text or (isinstance(statement, ast.ImportFrom) and statement.module == "__future__")
 
 
-def _rewritten(module: ast.Module, is_script: bool) -> ast.Module:
+def _rewritten(module: ast.Module, source: bytes, path: str, is_script: bool) -> ast.Module:
+    hooks = hooks_for(module, path, source)
     (rewriter := _Rewriter(module, is_script)).visit(module)
+    hook_loops(module, hooks)
     if (first := next((each for each in module.body if not _is_preamble(each)), None)) is not None:
         names: tuple[Any, ...] = rewriter.declarations()
         call = ast.Call(_load(f"{HELPER_PREFIX}declare__"), [ast.Constant(part) for part in names], [])
@@ -303,7 +306,7 @@ def _rewritten(module: ast.Module, is_script: bool) -> ast.Module:
 
 def compile_rewritten(source: bytes, path: str, is_script: bool = False) -> CodeType:
     """The module's code, which needs `boundary.HELPERS` among its globals."""
-    note_rewriting(path, source, rewrite := partial(_rewritten, is_script=is_script))
+    note_rewriting(path, source, rewrite := partial(_rewritten, source=source, path=path, is_script=is_script))
     code = cached_code(source, path, rewrite, variant=is_script)
     note_original(code, source)
     return code

@@ -386,6 +386,18 @@ def deliver(code: Code, target: Array, result: Value, only: Map | None = None) -
     assign(code, target, as_map(result), only)
 
 
+def as_output(code: Code, old: Elements | Selected, result: Value) -> Value:
+    """What an operator in place leaves in a copy that a subscript made."""
+    was = old.values if isinstance(old, Selected) else old
+    if isinstance(old, Selected) and not isinstance(result, Selected):
+        raise Unsupported("a selection that changes its shape")
+    found = result.values if isinstance(result, Selected) else as_map(elements(code, result))
+    if not np.can_cast(found.dtype, was.dtype, "same_kind") or found.ndim > was.ndim:
+        raise Unsupported("a result that does not fit its output")
+    new = converted(views.fitted(code, found, was.shape), was.dtype)
+    return Selected(result.mask, new) if isinstance(result, Selected) else new
+
+
 def element(code: Code, array: Array) -> Number:
     """Of an array with no axes."""
     return scalars.number(code, array.dtype.type, nests.load(code, array, constant(0, I64)), 4)

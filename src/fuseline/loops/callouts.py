@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.codegen.regions import STATE
-from fuseline.graph.ops.scalar import I64, Expr
+from fuseline.graph.ops.scalar import I64, Expr, constant
 from fuseline.guards import Place
 from fuseline.loops import arrays, objects, syntax
 from fuseline.loops.boxing import SESSION, example_of
-from fuseline.loops.code import Code, Later
-from fuseline.loops.context import Context, Scope
+from fuseline.loops.code import Code
+from fuseline.loops.context import Context
 from fuseline.loops.entry import Entry
 from fuseline.loops.objects import Expectation
+from fuseline.loops.syntax import Source
 from fuseline.loops.values import ANYWHERE, MISSING, Array, Group, Method, Object, Value
 
 _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
@@ -35,9 +36,10 @@ class Reach(enum.Enum):
 
 
 class Adapter(NamedTuple):
-    """A function of the session, which is made once the region is complete."""
+    """A function of the session, which is made when it is first called."""
 
-    scope: Scope
+    source: Source
+    globals: dict[str, Any]
     statements: list[ast.stmt]
     reach: Reach
     at: ast.AST
@@ -68,8 +70,11 @@ class CallOuts(Context):
             return Expr("variable", I64)
         numbers, finish = itertools.count(), self._for_python if reach is not Reach.OPERANDS else lambda _, text: text
         lines = [f"{name} = {self.boxer.spilled(value, numbers, finish)}" for name, value in operands.items()]
-        self.adapters.append(Adapter(self.scope, [*syntax.parsed("\n".join(lines), at), last], reach, at))
-        adapter = code.given(("adapter", len(self.adapters)), Later(len(self.adapters) - 1))
+        self.adapters.append(
+            Adapter(self.scope.source, self.scope.globals, [*syntax.parsed("\n".join(lines), at), last], reach, at)
+        )
+        adapters = code.load(STATE, I64, 8 * code.slot("adapters"))
+        adapter = code.call("PyList_GetItem", I64, adapters, constant(len(self.adapters) - 1, I64))
         return code.call("PyObject_CallOneArg", I64, adapter, code.load(STATE, I64, 8 * code.slot("session")))
 
     def _require_success(self, node: ast.AST | None, result: Expr) -> None:

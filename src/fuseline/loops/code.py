@@ -267,13 +267,6 @@ class Given:
     number: Callable[[Any], int]  # from the session
 
 
-@dataclass(frozen=True)
-class Later:
-    """Stands for the function of a call-out."""
-
-    number: int
-
-
 TRUE, FALSE = constant(1, BOOL), constant(0, BOOL)
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType
+from types import CellType
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Opaque, Slot
 from fuseline.loops import resume
 from fuseline.loops.boxing import SESSION
-from fuseline.loops.code import FUEL, Code, Costs, Given, Later
+from fuseline.loops.callouts import Adapter
+from fuseline.loops.code import FUEL, Code, Costs, Given
 from fuseline.loops.context import Frame, Local, Scope
 from fuseline.loops.entry import Entry
 from fuseline.loops.objects import as_real
@@ -116,16 +117,11 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
     keys = {key: number for number, key in enumerate(variables.assigned)}
     readers = [Readers(variables.tag_slot(key), _texts(lowering, key, keys)) for key in keys]
     visible = [(number, key, entry.index_of(key.holder)) for key, number in keys.items() if type(key) is Slot]
-    slots = {name: code.slot(name) for name in ("found", "session", "stale")}
-    adapters = [
-        FunctionType(resume.adapter_code(each, lowering.has_items_as_variables), each.scope.globals)
-        for each in lowering.adapters
-    ]
-    objects = {
-        slot: adapters[x.number] if type(x) is Later and x.number < len(adapters) else x
-        for slot, x in code.initial.items()
-    }
-    words = (ctypes.c_int64 * code.slots)()
+    slots = {name: code.slot(name) for name in ("found", "session", "stale", "adapters")}
+    adapters: list[Any] = []
+    syncs = lowering.has_items_as_variables
+    adapters += [partial(_first_call, adapters, number, each, syncs) for number, each in enumerate(lowering.adapters)]
+    objects, words = code.initial | {slots["adapters"]: adapters}, (ctypes.c_int64 * code.slots)()
     for slot, value in objects.items():
         words[slot] = id(value)
     guard, probe = _guards(entry)
@@ -148,6 +144,11 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
         code.cached_bytes,
         lowering.notes,
     )
+
+
+def _first_call(adapters: list[Any], number: int, adapter: Adapter, always_syncs: bool, session: Any) -> Any:
+    adapters[number] = resume.adapter_for(adapter, always_syncs)
+    return adapters[number](session)
 
 
 def _size(body: Sequence[Any]) -> int:

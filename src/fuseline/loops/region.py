@@ -15,7 +15,7 @@ from fuseline.config import Config
 from fuseline.guards import Slot
 from fuseline.interop.hot_loops import SEQUENCES, resumed
 from fuseline.loops import resume, syntax
-from fuseline.loops.code import FIRST_EXIT, REFUSED
+from fuseline.loops.code import FIRST_EXIT, REFUSED, RETURNED
 from fuseline.loops.context import Frame, Local
 from fuseline.loops.lowering import Lowered
 from fuseline.loops.session import Session
@@ -38,6 +38,10 @@ class Outcome(NamedTuple):
     changed: dict[str, Any]
     error: BaseException | None = None
     has_left: bool = False
+
+
+class _Ended(int):
+    """What a continuation gives, unless the program's own `return` ends it."""
 
 
 def _raise(error: BaseException) -> None:
@@ -139,7 +143,7 @@ class Region:
                 {n: cell for n, cell in its_cells.items() if n not in frame.source.locals or frame is frames[0]},
             )
             own = (
-                {n: x for n, x in variables.items() if n in frame.source.locals or syntax.is_hidden(n)} | own
+                {n: x for n, x in variables.items() if n in frame.source.locals} | own
                 if is_region
                 else own
             )
@@ -158,13 +162,15 @@ class Region:
                 _resumed,
                 MISSING,
                 partial(_keep, changed),
+                _Ended,
             )
         try:
             if error is not None and frames[-1].waiting is None:  # A signal's handler has raised as native code left.
                 raise error
-            number, result = inner()
+            result = inner()
         except BaseException as raised:
             return Outcome(FIRST_EXIT, None, changed, raised.with_traceback(_without_ours(raised.__traceback__)), True)
+        number, result = (int(result), None) if type(result) is _Ended else (RETURNED, result)
         return Outcome(number, result, changed, None, True)
 
 

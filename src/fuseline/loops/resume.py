@@ -8,20 +8,22 @@ from __future__ import annotations
 import ast
 import warnings
 from collections.abc import Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from fuseline.bytecode import inner_code
-from fuseline.interop.loop_hooks import hook_loops, own_nodes
+from fuseline.interop.loop_hooks import ONCE, hook_loops
 from fuseline.interop.rewriting import rewrite_function
 from fuseline.loops import syntax
 from fuseline.loops.boxing import SESSION
 from fuseline.loops.callouts import Adapter, Reach
-from fuseline.loops.code import BROKE, FINISHED, FIRST_EXIT, RETURNED
+from fuseline.loops.code import BROKE, FINISHED, FIRST_EXIT
 from fuseline.loops.context import Frame, Step
 
 # A continuation gets these besides the variables.
-INNER, RESUMED, UNBOUND, KEEP = (f"__fuseline_{word}__" for word in ("inner", "resumed", "unbound", "keep"))
+HELPERS = tuple(f"__fuseline_{word}__" for word in ("inner", "resumed", "unbound", "keep", "ended"))
+INNER, RESUMED, UNBOUND, KEEP, ENDED = HELPERS
+_CONTINUATION = "__fuseline_continuation__"
 GOES_ON = FIRST_EXIT  # as the outcome of an iteration
 
 
@@ -41,20 +43,17 @@ def _is_rewritten(names: dict[str, Any]) -> bool:
     return "__fuseline_call__" in names
 
 
-def adapter_code(adapter: Adapter, always_syncs: bool) -> CodeType:
+def adapter_for(adapter: Adapter, always_syncs: bool) -> FunctionType:
     """With `always_syncs`, a container may hold one of the region's variables."""
-    scope, body = adapter.scope, adapter.statements
-    if adapter.reach is Reach.ANYTHING or (always_syncs and adapter.reach is Reach.CONTAINERS):
-        before, after = syntax.parsed(f"{SESSION}.before()\n{SESSION}.after()", adapter.at)
-        body = [*body[:-1], before, ast.copy_location(ast.Try(body[-1:], [], [], [after]), adapter.at)]
-    definition = _function(scope.source.name, [SESSION], body, adapter.at)
-    if adapter.reach is not Reach.OPERANDS and _is_rewritten(scope.globals):
-        # Only the program's own expression crosses to libraries.
-        names = [statement.targets[0].id for statement in adapter.statements[:-1]]  # type: ignore[attr-defined]
-        inner = rewrite_function(_function("f", names, adapter.statements[-1:], adapter.at), scope.globals)
-        holder = body[-1] if isinstance(body[-1], ast.Try) and body is not adapter.statements else definition
-        holder.body = [*holder.body[:-1], *inner.body]
-    return _compiled(definition, scope.source.path)
+    source, names, (*operands, last), reach, at = adapter
+    body = [last]
+    if reach is not Reach.OPERANDS and _is_rewritten(names):  # Only the program's own expression crosses to libraries.
+        parameters = [statement.targets[0].id for statement in operands]  # type: ignore[attr-defined]
+        body = rewrite_function(_function("f", parameters, body, at), names).body
+    if reach is Reach.ANYTHING or (always_syncs and reach is Reach.CONTAINERS):
+        before, after = syntax.parsed(f"{SESSION}.before()\n{SESSION}.after()", at)
+        body = [before, ast.copy_location(ast.Try(body, [], [], [after]), at)]
+    return FunctionType(_compiled(_function(source.name, [SESSION], [*operands, *body], at), source.path), names)
 
 
 def _block_of(step: Step, frame: Frame) -> list[ast.stmt]:
@@ -84,11 +83,9 @@ class _Continuation:
         self._loop = (
             frame.source.body[0] if is_region and isinstance(frame.source.body[0], ast.For | ast.While) else None
         )
-        self._is_region = is_region
-        self.once: list[ast.For] = []
 
     def _outcome(self, number: int, at: ast.AST) -> list[ast.stmt]:
-        return syntax.parsed(f"return {number}, None", at)
+        return syntax.parsed(f"return {ENDED}({number})", at)
 
     def _copy(self, statements: Any) -> Any:
         return syntax.substituted(statements, {})
@@ -99,7 +96,7 @@ class _Continuation:
         if isinstance(remaining := others[0], ast.For):
             items, position = (syntax.hidden(word, loop) for word in ("items", "position"))
             remaining.iter = syntax.parsed(f"{RESUMED}({items}, {position})", loop.iter)[0].value
-        self.once.append(once := syntax.parsed(f"for {syntax.hidden('once', loop)} in (0,): pass", loop)[0])
+        once = syntax.parsed(f"for {ONCE} in (0,): pass", loop)[0]
         once.body, once.orelse = rest or once.body, others
         return [once, *(self._outcome(BROKE, loop) if loop is self._loop else [])]
 
@@ -145,38 +142,20 @@ class _Continuation:
 def continuation_code(
     frame: Frame, is_region: bool, names: Sequence[str], cells: Sequence[str], scope: dict[str, Any]
 ) -> CodeType:
-    """A function of these variables and of four helpers. The region's gives its outcome and any result."""
-    source, builder = frame.source, _Continuation(frame, is_region)
+    """A function of these variables and of the helpers. The region's says through ENDED how its iteration ended."""
+    source, body = frame.source, _Continuation(frame, is_region).body()
     at = source.body[0]
-    originals = {
-        node.lineno * 1000 + node.col_offset
-        for node in own_nodes(ast.Module(source.body, []))
-        if isinstance(node, ast.Return)
-    }
-    body = builder.body()
-    if is_region:
-        for node in own_nodes(ast.Module(body, [])):
-            if isinstance(node, ast.Return) and node.lineno * 1000 + node.col_offset in originals:
-                node.value = ast.Tuple([ast.Constant(RETURNED), node.value or ast.Constant(None)], ast.Load())
-        body = [ast.Try(body, [], [], syntax.parsed(f"{KEEP}()", at))]
-    stored = syntax.assigned_in(
-        ast.If(ast.Constant(True), body, [], **{key: getattr(at, key) for key in at._attributes})
-    )
-    outside = sorted(
-        name for name in stored if name not in source.locals and name not in cells and not syntax.is_hidden(name)
-    )
+    stored = syntax.assigned_in(ast.copy_location(ast.If(ast.Constant(True), body, []), at))
+    outside = sorted(name for name in stored - source.locals - set(cells) if not syntax.is_hidden(name))
     head = [f"{word} {', '.join(each)}" for word, each in (("global", outside), ("nonlocal", cells)) if each]
     head += [f"if {name} is {UNBOUND}: del {name}" for name in names if not syntax.is_hidden(name)]
-    definition = _function(
-        source.name, [*names, INNER, RESUMED, UNBOUND, KEEP], [*syntax.parsed("\n".join(head), at), *body], at
-    )
+    definition = _function(_CONTINUATION, [*names, *HELPERS], [*syntax.parsed("\n".join(head), at), *body], at)
     holder = ast.fix_missing_locations(
-        _function(
-            "holder", cells, [ast.Global([source.name]), definition] if source.name not in cells else [definition], at
-        )
+        _function("holder", cells, [definition, *syntax.parsed(f"return {_CONTINUATION}", at)], at)
     )
-    if source.checksum is not None:
-        hook_loops(ast.Module([holder], []), source.path, source.checksum, builder.once)
-    if _is_rewritten(scope):
-        holder = rewrite_function(holder, scope)
-    return inner_code(_compiled(holder, source.path))[0]
+    holder = rewrite_function(holder, scope) if _is_rewritten(scope) else holder
+    if source.text is not None:
+        hook_loops(holder, syntax.hooks_in(source.text, source.path))
+    if is_region and isinstance(own := holder.body[0], ast.FunctionDef):
+        own.body = [ast.copy_location(ast.Try(own.body, [], [], syntax.parsed(f"{KEEP}()", at)), at)]
+    return inner_code(_compiled(holder, source.path))[0].replace(co_name=source.name, co_qualname=source.name)

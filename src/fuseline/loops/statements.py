@@ -469,4 +469,4 @@ class Statements(Calls):
         return values[0] if not isinstance(values[0], Static) else entry.as_object(places[0]), first_poly  # type: ignore[arg-type]
 
 
-TOP = ("__fuseline_function__", "__fuseline_arguments__", "__fuseline_position__")
+TOP = ("__fuseline_top_function__", "__fuseline_top_arguments__", "__fuseline_top_position__")

@@ -18,8 +18,10 @@ from fuseline.interop.loop_hooks import (
     NOT_RESUMABLE,
     SCOPES,
     SEE_THE_FRAME,
+    Hooks,
     LoopKey,
     checksum_of,
+    hooks_for,
     local_names,
     own_nodes,
 )
@@ -124,7 +126,7 @@ class Source:
     body: list[ast.stmt]
     locals: frozenset[str]
     arguments: ast.arguments | None = None
-    checksum: int | None = None  # of the file, if its loops have hooks
+    text: str | bytes | None = None  # of the file, if its loops have hooks
 
 
 def _class_of(qualified: str) -> str:
@@ -139,6 +141,11 @@ def _class_of(qualified: str) -> str:
 def _module(text: str | bytes) -> ast.Module:
     with warnings.catch_warnings(action="ignore"):  # Python gave them when it first compiled the text.
         return ast.parse(text)
+
+
+@lru_cache(maxsize=8)
+def hooks_in(text: str | bytes, path: str) -> Hooks:
+    return hooks_for(_module(text), path, text)
 
 
 def _enclosed(node: ast.AST, key: LoopKey, around: tuple[Any, ...] = ()) -> tuple[Any, ...] | None:
@@ -163,17 +170,17 @@ def loop_source(key: LoopKey) -> Source:
     simplifier = _Simplifier(next((each.name for each in around[::-1] if isinstance(each, ast.ClassDef)), ""))
     own = frozenset(map(simplifier._mangled, local_names(around[-1]) if around else ()))
     title = around[-1].name if around else "<module>"
-    return Source(title, key.path, [simplifier.visit(substituted(loop, {}))], own, None, key.checksum)
+    return Source(title, key.path, [simplifier.visit(substituted(loop, {}))], own, None, texts[0])
 
 
-def _definition(function: FunctionType) -> tuple[Any, int | None]:
+def _definition(function: FunctionType) -> tuple[Any, str | bytes | None]:
     """`definition_of` would compile the file again, to be sure of a text that `fuseline run` has kept."""
     code, texts = function.__code__, rewritings(function.__code__.co_filename)
     if len(texts) == 1 and "__fuseline_loops__" in function.__globals__:
         nodes = (node for node in ast.walk(_module(texts[0][0])) if isinstance(node, ast.FunctionDef))
         firsts = ((node, min([node.lineno, *(each.lineno for each in node.decorator_list)])) for node in nodes)
         if found := [node for node, first in firsts if (node.name, first) == (code.co_name, code.co_firstlineno)]:
-            return found[0], checksum_of(texts[0][0])
+            return found[0], texts[0][0]
     try:
         return definition_of(function), None
     except CompileError:
@@ -222,7 +229,7 @@ def _function_source(function: FunctionType) -> Source:
         inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_VARKEYWORDS
     ):
         raise Unsupported("a generator, or a function that takes any keywords")
-    definition, checksum = _definition(function)
+    definition, text = _definition(function)
     own, body = local_names(definition), ast.Module(substituted(definition.body, {}), [])
     for node in own_nodes(body):
         word = getattr(node, "id", getattr(node, "attr", ""))
@@ -236,7 +243,7 @@ def _function_source(function: FunctionType) -> Source:
     simplifier = _Simplifier(_class_of(code.co_qualname))
     statements = simplifier.visit(substituted(body, declarations)).body
     return Source(
-        code.co_name, code.co_filename, statements, frozenset(map(simplifier._mangled, own)), definition.args, checksum
+        code.co_name, code.co_filename, statements, frozenset(map(simplifier._mangled, own)), definition.args, text
     )
 
 
