@@ -98,9 +98,6 @@ def _run(code, names):
         frames = traceback.walk_tb(error.__traceback__)
         lines = [line for frame, line in frames if frame.f_code.co_filename == code.co_filename]
         kinds = (kind for kind in type(error).__mro__ if not kind.__module__.startswith("fuseline"))
-        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if any("/loops/" in file and not file.endswith("sites.py") for file in files):  # DEBUG
-            return "".join(traceback.format_exception(error)[-4:])
         return next(kinds).__name__, lines[-1]
     return None
 

@@ -66,7 +66,7 @@ def resumed(function: Any, args: tuple[Any, ...], position: int) -> Iterator[Any
     if not SEQUENCES.issuperset(map(type, args)) or not position:
         return function(*args)  # type: ignore[no-any-return]
     if function is iter and type(args[0]) is not list:
-        return iter(args[0][position:])
+        args, position = (args[0][position:],), 0
     return itertools.islice(function(*args), position, None)
 
 

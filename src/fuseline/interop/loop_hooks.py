@@ -6,7 +6,7 @@
                                     if not test: break
                                     ...
 
-The loop's own statements stay as they are. If it uses variables that are cells, the hook first gets a lambda with those.
+The loop's own statements stay as they are. If it uses variables that are cells, the hook first gets a lambda of those.
 """
 
 import ast
@@ -180,7 +180,7 @@ class _Hooker(ast.NodeTransformer):
 
 
 def _hooked(loop: Any, hook: Hook) -> ast.For:
-    at = loop.iter if isinstance(loop, ast.For) else loop.test
+    at: Any = loop.iter if isinstance(loop, ast.For) else loop.test
     if isinstance(loop, ast.While):
         test, form = ast.copy_location(ast.If(loop.test, [ast.Pass()], [ast.Break()]), at), "while"
         loop = ast.copy_location(ast.For(ast.Name(TURN, ast.Store()), ast.Constant(None), [test, *loop.body], []), loop)

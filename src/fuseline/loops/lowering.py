@@ -20,17 +20,17 @@ from fuseline.graph.ir.target import Target
 from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Opaque, Slot
 from fuseline.loops import resume
-from fuseline.loops.boxing import SESSION
-from fuseline.loops.callouts import Adapter
-from fuseline.loops.code import FUEL, Code, Costs, Given
-from fuseline.loops.context import Frame, Local, Scope
-from fuseline.loops.entry import Entry
-from fuseline.loops.objects import as_real
+from fuseline.loops.forms.objects import as_real
+from fuseline.loops.model.code import FUEL, Code, Costs, Given
+from fuseline.loops.model.values import Group, Unsupported
+from fuseline.loops.model.variables import Item, Key
 from fuseline.loops.session import Layout, Readers
-from fuseline.loops.statements import RESULT, Statements
-from fuseline.loops.syntax import Source
-from fuseline.loops.values import Group, Unsupported
-from fuseline.loops.variables import Item, Key
+from fuseline.loops.walk.boxing import SESSION
+from fuseline.loops.walk.callouts import Adapter
+from fuseline.loops.walk.context import Frame, Local, Scope
+from fuseline.loops.walk.entry import Entry
+from fuseline.loops.walk.statements import RESULT, Statements
+from fuseline.loops.walk.syntax import Source
 
 _MOST_PASSES = 16
 _MOST_STATEMENTS = 60_000  # of the loop IR, which LLVM takes some seconds for

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from fuseline.arrays.host import received
 from fuseline.config import Config
-from fuseline.guards import Slot
 from fuseline.interop.hot_loops import SEQUENCES, resumed
-from fuseline.loops import resume, syntax
-from fuseline.loops.code import FIRST_EXIT, REFUSED, RETURNED
-from fuseline.loops.context import Frame, Local
+from fuseline.loops import resume
 from fuseline.loops.lowering import Lowered
+from fuseline.loops.model.code import FIRST_EXIT, REFUSED, RETURNED
+from fuseline.loops.model.values import MISSING
 from fuseline.loops.session import Session
-from fuseline.loops.statements import RESULT
-from fuseline.loops.values import MISSING
+from fuseline.loops.walk import syntax
+from fuseline.loops.walk.context import Frame, Local
+from fuseline.loops.walk.statements import RESULT
 from fuseline.profiling.counters import counters
 from fuseline.runtime.device import host
 from fuseline.runtime.log.records import lock
@@ -53,7 +53,7 @@ def _without_ours(trace: TracebackType | None) -> TracebackType | None:
     if trace is None:
         return None
     rest, code = _without_ours(trace.tb_next), trace.tb_frame.f_code
-    is_ours = trace.tb_frame.f_globals.get("__package__") == __package__
+    is_ours = str(trace.tb_frame.f_globals.get("__package__")).startswith(str(__package__))
     is_adapter = code.co_varnames[:1] == ("__fuseline_session__",) and code.co_argcount == 1 and rest is not None
     return rest if is_ours or is_adapter else TracebackType(rest, trace.tb_frame, trace.tb_lasti, trace.tb_lineno)
 
@@ -61,12 +61,12 @@ def _without_ours(trace: TracebackType | None) -> TracebackType | None:
 class Region:
     def __init__(self, lowered: Lowered, config: Config, is_a_callback: bool = False) -> None:
         self.lowered, device = lowered, host(config)
+        self._idle: list[Session] = []
         with lock:
             binary = device.kernels.binaries([lowered.text], config)[lowered.text]
             counters.compiled_loops += 1
         self._library = device.backend.compiler.link(binary, ["region", "release"])  # type: ignore[attr-defined]
         self._native, self._release = _NATIVE(self._library["region"]), _RELEASE(self._library["release"])
-        self._idle: list[Session] = []
         self._continuations: dict[tuple[Any, ...], CodeType] = {}
         self._is_a_callback, roots = is_a_callback, lowered.layout.roots
         self._spans = [(-roots, roots)]  # of the roots to empty at the end
@@ -91,8 +91,8 @@ class Region:
         session = self._idle.pop() if self._idle else Session(lowered.layout)
         session.begin((variables, cells), *guarded)
         found, guarded = guarded[0], None
-        for slot, given in lowered.given:
-            session.ints[slot] = given.number(session)
+        for word, given in lowered.given:
+            session.ints[word] = given.number(session)
         try:
             try:
                 self._native(session.address)
@@ -111,7 +111,7 @@ class Region:
         values = box[0] if self._is_a_callback and number < FIRST_EXIT else received(box)
         for (_, slot, holder), value in zip(visible, values[len(wanted) :], strict=True):
             if value is not MISSING:
-                Slot.set(slot, found[holder], value)
+                slot.set(found[holder], value)
         own = {key: value for (key, _), value in zip(wanted, values, strict=False) if value is not MISSING}
         changed = {key.name: value for key, value in own.items() if key.scope == ()}
         if number < FIRST_EXIT and error is None:
@@ -142,11 +142,7 @@ class Region:
                 frame is frames[0],
                 {n: cell for n, cell in its_cells.items() if n not in frame.source.locals or frame is frames[0]},
             )
-            own = (
-                {n: x for n, x in variables.items() if n in frame.source.locals} | own
-                if is_region
-                else own
-            )
+            own = {n: x for n, x in variables.items() if n in frame.source.locals} | own if is_region else own
             parameters = sorted((own.keys() | frame.source.locals) - usable.keys())
             key = frame, *parameters, None, *usable
             if key not in self._continuations:

@@ -14,11 +14,11 @@ from typing import Any
 from fuseline.bytecode import inner_code
 from fuseline.interop.loop_hooks import ONCE, hook_loops
 from fuseline.interop.rewriting import rewrite_function
-from fuseline.loops import syntax
-from fuseline.loops.boxing import SESSION
-from fuseline.loops.callouts import Adapter, Reach
-from fuseline.loops.code import BROKE, FINISHED, FIRST_EXIT
-from fuseline.loops.context import Frame, Step
+from fuseline.loops.model.code import BROKE, FINISHED, FIRST_EXIT
+from fuseline.loops.walk import syntax
+from fuseline.loops.walk.boxing import SESSION
+from fuseline.loops.walk.callouts import Adapter, Reach
+from fuseline.loops.walk.context import Frame, Step
 
 # A continuation gets these besides the variables.
 HELPERS = tuple(f"__fuseline_{word}__" for word in ("inner", "resumed", "unbound", "keep", "ended"))
@@ -92,13 +92,14 @@ class _Continuation:
 
     def _within(self, loop: Any, rest: list[ast.stmt]) -> list[ast.stmt]:
         """The rest of an iteration, in which `break` and `continue` keep their meaning, and then the others."""
-        others = self._outcome(GOES_ON, loop) if loop is self._loop else [self._copy(loop)]
+        is_region = loop is self._loop
+        others = self._outcome(GOES_ON, loop) if is_region else [self._copy(loop)]
         if isinstance(remaining := others[0], ast.For):
             items, position = (syntax.hidden(word, loop) for word in ("items", "position"))
             remaining.iter = syntax.parsed(f"{RESUMED}({items}, {position})", loop.iter)[0].value
         once = syntax.parsed(f"for {ONCE} in (0,): pass", loop)[0]
         once.body, once.orelse = rest or once.body, others
-        return [once, *(self._outcome(BROKE, loop) if loop is self._loop else [])]
+        return [once, *(self._outcome(BROKE, loop) if is_region else [])]
 
     def _first(self) -> list[ast.stmt]:
         """The statement at which native code left, with what has been done of it."""

@@ -14,8 +14,8 @@ from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.host import shared, traced_back
 from fuseline.codegen.printers.llvm_objects import DATA
 from fuseline.guards import Slot
-from fuseline.loops.boxing import SESSION
-from fuseline.loops.values import MISSING
+from fuseline.loops.model.values import MISSING
+from fuseline.loops.walk.boxing import SESSION
 
 
 class Readers(dict[int, Callable[["Session"], Any]]):

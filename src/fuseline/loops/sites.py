@@ -13,13 +13,13 @@ from fuseline.arrays.costs import reports_float_errors
 from fuseline.config import Config, get_config
 from fuseline.interop.hot_loops import Loop, hooks, read_locals, work
 from fuseline.interop.loop_hooks import has_ending, names_in
-from fuseline.loops import syntax
-from fuseline.loops.code import BROKE, FINISHED, RETURNED, Costs
 from fuseline.loops.lowering import Lowered, lower
+from fuseline.loops.model.code import BROKE, FINISHED, RETURNED, Costs
+from fuseline.loops.model.values import Unsupported
 from fuseline.loops.region import Outcome, Region
-from fuseline.loops.statements import TOP
-from fuseline.loops.syntax import Source
-from fuseline.loops.values import Unsupported
+from fuseline.loops.walk import syntax
+from fuseline.loops.walk.statements import TOP
+from fuseline.loops.walk.syntax import Source
 from fuseline.profiling.counters import counters
 from fuseline.profiling.loops import LoopReport, reports
 from fuseline.runtime.device import device_for, host
@@ -99,7 +99,8 @@ class Variants:
                 if reason := _why_not(lowered.costs, config):
                     raise Unsupported(reason)
             except Unsupported as reason:
-                return self._give_up(str(reason), iterations)
+                self._give_up(str(reason), iterations)
+                return None
             self.costs, self.entry_ns = (
                 lowered.costs,
                 _ENTRY_NS + _VARIABLE_NS * (len(lowered.keys) // 2 + 3 * len(lowered.layout.arrays)),
@@ -176,7 +177,7 @@ class LoopSite:
                     loop.retire()
                 return position
             before, changed, self._refusals = position, outcome.changed, 0
-            position = changed.get(self._position or "", position)
+            position = int(changed.get(self._position or "", position))
             _write_locals(
                 frame, {name: value for name, value in changed.items() if name in self._used and name not in cells}
             )

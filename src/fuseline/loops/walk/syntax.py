@@ -25,7 +25,7 @@ from fuseline.interop.loop_hooks import (
     local_names,
     own_nodes,
 )
-from fuseline.loops.values import Unsupported
+from fuseline.loops.model.values import Unsupported
 
 _PREFIX = "__fuseline_"
 

@@ -14,13 +14,9 @@ from fuseline import trust
 from fuseline.arrays.host import namesakes
 from fuseline.graph.ops.scalar import Expr
 from fuseline.interop.loop_hooks import COMPREHENSIONS
-from fuseline.loops import arrays, functions, indexing, objects, scalars, syntax, views
-from fuseline.loops.attributes import Attributes, programs_class
-from fuseline.loops.boxing import example_of
-from fuseline.loops.callouts import Reach, operand_name
-from fuseline.loops.code import FALSE, TRUE, all_hold, any_holds
-from fuseline.loops.context import Local
-from fuseline.loops.values import (
+from fuseline.loops.forms import arrays, functions, indexing, objects, scalars, views
+from fuseline.loops.model.code import FALSE, TRUE, all_hold, any_holds
+from fuseline.loops.model.values import (
     MISSING,
     NONE,
     Elements,
@@ -36,7 +32,12 @@ from fuseline.loops.values import (
     Value,
     boolean,
 )
-from fuseline.loops.variables import choices_of
+from fuseline.loops.model.variables import choices_of
+from fuseline.loops.walk import syntax
+from fuseline.loops.walk.attributes import Attributes, programs_class
+from fuseline.loops.walk.boxing import example_of
+from fuseline.loops.walk.callouts import Reach, operand_name
+from fuseline.loops.walk.context import Local
 
 # By operator: its ufunc, and the stem of its special methods.
 OPERATORS: dict[type, tuple[str, str]] = {
@@ -70,15 +71,12 @@ _LOOKED_AT = 64  # items of a list that is to be taken for plain data
 
 def operand_nodes(node: ast.AST) -> Iterator[ast.expr]:
     """In the order in which Python evaluates them."""
-    children = ast.iter_child_nodes(node)
-    for child in (
-        [x for pair in zip(node.keys, node.values, strict=True) for x in pair]
-        if isinstance(node, ast.Dict)
-        else children
-    ):
-        is_text = isinstance(node, ast.JoinedStr | ast.FormattedValue) and isinstance(
-            child, ast.JoinedStr | ast.Constant
-        )
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Dict):
+        children = [x for pair in zip(node.keys, node.values, strict=True) for x in pair if x is not None]
+    is_formatted = isinstance(node, ast.JoinedStr | ast.FormattedValue)
+    for child in children:
+        is_text = is_formatted and isinstance(child, ast.JoinedStr | ast.Constant)
         if isinstance(child, _TRANSPARENT) or (is_text and child is not getattr(node, "value", None)):
             yield from operand_nodes(child)
         elif isinstance(child, ast.expr):
@@ -157,7 +155,7 @@ class Expressions(Attributes):
 
     def _example_for(self, node: ast.expr, values: Sequence[Value]) -> Any:
         """What the variable that takes the result has now, unless more is known."""
-        holder = values[0].example if values and isinstance(values[0], Object) else None
+        holder: Any = values[0].example if values and isinstance(values[0], Object) else None
         if isinstance(node, ast.Subscript) and type(holder) is dict and holder:
             return next(reversed(holder.values()))
         if isinstance(node, ast.Subscript) and type(holder) in (list, tuple) and views.is_slice(values[1]):
@@ -197,7 +195,7 @@ class Expressions(Attributes):
             if isinstance(node, ast.JoinedStr) or any(isinstance(x, ast.Starred) for x in ast.walk(node))
             else Reach.CONTAINERS
         )
-        example = "" if isinstance(node, ast.JoinedStr) else {} if isinstance(node, ast.Dict) else MISSING
+        example: Any = "" if isinstance(node, ast.JoinedStr) else {} if isinstance(node, ast.Dict) else MISSING
         return self.on_operands(node, values, reach, example)
 
     def as_a_whole(self, node: ast.expr) -> Value:
@@ -257,9 +255,9 @@ class Expressions(Attributes):
         name, stem = OPERATORS[type(operator)]
         if (method := self.special(values[0], f"__{stem}__")) and not self._is_overridden(values):
             return self._overloaded(node, method, values)
-        if len(values) == 2 and scalars.is_number(values[0]) and all(x.is_weak for x in choices_of(values[0])):  # type: ignore[attr-defined]
-            if name not in scalars.COMPARISONS and (method := self.special(values[1], f"__r{stem}__")):
-                return self._overloaded(node, method, values[::-1])
+        declines = len(values) == 2 and all(isinstance(x, Number) and x.is_weak for x in choices_of(values[0]))
+        if declines and name not in scalars.COMPARISONS and (method := self.special(values[1], f"__r{stem}__")):
+            return self._overloaded(node, method, values[::-1])
         if name in ("equal", "not_equal") and all(isinstance(x, Static) and type(x.value) is str for x in values):
             return boolean(scalars.OPERATORS[name](*(x.value for x in values)))  # type: ignore[attr-defined]
         return functions.operate(self.code, name, *values)
@@ -339,9 +337,9 @@ class Expressions(Attributes):
 
     def _Compare(self, node: ast.Compare) -> Value:
         right = node.comparators[0]
-        if isinstance(node.ops[0], ast.Is | ast.IsNot) and isinstance(node.left, ast.Name) and len(node.ops) == 1:
-            if isinstance(right, ast.Constant) and right.value is None:  # The variable may be of either kind.
-                return self._compared(node, node.ops[0], [self.unnarrowed(*self.locate(node.left.id)), NONE])
+        is_none = isinstance(node.ops[0], ast.Is | ast.IsNot) and getattr(right, "value", ...) is None
+        if is_none and isinstance(node.left, ast.Name) and len(node.ops) == 1:  # The variable may be of either kind.
+            return self._compared(node, node.ops[0], [self.unnarrowed(*self.locate(node.left.id)), NONE])
         if len(node.ops) == 1:
             values = self.operands([node.left, right])
             return self.natively(

@@ -13,10 +13,10 @@ from fuseline.arrays.host import lend, real_scalar
 from fuseline.codegen.printers import llvm_objects as fields
 from fuseline.graph.ops.casts import from_memory, memory_type
 from fuseline.graph.ops.scalar import I32, I64, Expr, constant, from_parts, select
-from fuseline.loops import scalars, views
-from fuseline.loops.code import Code, all_hold
-from fuseline.loops.poly import LARGEST, LONGEST, ONE, ZERO, Poly
-from fuseline.loops.values import (
+from fuseline.loops.forms import scalars, views
+from fuseline.loops.model.code import Code, all_hold
+from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, ZERO, Poly
+from fuseline.loops.model.values import (
     ANYWHERE,
     DTYPES,
     MISSING,

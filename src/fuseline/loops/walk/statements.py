@@ -12,15 +12,10 @@ from fuseline.codegen import ir, regions
 from fuseline.graph.ops.scalar import I64, Expr, constant
 from fuseline.guards import Place
 from fuseline.interop.loop_hooks import own_nodes
-from fuseline.loops import arrays, functions, indexing, iteration, objects, scalars, syntax
-from fuseline.loops.callouts import Reach, operand_name
-from fuseline.loops.calls import Calls
-from fuseline.loops.code import BROKE, FALSE, FINISHED, FUEL, RETURNED, Code
-from fuseline.loops.context import Local, Step, Target
-from fuseline.loops.entry import Entry
-from fuseline.loops.expressions import CONTAINERS, OPERATORS, operand_nodes, reach_of
-from fuseline.loops.poly import LONGEST, ZERO, Poly
-from fuseline.loops.values import (
+from fuseline.loops.forms import arrays, functions, indexing, iteration, objects, scalars
+from fuseline.loops.model.code import BROKE, FALSE, FINISHED, FUEL, RETURNED, Code
+from fuseline.loops.model.poly import LONGEST, ZERO, Poly
+from fuseline.loops.model.values import (
     MISSING,
     NONE,
     Array,
@@ -33,6 +28,12 @@ from fuseline.loops.values import (
     Value,
     integer,
 )
+from fuseline.loops.walk import syntax
+from fuseline.loops.walk.callouts import Reach, operand_name
+from fuseline.loops.walk.calls import Calls
+from fuseline.loops.walk.context import Local, Step, Target
+from fuseline.loops.walk.entry import Entry
+from fuseline.loops.walk.expressions import CONTAINERS, OPERATORS, operand_nodes, reach_of
 
 RESULT = "__fuseline_returned__"
 _WHILE_TRIPS = 10  # a guess
@@ -41,10 +42,8 @@ _LONGEST_UNROLLED = 16
 
 def _is_rare(test: ast.expr) -> bool:
     """As a test for every hundredth step, or for the last one, is."""
-    return (
-        any(isinstance(node, ast.Mod) for node in ast.walk(test))
-        or any(isinstance(node, ast.Eq) for node in ast.walk(test))
-        and isinstance(test, ast.BoolOp)
+    return any(isinstance(node, ast.Mod) for node in ast.walk(test)) or (
+        any(isinstance(node, ast.Eq) for node in ast.walk(test)) and isinstance(test, ast.BoolOp)
     )
 
 
@@ -225,7 +224,7 @@ class Statements(Calls):
         holder = self.scope.pending[0][1]
         if isinstance(node.target, ast.Subscript):
             return not (isinstance(holder, Array) or (isinstance(holder, Object) and holder.type in (list, dict)))
-        return not self.takes_attribute(holder, node.target.attr)  # type: ignore[union-attr]
+        return not self.takes_attribute(holder, node.target.attr)
 
     def _in_place_in_python(self, node: ast.AugAssign, old: Value, value: Value) -> Value:
         function = Static(getattr(operator, f"__i{OPERATORS[type(node.op)][1]}__"))
@@ -378,21 +377,20 @@ class Statements(Calls):
         ):
             return False
         code.learn(length - 1 - place)
-
-        def bind() -> None:
-            item = self.kept(loop.target, items.item(place.within(0, length.high - 1)))
-            self.assign(self.locate(loop.target.id)[0], item)  # type: ignore[attr-defined]
-
-        self._between_iterations(loop, bind)
+        self._between_iterations(loop, lambda: self._bind(loop, items.item(place.within(0, length.high - 1))))
         code.add(ir.Assign(counter, (place + 1).expr))
         self.assign(position, integer((place + 1).within(0, LONGEST)))
         return True
+
+    def _bind(self, loop: ast.For, item: Value) -> None:
+        assert isinstance(loop.target, ast.Name)
+        self.assign(self.locate(loop.target.id)[0], self.kept(loop.target, item))
 
     def _iterator(self, loop: ast.For, value: Value) -> Value:
         """Of an iterable that has to be asked for each item."""
         if loop.iter not in self.scope.saved:
             value = self.save(loop.iter, value)
-        example = value.example if isinstance(value, Object) else MISSING
+        example: Any = value.example if isinstance(value, Object) else MISSING
         call = ast.Call(operand_name(0, loop), [operand_name(1, loop)], [])
         found = self.call_out(loop.iter, call, [Static(iter), value], reach_of([value]))
         assert isinstance(found, Object)
@@ -436,9 +434,7 @@ class Statements(Calls):
         def whole() -> bool:
             for number, item in enumerate(items, 1):
                 following = Target()
-                self._between_iterations(
-                    loop, lambda item=item: self.assign(self.locate(loop.target.id)[0], self.kept(loop.target, item))
-                )  # type: ignore[attr-defined, misc]
+                self._between_iterations(loop, partial(self._bind, loop, item))
                 self.assign(position, integer(number))
                 scope.loops.append((ends, following))
                 self.copies.append(number)

@@ -18,15 +18,27 @@ import numpy as np
 from fuseline.arrays.host import namesakes
 from fuseline.config import get_config
 from fuseline.graph.ops.scalar import I32
-from fuseline.loops import draws, functions, objects, syntax
-from fuseline.loops.boxing import example_of
-from fuseline.loops.callouts import Reach, operand_name
-from fuseline.loops.context import Local, Scope
-from fuseline.loops.entry import is_programs
-from fuseline.loops.expressions import CONTAINERS, Expressions, is_data, operand_nodes
-from fuseline.loops.syntax import Source
-from fuseline.loops.values import MISSING, NONE, Elements, Group, Method, Object, Selected, Static, Unsupported, Value
-from fuseline.loops.variables import choices_of
+from fuseline.loops.forms import draws, functions, objects
+from fuseline.loops.model.values import (
+    MISSING,
+    NONE,
+    Elements,
+    Group,
+    Method,
+    Object,
+    Selected,
+    Static,
+    Unsupported,
+    Value,
+)
+from fuseline.loops.model.variables import choices_of
+from fuseline.loops.walk import syntax
+from fuseline.loops.walk.boxing import example_of
+from fuseline.loops.walk.callouts import Reach, operand_name
+from fuseline.loops.walk.context import Local, Scope
+from fuseline.loops.walk.entry import is_programs
+from fuseline.loops.walk.expressions import CONTAINERS, Expressions, is_data, operand_nodes
+from fuseline.loops.walk.syntax import Source
 
 _DEEPEST = 12  # of functions inside each other
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -126,7 +138,7 @@ class Calls(Expressions):
         if isinstance(callee, Static) and type(real) is FunctionType and is_programs(real):
             return self.inline(node, callee, args, options)
         if isinstance(getattr(real, "__self__", None), np.random.RandomState) and _is_global_draw(real):
-            bits = draws.Bits(code, "legacy", lambda _: np.random.get_bit_generator())
+            bits = draws.Bits(code, "legacy", lambda _: np.random.mtrand.get_bit_generator())
             return self._effect(node, draws.form_of(real.__name__, True), bits, args, options)
         if real is len and len(args) == 1 and (method := self.special(args[0], "__len__")):
             raise Unsupported("the length of the program's object")
@@ -208,9 +220,7 @@ class Calls(Expressions):
             and (are_data or name in ("append", "get"))
         ):
             reach, example = Reach.CONTAINERS, _example_item(receiver.example, name)
-        elif (
-            real is len and isinstance(values[0] if values else None, Object) and values[0].type in (*CONTAINERS, deque)
-        ):  # type: ignore[attr-defined]
+        elif real is len and values and isinstance(values[0], Object) and values[0].type in (*CONTAINERS, deque):
             reach = Reach.CONTAINERS
         return self.on_operands(node, [callee, *values], reach, example)
 
@@ -316,7 +326,7 @@ def _is_folded(argument: ast.expr, how: str) -> bool:
 
 
 def _is_global_draw(method: Any) -> bool:
-    return getattr(np.random, method.__name__, None) == method
+    return bool(getattr(np.random, method.__name__, None) == method)
 
 
 def _is_numpys(kind: type | None, base: type) -> bool:
@@ -325,7 +335,7 @@ def _is_numpys(kind: type | None, base: type) -> bool:
 
 def _example_draw(generator: Any, name: str, node: ast.Call, values: Sequence[Value]) -> Any:
     """From a generator of its own, so that the program's is not disturbed."""
-    kind = next(kind for kind in _GENERATORS if isinstance(generator, kind))
+    kind: Any = next(kind for kind in _GENERATORS if isinstance(generator, kind))
     spare = np.random.default_rng(0) if kind is np.random.Generator else kind(0)
     names = {each: operand_name(number, each) for number, each in enumerate(operand_nodes(node))}
     try:

@@ -1,7 +1,8 @@
-"""What a region takes from Python when it starts: the reads of its guard, and the prologue that unpacks their values."""
+"""What a region takes from Python when it starts: the reads of its guard, and the prologue that unpacks them."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -13,11 +14,11 @@ from fuseline.arrays.host import namesakes
 from fuseline.codegen.regions import STATE
 from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Place, Reads, is_written_in_c
-from fuseline.loops import objects
-from fuseline.loops.code import Code
-from fuseline.loops.objects import LONGEST_GROUP, Expectation, as_real
-from fuseline.loops.poly import Poly
-from fuseline.loops.values import Array, Group, Method, Number, Object, Static, Value
+from fuseline.loops.forms import objects
+from fuseline.loops.forms.objects import LONGEST_GROUP, Expectation, as_real
+from fuseline.loops.model.code import Code
+from fuseline.loops.model.poly import Poly
+from fuseline.loops.model.values import Array, Group, Method, Number, Object, Static, Value
 from fuseline.profiling.lines import OUR_PACKAGES, is_installed
 from fuseline.trust import is_fixed
 
@@ -34,7 +35,7 @@ def is_programs(value: Any) -> bool:
             and not value.__code__.co_filename.startswith("<frozen")
         )
     bases = [base for base in value.__mro__ if base.__module__ not in ("builtins", "abc", "typing") or base is value]
-    modules = [__import__("sys").modules.get(base.__module__) for base in bases]
+    modules = [sys.modules.get(base.__module__) for base in bases]
     files = [getattr(module, "__file__", None) or "" for module in modules]
     ours = any(base.__module__.partition(".")[0] == "fuseline" for base in bases)
     solid = all(base is object or not is_written_in_c(base) for base in value.__mro__)

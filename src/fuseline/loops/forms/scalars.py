@@ -19,11 +19,11 @@ from fuseline.graph.ops.dtypes import FLOAT64, INT64, DType
 from fuseline.graph.ops.scalar import F64, I64, Complex, Expr, call, constant, fabs, isfinite, parts, select
 from fuseline.graph.ops.scalar import Number as Register
 from fuseline.graph.ops.table import CUBE, FOURTH_POWER, OPS, Op
-from fuseline.loops import poly
-from fuseline.loops.code import TRUE, Code, all_hold
-from fuseline.loops.poly import ANY, LARGEST, Poly
-from fuseline.loops.values import DTYPES, NUMBERS, Number, OneOf, Unsupported, Value, boolean, floating, integer
-from fuseline.loops.variables import choices_of
+from fuseline.loops.model import poly
+from fuseline.loops.model.code import TRUE, Code, all_hold
+from fuseline.loops.model.poly import ANY, LARGEST, Poly
+from fuseline.loops.model.values import DTYPES, NUMBERS, Number, OneOf, Unsupported, Value, boolean, floating, integer
+from fuseline.loops.model.variables import choices_of
 
 # By ufunc: Python's operator.
 OPERATORS: dict[str, Callable[..., Any]] = {

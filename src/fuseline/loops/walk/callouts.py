@@ -14,14 +14,15 @@ import numpy as np
 from fuseline.codegen.regions import STATE
 from fuseline.graph.ops.scalar import I64, Expr, constant
 from fuseline.guards import Place
-from fuseline.loops import arrays, objects, syntax
-from fuseline.loops.boxing import SESSION, example_of
-from fuseline.loops.code import Code
-from fuseline.loops.context import Context
-from fuseline.loops.entry import Entry
-from fuseline.loops.objects import Expectation
-from fuseline.loops.syntax import Source
-from fuseline.loops.values import ANYWHERE, MISSING, Array, Group, Method, Object, Value
+from fuseline.loops.forms import arrays, objects
+from fuseline.loops.forms.objects import Expectation
+from fuseline.loops.model.code import Code
+from fuseline.loops.model.values import ANYWHERE, MISSING, Array, Group, Method, Object, Value
+from fuseline.loops.walk import syntax
+from fuseline.loops.walk.boxing import SESSION, example_of
+from fuseline.loops.walk.context import Context
+from fuseline.loops.walk.entry import Entry
+from fuseline.loops.walk.syntax import Source
 
 _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
 _GUESS_NS = 1000  # for a call of which nothing is known

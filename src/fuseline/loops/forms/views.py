@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from fuseline.graph.ops.scalar import select
-from fuseline.loops import poly, scalars
-from fuseline.loops.code import Code
-from fuseline.loops.poly import LARGEST, LONGEST, ONE, ZERO, Poly
-from fuseline.loops.values import Array, Elements, Group, Static, Unsupported, Value, dense_strides
+from fuseline.loops.forms import scalars
+from fuseline.loops.model import poly
+from fuseline.loops.model.code import Code
+from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, ZERO, Poly
+from fuseline.loops.model.values import Array, Elements, Group, Static, Unsupported, Value, dense_strides
 
 _Elements = TypeVar("_Elements", bound=Elements)
 _SHORT = 4  # A window of a fixed length up to this is taken to lie inside its array.

@@ -10,10 +10,22 @@ import numpy as np
 
 from fuseline.arrays.host import namesakes
 from fuseline.graph.ops.scalar import I64, Expr
-from fuseline.loops.code import Code
-from fuseline.loops.entry import Entry
-from fuseline.loops.poly import Poly
-from fuseline.loops.values import MISSING, Array, Group, Method, Number, Object, OneOf, Part, Static, Unsupported, Value
+from fuseline.loops.model.code import Code
+from fuseline.loops.model.poly import Poly
+from fuseline.loops.model.values import (
+    MISSING,
+    Array,
+    Group,
+    Method,
+    Number,
+    Object,
+    OneOf,
+    Part,
+    Static,
+    Unsupported,
+    Value,
+)
+from fuseline.loops.walk.entry import Entry
 
 SESSION = "__fuseline_session__"
 _LARGEST_EXAMPLE = 1 << 23  # elements
@@ -43,10 +55,12 @@ class Boxer:
             return words[0] if value.type in (int, float, complex) else f"{self.constant(value.type)}({words[0]})"
         if isinstance(value, Array):
             layout = ", ".join(f"({', '.join(each)},)" for each in (words[3 : 3 + value.ndim], words[3 + value.ndim :]))
-            return f"({SESSION}.view({words[0]}, {words[1]}, {layout}, {self.constant(value.dtype)}) if {words[2]} else {words[0]})"
+            view = f"{SESSION}.view({words[0]}, {words[1]}, {layout}, {self.constant(value.dtype)})"
+            return f"({view} if {words[2]} else {words[0]})"
         if isinstance(value, Group):
             listed = "".join(f"{item}, " for item in items)
-            return {tuple: f"({listed})", list: f"[{listed}]"}.get(value.cls) or f"{self.constant(value.cls)}({listed})"
+            maker = "" if value.cls is tuple else self.constant(value.cls)
+            return f"[{listed}]" if value.cls is list else f"{maker}({listed})"
         if place := getattr(value, "place", None) if not isinstance(value, Object) else None:
             return f"{SESSION}.found[{self._entry.index_of(place.variable)}]"
         return self.constant(value.value) if isinstance(value, Static) else words[0]

@@ -1,4 +1,4 @@
-"""Loop nests over arrays whose extents are known only at run time, with explicit vectors and, if large, with threads."""
+"""Loop nests over arrays whose extents are known at run time, with explicit vectors and, if large, with threads."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from fuseline.graph.ops.casts import cast, from_memory, memory_type, to_memory
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.scalar import I64, Expr, constant, from_parts, parts, register_type, select_number
 from fuseline.graph.ops.scalar import Number as Register
-from fuseline.loops import poly
-from fuseline.loops.code import Code, Given
-from fuseline.loops.poly import LONGEST, ONE, ZERO, Poly
-from fuseline.loops.values import Array, Map
+from fuseline.loops.model import poly
+from fuseline.loops.model.code import Code, Given
+from fuseline.loops.model.poly import LONGEST, ONE, ZERO, Poly
+from fuseline.loops.model.values import Array, Map
 
 _UNROLLED = 4  # A fixed extent up to this takes no vectors.
 _COSTLY = 12  # From this cost of an element, vectors pay even where they must be gathered.
@@ -109,10 +109,14 @@ def _counter(code: Code, value: Expr) -> Poly:
     return code.atom(value, 0, (0, LONGEST))
 
 
+def _pool_address(threads: int, number: int, session: object) -> int:
+    return thread_pool.entry(threads)[number]
+
+
 class Nest:
     """The arrays have one shape. Those that are written to come first, and the leaves of the maps follow.
 
-    With `in_order`, elements are visited in C order. Otherwise the axis on which most arrays are dense is the innermost.
+    With `in_order`, elements are visited in C order. Otherwise the axis that is dense in most arrays is innermost.
     """
 
     def __init__(
@@ -227,10 +231,7 @@ class Nest:
         with code.block() as body:
             first = _counter(code, task) * chunk
             part(task, (first.expr, poly.smaller(first + chunk, axis.extent).expr))
-        run, slots = (
-            code.given(("pool", n), Given(lambda _, n=n, count=code.threads: thread_pool.entry(count)[n]))
-            for n in (0, 1)
-        )  # type: ignore[misc]
+        run, slots = (code.given(("pool", n), Given(partial(_pool_address, code.threads, n))) for n in (0, 1))
         code.add(
             regions.Parallel(task, tasks.expr, poly.smaller(tasks, Poly.of(code.threads)).expr, (run, slots), body)
         )

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
-from fuseline.loops import arrays, functions, objects, scalars
-from fuseline.loops.code import Code
-from fuseline.loops.poly import LARGEST, LONGEST, ONE, Poly
-from fuseline.loops.values import Array, Group, Object, Unsupported, Value, integer
+from fuseline.loops.forms import arrays, builtins, objects, scalars
+from fuseline.loops.model.code import Code
+from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, Poly
+from fuseline.loops.model.values import Array, Group, Object, Unsupported, Value, integer
 
 
 class Items(NamedTuple):
@@ -23,7 +23,7 @@ def _of_range(code: Code, numbers: Group) -> Items:
     start, stop, step = (scalars.index(code, each) for each in numbers.items)
     if not step.born and abs(step.example) == 1:
         step = Poly.of(code.fixed(step))
-    count = (stop - start) * step if step.constant in (1, -1) else functions.counted(code, numbers)[1]
+    count = (stop - start) * step if step.constant in (1, -1) else builtins.counted(code, numbers)[1]
     low, high = (start.low, stop.high - 1) if step.example > 0 else (stop.low + 1, start.high)
     return Items(lambda: count, lambda place: integer((start + place * step).within(low, high)))
 

@@ -149,7 +149,7 @@ class Poly:
                 others = Poly({last[:-1]: factor}, *ANY)
                 found = last[-1].expr if others == 1 else last[-1].expr * others.expr
             self._memo()[self.key] = found
-        return found  # type: ignore[no-any-return]
+        return found
 
 
 def derived(name: str, operands: Iterable[Poly], expr: Expr, bounds: tuple[int, int], example: int) -> Poly:

@@ -11,11 +11,11 @@ import numpy as np
 from fuseline.graph.ops.dtypes import INT64
 from fuseline.graph.ops.scalar import BOOL, I64, Expr, constant, parts, select
 from fuseline.graph.ops.scalar import Number as Register
-from fuseline.loops import arrays, nests, scalars, views
-from fuseline.loops.code import Code
-from fuseline.loops.poly import ONE, ZERO, Poly
-from fuseline.loops.values import Array, Elements, Group, Map, Number, Selected, Unsupported, Value, dense_strides
-from fuseline.loops.variables import choices_of
+from fuseline.loops.forms import arrays, nests, scalars, views
+from fuseline.loops.model.code import Code
+from fuseline.loops.model.poly import ONE, ZERO, Poly
+from fuseline.loops.model.values import Array, Elements, Group, Map, Number, Selected, Unsupported, Value, dense_strides
+from fuseline.loops.model.variables import choices_of
 
 
 def _items(code: Code, key: Value) -> list[Value]:

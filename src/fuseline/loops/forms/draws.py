@@ -11,10 +11,10 @@ import numpy as np
 from fuseline.codegen import ir, regions
 from fuseline.graph.ops.dtypes import FLOAT64
 from fuseline.graph.ops.scalar import F64, I64, U32, U64, Expr, Type, isfinite, parts
-from fuseline.loops import scalars
-from fuseline.loops.code import Code, Given
-from fuseline.loops.poly import LARGEST, Poly
-from fuseline.loops.values import Number, Unsupported, Value, floating
+from fuseline.loops.forms import scalars
+from fuseline.loops.model.code import Code, Given
+from fuseline.loops.model.poly import LARGEST, Poly
+from fuseline.loops.model.values import Number, Unsupported, Value, floating
 
 _DRAW_NS = 300
 

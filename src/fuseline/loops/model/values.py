@@ -15,11 +15,11 @@ from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.scalar import BOOL, F64, Complex, Expr, constant, from_parts, parts, register_type
 from fuseline.graph.ops.scalar import Number as Register
 from fuseline.guards import Place
-from fuseline.loops.poly import ONE, ZERO, Poly, product
+from fuseline.loops.model.poly import ONE, ZERO, Poly, product
 
 Part: TypeAlias = Poly | Expr
 PYTHON_NUMBERS: dict[type, DType] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
-DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split()))
+DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c8", "c16"]))
 NUMBERS = PYTHON_NUMBERS | {dtype.type: dtype for dtype in DTYPES}
 ANYWHERE = "anywhere"  # as an origin: memory that any other array may share
 
@@ -229,7 +229,7 @@ def _example(stride: Poly) -> int:
 
 @dataclass(eq=False)
 class Array(Elements):
-    """Two arrays share no memory unless they have an origin in common. With no owner, its elements are its positions."""
+    """Two arrays share no memory unless they have an origin in common. One with no owner holds its own positions."""
 
     address: Poly
     owner: Poly | None  # a real array that keeps the memory alive

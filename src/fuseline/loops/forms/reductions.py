@@ -15,10 +15,11 @@ from fuseline.graph.ops.dtypes import FLOAT32, FLOAT64, DType
 from fuseline.graph.ops.scalar import Expr, constant, fma, from_parts, register_type
 from fuseline.graph.ops.scalar import Number as Register
 from fuseline.graph.ops.table import IDENTITIES, OPS, Op
-from fuseline.loops import arrays, nests, poly, scalars, views
-from fuseline.loops.code import Code
-from fuseline.loops.poly import LONGEST, ONE, Poly
-from fuseline.loops.values import Array, Elements, Map, Number, Selected, Unsupported, Value, integer
+from fuseline.loops.forms import arrays, nests, scalars, views
+from fuseline.loops.model import poly
+from fuseline.loops.model.code import Code
+from fuseline.loops.model.poly import LONGEST, ONE, Poly
+from fuseline.loops.model.values import Array, Elements, Map, Number, Selected, Unsupported, Value, integer
 
 # Multiply-adds from which BLAS is quicker: for two matrices, and for a matrix with a vector.
 _BLAS_FROM = {3: 1 << 15, 2: 1 << 19}

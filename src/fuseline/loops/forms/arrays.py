@@ -6,6 +6,7 @@ Elementwise work is put off as a `Map` until its statement needs it in memory, s
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -22,10 +23,11 @@ from fuseline.graph.ops.dtypes import BOOL, INT64, DType
 from fuseline.graph.ops.scalar import I64, Expr, constant, parts, select
 from fuseline.graph.ops.scalar import Number as Register
 from fuseline.graph.ops.table import OPS, WHERE, Op
-from fuseline.loops import nests, poly, scalars, views
-from fuseline.loops.code import FALSE, Code
-from fuseline.loops.poly import LONGEST, ONE, ZERO, Poly
-from fuseline.loops.values import (
+from fuseline.loops.forms import nests, scalars, views
+from fuseline.loops.model import poly
+from fuseline.loops.model.code import FALSE, Code
+from fuseline.loops.model.poly import LONGEST, ONE, ZERO, Poly
+from fuseline.loops.model.values import (
     DTYPES,
     Array,
     Elements,
@@ -37,7 +39,7 @@ from fuseline.loops.values import (
     Value,
     dense_strides,
 )
-from fuseline.loops.variables import choices_of
+from fuseline.loops.model.variables import choices_of
 
 CALL_NS = 450  # for NumPy to start on an operation
 _WORTH_KEEPING = 4  # the cost from which a map is not computed again for each element that it is broadcast to
@@ -123,7 +125,7 @@ def copied(
 
 def count(code: Code, mask: Map) -> Poly:
     def reducer(_: bool) -> nests.Reducer:
-        return nests.Reducer(constant(0, I64), lambda total, each: total + each.to(I64), lambda a, b: a + b, INT64)  # type: ignore[operator]
+        return nests.Reducer(constant(0, I64), lambda total, each: total + each.to(I64), operator.add, INT64)
 
     total = parts(nests.reduce(code, reducer, [mask], range(mask.ndim), None)[0])[0]
     code.costs.irregular = True
@@ -289,7 +291,7 @@ def apply(code: Code, op: Op, *operands: Value) -> Value:
     loop, dtype = loops.pop()
     if op.name == "power":
         exponent = operands[1]
-        special = _ARRAY_POWERS.get(getattr(exponent, "constant", None)) if dtype.kind in "fc" else None
+        special = _ARRAY_POWERS.get(getattr(exponent, "constant", 0)) if dtype.kind in "fc" else None
         if (special := special or scalars.small_power(exponent, dtype)) is not None:
             op, operands, loop = special, operands[:1], loop[:1]
         elif dtype.kind == "i":

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.codegen import ir
 from fuseline.graph.ops.scalar import I64, Expr, Type, constant, select
-from fuseline.loops.code import Code
-from fuseline.loops.poly import ANY, LARGEST, LONGEST, Poly
-from fuseline.loops.values import MISSING, Array, Group, Number, OneOf, Part, Value
+from fuseline.loops.model.code import Code
+from fuseline.loops.model.poly import ANY, LARGEST, LONGEST, Poly
+from fuseline.loops.model.values import MISSING, Array, Group, Number, OneOf, Part, Value
 
 Key: TypeAlias = Hashable
 Bindings: TypeAlias = dict[Key, Value]

@@ -16,13 +16,13 @@ from typing import Any
 from fuseline import trust
 from fuseline.graph.ops.scalar import I32, I64
 from fuseline.guards import Place, Slot, is_c_attribute
-from fuseline.loops import objects, views
-from fuseline.loops.callouts import CallOuts
-from fuseline.loops.code import Code
-from fuseline.loops.context import Fetch
-from fuseline.loops.entry import Entry, is_programs
-from fuseline.loops.values import MISSING, Group, Method, Missing, Object, Static, Unsupported, Value
-from fuseline.loops.variables import Key
+from fuseline.loops.forms import objects, views
+from fuseline.loops.model.code import Code
+from fuseline.loops.model.values import MISSING, Group, Method, Missing, Object, Static, Unsupported, Value
+from fuseline.loops.model.variables import Key
+from fuseline.loops.walk.callouts import CallOuts
+from fuseline.loops.walk.context import Fetch
+from fuseline.loops.walk.entry import Entry, is_programs
 
 
 def programs_class(value: Value) -> type | None:

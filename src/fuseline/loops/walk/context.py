@@ -17,13 +17,15 @@ from typing import Any, NamedTuple
 from fuseline.codegen import ir, regions
 from fuseline.graph.ops.scalar import Expr
 from fuseline.guards import Place, Slot
-from fuseline.loops import arrays, poly, syntax
-from fuseline.loops.boxing import Boxer
-from fuseline.loops.code import FIRST_EXIT, Code, any_holds
-from fuseline.loops.entry import Entry
-from fuseline.loops.syntax import Source
-from fuseline.loops.values import Group, Method, Missing, Number, OneOf, Static, Unsupported, Value
-from fuseline.loops.variables import Edge, Item, Key, Variables, choices_of
+from fuseline.loops.forms import arrays
+from fuseline.loops.model import poly
+from fuseline.loops.model.code import FIRST_EXIT, Code, any_holds
+from fuseline.loops.model.values import Group, Method, Missing, Number, OneOf, Static, Unsupported, Value
+from fuseline.loops.model.variables import Edge, Item, Key, Variables, choices_of
+from fuseline.loops.walk import syntax
+from fuseline.loops.walk.boxing import Boxer
+from fuseline.loops.walk.entry import Entry
+from fuseline.loops.walk.syntax import Source
 
 _CELL = vars(CellType)["cell_contents"]
 Fetch = Callable[[], Place | None]
@@ -103,7 +105,7 @@ class Context:
             return FIRST_EXIT
         frames, scope = list[Frame](), self.scope
         while True:
-            place = scope.function and scope.function.place
+            place = None if scope.function is None else scope.function.place
             function = None if place is None else self.entry.index_of(place.variable)
             frames.append(
                 Frame(scope.source, scope.key, function, tuple(scope.path), tuple(scope.saved.items()), scope.waiting)
@@ -165,7 +167,7 @@ class Context:
         choices = [choice for choice in choices_of(value) if not isinstance(choice, Missing)]
         if not choices:
             raise Unsupported("a variable that may have no value")
-        numbers = [choice for choice in choices if isinstance(choice, Number)]
+        numbers: list[Value] = [choice for choice in choices if isinstance(choice, Number)]
         kept = numbers or [
             next((x for x in choices[::-1] if not (isinstance(x, Static) and x.value is None)), choices[-1])
         ]

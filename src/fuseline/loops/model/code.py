@@ -10,9 +10,9 @@ from typing import Any
 from fuseline.codegen import ir, regions
 from fuseline.codegen.regions import STATE, memory_at
 from fuseline.graph.ops.scalar import BOOL, F64, I64, Expr, Type, constant
-from fuseline.loops import poly
-from fuseline.loops.poly import ANY, Poly
-from fuseline.loops.values import Unsupported, Value
+from fuseline.loops.model import poly
+from fuseline.loops.model.poly import ANY, Poly
+from fuseline.loops.model.values import Unsupported, Value
 
 REFUSED, FINISHED, BROKE, RETURNED, FIRST_EXIT = range(5)  # what the first word of the state block says
 FUEL = 3_000_000  # about as many nanoseconds of work, between two looks at signals and other threads
