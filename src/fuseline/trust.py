@@ -22,7 +22,8 @@ _RECORDS = frozenset((("argparse", "Namespace"), ("argparse", "_AttributeHolder"
 _OUR_PURE_PARTS = ("arrays", "config", "errors", "frontend", "interop", "jobs._callables", "kernels", "nn", "numpy")
 _OUR_PURE_PARTS += ("optim", "transforms")  # type: ignore[assignment]
 _IMPURE_PARTS = ("numpy.random", "numpy.testing", "numpy.ctypeslib", "numpy.matlib", "fuseline.numpy._prefetch")
-_IMPURE_PARTS += ("fuseline.nn._files", "fuseline.nn._training")  # type: ignore[assignment]
+_IMPURE_PARTS += ("fuseline.nn._files",)  # type: ignore[assignment]
+_IMPURE_FUNCTIONS = frozenset((("fuseline.nn._training", "fit"), ("fuseline.nn._training", "batches")))
 _IMPURE_BUILTINS = frozenset(
     ("print", "input", "open", "eval", "exec", "globals", "locals", "breakpoint", "__import__")
 )
@@ -55,7 +56,7 @@ def is_pure(module: str, name: str = "") -> bool:
     package, _, rest = module.partition(".")
     if (module, name) in _RECORDS:
         return True
-    if not is_library(module) or _within(module, _IMPURE_PARTS):
+    if not is_library(module) or _within(module, _IMPURE_PARTS) or (module, name) in _IMPURE_FUNCTIONS:
         return False
     if package == "fuseline" and rest and not _within(rest, _OUR_PURE_PARTS):
         return False

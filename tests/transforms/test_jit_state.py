@@ -280,6 +280,17 @@ def test_a_patched_layer_and_a_weights_file_are_read_afresh(monkeypatch, tmp_pat
     assert found == [4, 8, 12]
 
 
+def test_batches_and_fit_run_plainly():
+    x, model = xp.arange(8, dtype="f4")[:, None], nn.Linear(1, 1)
+    optimizer = optim.SGD(model, lr=0.001)
+    first = fl.jit(lambda x: next(nn.batches(x, batch_size=8))[0])
+    train = fl.jit(lambda x: nn.fit(model, lambda model, x: (model(x) ** 2).mean(), optimizer, (x,), progress=False))
+    with pytest.warns(fl.JitWarning, match=r"nn\.batches"):
+        assert len({str(first(x)) for _ in range(4)}) > 1
+    with pytest.warns(fl.JitWarning, match=r"nn\.fit"):
+        assert train(x) > train(x) > train(x)
+
+
 def test_state_that_is_kept_by_id(traces):
     def body(np, jit):
         a, b = np.zeros(3), np.zeros(3)
