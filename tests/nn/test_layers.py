@@ -170,6 +170,7 @@ def test_cross_entropy(torch, device, options):
 def test_dropout_keeps_the_mean_and_draws_anew_under_jit(device):
     layer, x = nn.Dropout(0.25), fnp.ones((300, 200), np.float32)
     twin, step = copy.deepcopy(layer), fl.jit(fl.value_and_grad(lambda x: (y := layer(x)).sum() + 0 * y[0, 0]))
+    twin.load_state_dict(layer.state_dict())
     masks = [np.asarray(step(x)[1]) for _ in range(4)]
     for mask in masks:
         assert_same(twin(x), mask)
