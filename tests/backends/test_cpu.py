@@ -18,7 +18,7 @@ import fuseline.numpy as fnp
 from fuseline.backends import platforms
 from fuseline.backends.cpu import thread_pool
 from fuseline.backends.cpu.backend import CpuBackend
-from fuseline.backends.cpu.compiler import _LINKS_A_SESSION, LlvmCompiler
+from fuseline.backends.cpu.compiler import _LINKS_A_SESSION, _WORTH_TIDYING, LlvmCompiler
 from fuseline.backends.protocol import Memory
 from fuseline.codegen.templates import choice
 from fuseline.codegen.tuning import Tuning
@@ -274,9 +274,11 @@ def test_a_linker_session_takes_few_libraries_and_its_code_outlasts_it(monkeypat
     assert cells.tolist() == [1] * 5
 
 
+@pytest.mark.parametrize("is_long", [False, True], ids=["short", "long"])
 @pytest.mark.parametrize("level", [1, 2, 3])
-def test_a_compilation_frees_its_passes_once(monkeypatch, level):
+def test_a_compilation_frees_its_passes_once(monkeypatch, level, is_long):
+    """Below level 3, a short kernel gets no passes."""
     dispose = mock.Mock(wraps=llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger)
     monkeypatch.setitem(llvm.ffi.lib._fntab, "LLVMPY_DisposeNewModulePassManger", dispose)
-    LlvmCompiler().tuned(Tuning(level=level)).compile(COUNTING)
-    assert dispose.call_count == 1
+    LlvmCompiler().tuned(Tuning(level=level)).compile(COUNTING + "\n" * _WORTH_TIDYING * is_long)
+    assert dispose.call_count == (1 if is_long or level == 3 else 0)

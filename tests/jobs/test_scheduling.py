@@ -201,7 +201,11 @@ def compile_slowly(x, seconds, then_hang=False):
     """Its one kernel takes that long to compile."""
     from fuseline.backends.cpu.compiler import LlvmCompiler
 
-    slowly = mock.patch.object(LlvmCompiler, "_optimise", lambda *_, **__: time.sleep(seconds))
+    def delayed(compiler, source, compile=LlvmCompiler.compile):
+        time.sleep(seconds if compiler.tuning.level else 0)  # Level 0 is the thread pool's own code.
+        return compile(compiler, source)
+
+    slowly = mock.patch.object(LlvmCompiler, "compile", delayed)
     with slowly, fl.settings(disk_cache=False, kernel_cache=False, cache_graphs=False):
         total = float((x * 2).sum())
     while then_hang:
