@@ -105,6 +105,8 @@ class Reach(ExactReads):
     def _require_pure(self, place: Place, value: Any) -> None:
         module, name = trust.origin(value)
         if not trust.is_pure(module, name):
+            if module.startswith("fuseline.accelerator."):  # Some of its methods only look, and tell no tracer.
+                raise Opaque(f"an accelerator, a stream or an event ({place.path})")
             full = name if module == "builtins" else f"{module}.{name}"
             raise Opaque(f"{place.path}()" if place.path.endswith(name) else f"{place.path}, which is {full}()")
         self.functions.add(name)
