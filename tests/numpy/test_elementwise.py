@@ -298,3 +298,11 @@ def test_floats_taken_apart_and_put_together(xp, dtype):
 def test_whole_powers_of_complex_numbers(xp, dtype):
     z = xp.array(edge_values(np.dtype(dtype)))
     return [z**power for power in (1, 3, 4.0, 7, -3)]
+
+
+@pytest.mark.parametrize("number", [2, 0.5, True, np.float64(2)])
+def test_a_number_in_an_outer_sum_has_the_dtype_that_this_numpy_gives_it(device, number):
+    real = np.arange(6, dtype="f4").reshape(2, 3)
+    assert_same(fnp.subtract.outer(fnp.array(real), number), np.subtract.outer(real, number))
+    assert_same(fnp.subtract.outer(number, fnp.array(real)), np.subtract.outer(number, real))
+    assert_same(fnp.subtract.outer(number, 3), np.subtract.outer(number, 3))

@@ -23,7 +23,7 @@ from fuseline.arrays.array import (
 from fuseline.arrays.costs import is_small, reports_float_errors, small_limit
 from fuseline.arrays.direct import NUMBERS, UNBROKEN, hosts_of, opened
 from fuseline.arrays.host import is_shared, namesakes, real_on_the_cpu
-from fuseline.arrays.symbolic import TRACED, TracedFloat, pinned_if_int
+from fuseline.arrays.symbolic import TRACED, TracedFloat, pinned, pinned_if_int
 from fuseline.arrays.writing import assign, broadcast_shape, copied, deliver, mapped_alone, record_map, shape_text
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.orders import fortran_or_c_order
@@ -43,6 +43,8 @@ from fuseline.runtime.memory.sharing import Shared
 
 _OPS_BY_REFERENCE = {op.reference: op for op in OPS.values()}
 _FIRST_THEN_SECOND = np.array([True, False])
+# Older versions of NumPy make an array of a Python number there, and newer ones let it take the other operand's dtype.
+_WEAK_IN_OUTER = (*WEAK, *TRACED) if np.add.outer(np.zeros(1, np.float32), 1.0).dtype == np.float32 else ()
 
 
 def _noticing_relu(maximum: Callable[..., Any]) -> Callable[[Any, Any], Any]:
@@ -194,9 +196,11 @@ class ufunc(metaclass=_UfuncType):
         try:
             if self._op is None or self.nin != 2:
                 raise NeedsHost
-            left, right = as_array(a), as_array(b)
+            left, right = (x if type(x) in _WEAK_IN_OUTER else as_array(pinned(x)) for x in (a, b))
         except NeedsHost:
             return call_numpy(self._reference.outer, (a, b), options)
+        if not (isinstance(left, Lazy) and isinstance(right, Lazy)):
+            return self(left, right, **options)
         return self(left[(..., *[None] * right.ndim)], right, **options)
 
 
