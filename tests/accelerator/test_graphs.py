@@ -77,8 +77,9 @@ def test_names_are_listed_and_removed(accelerator):
 
 
 def test_what_cannot_be_replayed_is_refused(accelerator):
-    graphs, x = accelerator.graphs, xp.array(sample(50))
+    graphs, x, state = accelerator.graphs, xp.array(sample(50)), {"t": 0}
     for function, why in [
+        (lambda x: state.update(t=0.5), "changes the type of .* from int to float"),
         (lambda x: float(x.sum()), r"reads an array's values at test_graphs\.py"),
         (lambda x: print(x), "print"),
         (lambda x: accelerator.synchronize(), "uses an accelerator"),

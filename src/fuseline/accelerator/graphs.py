@@ -15,7 +15,7 @@ from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.placement import on_device
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.reach.escaped import Reach
-from fuseline.transforms.trace import Trace
+from fuseline.transforms.trace import Refusal, Trace
 
 
 class _Strict(Jitted):
@@ -23,6 +23,9 @@ class _Strict(Jitted):
 
     def _refuse(self, reason: str) -> None:
         raise ArgumentError(f"the function cannot be a graph, because {reason}")
+
+    def _refuse_recording(self, refusal: Refusal) -> None:
+        self._refuse(refusal.reason)
 
     def _may_record(self, change: str) -> bool:
         return True

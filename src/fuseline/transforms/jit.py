@@ -89,6 +89,11 @@ class Jitted:
     def _refuse(self, reason: str) -> None:
         self._warn(f"runs {_definition(self._function)} as plain Python, because {reason}")
 
+    def _refuse_recording(self, refusal: Refusal) -> None:
+        """One that may pass is reported only when it applies to another call."""
+        if not refusal.may_pass:
+            self._refuse(refusal.reason)
+
     def _may_record(self, change: str) -> bool:
         if self._debt >= _DEBT_TO_WARN:
             self._warn(
@@ -129,19 +134,21 @@ class Jitted:
             return self._plainly(given, names)
         if sharing.pins and sharing.alias(snapshot.storages, (x for x in snapshot.containers if type(x) is np.ndarray)):
             return self._plainly(given, names)
-        config = get_config()
+        config, refusal = get_config(), None
         with lock:
             key = _key(snapshot, config)
             refused = bool(log.observers) and log.observes(snapshot.storages)  # Another thread is taking a gradient.
             for found in () if refused else self._traces.get(key, ()):
                 if isinstance(found, Refusal):
-                    refused = refused or found.applies_to(snapshot)
+                    refusal = refusal or (found if found.applies_to(snapshot) else None)
                 elif (cells := found.cells(snapshot)) is not None:
                     self._latest = found
                     result = found.replay(snapshot, cells, config)
                     found.raise_errors(snapshot)
                     return result
-        if not refused and (to_record := self._for_recording(snapshot, values)) is not None:
+        if refusal is not None:
+            self._refuse(refusal.reason)
+        elif not refused and (to_record := self._for_recording(snapshot, values)) is not None:
             return self._record(to_record, values, names, config)
         with contextlib.nullcontext() if (placed := _beside(snapshot, config)) is config else settings(placed):
             return self._plainly(given, names)
@@ -169,7 +176,7 @@ class Jitted:
         call = functools.partial(self._plainly, names=names)
         result, outcome = record_call(self._function, call, values, snapshot, _beside(snapshot, config))
         if isinstance(outcome, Refusal):
-            self._refuse(outcome.reason)
+            self._refuse_recording(outcome)
         if outcome is not None:
             with lock:
                 self._keep(key, outcome, snapshot)

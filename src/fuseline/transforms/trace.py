@@ -38,6 +38,7 @@ class Refusal(NamedTuple):
 
     reason: str
     tape: ScalarTape
+    may_pass: bool = False  # whether only a first call is likely to be like this
 
     def applies_to(self, snapshot: Snapshot) -> bool:
         return _played(self.tape, snapshot) is not None
@@ -164,6 +165,15 @@ def _take_back_numbers(before: Snapshot) -> dict[Leaf, TracedNumber]:
     return left
 
 
+def _change_of_type(before: Snapshot) -> str | None:
+    """As from `self.t = 0` to `self.t += 0.5`. The next call finds the new type, and has a guard of its own."""
+    for leaf in (*before.watch.numbers, *before.watch.values):
+        found = leaf.slot and leaf.slot.get(before.holder(leaf.slot))
+        if found is not None and type(found) is not leaf.kind:
+            return f"it changes the type of {leaf.path} from {leaf.kind.__name__} to {type(found).__name__}"
+    return None
+
+
 def _start(tracing: Config, tape: ScalarTape, config: Config) -> Recording:
     tracer = Recording(tracing, tape)
     with lock:
@@ -202,6 +212,9 @@ def record_call(
                     if tracer.disturbed:
                         return plain(result), None
                     if isinstance(after := before.watch.look(function, values), str):
+                        if change := _change_of_type(before):
+                            tape.forget_pins()
+                            return plain(result), Refusal(change, tape, may_pass=True)
                         raise UnsupportedInTrace(f"it changes a Python object that outlives the call ({after})")
                     outcome = Trace(before, Effects(result, before, after, layouts, left), tracer)
                 except UnsupportedInTrace as refusal:
