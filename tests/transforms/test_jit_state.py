@@ -235,6 +235,71 @@ def test_any_use_of_an_int_is_right(text):
         assert_same(outcomes(xp, fl.jit), outcomes(np, lambda function: function), ulp=4)
 
 
+USES_IN_THE_REAL_NUMPY = """np.where(real > 1, real, n); np.where(real > 1, n, x); np.result_type(n, "f2").itemsize
+np.result_type(x, n).itemsize; np.select([real > 1], [real], default=n); np.choose([0, 1, 0, 1], [real, n])
+np.linspace(real[0], n, 3); np.linspace(x[0], n, 3); np.quantile(real, n / 8); np.concatenate([real, n], axis=None)
+np.histogram(real, 2, (0, n))[1]; np.clip(x, 0, n); np.clip(n, x, 9); np.add.outer(x, n); np.add.outer(n, real)
+np.hstack(UserList([1, n])); np.array([0, 1, 0, 1]).choose([real, n])"""
+
+
+@pytest.mark.parametrize("numbers", [(1, 3, 2, 4, 2), (1.0, 2.5, 3.1, 2.5)], ids=["int", "float"])
+@pytest.mark.parametrize("text", USES_IN_THE_REAL_NUMPY.replace("\n", ";").split(";"), ids=str.strip)
+def test_the_real_numpy_takes_a_traced_number_as_a_python_number(text, numbers):
+    names = {"np": np, "real": np.arange(4, dtype="f4"), "UserList": collections.UserList}
+    jitted = fl.jit(function := eval(f"lambda x, n: {text}", names))
+    with warnings.catch_warnings(action="ignore"):
+        for n in numbers:
+            assert_same(jitted(xp.arange(4, dtype="f4"), n), function(np.arange(4, dtype="f4"), n), ulp=4)
+
+
+def test_an_outer_sum_with_a_number_is_replayed(device, traces):
+    def body(np, jit):
+        step = jit(lambda x, n, t: (np.add.outer(x, n), np.add.outer(t, x)))
+        return [step(np.arange(4, dtype="f4"), n % 3, n % 3 / 2) for n in range(12)]
+
+    check(body, traces, 4)
+
+
+SUMS_OF_PRODUCTS = [lambda terms: math.sumprod(terms, [1.0] * 3)] if hasattr(math, "sumprod") else []
+
+
+@pytest.mark.parametrize("total", [sum, math.fsum, *SUMS_OF_PRODUCTS])
+def test_a_sum_of_floats_rounds_as_pythons_does(total):
+    jitted = fl.jit(function := lambda x, t: x * total([1e16, t, -1e16]))
+    for t in (1.0, 0.5, 3.0, 1.0):
+        assert_same(jitted(xp.ones(2), t), function(np.ones(2), t))
+
+
+@pytest.mark.parametrize("first", [0, None])
+def test_state_that_gets_its_type_in_the_first_call_is_replayed_with_no_warning(traces, first):
+    def body(np, jit):
+        state = types.SimpleNamespace(t=first, total=first)
+
+        @jit
+        def step(x):
+            state.t = 0.5 if state.t is None else state.t + 0.5
+            state.total = x * state.t if state.total is None else state.total + x * state.t
+
+        for _ in range(20):
+            step(np.arange(3.0))
+        return state.t, state.total
+
+    check(body, traces, 3)
+
+
+def test_a_type_that_each_call_changes_gets_its_warning():
+    state = types.SimpleNamespace()
+
+    @fl.jit
+    def step(x):
+        state.t += 0.5
+        return x * state.t
+
+    with pytest.warns(fl.JitWarning, match=r"changes the type of state\.t from int to float"):
+        found = [step(xp.ones(1)).item() for state.t in range(4)]
+    assert found == [0.5, 1.5, 2.5, 3.5]
+
+
 def test_an_int_reaches_kernels_and_layers(device):
     @fl.kernel
     def add(out, n):

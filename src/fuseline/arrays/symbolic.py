@@ -10,12 +10,14 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fuseline.arrays.array import OURS
+from fuseline.arrays.containers import mapped
 from fuseline.arrays.referrers import replace_everywhere
 
 
@@ -116,6 +118,15 @@ class TracedNumber:
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return getattr(function, method)(*map(pinned, inputs), **options)
+
+    def __array_function__(self, function: Any, types: Collection[type], args: Any, options: Any) -> Any:
+        """NumPy lets only an exact int or float take the dtype of the other operands."""
+        if not OURS.isdisjoint(types):
+            return NotImplemented  # Our array takes the call, and knows these numbers.
+        given = args, options
+        args, options = plain = mapped(given, pinned)
+        # A number inside some other kind of sequence is still there, and would bring the call back here.
+        return (function._implementation if plain is given else function)(*args, **options)
 
 
 class TracedFloat(TracedNumber):

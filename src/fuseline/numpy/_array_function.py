@@ -14,6 +14,7 @@ import numpy as np
 from fuseline.arrays.array import Lazy
 from fuseline.arrays.containers import mapped
 from fuseline.arrays.host import Lender
+from fuseline.arrays.symbolic import TRACED, TracedNumber, pinned
 from fuseline.numpy.core.shapes import FUNCTIONS
 from fuseline.numpy.dispatch.fallback import host_function
 from fuseline.profiling.lines import is_installed
@@ -37,8 +38,10 @@ def array_function(
 ) -> Any:
     if not isinstance(self, Lazy):  # A subclass of NumPy's defers to its base.
         return np.ndarray.__array_function__(self, function, types, args, options)
-    if not all(issubclass(kind, Lazy | np.ndarray) for kind in types):
+    if not all(issubclass(kind, Lazy | np.ndarray | TracedNumber) for kind in types):
         return NotImplemented
+    if function is not np.clip and not TRACED.isdisjoint(types):  # Our `clip` takes floats as arguments.
+        args, options = mapped((tuple(args), dict(options)), pinned)
     caller = sys._getframe(1)
     package = (caller.f_globals.get("__name__") or "").partition(".")[0]
     if package == "fuseline":  # As in a fallback whose arguments hide an array, which must not come round again.

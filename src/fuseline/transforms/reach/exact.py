@@ -113,6 +113,7 @@ class ExactReads:
 
     def _notice(self, name: str) -> None:
         self._mentioned.add(name)
+        self.sees_types |= name in names.METHODS_OF_REAL_NUMBERS
         if name in names.HIDDEN_STATE:
             raise Opaque(f"the attribute {name}")
         if name in names.REFLECTIVE_ATTRIBUTES:

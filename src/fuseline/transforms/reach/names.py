@@ -1,5 +1,7 @@
 """The names through which Python and the libraries use an object, with no mention of them in the program."""
 
+import sys
+
 import numpy as np
 
 
@@ -22,10 +24,13 @@ SPECIAL = (_OTHERS | _OF_BUILTINS) - TEXT - STORING - COMPARISON - CONSTRUCTION 
 USED_BY_LIBRARIES = frozenset(("keys", "dtype", "shape", "ndim", "size", "max", "min", "round", "default_factory"))
 GIVE_CLASSES = frozenset(("mro",)) | _special("class mro bases base")
 FORMATTING_FUNCTIONS = frozenset(("str", "repr", "format", "ascii"))
-# These of Python's functions tell a traced number from a real one, and these methods must return a real one.
+# These of the libraries' functions tell a traced number from a real one, and these methods must return a real one.
 TAKE_REAL_NUMBERS = frozenset(
-    ("builtins.type", "builtins.pow", "collections.deque", "itertools.permutations", "math.ldexp")
+    ("builtins.type", "builtins.pow", "collections.deque", "itertools.permutations", "math.ldexp", "numpy.select")
 )
+if sys.version_info >= (3, 12):  # These keep the rounding errors of a sum only while its terms are real numbers.
+    TAKE_REAL_NUMBERS |= {"builtins.sum", "math.sumprod"}
+METHODS_OF_REAL_NUMBERS = frozenset(("choose",))  # of a real array, which ask for no `__array_function__`
 GIVE_REAL_NUMBERS = _special("float int index hash")
 # These find attributes by computed names.
 REFLECTIVE_PACKAGES = frozenset(("copy", "dataclasses"))
