@@ -134,6 +134,11 @@ def _by_numpy(bound: _Bound, most: int, function: Any, args: Sequence[Any], opti
     return given.made([function(*hosts, **options)]) if is_small(bound(given, hosts)) else None
 
 
+def _cast(args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Our scalars have this method too, and NumPy's method of arrays takes no scalar."""
+    return _by_numpy(_total, 2, np.ndarray.astype, args, options) if args and type(args[0]) in _ARRAYS else None
+
+
 def _total(given: _Arguments, hosts: list[Any]) -> int:
     return given.total
 
@@ -244,6 +249,8 @@ def shortcut_for(reference: Any) -> Shortcut | None:
         return None
     if isinstance(reference, np.ufunc) and reference.signature is None:
         return partial(_by_numpy, _broadcast, reference.nin, reference)
+    if reference is np.ndarray.astype:
+        return _cast
     if name in ("empty", "empty_like"):
         reference = getattr(np, name := name.replace("empty", "zeros"))
     if name in _METHODS.split() and reference is getattr(np, name):
