@@ -374,3 +374,25 @@ def test_deep_copies_of_a_dropout_draw_their_own_masks_and_disturb_nothing(devic
     model = nn.Sequential(*copies, *map(copy.deepcopy, copies))
     assert_same([layer.random_state, np.random.get_state()[2]], [state, stream])
     assert float((model(fnp.ones(30_000, "f4")) != 0).mean()) == pytest.approx(0.5**6, rel=0.2)
+
+
+def test_fit_follows_the_state_of_an_optimiser_of_the_programs_own_class():
+    class Decaying:
+        def __init__(self, model):
+            self._parameters, self.steps = model.parameters(), 0
+
+        def step(self, gradients):
+            self.steps += 1
+            for name, parameter in self._parameters.items():
+                parameter -= gradients[name] / self.steps
+
+    optimizer = Decaying(model := build()[0])
+    nn.fit(model, loss, optimizer, data(), epochs=2, batch_size=8, progress=False)
+    assert optimizer.steps == 12
+
+
+def test_a_loss_can_be_cast_outside_jit():
+    step = fl.jit(stepper(*build()))
+    for _ in range(3):
+        wanted = np.float64(float(value := step(*map(fnp.array, data()))))
+        assert_same(value.astype(np.float64), wanted)

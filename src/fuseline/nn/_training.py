@@ -65,10 +65,12 @@ def fit(
     if any(own.get(name) is not array for name, array in optimizer._parameters.items()):
         raise ArgumentError("fit's optimiser must be made from its model, and after any of that is frozen or replaced")
 
+    optimizer_step = optimizer.step  # `jit` follows what our own code closes over, and does not read that code.
+
     @jit
     def step(*batch: Any) -> Any:
         value, gradients = value_and_grad(loss)(model, *batch)
-        optimizer.step(gradients)
+        optimizer_step(gradients)
         return value.astype(np.promote_types(value.dtype, np.float32)) * len(batch[0])
 
     modes, means = [(module, module.training) for module in model.modules()], list[float]()
