@@ -1,4 +1,4 @@
-"""Count the work of a script's loops, and hand a loop to `fuseline.loops` once that may outweigh compiling it.
+"""Count the work of a script's loops and functions, and hand one to `fuseline.loops` once that may outweigh compiling.
 
 Only counts and sizes decide, so every run takes the same way. A loop that will not pay gets its plain iterator back.
 """
@@ -17,39 +17,39 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.arrays.access import DEFERRED
 from fuseline.arrays.array import ndarray
 from fuseline.config import get_config
-from fuseline.interop.loop_hooks import LoopKey
+from fuseline.interop.loop_hooks import HOOKS, LoopKey
 
 SEQUENCES = frozenset((range, list, tuple, np.ndarray, ndarray))
 _PLAIN: dict[str, Any] = {"plain": iter, "unwrapped": operator.call, "while": itertools.repeat}
 _ENTRY_NS = 3000  # counted for each start of a loop, so that short ones are soon decided
+_WEIGHED_CALL = 8  # at which a function's arrays are looked at
 _ELEMENTS_A_NODE = 300  # that NumPy takes as long for as Python takes for a node
 # `hot` is the nanoseconds of work from which a loop is looked at. `done` counts those of all loops so far, and
 # `undecided` the loops that are running and may still be compiled.
 work = SimpleNamespace(hot=25_000_000, done=0, undecided=0)
 
 
+def _size(value: Any) -> int:
+    if type(value) is ndarray:
+        return int((value._its_view or value._host).size) if value._its_view or value._access is not DEFERRED else 0
+    return value.size if type(value) is np.ndarray else 0
+
+
 def _largest_array(frame: FrameType) -> int:
-    """Of the variables that the code can see, and of their attributes."""
+    """Of the variables that the code can see, and of the attributes of the program's objects among them."""
     values = [*map(frame.f_globals.get, frame.f_code.co_names), *read_locals(frame).values()]
-    values += [
-        x
-        for value in values
-        if type(value).__module__ == frame.f_globals.get("__name__")
-        for x in getattr(value, "__dict__", {}).values()
-    ]
-    return max(
-        [
-            value._its_view.size
-            if type(value) is ndarray and value._its_view
-            else value.size
-            if type(value) is np.ndarray
-            else 0
-            for value in values
-        ],
-        default=0,
-    )
+    own = [value for value in values if HOOKS in vars(sys.modules.get(type(value).__module__, sys))]
+    return max(map(_size, itertools.chain(values, *(_attributes(value) for value in own))), default=0)
+
+
+def _attributes(value: Any) -> list[Any]:
+    try:
+        return list(object.__getattribute__(value, "__dict__").values())
+    except AttributeError:
+        return []
 
 
 def read_locals(frame: FrameType) -> dict[str, Any]:
@@ -70,20 +70,64 @@ def resumed(function: Any, args: tuple[Any, ...], position: int) -> Iterator[Any
     return itertools.islice(function(*args), position, None)
 
 
-class Loop:
-    """One of the script's."""
+class Counted:
+    """A loop or a function of the script. An iteration of a function is a call."""
 
     def __init__(self, text: str) -> None:
         self._text, self.key = text, LoopKey.parsed(text)
-        self._form = self.key.form.rstrip("+")
         self.weight, self.work, self.iterations = self.key.weight, 0, 0  # The last two are what Python has done.
         self._is_weighed = self.key.reach == "elements"
         self.compiler: Any = None
         self.is_retired = False
 
     def retire(self) -> None:
-        plain, self.is_retired = _PLAIN[self._form], True
-        hooks[self._text] = partial(next, itertools.repeat(plain)) if self.key.form.endswith("+") else plain
+        hooks[self._text], self.is_retired = self._plain(), True
+
+    def _plain(self) -> Any:
+        return None
+
+    def _threshold(self, own: int) -> int:
+        """It waits a while for a loop around it, which would take it in."""
+        return int(work.hot * (4 if work.undecided > own else 1))
+
+    def _weigh(self, frame: FrameType, count: int | None) -> None:
+        size = _largest_array(frame) // (max(count or 1, 1) if self.key.reach == "rows" else 1)
+        self.weight, self._is_weighed = self.weight * (1 + size // _ELEMENTS_A_NODE), True
+
+    def _find_compiler(self, name: str) -> bool:
+        if not get_config().compile_loops:
+            self.retire()
+            return False
+        self.compiler = getattr(importlib.import_module("fuseline.loops.sites"), name)(self)
+        return True
+
+
+class Function(Counted):
+    next_try = 0.0  # the number of the call
+
+    def enter(self, closure: Any, *args: Any) -> list[Any] | None:
+        """The result in a list, if native code has made the call."""
+        self.iterations += 1
+        if self.compiler is None:
+            if self.iterations == _WEIGHED_CALL:
+                self._weigh(sys._getframe(1), None)
+            self.work, work.done = self.work + self.weight, work.done + self.weight
+            if self.work < self._threshold(0) or not self._find_compiler("FunctionSite"):
+                return None
+        if self.iterations < self.next_try:
+            work.done += self.weight
+            return None
+        return self.compiler.run(sys._getframe(1).f_globals, closure, args)  # type: ignore[no-any-return]
+
+
+class Loop(Counted):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._form = self.key.form.rstrip("+")
+
+    def _plain(self) -> Any:
+        plain = _PLAIN[self._form]
+        return partial(next, itertools.repeat(plain)) if self.key.form.endswith("+") else plain
 
     def with_cells(self, closure: Any) -> Callable[..., Any]:
         return partial(self.enter, closure=closure)
@@ -98,11 +142,9 @@ class Loop:
         if count is not None and self.key.is_leaf and self._is_weighed and self.compiler is None:
             promised = _ENTRY_NS + count * self.weight
             if self.work + promised < self._threshold(0):
-                self.work, self.iterations, work.done = (
-                    self.work + promised,
-                    self.iterations + count,
-                    work.done + promised,
-                )
+                self.work += promised
+                self.iterations += count
+                work.done += promised
                 return items
         elif count is not None and self.compiler is not None and not self.compiler.is_worth_entering(count):
             work.done += count * self.weight
@@ -111,23 +153,10 @@ class Loop:
             function, args = iter, (items,)
         return self._run(items, function, args, count, closure)
 
-    def _threshold(self, own: int) -> int:
-        """A loop waits a while for one around it, which would take it in."""
-        return int(work.hot * (4 if work.undecided > own else 1))
-
-    def _weigh(self, frame: FrameType, count: int | None) -> None:
-        size = _largest_array(frame) // (max(count or 1, 1) if self.key.reach == "rows" else 1)
-        self.weight, self._is_weighed = self.weight * (1 + size // _ELEMENTS_A_NODE), True
-
-    def _is_hot(self, frame: FrameType, position: int, count: int | None, spent: int, own: int) -> bool:
+    def _is_hot(self, position: int, count: int | None, spent: int, own: int) -> bool:
         each = spent // position if position else self.weight if self.key.is_leaf and count is not None else 0
-        if self.work + spent + each * (count - position if count else 0) < self._threshold(own):
-            return False
-        if not get_config().compile_loops:
-            self.retire()
-            return False
-        self.compiler = importlib.import_module("fuseline.loops.sites").LoopSite(self, frame)
-        return True
+        promised = each * (count - position if count else 0)
+        return self.work + spent + promised >= self._threshold(own) and self._find_compiler("LoopSite")
 
     def _run(self, items: Any, function: Any, args: tuple[Any, ...], count: int | None, closure: Any) -> Iterator[Any]:
         position, start, own, again = 0, work.done, int(self.compiler is None and (count is None or count > 2)), 0
@@ -139,7 +168,7 @@ class Loop:
                 if (
                     position >= again
                     and position != count
-                    and (self.compiler or self._is_hot(sys._getframe(1), position, count, work.done - start, own))
+                    and (self.compiler or self._is_hot(position, count, work.done - start, own))
                 ):
                     work.undecided, own, before = work.undecided - own, 0, position
                     position = self.compiler.run(sys._getframe(1), closure, function, args, position, count)
@@ -160,7 +189,7 @@ class Loop:
 
 
 class _Hooks(dict[str, Any]):
-    """By a loop's key. `endings` has, by thread, how native code ended a loop: with a break, or with a result."""
+    """By key. `endings` has, by thread, how native code ended a loop: with a break, or with a result."""
 
     __slots__ = ("endings",)
 
@@ -168,6 +197,8 @@ class _Hooks(dict[str, Any]):
         self.endings: dict[int, tuple[Any, ...]] = {}
 
     def __missing__(self, text: str) -> Any:
+        if text.startswith("function"):
+            return self.setdefault(text, Function(text).enter)
         loop = Loop(text)
         return self.setdefault(text, loop.with_cells if loop.key.form.endswith("+") else loop.enter)
 

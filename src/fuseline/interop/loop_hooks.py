@@ -7,6 +7,13 @@
                                     ...
 
 The loop's own statements stay as they are. If it uses variables that are cells, the hook first gets a lambda of those.
+
+A function with enough work in it starts by offering the whole call to a hook, which is None once that cannot pay:
+
+    def f(a, b): ...            def f(a, b):
+                                    if (hook := __fuseline_loops__[key]) and (hook := hook(lambda or None, a, b)):
+                                        return __fuseline_return__(hook.pop())
+                                    ...
 """
 
 import ast
@@ -16,7 +23,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 HOOKS, CELLS, TURN = "__fuseline_loops__", "__fuseline_cells__", "__fuseline_turn__"
 ONCE = "__fuseline_once__"  # the target of a loop that is not the program's
+_OFFER = "__fuseline_offer__"
 _LOOPS = (ast.For, ast.While)
+_LIGHTEST_FUNCTION = 2000  # nanoseconds; entering native code takes several thousand
 UNWRAPPED = ("enumerate", "zip", "reversed")
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -27,9 +36,9 @@ _NODE_NS = {ast.Call: 400, ast.Subscript: 120, ast.BinOp: 100, ast.AugAssign: 10
 
 
 class LoopKey(NamedTuple):
-    """All that a hook knows of its loop before it reads the source."""
+    """All that a hook knows of its loop or function before it reads the source."""
 
-    form: str  # plain, unwrapped or while, and then + if it gets cells
+    form: str  # function, plain, unwrapped or while, and then + if a loop gets cells
     weight: int  # nanoseconds for an iteration, without its inner loops
     reach: str  # whether it seems to work on elements, on rows or on whole arrays
     is_leaf: int  # 0 if it has an inner loop, or calls a function that has one
@@ -103,12 +112,12 @@ def _parsed(text: str, at: ast.AST) -> Any:
 
 
 class Hook(NamedTuple):
-    """How a loop is rewritten."""
+    """How a loop or a function is rewritten."""
 
     key: LoopKey
     cells: list[str]
-    returns: bool
-    has_ending: bool
+    returns: bool = False
+    has_ending: bool = False
 
 
 Hooks: TypeAlias = dict[tuple[int, int], Hook]  # by line and column
@@ -133,11 +142,20 @@ class _Survey:
             self._weights[node] = weight, is_leaf
         return self._weights[node]
 
+    def _function(self, node: ast.FunctionDef, is_nested: bool) -> None:
+        (weight, is_leaf), place = self._weighed(node), (node.lineno, node.col_offset)
+        if (weight := weight + _LIGHTEST_FUNCTION // 2 * (not is_leaf)) >= _LIGHTEST_FUNCTION:
+            key = LoopKey("function", weight, "arrays", int(is_leaf), *place, self._checksum, self._path)
+            free = names_in(ast.Module(node.body, [])) - local_names(node) if is_nested else ()
+            self.hooks[place] = Hook(key, sorted(free))
+
     def scope(self, node: Any, is_nested: bool) -> None:
         nodes = list(own_nodes(node))
         for each in nodes:
             if isinstance(each, SCOPES) and not isinstance(each, ast.Lambda):
                 self.scope(each, is_nested or not isinstance(node, ast.Module | ast.ClassDef))
+        if isinstance(node, ast.FunctionDef) and _can_hook_function(node, nodes):
+            self._function(node, is_nested)
         loops = [each for each in nodes if isinstance(each, _LOOPS) and _can_hook(each)]
         own, captured = set[str](), set[str]()
         if loops and not isinstance(node, ast.Module):
@@ -150,6 +168,18 @@ class _Survey:
             (weight, is_leaf), place = self._weighed(loop), (loop.lineno, loop.col_offset)
             key = LoopKey("", weight, _reach(loop), int(is_leaf), *place, self._checksum, self._path)
             self.hooks[place] = Hook(key, cells, _returns(loop), has_ending(loop))
+
+
+def _can_hook_function(function: ast.FunctionDef, nodes: list[ast.AST]) -> bool:
+    for node in nodes:
+        if isinstance(node, (*SCOPES, ast.Yield, ast.YieldFrom)) or word_of(node) in (*SEE_THE_FRAME, "super"):
+            return False
+    return not function.args.kwarg and any(isinstance(node, ast.BinOp | ast.AugAssign) for node in nodes)
+
+
+def parameters_of(arguments: ast.arguments) -> list[str]:
+    found = *arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs, arguments.vararg
+    return [each.arg for each in found if each is not None]
 
 
 def _can_hook(loop: ast.For | ast.While) -> bool:
@@ -175,8 +205,24 @@ class _Hooker(ast.NodeTransformer):
         if isinstance(node, ast.expr):
             return node
         self.generic_visit(node)
-        hook = self._hooks.get((node.lineno, node.col_offset)) if isinstance(node, _LOOPS) else None
-        return node if hook is None or getattr(getattr(node, "target", None), "id", "") == ONCE else _hooked(node, hook)
+        if not isinstance(node, (*_LOOPS, ast.FunctionDef)) or getattr(getattr(node, "target", 0), "id", "") == ONCE:
+            return node
+        hook = self._hooks.get((node.lineno, node.col_offset))
+        if hook is None or isinstance(node, ast.FunctionDef) != (hook.key.form == "function"):
+            return node
+        return _offering(node, hook) if isinstance(node, ast.FunctionDef) else _hooked(node, hook)
+
+
+def _closure(hook: Hook) -> str:
+    return f"(lambda {CELLS}: ({', '.join(hook.cells)},))" if hook.cells else ""
+
+
+def _offering(function: ast.FunctionDef, hook: Hook) -> ast.FunctionDef:
+    body, first = function.body, int(ast.get_docstring(function, clean=False) is not None)
+    args = ", ".join([_closure(hook) or "None", *parameters_of(function.args)])
+    test = f"({_OFFER} := {HOOKS}[{str(hook.key)!r}]) and ({_OFFER} := {_OFFER}({args}))"
+    body.insert(first, _parsed(f"if {test}: return __fuseline_return__({_OFFER}.pop())", body[first]))
+    return function
 
 
 def _hooked(loop: Any, hook: Hook) -> ast.For:
@@ -186,9 +232,7 @@ def _hooked(loop: Any, hook: Hook) -> ast.For:
         loop = ast.copy_location(ast.For(ast.Name(TURN, ast.Store()), ast.Constant(None), [test, *loop.body], []), loop)
     else:
         form = "unwrapped" if isinstance(at, ast.Call) and _can_unwrap(at) else "plain"
-    key, closure = hook.key._replace(form=form + "+" * bool(hook.cells)), ""
-    if hook.cells:
-        closure = f"(lambda {CELLS}: ({', '.join(hook.cells)},))"
+    key, closure = hook.key._replace(form=form + "+" * bool(hook.cells)), _closure(hook)
     args = [at.func, *at.args] if form == "unwrapped" else [loop.iter]
     loop.iter = ast.copy_location(ast.Call(_parsed(f"{HOOKS}[{str(key)!r}]{closure}", at).value, args, []), at)
     if hook.has_ending:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import ctypes
 import gc
 import re
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import CellType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +26,7 @@ from fuseline.loops.model.variables import Item, Key
 from fuseline.loops.session import Layout, Readers
 from fuseline.loops.walk.boxing import SESSION
 from fuseline.loops.walk.callouts import Adapter
-from fuseline.loops.walk.context import Frame, Local, Scope
+from fuseline.loops.walk.context import Fetch, Frame, Local, Scope
 from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.statements import RESULT, Statements
 from fuseline.loops.walk.syntax import Source
@@ -51,21 +50,26 @@ class Lowered:
     caches: Sequence[tuple[int, int]]  # the roots that may keep their arrays, if those are small
     cached_bytes: int
     notes: dict[tuple[str, int], str]
+    is_a_loop: bool
 
 
-def lower(
-    source: Source,
-    names: dict[str, Any],
-    variables: dict[str, Any],
-    cells: dict[str, CellType],
-    target: Target,
-    general: bool,
-) -> Lowered:
-    """`names` are the globals. The compiler's own objects hold the program's, so they are collected at once."""
+class Start(NamedTuple):
+    """What a region finds when it is entered."""
+
+    globals: dict[str, Any]
+    variables: dict[str, Any]
+    cells: dict[str, CellType]
+
+
+def lower(source: Source, start: Start, target: Target, general: bool, approve: Callable[[Costs], Any]) -> Lowered:
+    """`approve` gets the estimates after each pass, and raises to end the work.
+
+    The compiler's own objects hold the program's, so they are collected at once.
+    """
     collects = gc.isenabled()
     gc.disable()
     try:
-        return _lower(source, names, variables, cells, target, general)
+        return _lower(source, start, target, general, approve)
     except (Opaque, RecursionError) as error:
         raise Unsupported(str(error)) from None
     finally:
@@ -74,42 +78,29 @@ def lower(
             gc.enable()
 
 
-def _lower(
-    source: Source,
-    names: dict[str, Any],
-    variables: dict[str, Any],
-    cells: dict[str, CellType],
-    target: Target,
-    general: bool,
-) -> Lowered:
+def _lower(source: Source, start: Start, target: Target, general: bool, approve: Callable[[Costs], Any]) -> Lowered:
     entry = Entry(code := Code(target.lanes, target.threads), general)
-    frame, closure = entry.reads.root(variables, "the variables"), entry.reads.root(cells, "the cells")
+    frame, closure = entry.reads.root(start.variables, "the variables"), entry.reads.root(start.cells, "the cells")
     lowering, dry = Statements(code, entry, frame), True
     for _ in range(_MOST_PASSES):
-        scope = Scope(source, (), names, {name: partial(entry.reads.item, closure, name, name) for name in cells})
-        scope.result, lowering.adapters, lowering.repeats = Local((), RESULT), [], False
-        lowering.begin(scope, dry)
-        if lowering.block(None, "body"):
-            raise Unsupported("a function that has no result")
+        cells: dict[str, Fetch] = {name: partial(entry.reads.item, closure, name, name) for name in start.cells}
+        lowering.begin(Scope(source, (), start.globals, cells, result=Local((), RESULT)), dry)
+        lowering.region()
+        if lowering.completes:
+            approve(code.costs)
+        elif lowering.variables.is_settled:
+            left = (f"line {line} {text}" for (_, line), text in lowering.notes.items() if "left" in text)
+            raise Unsupported(next(left, "it never repeats"))
         if lowering.variables.is_settled and not dry:
-            break
+            return _finished(lowering, code.blocks[0])
         dry = not lowering.variables.is_settled
-    else:
-        raise Unsupported("variables whose types do not settle")
-    if isinstance(source.body[0], ast.For | ast.While) and not lowering.repeats:
-        where = next(
-            (f"line {line} {text}" for (_, line), text in lowering.notes.items() if "left" in text), "it never repeats"
-        )
-        raise Unsupported(where)
-    return _finished(lowering, code.blocks[0])
+    raise Unsupported("variables whose types do not settle")
 
 
 def _finished(lowering: Statements, body: list[Any]) -> Lowered:
     code, entry, variables = lowering.code, lowering.entry, lowering.variables
     with code.entering():
-        for key in [key for key in variables.assigned if key in variables.on_entry and not isinstance(key, Item)]:
-            variables.bindings = {}
-            variables.assign(key, variables.on_entry[key])
+        variables.fill_homes()
         code.add(ir.Assign(code.fuel, constant(FUEL, I64)))
     whole = [*code.prologue, *body, regions.Exit(0)]
     if (size := _size(whole)) > _MOST_STATEMENTS:
@@ -143,6 +134,7 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
         caches,
         code.cached_bytes,
         lowering.notes,
+        lowering.scope.source.loop is not None,
     )
 
 

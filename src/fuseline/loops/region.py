@@ -7,17 +7,17 @@ import itertools
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import CellType, CodeType, FunctionType, TracebackType
+from types import CodeType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 from fuseline.arrays.host import received
 from fuseline.config import Config
 from fuseline.interop.hot_loops import SEQUENCES, resumed
 from fuseline.loops import resume
-from fuseline.loops.lowering import Lowered
+from fuseline.loops.lowering import Lowered, Start
 from fuseline.loops.model.code import FIRST_EXIT, REFUSED, RETURNED
 from fuseline.loops.model.values import MISSING
-from fuseline.loops.session import Session
+from fuseline.loops.session import Session, for_the_program
 from fuseline.loops.walk import syntax
 from fuseline.loops.walk.context import Frame, Local
 from fuseline.loops.walk.statements import RESULT
@@ -25,7 +25,7 @@ from fuseline.profiling.counters import counters
 from fuseline.runtime.device import host
 from fuseline.runtime.log.records import lock
 
-_KEPT_BYTES = 1 << 20  # of an array that a callback's region keeps for its next call
+_KEPT_BYTES = 1 << 20  # of an array that a function's region keeps for its next call
 _NATIVE = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
 _RELEASE = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 
@@ -44,6 +44,10 @@ class _Ended(int):
     """What a continuation gives, unless the program's own `return` ends it."""
 
 
+def cells_of(function: Any) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)) if function else {}
+
+
 def _raise(error: BaseException) -> None:
     raise error
 
@@ -59,7 +63,8 @@ def _without_ours(trace: TracebackType | None) -> TracebackType | None:
 
 
 class Region:
-    def __init__(self, lowered: Lowered, config: Config, is_a_callback: bool = False) -> None:
+    def __init__(self, lowered: Lowered, config: Config, keeps_arrays: bool) -> None:
+        """With `keeps_arrays`, the small arrays that it makes serve later entries too, so results stay real."""
         self.lowered, device = lowered, host(config)
         self._idle: list[Session] = []
         with lock:
@@ -68,14 +73,14 @@ class Region:
         self._library = device.backend.compiler.link(binary, ["region", "release"])  # type: ignore[attr-defined]
         self._native, self._release = _NATIVE(self._library["region"]), _RELEASE(self._library["release"])
         self._continuations: dict[tuple[Any, ...], CodeType] = {}
-        self._is_a_callback, roots = is_a_callback, lowered.layout.roots
+        self._keeps_arrays, roots = keeps_arrays and lowered.cached_bytes <= _KEPT_BYTES, lowered.layout.roots
         self._spans = [(-roots, roots)]  # of the roots to empty at the end
-        if is_a_callback and lowered.cached_bytes <= _KEPT_BYTES:
+        if self._keeps_arrays:
             starts = [-roots, *(first + count for first, count in lowered.caches)]
             stops = [*(first for first, _ in lowered.caches), 0]
             self._spans = [(start, stop - start) for start, stop in zip(starts, stops, strict=True) if stop > start]
         own = [(key, n) for key, n in lowered.keys.items() if type(key) is Local and key.scope == ()]
-        self._own = [(key, n) for key, n in own if not syntax.is_hidden(key.name) or key.name == RESULT]
+        self._own = [(x, n) for x, n in own if x.name == RESULT or (lowered.is_a_loop and not syntax.is_hidden(x.name))]
         self._locals = [(key, number) for key, number in lowered.keys.items() if type(key) is Local]
         lowered.text = ""
 
@@ -83,9 +88,9 @@ class Region:
         for session in self._idle:
             self._release(session.address - 8 * self.lowered.layout.roots, self.lowered.layout.roots)
 
-    def run(self, names: dict[str, Any], variables: dict[str, Any], cells: dict[str, CellType]) -> Outcome | None:
-        """None if the region is not for these values. It empties the dict of variables otherwise."""
-        lowered, error = self.lowered, None
+    def run(self, start: Start) -> Outcome | None:
+        """None if the region is not for these values."""
+        lowered, error, (_, variables, cells) = self.lowered, None, start
         if type(guarded := lowered.guard(variables, cells)) is int:
             return None
         session = self._idle.pop() if self._idle else Session(lowered.layout)
@@ -108,7 +113,7 @@ class Region:
                 self._release(session.address + 8 * first, count)
             session.end()
             self._idle.append(session)
-        values = box[0] if self._is_a_callback and number < FIRST_EXIT else received(box)
+        values = list(map(for_the_program, box[0])) if self._keeps_arrays else received(box)
         for (_, slot, holder), value in zip(visible, values[len(wanted) :], strict=True):
             if value is not MISSING:
                 slot.set(found[holder], value)
@@ -118,23 +123,22 @@ class Region:
             return Outcome(number, changed.pop(RESULT, None), changed)
         if number < FIRST_EXIT:  # A signal's handler has raised as native code ended.
             return Outcome(number, None, changed, error)
-        return self._resume(lowered.exits[number], own, found, (names, variables, cells), error)
+        return self._resume(lowered.exits[number], own, found, start, error)
 
     def _resume(
         self,
         frames: Sequence[Frame],
         values: dict[Local, Any],
         found: Sequence[Any],
-        region: tuple[Any, ...],
+        start: Start,
         error: BaseException | None,
     ) -> Outcome:
-        names, variables, cells = region
+        names, variables, cells = start
         changed = {key.name: value for key, value in values.items() if key.scope == ()}
         scopes = [(names, cells)]
         for frame in frames[1:]:
             function = None if frame.function is None else found[frame.function]
-            closure = function and dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-            scopes.append(scopes[-1] if function is None else (function.__globals__, closure))
+            scopes.append(scopes[-1] if function is None else (function.__globals__, cells_of(function)))
         inner: Callable[[], Any] = partial(_raise, error or RuntimeError())
         for frame, (its_names, its_cells) in reversed(list(zip(frames, scopes, strict=True))):
             own = {key.name: value for key, value in values.items() if key.scope == frame.scope}

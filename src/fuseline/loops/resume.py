@@ -80,9 +80,7 @@ def _operator_in_place(statement: ast.AugAssign, done: dict[ast.AST, Any]) -> li
 class _Continuation:
     def __init__(self, frame: Frame, is_region: bool) -> None:
         self._frame = frame
-        self._loop = (
-            frame.source.body[0] if is_region and isinstance(frame.source.body[0], ast.For | ast.While) else None
-        )
+        self._loop = frame.source.loop if is_region else None
 
     def _outcome(self, number: int, at: ast.AST) -> list[ast.stmt]:
         return syntax.parsed(f"return {ENDED}({number})", at)

@@ -111,7 +111,7 @@ class Session:
         self._note_changes()
         for place, (number, slot, holder) in enumerate(self.layout.visible):
             if slot.get(self.found[holder]) is self._held[place] and (value := self.read(number)) is not MISSING:
-                slot.set(self.found[holder], value := _for_the_program(value))
+                slot.set(self.found[holder], value := for_the_program(value))
                 self._held[place] = value
         self._known = self.layout.probe(*self._arguments)
         self._shapes = [self.found[number].shape for number in self.layout.arrays]
@@ -124,7 +124,7 @@ class Session:
             self.ints[self.layout.slots["stale"]] = 1
 
 
-def _for_the_program(value: Any) -> Any:
+def for_the_program(value: Any) -> Any:
     if type(value) is tuple:
-        return tuple(map(_for_the_program, value))
+        return tuple(map(for_the_program, value))
     return Session.as_given(value) if type(value) is np.ndarray else value

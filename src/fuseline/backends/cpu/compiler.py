@@ -74,19 +74,22 @@ class LlvmCompiler(Compiler):
             with module:
                 machine = self._machine(opt=self.tuning.level)
                 module.triple, module.data_layout = machine.triple, str(machine.target_data)
-                thoroughly = self.tuning.level == 3 or source.startswith((SCALAR_CODE, REGION_CODE))
-                if self.tuning.level and (thoroughly or len(source) > _WORTH_TIDYING):
-                    self._optimise(module, machine, thoroughly, vectorise=not source.startswith(REGION_CODE))
+                is_region = source.startswith(REGION_CODE)
+                thoroughly = self.tuning.level == 3 or source.startswith(SCALAR_CODE)
+                if self.tuning.level and (thoroughly or is_region or len(source) > _WORTH_TIDYING):
+                    self._optimise(module, machine, thoroughly, is_region)
                 return bytes(machine.emit_object(module))
 
-    def _optimise(self, module: Any, machine: Any, thoroughly: bool, vectorise: bool) -> None:
+    def _optimise(self, module: Any, machine: Any, thoroughly: bool, is_region: bool) -> None:
         options = llvm.create_pipeline_tuning_options(self.tuning.level)
-        options.loop_vectorization = options.slp_vectorization = thoroughly and vectorise and self.tuning.level > 1
+        options.loop_vectorization = options.slp_vectorization = thoroughly and not is_region and self.tuning.level > 1
         builder = llvm.create_pass_builder(machine, options)
         if thoroughly:
             passes = builder.getModulePassManager()
         else:  # The printer has vectorised and hoisted already, so a full pipeline would only add time.
             passes = llvm.create_new_module_pass_manager()
+            if is_region:
+                passes.add_sroa_pass()
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
             passes.add_loop_rotate_pass()

@@ -36,6 +36,8 @@ class _RegionPrinter(FlowPrinter):
         self.exits: dict[int, None] = {}
         self.captured: list[Expr] = []  # from the function that starts this one
         self._labels: dict[regions.Block, str] = {}
+        self._levels: dict[Expr, int] = {}  # the block that each value of a loop nest is made in
+        self._floor = 0  # the block around the present nest, to which what does not change in it is hoisted
         self._printers: dict[type, Callable[[Any], None]] = {
             ir.Load: self.load,
             ir.Store: self.store,
@@ -56,6 +58,34 @@ class _RegionPrinter(FlowPrinter):
         for statement in statements:
             self._printers[type(statement)](statement)
 
+    def _level(self, expr: Expr) -> int:
+        inside = max([self._levels.get(arg, 0) for arg in expr.args], default=0)
+        return min(max(inside, self._floor), len(self.blocks) - 1)
+
+    def block_of(self, expr: Expr) -> list[str]:
+        return self.blocks[self._level(expr)]
+
+    def name_in_order(self, exprs: Sequence[Expr]) -> None:
+        for expr in exprs:
+            if (other := self.substitute(expr)) is not None:
+                self.names[expr], self._levels[expr] = self.name(other), self._levels.get(other, 0)
+            elif expr.op == "variable":
+                self.names[expr] = self.define(expr, self.entry)
+            else:
+                level = self._levels[expr] = self._level(expr)
+                self.names[expr] = self.define(expr, self.blocks[level])
+
+    def _made_here(self, *variables: Expr, deeper: int = 0) -> None:
+        self._levels.update(dict.fromkeys(variables, len(self.blocks) - 1 + deeper))
+
+    def load(self, load: ir.Load) -> None:
+        super().load(load)
+        self._made_here(load.result)
+
+    def read(self, read: ir.Read) -> None:
+        super().read(read)
+        self._made_here(read.result)
+
     def _forget_since(self, count: int) -> None:
         while len(self.names) > count:
             expr, name = self.names.popitem()
@@ -63,15 +93,18 @@ class _RegionPrinter(FlowPrinter):
                 self.made[expr] = name
 
     def nested(self, statements: Sequence[Any]) -> list[str]:
-        count = len(self.names)
+        count, floor, self._floor = len(self.names), self._floor, len(self.blocks)
         self.blocks.append([])
         self.statements(statements)
         self._forget_since(count)
+        self._floor = floor
         return self.blocks.pop()
 
     def loop(self, loop: ir.Loop) -> None:
         self.name_all([loop.start, loop.stop, *loop.initial])
         count = len(self.names)
+        self._made_here(*loop.results)
+        self._made_here(loop.counter, *loop.carried, deeper=1)
         super().loop(loop)
         self._forget_since(count)
 
@@ -106,7 +139,13 @@ class _RegionPrinter(FlowPrinter):
 
     def base(self, memory: ir.Memory) -> str:
         assert isinstance(memory, regions.Pointer)
+        if self.made.get(memory.address) == "%state":
+            return "%words"
         return self.emit(f"inttoptr {self.typed(memory.address)} to ptr", self.blocks[-1])
+
+    def pointer(self, access: ir.Load | ir.Store | ir.Atomic | ir.Prefetch) -> str:
+        is_first = access.index.op == "constant" and not access.index.detail
+        return f"ptr {self.base(access.memory)}" if is_first else super().pointer(access)
 
     def _block(self, block: regions.Block) -> None:
         label = self._labels[block] = self.fresh()
@@ -133,6 +172,7 @@ class _RegionPrinter(FlowPrinter):
             lines.append(f"call {function}({args})")
         else:
             self.made[call.result] = self.emit(f"call {function}({args})", lines)
+            self._made_here(call.result)
 
     def _compress(self, store: regions.Compress) -> None:
         lanes, kind = store.value.lanes, store.value.type
@@ -165,9 +205,9 @@ def print_region(body: Sequence[Any]) -> str:
     printer = _RegionPrinter(module := _Module())
     printer.made[regions.STATE] = "%state"
     printer.statements(body)
-    lines = ["entry:", "%exit = inttoptr i64 %state to ptr", *printer.entry, *printer.blocks[0], "unreachable"]
+    lines = ["entry:", "%words = inttoptr i64 %state to ptr", *printer.entry, *printer.blocks[0], "unreachable"]
     for number in printer.exits:
-        lines += [f"exit{number}:", f"store i64 {number}, ptr %exit", "ret void"]
+        lines += [f"exit{number}:", f"store i64 {number}, ptr %words", "ret void"]
     region = function_text("define void @region(i64 %state) #0", lines)
     parts = [REGION_CODE, region, *module.functions, llvm_objects.OBJECT_FUNCTIONS, *module.declarations, ATTRIBUTES]
     return "\n\n".join([*parts, '!1 = !{!"branch_weights", i32 100000, i32 1}\n'])

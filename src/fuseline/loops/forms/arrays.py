@@ -41,7 +41,7 @@ from fuseline.loops.model.values import (
 )
 from fuseline.loops.model.variables import choices_of
 
-CALL_NS = 450  # for NumPy to start on an operation
+CALL_NS = 900  # for NumPy to start on an operation, behind one of our arrays
 _WORTH_KEEPING = 4  # the cost from which a map is not computed again for each element that it is broadcast to
 _ARRAY_POWERS = {0.5: OPS["sqrt"], -1: OPS["reciprocal"]}  # which NumPy takes short cuts for
 

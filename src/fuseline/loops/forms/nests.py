@@ -24,6 +24,7 @@ _UNROLLED = 4  # A fixed extent up to this takes no vectors.
 _COSTLY = 12  # From this cost of an element, vectors pay even where they must be gathered.
 _SHARED_FROM, _TASK = 6000, 3000  # nanoseconds of work; a hand-off takes one or two thousand
 _MOST_TASKS = 64
+_COMPILING_NS = 400_000  # for each axis, array and operation of a nest
 
 
 def _twice(mask: Expr) -> Expr:
@@ -143,8 +144,9 @@ class Nest:
         )
         self.lanes = self._lanes()
         strided = sum(stride.constant not in (0, 1, -1) for stride in self.axes[-1].strides)
-        self.picoseconds = 100 * len(self.arrays) + 500 * strided + (40 if self.lanes > 1 else 300) * self.cost
-        code.charge(0, 10 + self.size.example * self.picoseconds / 1000)
+        self.picoseconds = 100 * len(self.arrays) + 250 * strided + (40 if self.lanes > 1 else 300) * self.cost
+        code.charge(0, 10 + self.size.example * self.picoseconds / (1500 if self.is_large() else 1000))
+        code.costs.compiling += _COMPILING_NS * (4 + 2 * len(self.axes) + len(self.arrays) + self.cost)
         code.costs.largest = max(code.costs.largest, self.size.example)
         code.costs.irregular |= bool(self.size.born)
         if not code.dry and self.size.constant is None:
@@ -351,7 +353,7 @@ def reduce(
         nest.each(kept, lambda lanes: lanes.write(0, cast(total(lanes), reducer.dtype, target.dtype)))
         return reducer.start, reducer.dtype
     if not summed or not nest.is_large():
-        return total(nest.start()), reducer.dtype
+        return from_parts(tuple(map(code.settled, parts(total(nest.start()))))), reducer.dtype
     partials = Array(reducer.dtype, (), (), code.atom(STATE + 8 * code.slot("partials", 2 * _MOST_TASKS)), ZERO)
     tasks = nest.shared(summed[0], lambda task, span: store(code, partials, task, total(nest.start(), span)))
 

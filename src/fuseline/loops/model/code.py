@@ -24,6 +24,7 @@ class Costs:
 
     python: float = 0
     native: float = 0
+    compiling: float = 0  # for the whole region, once
     largest: int = 0  # the elements of the largest operation
     irregular: bool = False  # whether shapes or offsets change, or values decide what runs
 
@@ -100,8 +101,10 @@ class Code:
             self._assumed, self.facts = outside
 
     def check(self, condition: Expr) -> None:
-        if condition.op != "constant" or not condition.detail:
-            self.add(regions.Exit(self.exit(), condition if self._assumed is None else condition | ~self._assumed))
+        if condition.op == "constant" and condition.detail:
+            return
+        unless = condition if self._assumed is None else condition | ~self._assumed
+        self.add(regions.Exit(self.exit(), None if unless.op == "constant" else unless))
 
     def is_at_least(self, value: Poly, least: int = 0) -> bool:
         key, rest = value.split()
@@ -173,8 +176,14 @@ class Code:
         return tag.eq(self.tag_of(value))
 
     def load(self, address: Expr, type: Type = I64, offset: int = 0) -> Expr:
-        self.add(ir.Load(result := Expr("variable", type), memory_at(address + offset, type), constant(0, I64), None))
+        index, result = constant(offset // type.dtype.itemsize, I64), Expr("variable", type)
+        self.add(ir.Load(result, memory_at(address, type), index, None))
         return result
+
+    def settled(self, value: Expr) -> Expr:
+        """Worked out here and once, where an expression would be worked out in each block that uses it."""
+        self.add(ir.Assign(variable := ir.Variable(value.type), value))
+        return self.read(variable)
 
     def read(self, variable: ir.Variable) -> Expr:
         self.add(ir.Read(result := Expr("variable", variable.type), variable))

@@ -93,6 +93,36 @@ class Variables:
         self._cells: dict[Hashable, ir.Variable] = {}
         self._loops: dict[Hashable, dict[Key, dict[Hashable, _Seen]]] = {}
         self.bindings: Bindings = {}
+        # By slot: the one value, known on entry, that a home gets in this pass and got in the last, or else None.
+        self._only: dict[int, Part | None] = {}
+        self._was_only: dict[int, Part | None] = {}
+
+    def begin(self) -> None:
+        self.bindings, self.assigned, self.is_settled = {}, {}, True
+        self._was_only, self._only = self._only, {}
+
+    def _note_home(self, slot: int, part: Part) -> None:
+        is_fixed = slot > 0 and _is_older(part, 1) and _same(self._only.get(slot, part), part)
+        self._only[slot] = part if is_fixed else None
+
+    def end(self) -> None:
+        """Of a pass, which has left out the stores to homes that only ever got one value."""
+        for key in filter(self.on_entry.__contains__, self.assigned):
+            for slot, part in zip(self.homes(key, value := self.on_entry[key]), value.parts, strict=True):
+                self._note_home(slot, part)
+        if not self.code.dry:
+            self.is_settled &= all(
+                was is None or _same(was, self._only.get(slot, was)) for slot, was in self._was_only.items()
+            )
+
+    def fill_homes(self) -> None:
+        """On entry."""
+        for slot, part in self._was_only.items():
+            if part is not None:
+                self._set(slot, _word(part))
+        for key in [key for key in self.assigned if key in self.on_entry and not isinstance(key, Item)]:
+            self.bindings = {}
+            self.assign(key, self.on_entry[key])
 
     def get(self, key: Key, bindings: Bindings | None = None) -> Value:
         return (self.bindings if bindings is None else bindings).get(key) or self.on_entry.get(key) or MISSING
@@ -125,13 +155,15 @@ class Variables:
             self.assign(Item(key, number), item)
         tag = value.tag if isinstance(value, OneOf) else constant(code.tag_of(value), I64)
         self.bindings[key] = replace(value, items=(MISSING,) * len(value.items)) if isinstance(value, Group) else value
-        if code.dry:
-            return
         words: dict[int, Expr] = {}
         for choice in choices_of(value):
             for slot, part in zip(self.homes(key, choice), choice.parts, strict=True):
-                word = part.expr if isinstance(part, Poly) else part
-                words[slot] = select(code.is_kind(tag, choice), word, words[slot]) if slot in words else word
+                self._note_home(slot, part)
+                if not code.dry and self._was_only.get(slot) is None:
+                    word = _word(part)
+                    words[slot] = select(code.is_kind(tag, choice), word, words[slot]) if slot in words else word
+        if code.dry:
+            return
         if not value.owns and any(choice.owns for choice in choices_of(old)):
             words[code.root(key)] = constant(0, I64)
         if isinstance(old, OneOf) or isinstance(value, OneOf) or old.kind != value.kind or code.on_entry:
@@ -219,6 +251,10 @@ class Variables:
                 part = seen.parts[number]
                 if (wider := _widened(part if isinstance(part, _Varying) else was, now)) != part:
                     seen.parts[number], self.is_settled = wider, False
+
+
+def _word(part: Part) -> Expr:
+    return part.expr if isinstance(part, Poly) else part
 
 
 def _type_of(part: Part) -> Type:

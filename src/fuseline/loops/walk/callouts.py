@@ -25,6 +25,8 @@ from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.syntax import Source
 
 _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
+_COMPILING_NS = 1_000_000
+_DISPATCH_NS = 6000  # that a call on our arrays takes beyond NumPy's own time
 _GUESS_NS = 1000  # for a call of which nothing is known
 
 
@@ -67,6 +69,7 @@ class CallOuts(Context):
             1 + isinstance(value, Array) for value in operands.values() if value.parts or isinstance(value, Group)
         )
         code.charge(0, _CALL_NS + _OBJECT_NS * boxes / 2 + _SYNC_NS * (reach is Reach.ANYTHING))
+        code.costs.compiling += _COMPILING_NS
         if code.dry:
             return Expr("variable", I64)
         numbers, finish = itertools.count(), self._for_python if reach is not Reach.OPERANDS else lambda _, text: text
@@ -140,7 +143,8 @@ class CallOuts(Context):
             example = self._tried_out(expression, operands)
         self.before_effect()
         sizes = [value.size.example for value in operands.values() if isinstance(value, Array)]
-        self.code.charge(*[_GUESS_NS + 2 * sum(sizes)] * 2)
+        self.code.charge(_DISPATCH_NS * bool(sizes) + (guess := _GUESS_NS + 2 * sum(sizes)), guess)
+        self.code.costs.largest = max([self.code.costs.largest, *sizes])
         result = self._invoke(node, ast.copy_location(ast.Return(expression), node), operands, reach)
         self._require_success(node, result)
         found = Object(self.code.atom(result), None, example)

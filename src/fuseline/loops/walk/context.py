@@ -95,7 +95,7 @@ class Context:
     def begin(self, scope: Scope, dry: bool) -> None:
         self.code.begin(dry)
         self.scope, self.code.exit, self.exits, self.notes = scope, self.exit_number, {}, {}
-        self.variables.bindings, self.variables.assigned, self.variables.is_settled = {}, {}, True
+        self.variables.begin()
 
     def note(self, node: Any, text: str) -> None:
         self.notes.setdefault((self.scope.source.path, node.lineno), text)

@@ -11,6 +11,7 @@ from typing import Any
 from fuseline.codegen import ir, regions
 from fuseline.graph.ops.scalar import I64, Expr, constant
 from fuseline.guards import Place
+from fuseline.interop.hot_loops import SEQUENCES
 from fuseline.interop.loop_hooks import own_nodes
 from fuseline.loops.forms import arrays, functions, indexing, iteration, objects, scalars
 from fuseline.loops.model.code import BROKE, FALSE, FINISHED, FUEL, RETURNED, Code
@@ -36,6 +37,7 @@ from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.expressions import CONTAINERS, OPERATORS, operand_nodes, reach_of
 
 RESULT = "__fuseline_returned__"
+_STATEMENT_NS = 1_500_000  # to compile one, without its loop nests
 _WHILE_TRIPS = 10  # a guess
 _LONGEST_UNROLLED = 16
 
@@ -52,7 +54,7 @@ class Statements(Calls):
         super().__init__(code, entry, frame)
         self._first_temporary: list[int] = []  # of each statement that is open
         self.copies: list[int] = []  # which iteration of each unrolled loop this is
-        self.repeats = False  # whether native code can complete an iteration of the region
+        self.completes = False  # whether native code can complete an iteration of the region, or a call of it
 
     def block(self, parent: Any, field: str) -> bool:
         scope, code = self.scope, self.code
@@ -60,6 +62,7 @@ class Statements(Calls):
             scope.path.append(Step(parent, field, number))
             code.site, temporaries = (scope.key, statement), len(code.temporaries)
             self._first_temporary.append(temporaries)
+            code.costs.compiling += _STATEMENT_NS
             try:
                 with self.attempt():
                     is_reached = getattr(self, f"_{type(statement).__name__}", self._as_a_statement)(statement)
@@ -262,10 +265,19 @@ class Statements(Calls):
         if scope.outer is not None:
             return self.jump(scope.returns)
         self.code.add(regions.Exit(RETURNED))
+        self.completes |= scope.source.loop is None
         return False
 
+    def region(self) -> None:
+        self.adapters, self.completes = [], False
+        if self.block(None, "body"):
+            self.assign(self.scope.result, NONE)
+            self.code.add(regions.Exit(RETURNED))
+            self.completes = True
+        self.variables.end()
+
     def _is_the_region(self, loop: ast.stmt) -> bool:
-        return self.scope.outer is None and self.scope.source.body[0] is loop
+        return self.scope.source.loop is loop
 
     def _between_iterations(self, loop: ast.For | ast.While, action: Callable[[], Any]) -> Any:
         """If native code leaves meanwhile, Python goes on with the next iteration."""
@@ -296,7 +308,7 @@ class Statements(Calls):
                     code.charge(15, 0.5)
                     variables.repeat_loop(name, header)
                     self._between_iterations(loop, partial(self._refuel, len(loop.body)))
-                self.repeats |= is_reached and is_region
+                self.completes |= is_reached and is_region
             code.add(ir.Repeat(body))
             code.weight = weight
             return False
@@ -342,6 +354,8 @@ class Statements(Calls):
         except Unsupported:
             items = None
         is_short = isinstance(value, Group) and value.cls in (tuple, list) and len(value.items) <= _LONGEST_UNROLLED
+        if items is None and self._is_the_region(node) and not self._is_over_an_iterator():
+            raise Unsupported("a loop over these items")
         if items is None and not is_short and not self._is_the_region(node):
             value = self._iterator(node, value)
         self.assign(sequence, value)
@@ -448,6 +462,9 @@ class Statements(Calls):
             return self.block(loop, "orelse")
 
         return self.towards(ends, whole)
+
+    def _is_over_an_iterator(self) -> bool:
+        return type(self._frame.value[TOP[1]][0]) not in SEQUENCES
 
     def top_items(self, loop: ast.For) -> tuple[Value, Poly]:
         """What the hook was given, and how many items Python has taken."""

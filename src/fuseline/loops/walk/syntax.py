@@ -127,6 +127,7 @@ class Source:
     locals: frozenset[str]
     arguments: ast.arguments | None = None
     text: str | bytes | None = None  # of the file, if its loops have hooks
+    loop: ast.For | ast.While | None = None  # if the body is one loop of a function or a module
 
 
 def _class_of(qualified: str) -> str:
@@ -149,8 +150,11 @@ def hooks_in(text: str | bytes, path: str) -> Hooks:
 
 
 def _enclosed(node: ast.AST, key: LoopKey, around: tuple[Any, ...] = ()) -> tuple[Any, ...] | None:
-    """The loop, after the functions and classes around it."""
-    if isinstance(node, ast.For | ast.While) and (node.lineno, node.col_offset) == (key.line, key.column):
+    """The loop or the function, after the functions and classes around it."""
+    if isinstance(node, ast.For | ast.While | ast.FunctionDef) and (node.lineno, node.col_offset) == (
+        key.line,
+        key.column,
+    ):
         return *around, node
     around += (node,) * isinstance(node, SCOPES)
     inner = (
@@ -161,16 +165,18 @@ def _enclosed(node: ast.AST, key: LoopKey, around: tuple[Any, ...] = ()) -> tupl
     return next(filter(None, (_enclosed(child, key, around) for child in inner)), None)
 
 
-def loop_source(key: LoopKey) -> Source:
-    """Its body is the loop."""
+def hooked_source(key: LoopKey) -> Source:
     texts = [text for text, _ in rewritings(key.path) if checksum_of(text) == key.checksum]
     if not texts or (found := _enclosed(_module(texts[0]), key)) is None:
         raise Unsupported("its source is not at hand")
     *around, loop = found
     simplifier = _Simplifier(next((each.name for each in around[::-1] if isinstance(each, ast.ClassDef)), ""))
+    if isinstance(loop, ast.FunctionDef):
+        return _of_definition(loop, simplifier, key.path, texts[0])
     own = frozenset(map(simplifier._mangled, local_names(around[-1]) if around else ()))
     title = around[-1].name if around else "<module>"
-    return Source(title, key.path, [simplifier.visit(substituted(loop, {}))], own, None, texts[0])
+    simple = simplifier.visit(substituted(loop, {}))
+    return Source(title, key.path, [simple], own, None, texts[0], simple)
 
 
 def _definition(function: FunctionType) -> tuple[Any, str | bytes | None]:
@@ -230,6 +236,10 @@ def _function_source(function: FunctionType) -> Source:
     ):
         raise Unsupported("a generator, or a function that takes any keywords")
     definition, text = _definition(function)
+    return _of_definition(definition, _Simplifier(_class_of(code.co_qualname)), code.co_filename, text)
+
+
+def _of_definition(definition: ast.FunctionDef, simplifier: _Simplifier, path: str, text: str | bytes | None) -> Source:
     own, body = local_names(definition), ast.Module(substituted(definition.body, {}), [])
     for node in own_nodes(body):
         word = getattr(node, "id", getattr(node, "attr", ""))
@@ -240,11 +250,8 @@ def _function_source(function: FunctionType) -> Source:
     declarations = {
         node: ast.copy_location(ast.Pass(), node) for node in own_nodes(body) if isinstance(node, NOT_RESUMABLE)
     }
-    simplifier = _Simplifier(_class_of(code.co_qualname))
     statements = simplifier.visit(substituted(body, declarations)).body
-    return Source(
-        code.co_name, code.co_filename, statements, frozenset(map(simplifier._mangled, own)), definition.args, text
-    )
+    return Source(definition.name, path, statements, frozenset(map(simplifier._mangled, own)), definition.args, text)
 
 
 def free_names(node: ast.AST) -> list[str]:

@@ -1,0 +1,133 @@
+"""Decide whether native code pays for one region, and keep its variants."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+
+from fuseline.arrays.costs import reports_float_errors
+from fuseline.config import Config, get_config
+from fuseline.interop.hot_loops import work
+from fuseline.loops.lowering import Start, lower
+from fuseline.loops.model.code import Costs
+from fuseline.loops.model.values import Unsupported
+from fuseline.loops.region import Outcome, Region
+from fuseline.loops.walk.syntax import Source
+from fuseline.profiling.counters import counters
+from fuseline.profiling.loops import LoopReport
+from fuseline.runtime.device import device_for, host
+from fuseline.runtime.log.records import log
+
+_MOST_VARIANTS, _SPECIAL_VARIANTS = 6, 2
+_ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 500, 60_000
+_LINKING_NS = 15_000_000
+_PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
+# Elements from which work on arrays of one shape is better left to plans, which fuse statements and merge stencils.
+_PLANNED_FROM, _ON_A_GPU_FROM = 1 << 20, 1 << 15
+
+
+def may_run_natively(config: Config) -> bool:
+    """Native code records nothing, reports no floating-point error, and stops at no breakpoint."""
+    return (
+        log.tracer is None
+        and not log.observers
+        and not reports_float_errors()
+        and sys.gettrace() is None
+        and config.compile_loops
+    )
+
+
+def wants_records(config: Config) -> bool:
+    return not config.min_gpu_elements or config.execution_mode != "auto" or config.debug
+
+
+class _TooEarly(Exception):
+    """Its argument is the number of iterations that would pay for compiling."""
+
+
+class Variants:
+    """There are only so many, and the later ones take less for granted."""
+
+    def __init__(self, source: Source, report: LoopReport, keeps_arrays: bool = False) -> None:
+        self.source, self.report, self._keeps_arrays = source, report, keeps_arrays
+        self._regions: list[Region] = []
+        self._attempts, self._gained = 0, 0.0
+        self.next_attempt = 0.0  # in iterations
+        self.costs, self.entry_ns = Costs(), _ENTRY_NS
+        self.is_retired = False
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._regions)
+
+    def retire(self, reason: str) -> None:
+        self.is_retired, self.report.reason, self._regions, self.next_attempt = True, reason, [], float("inf")
+
+    def run(self, start: Start, iterations: int) -> Outcome | None:
+        """`iterations` is how many Python has run, and is expected to run."""
+        for region in self._regions:
+            if (outcome := region.run(start)) is not None:
+                if region is not self._regions[0]:
+                    self._regions = [region, *(other for other in self._regions if other is not region)]
+                return outcome
+        if iterations < self.next_attempt or (made := self._compiled(start, iterations)) is None:
+            return None
+        self._regions = [made, *self._regions]
+        return made.run(start)
+
+    def _approve(self, config: Config, iterations: int, costs: Costs) -> None:
+        if costs.largest >= _ON_A_GPU_FROM and not device_for(config).backend.host_memory:
+            raise Unsupported("its arrays are large enough for the GPU")
+        if costs.largest >= _PLANNED_FROM and not costs.irregular:
+            raise Unsupported("its arrays are large enough for plans")
+        if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
+            raise Unsupported("most of its work would be Python's")
+        if iterations < (enough := _PAID_FOR * (_LINKING_NS + costs.compiling) / max(gain, 1)):
+            raise _TooEarly(enough)
+
+    def _compiled(self, start: Start, iterations: int) -> Region | None:
+        if work.hot and wants_records(get_config()):
+            self.retire("the settings ask for every operation to be recorded")
+        elif self._attempts >= _MOST_VARIANTS:
+            self.next_attempt = float("inf")
+        else:
+            try:
+                return self._attempt(start, iterations)
+            except _TooEarly as early:  # A later pass may find a little more to compile.
+                self.next_attempt = 1.3 * early.args[0]
+            except Unsupported as reason:
+                self._give_up(str(reason), iterations)
+            except Exception as error:
+                if not work.hot:
+                    raise
+                self.retire(f"the compiler failed with {error!r:.200}")
+        return None
+
+    def _attempt(self, start: Start, iterations: int) -> Region:
+        config = get_config()
+        approve = partial(self._approve, config, iterations) if work.hot else id
+        lowered = lower(self.source, start, host(config).backend.target, self._attempts >= _SPECIAL_VARIANTS, approve)
+        variables = len(lowered.keys) // 2 * (self.source.loop is not None) + 4 * len(lowered.layout.arrays)
+        self.costs, self.entry_ns = lowered.costs, _ENTRY_NS + _VARIABLE_NS * variables
+        self.report.notes, self.report.variants = lowered.notes, self.report.variants + 1
+        self._attempts += 1
+        return Region(lowered, config, self._keeps_arrays)
+
+    def _give_up(self, reason: str, iterations: int) -> None:
+        """A later iteration may find its variables bound, and of their final types."""
+        self._attempts += 1
+        self.next_attempt, self.report.reason = 2 * iterations + 1 if work.hot else 0, reason
+        if not self._regions and (self._attempts > 1 or not reason.startswith("line")):
+            self.retire(reason)
+
+    def account(self, has_left: bool, iterations: int) -> None:
+        """After each entry. A region that is too short, or that leaves too often, is given up."""
+        counters.loop_entries += 1
+        counters.loop_exits += has_left
+        self.report.entries += 1
+        self.report.exits += has_left
+        work.done += self.entry_ns
+        gain = max(iterations - has_left, 0) * (self.costs.python - self.costs.native)
+        self._gained += gain - self.entry_ns - _LEAVING_NS * has_left
+        if self._gained < -work.hot / 10 and work.hot:
+            self.retire("native code keeps leaving it" if has_left else "it is too short")
