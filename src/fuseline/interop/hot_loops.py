@@ -25,6 +25,7 @@ from fuseline.interop.loop_hooks import HOOKS, LoopKey
 SEQUENCES = frozenset((range, list, tuple, np.ndarray, ndarray))
 _PLAIN: dict[str, Any] = {"plain": iter, "unwrapped": operator.call, "while": itertools.repeat}
 _ENTRY_NS = 3000  # counted for each start of a loop, so that short ones are soon decided
+_SHORTEST_NS, _MOST_SHORT_ONES = 50_000, 100  # of the runs of a comprehension
 _WEIGHED_CALL = 8  # at which a function's arrays are looked at
 _ELEMENTS_A_NODE = 300  # that NumPy takes as long for as Python takes for a node
 # `hot` is the nanoseconds of work from which a loop is looked at. `done` counts those of all loops so far, and
@@ -120,6 +121,30 @@ class Function(Counted):
         return self.compiler.run(sys._getframe(1).f_globals, closure, args)  # type: ignore[no-any-return]
 
 
+def _count(value: Any) -> int:
+    if type(value) in (np.ndarray, ndarray):
+        return len(value) if value.ndim else 0
+    return value if type(value) is int else len(value) if type(value) in (list, tuple) else 0
+
+
+class Comprehension(Function):
+    short_ones = 0
+
+    def enter(self, closure: Any, *sizes: Any) -> list[Any] | None:
+        promised = self.weight * max(map(_count, sizes), default=0)
+        if promised < _SHORTEST_NS and work.hot:
+            self.short_ones += 1
+            if self.short_ones > _MOST_SHORT_ONES:
+                self.retire()
+            return None
+        self.work, self.iterations, work.done = self.work + promised, self.iterations + 1, work.done + promised
+        if self.compiler is None and (self.work < self._threshold(0) or not self._find_compiler("FunctionSite")):
+            return None
+        if self.iterations < self.next_try:
+            return None
+        return self.compiler.run(sys._getframe(1).f_globals, closure, ())  # type: ignore[no-any-return]
+
+
 class Loop(Counted):
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -197,8 +222,8 @@ class _Hooks(dict[str, Any]):
         self.endings: dict[int, tuple[Any, ...]] = {}
 
     def __missing__(self, text: str) -> Any:
-        if text.startswith("function"):
-            return self.setdefault(text, Function(text).enter)
+        if kind := {"function": Function, "value": Comprehension}.get(text.partition(":")[0]):
+            return self.setdefault(text, kind(text).enter)
         loop = Loop(text)
         return self.setdefault(text, loop.with_cells if loop.key.form.endswith("+") else loop.enter)
 

@@ -14,18 +14,22 @@ A function with enough work in it starts by offering the whole call to a hook, w
                                     if (hook := __fuseline_loops__[key]) and (hook := hook(lambda or None, a, b)):
                                         return __fuseline_return__(hook.pop())
                                     ...
+
+A statement whose value is a comprehension, or a call of one, offers that value in the same way.
 """
 
 import ast
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 HOOKS, CELLS, TURN = "__fuseline_loops__", "__fuseline_cells__", "__fuseline_turn__"
 ONCE = "__fuseline_once__"  # the target of a loop that is not the program's
 _OFFER = "__fuseline_offer__"
 _LOOPS = (ast.For, ast.While)
-_LIGHTEST_FUNCTION = 2000  # nanoseconds; entering native code takes several thousand
+_LIGHTEST_FUNCTION, _LIGHTEST_ITEM = 2000, 500  # nanoseconds; entering native code takes several thousand
+_TAKING = ("sum", "min", "max", "any", "all", "array", "asarray", "mean")  # functions of a comprehension
+_SIMPLE = (ast.Name, ast.Constant, ast.Call, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.expr_context)
 UNWRAPPED = ("enumerate", "zip", "reversed")
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -38,7 +42,7 @@ _NODE_NS = {ast.Call: 400, ast.Subscript: 120, ast.BinOp: 100, ast.AugAssign: 10
 class LoopKey(NamedTuple):
     """All that a hook knows of its loop or function before it reads the source."""
 
-    form: str  # function, plain, unwrapped or while, and then + if a loop gets cells
+    form: str  # function, value, plain, unwrapped or while, and then + if a loop gets cells
     weight: int  # nanoseconds for an iteration, without its inner loops
     reach: str  # whether it seems to work on elements, on rows or on whole arrays
     is_leaf: int  # 0 if it has an inner loop, or calls a function that has one
@@ -118,6 +122,7 @@ class Hook(NamedTuple):
     cells: list[str]
     returns: bool = False
     has_ending: bool = False
+    sizes: tuple[str, ...] = ()  # of a comprehension: the names and constants that its length may come from
 
 
 Hooks: TypeAlias = dict[tuple[int, int], Hook]  # by line and column
@@ -149,6 +154,17 @@ class _Survey:
             free = names_in(ast.Module(node.body, [])) - local_names(node) if is_nested else ()
             self.hooks[place] = Hook(key, sorted(free))
 
+    def _value(self, statement: Any, own: set[str], captured: set[str], is_nested: bool) -> None:
+        """Its lambda must turn no variable into a cell that the loops take for a plain one."""
+        place, found = (statement.lineno, statement.col_offset), comprehension_in(statement)
+        key = LoopKey("value", self._weighed(statement)[0], "elements", 1, *place, self._checksum, self._path)
+        cells = {name for name in names_in(statement.value) if name in own or is_nested}
+        if found and captured.issuperset(cells & own) and key.weight >= _LIGHTEST_ITEM:
+            nodes = list(ast.walk(found.generators[0].iter))
+            called = {node.func for node in nodes if isinstance(node, ast.Call)}
+            sizes = [ast.unparse(x) for x in nodes if isinstance(x, ast.Name | ast.Constant) and x not in called]
+            self.hooks[place] = Hook(key, sorted(cells), sizes=tuple(sizes))
+
     def scope(self, node: Any, is_nested: bool) -> None:
         nodes = list(own_nodes(node))
         for each in nodes:
@@ -158,11 +174,14 @@ class _Survey:
             self._function(node, is_nested)
         loops = [each for each in nodes if isinstance(each, _LOOPS) and _can_hook(each)]
         own, captured = set[str](), set[str]()
-        if loops and not isinstance(node, ast.Module):
+        values = [each for each in nodes if comprehension_in(each)]
+        if (loops or values) and not isinstance(node, ast.Module):
             if not isinstance(node, ast.FunctionDef) or any(word_of(each) in SEE_THE_FRAME for each in nodes):
                 return
             own = local_names(node)
             captured.update(*(names_in(each) for each in nodes if isinstance(each, SCOPES + COMPREHENSIONS)))
+        for statement in values:
+            self._value(statement, own, captured, is_nested)
         for loop in loops:
             cells = sorted(name for name in names_in(loop) if (name in captured if name in own else is_nested))
             (weight, is_leaf), place = self._weighed(loop), (loop.lineno, loop.col_offset)
@@ -175,6 +194,19 @@ def _can_hook_function(function: ast.FunctionDef, nodes: list[ast.AST]) -> bool:
         if isinstance(node, (*SCOPES, ast.Yield, ast.YieldFrom)) or word_of(node) in (*SEE_THE_FRAME, "super"):
             return False
     return not function.args.kwarg and any(isinstance(node, ast.BinOp | ast.AugAssign) for node in nodes)
+
+
+def comprehension_in(statement: ast.AST) -> ast.ListComp | ast.GeneratorExp | None:
+    """The one that is the statement's value, or the argument of that, if it iterates over something simple."""
+    value = statement.value if isinstance(statement, ast.Assign | ast.Return) else None
+    is_called = isinstance(value, ast.Call) and len(value.args) == 1 and not value.keywords
+    found = value.args[0] if isinstance(value, ast.Call) and is_called and word_of(value.func) in _TAKING else value
+    if not isinstance(found, ast.ListComp | ast.GeneratorExp) or (found is value and type(found) is ast.GeneratorExp):
+        return None
+    is_simple = all(isinstance(node, _SIMPLE) for node in ast.walk(found.generators[0].iter))
+    refused = (ast.NamedExpr, ast.Lambda, *NOT_RESUMABLE)
+    is_plain = not any(isinstance(x, refused) or word_of(x) in (*SEE_THE_FRAME, "super") for x in ast.walk(found))
+    return found if is_simple and is_plain and not any(part.is_async for part in found.generators) else None
 
 
 def parameters_of(arguments: ast.arguments) -> list[str]:
@@ -198,31 +230,44 @@ def hooks_for(module: ast.Module, path: str, source: str | bytes) -> Hooks:
 
 
 class _Hooker(ast.NodeTransformer):
-    def __init__(self, hooks: Hooks) -> None:
-        self._hooks = hooks
+    def __init__(self, hooks: Hooks, offers: bool) -> None:
+        self._hooks, self._offers = hooks, offers
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.expr):
             return node
         self.generic_visit(node)
-        if not isinstance(node, (*_LOOPS, ast.FunctionDef)) or getattr(getattr(node, "target", 0), "id", "") == ONCE:
+        hook = self._hooks.get((node.lineno, node.col_offset)) if isinstance(node, ast.stmt) else None
+        if hook is None or getattr(getattr(node, "target", None), "id", "") == ONCE:
             return node
-        hook = self._hooks.get((node.lineno, node.col_offset))
-        if hook is None or isinstance(node, ast.FunctionDef) != (hook.key.form == "function"):
-            return node
-        return _offering(node, hook) if isinstance(node, ast.FunctionDef) else _hooked(node, hook)
+        if isinstance(node, ast.FunctionDef) and hook.key.form == "function" and self._offers:
+            return _offering_call(node, hook)
+        if isinstance(node, ast.Assign | ast.Return) and hook.key.form == "value" and self._offers:
+            return _offering_value(node, hook)
+        return _hooked(node, hook) if isinstance(node, _LOOPS) and not hook.key.form else node
 
 
 def _closure(hook: Hook) -> str:
     return f"(lambda {CELLS}: ({', '.join(hook.cells)},))" if hook.cells else ""
 
 
-def _offering(function: ast.FunctionDef, hook: Hook) -> ast.FunctionDef:
+def _offer(hook: Hook, args: Sequence[str]) -> str:
+    given = ", ".join([_closure(hook) or "None", *args])
+    return f"({_OFFER} := {HOOKS}[{str(hook.key)!r}]) and ({_OFFER} := {_OFFER}({given}))"
+
+
+def _offering_call(function: ast.FunctionDef, hook: Hook) -> ast.FunctionDef:
     body, first = function.body, int(ast.get_docstring(function, clean=False) is not None)
-    args = ", ".join([_closure(hook) or "None", *parameters_of(function.args)])
-    test = f"({_OFFER} := {HOOKS}[{str(hook.key)!r}]) and ({_OFFER} := {_OFFER}({args}))"
+    test = _offer(hook, parameters_of(function.args))
     body.insert(first, _parsed(f"if {test}: return __fuseline_return__({_OFFER}.pop())", body[first]))
     return function
+
+
+def _offering_value(statement: Any, hook: Hook) -> Any:
+    result = f"{'__fuseline_return__' * isinstance(statement, ast.Return)}({_OFFER}.pop())"
+    choice = _parsed(f"{result} if {_offer(hook, hook.sizes)} else None", statement.value).value
+    choice.orelse, statement.value = statement.value, choice
+    return statement
 
 
 def _hooked(loop: Any, hook: Hook) -> ast.For:
@@ -260,6 +305,7 @@ def checksum_of(text: str | bytes) -> int:
     return zlib.crc32(text.encode() if isinstance(text, str) else text)
 
 
-def hook_loops(tree: ast.AST, hooks: Hooks) -> None:
-    _Hooker(hooks).visit(tree)
+def hook_loops(tree: ast.AST, hooks: Hooks, offers: bool = True) -> None:
+    """Code that goes on with a statement that is partly done must not offer it again."""
+    _Hooker(hooks, offers).visit(tree)
     ast.fix_missing_locations(tree)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import ctypes
 import gc
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import CellType
@@ -61,15 +62,19 @@ class Start(NamedTuple):
     cells: dict[str, CellType]
 
 
-def lower(source: Source, start: Start, target: Target, general: bool, approve: Callable[[Costs], Any]) -> Lowered:
-    """`approve` gets the estimates after each pass, and raises to end the work.
+class Options(NamedTuple):
+    target: Target
+    is_general: bool  # whether to take less for granted
+    learnt: Mapping[ast.AST, Any]  # by call-out: an example of its result
+    approve: Callable[[Costs], Any]  # It gets the estimates after each pass, and raises to end the work.
 
-    The compiler's own objects hold the program's, so they are collected at once.
-    """
+
+def lower(source: Source, start: Start, options: Options) -> Lowered:
+    """The compiler's own objects hold the program's, so they are collected at once."""
     collects = gc.isenabled()
     gc.disable()
     try:
-        return _lower(source, start, target, general, approve)
+        return _lower(source, start, options)
     except (Opaque, RecursionError) as error:
         raise Unsupported(str(error)) from None
     finally:
@@ -78,16 +83,17 @@ def lower(source: Source, start: Start, target: Target, general: bool, approve: 
             gc.enable()
 
 
-def _lower(source: Source, start: Start, target: Target, general: bool, approve: Callable[[Costs], Any]) -> Lowered:
-    entry = Entry(code := Code(target.lanes, target.threads), general)
+def _lower(source: Source, start: Start, options: Options) -> Lowered:
+    entry = Entry(code := Code(options.target.lanes, options.target.threads), options.is_general)
     frame, closure = entry.reads.root(start.variables, "the variables"), entry.reads.root(start.cells, "the cells")
     lowering, dry = Statements(code, entry, frame), True
+    lowering.learnt = options.learnt
     for _ in range(_MOST_PASSES):
         cells: dict[str, Fetch] = {name: partial(entry.reads.item, closure, name, name) for name in start.cells}
         lowering.begin(Scope(source, (), start.globals, cells, result=Local((), RESULT)), dry)
         lowering.region()
         if lowering.completes:
-            approve(code.costs)
+            options.approve(code.costs)
         elif lowering.variables.is_settled:
             left = (f"line {line} {text}" for (_, line), text in lowering.notes.items() if "left" in text)
             raise Unsupported(next(left, "it never repeats"))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import ast
 import ctypes
 import itertools
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import CodeType, FunctionType, TracebackType
-from typing import Any, NamedTuple
+from types import CellType, CodeType, FunctionType, TracebackType
+from typing import Any, NamedTuple, NoReturn
 
 from fuseline.arrays.host import received
 from fuseline.config import Config
 from fuseline.interop.hot_loops import SEQUENCES, resumed
 from fuseline.loops import resume
+from fuseline.loops.forms.objects import stand_in
 from fuseline.loops.lowering import Lowered, Start
 from fuseline.loops.model.code import FIRST_EXIT, REFUSED, RETURNED
 from fuseline.loops.model.values import MISSING
@@ -38,6 +40,7 @@ class Outcome(NamedTuple):
     changed: dict[str, Any]
     error: BaseException | None = None
     has_left: bool = False
+    surprise: tuple[ast.AST, Any] | None = None  # the call-out that it left after, and an example of its result
 
 
 class _Ended(int):
@@ -48,7 +51,7 @@ def cells_of(function: Any) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)) if function else {}
 
 
-def _raise(error: BaseException) -> None:
+def _raise(error: BaseException) -> NoReturn:
     raise error
 
 
@@ -63,9 +66,9 @@ def _without_ours(trace: TracebackType | None) -> TracebackType | None:
 
 
 class Region:
-    def __init__(self, lowered: Lowered, config: Config, keeps_arrays: bool) -> None:
+    def __init__(self, lowered: Lowered, names: dict[str, Any], config: Config, keeps_arrays: bool) -> None:
         """With `keeps_arrays`, the small arrays that it makes serve later entries too, so results stay real."""
-        self.lowered, device = lowered, host(config)
+        self.lowered, self._globals, device = lowered, names, host(config)
         self._idle: list[Session] = []
         with lock:
             binary = device.kernels.binaries([lowered.text], config)[lowered.text]
@@ -82,6 +85,7 @@ class Region:
         own = [(key, n) for key, n in lowered.keys.items() if type(key) is Local and key.scope == ()]
         self._own = [(x, n) for x, n in own if x.name == RESULT or (lowered.is_a_loop and not syntax.is_hidden(x.name))]
         self._locals = [(key, number) for key, number in lowered.keys.items() if type(key) is Local]
+        self._gives_only_a_result = self._keeps_arrays and not lowered.layout.visible
         lowered.text = ""
 
     def __del__(self) -> None:
@@ -89,9 +93,9 @@ class Region:
             self._release(session.address - 8 * self.lowered.layout.roots, self.lowered.layout.roots)
 
     def run(self, start: Start) -> Outcome | None:
-        """None if the region is not for these values."""
-        lowered, error, (_, variables, cells) = self.lowered, None, start
-        if type(guarded := lowered.guard(variables, cells)) is int:
+        """None if the region is not for these values. A solver's callback comes this way, so each step counts."""
+        lowered, error, (names, variables, cells) = self.lowered, None, start
+        if names is not self._globals or type(guarded := lowered.guard(variables, cells)) is int:
             return None
         session = self._idle.pop() if self._idle else Session(lowered.layout)
         session.begin((variables, cells), *guarded)
@@ -104,26 +108,34 @@ class Region:
             except BaseException as raised:
                 error = raised
             if (number := session.ints[0]) == REFUSED:
-                return _raise(error) if error else None  # type: ignore[func-returns-value]
-            wanted = self._own if number < FIRST_EXIT else self._locals
-            visible = () if session.is_stale else lowered.layout.visible
-            box = [[*(session.read(n) for _, n in wanted), *(session.read(n) for n, _, _ in visible)]]
+                return _raise(error) if error else None
+            if number == RETURNED and self._gives_only_a_result:
+                return Outcome(number, for_the_program(session.read(self._own[0][1])), {}, error)
+            box = [self._read(session, number)]
         finally:
             for first, count in self._spans:
                 self._release(session.address + 8 * first, count)
             session.end()
             self._idle.append(session)
         values = list(map(for_the_program, box[0])) if self._keeps_arrays else received(box)
-        for (_, slot, holder), value in zip(visible, values[len(wanted) :], strict=True):
+        wanted = self._own if number < FIRST_EXIT else self._locals
+        for (_, slot, holder), value in zip(lowered.layout.visible, values[len(wanted) :], strict=False):
             if value is not MISSING:
                 slot.set(found[holder], value)
         own = {key: value for (key, _), value in zip(wanted, values, strict=False) if value is not MISSING}
-        changed = {key.name: value for key, value in own.items() if key.scope == ()}
-        if number < FIRST_EXIT and error is None:
-            return Outcome(number, changed.pop(RESULT, None), changed)
-        if number < FIRST_EXIT:  # A signal's handler has raised as native code ended.
-            return Outcome(number, None, changed, error)
-        return self._resume(lowered.exits[number], own, found, start, error)
+        if number >= FIRST_EXIT:
+            last, surprise = lowered.exits[number][-1], None
+            if last.guessed is not None:
+                surprise = last.guessed, stand_in(own[Local(last.scope, dict(last.saved)[last.guessed])])
+            return self._resume(lowered.exits[number], own, found, start, error)._replace(surprise=surprise)
+        changed = {key.name: value for key, value in own.items()}
+        return Outcome(number, changed.pop(RESULT, None), changed, error)  # A signal's handler may have raised.
+
+    def _read(self, session: Session, number: int) -> list[Any]:
+        """The local variables that Python needs, and then those that other code can see."""
+        wanted = [reader for _, reader in (self._own if number < FIRST_EXIT else self._locals)]
+        wanted += [] if session.is_stale else [reader for reader, _, _ in self.lowered.layout.visible]
+        return list(map(session.read, wanted))
 
     def _resume(
         self,

@@ -132,6 +132,9 @@ class _Continuation:
             statements += self._copy(_block_of(step, frame)[step.number + 1 :])
             if step.block == "body" and isinstance(step.parent, ast.For | ast.While):
                 statements = self._within(step.parent, statements)
+            elif isinstance(step.parent, ast.With):
+                block = ast.With(self._copy(step.parent.items), statements or [ast.Pass()])
+                statements = [ast.copy_location(block, step.parent)]
             elif step.block == "body" and isinstance(step.parent, ast.Try):
                 rest = self._copy(step.parent.handlers), self._copy(step.parent.orelse)
                 statements = [ast.copy_location(ast.Try(statements or [ast.Pass()], *rest, []), step.parent)]
@@ -154,7 +157,7 @@ def continuation_code(
     )
     holder = rewrite_function(holder, scope) if _is_rewritten(scope) else holder
     if source.text is not None:
-        hook_loops(holder, syntax.hooks_in(source.text, source.path))
+        hook_loops(holder, syntax.hooks_in(source.text, source.path), offers=False)
     if is_region and isinstance(own := holder.body[0], ast.FunctionDef):
         own.body = [ast.copy_location(ast.Try(own.body, [], [], syntax.parsed(f"{KEEP}()", at)), at)]
     return inner_code(_compiled(holder, source.path))[0].replace(co_name=source.name, co_qualname=source.name)

@@ -62,7 +62,8 @@ class Session:
     def begin(self, arguments: tuple[Any, ...], found: tuple[Any, ...], known: tuple[Any, ...]) -> None:
         self._bytes[:] = self._start
         self._arguments, self.found, self._known, slots = arguments, found, known, self.layout.slots
-        self._held = [slot.get(found[holder]) for _, slot, holder in self.layout.visible]
+        if visible := self.layout.visible:
+            self._held = [slot.get(found[holder]) for _, slot, holder in visible]
         self.ints[slots["found"]], self.ints[slots["session"]] = id(found), id(self)
 
     def end(self) -> None:
@@ -99,7 +100,7 @@ class Session:
     def as_given(real: Any) -> Any:
         return real if real.base is None or (ours := traced_back(real)) is None else ours
 
-    as_ours = staticmethod(shared)
+    as_ours, errstate = staticmethod(shared), np.errstate
 
     def _note_changes(self) -> None:
         now = self.layout.probe(*self._arguments)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import ctypes
 import threading
-from types import CellType, FrameType
+from types import FrameType
 from typing import Any
 
 from fuseline.config import get_config
@@ -51,7 +51,7 @@ class FunctionSite:
         variants, function = self._variants, self._function
         if variants is None or not may_run_natively(get_config()):
             return None
-        start = Start(names, dict(zip(self._names, args, strict=True)), cells_of(closure))
+        start = Start(names, dict(zip(self._names, args)), cells_of(closure) if closure else {})  # noqa: B905
         box: list[Any] = [variants.run(start, _LIKELY * function.iterations)]
         if box[0] is None:
             self._refusals = min(2 * self._refusals + 1, 1000) * bool(work.hot)
@@ -59,7 +59,7 @@ class FunctionSite:
             function.next_try = max(function.iterations + self._refusals // 4, waits)
         else:
             self._refusals = 0
-            variants.account(box[0].has_left, 1)
+            variants.account(box[0], 1)
         if variants.is_retired:
             function.retire()
         return box[0] and [result_of(box)]
@@ -116,7 +116,7 @@ class LoopSite:
                 before, self._refusals = position, 0
                 position = int(outcome.changed.get(self._position or "", position))
                 _write_locals(frame, {name: value for name, value in outcome.changed.items() if name in own})
-                variants.account(outcome.has_left, self._iterations(outcome, position, count) - before)
+                variants.account(outcome, self._iterations(outcome, position, count) - before)
             if variants.is_retired:
                 loop.retire()
             if outcome is None:

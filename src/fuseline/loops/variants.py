@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import sys
 from functools import partial
+from typing import Any
 
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.config import Config, get_config
 from fuseline.interop.hot_loops import work
-from fuseline.loops.lowering import Start, lower
+from fuseline.loops.lowering import Options, Start, lower
 from fuseline.loops.model.code import Costs
-from fuseline.loops.model.values import Unsupported
+from fuseline.loops.model.values import MISSING, Unsupported
 from fuseline.loops.region import Outcome, Region
 from fuseline.loops.walk.syntax import Source
 from fuseline.profiling.counters import counters
@@ -52,6 +54,7 @@ class Variants:
         self.source, self.report, self._keeps_arrays = source, report, keeps_arrays
         self._regions: list[Region] = []
         self._attempts, self._gained = 0, 0.0
+        self._learnt: dict[ast.AST, Any] = {}
         self.next_attempt = 0.0  # in iterations
         self.costs, self.entry_ns = Costs(), _ENTRY_NS
         self.is_retired = False
@@ -106,12 +109,13 @@ class Variants:
     def _attempt(self, start: Start, iterations: int) -> Region:
         config = get_config()
         approve = partial(self._approve, config, iterations) if work.hot else id
-        lowered = lower(self.source, start, host(config).backend.target, self._attempts >= _SPECIAL_VARIANTS, approve)
+        is_general = self._attempts - len(self._learnt) >= _SPECIAL_VARIANTS
+        lowered = lower(self.source, start, Options(host(config).backend.target, is_general, self._learnt, approve))
         variables = len(lowered.keys) // 2 * (self.source.loop is not None) + 4 * len(lowered.layout.arrays)
         self.costs, self.entry_ns = lowered.costs, _ENTRY_NS + _VARIABLE_NS * variables
         self.report.notes, self.report.variants = lowered.notes, self.report.variants + 1
         self._attempts += 1
-        return Region(lowered, config, self._keeps_arrays)
+        return Region(lowered, start.globals, config, self._keeps_arrays)
 
     def _give_up(self, reason: str, iterations: int) -> None:
         """A later iteration may find its variables bound, and of their final types."""
@@ -120,14 +124,23 @@ class Variants:
         if not self._regions and (self._attempts > 1 or not reason.startswith("line")):
             self.retire(reason)
 
-    def account(self, has_left: bool, iterations: int) -> None:
+    def _learn(self, node: ast.AST, example: Any) -> None:
+        """Compile again if a call-out's results are mostly of another kind. After that they stay objects."""
+        if self._attempts < _MOST_VARIANTS and self._gained < 0:
+            self._learnt[node] = MISSING if node in self._learnt else example
+            self._regions, self._gained = [], 0
+
+    def account(self, outcome: Outcome, iterations: int) -> None:
         """After each entry. A region that is too short, or that leaves too often, is given up."""
         counters.loop_entries += 1
-        counters.loop_exits += has_left
         self.report.entries += 1
-        self.report.exits += has_left
         work.done += self.entry_ns
-        gain = max(iterations - has_left, 0) * (self.costs.python - self.costs.native)
-        self._gained += gain - self.entry_ns - _LEAVING_NS * has_left
-        if self._gained < -work.hot / 10 and work.hot:
+        if has_left := outcome.has_left:
+            counters.loop_exits += 1
+            self.report.exits += 1
+            iterations, self._gained = max(iterations - 1, 0), self._gained - _LEAVING_NS
+        self._gained += iterations * (self.costs.python - self.costs.native) - self.entry_ns
+        if outcome.surprise:
+            self._learn(*outcome.surprise)
+        if self._gained < 0 < work.hot < -10 * self._gained:
             self.retire("native code keeps leaving it" if has_left else "it is too short")

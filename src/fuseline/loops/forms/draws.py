@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from fuseline.codegen import ir, regions
+from fuseline.codegen.printers.llvm_objects import HEADER
 from fuseline.graph.ops.dtypes import FLOAT64
-from fuseline.graph.ops.scalar import F64, I64, U32, U64, Expr, Type, isfinite, parts
-from fuseline.loops.forms import scalars
+from fuseline.graph.ops.scalar import F64, I64, U32, U64, Expr, Type, call, isfinite, parts
+from fuseline.loops.forms import objects, scalars
 from fuseline.loops.model.code import Code, Given
 from fuseline.loops.model.poly import LARGEST, Poly
 from fuseline.loops.model.values import Number, Unsupported, Value, floating
 
 _DRAW_NS = 300
+_ZERO, _ONE = Number.of(0.0), Number.of(1.0)
 
 
 class Bits:
@@ -26,16 +30,16 @@ class Bits:
         """`find` gives it, from a session."""
         self.code, self._name, self._find = code, name, find
 
-    def _address(self, field: str) -> Expr:
+    def address(self, field: str) -> Expr:
         find = self._find
 
-        def address(session: Any) -> int:
+        def number(session: Any) -> int:
             return ctypes.cast(getattr(find(session).ctypes, field), ctypes.c_void_p).value or 0
 
-        return self.code.given((self._name, field), Given(address))
+        return self.code.given((self._name, field), Given(number))
 
     def next(self, name: str, type: Type) -> Expr:
-        return self.code.call(self._address(name), type, self._address("state"))
+        return self.code.call(self.address(name), type, self.address("state"))
 
 
 def _random(bits: Bits) -> Value:
@@ -43,7 +47,7 @@ def _random(bits: Bits) -> Value:
     return floating(bits.next("next_double", F64))
 
 
-def _uniform(bits: Bits, low: Value = Number.of(0.0), high: Value = Number.of(1.0)) -> Value:  # noqa: B008
+def _uniform(bits: Bits, low: Value = _ZERO, high: Value = _ONE) -> Value:
     start, stop = (parts(scalars.as_dtype(bits.code, each, FLOAT64))[0] for each in (low, high))
     bits.code.check(isfinite(stop - start) & (stop >= start))
     bits.code.charge(4 * _DRAW_NS, 8)
@@ -81,12 +85,67 @@ def _by_multiplying(word: Expr, count: Expr) -> tuple[Expr, Expr]:
     return product.to(U32) >= -narrow % (narrow | narrow.eq(0).to(U32)), product >> 32
 
 
+@cache
+def _distribution(name: str) -> int:
+    """The address of a function of NumPy's C API for distributions, which the module of Generator exports."""
+    try:
+        library = ctypes.CDLL(sys.modules[np.random.Generator.__module__].__file__)
+        return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+    except (OSError, AttributeError):
+        raise Unsupported("a draw that this build of NumPy does not export") from None
+
+
+def _standard(name: str, bits: Bits) -> Expr:
+    code, address = bits.code, _distribution(f"random_standard_{name}")
+    code.charge(2 * _DRAW_NS, 15)
+    return code.call(code.given(name, Given(lambda _: address)), F64, bits.address("bit_generator"))
+
+
+def _scale(code: Code, value: Value) -> Expr:
+    code.check((scale := parts(scalars.as_dtype(code, value, FLOAT64))[0]) > 0)
+    return scale
+
+
+def _normal(bits: Bits, loc: Value = _ZERO, scale: Value = _ONE) -> Value:
+    centre, width = parts(scalars.as_dtype(bits.code, loc, FLOAT64))[0], _scale(bits.code, scale)
+    return floating(centre + width * _standard("normal", bits))
+
+
+def _exponential(bits: Bits, scale: Value = _ONE) -> Value:
+    return floating(_scale(bits.code, scale) * _standard("exponential", bits))
+
+
+def _legacy_exponential(bits: Bits, scale: Value = _ONE) -> Value:
+    width = _scale(bits.code, scale)
+    bits.code.charge(2 * _DRAW_NS, 20)
+    return floating(width * -call("log", 1.0 - bits.next("next_double", F64)))
+
+
+def _legacy_standard_normal(bits: Bits) -> Number:
+    """NumPy is called, since it keeps the second number of each pair where nothing else can reach it."""
+    code = bits.code
+    drawn = objects.owned(code, code.call("PyObject_CallNoArgs", I64, code.object(np.random.standard_normal)))
+    code.charge(_DRAW_NS, _DRAW_NS / 2)
+    return floating(code.load(drawn.expr, F64, HEADER))
+
+
+def _legacy_normal(bits: Bits, loc: Value = _ZERO, scale: Value = _ONE) -> Value:
+    centre, width = parts(scalars.as_dtype(bits.code, loc, FLOAT64))[0], _scale(bits.code, scale)
+    bits.code.charge(2 * _DRAW_NS)
+    return floating(centre + width * _legacy_standard_normal(bits).real)
+
+
 _Draw = Callable[..., Value]
 _SHARED: dict[str, _Draw] = {"random": _random, "uniform": _uniform}
 LEGACY = _SHARED | dict.fromkeys(("rand", "random_sample"), _random)
 LEGACY["randint"] = lambda bits, low, high=None: Number(int, _bounded(bits, low, high, _masked))
-MODERN = _SHARED | {
-    "integers": lambda bits, low, high=None: Number(np.int64, _bounded(bits, low, high, _by_multiplying))
+LEGACY |= {"normal": _legacy_normal, "exponential": _legacy_exponential}
+LEGACY |= dict.fromkeys(("randn", "standard_normal"), _legacy_standard_normal)
+MODERN: dict[str, _Draw] = _SHARED | {
+    "integers": lambda bits, low, high=None: Number(np.int64, _bounded(bits, low, high, _by_multiplying)),
+    "normal": _normal,
+    "standard_normal": lambda bits: floating(_standard("normal", bits)),
+    "exponential": _exponential,
 }
 
 

@@ -51,6 +51,15 @@ def is_native_number(value: Any) -> bool:
     return type(value) in NUMBERS and (type(value) is not int or abs(value) <= LARGEST)
 
 
+def stand_in(value: Any) -> Any:
+    """An example that is like the value, and keeps nothing of it alive."""
+    if type(value) is tuple and len(value) <= LONGEST_GROUP:
+        return tuple(map(stand_in, value))
+    if is_native_array(value):
+        return np.empty_like(as_real(value))
+    return value if value is None or is_native_number(value) else MISSING
+
+
 @dataclass
 class Expectation:
     """How much of an example is taken to hold for the others."""

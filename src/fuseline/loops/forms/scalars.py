@@ -170,6 +170,9 @@ def as_dtype(code: Code, value: Value, dtype: DType, is_stored: bool = False) ->
                 code.check((each.real.to(F64) > low - 1.0) & (each.real.to(F64) < float(high)))
             else:
                 code.require_within(as_poly(code, each), low, high)
+        if each.constant is not None and dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                return Number.of(dtype.type(float(each.constant) if each.type is int else each.constant))
         if each.type is int and dtype.kind in "fc":
             return number(code, dtype.type, cast(cast(each.register, source, FLOAT64), FLOAT64, dtype))
         return (

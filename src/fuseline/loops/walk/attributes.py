@@ -20,6 +20,7 @@ from fuseline.loops.forms import objects, views
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.values import MISSING, Group, Method, Missing, Object, Static, Unsupported, Value
 from fuseline.loops.model.variables import Key
+from fuseline.loops.walk.boxing import example_of
 from fuseline.loops.walk.callouts import CallOuts
 from fuseline.loops.walk.context import Fetch
 from fuseline.loops.walk.entry import Entry, is_programs
@@ -166,9 +167,19 @@ class Attributes(CallOuts, ABC):
             return self.assign(
                 self._variable(_place(owner), name, member if is_slot else None)[0], self.kept(node, value)
             )
+        value = self.kept(node, value)
+        if isinstance(owner, Object) and any(owner.example is made for made in self.examples.values()):
+            self._show(owner.example, name, value)
         args = self._reference(owner).address.expr, code.object(name), self.boxed(node, value).address.expr
         code.charge(0, 25)
         return objects.succeeded(code, code.call("PyObject_GenericSetAttr", I32, *args).eq(0))
+
+    def _show(self, example: Any, name: str, value: Value) -> None:
+        """Give the example of an object that the loop makes this attribute."""
+        if _own_attribute(example, name) is MISSING:
+            with suppress(Unsupported, AttributeError):
+                object.__setattr__(example, name, example_of(value))
+                self.variables.is_settled = False
 
     def _dict_item(self, holder: Value, key: Value) -> tuple[Key, Fetch] | None:
         if not (

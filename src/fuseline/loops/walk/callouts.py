@@ -6,7 +6,7 @@ import ast
 import enum
 import itertools
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from fuseline.loops.walk import syntax
 from fuseline.loops.walk.boxing import SESSION, example_of
 from fuseline.loops.walk.context import Context
 from fuseline.loops.walk.entry import Entry
-from fuseline.loops.walk.syntax import Source
+from fuseline.loops.walk.syntax import Source, operand_name
 
 _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
 _COMPILING_NS = 1_000_000
@@ -48,15 +48,13 @@ class Adapter(NamedTuple):
     at: ast.AST
 
 
-def operand_name(number: int, at: ast.AST) -> ast.Name:
-    return syntax.name(f"__fuseline_operand{number}__", at)
-
-
 class CallOuts(Context):
     def __init__(self, code: Code, entry: Entry, frame: Place) -> None:
         super().__init__(code, entry, frame)
         self.adapters: list[Adapter] = []
-        self.examples: dict[Hashable, list[Any]] = {}  # of the lists that the loop makes, by where it does
+        self.examples: dict[Hashable, Any] = {}  # of the lists and objects that the loop makes, by where it does
+        self.learnt: Mapping[ast.AST, Any] = {}  # examples of results, from earlier variants
+        self.ignored = frozenset[str]()  # the floating-point errors that a block around the present statement ignores
         self._tried: dict[Hashable, Any] = {}
 
     def _for_python(self, array: Array, text: str) -> str:
@@ -74,6 +72,10 @@ class CallOuts(Context):
             return Expr("variable", I64)
         numbers, finish = itertools.count(), self._for_python if reach is not Reach.OPERANDS else lambda _, text: text
         lines = [f"{name} = {self.boxer.spilled(value, numbers, finish)}" for name, value in operands.items()]
+        if self.ignored:
+            modes = ", ".join(f"{kind}='ignore'" for kind in sorted(self.ignored))
+            (block,) = syntax.parsed(f"with {SESSION}.errstate({modes}): pass", at)
+            block.body, last = [last], block
         self.adapters.append(
             Adapter(self.scope.source, self.scope.globals, [*syntax.parsed("\n".join(lines), at), last], reach, at)
         )
@@ -139,7 +141,9 @@ class CallOuts(Context):
             if isinstance(values, dict)
             else self._operands(values, node)
         )
-        if reach is Reach.OPERANDS and example is MISSING:
+        if node in self.learnt:
+            example = self.learnt[node]
+        elif reach is Reach.OPERANDS and example is MISSING:
             example = self._tried_out(expression, operands)
         self.before_effect()
         sizes = [value.size.example for value in operands.values() if isinstance(value, Array)]
@@ -152,7 +156,10 @@ class CallOuts(Context):
         self.save(node, found)
         if reach is not Reach.OPERANDS:
             self.require_same_state()
-        return objects.unboxed(self.code, found, Expectation())
+        self.scope.guessed = node
+        value = objects.unboxed(self.code, found, Expectation())
+        self.scope.guessed = None
+        return value
 
     def quietly(self, at: ast.AST, expression: ast.expr, values: Sequence[Value], example: Any) -> Value:
         """A call-out that has no effect, so that Python can make it again if it fails."""

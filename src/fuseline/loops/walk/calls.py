@@ -17,7 +17,7 @@ import numpy as np
 
 from fuseline.arrays.host import namesakes
 from fuseline.config import get_config
-from fuseline.graph.ops.scalar import I32
+from fuseline.graph.ops.scalar import I32, I64
 from fuseline.loops.forms import draws, functions, objects
 from fuseline.loops.model.values import (
     MISSING,
@@ -34,11 +34,11 @@ from fuseline.loops.model.values import (
 from fuseline.loops.model.variables import choices_of
 from fuseline.loops.walk import syntax
 from fuseline.loops.walk.boxing import example_of
-from fuseline.loops.walk.callouts import Reach, operand_name
+from fuseline.loops.walk.callouts import Reach
 from fuseline.loops.walk.context import Local, Scope
 from fuseline.loops.walk.entry import is_programs
 from fuseline.loops.walk.expressions import CONTAINERS, Expressions, is_data, operand_nodes
-from fuseline.loops.walk.syntax import Source
+from fuseline.loops.walk.syntax import Source, operand_name
 
 _DEEPEST = 12  # of functions inside each other
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -101,6 +101,10 @@ class Calls(Expressions):
         scope.pending[scope.own :], scope.own = [[node, found]], outside
         return found
 
+    def is_errstate(self, node: ast.expr) -> bool:
+        is_a_name = isinstance(node.value if isinstance(node, ast.Attribute) else node, ast.Name)
+        return is_a_name and isinstance(found := self.value(node), Static) and _real(found) is np.errstate
+
     def _Call(self, node: ast.Call) -> Value:
         first, rest = len(self.scope.pending), list(operand_nodes(node))[1:]
         callee = self._callee(node.func)
@@ -137,6 +141,8 @@ class Calls(Expressions):
             return self.inline(node, method, [callee, *args], options)
         if isinstance(callee, Static) and type(real) is FunctionType and is_programs(real):
             return self.inline(node, callee, args, options)
+        if isinstance(callee, Static) and isinstance(real, type) and is_programs(real):
+            return self._construct(node, real, args, options)
         if isinstance(getattr(real, "__self__", None), np.random.RandomState) and _is_global_draw(real):
             bits = draws.Bits(code, "legacy", lambda _: np.random.mtrand.get_bit_generator())
             return self._effect(node, draws.form_of(real.__name__, True), bits, args, options)
@@ -148,6 +154,20 @@ class Calls(Expressions):
             return self._effect(node, form, code, args, options)
         code.charge(50)
         return _called(form, code, args, options)
+
+    def _construct(self, node: ast.Call, cls: type, args: Sequence[Value], options: Mapping[str, Value]) -> Value:
+        code, reads, scope = self.code, self.entry.reads, self.scope
+        new, start, end = (reads.class_attribute(cls, name) for name in ("__new__", "__init__", "__del__"))
+        if type(cls) is not type or end or not new or new.value is not object.__new__ or not start:
+            raise Unsupported("making this object")
+        if type(start.value) is not FunctionType or not syntax.returns_nothing(syntax.function_source(start.value)):
+            raise Unsupported("making this object")
+        address = code.call("PyObject_CallOneArg", I64, code.object(object.__new__), code.object(cls))
+        example = self.examples.setdefault((scope.key, node), object.__new__(cls))
+        made, source = Object(objects.owned(code, address), cls, example), syntax.constructor(node, scope.source)
+        code.charge(200, 80)
+        bound = {operand_name(n, node).id: value for n, value in enumerate((made, *args, *options.values()))}
+        return self._enter(node, Scope(source, (scope.key, node), scope.globals, {}, scope, scope.function), bound)
 
     def _effect(
         self, node: ast.AST, form: Any, first: Any, args: Sequence[Value], options: Mapping[str, Value]
@@ -271,7 +291,7 @@ class Calls(Expressions):
             if around.source is scope.source or (depth := depth + 1) > _DEEPEST:
                 raise Unsupported("a function that calls itself")
             around = around.outer
-        values = {name: value if syntax.is_hidden(name) else self.kept(node, value) for name, value in bound.items()}
+        values = {name: self.kept(node, x) if name in scope.source.locals else x for name, x in bound.items()}
         self.before_effect()
         for name, value in values.items():
             self.assign(Local(scope.key, name), value)

@@ -53,6 +53,7 @@ class Frame(NamedTuple):
     path: tuple[Step, ...]
     saved: tuple[tuple[ast.AST, str], ...]
     waiting: ast.AST | None  # the expression that is in the next frame, or that has raised
+    guessed: ast.AST | None  # the call-out whose result is not like its example
 
 
 @dataclass
@@ -78,6 +79,7 @@ class Scope:
     pending: list[list[Any]] = field(default_factory=list)  # each operand that is evaluated and not used, and its value
     own: int = 0  # where those of the present expression start
     waiting: ast.AST | None = None
+    guessed: ast.AST | None = None
     loops: list[tuple[Target, Target]] = field(default_factory=list)  # for break, and for continue
     returns: Target = field(default_factory=Target)
     result: Key = None
@@ -107,9 +109,8 @@ class Context:
         while True:
             place = None if scope.function is None else scope.function.place
             function = None if place is None else self.entry.index_of(place.variable)
-            frames.append(
-                Frame(scope.source, scope.key, function, tuple(scope.path), tuple(scope.saved.items()), scope.waiting)
-            )
+            where = tuple(scope.path), tuple(scope.saved.items()), scope.waiting, scope.guessed
+            frames.append(Frame(scope.source, scope.key, function, *where))
             if scope.outer is None:
                 return self.exits.setdefault(tuple(frames[::-1]), FIRST_EXIT + len(self.exits))
             scope = scope.outer
@@ -129,7 +130,7 @@ class Context:
             with self.code.attempt():
                 yield
         except Unsupported:
-            self.scope, self.code.weight, scope.own, scope.waiting = scope, weight, own, None
+            self.scope, self.code.weight, scope.own, scope.waiting, scope.guessed = scope, weight, own, None, None
             self.variables.bindings, scope.saved, scope.pending = state[:3]
             del scope.path[state[3] :]
             raise

@@ -36,8 +36,9 @@ from fuseline.loops.model.variables import choices_of
 from fuseline.loops.walk import syntax
 from fuseline.loops.walk.attributes import Attributes, programs_class
 from fuseline.loops.walk.boxing import example_of
-from fuseline.loops.walk.callouts import Reach, operand_name
+from fuseline.loops.walk.callouts import Reach
 from fuseline.loops.walk.context import Local
+from fuseline.loops.walk.syntax import operand_name
 
 # By operator: its ufunc, and the stem of its special methods.
 OPERATORS: dict[type, tuple[str, str]] = {

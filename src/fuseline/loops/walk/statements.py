@@ -30,23 +30,26 @@ from fuseline.loops.model.values import (
     integer,
 )
 from fuseline.loops.walk import syntax
-from fuseline.loops.walk.callouts import Reach, operand_name
+from fuseline.loops.walk.callouts import Reach
 from fuseline.loops.walk.calls import Calls
 from fuseline.loops.walk.context import Local, Step, Target
 from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.expressions import CONTAINERS, OPERATORS, operand_nodes, reach_of
+from fuseline.loops.walk.syntax import operand_name
 
 RESULT = "__fuseline_returned__"
 _STATEMENT_NS = 1_500_000  # to compile one, without its loop nests
+_ERROR_KINDS = frozenset(("all", "divide", "over", "under", "invalid"))
 _WHILE_TRIPS = 10  # a guess
-_LONGEST_UNROLLED = 16
+_LONGEST_UNROLLED, _REPORTING_CALLS = 16, 4
 
 
 def _is_rare(test: ast.expr) -> bool:
     """As a test for every hundredth step, or for the last one, is."""
-    return any(isinstance(node, ast.Mod) for node in ast.walk(test)) or (
-        any(isinstance(node, ast.Eq) for node in ast.walk(test)) and isinstance(test, ast.BoolOp)
-    )
+    nodes = list(ast.walk(test))
+    divisors = [node.right for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)]
+    equals = [node.comparators[0] for node in nodes if isinstance(node, ast.Compare) and type(node.ops[0]) is ast.Eq]
+    return any(getattr(x, "value", 0) not in (2, 3, 4) for x in divisors) or ast.BinOp in map(type, equals)
 
 
 class Statements(Calls):
@@ -240,17 +243,43 @@ class Statements(Calls):
         condition = self.condition(node.test)
         self._end_header()
         self.code.costs.irregular |= condition.op != "constant" and not _is_rare(node.test)
-        return self.fork(
-            condition,
-            [partial(self.block, node, field) for field in ("body", "orelse")],
-            0.02 if _is_rare(node.test) else 0.5,
-        )
+        arms = [partial(self.block, node, field) for field in ("body", "orelse")]
+        if _is_rare(node.test) and condition.op != "constant" and self._ends_in_reports(node):
+            arms[0] = partial(self._leave_arm, node)
+        return self.fork(condition, arms, 0.02 if _is_rare(node.test) else 0.5)
+
+    def _ends_in_reports(self, node: ast.If) -> bool:
+        """Whether the region's iteration ends with it, and it has the many bare calls that plotting takes."""
+        loop, calls = self.scope.source.loop, sum(isinstance(each, ast.Expr) for each in node.body)
+        return loop is not None and loop.body[-1] is node and calls >= _REPORTING_CALLS
+
+    def _leave_arm(self, node: ast.If) -> bool:
+        self.scope.path.append(Step(node, "body", 0))
+        self.leave(node.body[0], "a branch that seldom runs")
+        self.scope.path.pop()
+        return False
 
     def _Try(self, node: ast.Try) -> bool:
         """Native code raises nothing, so the handlers are Python's to run."""
         if node.finalbody:
             return self._as_a_statement(node)
         return self.block(node, "body") and self.block(node, "orelse")
+
+    def _With(self, node: ast.With) -> bool:
+        """Native code reports no floating-point error, so only its call-outs need to be told to ignore them."""
+        call = node.items[0].context_expr
+        if len(node.items) > 1 or node.items[0].optional_vars or not isinstance(call, ast.Call) or call.args:
+            return self._as_a_statement(node)
+        modes = {each.arg: getattr(each.value, "value", None) for each in call.keywords}
+        if set(modes.values()) != {"ignore"} or not _ERROR_KINDS.issuperset(modes) or not self.is_errstate(call.func):
+            return self._as_a_statement(node)
+        self._end_header()
+        self.code.charge(3000)
+        outside, self.ignored = self.ignored, self.ignored | {str(kind) for kind in modes}
+        try:
+            return self.block(node, "body")
+        finally:
+            self.ignored = outside
 
     def _Break(self, node: ast.Break) -> bool:
         return self.jump(self.scope.loops[-1][0])

@@ -150,8 +150,8 @@ def hooks_in(text: str | bytes, path: str) -> Hooks:
 
 
 def _enclosed(node: ast.AST, key: LoopKey, around: tuple[Any, ...] = ()) -> tuple[Any, ...] | None:
-    """The loop or the function, after the functions and classes around it."""
-    if isinstance(node, ast.For | ast.While | ast.FunctionDef) and (node.lineno, node.col_offset) == (
+    """The statement, after the functions and classes around it."""
+    if isinstance(node, ast.stmt) and (node.lineno, node.col_offset) == (
         key.line,
         key.column,
     ):
@@ -175,6 +175,9 @@ def hooked_source(key: LoopKey) -> Source:
         return _of_definition(loop, simplifier, key.path, texts[0])
     own = frozenset(map(simplifier._mangled, local_names(around[-1]) if around else ()))
     title = around[-1].name if around else "<module>"
+    if not isinstance(loop, ast.For | ast.While):
+        result = ast.copy_location(ast.Return(simplifier.visit(substituted(loop.value, {}))), loop)
+        return Source(title, key.path, [result], frozenset(), None, texts[0])
     simple = simplifier.visit(substituted(loop, {}))
     return Source(title, key.path, [simple], own, None, texts[0], simple)
 
@@ -286,6 +289,24 @@ def folded(source: Any, steps: tuple[str, str, str], around: Source, used: tuple
     own = {each.id for clause in clauses for each in ast.walk(clause.target) if isinstance(each, ast.Name)}
     body = _Simplifier("").visit(ast.Module([*start, *step, *end], [])).body
     return Source(around.name, around.path, body, frozenset((*own, *used)))
+
+
+def operand_name(number: int, at: ast.AST) -> ast.Name:
+    return name(f"{_PREFIX}operand{number}__", at)
+
+
+def returns_nothing(source: Source) -> bool:
+    return not any(isinstance(node, ast.Return) and node.value for node in own_nodes(ast.Module(source.body, [])))
+
+
+@lru_cache(maxsize=256)
+def constructor(call: ast.Call, around: Source) -> Source:
+    """A function of a blank object and of the call's arguments, which initialises the object and returns it."""
+    words = [""] * (1 + len(call.args)) + [f"{each.arg}=" for each in call.keywords]
+    names = [operand_name(number, call).id for number in range(len(words))]
+    given = ", ".join(word + each for word, each in zip(words[1:], names[1:], strict=True))
+    body = parsed(f"{names[0]}.__init__({given})\nreturn {names[0]}", call)
+    return Source(around.name, around.path, body, frozenset(names))
 
 
 def as_load(target: Any) -> Any:
