@@ -3,7 +3,7 @@
 import dis
 import re
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 _RENAMED = {
@@ -42,3 +42,14 @@ def steps_of(code: CodeType) -> tuple[Step, ...]:
         effect = None if each.opcode in dis.hasjrel else dis.stack_effect(each.opcode, each.arg)
         steps.append(Step("NOP" if name == "EXTENDED_ARG" else name, argument, effect, each.offset))
     return tuple(steps)
+
+
+def has_loops(function: FunctionType, depth: int = 3) -> bool:
+    """Whether it has one, or a function of its module that it names has."""
+    codes = [function.__code__, *inner_code(function.__code__)]
+    if any("BACKWARD" in step.opname for code in codes for step in dis.get_instructions(code)):
+        return True
+    named = [function.__globals__.get(name) for code in codes for name in code.co_names] if depth else []
+    return any(
+        has_loops(x, depth - 1) for x in named if type(x) is FunctionType and x.__globals__ is function.__globals__
+    )

@@ -106,7 +106,8 @@ _EXPRESSIONS = {
     "draw": {
         2: "np.random.rand() ¦ np.random.randn() ¦ rng.random() ¦ rng.normal() ¦ random.random()",
         1: """np.random.uniform(-1, 1) ¦ np.random.normal(0.0, 2.0) ¦ rng.uniform(0, 2) ¦ rng.exponential()
-            random.uniform(-1, 1) ¦ random.gauss(0, 1) ¦ random.choice(items) ¦ rng.standard_normal()""",
+            random.uniform(-1, 1) ¦ random.gauss(0, 1) ¦ random.choice(items) ¦ rng.standard_normal()
+            np.random.exponential(2.0) ¦ rng.normal($float, $constant) ¦ np.random.normal($float, $small)""",
     },
     "drawn": {
         2: "np.random.randint(n) ¦ rng.integers(n) ¦ random.randrange(n) ¦ random.randint(0, n - 1)",
@@ -176,6 +177,7 @@ _STATEMENTS = {
         1: """history.append($float) ¦ history.append(($small, $float)) ¦ history.append($vector.copy())
             history.append($AB[$i]) ¦ history.append($float)⏎x = history[-1] ¦ params["rate"] = $float
             counts[$small] = counts.get($small, 0) + 1 ¦ items = [e * $constant + $float for e in items]
+            total = sum(k[e] * $small + $integer for e in range(n)) ¦ part = np.array([$float - e for e in a])
             part = [e + j for e in range(i) if e % 2] ¦ place = place + Vector($float, $float) * $constant
             place.left $op= $float ¦ place = -place ¦ bodies[i % 3].move($float) ¦ bodies[j % 3].speed = $float
             for body in bodies:⏎    body.move(dt=$constant)⏎    total += body.energy
@@ -214,7 +216,8 @@ _STATEMENTS = {
         3: "if $test:⏎    $block⏎else:⏎    $block",
         1: """if $test:⏎    $block⏎elif $test:⏎    $block⏎else:⏎    $block
             try:⏎    $block⏎    $faults⏎except $caught:⏎    errors += 1""",
-        0.3: "try:⏎    $block⏎finally:⏎    errors += 1",
+        0.3: """try:⏎    $block⏎finally:⏎    errors += 1 ¦ with np.errstate(all="ignore"):⏎    $block
+            with np.errstate(divide="ignore", invalid="ignore"):⏎    $block""",
     },
     "caught": {3: "Exception", 1: "(IndexError, ValueError) ¦ ArithmeticError"},
     "jump": {1: "if $test:⏎    break ¦ if $test:⏎    continue"},

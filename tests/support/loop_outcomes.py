@@ -11,6 +11,7 @@ import linecache
 import random
 import traceback
 import warnings
+import zlib
 from unittest import mock
 
 import numpy as np
@@ -19,7 +20,7 @@ import fuseline as fl
 import fuseline.numpy
 from fuseline.arrays.array import ndarray
 from fuseline.arrays.host import real_scalar
-from fuseline.interop import hot_loops
+from fuseline.interop import hot_loops, loop_hooks
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.rewriting import compile_rewritten
 
@@ -28,9 +29,13 @@ ROUNDED = "approx"  # A path with this in it is compared with a tolerance, wide 
 
 
 @contextlib.contextmanager
-def eagerly():
-    """Compile every loop at its first iteration, in every thread."""
-    with mock.patch.object(hot_loops.work, "hot", 0):
+def eagerly(functions=False):
+    """Compile every loop at its first iteration, in every thread, and every function at its first call or never."""
+    lightest = 0 if functions else 1 << 62
+    with (
+        mock.patch.object(hot_loops.work, "hot", 0),
+        mock.patch.multiple(loop_hooks, _LIGHTEST_FUNCTION=lightest, _LIGHTEST_ITEM=lightest),
+    ):
         yield
 
 
@@ -102,7 +107,7 @@ def _run(code, names):
     return None
 
 
-def outcome(source, compiled):
+def outcome(source, compiled, functions=None):
     path = f"loop_{hashlib.sha1(source.encode()).hexdigest()[:12]}.py"
     xp, printed = fuseline.numpy if compiled else np, io.StringIO()
     names = {"__name__": "__main__", "np": xp}
@@ -116,7 +121,7 @@ def outcome(source, compiled):
         stack.callback(linecache.cache.pop, path, None)
         if compiled:
             stack.enter_context(fl.settings(device="cpu"))
-            stack.enter_context(eagerly())
+            stack.enter_context(eagerly(zlib.crc32(source[:80].encode()) % 3 == 0 if functions is None else functions))
             names |= HELPERS
         code = compile_rewritten(source.encode(), path, is_script=True) if compiled else compile(source, path, "exec")
         random.seed(1)

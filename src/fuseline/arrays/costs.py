@@ -35,7 +35,7 @@ class Below(enum.IntEnum):
 def is_small(size: int) -> bool:
     """Whether work of this size is small: below `min_gpu_elements`, or a host-execution window's limit."""
     threshold = get_config().min_gpu_elements
-    return size < threshold or (size < steps.limit and threshold > 0 and steps.spend())
+    return size < threshold or (size < steps.limit and threshold > 0 and steps.spend(size))
 
 
 def small_limit() -> int:

@@ -18,13 +18,16 @@ from typing import TYPE_CHECKING, Any
 
 from fuseline.arrays.array import running
 from fuseline.backends import platforms
-from fuseline.config import get_config
+from fuseline.config import Config, get_config
+from fuseline.interop import hot_loops
 from fuseline.interop.boundary import HELPERS, with_real_scalars
 from fuseline.interop.redirection import OUR_FOLDER, redirect_numpy
 from fuseline.interop.rewriting import compile_rewritten
+from fuseline.profiling import history
 from fuseline.profiling.fallbacks import tally
 from fuseline.profiling.reports.fallbacks import fallback_report
 from fuseline.runtime.log import recorder
+from fuseline.runtime.stepping import TINY, steps
 
 if TYPE_CHECKING:
     from fuseline.profiling.profile import Profile
@@ -42,11 +45,30 @@ def _let_json_take_scalars() -> None:
     json.JSONEncoder.iterencode = iterencode  # type: ignore[method-assign]
 
 
+def _without_hooks(trace: types.TracebackType | None) -> types.TracebackType | None:
+    """A frame that entered a compiled region is left out, since a later one has the line that it had reached."""
+    kept: list[types.TracebackType] = []
+    entered = None  # the place of such a frame
+    while trace is not None:
+        names, code = trace.tb_frame.f_globals, trace.tb_frame.f_code
+        if names.get("__name__") == hot_loops.__name__ or str(names.get("__package__")).startswith("fuseline.loops"):
+            entered = len(kept) - 1 if entered is None else entered
+        else:
+            if entered is not None and kept and kept[entered].tb_frame.f_code.co_name == code.co_name:
+                kept.pop()
+            kept, entered = [*kept, trace], None
+        trace = trace.tb_next
+    for each in reversed(kept):
+        trace = types.TracebackType(trace, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return trace
+
+
 def _report(error: BaseException) -> int:
     """Print an uncaught error as Python would, from the script's frame on, and return the exit code."""
     trace = error.__traceback__
     while trace is not None and trace.tb_frame.f_code.co_filename.startswith((OUR_FOLDER, ast.__file__)):
         trace = trace.tb_next
+    trace = _without_hooks(trace)
     sys.excepthook(type(error), error.with_traceback(trace), trace)
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
@@ -100,6 +122,13 @@ def profile_script(argv: Sequence[str], show: bool, paths: Sequence[Path]) -> in
     return status or 1
 
 
+def _may_warm_up(config: Config) -> bool:
+    """Not if a setting says where or when work is to run."""
+    chosen = config.usage_level, config.execution_mode, config.host_fallback, config.memory_limit
+    is_usual = chosen == ("default", "auto", "warn", None) and config.device in ("auto", "cpu")
+    return is_usual and config.min_gpu_elements == TINY and not history.listeners
+
+
 def run_script(argv: Sequence[str]) -> int | str:
     """Returns what `sys.exit` takes."""
     script = os.path.abspath(argv[0])
@@ -111,6 +140,8 @@ def run_script(argv: Sequence[str]) -> int | str:
     redirect_numpy(script)
     _let_json_take_scalars()
     tally.on = running.script = True
+    if _may_warm_up(get_config()):
+        steps.warm_up()
     gc.freeze()  # What has been imported stays, and looking through it takes 20 ms at exit alone.
     atexit.register(_report_fallbacks, os.getpid())  # The script's threads and exit handlers come first.
     try:

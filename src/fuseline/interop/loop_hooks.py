@@ -103,6 +103,10 @@ def _returns(loop: ast.For | ast.While) -> bool:
     return any(isinstance(node, ast.Return) for node in own_nodes(ast.Module(loop.body, [])))
 
 
+def jumps_out(loop: ast.For | ast.While) -> bool:
+    return _returns(loop) or _breaks(loop)
+
+
 def has_ending(loop: ast.For | ast.While) -> bool:
     """Whether the code after the loop must be told how native code ended it."""
     return _returns(loop) or (bool(loop.orelse) and _breaks(loop))

@@ -17,6 +17,7 @@ from fuseline.arrays.host import SUBMODULES
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.rewriting import compile_rewritten
 from fuseline.profiling.lines import is_installed
+from fuseline.runtime.stepping import steps
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -69,6 +70,8 @@ def redirect_numpy(script: str) -> None:
         level: int = 0,
     ) -> types.ModuleType:
         module = real_import(name, globals, locals, fromlist, level)
+        if name.startswith("fuseline") and globals and globals.get("__file__") in neighbours:
+            steps.end_warm_up()  # A script that speaks to fuseline expects its work to be recorded.
         # C extensions import with a list, and with the globals of whatever Python code called them.
         if level or name.partition(".")[0] != "numpy" or isinstance(fromlist, list):
             return module

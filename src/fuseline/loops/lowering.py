@@ -7,7 +7,7 @@ import ctypes
 import gc
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
@@ -29,10 +29,11 @@ from fuseline.loops.walk.boxing import SESSION
 from fuseline.loops.walk.callouts import Adapter
 from fuseline.loops.walk.context import Fetch, Frame, Local, Scope
 from fuseline.loops.walk.entry import Entry
+from fuseline.loops.walk.parallel import Parallel
 from fuseline.loops.walk.statements import RESULT, Statements
 from fuseline.loops.walk.syntax import Source
 
-_MOST_PASSES = 16
+_MOST_PASSES = 24
 _MOST_STATEMENTS = 60_000  # of the loop IR, which LLVM takes some seconds for
 
 
@@ -66,7 +67,8 @@ class Options(NamedTuple):
     target: Target
     is_general: bool  # whether to take less for granted
     learnt: Mapping[ast.AST, Any]  # by call-out: an example of its result
-    approve: Callable[[Costs], Any]  # It gets the estimates after each pass, and raises to end the work.
+    approve: Callable[[Costs], bool]  # After each pass it says whether threads would pay, or raises to end the work.
+    is_eager: bool
 
 
 def lower(source: Source, start: Start, options: Options) -> Lowered:
@@ -86,14 +88,15 @@ def lower(source: Source, start: Start, options: Options) -> Lowered:
 def _lower(source: Source, start: Start, options: Options) -> Lowered:
     entry = Entry(code := Code(options.target.lanes, options.target.threads), options.is_general)
     frame, closure = entry.reads.root(start.variables, "the variables"), entry.reads.root(start.cells, "the cells")
-    lowering, dry = Statements(code, entry, frame), True
-    lowering.learnt = options.learnt
+    lowering, dry = Parallel(code, entry, frame), True
+    lowering.learnt, lowering.is_eager = options.learnt, options.is_eager
     for _ in range(_MOST_PASSES):
         cells: dict[str, Fetch] = {name: partial(entry.reads.item, closure, name, name) for name in start.cells}
         lowering.begin(Scope(source, (), start.globals, cells, result=Local((), RESULT)), dry)
         lowering.region()
         if lowering.completes:
-            options.approve(code.costs)
+            if options.approve(code.costs) and not lowering.shares and options.target.threads > 1:
+                lowering.shares, lowering.variables.is_settled = True, False
         elif lowering.variables.is_settled:
             left = (f"line {line} {text}" for (_, line), text in lowering.notes.items() if "left" in text)
             raise Unsupported(next(left, "it never repeats"))
@@ -136,7 +139,7 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
         [*objects.values()],
         keys,
         exits,
-        code.costs,
+        replace(code.costs, shareable=0 if lowering.shares or code.threads == 1 else code.costs.shareable),
         caches,
         code.cached_bytes,
         lowering.notes,

@@ -53,6 +53,8 @@ class Session:
         self.roots = (ctypes.py_object * layout.roots).from_buffer(block)
         self.objects = (ctypes.py_object * count).from_buffer(block, 8 * layout.roots)
         self._start = bytes(layout.words)
+        self.area_bytes = ctypes.sizeof(block) + 128  # which keeps each off the next one's cache lines
+        self._areas: Any = None
         self.found: Any = None
         self._arguments: Any = None
         self._known: Any = None
@@ -65,6 +67,12 @@ class Session:
         if visible := self.layout.visible:
             self._held = [slot.get(found[holder]) for _, slot, holder in visible]
         self.ints[slots["found"]], self.ints[slots["session"]] = id(found), id(self)
+
+    def areas(self, count: int) -> int:
+        """The address of the first of some more state blocks, for tasks."""
+        if self._areas is None:
+            self._areas = ctypes.create_string_buffer(count * self.area_bytes)
+        return ctypes.addressof(self._areas) + 8 * self.layout.roots
 
     def end(self) -> None:
         self._arguments = self.found = self._known = None

@@ -18,14 +18,14 @@ from fuseline.loops.region import Outcome, cells_of
 from fuseline.loops.variants import Variants, may_run_natively
 from fuseline.loops.walk import syntax
 from fuseline.loops.walk.statements import TOP
-from fuseline.profiling.loops import LoopReport, reports
+from fuseline.profiling.loops import report_for
 
 _LIKELY = 3  # What has run some number of times, and gives no count, is taken to run this many times that in all.
 
 
 def _variants_of(counted: Counted) -> Variants | None:
     key = counted.key
-    report = reports.setdefault((key.path, key.line, key.column), LoopReport(key.path, key.line))
+    report = report_for(key.path, key.line, key.column)
     try:
         return Variants(syntax.hooked_source(key), report, keeps_arrays=isinstance(counted, Function))
     except Unsupported as reason:

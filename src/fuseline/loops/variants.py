@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from fuseline.arrays.costs import reports_float_errors
@@ -15,14 +16,16 @@ from fuseline.loops.model.code import Costs
 from fuseline.loops.model.values import MISSING, Unsupported
 from fuseline.loops.region import Outcome, Region
 from fuseline.loops.walk.syntax import Source
+from fuseline.profiling import history
 from fuseline.profiling.counters import counters
 from fuseline.profiling.loops import LoopReport
 from fuseline.runtime.device import device_for, host
 from fuseline.runtime.log.records import log
 
-_MOST_VARIANTS, _SPECIAL_VARIANTS = 6, 2
+_MOST_VARIANTS, _SPECIAL_VARIANTS = 8, 1
 _ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 500, 60_000
 _LINKING_NS = 15_000_000
+_SHARED_FROM = 0.5  # the work, against the time to compile, from which threads share a loop's iterations
 _PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
 # Elements from which work on arrays of one shape is better left to plans, which fuse statements and merge stencils.
 _PLANNED_FROM, _ON_A_GPU_FROM = 1 << 20, 1 << 15
@@ -53,11 +56,13 @@ class Variants:
     def __init__(self, source: Source, report: LoopReport, keeps_arrays: bool = False) -> None:
         self.source, self.report, self._keeps_arrays = source, report, keeps_arrays
         self._regions: list[Region] = []
-        self._attempts, self._gained = 0, 0.0
+        self._attempts, self._gained, self._iterations = 0, 0.0, 0  # The last are native code's.
+        self._failures = 0  # times that no variant was for the values
         self._learnt: dict[ast.AST, Any] = {}
         self.next_attempt = 0.0  # in iterations
         self.costs, self.entry_ns = Costs(), _ENTRY_NS
         self.is_retired = False
+        self._is_outgrown = False  # whether there has been enough work to compile again, for threads
 
     @property
     def is_compiled(self) -> bool:
@@ -68,25 +73,41 @@ class Variants:
 
     def run(self, start: Start, iterations: int) -> Outcome | None:
         """`iterations` is how many Python has run, and is expected to run."""
+        if self._is_outgrown:
+            self._is_outgrown, made = False, self._compiled(start, iterations)
+            self._regions = [made] if made else self._regions
         for region in self._regions:
-            if (outcome := region.run(start)) is not None:
+            if (outcome := self._timed(region, start) if history.listeners else region.run(start)) is not None:
                 if region is not self._regions[0]:
                     self._regions = [region, *(other for other in self._regions if other is not region)]
                 return outcome
         if iterations < self.next_attempt or (made := self._compiled(start, iterations)) is None:
             return None
+        self._failures += bool(self._regions)
         self._regions = [made, *self._regions]
-        return made.run(start)
+        return self._timed(made, start) if history.listeners else made.run(start)
 
-    def _approve(self, config: Config, iterations: int, costs: Costs) -> None:
+    def _timed(self, region: Region, start: Start) -> Outcome | None:
+        began, outcome = perf_counter(), region.run(start)
+        self.report.seconds += perf_counter() - began
+        return outcome
+
+    def _approve(self, config: Config, iterations: int, costs: Costs) -> bool:
+        if not work.hot:
+            return costs.shareable > 0
         if costs.largest >= _ON_A_GPU_FROM and not device_for(config).backend.host_memory:
             raise Unsupported("its arrays are large enough for the GPU")
         if costs.largest >= _PLANNED_FROM and not costs.irregular:
             raise Unsupported("its arrays are large enough for plans")
         if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
             raise Unsupported("most of its work would be Python's")
-        if iterations < (enough := _PAID_FOR * (_LINKING_NS + costs.compiling) / max(gain, 1)):
+        if max(iterations, self._iterations) < (enough := _PAID_FOR * (_LINKING_NS + costs.compiling) / max(gain, 1)):
             raise _TooEarly(enough)
+        return self._threads_pay(costs, max(iterations, self._iterations))
+
+    @staticmethod
+    def _threads_pay(costs: Costs, iterations: int) -> bool:
+        return costs.shareable * iterations > _SHARED_FROM * costs.compiling
 
     def _compiled(self, start: Start, iterations: int) -> Region | None:
         if work.hot and wants_records(get_config()):
@@ -108,19 +129,22 @@ class Variants:
 
     def _attempt(self, start: Start, iterations: int) -> Region:
         config = get_config()
-        approve = partial(self._approve, config, iterations) if work.hot else id
-        is_general = self._attempts - len(self._learnt) >= _SPECIAL_VARIANTS
-        lowered = lower(self.source, start, Options(host(config).backend.target, is_general, self._learnt, approve))
+        approve, target = partial(self._approve, config, iterations), host(config).backend.target
+        is_general = self._failures >= _SPECIAL_VARIANTS
+        lowered = lower(self.source, start, Options(target, is_general, self._learnt, approve, not work.hot))
         variables = len(lowered.keys) // 2 * (self.source.loop is not None) + 4 * len(lowered.layout.arrays)
         self.costs, self.entry_ns = lowered.costs, _ENTRY_NS + _VARIABLE_NS * variables
-        self.report.notes, self.report.variants = lowered.notes, self.report.variants + 1
         self._attempts += 1
-        return Region(lowered, start.globals, config, self._keeps_arrays)
+        region, report = Region(lowered, start.globals, config, self._keeps_arrays), self.report
+        report.notes, report.is_parallel, report.reason = lowered.notes, lowered.costs.is_shared, ""
+        report.variants += 1
+        return region
 
     def _give_up(self, reason: str, iterations: int) -> None:
         """A later iteration may find its variables bound, and of their final types."""
         self._attempts += 1
-        self.next_attempt, self.report.reason = 2 * iterations + 1 if work.hot else 0, reason
+        self.next_attempt = 2 * iterations + 1 if work.hot else 0
+        self.report.reason = "" if self._regions else reason
         if not self._regions and (self._attempts > 1 or not reason.startswith("line")):
             self.retire(reason)
 
@@ -140,6 +164,9 @@ class Variants:
             self.report.exits += 1
             iterations, self._gained = max(iterations - 1, 0), self._gained - _LEAVING_NS
         self._gained += iterations * (self.costs.python - self.costs.native) - self.entry_ns
+        self._iterations += iterations
+        if self.costs.shareable and self._threads_pay(self.costs, self._iterations) and self._attempts < _MOST_VARIANTS:
+            self._is_outgrown, self.costs.shareable = True, 0
         if outcome.surprise:
             self._learn(*outcome.surprise)
         if self._gained < 0 < work.hot < -10 * self._gained:

@@ -55,7 +55,8 @@ def deferred() -> Iterator[None]:
 def explain(*arrays: Any) -> reports.Explanation:
     """The kernels that these arrays still wait for, or with no argument all that are pending. Nothing is run.
 
-    Print the result to see each kernel's lines and why fusion stopped.
+    Print the result to see each kernel's lines and why fusion stopped. With no argument it also says which of the
+    program's loops are compiled, and what is left to Python in each.
     """
     from fuseline.runtime import reports
 

@@ -1,7 +1,7 @@
-"""What became of each hot loop and callback of the program."""
+"""What became of each hot loop and function of the program."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass
@@ -11,16 +11,45 @@ class LoopReport:
     variants: int = 0  # that were compiled
     entries: int = 0
     exits: int = 0  # times that native code left an iteration to Python
+    seconds: float = 0  # from entry to exit, call-outs included, while a profile was being taken
+    is_parallel: bool = False  # whether threads share the iterations of a loop in it
     reason: str = "it has not done enough work yet"  # why it runs as Python, if it does
     notes: dict[tuple[str, int], str] = field(default_factory=dict)  # by file and line: what Python does there
 
-    def __str__(self) -> str:
+    def sentences(self) -> list[str]:
         place = f"{os.path.basename(self.file)}:{self.line}"
-        if not self.entries:
-            return f"{place} runs as Python, because {self.reason}"
-        head = f"{place} is compiled, and was entered {self.entries:,} times and left early {self.exits:,} times"
-        lines = [f"  {os.path.basename(file)}:{line} {text}" for (file, line), text in sorted(self.notes.items())]
-        return "\n".join([head, *lines])
+        if not self.variants:
+            return [f"{place} runs as Python, because {self.reason}."]
+        took = f" It took {self.seconds:.3g} s." * bool(self.seconds)
+        ended = f" It runs as Python again, because {self.reason}." * bool(self.reason)
+        counts = f"entries: {self.entries:,}, early exits: {self.exits:,}"
+        head = f"{place} is compiled{' for threads' * self.is_parallel} ({counts}).{took}{ended}"
+        return [head, *(f"{os.path.basename(file)}:{n} {text}." for (file, n), text in sorted(self.notes.items()))]
+
+    def __str__(self) -> str:
+        return "\n    ".join(self.sentences())
 
 
-reports: dict[tuple[str, int, int], LoopReport] = {}  # by file, line and column
+Reports = dict[tuple[str, int, int], LoopReport]  # by file, line and column
+reports: Reports = {}
+
+
+def report_for(file: str, line: int, column: int) -> LoopReport:
+    return reports.setdefault((file, line, column), LoopReport(file, line))
+
+
+def copies() -> Reports:
+    return {key: replace(report) for key, report in list(reports.items())}
+
+
+def since(before: Reports) -> list[LoopReport]:
+    """Those that have changed, with the counts of that time alone."""
+    found = []
+    for key, report in copies().items():
+        if (old := before.get(key)) is not None:
+            if old == report:
+                continue
+            report.entries, report.exits = report.entries - old.entries, report.exits - old.exits
+            report.seconds -= old.seconds
+        found.append(report)
+    return found

@@ -7,7 +7,7 @@ from functools import cached_property
 from fuseline.backends.platforms import is_gpu
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.errors import ArgumentError
-from fuseline.profiling import advice, figures
+from fuseline.profiling import advice, figures, loops
 from fuseline.profiling.figures import (
     Bottleneck,
     DeviceFigures,
@@ -18,6 +18,7 @@ from fuseline.profiling.figures import (
     TransferStats,
 )
 from fuseline.profiling.history import Record
+from fuseline.profiling.loops import LoopReport
 from fuseline.profiling.statistics import Launches, line_costs, transfer_stats
 
 _KEPT = 200_000  # commands; when there are more, the older half stays only in the lines' totals
@@ -32,6 +33,8 @@ class Profile:
         self._infos: Sequence[DeviceInfo] = ()
         self._commands = self._dropped = 0
         self._older: Sequence[LineCost] = ()
+        self._loops_before = loops.copies()
+        self.loops: Sequence[LoopReport] = ()
 
     _ended: float | None
 
@@ -49,6 +52,7 @@ class Profile:
 
     def _close(self, ended: float, infos: Sequence[DeviceInfo], records: Sequence[Record] = ()) -> None:
         self._ended, self._infos, self._added = ended, infos, [*self._added, *records]
+        self.loops = loops.since(self._loops_before)
 
     @property
     def _end(self) -> float:
@@ -158,7 +162,7 @@ class Profile:
             notes.append(f"{untimed:,} compilations were not timed: the driver does them in a kernel's first launch.")
         if self._dropped:
             notes.append(f"The first {self._dropped:,} commands count only in the lines' totals.")
-        return notes
+        return notes + [sentence for report in self.loops for sentence in report.sentences()]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a report (.html), a Chrome trace that Perfetto opens (.json) or the table that `print` shows (.txt)."""

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from fuseline.config import Config
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.plan import Step, make_plan
+from fuseline.profiling import loops
 from fuseline.profiling.attribution import template_of
 from fuseline.profiling.counters import Stats, counters
+from fuseline.profiling.loops import LoopReport
 from fuseline.profiling.units import readable_size
 from fuseline.runtime.device import opened
 from fuseline.runtime.launch.kernels import KernelCache
@@ -38,6 +40,7 @@ class KernelReport:
 @dataclass(frozen=True, repr=False)
 class Explanation:
     kernels: Sequence[KernelReport]
+    loops: Sequence[LoopReport] = ()  # the program's hot loops and functions so far
 
     def __repr__(self) -> str:
         text = [] if self.kernels else ["No kernels: nothing is waiting to be computed."]
@@ -46,7 +49,7 @@ class Explanation:
             text.append(f"kernel {number} ({kernel.template}): {moved}")
             text += [f"    {line}  {line.text}".rstrip() for line in kernel.lines]
             text += [f"    fusion stopped at {stop}" for stop in kernel.stops]
-        return "\n".join(text)
+        return "\n".join([*text, *map(str, self.loops)])
 
 
 def _report(step: Step, kernels: KernelCache, config: Config) -> KernelReport:
@@ -62,10 +65,11 @@ def _report(step: Step, kernels: KernelCache, config: Config) -> KernelReport:
 
 def explain(storages: Iterable[Storage] | None) -> Explanation:
     """The kernels of the next flush that these storages wait for, or all of them."""
+    hot = list(loops.copies().values()) if storages is None else []
     with lock:
         wanted = {storage.slot for storage in storages or () if storage.data is None}
         if log.config is None or log.device is None or (storages is not None and not wanted):
-            return Explanation([])
+            return Explanation([], hot)
         device, entries = log.device, [record[0] for record in log.records]
         with device.backend.active():
             device.residency.configure(log.config)
@@ -78,4 +82,4 @@ def explain(storages: Iterable[Storage] | None) -> Explanation:
                 if any(write.entry in needed for write in step.writes):
                     steps.insert(0, step)
                     needed.update(read.entry for read in step.reads)
-        return Explanation([_report(step, device.kernels, log.config) for step in steps])
+        return Explanation([_report(step, device.kernels, log.config) for step in steps], hot)

@@ -3,6 +3,8 @@
 Small operations are counted until the log gets large work. Once they have cost about as much as a download would, the
 array is copied to the host, and later iterations need neither the log nor the device. A loop over loop-variant views
 also opens a host-execution window, during which NumPy takes work above `min_gpu_elements`.
+
+A script starts in such a window too, its warm-up, since planning and compiling its first few operations would not pay.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,6 +24,7 @@ _COSTS = {LoopVariant.NONE: 1, LoopVariant.MOVING: 2, LoopVariant.CHANGING: 8}  
 _PATIENCE = 64  # steps before anything is fetched
 _BYTES_A_STEP = 1 << 17  # that can go to the host and back in the time of one
 _HOST_WINDOW = 256  # operations over `min_gpu_elements` that NumPy does before we look whether the loop goes on
+_WARM_UP_LIMIT, _WARM_UP_ELEMENTS = 1 << 22, 100_000_000  # The second take as long as a few kernels take to compile.
 
 
 @lru_cache(maxsize=4096)
@@ -42,6 +45,7 @@ class Steps:
         self.unwatched = TINY  # a smaller slice of an array on the host is not looked at
         self._small = self._left = self._seen = 0
         self._smaller = 0  # steps since the last that was as large as `_small`
+        self._credit = 0  # elements that are left of the warm-up
         self.is_held: list[int] = []  # the thread of each block of `held` that is running
 
     def look_at(self, records: Sequence[Any]) -> None:
@@ -87,8 +91,21 @@ class Steps:
     def is_held_here(self) -> bool:
         return get_ident() in self.is_held
 
-    def spend(self) -> bool:
+    def warm_up(self) -> None:
+        self.limit = self.unwatched = _WARM_UP_LIMIT
+        self._credit = _WARM_UP_ELEMENTS
+
+    def end_warm_up(self) -> None:
+        if self.limit == _WARM_UP_LIMIT:
+            self.limit, self.unwatched, self._small, self._credit = 0, TINY, 0, 0
+
+    def spend(self, size: int) -> bool:
         """Count an operation of a host-execution window. Slices are watched in its second half, and may renew it."""
+        if self._credit:
+            self._credit = max(self._credit - size, 0)
+            if not self._credit:
+                self.end_warm_up()
+            return True
         self._left -= 1
         if self._left <= _HOST_WINDOW:
             self.unwatched = TINY

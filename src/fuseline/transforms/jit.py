@@ -8,17 +8,20 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import MethodType
-from typing import Any
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fuseline.arrays.array import ndarray
 from fuseline.arrays.containers import mapped
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.host import shared
 from fuseline.arrays.writing import warn
+from fuseline.bytecode import has_loops
 from fuseline.config import Config, get_config, settings
 from fuseline.errors import JitWarning
+from fuseline.runtime.device import device_for
 from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.flush import flush
@@ -28,6 +31,9 @@ from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.placement import on_device
 from fuseline.transforms.snapshot import Snapshot, Watch
 from fuseline.transforms.trace import Refusal, Trace, record_call
+
+if TYPE_CHECKING:
+    from fuseline.loops.jitted import JittedSite
 
 _KEPT = 32  # traces, and guards
 # A recording costs about as much as twenty replays. It adds 1 to a debt, of which each later call pays back a part.
@@ -55,6 +61,8 @@ class Jitted:
         self._oldest_first: deque[tuple[object, Trace | Refusal]] = deque()
         self._debt = 0.0
         self._latest: Trace | None = None
+        self._site: JittedSite | None = None
+        self._may_compile = type(function) is FunctionType  # as one region
 
     def __reduce__(self) -> tuple[Any, ...] | str:
         """By name where that finds it, since the name no longer finds its function. The traces stay behind."""
@@ -69,6 +77,8 @@ class Jitted:
     def __call__(self, *args: Any, **options: Any) -> Any:
         if log.tapes or (log.tracer is not None and log.tracer.is_mine()) or reports_float_errors():
             return self._function(*args, **options)
+        if self._may_compile and (box := self._compiled(args, options)):
+            return box.pop()
         values = [*args, *options.values()] if options else args
         if np.ndarray not in map(type, values):
             return self._call(values, values, tuple(options))
@@ -76,6 +86,22 @@ class Jitted:
         reals = {id(array): real for array, real in zip(ours, values, strict=True) if array is not real}
         result = self._call(ours, values, tuple(options))
         return mapped(result, lambda item: reals.get(id(item), item))
+
+    def _compiled(self, args: Sequence[Any], options: dict[str, Any]) -> list[Any] | None:
+        """A function with loops becomes native code on the CPU, where that pays. Any other is recorded."""
+        if self._site is None:
+            function: Any = self._function
+            if not device_for(get_config()).backend.host_memory or not has_loops(function):
+                self._may_compile = False
+                return None
+            from fuseline.loops.jitted import JittedSite
+
+            self._site = JittedSite(function)
+        arrays = [value for value in (*args, *options.values()) if type(value) is ndarray]
+        if any(x._its_storage is not None and x._its_storage.committed for x in arrays):
+            return None  # The program has chosen their device.
+        found, self._may_compile = self._site.run(args, options), not self._site.is_retired
+        return found
 
     def _plainly(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
         count = len(values) - len(names)

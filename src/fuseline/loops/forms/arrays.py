@@ -64,6 +64,7 @@ def allocate(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[in
         raise Unsupported(f"an array of {dtype}" if shape else "an array with no axes")
     order, dtype = tuple(range(len(shape)) if order is None else order), np.dtype(dtype.type)
     shape = [code.require_within(extent, 0, LONGEST) for extent in shape]
+    code.needs_python()
     code.charge(0, 300 if any(extent.born for extent in shape) else 15)
     address = data = Expr("variable", I64)
     if not code.dry:
@@ -324,7 +325,7 @@ def hazards(target: Array, sources: Sequence[Map], at_any_place: bool = False) -
     return list({(each.key, each.shape): each for each in found if each.may_share(target)}.values())
 
 
-def _overlaps(target: Array, others: Sequence[Array]) -> Expr:
+def overlaps(target: Array, others: Sequence[Array]) -> Expr:
     (low, high), found = _span(target), FALSE
     for first, last in map(_span, others):
         found = found | ((first < high) & (low < last))
@@ -358,21 +359,21 @@ def assign(code: Code, target: Array, value: Value, only: Map | None = None) -> 
         return nests.write(code, target, source, only)
     if target.ndim == 1 and isinstance(value, Array) and value.ndim == 1 and value.strides != target.strides:
         # NumPy copies these element by element if they step the same way.
-        code.check(~_overlaps(target, others) | ((value.strides[0] * target.strides[0]).expr <= 0))
+        code.check(~overlaps(target, others) | ((value.strides[0] * target.strides[0]).expr <= 0))
     if only is not None or any(
         each.owner == target.owner for each in others if not (each.address - target.address).born
     ):
         return nests.write(code, target, as_map(copied(code, source, order_of(target), scratch)), only)
     # One nest serves both cases, by writing either to the target or to a copy.
-    overlaps, order, address = _overlaps(target, others), order_of(target), ir.Variable(I64)
+    clashes, order, address = overlaps(target, others), order_of(target), ir.Variable(I64)
     code.add(ir.Assign(address, target.address.expr))
-    with code.when(overlaps):
+    with code.when(clashes):
         code.add(ir.Assign(address, scratch(code, target.dtype, target.shape, order).address.expr))
     at, dense = code.atom(code.read(address)), dense_strides(target.shape, order)
     pairs = zip(dense, target.strides, strict=True)
-    strides = [a if a == b else code.atom(select(overlaps, a.expr, b.expr), b.example) for a, b in pairs]
+    strides = [a if a == b else code.atom(select(clashes, a.expr, b.expr), b.example) for a, b in pairs]
     nests.write(code, replace(target, address=at, strides=tuple(strides)), source)
-    with code.when(overlaps):
+    with code.when(clashes):
         weight, code.weight = code.weight, 0
         nests.write(code, target, as_map(replace(target, address=at, strides=dense)))
         code.weight = weight

@@ -17,6 +17,7 @@ class Items(NamedTuple):
 
     length: Callable[[], Poly]
     item: Callable[[Poly], Value]
+    is_a_range: bool = False
 
 
 def _of_range(code: Code, numbers: Group) -> Items:
@@ -25,7 +26,7 @@ def _of_range(code: Code, numbers: Group) -> Items:
         step = Poly.of(code.fixed(step))
     count = (stop - start) * step if step.constant in (1, -1) else builtins.counted(code, numbers)[1]
     low, high = (start.low, stop.high - 1) if step.example > 0 else (stop.low + 1, start.high)
-    return Items(lambda: count, lambda place: integer((start + place * step).within(low, high)))
+    return Items(lambda: count, lambda place: integer((start + place * step).within(low, high)), True)
 
 
 def items_of(code: Code, value: Value) -> Items:

@@ -24,6 +24,7 @@ _UNROLLED = 4  # A fixed extent up to this takes no vectors.
 _COSTLY = 12  # From this cost of an element, vectors pay even where they must be gathered.
 _SHARED_FROM, _TASK = 6000, 3000  # nanoseconds of work; a hand-off takes one or two thousand
 _MOST_TASKS = 64
+_APART, _CACHED = 8, 2000  # More elements than the second, at this stride, each miss the cache.
 _COMPILING_NS = 400_000  # for each axis, array and operation of a nest
 
 
@@ -37,6 +38,7 @@ def _reversed(value: Expr) -> Expr:
 
 def load(code: Code, array: Array, index: Expr, lanes: int = 1, mask: Expr | None = None) -> Register:
     """Consecutive elements, or with a vector of indices those."""
+    code.touch(array)
     memory, builder = memory_at(array.address.expr, memory_type(array.dtype)), code.builder
     if array.dtype.kind != "c":
         return from_memory(builder.load(memory, index, mask, lanes), array.dtype)
@@ -51,6 +53,7 @@ def _interleaved(value: Register, lanes: int) -> Expr:
 
 
 def store(code: Code, array: Array, index: Expr, value: Register, lanes: int = 1, mask: Expr | None = None) -> None:
+    code.touch(array, is_written=True)
     memory, words = memory_at(array.address.expr, memory_type(array.dtype)), parts(value)
     if len(words) == 1:
         code.add(ir.Store(memory, index, spread(to_memory(words[0], array.dtype), lanes), mask))
@@ -114,6 +117,11 @@ def _pool_address(threads: int, number: int, session: object) -> int:
     return thread_pool.entry(threads)[number]
 
 
+def run_tasks(code: Code, task: Expr, tasks: Poly, body: list[ir.Statement]) -> None:
+    run, slots = (code.given(("pool", n), Given(partial(_pool_address, code.threads, n))) for n in (0, 1))
+    code.add(regions.Parallel(task, tasks.expr, poly.smaller(tasks, Poly.of(code.threads)).expr, (run, slots), body))
+
+
 class Nest:
     """The arrays have one shape. Those that are written to come first, and the leaves of the maps follow.
 
@@ -133,6 +141,8 @@ class Nest:
         for leaf in (leaf for each in maps for leaf in each.leaves):
             if self._numbers.setdefault(leaf.key, len(self.arrays)) == len(self.arrays):
                 self.arrays.append(leaf)
+        for number, array in enumerate([*self.arrays, *(x for each in maps for x in each.gathered)]):
+            code.touch(array, is_written=number < len(written))
         shape, self.cost = maps[0].shape, sum(each.cost for each in maps)
         self.size, self._writes, self._in_order = poly.product(shape), len(written), in_order
         self.axes = self._arranged(
@@ -144,7 +154,11 @@ class Nest:
         )
         self.lanes = self._lanes()
         strided = sum(stride.constant not in (0, 1, -1) for stride in self.axes[-1].strides)
-        self.picoseconds = 100 * len(self.arrays) + 250 * strided + (40 if self.lanes > 1 else 300) * self.cost
+        far = sum(abs(stride.example) >= _APART for stride in self.axes[-1].strides) * (self.size.example > _CACHED)
+        self.picoseconds = (
+            100 * len(self.arrays) + 250 * strided + 1000 * far + (40 if self.lanes > 1 else 300) * self.cost
+        )
+        code.charge(self.size.example * far * 2)
         code.charge(0, 10 + self.size.example * self.picoseconds / (1500 if self.is_large() else 1000))
         code.costs.compiling += _COMPILING_NS * (4 + 2 * len(self.axes) + len(self.arrays) + self.cost)
         code.costs.largest = max(code.costs.largest, self.size.example)
@@ -221,7 +235,9 @@ class Nest:
         return self.code.builder.loop(start, stop, count, state, partial(step, True))
 
     def is_large(self) -> bool:
-        return self.code.threads > 1 and self.size.example * self.picoseconds >= 1000 * _SHARED_FROM
+        return (
+            self.code.threads > 1 and not self.code.task and self.size.example * self.picoseconds >= 1000 * _SHARED_FROM
+        )
 
     def shared(self, axis: _Axis, part: Callable[[Expr, tuple[Expr, Expr]], object]) -> Poly:
         """Split the axis into tasks, whose number depends on the size alone, and return that."""
@@ -233,10 +249,7 @@ class Nest:
         with code.block() as body:
             first = _counter(code, task) * chunk
             part(task, (first.expr, poly.smaller(first + chunk, axis.extent).expr))
-        run, slots = (code.given(("pool", n), Given(partial(_pool_address, code.threads, n))) for n in (0, 1))
-        code.add(
-            regions.Parallel(task, tasks.expr, poly.smaller(tasks, Poly.of(code.threads)).expr, (run, slots), body)
-        )
+        run_tasks(code, task, tasks, body)
         return tasks
 
     def each(self, axes: Sequence[_Axis], body: Callable[[Lanes], None], may_share: bool = True) -> None:
@@ -265,6 +278,7 @@ def write(code: Code, target: Array, source: Map, only: Map | None = None) -> No
 def scatter(code: Code, target: Array, places: Map, source: Map) -> None:
     """In order, so that the last write to an element stays."""
     nest = Nest(code, [], [places, source], in_order=True)
+    code.touch(target, is_written=True)
     nest.lanes = 1
 
     def body(lanes: Lanes) -> None:

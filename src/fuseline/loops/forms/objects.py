@@ -173,11 +173,17 @@ def _array(code: Code, address: Expr, example: Any, expected: Expectation) -> Ar
         else:
             strides[axis] = _atom(code, word / width, step, (-LONGEST, LONGEST), "stride", expected)
         size = select(word < 0, -word, word)
+        # The elements of an array that can be written to must not overlap.
+        reach = (
+            previous + size * (shape[axis].expr - 1) + previous.eq(0).to(I64)
+            if example.flags.writeable and step
+            else size
+        )
         holds.append(
             (word.eq((strides[axis] * width).expr) & (size >= previous) & (word.ne(0) if step else word.eq(0)))
             | (shape[axis].expr <= 1)
         )
-        dense, previous = strides[axis] * shape[axis] if step else dense, select(shape[axis].expr <= 1, previous, size)
+        dense, previous = strides[axis] * shape[axis] if step else dense, select(shape[axis].expr <= 1, previous, reach)
     code.check(all_hold(holds))
     data, owner = code.atom(code.load(address, I64, fields.DATA)), code.atom(address)
     return Array(

@@ -9,9 +9,9 @@ from typing import TypeVar
 from fuseline.graph.ops.scalar import select
 from fuseline.loops.forms import scalars
 from fuseline.loops.model import poly
-from fuseline.loops.model.code import Code
+from fuseline.loops.model.code import Code, Task
 from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, ZERO, Poly
-from fuseline.loops.model.values import Array, Elements, Group, Static, Unsupported, Value, dense_strides
+from fuseline.loops.model.values import Array, Elements, Group, Slab, Static, Unsupported, Value, dense_strides
 
 _Elements = TypeVar("_Elements", bound=Elements)
 _SHORT = 4  # A window of a fixed length up to this is taken to lie inside its array.
@@ -106,7 +106,16 @@ def subscripted(code: Code, array: Array, items: Sequence[Value]) -> Array:
             first = position(code, item, extent)
         offset += first * stride
     code.costs.irregular |= bool(offset.born)
-    return array.shifted(offset).rearranged(shape, lambda _: strides)
+    view = array.shifted(offset).rearranged(shape, lambda _: strides)
+    return replace(view, slab=_slab(code, code.task, array, items)) if code.task and not array.slab else view
+
+
+def _slab(code: Code, task: Task, array: Array, items: Sequence[Value]) -> Slab:
+    for axis, item in enumerate(item for item in items if not is_none(item)):
+        index = ZERO if is_slice(item) else scalars.index(code, item)
+        if (step := index.factor_of(task.counter)) and (index - task.counter * step).born < task.moment:
+            return Slab(array, axis, index)
+    return Slab(array, None, ONE)
 
 
 def cropped(array: Array, axis: int, first: Poly, length: Poly) -> Array:

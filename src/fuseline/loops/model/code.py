@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fuseline.codegen import ir, regions
@@ -12,7 +12,7 @@ from fuseline.codegen.regions import STATE, memory_at
 from fuseline.graph.ops.scalar import BOOL, F64, I64, Expr, Type, constant
 from fuseline.loops.model import poly
 from fuseline.loops.model.poly import ANY, Poly
-from fuseline.loops.model.values import Unsupported, Value
+from fuseline.loops.model.values import Array, Unsupported, Value
 
 REFUSED, FINISHED, BROKE, RETURNED, FIRST_EXIT = range(5)  # what the first word of the state block says
 FUEL = 3_000_000  # about as many nanoseconds of work, between two looks at signals and other threads
@@ -27,6 +27,24 @@ class Costs:
     compiling: float = 0  # for the whole region, once
     largest: int = 0  # the elements of the largest operation
     irregular: bool = False  # whether shapes or offsets change, or values decide what runs
+    shareable: float = 0  # the native work of the loops that make no call of Python's
+    is_shared: bool = False  # whether threads share the iterations of one
+
+
+class Serial(Exception):
+    """The iterations of a loop cannot run side by side."""
+
+
+@dataclass
+class Task:
+    """Iterations that another thread may run. It has a state block of its own, and may call nothing of Python's."""
+
+    state: Expr
+    failed: regions.Block  # which a check that fails breaks out of
+    moment: int  # What is older is the same in every iteration.
+    assigned: dict[Hashable, None]
+    counter: Poly = poly.ZERO
+    accesses: list[tuple[Array, bool]] = field(default_factory=list)  # each with whether it writes
 
 
 class Code:
@@ -57,6 +75,8 @@ class Code:
         self.temporaries: list[int] = []  # the roots that the present statement uses
         self.written: set[Hashable] = set()  # origins
         self._assumed: Expr | None = None
+        self.task: Task | None = None
+        self.calls = 0  # that need Python
 
     def add(self, *statements: Any) -> None:
         self.blocks[-1] += statements
@@ -64,12 +84,12 @@ class Code:
     @contextmanager
     def block(self, body: list[Any] | None = None) -> Iterator[list[Any]]:
         """Collect statements that may not run, so what they check is forgotten afterwards."""
-        facts = self.facts.copy()
+        facts, depth = self.facts.copy(), len(self.blocks)
         self.blocks.append([] if body is None else body)
         try:
             yield self.blocks[-1]
         finally:
-            self.blocks.pop()
+            del self.blocks[depth:]
             self.facts = facts
 
     @contextmanager
@@ -84,11 +104,13 @@ class Code:
         outside = self.exit, self.facts, self.on_entry, self._assumed, self.weight
         self.exit, self.facts, self.on_entry, self._assumed, self.weight = lambda: REFUSED, self._always, True, None, 0
         self.blocks.append(self.prologue)
+        task, calls, self.task = self.task, self.calls, None
         try:
             yield
         finally:
             self.blocks.pop()
             self.exit, self.facts, self.on_entry, self._assumed, self.weight = outside
+            self.task, self.calls = task, calls
 
     @contextmanager
     def assuming(self, condition: Expr) -> Iterator[None]:
@@ -104,7 +126,20 @@ class Code:
         if condition.op == "constant" and condition.detail:
             return
         unless = condition if self._assumed is None else condition | ~self._assumed
-        self.add(regions.Exit(self.exit(), None if unless.op == "constant" else unless))
+        if self.task is None:
+            self.add(regions.Exit(self.exit(), None if unless.op == "constant" else unless))
+        else:
+            fail: Any = regions.Break(self.task.failed)
+            self.add(fail if unless.op == "constant" else ir.If(~unless, [fail]))
+
+    def needs_python(self) -> None:
+        self.calls += 1
+        if self.task is not None:
+            raise Serial
+
+    def touch(self, array: Array, is_written: bool = False) -> None:
+        if self.task is not None and array.owner is not None:
+            self.task.accesses.append((array, is_written))
 
     def is_at_least(self, value: Poly, least: int = 0) -> bool:
         key, rest = value.split()
@@ -208,10 +243,13 @@ class Code:
             raise
 
     def call(self, function: str | Expr, result: Type, *args: Expr) -> Expr:
+        self.needs_python()
         self.add(regions.Call(made := Expr("variable", result), function, args))
         return made
 
     def do(self, function: str, *args: Expr) -> None:
+        if self.task is not None:
+            raise Serial
         self.add(regions.Call(None, function, args))
 
     def slot(self, name: Hashable, count: int = 1) -> int:
@@ -239,7 +277,9 @@ class Code:
     def put(self, slot: int, value: Expr) -> None:
         """As a double or a 64-bit integer, for Python to read."""
         value = value.to(F64 if value.type.kind == "f" else I64)
-        self.add(ir.Store(memory_at(STATE, value.type), constant(slot, I64), value, None))
+        self.add(
+            ir.Store(memory_at(self.task.state if self.task else STATE, value.type), constant(slot, I64), value, None)
+        )
 
     def temporary(self) -> Expr:
         """The address of a root that is emptied when the statement ends."""
@@ -247,7 +287,8 @@ class Code:
         return self.address_of(root)
 
     def hold(self, address: Expr) -> None:
-        self.do("hold", self.temporary(), address)
+        if self.task is None:  # A task makes no object, and frees none.
+            self.do("hold", self.temporary(), address)
 
     def release_temporaries(self, first: int) -> None:
         for root in self.temporaries[first:]:

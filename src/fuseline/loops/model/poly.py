@@ -86,6 +86,9 @@ class Poly:
         """The same, where a check has shown these bounds."""
         return Poly(self.terms, max(low, self.low), min(high, self.high))
 
+    def factor_of(self, atom: Poly) -> int:
+        return self.terms.get(next(iter(atom.terms)), 0)
+
     def split(self) -> tuple[frozenset[Any], int]:
         """A key for all but the constant term, and that term."""
         return frozenset(item for item in self.terms.items() if item[0]), self.terms.get((), 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -227,6 +227,14 @@ def _example(stride: Poly) -> int:
     return sum(factor * math.prod([max(abs(x.example), 2) for x in atoms]) for atoms, factor in stride.terms.items())
 
 
+class Slab(NamedTuple):
+    """A view lies within this array. With an axis, it lies at this place on it, which each iteration has to itself."""
+
+    array: Array
+    axis: int | None
+    place: Poly
+
+
 @dataclass(eq=False)
 class Array(Elements):
     """Two arrays share no memory unless they have an origin in common. One with no owner holds its own positions."""
@@ -236,6 +244,7 @@ class Array(Elements):
     origins: frozenset[Hashable] = frozenset()
     is_view: Poly = ONE  # 0 if it is the owner itself
     writeable: bool = True
+    slab: Slab | None = None
     owns = True
 
     @property
@@ -250,7 +259,7 @@ class Array(Elements):
     def with_parts(self, parts: Sequence[Any]) -> Array:
         owner, address, is_view, *rest = parts
         shape, strides = tuple(rest[: self.ndim]), tuple(rest[self.ndim :])
-        return replace(self, owner=owner, address=address, is_view=is_view, shape=shape, strides=strides)
+        return replace(self, owner=owner, address=address, is_view=is_view, shape=shape, strides=strides, slab=None)
 
     @property
     def key(self) -> Hashable:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.codegen import ir
-from fuseline.graph.ops.scalar import I64, Expr, Type, constant, select
+from fuseline.graph.ops.scalar import F64, I64, Expr, Type, constant, select
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import ANY, LARGEST, LONGEST, Poly
 from fuseline.loops.model.values import MISSING, Array, Group, Number, OneOf, Part, Value
@@ -139,7 +139,7 @@ class Variables:
 
     def _set(self, slot: int, value: Expr) -> None:
         self.code.add(ir.Assign(self._cells.setdefault(slot, ir.Variable(value.type)), value))
-        if slot < 0:
+        if slot < 0 and self.code.task is None:
             self.code.do("hold", self.code.address_of(slot), value)
         else:
             self.code.put(slot, value)
@@ -150,6 +150,8 @@ class Variables:
     def assign(self, key: Key, value: Value) -> None:
         """The value is in memory, if it is an array."""
         code, old = self.code, self.get(key)
+        if code.task is not None:
+            code.task.assigned[key] = None
         self.assigned.setdefault(key, {}).update({choice.kind: choice for choice in choices_of(value)})
         for number, item in enumerate(value.items if isinstance(value, Group) else ()):
             self.assign(Item(key, number), item)
@@ -170,6 +172,24 @@ class Variables:
             words[self.tag_slot(key)] = tag
         for slot, word in words.items():
             self._set(slot, word)
+
+    def _changing_homes(self, key: Key, value: Value) -> dict[int, Type]:
+        homes = [pair for x in choices_of(value) for pair in zip(self.homes(key, x), x.parts, strict=True)]
+        found = {slot: _type_of(part) for slot, part in homes if self._was_only.get(slot) is None}
+        return found | {self.tag_slot(key): I64}
+
+    def clear_homes(self, results: Bindings) -> None:
+        """Of a task, before it starts."""
+        for key, value in results.items():
+            for slot in [self.tag_slot(key), *(slot for slot in self._changing_homes(key, value) if slot < 0)]:
+                self.code.put(slot, constant(0, I64))
+
+    def take_from(self, state: Expr, results: Bindings) -> None:
+        """The variables that a task has set in its own state block. The bindings are out of date afterwards."""
+        for key, value in results.items():
+            with self.code.when(self.code.load(state, I64, 8 * self.tag_slot(key)).ne(0)):
+                for slot, type in self._changing_homes(key, value).items():
+                    self._set(slot, self.code.load(state, F64 if type.kind == "f" else I64, 8 * slot).to(type))
 
     def forget(self, key: Key) -> None:
         for choice in choices_of(self.get(key)):

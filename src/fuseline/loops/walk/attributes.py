@@ -148,6 +148,7 @@ class Attributes(CallOuts, ABC):
 
     def set_attribute(self, node: ast.AST, owner: Value, name: str, value: Value) -> None:
         reads, code = self.entry.reads, self.code
+        code.needs_python()  # An attribute that a task has not set yet would look like the class's.
         if (
             isinstance(owner, Static)
             and owner.place

@@ -23,11 +23,12 @@ from fuseline.loops.walk.boxing import SESSION, example_of
 from fuseline.loops.walk.context import Context
 from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.syntax import Source, operand_name
+from fuseline.runtime.stepping import TINY
 
 _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
 _COMPILING_NS = 1_000_000
 _DISPATCH_NS = 6000  # that a call on our arrays takes beyond NumPy's own time
-_GUESS_NS = 1000  # for a call of which nothing is known
+_FLUSH_NS = 30_000
 
 
 class Reach(enum.Enum):
@@ -68,6 +69,7 @@ class CallOuts(Context):
         )
         code.charge(0, _CALL_NS + _OBJECT_NS * boxes / 2 + _SYNC_NS * (reach is Reach.ANYTHING))
         code.costs.compiling += _COMPILING_NS
+        code.needs_python()
         if code.dry:
             return Expr("variable", I64)
         numbers, finish = itertools.count(), self._for_python if reach is not Reach.OPERANDS else lambda _, text: text
@@ -96,11 +98,12 @@ class CallOuts(Context):
     def poll(self) -> None:
         """Let signal handlers and other threads run."""
         code = self.code
-        function = code.object(_poll)
+        calls, function = code.calls, code.object(_poll)
         self._require_success(
             None, code.call("PyObject_CallOneArg", I64, function, code.load(STATE, I64, 8 * code.slot("session")))
         )
         self.require_same_state()
+        code.calls = calls
 
     def _operands(self, values: Sequence[Value], at: ast.AST) -> dict[str, Value]:
         return {operand_name(number, at).id: self._computed(value) for number, value in enumerate(values)}
@@ -147,7 +150,7 @@ class CallOuts(Context):
             example = self._tried_out(expression, operands)
         self.before_effect()
         sizes = [value.size.example for value in operands.values() if isinstance(value, Array)]
-        self.code.charge(_DISPATCH_NS * bool(sizes) + (guess := _GUESS_NS + 2 * sum(sizes)), guess)
+        self.code.charge(_DISPATCH_NS * bool(sizes) + _FLUSH_NS * (max(sizes, default=0) >= TINY))
         self.code.costs.largest = max([self.code.costs.largest, *sizes])
         result = self._invoke(node, ast.copy_location(ast.Return(expression), node), operands, reach)
         self._require_success(node, result)

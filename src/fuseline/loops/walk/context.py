@@ -19,7 +19,7 @@ from fuseline.graph.ops.scalar import Expr
 from fuseline.guards import Place, Slot
 from fuseline.loops.forms import arrays
 from fuseline.loops.model import poly
-from fuseline.loops.model.code import FIRST_EXIT, Code, any_holds
+from fuseline.loops.model.code import FIRST_EXIT, Code, Serial, any_holds
 from fuseline.loops.model.values import Group, Method, Missing, Number, OneOf, Static, Unsupported, Value
 from fuseline.loops.model.variables import Edge, Item, Key, Variables, choices_of
 from fuseline.loops.walk import syntax
@@ -173,6 +173,8 @@ class Context:
             next((x for x in choices[::-1] if not (isinstance(x, Static) and x.value is None)), choices[-1])
         ]
         if isinstance(value, OneOf) and len(kept) < len(value.choices):
+            if self.code.task and key not in self.code.task.assigned:  # A task has no copy of it to read back.
+                raise Serial
             self.code.check(any_holds([self.code.is_kind(value.tag, choice) for choice in kept]))
             value = self.variables.bindings[key] = kept[0] if len(kept) == 1 else OneOf(value.tag, kept)
         if isinstance(value, Group):

@@ -15,7 +15,7 @@ from fuseline.arrays.host import namesakes
 from fuseline.graph.ops.scalar import Expr
 from fuseline.interop.loop_hooks import COMPREHENSIONS
 from fuseline.loops.forms import arrays, functions, indexing, objects, scalars, views
-from fuseline.loops.model.code import FALSE, TRUE, all_hold, any_holds
+from fuseline.loops.model.code import FALSE, TRUE, Serial, all_hold, any_holds
 from fuseline.loops.model.values import (
     MISSING,
     NONE,
@@ -391,6 +391,8 @@ class Expressions(Attributes):
         return self.read(key)
 
     def leave(self, node: Any, reason: object) -> None:
+        if self.code.task:
+            raise Serial
         self.note(node, f"is left to Python, for {reason}")
         self.code.charge(0, 100_000)
         self.code.check(FALSE)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import operator
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -57,6 +59,7 @@ class Statements(Calls):
         super().__init__(code, entry, frame)
         self._first_temporary: list[int] = []  # of each statement that is open
         self.copies: list[int] = []  # which iteration of each unrolled loop this is
+        self.shares = False  # whether to look for iterations that threads can share
         self.completes = False  # whether native code can complete an iteration of the region, or a call of it
 
     def block(self, parent: Any, field: str) -> bool:
@@ -330,7 +333,7 @@ class Statements(Calls):
                 header, following = variables.enter_loop(name := (scope.key, loop, *self.copies)), Target()
                 scope.loops.append((ends, following))
                 try:
-                    is_reached = start(exhausted) and self.towards(following, partial(self.block, loop, "body"))
+                    is_reached = self.towards(following, lambda: start(exhausted) and self.block(loop, "body"))
                 finally:
                     scope.loops.pop()
                 if is_reached:
@@ -357,6 +360,9 @@ class Statements(Calls):
         code = self.code
         if not code.dry:
             code.spend(Poly.of(statements))
+            if code.task:
+                code.check(code.read(code.fuel) >= 0)
+                return
             with code.when(code.read(code.fuel) < 0):
                 code.add(ir.Assign(code.fuel, constant(FUEL, I64)))
                 self.poll()
@@ -398,7 +404,13 @@ class Statements(Calls):
             counter = ir.Variable(I64)
             code.add(ir.Assign(counter, first.expr))
             trips = items.length().example - first.example
-            is_reached = self._repeat(node, partial(self._take, node, items, counter, position, trips), trips)
+            shares, calls, before = self.shares, code.calls, replace(code.costs)
+            try:
+                is_reached = self._repeat(node, partial(self._take, node, items, counter, position), trips)
+            finally:
+                self.shares = shares
+            if items.is_a_range and code.calls == calls:
+                code.costs.shareable = before.shareable + code.costs.native - before.native
         if is_reached:
             self.variables.forget(sequence)
             self.variables.forget(position)
@@ -410,20 +422,26 @@ class Statements(Calls):
         items: iteration.Items,
         counter: ir.Variable,
         position: Local,
-        trips: int,
         exhausted: Target,
     ) -> bool:
         code = self.code
-        place, length = code.atom(code.read(counter), max(trips, 0) // 2, (0, LONGEST)), items.length()
+        length = items.length()
+        place = code.atom(code.read(counter), max(length.example, 0) // 2, (0, LONGEST))
         if not self.fork(
             FALSE if length.high <= 0 else place.expr < length.expr, [lambda: True, partial(self.jump, exhausted)]
         ):
             return False
         code.learn(length - 1 - place)
+        if items.is_a_range and self.share(loop, items, place, counter, position):
+            self.shares = False  # Nor are the loops inside it.
         self._between_iterations(loop, lambda: self._bind(loop, items.item(place.within(0, length.high - 1))))
         code.add(ir.Assign(counter, (place + 1).expr))
         self.assign(position, integer((place + 1).within(0, LONGEST)))
         return True
+
+    @abstractmethod
+    def share(self, loop: ast.For, items: iteration.Items, place: Poly, counter: ir.Variable, position: Local) -> bool:
+        """Offer the next iterations to several threads, and say whether that has added any code."""
 
     def _bind(self, loop: ast.For, item: Value) -> None:
         assert isinstance(loop.target, ast.Name)

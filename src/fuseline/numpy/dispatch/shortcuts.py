@@ -165,7 +165,10 @@ def _broadcast(given: _Arguments, hosts: list[Any]) -> int:
 
 
 def _ranged(given: _Arguments, hosts: list[Any]) -> int:
-    return sum(map(abs, hosts)) if {int}.issuperset(map(type, hosts)) else _TOO_LARGE
+    if not {int, float, np.int64, np.float64}.issuperset(map(type, hosts)) or max(map(abs, hosts)) > _TOO_LARGE:
+        return _TOO_LARGE
+    start, stop, step = map(float, (0, *hosts, 1) if len(hosts) == 1 else (*hosts, 1)[:3])
+    return int(count) if step and (count := abs((stop - start) / step)) < _TOO_LARGE else _TOO_LARGE
 
 
 def small_host_product(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -197,7 +200,7 @@ def _shaped(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> A
         return None
     shape = args[0]
     size = shape if type(shape) is int else math.prod(shape) if type(shape) is tuple and _ints(shape) else None
-    return own(function(*args, **options)) if size is not None and 0 < size < get_config().min_gpu_elements else None
+    return own(function(*args, **options)) if size is not None and size > 0 and is_small(size) else None
 
 
 def _ints(values: Sequence[Any]) -> bool:
@@ -228,11 +231,13 @@ _PURE: dict[tuple[_Bound, int], str] = {
     (_total, 1): "cholesky eigh eigvalsh slogdet pinv unique nonzero argwhere",
     (_total, 2): "concatenate stack hstack vstack dstack column_stack astype solve convolve correlate searchsorted "
     "array_equal isin triu tril fftshift ifftshift gradient trapezoid polyval digitize nanmin nanmax",
-    (_total, 3): "norm diff append delete interp",
+    (_total, 3): "norm diff append delete interp full_like",
     (_broadcast, 2): "isclose allclose cross",
     (_broadcast, 3): "where clip",
     (_product, 2): "outer kron inner",
+    (_product, 4): "meshgrid",
     (_product, 8): "einsum",
+    (_counted, 3): "linspace",
     (_counted, 2): "full tile fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn",
     (_squared, 2): "eye identity",
     (_ranged, 3): "arange",

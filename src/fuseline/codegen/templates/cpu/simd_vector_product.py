@@ -6,6 +6,7 @@ line adds a term to every result, a band of the running sums stays in the first-
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from fuseline.codegen import ir
@@ -82,15 +83,21 @@ class _Task(ProductTask):
         load, lanes = self.builder.load, self.lanes
         lines = [piece.matrix + smaller(column + n, self.columns + -1) * self.leading for n in range(_LINES)]
 
-        def iteration(at: Expr, sums: State) -> State:
-            mask = self.within(at, piece.stop)
+        def iteration(is_whole: bool, at: Expr, sums: State) -> State:
+            mask = None if is_whole else self.within(at, piece.stop)
             along = (at + ir.ramp(INDEX64, lanes)) * self.step if self.schedule.gathered else at
             factor = load(self.vector, piece.vector + along, mask, lanes)
             terms = [load(self.matrix, line + at, mask, lanes) for line in lines]
             return tuple(fma(term, factor, old) for term, old in zip(terms, sums, strict=True))
 
         stop = select(column < self.columns, piece.stop, piece.first)
-        return self.builder.loop(piece.first, stop, lanes, (self.nothing,) * _LINES, iteration, lanes)
+        whole = self._whole(piece.first, stop)
+        sums = self.builder.loop(piece.first, whole, lanes, (self.nothing,) * _LINES, partial(iteration, True), lanes)
+        return self.builder.loop(whole, stop, lanes, sums, partial(iteration, False), lanes)
+
+    def _whole(self, first: Expr, stop: Expr) -> Expr:
+        """Where the last whole vector ends. Masks are slow without AVX-512, so only what follows has them."""
+        return first + (stop - first) / self.lanes * self.lanes
 
     def _dots(self, piece: _Piece) -> None:
         def some(column: Expr) -> None:
@@ -100,15 +107,16 @@ class _Task(ProductTask):
 
         self.builder.each(piece.left, piece.right, self.lanes, some)
 
-    def _terms(self, piece: _Piece, at: Expr) -> Callable[[Expr, Expr], Expr]:
-        """The sum over a few lines, for any column and its mask."""
+    def _terms(self, piece: _Piece, at: Expr) -> Callable[[Expr, Expr | None], Expr]:
+        """The sum over a few lines, for any column and its mask. With no mask, all the lines exist."""
         load, steps = self.builder.load, [(at + n, at + n < piece.stop) for n in range(_LINES)]
         factors = [load(self.vector, piece.vector + step * self.step, exists) for step, exists in steps]
 
-        def summed(column: Expr, mask: Expr) -> Expr:
+        def summed(column: Expr, mask: Expr | None) -> Expr:
             terms = self.nothing
             for (step, exists), factor in zip(steps, factors, strict=True):
-                line = load(self.matrix, piece.matrix + step * self.leading + column, mask & exists, self.lanes)
+                wanted = None if mask is None else mask & exists
+                line = load(self.matrix, piece.matrix + step * self.leading + column, wanted, self.lanes)
                 terms = fma(line, factor, terms)
             return terms
 
@@ -124,7 +132,14 @@ class _Task(ProductTask):
                 finished = self.early_epilogue(column, mask, at + _LINES >= piece.stop)
                 self.builder.store(self.sums, place, finished(sums), mask)
 
-            self.builder.each(piece.left, piece.right, self.lanes, some)
+            def unmasked(column: Expr) -> None:
+                sums = load(self.sums, piece.place + column, None, self.lanes) + terms(column, None)
+                self.builder.store(self.sums, piece.place + column, sums, None)
+
+            load, is_between = self.builder.load, (at > piece.first) & (at + _LINES < piece.stop)
+            whole = select(is_between, self._whole(piece.left, smaller(piece.right, self.columns)), piece.left)
+            self.builder.each(piece.left, whole, self.lanes, unmasked)
+            self.builder.each(whole, piece.right, self.lanes, some)
 
         self.builder.each(piece.first, piece.stop, _LINES, lines)
 
