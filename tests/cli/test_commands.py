@@ -111,7 +111,7 @@ def test_devices():
 
 def test_cache(write, tmp_path):
     folder = {"FUSELINE_CACHE_DIR": tmp_path}
-    script = write("main.py", "import numpy as np\nprint(np.ones(5000) + 1)")
+    script = write("main.py", "import numpy as np\nprint(np.ones(5_000_000) + 1)")
     fuseline("run", script, **folder)
     assert ": 1 kernels" in fuseline("cache", **folder).stdout
     assert "Deleted 1" in fuseline("cache", "clear", **folder).stdout

@@ -1,5 +1,7 @@
 """A script that hands arrays to libraries prints the same under `fuseline run` as under plain Python."""
 
+import pytest
+
 from support import run_python
 
 NEIGHBOUR = """
@@ -82,9 +84,10 @@ if __name__ == "__main__":
 """
 
 
-def test_libraries_see_real_arrays(tmp_path):
+@pytest.mark.parametrize("variables", [{}, {"FUSELINE_MIN_GPU_ELEMENTS": 4000}], ids=["warming up", "recording"])
+def test_libraries_see_real_arrays(tmp_path, variables):
     (tmp_path / "neighbour.py").write_text(NEIGHBOUR)
     (tmp_path / "main.py").write_text(SCRIPT)
     theirs = run_python(tmp_path / "main.py", check=False)
-    ours = run_python("-m", "fuseline", "run", tmp_path / "main.py", check=False)
+    ours = run_python("-m", "fuseline", "run", tmp_path / "main.py", check=False, **variables)
     assert "[(True," in theirs.stdout and (ours.stdout, ours.returncode) == (theirs.stdout, 1), ours.stderr

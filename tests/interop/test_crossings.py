@@ -182,9 +182,10 @@ def written(folder, source):
     [(SHARING, "scipy"), (IDENTITY, "scipy"), (NUMBA, "numba"), (JAX, "jax"), (WORKERS, "numpy")],
     ids=["sharing", "identity", "numba", "jax", "workers"],
 )
-def test_a_script_prints_the_same(tmp_path, need, source, library):
+@pytest.mark.parametrize("threshold", [4096, 4000], ids=["warming up", "recording"])
+def test_a_script_prints_the_same(tmp_path, need, source, library, threshold):
     need(importlib.util.find_spec(library), library)
-    script, variables = written(tmp_path, source), {"JAX_PLATFORMS": "cpu"}
+    script, variables = written(tmp_path, source), {"JAX_PLATFORMS": "cpu", "FUSELINE_MIN_GPU_ELEMENTS": threshold}
     variables |= {"FUSELINE_DEVICE": "cpu"} if source is WORKERS else {}  # A forked child cannot use a GPU.
     ours, theirs = (run_python(*launcher, script, **variables) for launcher in (["-m", "fuseline", "run"], []))
     assert theirs.stdout and ours.stdout == theirs.stdout

@@ -13,6 +13,7 @@ import fuseline as fl
 from fuseline.bytecode import inner_code
 from fuseline.interop import code_cache, rewriting
 from fuseline.interop.boundary import HELPERS
+from fuseline.interop.loop_hooks import CELLS
 from fuseline.interop.rewriting import compile_rewritten, rewrite_function
 from fuseline.interop.twins import as_written
 
@@ -111,7 +112,8 @@ def test_no_route_gives_a_library_our_array(tmp_path, is_script):
     assert ours.split("##") == theirs.split("##")
 
 
-def test_plain_python_keeps_its_bytecode():
+def test_plain_python_keeps_its_bytecode_but_for_the_hooks_of_loops(monkeypatch):
+    monkeypatch.setattr(rewriting, "hooks_for", lambda *args: {})
     text = """
         import math, numpy as np
         class Particle:
@@ -137,7 +139,7 @@ def test_each_function_is_found_as_it_was_written(name):
     pending = [compile_rewritten(Path(importlib.import_module(name).__file__).read_bytes(), f"{name}.py")]
     for code in pending:
         assert (as_written(code).co_name, as_written(code).co_firstlineno) == (code.co_name, code.co_firstlineno)
-        pending += inner_code(code)
+        pending += [inner for inner in inner_code(code) if inner.co_varnames != (CELLS,)]
 
 
 def test_a_generated_function_is_rewritten_for_the_globals_of_a_script():

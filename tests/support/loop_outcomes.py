@@ -9,7 +9,9 @@ import io
 import itertools
 import linecache
 import random
+import sys
 import traceback
+import types
 import warnings
 import zlib
 from unittest import mock
@@ -108,6 +110,7 @@ def _run(code, names):
 
 
 def outcome(source, compiled, functions=None):
+    """`functions` says whether they are compiled whole, or only their loops are. By default that varies."""
     path = f"loop_{hashlib.sha1(source.encode()).hexdigest()[:12]}.py"
     xp, printed = fuseline.numpy if compiled else np, io.StringIO()
     names = {"__name__": "__main__", "np": xp}
@@ -122,6 +125,8 @@ def outcome(source, compiled, functions=None):
         if compiled:
             stack.enter_context(fl.settings(device="cpu"))
             stack.enter_context(eagerly(zlib.crc32(source[:80].encode()) % 3 == 0 if functions is None else functions))
+            stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+            sys.modules["__main__"] = types.ModuleType("__main__")  # The test runner's is an installed library's.
             names |= HELPERS
         code = compile_rewritten(source.encode(), path, is_script=True) if compiled else compile(source, path, "exec")
         random.seed(1)
@@ -146,9 +151,9 @@ def _agree(path, expected, found):
     return np.allclose(found, expected, rtol=1e-5, atol=1e-12, equal_nan=True)
 
 
-def difference(source):
+def difference(source, **options):
     """The path of the first fact that differs, with NumPy's value and fuseline's. None if all agree."""
-    plain, compiled = outcome(source, compiled=False), outcome(source, compiled=True)
+    plain, compiled = outcome(source, compiled=False), outcome(source, compiled=True, **options)
     for path in plain | compiled:
         expected, found = plain.get(path, "<missing>"), compiled.get(path, "<missing>")
         if not _agree(path, expected, found):

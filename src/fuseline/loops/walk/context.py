@@ -11,16 +11,16 @@ import ast
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 from fuseline.codegen import ir, regions
-from fuseline.graph.ops.scalar import Expr
+from fuseline.graph.ops.scalar import Expr, select
 from fuseline.guards import Place, Slot
 from fuseline.loops.forms import arrays
 from fuseline.loops.model import poly
 from fuseline.loops.model.code import FIRST_EXIT, Code, Serial, any_holds
-from fuseline.loops.model.values import Group, Method, Missing, Number, OneOf, Static, Unsupported, Value
+from fuseline.loops.model.values import Group, Method, Missing, Number, Object, OneOf, Static, Unsupported, Value
 from fuseline.loops.model.variables import Edge, Item, Key, Variables, choices_of
 from fuseline.loops.walk import syntax
 from fuseline.loops.walk.boxing import Boxer
@@ -168,6 +168,8 @@ class Context:
         choices = [choice for choice in choices_of(value) if not isinstance(choice, Missing)]
         if not choices:
             raise Unsupported("a variable that may have no value")
+        if len(choices) > 1 and (merged := self._as_one_object(value, choices)):
+            return merged
         numbers: list[Value] = [choice for choice in choices if isinstance(choice, Number)]
         kept = numbers or [
             next((x for x in choices[::-1] if not (isinstance(x, Static) and x.value is None)), choices[-1])
@@ -180,6 +182,21 @@ class Context:
         if isinstance(value, Group):
             return Group(value.cls, tuple(self.read(Item(key, n)) for n in range(len(value.items))), value.names)
         return value
+
+    def _as_one_object(self, value: Value, choices: Sequence[Value]) -> Object | None:
+        """If they are all instances of one of the program's classes."""
+        found = [self.entry.as_object(x.place) if isinstance(x, Static) and x.place else x for x in choices]
+        first, *others = found
+        if not isinstance(first, Object) or first.type is None or first.type is FunctionType:
+            return None
+        if any(getattr(x, "type", None) is not first.type for x in others) or not isinstance(value, OneOf):
+            return None
+        self.code.check(any_holds([self.code.is_kind(value.tag, choice) for choice in choices]))
+        address = first.address.expr
+        for choice, other in zip(choices[1:], others, strict=True):
+            assert isinstance(other, Object)
+            address = select(self.code.is_kind(value.tag, choice), other.address.expr, address)
+        return Object(self.code.atom(address), first.type, first.example)
 
     def assign(self, key: Key, value: Value) -> None:
         self.variables.assign(key, arrays.computed(self.code, value))

@@ -157,6 +157,10 @@ class Statements(Calls):
             self._store(node, target, parts, self.scope.pending[0][1])
         return True
 
+    def _Raise(self, node: ast.Raise) -> bool:
+        self.code.check(FALSE)
+        return False
+
     def _hold(self, value: Value) -> None:
         for item in value.items if isinstance(value, Group) else ():
             self._hold(item)

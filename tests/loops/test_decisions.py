@@ -1,0 +1,237 @@
+"""With default settings: what is compiled, when, and what the user is told."""
+
+import linecache
+import signal
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+from scipy.integrate import odeint
+
+import fuseline as fl
+import fuseline.numpy as fnp
+from fuseline.interop.boundary import HELPERS
+from fuseline.interop.rewriting import compile_rewritten
+from fuseline.loops import variants
+from fuseline.profiling.loops import reports
+
+from support import run_python
+
+SMOOTHING = """
+a = np.arange(64.0) % 9
+for step in range({steps}):
+    for i in range(1, 63):
+        a[i] = (a[i - 1] + a[i + 1]) * 0.5 + step % 3
+"""
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with fl.settings(device="cpu"):
+        yield
+
+
+def run(source, **names):
+    """The variables of the script under fuseline, and then under NumPy."""
+    source = textwrap.dedent(source)
+    path = f"decided_{abs(hash(source))}.py"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    exec(compile_rewritten(source.encode(), path, is_script=True), ours := HELPERS | names | {"np": fnp})
+    exec(source, theirs := names | {"np": np})
+    return ours, theirs
+
+
+def compiled():
+    return [report for report in reports.values() if report.variants]
+
+
+def test_only_a_loop_with_enough_work_is_compiled():
+    before = fl.stats()
+    for steps, count in (5, 0), (4000, 1):
+        ours, theirs = run(SMOOTHING.format(steps=steps))
+        assert ours["a"].tolist() == theirs["a"].tolist() and len(compiled()) == count
+    after = fl.stats()
+    assert after.compiled_loops > before.compiled_loops and after.loop_entries > before.loop_entries
+
+
+@pytest.mark.parametrize("change", [{"compile_loops": False}, {"min_gpu_elements": 0}, {"execution_mode": "eager"}])
+def test_settings_keep_it_python(change):
+    with fl.settings(**change):
+        ours, theirs = run("x = 0.0\nfor i in range(600_000):\n    x = x * 0.5 + i % 7 * 0.25 - 1")
+    assert ours["x"] == theirs["x"] and not compiled()
+
+
+def test_errors_that_the_program_asks_for_are_raised():
+    source = SMOOTHING.format(steps=4000).replace("* 0.5", "* 1.01")
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+        run(source)
+
+
+def test_large_regular_work_is_left_to_plans():
+    ours, theirs = run("u = np.arange(2_000_000.0)\nfor _ in range(60):\n    u = u * 0.5 + 1")
+    assert np.array_equal(ours["u"], theirs["u"])
+    assert [report.reason for report in reports.values()] == ["its arrays are large enough for plans"]
+
+
+def test_the_code_does_not_depend_on_the_trip_count(monkeypatch):
+    texts, region = [], variants.Region
+    monkeypatch.setattr(variants, "Region", lambda lowered, *rest: texts.append(lowered.text) or region(lowered, *rest))
+    for steps in 300_000, 3_000_000:
+        run(f"n, x = {steps}, 0.0\nfor i in range(n):\n    x = x * 0.5 + i % 7 * 0.25 - x * x / 9")
+    assert len(texts) == 2 and texts[0].count("\n") == texts[1].count("\n")
+
+
+def test_variants_are_bounded():
+    ours, theirs = run("""
+        def total(values):
+            x = values[0]
+            for i in range(30_000):
+                x = x * values[i % 3] + values[1] - values[2] * values[1]
+            return x
+        shapes = [(3,), (3, 1), (3, 1, 1)]
+        found = [total(np.ones(shape, kind)).item() for shape in shapes for kind in ("f8", "f4", "i8", "i4", "i2")]
+    """)
+    assert ours["found"] == theirs["found"] and 1 < sum(report.variants for report in compiled()) <= 8
+
+
+def test_a_fault_of_the_compiler_leaves_the_loop_to_python(monkeypatch):
+    monkeypatch.setattr(variants, "lower", lambda *args: 1 / 0)
+    ours, theirs = run(SMOOTHING.format(steps=1000))
+    assert ours["a"].tolist() == theirs["a"].tolist()
+    assert all("the compiler failed with ZeroDivisionError" in report.reason for report in reports.values())
+
+
+def test_a_solvers_callback_is_compiled():
+    source = """
+        coupling = np.arange(40.0) % 3
+        def rates(y, t):
+            pull = np.roll(y, 1) - 2 * y + np.roll(y, -1)
+            return coupling * pull - y * y * y + np.cos(9 * t) * np.abs(y).max()
+        path = odeint(rates, np.linspace(-1, 1, 40), np.linspace(0, 90, 30), mxstep=10**6, rtol=1e-10, atol=1e-10)
+    """
+    ours, theirs = run(source, odeint=odeint)
+    assert np.allclose(ours["path"], theirs["path"], atol=1e-6) and compiled()[0].entries > 1000
+
+
+def test_a_file_that_is_run_twice_uses_its_own_globals_each_time():
+    source = "x = 0.0\nfor i in range(400_000):\n    x = x * 0.5 + i % 7 * scale - x * x / 99"
+    for scale in 0.25, 0.5:
+        ours, theirs = run(source, scale=scale)
+        assert ours["x"] == theirs["x"]
+
+
+def test_explain_and_the_profile_say_what_is_compiled_and_what_is_not():
+    with fl.profile() as profile:
+        run(SMOOTHING.format(steps=4000) + "    a[:] = np.sort(a)\n")
+    for text in str(fl.explain()), " ".join(str(profile).split()):
+        assert ":3 is compiled" in text and ":6 calls out for a call of sort" in text
+    assert max(report.seconds for report in profile.loops) > 0
+
+
+def cholesky(a, shift=0.0):
+    for i in range(len(a)):
+        for j in range(i):
+            a[i, j] = (a[i, j] - a[i, :j] @ a[j, :j]) / a[j, j]
+        if (rest := a[i, i] + shift - a[i, :i] @ a[i, :i]) <= 0:
+            raise ValueError(i)
+        a[i, i] = np.sqrt(rest)
+    return a * np.tri(len(a))
+
+
+@pytest.mark.filterwarnings("error")
+def test_jit_compiles_a_function_with_loops():
+    jitted = fl.jit(cholesky)
+    for n, options in (60, {}), (70, {"shift": 1.0}):
+        matrix = np.ones((n, n)) + n * np.eye(n)
+        found = jitted(fnp.array(matrix), **options)
+        assert type(found) is fnp.ndarray and np.allclose(found, cholesky(matrix, **options))
+    with pytest.raises(ValueError, match="1"):
+        jitted(fnp.ones((60, 60)))
+    assert [(report.variants, report.entries) for report in compiled()] == [(1, 3)]
+
+
+def script(folder, text):
+    (path := folder / "main.py").write_text("import numpy as np\n" + textwrap.dedent(text))
+    return path
+
+
+def test_a_traceback_reads_as_pythons(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        def part(a, i):
+            return a[i // 3000] * 0.5 + a[i % 5]
+        def total(a):
+            x = 0.0
+            for i in range(400_000):
+                x += part(a, i)
+        total(np.ones(100))
+        """,
+    )
+    theirs, ours = (run_python(*how, path, check=False).stderr for how in ((), ("-m", "fuseline", "run")))
+    lines = [[line for line in text.splitlines() if "main.py" in line or "Error" in line] for text in (theirs, ours)]
+    assert len(lines[0]) == 4 and lines[0] == lines[1] and "loops" not in ours
+
+
+def test_a_cold_run_and_a_warm_one_give_the_same_bits(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        x = np.linspace(0, 1, 3000)
+        for step in range(3000):
+            x = np.sin(x * 1.7) + x.mean() / 3
+        import fuseline as fl
+        print(x.tobytes().hex(), fl.stats().compiled_loops, fl.stats().compiles > 0)
+        """,
+    )
+    cold, warm = (run_python("-m", "fuseline", "run", path, FUSELINE_CACHE_DIR=tmp_path).stdout.split() for _ in "ab")
+    assert cold[1:] == ["1", "True"] and warm == [cold[0], "1", "False"]
+
+
+def test_a_script_warms_up_in_numpy_and_then_gets_kernels(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import sys
+        stats = sys.modules["fuseline"].stats
+        x = np.sqrt(np.linspace(0, 1, 1_500_000)) * 2
+        print(x.sum() > 0, stats().launches)
+        for _ in range(100):
+            x = x * 0.5 + 1
+        print(x.sum(), stats().launches > 0)
+        """,
+    )
+    assert run_python("-m", "fuseline", "run", path).stdout.split() == ["True", "0", "3000000.0", "True"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("body", ["x = x * 0.5 + 1", "a = a * 0.5 + 1", "for j in range(64): a[j] = np.sin(x + j)"])
+def test_ctrl_c_stops_a_native_loop(tmp_path, body):
+    path = script(
+        tmp_path,
+        f"""
+        import sys, threading, time
+        def tell():
+            while not sys.modules["fuseline"].stats().compiled_loops:
+                time.sleep(0.02)
+            time.sleep(0.1)
+            print("native", flush=True)
+        threading.Thread(target=tell, daemon=True).start()
+        x, a = 0.0, np.ones(500)
+        for i in range(10**13):
+            {body}
+        """,
+    )
+    command, pipes = (
+        [sys.executable, "-m", "fuseline", "run", path],
+        dict.fromkeys(("stdout", "stderr"), subprocess.PIPE),
+    )
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "native\n"
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n") and process.returncode == 130
+        finally:
+            process.kill()
