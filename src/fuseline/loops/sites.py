@@ -81,6 +81,9 @@ class LoopSite:
             source, node = self._variants.source, self._variants.source.loop
             assert node is not None
             self._used, self._has_ending = names_in(node) & source.locals, has_ending(node)
+            test = getattr(node, "test", None)
+            self._sides = [test.left, test.comparators[0]] if isinstance(test, ast.Compare) else []
+            self._gap = -1, 0.0  # an iteration, and how far apart the sides of that test were then
             self._position = syntax.hidden("position", node) if isinstance(node, ast.For) else None
 
     def is_worth_entering(self, count: int) -> bool:
@@ -104,7 +107,8 @@ class LoopSite:
         cells = cells_of(closure)
         own = self._used - cells.keys()
         while True:
-            expected = loop.iterations + count - position if count else _LIKELY * loop.iterations
+            if (expected := self._expected(frame, position, count)) is None:
+                return position
             if expected < variants.next_attempt and not variants.is_compiled:
                 outcome = None
             else:
@@ -130,6 +134,20 @@ class LoopSite:
                 return None
             if loop.is_retired or (self._position and position == before) or not may_run_natively(get_config()):
                 return position
+
+    def _expected(self, frame: FrameType, position: int, count: int | None) -> int | None:
+        """How many iterations there will be in all. None asks for another first, to see a test near its end."""
+        done = self._loop.iterations
+        if count or self._variants is None or self._variants.is_compiled or not self._sides or not work.hot:
+            return done + count - position if count else _LIKELY * done
+        names = frame.f_globals | read_locals(frame)
+        sides = [names.get(x.id) if isinstance(x, ast.Name) else getattr(x, "value", None) for x in self._sides]
+        if not all(isinstance(side, float) or (type(side) is int and abs(side) < 1 << 62) for side in sides):
+            return _LIKELY * done
+        (then, was), gap = self._gap, abs(sides[0] - sides[1])  # type: ignore[operator]
+        self._gap = done, gap
+        left = gap * (done - then) / (was - gap) if was > gap else 0
+        return None if then < 0 else max(_LIKELY * done, done + int(min(left, 1e12)))
 
     def _iterations(self, outcome: Outcome, position: int, count: int | None) -> int:
         """About how many there have been by now. Nothing counts those of a while loop."""

@@ -101,7 +101,8 @@ class Variants:
             raise Unsupported("its arrays are large enough for plans")
         if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
             raise Unsupported("most of its work would be Python's")
-        if max(iterations, self._iterations) < (enough := _PAID_FOR * (_LINKING_NS + costs.compiling) / max(gain, 1)):
+        share = _PAID_FOR / (1 if costs.largest < config.min_gpu_elements else 2)  # Plans would take their time too.
+        if max(iterations, self._iterations) < (enough := share * (_LINKING_NS + costs.compiling) / max(gain, 1)):
             raise _TooEarly(enough)
         return self._threads_pay(costs, max(iterations, self._iterations))
 

@@ -24,7 +24,7 @@ _COSTS = {LoopVariant.NONE: 1, LoopVariant.MOVING: 2, LoopVariant.CHANGING: 8}  
 _PATIENCE = 64  # steps before anything is fetched
 _BYTES_A_STEP = 1 << 17  # that can go to the host and back in the time of one
 _HOST_WINDOW = 256  # operations over `min_gpu_elements` that NumPy does before we look whether the loop goes on
-_WARM_UP_LIMIT, _WARM_UP_ELEMENTS = 1 << 22, 100_000_000  # The second take as long as a few kernels take to compile.
+_WARM_UP_LIMIT, _WARM_UP_ELEMENTS = 1 << 22, 300_000_000  # The second take as long as a few kernels take to compile.
 
 
 @lru_cache(maxsize=4096)

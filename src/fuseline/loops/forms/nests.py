@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from fuseline.codegen.ir import State, ramp, shuffle, spread
 from fuseline.codegen.regions import STATE, memory_at
 from fuseline.graph.ops.casts import cast, from_memory, memory_type, to_memory
 from fuseline.graph.ops.dtypes import DType
-from fuseline.graph.ops.scalar import I64, Expr, constant, from_parts, parts, register_type, select_number
+from fuseline.graph.ops.scalar import I64, Expr, constant, from_parts, parts, register_type, select, select_number
 from fuseline.graph.ops.scalar import Number as Register
 from fuseline.loops.model import poly
 from fuseline.loops.model.code import Code, Given
@@ -229,9 +229,10 @@ class Nest:
                 inner.count, inner.mask = count, ramp(I64, count) < stop - place if masked else None
             return self.loops(axes[1:], inner, carried, body)
 
-        if count > 1 and self.code.lanes < 16:  # Masks are slow there, so only the last step has one.
+        if count > 1 and not self.code.has_masks:  # Only the last step has a mask, or if it can, no vectors.
             whole = stop - (stop - start) % count
             state, start = self.code.builder.loop(start, whole, count, state, partial(step, False)), whole
+            count = count if self.cost >= _COSTLY or any(part.lanes > 1 for part in state) else 1
         return self.code.builder.loop(start, stop, count, state, partial(step, True))
 
     def is_large(self) -> bool:
@@ -291,10 +292,21 @@ def scatter(code: Code, target: Array, places: Map, source: Map) -> None:
 
 def compress(code: Code, target: Array, source: Map, mask: Map) -> None:
     """The target is dense, and has room for exactly the elements that the mask picks."""
-    nest, memory = (
-        Nest(code, [], [source, mask], in_order=True),
-        memory_at(target.address.expr, memory_type(target.dtype)),
-    )
+    nest = Nest(code, [], [source, mask], in_order=True)
+    memory = memory_at(target.address.expr, memory_type(target.dtype))
+
+    def some(place: Expr, value: Register, wanted: Expr) -> None:
+        words = [spread(part, wanted.lanes) for part in parts(value)]
+        if not code.has_masks:  # With no branch: a lane that is not wanted is written to a spare word.
+            for lane in range(wanted.lanes):
+                bit, at = shuffle([lane], wanted), target.address.expr + place * target.dtype.itemsize
+                element = replace(target, address=code.atom(select(bit, at, code.address_of(code.slot("spare", 2)))))
+                store(code, element, constant(0, I64), from_parts(tuple(shuffle([lane], word) for word in words)))
+                place += bit.to(I64)
+        elif len(words) == 1:
+            code.add(regions.Compress(memory, place, to_memory(words[0], target.dtype), wanted))
+        else:
+            code.add(regions.Compress(memory, place * 2, _interleaved(value, wanted.lanes), _twice(wanted)))
 
     def body(lanes: Lanes, state: State) -> State:
         wanted = spread(parts(nest.values(lanes, [mask])[0])[0], lanes.count)
@@ -302,16 +314,11 @@ def compress(code: Code, target: Array, source: Map, mask: Map) -> None:
         count = wanted.to(I64) if lanes.count == 1 else regions.lanes_set(wanted)
         with code.when(count > 0):
             value = nest.values(lanes, [source])[0]
-            if lanes.count == 1:
-                store(code, target, state[0], value)
-            elif len(parts(value)) == 1:
-                code.add(
-                    regions.Compress(
-                        memory, state[0], spread(to_memory(parts(value)[0], target.dtype), lanes.count), wanted
-                    )
-                )
-            else:
-                code.add(regions.Compress(memory, state[0] * 2, _interleaved(value, lanes.count), _twice(wanted)))
+            with code.when(count.eq(lanes.count)):
+                store(code, target, state[0], value, lanes.count)
+            if lanes.count > 1:
+                with code.when(count < lanes.count):
+                    some(state[0], value, wanted)
         return (state[0] + count,)
 
     if not code.dry:

@@ -52,6 +52,7 @@ class Code:
 
     def __init__(self, lanes: int, threads: int) -> None:
         self.lanes, self.threads = lanes, threads  # of float32 in a vector register, and of the processor
+        self.has_masks = lanes >= 16  # whether masked loads and stores are single, quick instructions
         self.prologue: list[Any] = []  # runs on entry, and exits with REFUSED
         self.initial: dict[int, Any] = {}  # by slot: an object, or a function that gives a number
         self.kinds: dict[Hashable, tuple[int, Value]] = {None: (0, Value())}  # with its tag, and a value of the kind

@@ -40,6 +40,7 @@ from fuseline.loops.walk.entry import is_programs
 from fuseline.loops.walk.expressions import CONTAINERS, Expressions, is_data, operand_nodes
 from fuseline.loops.walk.syntax import Source, operand_name
 
+_NUMPY_CALL_NS = 1500  # to reach one of NumPy's functions through ours
 _DEEPEST = 12  # of functions inside each other
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _CHANGE_AN_ARRAY = frozenset(("resize", "setflags", "tofile", "dump"))
@@ -152,7 +153,7 @@ class Calls(Expressions):
             raise Unsupported(f"a call of {getattr(real, '__name__', 'an object')}")
         if functions.writes_its_output(real, len(args), options):
             return self._effect(node, form, code, args, options)
-        code.charge(50)
+        code.charge(50 if getattr(real, "__module__", "") in ("builtins", "math") else _NUMPY_CALL_NS)
         return _called(form, code, args, options)
 
     def _construct(self, node: ast.Call, cls: type, args: Sequence[Value], options: Mapping[str, Value]) -> Value:
