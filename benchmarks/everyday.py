@@ -2,6 +2,7 @@
 """Time the twenty programs in programs/ on this project and a peer, in one run.
 
     python benchmarks/everyday.py --scale cpu
+    python benchmarks/everyday.py --scale cpu --systems numpy,fuseline-run
     python benchmarks/everyday.py --scale gpu
     python benchmarks/everyday.py --scale large
 
@@ -9,7 +10,7 @@ A figure is the wall-clock time of one call with default settings, inputs alread
 evaluating the results and synchronising: the median of the later half of three to eight calls. The time of the
 call before those is kept beside it. Ratios are against the first system named. Results are checked against NumPy's,
 from the first call and from the last. CuPy takes many seconds over an element loop, so it is timed on its first call
-there.
+there. `fuseline` is the import, and `fuseline-run` is a process of `fuseline run` for each program.
 
 At the gpu scale, worker processes compute NumPy's answers and fill CuPy's disk cache from the tiny scale, before
 anything is timed. So CuPy's first calls compile little, and NumPy's time in the workers is only a guide.
@@ -23,13 +24,18 @@ import contextlib
 import json
 import multiprocessing
 import os
+import pickle
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -84,7 +90,7 @@ def _fuseline(gpu):
     )
 
 
-SYSTEMS = {"numpy": _numpy, "cupy": _cupy, "fuseline": _fuseline}
+SYSTEMS = {"numpy": _numpy, "cupy": _cupy, "fuseline": _fuseline, "fuseline-run": _numpy}
 
 
 def reference(name, scale):
@@ -112,11 +118,8 @@ def references_in_parallel(names, scale, with_cupy):
     return {name: answer.result() for name, answer in answers.items()}
 
 
-def measure(system, program, inputs, wanted, tolerance, seconds, once):
-    """Calls after the first stop at eight, or from three when they have taken `seconds`.
-
-    The first fills an empty `wanted`.
-    """
+def measure(system, program, inputs, check, seconds, once):
+    """Calls after the first stop at eight, or from three when they have taken `seconds`."""
     inputs = placed(system.xp.array, inputs)
     system.wait([value for value in inputs if isinstance(value, system.xp.ndarray)])
 
@@ -128,15 +131,39 @@ def measure(system, program, inputs, wanted, tolerance, seconds, once):
         return ms, results, {name: count - before[name] for name, count in system.counters().items()}
 
     first, results, counts = call()
-    wanted += [] if wanted else map(system.get, results)
-    require_close(map(system.get, results), wanted, tolerance)
+    check(list(map(system.get, results)))
     times = []
     while not once and len(times) < 8 and (len(times) < 3 or sum(times) < 1e3 * seconds):
         del results
         ms, results, counts = call()
         times.append(ms)
-    require_close(map(system.get, results), wanted, tolerance)
+    check(list(map(system.get, results)))
     return {"ms": statistics.median(times[len(times) // 2 :] or [first]), "first_ms": first, **counts}
+
+
+def compare(wanted, tolerance, results):
+    """The first results fill an empty `wanted`."""
+    wanted += [] if wanted else results
+    require_close(results, wanted, tolerance)
+
+
+def measure_in_a_script(name, inputs, check, seconds, gpu):
+    """The results are checked here, where `numpy` is the real one."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "exchange")).write_bytes(pickle.dumps((name, inputs, seconds, gpu)))
+        subprocess.run([sys.executable, "-m", "fuseline", "run", __file__, "--exchange", path], check=True)
+        figures, calls = pickle.loads(path.read_bytes())
+    for results in calls:
+        check(results)
+    return figures
+
+
+def be_the_script(path):
+    (name, inputs, seconds, gpu), calls = pickle.loads(path.read_bytes()), []
+    system = _fuseline(gpu)
+    system.get = lambda value: np.array(value).to_numpy()
+    figures = measure(system, PROGRAMS[name], inputs, calls.append, seconds, once=False)
+    path.write_bytes(pickle.dumps((figures, calls)))
 
 
 def summarise(results, labels):
@@ -155,7 +182,10 @@ def main():
     parser.add_argument("--systems", help="by default numpy,fuseline at the cpu scale and cupy,fuseline at the others")
     parser.add_argument("--cases", help="by default all that have this scale")
     parser.add_argument("--json", help="also write the figures to this file")
+    parser.add_argument("--exchange", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.exchange:
+        return be_the_script(args.exchange)
 
     known = [name for name, program in PROGRAMS.items() if args.scale in program.sizes]
     gpu, names = args.scale != "cpu", args.cases.split(",") if args.cases else known
@@ -182,7 +212,11 @@ def main():
                 once = program.by_element and label == "cupy"
                 rough = label == "cupy" or args.scale == "large"
                 tolerance = max(program.tolerance, CUPYS_ERROR * (rough and name == "spectrogram"))
-                row[label] = measure(system, program, inputs, wanted, tolerance, 0.3 if gpu else 1.0, once)
+                check, seconds = partial(compare, wanted, tolerance), 0.3 if gpu else 1.0
+                if label == "fuseline-run":
+                    row[label] = measure_in_a_script(name, inputs, check, seconds, gpu)
+                else:
+                    row[label] = measure(system, program, inputs, check, seconds, once)
             except Exception as error:
                 print(f"{name} on {label}: {error!r:.300}", file=sys.stderr)
                 failed = True
@@ -192,7 +226,7 @@ def main():
         ]
         peer, last = row.get(labels[0]), row.get(labels[-1])
         ratio = f"{peer['ms'] / last['ms']:.2f}x" if peer and last else ""
-        counts = "".join(f"{row.get('fuseline', {}).get(counter, ''):>10}" for counter in COUNTERS)
+        counts = "".join(f"{row.get(labels[-1], {}).get(counter, ''):>10}" for counter in COUNTERS)
         print(f"{name:20}" + "".join(f"{cell:>18}" for cell in cells) + f"{ratio:>9}{counts}", end="")
         print(f"{numpy_ms:>10.0f}" if in_workers else "", flush=True)
         if args.json:

@@ -72,6 +72,7 @@ _EXPRESSIONS = {
         6: "$float $compare $float ¦ $int $compare $int ¦ $small % $tiny == 0",
         1: """($test and $test) ¦ ($test or $test) ¦ (not $test) ¦ $constant < $float <= $float ¦ 0 < i < n - 1
             flags[$i] ¦ $mask.any() ¦ np.all($mask) ¦ any(e > $constant for e in a[:5]) ¦ all(e < 9 for e in items)
+            word[i % 20] == word[-j] ¦ word[$small] != "a" ¦ len(word) > $small
             i in (1, 3) ¦ math.isnan($float) ¦ $typed $compare $number ¦ $int $compare $float ¦ bool($float)""",
     },
     "wholes": {4: "w ¦ W[:, $j]", 1: "(w * w) ¦ (w + $tiny) ¦ w[::-1] ¦ (W @ z) ¦ W.sum(axis=1) ¦ W.max(1) ¦ w[order]"},
@@ -232,7 +233,8 @@ _STATEMENTS = {
     "columns": {
         10: "for j in range(m):",
         1: """for j in range(min(i, m)): ¦ for j in range(i + 1, m): ¦ for j in range(m - 1, 0, -2): ¦ for v in $row:
-            for j, v in enumerate(row): ¦ for j in range(A.shape[1]):""",
+            for j, v in enumerate(row): ¦ for j in range(A.shape[1]):
+            for j, e in itertools.product(range(m), (1,)): ¦ for j, v in zip(range(m), r, strict=True):""",
     },
     "steps": {
         10: "for step in range(steps):",
@@ -270,6 +272,7 @@ VARIABLES = {
     "part": "None",
     "found": "False",
     "label": "''",
+    "word": "'gattaca' * 3",
     "a": "(np.arange(n) * $tiny % 7 - 2) * $constant",
     "A": "(np.arange(n * m) % 11 * 0.3 - 1)$layout",
     "b": "$first_b",
@@ -301,6 +304,7 @@ VARIABLES = {
 # What a program has at its top level if it uses the name. A definition may use those before it.
 DEFINITIONS = {
     "math": "import math",
+    "itertools": "import itertools",
     "random": "import random",
     "threading": "import threading",
     "contextlib": "import contextlib",

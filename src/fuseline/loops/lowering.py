@@ -6,7 +6,7 @@ import ast
 import ctypes
 import gc
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import CellType
@@ -66,7 +66,7 @@ class Start(NamedTuple):
 class Options(NamedTuple):
     target: Target
     is_general: bool  # whether to take less for granted
-    learnt: Mapping[ast.AST, Any]  # by call-out: an example of its result
+    learnt: dict[ast.AST, Any]  # by call-out or target: an example of its value
     approve: Callable[[Costs], bool]  # After each pass it says whether threads would pay, or raises to end the work.
     is_eager: bool
 

@@ -136,8 +136,10 @@ class LoopSite:
                 return position
 
     def _expected(self, frame: FrameType, position: int, count: int | None) -> int | None:
-        """How many iterations there will be in all. None asks for another first, to see a test near its end."""
+        """How many iterations there will be in all. None asks Python for another first."""
         done = self._loop.iterations
+        if not (count or position) and work.hot and self._variants and not self._variants.is_compiled:
+            return None  # Its variables show what its items are.
         if count or self._variants is None or self._variants.is_compiled or not self._sides or not work.hot:
             return done + count - position if count else _LIKELY * done
         names = frame.f_globals | read_locals(frame)

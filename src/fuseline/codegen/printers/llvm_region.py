@@ -42,6 +42,7 @@ class _RegionPrinter(FlowPrinter):
             ir.Load: self.load,
             ir.Store: self.store,
             ir.Loop: self.loop,
+            ir.Compute: lambda step: self.name_all(step.values),
             ir.Read: self.read,
             ir.Assign: self.assign,
             ir.If: self.branch,

@@ -45,7 +45,7 @@ from fuseline.loops.model.variables import choices_of
 def length(code: Code, value: Value, /) -> Value:
     if isinstance(value, Group) and value.cls in (tuple, list):
         return integer(len(value.items))
-    if isinstance(value, Object) and value.type in (list, tuple):
+    if isinstance(value := objects.as_text(code, value) or value, Object) and value.type in (list, tuple, str):
         return integer(objects.length(code, value))
     if isinstance(value, Group):
         raise Unsupported("this length")

@@ -144,6 +144,7 @@ class Nest:
         for number, array in enumerate([*self.arrays, *(x for each in maps for x in each.gathered)]):
             code.touch(array, is_written=number < len(written))
         shape, self.cost = maps[0].shape, sum(each.cost for each in maps)
+        self._reduces = bool(reduced)
         self.size, self._writes, self._in_order = poly.product(shape), len(written), in_order
         self.axes = self._arranged(
             [
@@ -232,7 +233,7 @@ class Nest:
         if count > 1 and not self.code.has_masks:  # Only the last step has a mask, or if it can, no vectors.
             whole = stop - (stop - start) % count
             state, start = self.code.builder.loop(start, whole, count, state, partial(step, False)), whole
-            count = count if self.cost >= _COSTLY or any(part.lanes > 1 for part in state) else 1
+            count = count if self.cost >= _COSTLY or self._reduces else 1
         return self.code.builder.loop(start, stop, count, state, partial(step, True))
 
     def is_large(self) -> bool:
@@ -269,8 +270,20 @@ def write(code: Code, target: Array, source: Map, only: Map | None = None) -> No
     nest = Nest(code, [target], [source] if only is None else [source, only])
 
     def body(lanes: Lanes) -> None:
-        value, *mask = nest.values(lanes)
-        lanes.write(0, value, parts(mask[0])[0] if mask else None)
+        if only is None:
+            return lanes.write(0, nest.values(lanes)[0])
+        wanted = spread(parts(nest.values(lanes, [only])[0])[0], lanes.count)
+        count = wanted.to(I64) if lanes.count == 1 else regions.lanes_set(wanted)
+        with code.when(count > 0):  # Most masks have long runs.
+            (value,) = nest.values(lanes, [source])
+            if code.has_masks or lanes.mask is not None or lanes.count == 1:
+                return lanes.write(0, value, wanted if lanes.count > 1 else None)
+            code.add(ir.Compute(parts(value)))
+            with code.when(count.eq(lanes.count)):
+                lanes.write(0, value)
+            with code.when(count < lanes.count):
+                lanes.write(0, value, wanted)
+        return None
 
     if not code.dry:
         nest.each(nest.axes, body)

@@ -26,12 +26,14 @@ from fuseline.loops.model.values import (
     Group,
     Number,
     Object,
+    Static,
     Unsupported,
     Value,
 )
 
 LONGEST_GROUP = 16
 _SMALL_INT = 1 << 31
+_LENGTHS: dict[Any, str] = {list: "PyList_Size", tuple: "PyTuple_Size", str: "PyUnicode_GetLength"}
 
 
 def as_real(value: Any) -> Any:
@@ -191,9 +193,26 @@ def _array(code: Code, address: Expr, example: Any, expected: Expectation) -> Ar
     )
 
 
+def as_text(code: Code, value: Value) -> Object | None:
+    if isinstance(value, Static) and type(value.value) is str:
+        return Object(code.atom(code.object(value.value)), str, value.value)
+    return value if isinstance(value, Object) and value.type is str else None
+
+
+def character(code: Code, text: Object, key: Value) -> Object:
+    place = views.position(code, key, length(code, text))
+    code.charge(10, 15)
+    return Object(owned(code, code.call("PySequence_GetItem", I64, text.address.expr, place.expr)), str, "a")
+
+
+def texts_agree(code: Code, first: Object, second: Object) -> Expr:
+    code.charge(30, 10)
+    return code.call("PyUnicode_Compare", I32, first.address.expr, second.address.expr).eq(0)
+
+
 def length(code: Code, sequence: Object) -> Poly:
-    """Of a list or a tuple."""
-    size = code.call("PyList_Size" if sequence.type is list else "PyTuple_Size", I64, sequence.address.expr)
+    """Of a list, a tuple or a string."""
+    size = code.call(_LENGTHS[sequence.type], I64, sequence.address.expr)
     return code.atom(size, len(sequence.example) if sequence.example is not MISSING else 8, (0, LONGEST))
 
 

@@ -199,6 +199,8 @@ class Attributes(CallOuts, ABC):
             return self.read(*variable)
         if isinstance(holder, Group) and holder.cls in (tuple, list):
             return objects.group_item(code, holder, key)
+        if (text := objects.as_text(code, holder)) and not views.is_slice(key):
+            return objects.character(code, text, key)
         if not isinstance(holder, Object) or holder.type not in (list, tuple) or views.is_slice(key):
             raise Unsupported("a subscript of this object")
         return objects.unboxed(

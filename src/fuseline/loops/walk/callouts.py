@@ -6,7 +6,7 @@ import ast
 import enum
 import itertools
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,7 +54,7 @@ class CallOuts(Context):
         super().__init__(code, entry, frame)
         self.adapters: list[Adapter] = []
         self.examples: dict[Hashable, Any] = {}  # of the lists and objects that the loop makes, by where it does
-        self.learnt: Mapping[ast.AST, Any] = {}  # examples of results, from earlier variants
+        self.learnt: dict[ast.AST, Any] = {}  # examples of results and targets, which later variants get too
         self.ignored = frozenset[str]()  # the floating-point errors that a block around the present statement ignores
         self._tried: dict[Hashable, Any] = {}
 

@@ -187,9 +187,9 @@ class Context:
         """If they are all instances of one of the program's classes."""
         found = [self.entry.as_object(x.place) if isinstance(x, Static) and x.place else x for x in choices]
         first, *others = found
-        if not isinstance(first, Object) or first.type is None or first.type is FunctionType:
+        if not all(isinstance(x, Object) and x.type is getattr(first, "type", None) for x in found):
             return None
-        if any(getattr(x, "type", None) is not first.type for x in others) or not isinstance(value, OneOf):
+        if not isinstance(first, Object) or first.type is FunctionType or not isinstance(value, OneOf):
             return None
         self.code.check(any_holds([self.code.is_kind(value.tag, choice) for choice in choices]))
         address = first.address.expr

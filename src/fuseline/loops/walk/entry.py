@@ -23,6 +23,7 @@ from fuseline.profiling.lines import OUR_PACKAGES, is_installed
 from fuseline.trust import is_fixed
 
 _ARRAYS = (np.ndarray, ndarray)
+_LONGEST_WORD = 16  # A longer string is data, and not an option.
 _FIXED_EXTENTS = 4  # Such an axis holds the parts of a vector more often than it grows.
 
 
@@ -82,7 +83,7 @@ class Entry:
 
     def _value(self, place: Place) -> Value:
         value, kind, reads = place.value, type(place.value), self.reads
-        if kind is bool or (kind is str and not self.is_general):
+        if kind is bool or (kind is str and not self.is_general and len(value) <= _LONGEST_WORD):
             reads.require(f"{place.variable} == {reads.name_of(value)}", place)
             return Number.of(value) if kind is bool else Static(value)
         if value is None or value is Ellipsis or place.variable[0] == "c":

@@ -174,15 +174,20 @@ class Expressions(Attributes):
         return self.current(statement.targets[0])
 
     def current(self, target: ast.expr) -> Any:
-        """What Python has left in the region's own variables."""
-        names = [getattr(each, "id", "") for each in getattr(target, "elts", [target])]
-        found = [
-            (self._frame.value if name in self.scope.source.locals else self.scope.globals).get(name, MISSING)
-            for name in names
-        ]
-        if any(each is MISSING for each in found) or self.entry.is_general or self.scope.outer is not None:
+        """What Python has left in the region's own variables, now or when an earlier variant was compiled."""
+        if self.entry.is_general or self.scope.outer is not None:
             return MISSING
-        return found[0] if isinstance(target, ast.Name) else tuple(found)
+        if (found := self._left_in(getattr(target, "pattern", target))) is MISSING:
+            return self.learnt.get(target, MISSING)
+        self.learnt[target] = objects.stand_in(found)
+        return found
+
+    def _left_in(self, target: ast.expr) -> Any:
+        if isinstance(target, ast.Name):
+            names = self._frame.value if target.id in self.scope.source.locals else self.scope.globals
+            return names.get(target.id, MISSING)
+        found = tuple(map(self._left_in, getattr(target, "elts", ())))
+        return found if found and all(each is not MISSING for each in found) else MISSING
 
     def _other(self, node: ast.expr) -> Value:
         if isinstance(node, (*COMPREHENSIONS, ast.Lambda)):
@@ -261,6 +266,12 @@ class Expressions(Attributes):
             return self._overloaded(node, method, values[::-1])
         if name in ("equal", "not_equal") and all(isinstance(x, Static) and type(x.value) is str for x in values):
             return boolean(scalars.OPERATORS[name](*(x.value for x in values)))  # type: ignore[attr-defined]
+        if (
+            name in ("equal", "not_equal")
+            and len(texts := [y for x in values if (y := objects.as_text(self.code, x))]) > 1
+        ):
+            agree = objects.texts_agree(self.code, *texts)
+            return boolean(agree if name == "equal" else ~agree)
         return functions.operate(self.code, name, *values)
 
     def _is_overridden(self, values: Sequence[Value]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from fuseline.codegen import ir, regions
-from fuseline.graph.ops.scalar import I64, Expr, constant
+from fuseline.graph.ops.scalar import I64, Expr, constant, select
 from fuseline.guards import Place
 from fuseline.interop.hot_loops import SEQUENCES
 from fuseline.interop.loop_hooks import own_nodes
@@ -42,6 +43,8 @@ from fuseline.loops.walk.syntax import operand_name
 RESULT = "__fuseline_returned__"
 _STATEMENT_NS = 1_500_000  # to compile one, without its loop nests
 _ERROR_KINDS = frozenset(("all", "divide", "over", "under", "invalid"))
+# These have taken all their items already, so they run no code of the program's.
+_COMBINATORS = (itertools.product, itertools.combinations, itertools.permutations)
 _WHILE_TRIPS = 10  # a guess
 _LONGEST_UNROLLED, _REPORTING_CALLS = 16, 4
 
@@ -455,6 +458,8 @@ class Statements(Calls):
         """Of an iterable that has to be asked for each item."""
         if loop.iter not in self.scope.saved:
             value = self.save(loop.iter, value)
+        if isinstance(value, Object) and value.type in _COMBINATORS:
+            return value
         example: Any = value.example if isinstance(value, Object) else MISSING
         call = ast.Call(operand_name(0, loop), [operand_name(1, loop)], [])
         found = self.call_out(loop.iter, call, [Static(iter), value], reach_of([value]))
@@ -470,6 +475,12 @@ class Statements(Calls):
         last = ast.copy_location(ast.Return(call), loop.iter)
 
         def fetch() -> Expr:
+            if iterator.type in _COMBINATORS:
+                code.charge(40, 30)
+                result = code.call("PyIter_Next", I64, iterator.address.expr)
+                code.do("take", code.temporary(), result)
+                objects.succeeded(code, code.call("PyErr_Occurred", I64).eq(0))
+                return select(result.eq(0), code.object(MISSING), result)
             operands = self._operands([Static(next), iterator, Static(MISSING)], loop.iter)
             result = self._invoke(loop.iter, last, operands, Reach.CONTAINERS if is_plain else Reach.ANYTHING)
             self._require_success(None, result)

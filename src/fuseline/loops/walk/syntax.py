@@ -113,6 +113,7 @@ class _Simplifier(ast.NodeTransformer):
         self.generic_visit(node)
         if not isinstance(target := node.target, ast.Name):
             node.target = name(item := hidden("item", target), target, ast.Store)
+            node.target.pattern = target  # type: ignore[attr-defined]
             node.body = [*_single_stores(target, name(item, target), target), *node.body]
         return node
 
