@@ -127,6 +127,9 @@ class Poly:
     def __neg__(self) -> Poly:
         return Poly({atoms: -factor for atoms, factor in self.terms.items()}, -self.high, -self.low)
 
+    def __pos__(self) -> Poly:
+        return self
+
     def __sub__(self, other: Poly | int) -> Poly:
         return self + -other
 
