@@ -274,6 +274,83 @@ SCRIPTS = {
         settings={"N": 72},
         skip=("ptr.close()",),  # It would unmap the result before that is saved.
     ),
+    # A second sample, chosen without a run under fuseline.
+    "glacier": Script(
+        "Margot Sirdey; glaciology",
+        "MargotSirdey+python-packaging/materials/final_script.py",
+        "S, H",
+        settings={"resol": 128, "nt": 3000},
+    ),
+    "shock_tube": Script(
+        "Kozo Fujii and Tomoaki Tatsukawa; gas dynamics",
+        "kofujii1812+PythonCFD/chapter6-2-ShockTubeProblem-FDS.ipynb",
+        "Q, Qext",
+        cells=tuple(range(17)),
+        settings={"jmax": 201, "dt": 0.001, "nmax": 200},
+    ),
+    "heat_elements": Script(
+        "Lars Ruepke; geophysics; scipy.sparse",
+        "lruepke+HTF_lecture/Summer2024/source/lecture4/python/2d_fem_steady_state.py",
+        "T, Q_x, Q_y, K, EL2NOD",
+        # With 101 nodes, some centres lie on the inclusion's edge, and the last bit of a mean picks their material.
+        settings={"nx": 121, "ny": 121},
+        skip=("tabulate",),
+        beside=("Summer2024/source/lecture4/python/shapes.py",),
+    ),
+    "batch_reactor": Script(
+        "Waterloo iGEM 2020; chemical kinetics; solve_ivp",
+        "igem-waterloo+uwaterloo-igem-2020/batch_kinetics.py",
+        "solution.t, solution.y",
+        settings={"t": [0, 20]},
+    ),
+    "ofdm": Script(
+        "kumarripan; wireless communication",
+        "kumarripan+wireless_sim_py/Project-19_Python_OFDM_SystemDesign.py",
+        "BER, ZFout, RxSamCP",
+        settings={"nBlocks": 3000},
+    ),
+    "particle_filter": Script(
+        "Atsushi Sakai; robotics; scipy.spatial",
+        "AtsushiSakai+PythonRobotics/Localization/particle_filter/particle_filter.py",
+        "h_x_est, h_x_dr, px, pw, PEst",
+        within="main",
+        settings={"NP": 300, "show_animation": False},
+        beside=("utils",),
+    ),
+    "heston": Script(
+        "Lech Grzelak; stochastic volatility; scipy.stats",
+        "LechGrzelak+Computational-Finance-Course/Lecture 10- Monte Carlo Simulation of the Heston Model/Materials/"
+        "HestonModelDiscretization.py",
+        "optValueExact, OptPrice_EULER, OptPrice_AES, errorEuler, errorAES, S_AES[:, -1]",
+        within="mainCalculation",
+        settings={"NoOfPaths": 10_000},
+        replace={"np.complex(": "complex("},  # NumPy has dropped this alias.
+        tolerance=1e-6,  # The exact price is a small sum of large terms, and the errors are differences from it: 8e-9.
+    ),
+    "quantum_walkers": Script(
+        "Logan Ritter; diffusion Monte Carlo; tqdm",
+        "loganritter+Diffusion-Monte-Carlo/dmc.py",
+        "DMC.energy_storage, DMC.hist_storage, DMC.points, DMC.flags",
+        replace={
+            "default_rng()": "default_rng(1)",
+            "steps=2000": "steps=300",
+            "N0=10000, Nmax=50000": "N0=1000, Nmax=5000",
+        },
+    ),
+    "backprop": Script(
+        "Lazy Programmer; neural networks",
+        "lazyprogrammer+machine_learning_examples/ann_class/backprop.py",
+        "W1, b1, W2, b2, costs, output",
+        within="main",
+        replace={"range(1000)": "range(10000)"},
+    ),
+    "bandits": Script(
+        "Shangtong Zhang; reinforcement learning; tqdm",
+        "ShangtongZhang+reinforcement-learning-an-introduction/chapter02/ten_armed_testbed.py",
+        "average_rewards, rewards",
+        within="figure_2_6",
+        replace={"runs=2000": "runs=4", "../images/": "", "np.float": "float"},  # NumPy has dropped that alias.
+    ),
 }
 
 # The commit of each checkout that its entries were written for.
@@ -281,6 +358,7 @@ COMMITS = {
     "arjendeetman+TopOpt-MMA-Python": "051491ae257d",
     "artmenlope+double-slit-2d-schrodinger": "62a5261ec6e9",
     "astroML+astroML_figures": "742df9181f73",
+    "AtsushiSakai+PythonRobotics": "b38c510e083d",
     "barbagroup+CFDPython": "92c822007082",
     "Ceyron+machine-learning-and-simulation": "b8ee2b117939",
     "chris1610+pbpython": "8a3206ccb06a",
@@ -288,10 +366,18 @@ COMMITS = {
     "dynamicslab+databook_python": "318eeb1f0ae1",
     "fabridamicelli+kuramoto": "9f838bd6d731",
     "heinerigel+coursera": "04cc3be6dacc",
+    "igem-waterloo+uwaterloo-igem-2020": "14e00cd2057e",
     "ipython-books+cookbook-2nd-code": "56bb11462b8d",
     "jakevdp+PythonDataScienceHandbook": "d66231454ef7",
     "jostbr+shallow-water": "a4a1ad5e29d3",
+    "kofujii1812+PythonCFD": "f67851f378ef",
+    "kumarripan+wireless_sim_py": "362b9537f6b8",
+    "lazyprogrammer+machine_learning_examples": "9c35878543c9",
+    "LechGrzelak+Computational-Finance-Course": "f2c192d64a93",
+    "loganritter+Diffusion-Monte-Carlo": "e4aeb249081a",
+    "lruepke+HTF_lecture": "90a961156ea7",
     "lukepolson+youtube_channel": "3642cdd80f92",
+    "MargotSirdey+python-packaging": "12f97976ff61",
     "Migueloun+paquito": "3adcb7c353f7",
     "mynameisfiber+high_performance_python_2e": "0dbb66c5bb0f",
     "numba+numba-examples": "c423f5419a45",
@@ -301,6 +387,7 @@ COMMITS = {
     "rougier+from-python-to-numpy": "8a5f0d9973fe",
     "scipy-lectures+scientific-python-lectures": "817a97d8d9a2",
     "scipython+scipython-maths": "bc4bd5e7f307",
+    "ShangtongZhang+reinforcement-learning-an-introduction": "96bc203617a7",
     "soanagno+ising-model-numba": "fdd92534f5cd",
     "williamgilpin+cphy": "18a218742c5a",
     "yhilpisch+dawp": "f05f35843538",
