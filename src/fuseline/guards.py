@@ -9,7 +9,7 @@ numbers and arrays that it finds is up to its user.
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import lru_cache
 from pathlib import PurePath
 from types import (
@@ -316,15 +316,20 @@ class Reads:
     def class_attribute(self, cls: type, name: str) -> Place | None:
         return next(filter(None, (self.defined_in(*pair, name) for pair in self.class_dicts(cls))), None)
 
+    def _lacks(self, mapping: Place, keys: Iterable[Any]) -> str:
+        is_plain = type(mapping.value) in CONTAINERS
+        listed = f"{mapping.variable}.keys()" if is_plain else self._as_base(mapping, "keys")[0]
+        return f"{listed}.isdisjoint({self.name_of(frozenset(keys))})"
+
+    def absences(self, but_for: Container[Slot]) -> list[str]:
+        """An expression for each mapping, which says whether it still lacks the keys that it did."""
+        kept = {x: [key for key in keys if Slot(x.variable, key) not in but_for] for x, keys in self._absent.items()}
+        return [self._lacks(mapping, keys) for mapping, keys in kept.items() if keys]
+
     def guard(self) -> Guard:
         for mapping, keys in self._absent.items():
             if keys and (mapping.variable, Reads.keys) not in self._known:
-                listed = (
-                    mapping.variable + ".keys()"
-                    if type(mapping.value) in CONTAINERS
-                    else self._as_base(mapping, "keys")[0]
-                )
-                self.require(f"{listed}.isdisjoint({self.name_of(frozenset(keys))})", mapping)
+                self.require(self._lacks(mapping, keys), mapping)
         for places in self._mutable.values():
             if len(places) > 1:
                 identities = ", ".join(f"id({place.variable})" for place in places)

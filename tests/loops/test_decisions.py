@@ -198,7 +198,7 @@ def test_a_script_warms_up_in_numpy_and_then_gets_kernels(tmp_path):
         stats = sys.modules["fuseline"].stats
         x = np.sqrt(np.linspace(0, 1, 1_500_000)) * 2
         print(x.sum() > 0, stats().launches)
-        for _ in range(100):
+        for _ in range(150):
             x = x * 0.5 + 1
         print(x.sum(), stats().launches > 0)
         """,

@@ -1,6 +1,7 @@
 """Code as people write it compiles whole, and what does not compile still means what it does in Python."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -160,3 +161,13 @@ def test_a_draw_in_one_branch_survives_a_branch_that_is_pythons():
                 x = 0.5
             history.append(x * 1.5)
     """)
+
+
+SCRIPTS = [text.split(maxsplit=2) for text in Path(__file__).with_name("scripts.txt").read_text().split("\n#--- ")[1:]]
+
+
+@pytest.mark.parametrize(
+    ("body", "mode"), [pytest.param(body, mode, id=f"{name}-{mode}") for name, modes, body in SCRIPTS for mode in modes]
+)
+def test_a_script_of_objects_matches_numpy(body, mode):
+    assert difference(f"import numpy as np\n{body}\n", functions=mode == "F") is None

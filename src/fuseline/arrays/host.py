@@ -52,6 +52,7 @@ _INERT = PLAIN | NUMBERS | {np.ndarray}
 # The modules, by the start of their names, that only pass a call on.
 _PASSING_ON = "_ dispatch core.ufuncs core.elementwise indexing.subscripts indexing.flat"
 _DISPATCHERS = (__name__, "fuseline.arrays.trace_cache", *(f"fuseline.numpy.{name}" for name in _PASSING_ON.split()))
+_LONGEST_NESTED = 16  # items of a result, among which tuples are looked into
 _ONE_HOLDER = 2  # what `getrefcount` says of an item or an attribute that nothing else refers to
 
 
@@ -289,7 +290,8 @@ def _owners_to_adopt(items: list[Any], least: int) -> set[int]:
     return {key for key, count in holders.items() if count == claims[key] and _may_be_adopted(found[key], least)}
 
 
-def _receive_all(items: list[Any], least: int) -> None:
+def receive_all(items: list[Any], least: int) -> None:
+    """`received` for each item, in place. Several may view one array."""
     adoptable, wholes = _owners_to_adopt(items, least), dict[int, Any]()
     for place in range(len(items)):
         if type(items[place]) is np.ndarray:
@@ -310,6 +312,11 @@ def _is_sequence(kind: type) -> bool:
     return kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
 
 
+def _has_arrays(items: Sequence[Any]) -> bool:
+    is_short = len(items) <= _LONGEST_NESTED
+    return np.ndarray in map(type, items) or (is_short and any(_has_arrays(x) for x in items if type(x) is tuple))
+
+
 def received(box: list[Any], least: int = 0) -> Any:
     """What a call gave, with our arrays in place of real ones that were lent or that nothing else can reach.
 
@@ -321,14 +328,14 @@ def received(box: list[Any], least: int = 0) -> Any:
         if _is_alone(box, 0, least):
             return _adopted(box[0])
         if box[0].base is not None:
-            _receive_all(box, least)
-    elif _is_sequence(kind) and getrefcount(box[0]) == _ONE_HOLDER and np.ndarray in map(type, box[0]):
+            receive_all(box, least)
+    elif _is_sequence(kind) and getrefcount(box[0]) == _ONE_HOLDER and _has_arrays(box[0]):
         items, box[0] = list(box[0]), rebuilt(box[0], [])
         for place in range(len(items)):
             if type(items[place]) is np.ndarray and _is_alone(items, place, least):
                 items[place] = _adopted(items[place])
-        if np.ndarray in map(type, items):
-            _receive_all(items, least)
+        if _has_arrays(items):
+            receive_all(items, least)
         return rebuilt(box[0], items)
     return box[0]
 

@@ -214,12 +214,12 @@ class Loop(Counted):
 
 
 class _Hooks(dict[str, Any]):
-    """By key. `endings` has, by thread, how native code ended a loop: with a break, or with a result."""
+    """By key. `endings` has, by thread, how native code ended a loop: with a break, a result or StopIteration."""
 
     __slots__ = ("endings",)
 
     def __init__(self) -> None:
-        self.endings: dict[int, tuple[Any, ...]] = {}
+        self.endings: dict[int, tuple[Any, ...] | StopIteration] = {}
 
     def __missing__(self, text: str) -> Any:
         if kind := {"function": Function, "value": Comprehension}.get(text.partition(":")[0]):
@@ -237,7 +237,9 @@ class _Hooks(dict[str, Any]):
         return bool(self.endings[threading.get_ident()])
 
     def ending(self) -> Any:
-        return next(iter(self.endings.pop(threading.get_ident())), None)
+        if isinstance(found := self.endings.pop(threading.get_ident()), StopIteration):
+            raise found
+        return next(iter(found), None)
 
 
 hooks = _Hooks()

@@ -79,7 +79,7 @@ def names_in(node: ast.AST) -> set[str]:
 
 def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str]:
     body = ast.Module(function.body, [])
-    names = {arg.arg for arg in ast.walk(function.args) if isinstance(arg, ast.arg)}
+    names = {*parameters_of(function.args), *([function.args.kwarg.arg] if function.args.kwarg else [])}
     for node in own_nodes(body, SCOPES + COMPREHENSIONS):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             names.add(node.id)
@@ -108,8 +108,9 @@ def jumps_out(loop: ast.For | ast.While) -> bool:
 
 
 def has_ending(loop: ast.For | ast.While) -> bool:
-    """Whether the code after the loop must be told how native code ended it."""
-    return _returns(loop) or (bool(loop.orelse) and _breaks(loop))
+    """Whether the code after the loop may be told how native code ended it. A hook cannot raise StopIteration."""
+    may_stop = any(isinstance(node, ast.Call | ast.Raise | ast.Attribute) for node in own_nodes(loop))
+    return may_stop or _returns(loop) or (bool(loop.orelse) and _breaks(loop))
 
 
 def _parsed(text: str, at: ast.AST) -> Any:
@@ -177,6 +178,10 @@ class _Survey:
         if isinstance(node, ast.FunctionDef) and _can_hook_function(node, nodes):
             self._function(node, is_nested)
         loops = [each for each in nodes if isinstance(each, _LOOPS) and _can_hook(each)]
+        stored = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        if isinstance(node, ast.FunctionDef):  # A handler unbinds its name, which nothing can do to a frame.
+            stored |= {*parameters_of(node.args)}
+            loops = [x for x in loops if not any(getattr(y, "name", "") in stored for y in own_nodes(x))]
         own, captured = set[str](), set[str]()
         values = [each for each in nodes if comprehension_in(each)]
         if (loops or values) and not isinstance(node, ast.Module):

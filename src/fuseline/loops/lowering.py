@@ -24,7 +24,7 @@ from fuseline.loops.forms.objects import as_real
 from fuseline.loops.model.code import FUEL, Code, Costs, Given
 from fuseline.loops.model.values import Group, Unsupported
 from fuseline.loops.model.variables import Item, Key
-from fuseline.loops.session import Layout, Readers
+from fuseline.loops.session import Layout, Readers, Visible
 from fuseline.loops.walk.boxing import SESSION
 from fuseline.loops.walk.callouts import Adapter
 from fuseline.loops.walk.context import Fetch, Frame, Local, Scope
@@ -49,8 +49,7 @@ class Lowered:
     keys: dict[Key, int]  # the number of each variable's reader
     exits: dict[int, tuple[Frame, ...]]
     costs: Costs
-    caches: Sequence[tuple[int, int]]  # the roots that may keep their arrays, if those are small
-    cached_bytes: int
+    arrays: int  # how many it takes from Python
     notes: dict[tuple[str, int], str]
     is_a_loop: bool
 
@@ -116,21 +115,20 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
         raise Unsupported(f"{size:,} steps, which is too long to compile")
     keys = {key: number for number, key in enumerate(variables.assigned)}
     readers = [Readers(variables.tag_slot(key), _texts(lowering, key, keys)) for key in keys]
-    visible = [(number, key, entry.index_of(key.holder)) for key, number in keys.items() if type(key) is Slot]
+    visible = [
+        Visible(x, entry.index_of(x.holder), n, variables.dirty_slot(x)) for x, n in keys.items() if type(x) is Slot
+    ]
     slots = {name: code.slot(name) for name in ("found", "session", "stale", "adapters")}
     adapters: list[Any] = []
-    syncs = lowering.has_items_as_variables
+    syncs = lowering.has_items_as_variables or any(each.slot.holder in entry.objects for each in visible)
     adapters += [partial(_first_call, adapters, number, each, syncs) for number, each in enumerate(lowering.adapters)]
     objects, words = code.initial | {slots["adapters"]: adapters}, (ctypes.c_int64 * code.slots)()
     for slot, value in objects.items():
         words[slot] = id(value)
-    guard, probe = _guards(entry)
-    layout = Layout(
-        code.roots, words, slots, lowering.boxer.constants, readers, visible, probe, [n for n, *_ in entry.arrays]
-    )
+    guard, probe = _guards(entry, {each.slot for each in visible})
+    layout = Layout(code.roots, words, slots, lowering.boxer.constants, readers, visible, probe)
     given = [(slot, value) for slot, value in objects.items() if type(value) is Given]
     exits = {number: frames for frames, number in lowering.exits.items()}
-    caches = sorted(code.caches.items())
     return Lowered(
         print_region(whole),
         guard,
@@ -140,8 +138,7 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
         keys,
         exits,
         replace(code.costs, shareable=0 if lowering.shares or code.threads == 1 else code.costs.shareable),
-        caches,
-        code.cached_bytes,
+        len(entry.arrays),
         lowering.notes,
         lowering.scope.source.loop is not None,
     )
@@ -169,10 +166,11 @@ def _texts(lowering: Statements, key: Key, keys: dict[Key, int]) -> dict[int, st
     return texts
 
 
-def _guards(entry: Entry) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    guard = entry.reads.guard()
+def _guards(entry: Entry, assigned: set[Slot]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The guard, and a probe that only reads. A session watches the variables that native code assigns."""
+    absences, guard = entry.reads.absences(assigned), entry.reads.guard()
     fetches = [line for line in guard.lines if re.match(r"v\d+ = ", line)]
-    read = "(" + "".join(f"{line.partition(' ')[0]}, " for line in fetches) + ")"
+    read = "(" + "".join(f"{line.partition(' ')[0]}, " for line in fetches) + "".join(f"{x}, " for x in absences) + ")"
     found = "(" + "".join(f"{expression}, " for expression in entry.found) + ")"
     lines = [*guard.lines, f"found = {found}"]
     lines += [f"if may_share(found[{first}], found[{second}]): FAIL" for first, second in entry.pairs_to_keep_apart()]

@@ -6,12 +6,12 @@ import ast
 import ctypes
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import CellType, CodeType, FunctionType, TracebackType
 from typing import Any, NamedTuple, NoReturn
 
-from fuseline.arrays.host import received
+from fuseline.arrays.host import receive_all, received
 from fuseline.config import Config
 from fuseline.interop.hot_loops import SEQUENCES, resumed
 from fuseline.loops import resume
@@ -19,7 +19,7 @@ from fuseline.loops.forms.objects import stand_in
 from fuseline.loops.lowering import Lowered, Start
 from fuseline.loops.model.code import FIRST_EXIT, REFUSED, RETURNED
 from fuseline.loops.model.values import MISSING
-from fuseline.loops.session import Session, for_the_program
+from fuseline.loops.session import Session
 from fuseline.loops.walk import syntax
 from fuseline.loops.walk.context import Frame, Local
 from fuseline.loops.walk.statements import RESULT
@@ -27,7 +27,6 @@ from fuseline.profiling.counters import counters
 from fuseline.runtime.device import host
 from fuseline.runtime.log.records import lock
 
-_KEPT_BYTES = 1 << 20  # of an array that a function's region keeps for its next call
 _NATIVE = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
 _RELEASE = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 
@@ -65,32 +64,31 @@ def _without_ours(trace: TracebackType | None) -> TracebackType | None:
     return rest if is_ours or is_adapter else TracebackType(rest, trace.tb_frame, trace.tb_lasti, trace.tb_lineno)
 
 
+def _read(session: Session, readers: Iterable[int]) -> tuple[list[Any], list[int]]:
+    """These variables and then the visible ones that have changed, with the places of those."""
+    visible = session.assigned()
+    return [*map(session.read, readers), *(value for _, value in visible)], [place for place, _ in visible]
+
+
 class Region:
-    def __init__(self, lowered: Lowered, names: dict[str, Any], config: Config, keeps_arrays: bool) -> None:
-        """With `keeps_arrays`, the small arrays that it makes serve later entries too, so results stay real."""
-        self.lowered, self._globals, device = lowered, names, host(config)
-        self._idle: list[Session] = []
+    def __init__(self, lowered: Lowered, names: dict[str, Any], config: Config, least: int) -> None:
+        """A new array of fewer than `least` elements stays a real one."""
+        self.lowered, self._globals, self._least, device = lowered, names, least, host(config)
         with lock:
             binary = device.kernels.binaries([lowered.text], config)[lowered.text]
             counters.compiled_loops += 1
         self._library = device.backend.compiler.link(binary, ["region", "release"])  # type: ignore[attr-defined]
         self._native, self._release = _NATIVE(self._library["region"]), _RELEASE(self._library["release"])
+        self._idle: list[Session] = []
         self._continuations: dict[tuple[Any, ...], CodeType] = {}
-        self._keeps_arrays, roots = keeps_arrays and lowered.cached_bytes <= _KEPT_BYTES, lowered.layout.roots
-        self._spans = [(-roots, roots)]  # of the roots to empty at the end
-        if self._keeps_arrays:
-            starts = [-roots, *(first + count for first, count in lowered.caches)]
-            stops = [*(first for first, _ in lowered.caches), 0]
-            self._spans = [(start, stop - start) for start, stop in zip(starts, stops, strict=True) if stop > start]
-        own = [(key, n) for key, n in lowered.keys.items() if type(key) is Local and key.scope == ()]
-        self._own = [(x, n) for x, n in own if x.name == RESULT or (lowered.is_a_loop and not syntax.is_hidden(x.name))]
-        self._locals = [(key, number) for key, number in lowered.keys.items() if type(key) is Local]
-        self._gives_only_a_result = self._keeps_arrays and not lowered.layout.visible
+        self._locals = {key: number for key, number in lowered.keys.items() if type(key) is Local}
+        self._own = {  # which Python needs when the region has ended
+            key: number
+            for key, number in self._locals.items()
+            if key.scope == () and (key.name == RESULT or (lowered.is_a_loop and not syntax.is_hidden(key.name)))
+        }
+        self._result = None if lowered.layout.visible or lowered.is_a_loop else self._own.get(Local((), RESULT))
         lowered.text = ""
-
-    def __del__(self) -> None:
-        for session in self._idle:
-            self._release(session.address - 8 * self.lowered.layout.roots, self.lowered.layout.roots)
 
     def run(self, start: Start) -> Outcome | None:
         """None if the region is not for these values. A solver's callback comes this way, so each step counts."""
@@ -109,20 +107,22 @@ class Region:
                 error = raised
             if (number := session.ints[0]) == REFUSED:
                 return _raise(error) if error else None
-            if number == RETURNED and self._gives_only_a_result:
-                return Outcome(number, for_the_program(session.read(self._own[0][1])), {}, error)
-            box = [self._read(session, number)]
+            wanted = self._own if number < FIRST_EXIT else self._locals
+            if is_plain := number == RETURNED and self._result is not None:
+                values, places = [session.read(self._result or 0)], list[int]()
+            else:
+                values, places = _read(session, wanted.values())
         finally:
-            for first, count in self._spans:
-                self._release(session.address + 8 * first, count)
+            self._release(session.address - 8 * lowered.layout.roots, lowered.layout.roots)
             session.end()
             self._idle.append(session)
-        values = list(map(for_the_program, box[0])) if self._keeps_arrays else received(box)
-        wanted = self._own if number < FIRST_EXIT else self._locals
-        for (_, slot, holder), value in zip(lowered.layout.visible, values[len(wanted) :], strict=False):
-            if value is not MISSING:
-                slot.set(found[holder], value)
-        own = {key: value for (key, _), value in zip(wanted, values, strict=False) if value is not MISSING}
+        if is_plain and type(values[0]) is not tuple:
+            return Outcome(number, received(values, self._least), {}, error)
+        receive_all(values, self._least)
+        for place, value in zip(places, values[len(wanted) :], strict=True):
+            slot, holder, _, _ = lowered.layout.visible[place]
+            slot.set(found[holder], value)
+        own = {key: value for key, value in zip(wanted, values, strict=False) if value is not MISSING}
         if number >= FIRST_EXIT:
             last, surprise = lowered.exits[number][-1], None
             if last.guessed is not None:
@@ -130,12 +130,6 @@ class Region:
             return self._resume(lowered.exits[number], own, found, start, error)._replace(surprise=surprise)
         changed = {key.name: value for key, value in own.items()}
         return Outcome(number, changed.pop(RESULT, None), changed, error)  # A signal's handler may have raised.
-
-    def _read(self, session: Session, number: int) -> list[Any]:
-        """The local variables that Python needs, and then those that other code can see."""
-        wanted = [reader for _, reader in (self._own if number < FIRST_EXIT else self._locals)]
-        wanted += [] if session.is_stale else [reader for reader, _, _ in self.lowered.layout.visible]
-        return list(map(session.read, wanted))
 
     def _resume(
         self,

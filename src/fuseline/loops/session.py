@@ -7,15 +7,19 @@ from collections.abc import Callable, Sequence
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 
+from fuseline.arrays.array import ndarray
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.host import shared, traced_back
 from fuseline.codegen.printers.llvm_objects import DATA
 from fuseline.guards import Slot
 from fuseline.loops.model.values import MISSING
 from fuseline.loops.walk.boxing import SESSION
+
+_MOST_BOXES = 4096
 
 
 class Readers(dict[int, Callable[["Session"], Any]]):
@@ -28,6 +32,15 @@ class Readers(dict[int, Callable[["Session"], Any]]):
         return self.setdefault(tag, eval(f"lambda {SESSION}: {self._texts[tag]}"))
 
 
+class Visible(NamedTuple):
+    """A variable that other code can see."""
+
+    slot: Slot
+    holder: int  # in the guard's result
+    reader: int
+    dirty: int  # the word that says whether native code has assigned it
+
+
 class Layout(NamedTuple):
     """What a region's sessions have in common."""
 
@@ -36,11 +49,8 @@ class Layout(NamedTuple):
     slots: dict[str, int]  # of the words that have names
     constants: Sequence[Any]
     readers: Sequence[Readers]
-    visible: Sequence[
-        tuple[int, Slot, int]
-    ]  # the variables that other code can see: the reader, the slot and its holder
+    visible: Sequence[Visible]
     probe: Callable[..., Any]  # from the guard's arguments to every object that the guard reads
-    arrays: Sequence[int]  # in the guard's result
 
 
 class Session:
@@ -59,13 +69,14 @@ class Session:
         self._arguments: Any = None
         self._known: Any = None
         self._held: list[Any] = []  # what the visible variables had when Python last saw them
-        self._shapes: list[Any] = []
+        self._layouts: list[Any] = []
+        self._boxes: dict[Any, ref[Any]] = {}  # the arrays that the program has been given, which keep their identity
 
     def begin(self, arguments: tuple[Any, ...], found: tuple[Any, ...], known: tuple[Any, ...]) -> None:
         self._bytes[:] = self._start
         self._arguments, self.found, self._known, slots = arguments, found, known, self.layout.slots
         if visible := self.layout.visible:
-            self._held = [slot.get(found[holder]) for _, slot, holder in visible]
+            self._held = [slot.get(found[holder]) for slot, holder, _, _ in visible]
         self.ints[slots["found"]], self.ints[slots["session"]] = id(found), id(self)
 
     def areas(self, count: int) -> int:
@@ -76,17 +87,32 @@ class Session:
 
     def end(self) -> None:
         self._arguments = self.found = self._known = None
-        self._held = []
-
-    @property
-    def is_stale(self) -> bool:
-        """Whether other code has changed something that native code has a copy of."""
-        return bool(self.ints[self.layout.slots["stale"]])
+        self._held, self._boxes = [], {}
 
     def read(self, number: int) -> Any:
         """A variable, or MISSING if native code has not set it."""
         readers = self.layout.readers[number]
         return readers[tag](self) if (tag := self.ints[readers.slot]) else MISSING
+
+    def assigned(self) -> list[tuple[int, Any]]:
+        """The place and the value of each visible variable that other code has yet to see."""
+        return [(place, self.read(x.reader)) for place, x in enumerate(self.layout.visible) if self.ints[x.dirty]]
+
+    def array(self, owner: Any, layout: tuple[Any, ...] | None, finish: Callable[[Any], Any] | None = None) -> Any:
+        """The same object each time, for as long as the program holds it. With no layout it is the whole owner."""
+        if not layout and owner.base is not None:
+            return finish(owner) if finish else owner  # What was lent is traced back, and its id may be used again.
+        known = self._boxes.get(key := (*layout, owner.flags.writeable) if layout else id(owner))
+        if known is not None and (found := known()) is not None and (not layout or found.shape == layout[1]):
+            return found
+        found = self.view(owner, *layout) if layout else owner
+        if (found := finish(found) if finish else found) is not owner:
+            if len(self._boxes) >= _MOST_BOXES:
+                self._boxes = {
+                    key: box for key, box in list(self._boxes.items())[-_MOST_BOXES // 2 :] if box() is not None
+                }
+            self._boxes[key] = ref(found)
+        return found
 
     @staticmethod
     def view(owner: Any, address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
@@ -115,21 +141,25 @@ class Session:
         if type(now) is int or type(self._known) is int or not all(map(is_, now, self._known)):
             self.ints[self.layout.slots["stale"]] = 1
 
+    def _array_layouts(self) -> list[Any]:
+        known = () if type(self._known) is int else self._known
+        ours = [(x.shape, x._writeable) for x in known if type(x) is ndarray]
+        return ours + [(x.shape, x.dtype, x.flags.writeable) for x in known if type(x) is np.ndarray]
+
     def before(self) -> None:
-        """Let other code see the variables as they are now, except one that it has itself set meanwhile."""
+        """Let other code see the variables as they are now."""
         self._note_changes()
-        for place, (number, slot, holder) in enumerate(self.layout.visible):
-            if slot.get(self.found[holder]) is self._held[place] and (value := self.read(number)) is not MISSING:
-                slot.set(self.found[holder], value := for_the_program(value))
-                self._held[place] = value
+        for place, value in self.assigned():
+            slot, holder, _, dirty = self.layout.visible[place]
+            self._held[place], self.ints[dirty] = for_the_program(value), 0
+            slot.set(self.found[holder], self._held[place])
         self._known = self.layout.probe(*self._arguments)
-        self._shapes = [self.found[number].shape for number in self.layout.arrays]
+        self._layouts = self._array_layouts()
 
     def after(self) -> None:
         self._note_changes()
-        held = (slot.get(self.found[holder]) for _, slot, holder in self.layout.visible)
-        shapes = [self.found[number].shape for number in self.layout.arrays]
-        if not all(map(is_, held, self._held)) or shapes != self._shapes or reports_float_errors():
+        held = (slot.get(self.found[holder]) for slot, holder, _, _ in self.layout.visible)
+        if not all(map(is_, held, self._held)) or self._array_layouts() != self._layouts or reports_float_errors():
             self.ints[self.layout.slots["stale"]] = 1
 
 

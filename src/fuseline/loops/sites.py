@@ -27,7 +27,7 @@ def _variants_of(counted: Counted) -> Variants | None:
     key = counted.key
     report = report_for(key.path, key.line, key.column)
     try:
-        return Variants(syntax.hooked_source(key), report, keeps_arrays=isinstance(counted, Function))
+        return Variants(syntax.hooked_source(key), report, gives_real_arrays=isinstance(counted, Function))
     except Unsupported as reason:
         report.reason = str(reason)
         counted.retire()
@@ -127,6 +127,9 @@ class LoopSite:
                 self._refusals = min(2 * self._refusals + 1, 1000)
                 return position
             number, box, outcome = outcome.number, [outcome], None
+            if isinstance(box[0].error, StopIteration) and self._has_ending:
+                hooks.endings[threading.get_ident()] = box[0].error
+                return None
             result = result_of(box)
             if number == RETURNED or (number == BROKE and self._has_ending):
                 hooks.endings[threading.get_ident()] = (result,) * (number == RETURNED)

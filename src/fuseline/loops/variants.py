@@ -53,8 +53,9 @@ class _TooEarly(Exception):
 class Variants:
     """There are only so many, and the later ones take less for granted."""
 
-    def __init__(self, source: Source, report: LoopReport, keeps_arrays: bool = False) -> None:
-        self.source, self.report, self._keeps_arrays = source, report, keeps_arrays
+    def __init__(self, source: Source, report: LoopReport, gives_real_arrays: bool = False) -> None:
+        """Small real arrays are quicker to make, and a library that called a function wants them anyway."""
+        self.source, self.report, self._gives_real_arrays = source, report, gives_real_arrays
         self._regions: list[Region] = []
         self._attempts, self._gained, self._iterations = 0, 0.0, 0  # The last are native code's.
         self._failures = 0  # times that no variant was for the values
@@ -133,10 +134,11 @@ class Variants:
         approve, target = partial(self._approve, config, iterations), host(config).backend.target
         is_general = self._failures >= _SPECIAL_VARIANTS
         lowered = lower(self.source, start, Options(target, is_general, self._learnt, approve, not work.hot))
-        variables = len(lowered.keys) // 2 * (self.source.loop is not None) + 4 * len(lowered.layout.arrays)
+        variables = len(lowered.keys) // 2 * (self.source.loop is not None) + 4 * lowered.arrays
         self.costs, self.entry_ns = lowered.costs, _ENTRY_NS + _VARIABLE_NS * variables
         self._attempts += 1
-        region, report = Region(lowered, start.globals, config, self._keeps_arrays), self.report
+        least = config.min_gpu_elements * self._gives_real_arrays
+        region, report = Region(lowered, start.globals, config, least), self.report
         report.notes, report.is_parallel, report.reason = lowered.notes, lowered.costs.is_shared, ""
         report.variants += 1
         return region

@@ -71,7 +71,7 @@ def allocate(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[in
         first = code.slot(("shape", len(shape)), len(shape))
         for axis, extent in enumerate(shape):
             code.put(first + axis, extent.expr)
-        cache = code.cache((dtype, order, *shape), fields.CACHED_ARRAYS, poly.product(shape).example * dtype.itemsize)
+        cache = code.cache((dtype, order, *shape), fields.CACHED_ARRAYS)
         how = code.object(_maker(order)), code.object(dtype), code.address_of(first), constant(len(shape), I64)
         code.check((address := code.call("allocate", I64, code.temporary(), cache, *how)).ne(0))
         data = code.load(address, I64, fields.DATA)
@@ -292,7 +292,8 @@ def apply(code: Code, op: Op, *operands: Value) -> Value:
     loop, dtype = loops.pop()
     if op.name == "power":
         exponent = operands[1]
-        special = _ARRAY_POWERS.get(getattr(exponent, "constant", 0)) if dtype.kind in "fc" else None
+        is_short = dtype.kind in "fc" and getattr(exponent, "is_weak", False)
+        special = _ARRAY_POWERS.get(getattr(exponent, "constant", 0)) if is_short else None
         if (special := special or scalars.small_power(exponent, dtype)) is not None:
             op, operands, loop = special, operands[:1], loop[:1]
         elif dtype.kind == "i":
@@ -345,6 +346,8 @@ def source_for(code: Code, value: Value, dtype: DType, shape: Sequence[Poly]) ->
     if scalars.is_number(value):
         return filled(scalars.as_dtype(code, value, dtype, is_stored=True), dtype, shape)
     found = from_sequence(code, value, dtype) if isinstance(value, Group) else elements(code, value)
+    if isinstance(value, Group) and found.ndim > len(shape):
+        raise Unsupported("shapes that do not fit")
     return converted(views.fitted(code, as_map(found), shape), dtype)
 
 

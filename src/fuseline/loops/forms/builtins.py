@@ -20,6 +20,7 @@ from fuseline.loops.forms.table import (
     FUNCTIONS,
     SECOND,
     form_of,
+    refuse,
 )
 from fuseline.loops.model import poly
 from fuseline.loops.model.code import Code
@@ -133,20 +134,16 @@ def _isinstance(code: Code, value: Value, cls: Value, /) -> Value:
     if not all(isinstance(each, Static) and type(each.value) in (type, type(ndarray)) for each in classes):
         raise Unsupported("a class that is not a constant")
     wanted = tuple(namesakes.get(id(each.value), each.value) for each in classes if isinstance(each, Static))
-    if len(outcomes := {issubclass(_class_of(choice), wanted) for choice in choices_of(value)}) > 1:
+    if len(outcomes := {issubclass(class_of(choice) or refuse(), wanted) for choice in choices_of(value)}) > 1:
         return scalars.lifted(code, lambda each: boolean(issubclass(each.type, wanted)), value)
     return boolean(outcomes.pop())
 
 
-def _class_of(value: Value) -> type:
+def class_of(value: Value) -> type | None:
+    """None if it is not known."""
     if isinstance(value, Static):
         return type(value.value)
-    found = (
-        np.ndarray if isinstance(value, Elements | Selected) else getattr(value, "type", getattr(value, "cls", None))
-    )
-    if not isinstance(found, type):
-        raise Unsupported("an object of an unknown class")
-    return found
+    return np.ndarray if isinstance(value, Elements | Selected) else getattr(value, "type", getattr(value, "cls", None))
 
 
 def _of_floats(name: str, code: Code, *args: Value) -> Value:

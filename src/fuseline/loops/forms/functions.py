@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fuseline.loops.forms import arrays, creation
-from fuseline.loops.forms.builtins import length, operate
+from fuseline.loops.forms.builtins import class_of, length, operate
 from fuseline.loops.forms.rearranging import transpose
 from fuseline.loops.forms.table import (
     ARRAY_METHODS,
@@ -23,7 +23,16 @@ from fuseline.loops.model.values import (
     integer,
 )
 
-__all__ = ["ARRAY_METHODS", "FUNCTIONS", "attribute", "creation", "operate", "ufunc_method", "writes_its_output"]
+__all__ = [
+    "ARRAY_METHODS",
+    "FUNCTIONS",
+    "attribute",
+    "class_of",
+    "creation",
+    "operate",
+    "ufunc_method",
+    "writes_its_output",
+]
 
 
 def attribute(code: Code, value: Value, name: str) -> Value:

@@ -34,7 +34,7 @@ from fuseline.loops.model.values import (
 )
 
 
-@form_of(np.transpose, method="transpose")
+@form_of(method="transpose")
 def transpose(code: Code, value: Value, /, *axes: Value) -> Value:
     array = arrays.in_memory(code, value)
     given = Group(tuple, axes) if len(axes) > 1 else axes[0] if axes else None
@@ -42,10 +42,14 @@ def transpose(code: Code, value: Value, /, *axes: Value) -> Value:
     return views.transposed(array, order) if len(order) == array.ndim else refuse()
 
 
-@form_of(np.reshape, method="reshape")
+@form_of(method="reshape")
 def _reshape(code: Code, value: Value, first: Value, /, *more: Value) -> Value:
     shape = views.extents_of(code, Group(tuple, (first, *more)) if more else first)
     return views.reshaped(code, arrays.in_memory(code, value), shape) if shape else refuse()
+
+
+FUNCTIONS[np.transpose] = lambda code, value, /, axes=NONE: transpose(code, value, axes)
+FUNCTIONS[np.reshape] = lambda code, value, shape, /: _reshape(code, value, shape)
 
 
 @form_of(np.ravel, method="ravel")

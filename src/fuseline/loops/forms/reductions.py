@@ -81,6 +81,8 @@ def reduced(
         value = arrays.where(code, value.mask, value.values, Number.of(value.values.dtype.type(0)))
     source = arrays.as_map(arrays.elements(code, value))
     axes, dtype = views.axis_numbers(code, axis, source.ndim), dtype or _result_dtype(op, source.dtype)
+    if not axes:
+        raise Unsupported("a reduction over no axes")
     for number in axes if op.reference.identity is None else ():
         code.require_at_least(source.shape[number], 1)
     code.charge(_WRAPPER_NS + source.size.example * (0.4 if len(axes) == source.ndim else 1.5))

@@ -52,6 +52,8 @@ def _ufunc(op: Op, code: Code, *args: Value, out: Value | None = None, where: Va
         return result
     if not isinstance(target := outputs[0], Array):
         raise Unsupported("an output that is not an array")
+    if getattr(where, "ndim", 0) > target.ndim:
+        refuse()
     only = None if where is None else views.fitted(code, arrays.as_map(arrays.elements(code, where)), target.shape)
     if only is not None and only.dtype != BOOL:
         raise Unsupported("a mask that is not of bools")
@@ -78,6 +80,8 @@ def _reduction(
     dtype: Value | None = None,
     keepdims: Value | None = None,
 ) -> Value:
+    if dtype is not None and op.name not in ("add", "multiply"):
+        refuse()
     is_one_float = all(isinstance(each, Number) and each.dtype.kind in "fc" for each in choices_of(a))
     if is_one_float and axis is keepdims is dtype is None and op.name in ("maximum", "minimum"):
         return arrays.apply(code, OPS["positive"], a)
@@ -122,6 +126,12 @@ def _clip(code: Code, a: Value, low: Value, high: Value, /) -> Value:
         a = scalar_of(a.dtype, code, a)
     bounds = [(name, bound) for name, bound in (("maximum", low), ("minimum", high)) if not views.is_none(bound)]
     code.charge(2000)
+    dtype = arrays.common_dtype([a, *(bound for _, bound in bounds)], weak=True)
+    a = (
+        scalar_of(dtype, code, a)
+        if scalars.is_number(a)
+        else arrays.converted(arrays.as_map(arrays.elements(code, a)), dtype)
+    )
     return reduce(lambda value, pair: arrays.apply(code, OPS[pair[0]], value, pair[1]), bounds, a)
 
 

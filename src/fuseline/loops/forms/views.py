@@ -12,6 +12,7 @@ from fuseline.loops.model import poly
 from fuseline.loops.model.code import Code, Task
 from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, ZERO, Poly
 from fuseline.loops.model.values import Array, Elements, Group, Slab, Static, Unsupported, Value, dense_strides
+from fuseline.loops.model.variables import choices_of
 
 _Elements = TypeVar("_Elements", bound=Elements)
 _SHORT = 4  # A window of a fixed length up to this is taken to lie inside its array.
@@ -200,8 +201,14 @@ def component(array: Array, imaginary: bool) -> Array:
     return real.shifted(Poly.of(int(imaginary))).rearranged(real.shape, lambda old: [stride * 2 for stride in old])
 
 
+def _count(code: Code, value: Value) -> Poly:
+    if any(getattr(choice, "type", None) is bool for choice in choices_of(value)):
+        raise Unsupported("a bool in place of an integer")
+    return scalars.index(code, value)
+
+
 def axis_number(code: Code, axis: Value, ndim: int) -> int:
-    if not -ndim <= (number := code.fixed(scalars.index(code, axis))) < ndim:
+    if not -ndim <= (number := code.fixed(_count(code, axis))) < ndim:
         raise Unsupported("an axis that is out of range")
     return number % ndim
 
@@ -209,6 +216,8 @@ def axis_number(code: Code, axis: Value, ndim: int) -> int:
 def axis_numbers(code: Code, axes: Value | None, ndim: int) -> tuple[int, ...]:
     if axes is None or is_none(axes):
         return tuple(range(ndim))
+    if isinstance(axes, Group) and axes.cls is not tuple:
+        raise Unsupported("axes that are not in a tuple")
     numbers = tuple(axis_number(code, axis, ndim) for axis in (axes.items if isinstance(axes, Group) else [axes]))
     if len(set(numbers)) < len(numbers):
         raise Unsupported("an axis that is named twice")
@@ -217,6 +226,4 @@ def axis_numbers(code: Code, axes: Value | None, ndim: int) -> tuple[int, ...]:
 
 def extents_of(code: Code, shape: Value) -> list[Poly]:
     is_sequence = isinstance(shape, Group) and shape.cls in (tuple, list)
-    return [
-        scalars.index(code, extent) for extent in (shape.items if isinstance(shape, Group) and is_sequence else [shape])
-    ]
+    return [_count(code, extent) for extent in (shape.items if isinstance(shape, Group) and is_sequence else [shape])]

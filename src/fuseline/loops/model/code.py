@@ -57,8 +57,6 @@ class Code:
         self.initial: dict[int, Any] = {}  # by slot: an object, or a function that gives a number
         self.kinds: dict[Hashable, tuple[int, Value]] = {None: (0, Value())}  # with its tag, and a value of the kind
         self.slots, self.roots = 1, 0
-        self.caches: dict[int, int] = {}  # by the first root: their number
-        self.cached_bytes = 0  # of the largest such array
         self._slot_of: dict[Hashable, int] = {}
         self._integers: dict[Expr, Poly] = {}
         self._always: dict[Hashable, int] = {}  # the facts that the prologue has checked
@@ -266,11 +264,9 @@ class Code:
             self._slot_of[name, None] = -self.roots
         return self._slot_of[name, None]
 
-    def cache(self, name: Hashable, count: int, nbytes: int) -> Expr:
-        """The address of roots that may keep their arrays from one entry to the next."""
-        self.caches[root := self.root(("cache", name), count)] = count
-        self.cached_bytes = max(self.cached_bytes, nbytes)
-        return self.address_of(root)
+    def cache(self, name: Hashable, count: int) -> Expr:
+        """The address of roots that keep arrays to use again."""
+        return self.address_of(self.root(("cache", name), count))
 
     def address_of(self, slot: int) -> Expr:
         return STATE + 8 * slot

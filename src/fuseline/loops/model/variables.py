@@ -6,12 +6,13 @@ parts that differ are read back. What a loop changes is found by compiling it ag
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.codegen import ir
 from fuseline.graph.ops.scalar import F64, I64, Expr, Type, constant, select
+from fuseline.guards import Slot
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import ANY, LARGEST, LONGEST, Poly
 from fuseline.loops.model.values import MISSING, Array, Group, Number, OneOf, Part, Value
@@ -172,6 +173,15 @@ class Variables:
             words[self.tag_slot(key)] = tag
         for slot, word in words.items():
             self._set(slot, word)
+        self._mark(key)
+
+    def dirty_slot(self, key: Key) -> int:
+        """It says whether the variable has been assigned since other code last saw it."""
+        return self.code.slot((key, "dirty"))
+
+    def _mark(self, key: Key) -> None:
+        if type(key) is Slot and not self.code.on_entry:
+            self.code.put(self.dirty_slot(key), constant(1, I64))
 
     def _changing_homes(self, key: Key, value: Value) -> dict[int, Type]:
         homes = [pair for x in choices_of(value) for pair in zip(self.homes(key, x), x.parts, strict=True)]
@@ -184,12 +194,19 @@ class Variables:
             for slot in [self.tag_slot(key), *(slot for slot in self._changing_homes(key, value) if slot < 0)]:
                 self.code.put(slot, constant(0, I64))
 
+    def unbind(self, keys: Collection[Key]) -> None:
+        """At the start of one of a task's iterations, which must not read what an earlier one has left."""
+        self.bindings = self.bindings | dict.fromkeys(keys, MISSING)
+        for slot in map(self.tag_slot, keys):
+            self.code.add(ir.Assign(self._cells.setdefault(slot, ir.Variable(I64)), constant(0, I64)))
+
     def take_from(self, state: Expr, results: Bindings) -> None:
         """The variables that a task has set in its own state block. The bindings are out of date afterwards."""
         for key, value in results.items():
             with self.code.when(self.code.load(state, I64, 8 * self.tag_slot(key)).ne(0)):
                 for slot, type in self._changing_homes(key, value).items():
                     self._set(slot, self.code.load(state, F64 if type.kind == "f" else I64, 8 * slot).to(type))
+                self._mark(key)
 
     def forget(self, key: Key) -> None:
         for choice in choices_of(self.get(key)):

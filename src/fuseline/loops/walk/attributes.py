@@ -10,7 +10,7 @@ import ast
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from fuseline import trust
@@ -18,6 +18,7 @@ from fuseline.graph.ops.scalar import I32, I64
 from fuseline.guards import Place, Slot, is_c_attribute
 from fuseline.loops.forms import objects, views
 from fuseline.loops.model.code import Code
+from fuseline.loops.model.poly import Poly
 from fuseline.loops.model.values import MISSING, Group, Method, Missing, Object, Static, Unsupported, Value
 from fuseline.loops.model.variables import Key
 from fuseline.loops.walk.boxing import example_of
@@ -110,16 +111,38 @@ class Attributes(CallOuts, ABC):
         if member is not None and not is_slot and hasattr(type(member.value), "__set__"):
             return self._of_class(node, member, owner, kind, name)
         example = owner.value if isinstance(owner, Static) else owner.example  # type: ignore[attr-defined]
-        is_own = is_slot or name in getattr(example, "__dict__", ()) or name in self._stored
         if self._is_a_variable(owner, name):
             key, fetch = self._variable(_place(owner), name, member if is_slot else None)
             if not isinstance(self.unnarrowed(key, fetch), Missing):
                 return self.read(key)
-        elif is_own:
-            found = code.call("PyObject_GenericGetAttr", I64, self._reference(owner).address.expr, code.object(name))
-            code.charge(0, 25)
-            return objects.unboxed(code, Object(objects.owned(code, found), None, _own_attribute(example, name)))
-        return self._of_class(node, None if is_slot else member, owner, kind, name)
+            return self._of_class(node, None if is_slot else member, owner, kind, name)
+        own = _own_attribute(example, name) if is_slot or name in getattr(example, "__dict__", ()) else MISSING
+        if own is MISSING and member is not None and not is_slot:
+            if hasattr(type(member.value), "__get__"):
+                return self._method(node, member, owner, kind, name)
+            own = member.value
+        return objects.unboxed(code, Object(self._looked_up(owner, name), None, own))
+
+    def _looked_up(self, owner: Value, name: str) -> Poly:
+        code = self.code
+        code.charge(0, 25)
+        found = code.call("PyObject_GenericGetAttr", I64, self._reference(owner).address.expr, code.object(name))
+        return objects.owned(code, found)
+
+    def _method(self, node: ast.AST, member: Place, owner: Value, kind: type, name: str) -> Value:
+        """Of an object that is found at run time, and that may have an attribute of its own by this name."""
+        code, method = self.code, self._of_class(node, member, owner, kind, name)
+        function = method.function if isinstance(method, Method) else method
+        if kind.__dictoffset__ and name != "__init__":
+            found = self._looked_up(owner, name).expr
+            if isinstance(method, Method):
+                receiver = method.receiver
+                code.check(objects.type_of(code, found).eq(code.object(MethodType)))
+                wanted = self._reference(owner).address.expr if receiver is owner else code.object(kind)
+                code.check(code.call("PyMethod_Self", I64, found).eq(wanted))
+                found = code.call("PyMethod_Function", I64, found)
+            code.check(found.eq(self._reference(function or MISSING).address.expr))
+        return method
 
     def _of_class(self, node: ast.AST, member: Place | None, instance: Value | None, cls: type, name: str) -> Value:
         if member is None:

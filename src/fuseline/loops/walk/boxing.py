@@ -41,8 +41,10 @@ class Boxer:
         self.constants[place : place + 1] = [value]
         return f"{SESSION}.constants[{place}]"
 
-    def from_slots(self, value: Value, slots: Sequence[int], items: Sequence[str] = ()) -> str:
-        """`items` are the expressions for a group's."""
+    def from_slots(
+        self, value: Value, slots: Sequence[int], items: Sequence[str] = (), finish: str | None = "None"
+    ) -> str:
+        """`items` are the expressions for a group's. `finish` is that for a function of an array, or None for NumPy."""
         words = [
             _word(part, slot, value.owns and not n)
             for n, (part, slot) in enumerate(zip(value.parts, slots, strict=True))
@@ -55,8 +57,10 @@ class Boxer:
             return words[0] if value.type in (int, float, complex) else f"{self.constant(value.type)}({words[0]})"
         if isinstance(value, Array):
             layout = ", ".join(f"({', '.join(each)},)" for each in (words[3 : 3 + value.ndim], words[3 + value.ndim :]))
-            view = f"{SESSION}.view({words[0]}, {words[1]}, {layout}, {self.constant(value.dtype)})"
-            return f"({view} if {words[2]} else {words[0]})"
+            view = f"({words[1]}, {layout}, {self.constant(value.dtype)})"
+            if finish is None:
+                return f"({SESSION}.view({words[0]}, *{view}) if {words[2]} else {words[0]})"
+            return f"{SESSION}.array({words[0]}, {view} if {words[2]} else None, {finish})"
         if isinstance(value, Group):
             listed = "".join(f"{item}, " for item in items)
             maker = "" if value.cls is tuple else self.constant(value.cls)
@@ -65,27 +69,26 @@ class Boxer:
             return f"{SESSION}.found[{self._entry.index_of(place.variable)}]"
         return self.constant(value.value) if isinstance(value, Static) else words[0]
 
-    def spilled(self, value: Value, numbers: Iterator[int], of_array: Callable[[Array, str], str]) -> str:
+    def spilled(self, value: Value, numbers: Iterator[int], finish: Callable[[Array], str | None]) -> str:
         """Put its parts in slots, from where the expression takes them."""
         code = self._code
         if isinstance(value, OneOf):
             code.put(tag := code.slot(("argument", next(numbers))), value.tag)
-            texts = [(self.spilled(choice, numbers, of_array), code.tag_of(choice)) for choice in value.choices]
+            texts = [(self.spilled(choice, numbers, finish), code.tag_of(choice)) for choice in value.choices]
             return (
                 "("
                 + "".join(f"{text} if {SESSION}.ints[{tag}] == {n} else " for text, n in texts[:-1])
                 + f"{texts[-1][0]})"
             )
         if isinstance(value, Method) and value.place is None:
-            return f"{self.spilled(value.receiver, numbers, of_array)}.{value.name}"
+            return f"{self.spilled(value.receiver, numbers, finish)}.{value.name}"
         if isinstance(value, Number) and value.constant is not None:
             return self.constant(value.constant)
         slots = [code.slot(("argument", next(numbers))) for _ in value.parts]
         for slot, part in zip(slots, value.parts, strict=True):
             code.put(slot, part.expr if isinstance(part, Poly) else part)
-        items = [self.spilled(item, numbers, of_array) for item in getattr(value, "items", ())]
-        text = self.from_slots(value, slots, items)
-        return of_array(value, text) if isinstance(value, Array) else text
+        items = [self.spilled(item, numbers, finish) for item in getattr(value, "items", ())]
+        return self.from_slots(value, slots, items, finish(value) if isinstance(value, Array) else None)
 
 
 def _word(part: Part, slot: int, is_object: bool) -> str:

@@ -35,6 +35,7 @@ class Reach(enum.Enum):
     """What a call-out may touch."""
 
     OPERANDS = enum.auto()  # It can be tried on examples, and takes real arrays.
+    NOTHING = enum.auto()  # It only makes an object, or looks at one.
     CONTAINERS = enum.auto()  # or a generator, or the output, but none of the program's variables
     ANYTHING = enum.auto()
 
@@ -58,9 +59,9 @@ class CallOuts(Context):
         self.ignored = frozenset[str]()  # the floating-point errors that a block around the present statement ignores
         self._tried: dict[Hashable, Any] = {}
 
-    def _for_python(self, array: Array, text: str) -> str:
+    def _for_python(self, array: Array) -> str:
         is_new = all(origin != ANYWHERE and origin[0] == "made" for origin in array.origins)  # type: ignore[index]
-        return f"{SESSION}.{'as_ours' if is_new else 'as_given'}({text})"
+        return f"{SESSION}.{'as_ours' if is_new else 'as_given'}"
 
     def _invoke(self, at: ast.AST, last: ast.stmt, operands: dict[str, Value], reach: Reach) -> Expr:
         code = self.code
@@ -72,7 +73,7 @@ class CallOuts(Context):
         code.needs_python()
         if code.dry:
             return Expr("variable", I64)
-        numbers, finish = itertools.count(), self._for_python if reach is not Reach.OPERANDS else lambda _, text: text
+        numbers, finish = itertools.count(), self._for_python if reach is not Reach.OPERANDS else lambda _: None
         lines = [f"{name} = {self.boxer.spilled(value, numbers, finish)}" for name, value in operands.items()]
         if self.ignored:
             modes = ", ".join(f"{kind}='ignore'" for kind in sorted(self.ignored))
@@ -167,7 +168,7 @@ class CallOuts(Context):
     def quietly(self, at: ast.AST, expression: ast.expr, values: Sequence[Value], example: Any) -> Value:
         """A call-out that has no effect, so that Python can make it again if it fails."""
         last = ast.copy_location(ast.Return(expression), at)
-        result = objects.owned(self.code, self._invoke(at, last, self._operands(values, at), Reach.CONTAINERS))
+        result = objects.owned(self.code, self._invoke(at, last, self._operands(values, at), Reach.NOTHING))
         return objects.unboxed(self.code, Object(result, None, example))
 
     def boxed(self, at: ast.AST, value: Value, example: Any = MISSING) -> Object:

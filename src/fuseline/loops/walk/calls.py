@@ -18,6 +18,9 @@ import numpy as np
 from fuseline.arrays.host import namesakes
 from fuseline.config import get_config
 from fuseline.graph.ops.scalar import I32, I64
+from fuseline.guards import Opaque
+from fuseline.interop.boundary import HELPERS
+from fuseline.interop.loop_hooks import names_in
 from fuseline.loops.forms import draws, functions, objects
 from fuseline.loops.model.values import (
     MISSING,
@@ -44,6 +47,7 @@ _NUMPY_CALL_NS = 1500  # to reach one of NumPy's functions through ours
 _DEEPEST = 12  # of functions inside each other
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _CHANGE_AN_ARRAY = frozenset(("resize", "setflags", "tofile", "dump"))
+_LOOK_AT_ITEMS = frozenset(("sort", "index", "count", "remove"))
 _KNOWN_RESULTS: dict[Any, Any] = {len: 1, int: 1, float: 1.0, bool: True, isinstance: True, str: "", print: None}
 # For a comprehension and for what takes one: the start, the step for each `item`, and the end.
 _FOLDS = {
@@ -53,9 +57,9 @@ _FOLDS = {
     "all": ("pass", "if not {item}: return False", "return True"),
     **{
         name: (
-            "{result} = None",
-            f"if {{result}} is None or {{item}} {sign} {{result}}: {{result}} = {{item}}",
-            f"return {name}(()) if {{result}} is None else {{result}}",
+            "{seen} = 0",
+            f"if not {{seen}} or {{item}} {sign} {{result}}: {{result}}, {{seen}} = {{item}}, 1",
+            f"return {{result}} if {{seen}} else {name}(())",
         )
         for name, sign in (("min", "<"), ("max", ">"))
     },
@@ -115,7 +119,7 @@ class Calls(Expressions):
             if isinstance(callee, Static) and type(callee.value) is BuiltinFunctionType
             else None
         )
-        if folding and is_plain and len(node.args) == 1 == len(rest) and _is_folded(node.args[0], folding):
+        if folding and is_plain and len(node.args) == 1 == len(rest) and _is_folded(node.args[0]):
             return self.natively(
                 node, partial(self.comprehension, node, node.args[0], folding), partial(self.as_a_whole, node)
             )
@@ -229,7 +233,17 @@ class Calls(Expressions):
             reach, example = Reach.CONTAINERS, _example_draw(generator, name or real.__name__, node, values)
             if isinstance(callee, Static) and get_config().random_stream == "numpy":
                 reach, callee = Reach.OPERANDS if example is not MISSING else reach, Static(real)
-        elif are_data and is_data(callee) and name not in _CHANGE_AN_ARRAY and not isinstance(receiver, Object):
+        elif real is id and not all(isinstance(value, Object | Static) for value in values):
+            raise Opaque("it asks for the id of a value, which native code does not keep")
+        elif real is type and len(values) == 1 and HOOKS in self.scope.globals:
+            callee = Static(_scripts_type)
+        elif (
+            real is not type
+            and are_data
+            and is_data(callee)
+            and name not in _CHANGE_AN_ARRAY
+            and not isinstance(receiver, Object)
+        ):
             reach, callee = Reach.OPERANDS, Static(real) if isinstance(callee, Static) else callee
         elif name in _CHANGE_AN_ARRAY and isinstance(receiver, Elements):
             raise Unsupported("a change to an array's layout")
@@ -239,6 +253,7 @@ class Calls(Expressions):
             isinstance(receiver, Object)
             and receiver.type in (*CONTAINERS, deque)
             and (are_data or name in ("append", "get"))
+            and (name not in _LOOK_AT_ITEMS or is_data(receiver))
         ):
             reach, example = Reach.CONTAINERS, _example_item(receiver.example, name)
         elif real is len and values and isinstance(values[0], Object) and values[0].type in (*CONTAINERS, deque):
@@ -318,7 +333,7 @@ class Calls(Expressions):
             isinstance(x, ast.NamedExpr) for x in ast.walk(source)
         ):
             raise Unsupported("a comprehension that makes functions or assigns")
-        scope, is_written = self.scope, isinstance(source, ast.ListComp | ast.GeneratorExp)
+        scope, is_written = self.scope, how == "list" or isinstance(source, ast.GeneratorExp)
         own = (*scope.cells, *scope.source.locals)
         (items,) = self.operands([source.generators[0].iter if is_written else source])
         if isinstance(items, Group) and not is_written and how in ("min", "max"):
@@ -328,7 +343,7 @@ class Calls(Expressions):
             used, cells = [name for name in used if name not in scope.cells], scope.cells
         else:
             cells = {}
-        made = syntax.folded(source, _FOLDS[how], scope.source, tuple(used))
+        made = syntax.folded(source, is_written, _FOLDS[how], scope.source, tuple(used))
         bound = {name: self.read(*self.locate(name)) for name in used} | {syntax.hidden("source", source): items}
         cells = {name: cell for name, cell in cells.items() if name not in made.locals}
         found = self._enter(node, Scope(made, (scope.key, node), scope.globals, cells, scope, scope.function), bound)
@@ -341,9 +356,13 @@ class Calls(Expressions):
         return found
 
 
-def _is_folded(argument: ast.expr, how: str) -> bool:
-    """A list's items must all be made, even if `any` would stop early."""
-    return not isinstance(argument, ast.ListComp) or how not in ("any", "all")
+def _is_folded(argument: ast.expr) -> bool:
+    """A generator turns StopIteration into another error."""
+    return not isinstance(argument, ast.GeneratorExp) or "next" not in names_in(argument)
+
+
+def _scripts_type(value: Any) -> Any:
+    return HELPERS["__fuseline_class__"](type(value))
 
 
 def _is_global_draw(method: Any) -> bool:

@@ -60,6 +60,7 @@ class Entry:
         self.code, self.reads, self.is_general = code, _Reads(is_fixed), general
         self.found: dict[str, int] = {}  # by expression: its place in the guard's result
         self.arrays: list[tuple[int, Array, Any]] = []  # each with its place there, and its example
+        self.objects: set[str] = set()  # the guard's variables that native code has references to
         self._values: dict[Place, Value] = {}
         self._shared: dict[Hashable, Poly] | None = None if general else {}
 
@@ -74,6 +75,7 @@ class Entry:
             )
 
     def as_object(self, place: Place) -> Object:
+        self.objects.add(place.variable)
         return Object(self.address(place.variable), type(place.value), place.value, place)
 
     def value(self, place: Place) -> Value:

@@ -6,19 +6,24 @@ import ast
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from fuseline import trust
+from fuseline.arrays.array import OURS
 from fuseline.arrays.host import namesakes
-from fuseline.graph.ops.scalar import Expr
+from fuseline.codegen import ir
+from fuseline.graph.ops.scalar import BOOL, Expr
+from fuseline.guards import Opaque
 from fuseline.interop.loop_hooks import COMPREHENSIONS
 from fuseline.loops.forms import arrays, functions, indexing, objects, scalars, views
 from fuseline.loops.model.code import FALSE, TRUE, Serial, all_hold, any_holds
 from fuseline.loops.model.values import (
     MISSING,
     NONE,
+    Array,
     Elements,
     Group,
     Method,
@@ -67,6 +72,7 @@ OPERATORS: dict[type, tuple[str, str]] = {
 }
 CONTAINERS = (list, tuple, dict, set, frozenset, str)
 _TRANSPARENT = (ast.Starred, ast.keyword, ast.FormattedValue)
+_OF_THE_OBJECT = ("__class__", "base", "device", "flags")  # attributes in which a real array and ours differ
 _LOOKED_AT = 64  # items of a list that is to be taken for plain data
 
 
@@ -86,7 +92,7 @@ def operand_nodes(node: ast.AST) -> Iterator[ast.expr]:
 
 def _is_plain_object(value: Any) -> bool:
     if type(value) in (list, tuple):
-        return all(map(_is_plain_object, value[:_LOOKED_AT]))
+        return bool(value) and all(map(_is_plain_object, value[:_LOOKED_AT]))
     return objects.is_native_number(value) or objects.is_native_array(value) or value is None or type(value) is str
 
 
@@ -105,12 +111,19 @@ def is_data(value: Value) -> bool:
     return is_data(value.receiver) if isinstance(value, Method) else True
 
 
-def reach_of(values: Sequence[Value]) -> Reach:
-    """Of an operator or a subscript."""
+def reach_of(values: Sequence[Value], holders: int = 0) -> Reach:
+    """Of an operator or a subscript. It does not look at the items of its first so many operands, if they have any."""
     if all(is_data(value) and not isinstance(value, Object) for value in values):
         return Reach.OPERANDS
-    is_contained = (is_data(value) or (isinstance(value, Object) and value.type in CONTAINERS) for value in values)
-    return Reach.CONTAINERS if all(is_contained) else Reach.ANYTHING
+    others = [x for x in values[:holders] if not (isinstance(x, Object) and x.type in CONTAINERS)]
+    return Reach.CONTAINERS if all(map(is_data, [*others, *values[holders:]])) else Reach.ANYTHING
+
+
+def _reach_of_comparison(operator: ast.cmpop, values: Sequence[Value]) -> Reach:
+    if isinstance(operator, ast.Is | ast.IsNot):
+        return Reach.ANYTHING
+    is_hashed = isinstance(operator, ast.In | ast.NotIn) and getattr(values[1], "type", None) in (dict, set, frozenset)
+    return reach_of(values[::-1], int(is_hashed))
 
 
 class Expressions(Attributes):
@@ -149,7 +162,7 @@ class Expressions(Attributes):
         self, node: ast.expr, values: Sequence[Value], reach: Reach | None = None, example: Any = MISSING
     ) -> Value:
         names = {each: operand_name(number, each) for number, each in enumerate(operand_nodes(node))}
-        reach = reach or reach_of(values)
+        reach = reach or reach_of(values, isinstance(node, ast.Subscript))
         if example is MISSING and reach is not Reach.OPERANDS:
             example = self._example_for(node, values)
         return self.call_out(node, syntax.as_load(syntax.substituted(node, names)), values, reach, example)
@@ -299,11 +312,13 @@ class Expressions(Attributes):
             node, partial(self.operate, node, node.op, values), partial(self.on_operands, node, values)
         )
 
-    def _is(self, first: Value, second: Value) -> Expr:
+    def _is(self, node: ast.AST, first: Value, second: Value) -> Expr:
         if isinstance(first, OneOf):
             known = [choice for choice in first.choices if not isinstance(choice, Missing)]
             self.code.check(any_holds([self.code.is_kind(first.tag, choice) for choice in known]))
-            return any_holds([self.code.is_kind(first.tag, choice) & self._is(choice, second) for choice in known])
+            return any_holds(
+                [self.code.is_kind(first.tag, choice) & self._is(node, choice, second) for choice in known]
+            )
         first, second = (
             x if not isinstance(x, Static) or x.place is None else self.entry.as_object(x.place)
             for x in (first, second)
@@ -329,12 +344,30 @@ class Expressions(Attributes):
             )
         if isinstance(first, Object) and isinstance(second, Object) and first.type is not None:
             return first.address.expr.eq(second.address.expr)
+        if isinstance(first, Array) and isinstance(second, Array):
+            return self._is_same_array(node, first, second)
+        classes = [functions.class_of(each) for each in (first, second)]
+        if None not in classes and classes[0] is not classes[1]:
+            return FALSE
+        if any(isinstance(each, Number | Group) for each in (first, second)):
+            raise Opaque("it tests the identity of a number or a tuple, which native code does not keep")
         raise Unsupported("this test of identity")
+
+    def _is_same_array(self, node: ast.AST, first: Array, second: Array) -> Expr:
+        """Two real arrays on one address may both have been lent by one of ours."""
+        code, same = self.code, ir.Variable(BOOL)
+        code.add(ir.Assign(same, FALSE))
+        with code.when(first.address.expr.eq(second.address.expr)):
+            test = ast.Compare(operand_name(0, node), [ast.Is()], [operand_name(1, node)])
+            weight, code.weight = code.weight, code.weight / 10
+            code.add(ir.Assign(same, scalars.is_true(code, self.quietly(node, test, [first, second], True))))
+            code.weight = weight
+        return code.read(same)
 
     def _compared(self, node: ast.AST, operator: ast.cmpop, values: Sequence[Value]) -> Value:
         code, (left, right) = self.code, values
         if isinstance(operator, ast.Is | ast.IsNot):
-            truth = self._is(left, right)
+            truth = self._is(node, *(arrays.computed(code, each) for each in (left, right)))
         elif not isinstance(operator, ast.In | ast.NotIn):
             return self.operate(node, operator, values)
         elif (
@@ -354,9 +387,8 @@ class Expressions(Attributes):
             return self._compared(node, node.ops[0], [self.unnarrowed(*self.locate(node.left.id)), NONE])
         if len(node.ops) == 1:
             values = self.operands([node.left, right])
-            return self.natively(
-                node, partial(self._compared, node, node.ops[0], values), partial(self.on_operands, node, values)
-            )
+            otherwise = partial(self.on_operands, node, values, _reach_of_comparison(node.ops[0], values))
+            return self.natively(node, partial(self._compared, node, node.ops[0], values), otherwise)
         return self.natively(node, partial(self._chain, node, 0), partial(self.as_a_whole, node))
 
     def _chain(self, node: ast.Compare, number: int) -> Value:
@@ -423,7 +455,8 @@ class Expressions(Attributes):
         if programs_class(value):
             raise Unsupported("the truth of the program's object")
         self.code.site = self.scope.key, node
-        return ~scalars.is_true(code, self.quietly(node, ast.UnaryOp(ast.Not(), operand_name(0, node)), [value], True))
+        call = ast.Call(operand_name(0, node), [operand_name(1, node)], [])
+        return scalars.is_true(code, self.quietly(node, call, [Static(_plain_truth), value], True))
 
     def condition(self, node: ast.expr) -> Expr:
         if isinstance(node, ast.BoolOp):
@@ -459,7 +492,8 @@ class Expressions(Attributes):
 
     def _Attribute(self, node: ast.Attribute) -> Value:
         values = self.operands([node.value])
-        return self.natively(node, partial(self.member, node, values[0]), partial(self.on_operands, node, values))
+        reach = Reach.ANYTHING if node.attr in _OF_THE_OBJECT else None
+        return self.natively(node, partial(self.member, node, *values), partial(self.on_operands, node, values, reach))
 
     def member(self, node: ast.Attribute, owner: Value) -> Value:
         if isinstance(owner, Elements | Selected) or (scalars.is_number(owner) and node.attr in ("real", "imag")):
@@ -478,6 +512,14 @@ class Expressions(Attributes):
     def _Subscript(self, node: ast.Subscript) -> Value:
         values = self.operands([node.value, node.slice])
         return self.natively(node, partial(self.subscript, node, *values), partial(self.on_operands, node, values))
+
+
+def _plain_truth(value: Any) -> bool:
+    """It raises, so that native code leaves, if the program's own code would decide."""
+    methods = [type(getattr(type(value), name, None)) for name in ("__bool__", "__len__")]
+    if FunctionType in methods and type(value) not in OURS:
+        raise TypeError
+    return bool(value)
 
 
 def _as_value(truth: Expr) -> Value:

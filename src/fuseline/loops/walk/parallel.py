@@ -146,7 +146,7 @@ class Parallel(Statements):
         def iteration(counter: Expr) -> None:
             task.counter = place = code.atom(counter, length.example // 2, (0, LONGEST))
             code.learn(length - 1 - place)
-            variables.bindings = variables.bindings | dict.fromkeys(private, MISSING)
+            variables.unbind(private)
             self._between_iterations(loop, lambda: self._bind(loop, items.item(place.within(0, length.high - 1))))
             if not self.towards(following, partial(self.block, loop, "body")):
                 raise Serial

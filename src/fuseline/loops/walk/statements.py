@@ -45,6 +45,7 @@ _STATEMENT_NS = 1_500_000  # to compile one, without its loop nests
 _ERROR_KINDS = frozenset(("all", "divide", "over", "under", "invalid"))
 # These have taken all their items already, so they run no code of the program's.
 _COMBINATORS = (itertools.product, itertools.combinations, itertools.permutations)
+_LAYOUT = ("shape", "dtype", "strides", "writeable")  # An object that has one of these set may be an array in use.
 _WHILE_TRIPS = 10  # a guess
 _LONGEST_UNROLLED, _REPORTING_CALLS = 16, 4
 
@@ -181,13 +182,13 @@ class Statements(Calls):
                     return indexing.write(self.code, parts[0], parts[1], value)
                 return self.set_item(target, parts[0], parts[1], value)
         except Unsupported as reason:
-            if isinstance(target, ast.Attribute) and isinstance(parts[0], Elements):
+            if isinstance(target, ast.Attribute) and (isinstance(parts[0], Elements) or target.attr in _LAYOUT):
                 raise
             self.note(node, f"calls out for {reason}")
         names = {each: operand_name(number, each) for number, each in enumerate(operand_nodes(target))}
         statement = syntax.assignment(syntax.substituted(target, names), operand_name(len(parts), node), node)
         is_container = isinstance(parts[0], Object) and parts[0].type in CONTAINERS
-        reach = reach_of(parts if is_container else [*parts, value])
+        reach = reach_of(parts, 1) if is_container else reach_of([*parts, value])
         return self.run_in_python(node, statement, [*parts, value], reach)
 
     def _AugAssign(self, node: ast.AugAssign) -> bool:
@@ -215,7 +216,7 @@ class Statements(Calls):
         )
         if isinstance(target, ast.Name):
             self.assign(self.locate(target.id)[0], self.kept(node, new))
-        elif new is not old or is_a_copy or (isinstance(parts[0], Group) and parts[0].cls is tuple):
+        elif new is not old or is_a_copy or not isinstance(parts[0], Array):
             self._store(node, target, [value for _, value in scope.pending[: len(parts)]], new)
         return True
 
@@ -462,10 +463,10 @@ class Statements(Calls):
             return value
         example: Any = value.example if isinstance(value, Object) else MISSING
         call = ast.Call(operand_name(0, loop), [operand_name(1, loop)], [])
-        found = self.call_out(loop.iter, call, [Static(iter), value], reach_of([value]))
+        found = self.call_out(loop.iter, call, [Static(iter), value], reach_of([value], 1))
         assert isinstance(found, Object)
         items = list(example)[:64] if type(example) in (dict, set, frozenset, str) else MISSING
-        return Object(found.address, None, items if reach_of([value]) is not Reach.ANYTHING else MISSING)
+        return Object(found.address, None, items if reach_of([value], 1) is not Reach.ANYTHING else MISSING)
 
     def _next(self, loop: ast.For, iterator: Value, position: Local, exhausted: Target) -> bool:
         code, key = self.code, self.locate(loop.target.id)[0]  # type: ignore[attr-defined]

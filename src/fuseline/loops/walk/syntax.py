@@ -260,26 +260,22 @@ def _of_definition(definition: ast.FunctionDef, simplifier: _Simplifier, path: s
 
 def free_names(node: ast.AST) -> list[str]:
     """Those that an expression reads from outside itself."""
-    inner = [each for each in ast.walk(node) if isinstance(each, COMPREHENSIONS)]
-    bound = {
-        x.id for each in inner for part in each.generators for x in ast.walk(part.target) if isinstance(x, ast.Name)
-    }
-    first = (
-        {x.id for x in ast.walk(node.generators[0].iter) if isinstance(x, ast.Name)}
-        if isinstance(node, COMPREHENSIONS)
-        else set()
-    )
-    used = {each.id: None for each in ast.walk(node) if isinstance(each, ast.Name)}
-    return [each for each in used if each not in bound - first]
+    if isinstance(node, ast.Name):
+        return [node.id]
+    found = [name for child in ast.iter_child_nodes(node) for name in free_names(child)]
+    if isinstance(node, COMPREHENSIONS):
+        bound = {x.id for part in node.generators for x in ast.walk(part.target) if isinstance(x, ast.Name)}
+        found = [*free_names(node.generators[0].iter), *(each for each in found if each not in bound)]
+    return list(dict.fromkeys(found))
 
 
 @lru_cache(maxsize=256)
-def folded(source: Any, steps: tuple[str, str, str], around: Source, used: tuple[str, ...]) -> Source:
-    """A function that goes through a comprehension, or through any other iterable, with these steps."""
-    items, item, result = (hidden(word, source) for word in ("source", "each", "result"))
-    start, step, end = (parsed(text.format(item=item, result=result), source) for text in steps)
+def folded(source: Any, is_written: bool, steps: tuple[str, str, str], around: Source, used: tuple[str, ...]) -> Source:
+    """A function that goes through a comprehension as it is written, or else through an iterable, with these steps."""
+    items, item, result, seen = (hidden(word, source) for word in ("source", "each", "result", "seen"))
+    start, step, end = (parsed(text.format(item=item, result=result, seen=seen), source) for text in steps)
     element, clauses = name(item, source), [ast.comprehension(name(item, source, ast.Store), source, [], 0)]
-    if isinstance(source, ast.ListComp | ast.GeneratorExp):
+    if is_written:
         element, clauses = substituted(source.elt, {}), substituted(source.generators, {})
         step = [assignment(name(item, source, ast.Store), element, source), *step]
     for clause in clauses[::-1]:
