@@ -90,10 +90,10 @@ def test_variants_are_bounded():
             for i in range(30_000):
                 x = x * values[i % 3] + values[1] - values[2] * values[1]
             return x
-        shapes = [(3,), (3, 1), (3, 1, 1)]
+        shapes = [(3,), (3, 1), (3, 1, 1), (3, 1, 1, 1)]
         found = [total(np.ones(shape, kind)).item() for shape in shapes for kind in ("f8", "f4", "i8", "i4", "i2")]
     """)
-    assert ours["found"] == theirs["found"] and 1 < sum(report.variants for report in compiled()) <= 8
+    assert ours["found"] == theirs["found"] and 1 < sum(report.variants for report in compiled()) <= 16
 
 
 def test_a_fault_of_the_compiler_leaves_the_loop_to_python(monkeypatch):

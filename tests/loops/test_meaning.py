@@ -171,3 +171,9 @@ SCRIPTS = [text.split(maxsplit=2) for text in Path(__file__).with_name("scripts.
 )
 def test_a_script_of_objects_matches_numpy(body, mode):
     assert difference(f"import numpy as np\n{body}\n", functions=mode == "F") is None
+
+
+def test_a_result_that_nothing_foretold_is_learnt_from_the_first():
+    source = "def f(i):\n    return peek('x') * i\nx = 1.5\nfor i in range(12):\n    a[i] = f(i)"
+    (report,) = agrees(source)
+    assert report.variants == 2 and len(report.notes) == 1 and report.exits == 1

@@ -108,11 +108,12 @@ _EXPRESSIONS = {
         2: "np.random.rand() ¦ np.random.randn() ¦ rng.random() ¦ rng.normal() ¦ random.random()",
         1: """np.random.uniform(-1, 1) ¦ np.random.normal(0.0, 2.0) ¦ rng.uniform(0, 2) ¦ rng.exponential()
             random.uniform(-1, 1) ¦ random.gauss(0, 1) ¦ random.choice(items) ¦ rng.standard_normal()
+            np.random.choice($vector) ¦ rng.choice(a[$mask]) ¦ rng.choice($small)
             np.random.exponential(2.0) ¦ rng.normal($float, $constant) ¦ np.random.normal($float, $small)""",
     },
     "drawn": {
         2: "np.random.randint(n) ¦ rng.integers(n) ¦ random.randrange(n) ¦ random.randint(0, n - 1)",
-        0.4: "np.random.randint(0, n + 1) ¦ rng.integers(0, 5 - i) ¦ np.random.choice(n)",
+        0.4: "np.random.randint(0, n + 1) ¦ rng.integers(0, 5 - i) ¦ np.random.choice(n) ¦ rng.choice(order)",
     },
     "transcendental": {
         3: "math.sin ¦ math.cos ¦ math.tanh ¦ math.atan ¦ np.sin ¦ np.exp ¦ np.log ¦ np.tanh",

@@ -20,9 +20,9 @@ from fuseline.graph.ir.target import Target
 from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Opaque, Slot
 from fuseline.loops import resume
-from fuseline.loops.forms.objects import as_real
+from fuseline.loops.forms.objects import as_real, stand_in
 from fuseline.loops.model.code import FUEL, Code, Costs, Given
-from fuseline.loops.model.values import Group, Unsupported
+from fuseline.loops.model.values import MISSING, Group, Unsupported
 from fuseline.loops.model.variables import Item, Key
 from fuseline.loops.session import Layout, Readers, Visible
 from fuseline.loops.walk.boxing import SESSION
@@ -32,6 +32,7 @@ from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.parallel import Parallel
 from fuseline.loops.walk.statements import RESULT, Statements
 from fuseline.loops.walk.syntax import Source
+from fuseline.profiling.loops import Notes
 
 _MOST_PASSES = 24
 _MOST_STATEMENTS = 60_000  # of the loop IR, which LLVM takes some seconds for
@@ -50,7 +51,7 @@ class Lowered:
     exits: dict[int, tuple[Frame, ...]]
     costs: Costs
     arrays: int  # how many it takes from Python
-    notes: dict[tuple[str, int], str]
+    notes: Notes
     is_a_loop: bool
 
 
@@ -66,7 +67,7 @@ class Options(NamedTuple):
     target: Target
     is_general: bool  # whether to take less for granted
     learnt: dict[ast.AST, Any]  # by call-out or target: an example of its value
-    approve: Callable[[Costs], bool]  # After each pass it says whether threads would pay, or raises to end the work.
+    approve: Callable[[Costs, Notes], bool]  # After each pass it says whether threads pay, or raises to end the work.
     is_eager: bool
 
 
@@ -94,7 +95,7 @@ def _lower(source: Source, start: Start, options: Options) -> Lowered:
         lowering.begin(Scope(source, (), start.globals, cells, result=Local((), RESULT)), dry)
         lowering.region()
         if lowering.completes:
-            if options.approve(code.costs) and not lowering.shares and options.target.threads > 1:
+            if options.approve(code.costs, lowering.notes) and not lowering.shares and options.target.threads > 1:
                 lowering.shares, lowering.variables.is_settled = True, False
         elif lowering.variables.is_settled:
             left = (f"line {line} {text}" for (_, line), text in lowering.notes.items() if "left" in text)
@@ -121,7 +122,7 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
     slots = {name: code.slot(name) for name in ("found", "session", "stale", "adapters")}
     adapters: list[Any] = []
     syncs = lowering.has_items_as_variables or any(each.slot.holder in entry.objects for each in visible)
-    adapters += [partial(_first_call, adapters, number, each, syncs) for number, each in enumerate(lowering.adapters)]
+    adapters += [partial(_first_call, adapters, syncs, lowering.learnt, *pair) for pair in enumerate(lowering.adapters)]
     objects, words = code.initial | {slots["adapters"]: adapters}, (ctypes.c_int64 * code.slots)()
     for slot, value in objects.items():
         words[slot] = id(value)
@@ -144,9 +145,14 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
     )
 
 
-def _first_call(adapters: list[Any], number: int, adapter: Adapter, always_syncs: bool, session: Any) -> Any:
-    adapters[number] = resume.adapter_for(adapter, always_syncs)
-    return adapters[number](session)
+def _first_call(adapters: list[Any], syncs: bool, learnt: Any, number: int, adapter: Adapter, session: Any) -> Any:
+    """A result that native code could have used, had it known, makes it leave so that it can be compiled again."""
+    adapters[number] = function = resume.adapter_for(adapter, syncs)
+    result = function(session)
+    if adapter.is_watched and result is not None and (example := stand_in(result)) is not MISSING:
+        learnt[adapter.at] = example
+        session.ints[session.layout.slots["stale"]] = 1
+    return result
 
 
 def _size(body: Sequence[Any]) -> int:

@@ -45,7 +45,7 @@ def _is_rewritten(names: dict[str, Any]) -> bool:
 
 def adapter_for(adapter: Adapter, always_syncs: bool) -> FunctionType:
     """With `always_syncs`, a container may hold one of the region's variables."""
-    source, names, (*operands, last), reach, at = adapter
+    source, names, (*operands, last), reach, at, _ = adapter
     body = [last]
     if reach is not Reach.OPERANDS and _is_rewritten(names):  # Only the program's own expression crosses to libraries.
         parameters = [statement.targets[0].id for statement in operands]  # type: ignore[attr-defined]

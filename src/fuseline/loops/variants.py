@@ -18,11 +18,11 @@ from fuseline.loops.region import Outcome, Region
 from fuseline.loops.walk.syntax import Source
 from fuseline.profiling import history
 from fuseline.profiling.counters import counters
-from fuseline.profiling.loops import LoopReport
+from fuseline.profiling.loops import LoopReport, Notes
 from fuseline.runtime.device import device_for, host
 from fuseline.runtime.log.records import log
 
-_MOST_VARIANTS, _SPECIAL_VARIANTS = 8, 1
+_MOST_VARIANTS, _SPECIAL_VARIANTS = 16, 1
 _ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 500, 60_000
 _LINKING_NS = 15_000_000
 _SHARED_FROM = 0.5  # the work, against the time to compile, from which threads share a loop's iterations
@@ -58,12 +58,14 @@ class Variants:
         self.source, self.report, self._gives_real_arrays = source, report, gives_real_arrays
         self._regions: list[Region] = []
         self._attempts, self._gained, self._iterations = 0, 0.0, 0  # The last are native code's.
+        self._paid = self._price = 0.0  # in iterations: for the variants so far, and for the next
+        self._examples = 0  # how many had been learnt when it was last compiled
         self._failures = 0  # times that no variant was for the values
         self._learnt: dict[ast.AST, Any] = {}
         self.next_attempt = 0.0  # in iterations
         self.costs, self.entry_ns = Costs(), _ENTRY_NS
         self.is_retired = False
-        self._is_outgrown = False  # whether there has been enough work to compile again, for threads
+        self._is_outgrown = False  # whether to compile again: for threads, or with what has been learnt
 
     @property
     def is_compiled(self) -> bool:
@@ -76,7 +78,7 @@ class Variants:
         """`iterations` is how many Python has run, and is expected to run."""
         if self._is_outgrown:
             self._is_outgrown, made = False, self._compiled(start, iterations)
-            self._regions = [made] if made else self._regions
+            self._regions = [made, *self._regions[1:]] if made else self._regions
         for region in self._regions:
             if (outcome := self._timed(region, start) if history.listeners else region.run(start)) is not None:
                 if region is not self._regions[0]:
@@ -93,7 +95,7 @@ class Variants:
         self.report.seconds += perf_counter() - began
         return outcome
 
-    def _approve(self, config: Config, iterations: int, costs: Costs) -> bool:
+    def _approve(self, config: Config, iterations: int, costs: Costs, notes: Notes) -> bool:
         if not work.hot:
             return costs.shareable > 0
         if costs.largest >= _ON_A_GPU_FROM and not device_for(config).backend.host_memory:
@@ -101,10 +103,12 @@ class Variants:
         if costs.largest >= _PLANNED_FROM and not costs.irregular:
             raise Unsupported("its arrays are large enough for plans")
         if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
+            self.report.notes = self.report.notes | notes
             raise Unsupported("most of its work would be Python's")
         share = _PAID_FOR / (1 if costs.largest < config.min_gpu_elements else 2)  # Plans would take their time too.
-        if max(iterations, self._iterations) < (enough := share * (_LINKING_NS + costs.compiling) / max(gain, 1)):
-            raise _TooEarly(enough)
+        self._price = share * (_LINKING_NS + costs.compiling) / max(gain, 1)
+        if max(iterations, self._iterations) < self._paid + self._price:
+            raise _TooEarly(self._paid + self._price)
         return self._threads_pay(costs, max(iterations, self._iterations))
 
     @staticmethod
@@ -127,6 +131,8 @@ class Variants:
                 if not work.hot:
                     raise
                 self.retire(f"the compiler failed with {error!r:.200}")
+            finally:
+                self._examples = len(self._learnt)
         return None
 
     def _attempt(self, start: Start, iterations: int) -> Region:
@@ -140,7 +146,7 @@ class Variants:
         least = config.min_gpu_elements * self._gives_real_arrays
         region, report = Region(lowered, start.globals, config, least), self.report
         report.notes, report.is_parallel, report.reason = lowered.notes, lowered.costs.is_shared, ""
-        report.variants += 1
+        report.variants, self._paid = report.variants + 1, self._paid + self._price
         return region
 
     def _give_up(self, reason: str, iterations: int) -> None:
@@ -155,7 +161,7 @@ class Variants:
         """Compile again if a call-out's results are mostly of another kind. After that they stay objects."""
         if self._attempts < _MOST_VARIANTS and self._gained < 0:
             self._learnt[node] = MISSING if node in self._learnt else example
-            self._regions, self._gained = [], 0
+            self._regions, self._gained, self._examples = [], 0, len(self._learnt)
 
     def account(self, outcome: Outcome, iterations: int) -> None:
         """After each entry. A region that is too short, or that leaves too often, is given up."""
@@ -170,6 +176,8 @@ class Variants:
         self._iterations += iterations
         if self.costs.shareable and self._threads_pay(self.costs, self._iterations) and self._attempts < _MOST_VARIANTS:
             self._is_outgrown, self.costs.shareable = True, 0
+        if len(self._learnt) > self._examples:
+            self._is_outgrown, self._examples = True, len(self._learnt)
         if outcome.surprise:
             self._learn(*outcome.surprise)
         if self._gained < 0 < work.hot < -10 * self._gained:

@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass, field, replace
 
+Notes = dict[tuple[str, int], str]  # by file and line: what Python does there
+
 
 @dataclass
 class LoopReport:
@@ -14,17 +16,18 @@ class LoopReport:
     seconds: float = 0  # from entry to exit, call-outs included, while a profile was being taken
     is_parallel: bool = False  # whether threads share the iterations of a loop in it
     reason: str = "it has not done enough work yet"  # why it runs as Python, if it does
-    notes: dict[tuple[str, int], str] = field(default_factory=dict)  # by file and line: what Python does there
+    notes: Notes = field(default_factory=dict)
 
     def sentences(self) -> list[str]:
         place = f"{os.path.basename(self.file)}:{self.line}"
+        notes = [f"{os.path.basename(file)}:{line} {text}." for (file, line), text in sorted(self.notes.items())]
         if not self.variants:
-            return [f"{place} runs as Python, because {self.reason}."]
+            return [f"{place} runs as Python, because {self.reason}.", *notes]
         took = f" It took {self.seconds:.3g} s." * bool(self.seconds)
         ended = f" It runs as Python again, because {self.reason}." * bool(self.reason)
         counts = f"entries: {self.entries:,}, early exits: {self.exits:,}"
         head = f"{place} is compiled{' for threads' * self.is_parallel} ({counts}).{took}{ended}"
-        return [head, *(f"{os.path.basename(file)}:{n} {text}." for (file, n), text in sorted(self.notes.items()))]
+        return [head, *notes]
 
     def __str__(self) -> str:
         return "\n    ".join(self.sentences())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ from fuseline.codegen import ir, regions
 from fuseline.codegen.printers.llvm_objects import HEADER
 from fuseline.graph.ops.dtypes import FLOAT64
 from fuseline.graph.ops.scalar import F64, I64, U32, U64, Expr, Type, call, isfinite, parts
-from fuseline.loops.forms import objects, scalars
+from fuseline.loops.forms import arrays, objects, scalars
 from fuseline.loops.model.code import Code, Given
-from fuseline.loops.model.poly import LARGEST, Poly
-from fuseline.loops.model.values import Number, Unsupported, Value, floating
+from fuseline.loops.model.poly import LARGEST, LONGEST, Poly
+from fuseline.loops.model.values import Elements, Number, Selected, Unsupported, Value, floating, integer
 
 _DRAW_NS = 300
+_Accept = Callable[[Expr, Expr], tuple[Expr, Expr]]
 _ZERO, _ONE = Number.of(0.0), Number.of(1.0)
 
 
@@ -54,7 +55,7 @@ def _uniform(bits: Bits, low: Value = _ZERO, high: Value = _ONE) -> Value:
     return floating(start + (stop - start) * bits.next("next_double", F64))
 
 
-def _bounded(bits: Bits, low: Value, high: Value | None, accept: Callable[[Expr, Expr], tuple[Expr, Expr]]) -> Poly:
+def _bounded(bits: Bits, low: Value, high: Value | None, accept: _Accept) -> Poly:
     """`accept` takes a word and the count of values, and says whether that try counts and what it gives."""
     code = bits.code
     start, stop = (
@@ -135,14 +136,25 @@ def _legacy_normal(bits: Bits, loc: Value = _ZERO, scale: Value = _ONE) -> Value
     return floating(centre + width * _legacy_standard_normal(bits).real)
 
 
+def _choice(accept: _Accept, bits: Bits, among: Value) -> Value:
+    if scalars.is_number(among):
+        return Number(int, _bounded(bits, among, None, accept))
+    if not isinstance(among, Elements | Selected) or (array := arrays.in_memory(bits.code, among)).ndim != 1:
+        raise Unsupported("this choice")
+    place = _bounded(bits, integer(array.shape[0]), None, accept)
+    bits.code.charge(20 * _DRAW_NS)
+    return arrays.item(bits.code, array, place.within(0, LONGEST))
+
+
 _Draw = Callable[..., Value]
 _SHARED: dict[str, _Draw] = {"random": _random, "uniform": _uniform}
 LEGACY = _SHARED | dict.fromkeys(("rand", "random_sample"), _random)
 LEGACY["randint"] = lambda bits, low, high=None: Number(int, _bounded(bits, low, high, _masked))
-LEGACY |= {"normal": _legacy_normal, "exponential": _legacy_exponential}
+LEGACY |= {"normal": _legacy_normal, "exponential": _legacy_exponential, "choice": partial(_choice, _masked)}
 LEGACY |= dict.fromkeys(("randn", "standard_normal"), _legacy_standard_normal)
 MODERN: dict[str, _Draw] = _SHARED | {
     "integers": lambda bits, low, high=None: Number(np.int64, _bounded(bits, low, high, _by_multiplying)),
+    "choice": partial(_choice, _by_multiplying),
     "normal": _normal,
     "standard_normal": lambda bits: floating(_standard("normal", bits)),
     "exponential": _exponential,

@@ -48,6 +48,7 @@ class Adapter(NamedTuple):
     statements: list[ast.stmt]
     reach: Reach
     at: ast.AST
+    is_watched: bool = False  # whether its first result is to be the example for later variants
 
 
 class CallOuts(Context):
@@ -57,6 +58,7 @@ class CallOuts(Context):
         self.examples: dict[Hashable, Any] = {}  # of the lists and objects that the loop makes, by where it does
         self.learnt: dict[ast.AST, Any] = {}  # examples of results and targets, which later variants get too
         self.ignored = frozenset[str]()  # the floating-point errors that a block around the present statement ignores
+        self.discarded: ast.AST | None = None  # the present statement's value, if nothing takes it
         self._tried: dict[Hashable, Any] = {}
 
     def _for_python(self, array: Array) -> str:
@@ -154,6 +156,8 @@ class CallOuts(Context):
         self.code.charge(_DISPATCH_NS * bool(sizes) + _FLUSH_NS * (max(sizes, default=0) >= TINY))
         self.code.costs.largest = max([self.code.costs.largest, *sizes])
         result = self._invoke(node, ast.copy_location(ast.Return(expression), node), operands, reach)
+        if example is MISSING and node not in self.learnt and node is not self.discarded and not self.code.dry:
+            self.adapters[-1] = self.adapters[-1]._replace(is_watched=True)
         self._require_success(node, result)
         found = Object(self.code.atom(result), None, example)
         self.scope.saved.pop(node, None)

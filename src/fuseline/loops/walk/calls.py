@@ -20,7 +20,7 @@ from fuseline.config import get_config
 from fuseline.graph.ops.scalar import I32, I64
 from fuseline.guards import Opaque
 from fuseline.interop.boundary import HELPERS
-from fuseline.interop.loop_hooks import names_in
+from fuseline.interop.loop_hooks import HOOKS, names_in
 from fuseline.loops.forms import draws, functions, objects
 from fuseline.loops.model.values import (
     MISSING,

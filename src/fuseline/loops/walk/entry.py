@@ -85,7 +85,7 @@ class Entry:
 
     def _value(self, place: Place) -> Value:
         value, kind, reads = place.value, type(place.value), self.reads
-        if kind is bool or (kind is str and not self.is_general and len(value) <= _LONGEST_WORD):
+        if not self.is_general and (kind is bool or (kind is str and len(value) <= _LONGEST_WORD)):
             reads.require(f"{place.variable} == {reads.name_of(value)}", place)
             return Number.of(value) if kind is bool else Static(value)
         if value is None or value is Ellipsis or place.variable[0] == "c":

@@ -188,7 +188,7 @@ class Expressions(Attributes):
 
     def current(self, target: ast.expr) -> Any:
         """What Python has left in the region's own variables, now or when an earlier variant was compiled."""
-        if self.entry.is_general or self.scope.outer is not None:
+        if self.scope.outer is not None:
             return MISSING
         if (found := self._left_in(getattr(target, "pattern", target))) is MISSING:
             return self.learnt.get(target, MISSING)

@@ -118,6 +118,7 @@ class Statements(Calls):
         return True
 
     def _Expr(self, node: ast.Expr) -> bool:
+        self.discarded = node.value
         self.value(node.value)
         return True
 
