@@ -95,8 +95,12 @@ class Steps:
         self.limit = self.unwatched = _WARM_UP_LIMIT
         self._credit = _WARM_UP_ELEMENTS
 
+    @property
+    def is_warming_up(self) -> bool:
+        return self.limit == _WARM_UP_LIMIT
+
     def end_warm_up(self) -> None:
-        if self.limit == _WARM_UP_LIMIT:
+        if self.is_warming_up:
             self.limit, self.unwatched, self._small, self._credit = 0, TINY, 0, 0
 
     def spend(self, size: int) -> bool:

@@ -149,7 +149,8 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], f
             f"this call of {_name(function)} at {SourceLine.at(caller())} runs in NumPy, and has no gradient. "
             "Wrap it with custom_gradient, or pass its arguments through stop_gradient"
         )
-    limit = small_limit()
+    # A call with no kernel is reported from the start, since it would still be a fallback after the warm-up.
+    limit = get_config().min_gpu_elements if steps.is_warming_up else small_limit()
     moves = fallback and not all(_stays(array, limit) for array in ours)
     if moves:
         _report(function)
