@@ -191,6 +191,18 @@ def test_a_script_prints_the_same(tmp_path, need, source, library, threshold):
     assert theirs.stdout and ours.stdout == theirs.stdout
 
 
+def test_a_dataclass_holds_a_real_scalar_where_ours_stay_lazy(tmp_path):
+    source = """
+        import dataclasses
+        @dataclasses.dataclass
+        class Row:
+            mean: float
+        print(type(vars(Row((np.ones(100_000) * 2).mean()))["mean"]).__module__)
+    """
+    done = run_python("-m", "fuseline", "run", written(tmp_path, source), FUSELINE_EXECUTION_MODE="deferred")
+    assert done.stdout == "numpy\n"
+
+
 def test_a_librarys_fresh_result_is_accelerated_and_a_lent_list_is_ours_again(tmp_path):
     source = """
         import fuseline as fl

@@ -1,5 +1,6 @@
 """With default settings: what is compiled, when, and what the user is told."""
 
+import gc
 import linecache
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from scipy.integrate import odeint
 
 import fuseline as fl
 import fuseline.numpy as fnp
+from fuseline.arrays.host import is_shared
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.rewriting import compile_rewritten
 from fuseline.loops import variants
@@ -73,6 +75,15 @@ def test_large_regular_work_is_left_to_plans():
     ours, theirs = run("u = np.arange(2_000_000.0)\nfor _ in range(60):\n    u = u * 0.5 + 1")
     assert np.array_equal(ours["u"], theirs["u"])
     assert [report.reason for report in reports.values()] == ["its arrays are large enough for plans"]
+
+
+def test_a_refusal_leaves_the_arrays_lazy():
+    gc.disable()
+    try:
+        ours, _ = run("a, u = np.ones(2_000_000), np.zeros(2_000_000)\nfor _ in range(60):\n    u = u * 0.5 + a")
+        assert reports and not compiled() and not is_shared(ours["a"])
+    finally:
+        gc.enable()
 
 
 def test_the_code_does_not_depend_on_the_trip_count(monkeypatch):
@@ -200,7 +211,7 @@ def test_a_script_warms_up_in_numpy_and_then_gets_kernels(tmp_path):
         print(x.sum() > 0, stats().launches)
         for _ in range(150):
             x = x * 0.5 + 1
-        print(x.sum(), stats().launches > 0)
+        print(float(x.sum()), stats().launches > 0)
         """,
     )
     assert run_python("-m", "fuseline", "run", path).stdout.split() == ["True", "0", "3000000.0", "True"]

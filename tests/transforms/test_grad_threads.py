@@ -100,8 +100,12 @@ def test_the_tape_is_this_threads_and_keeps_nothing_of_anothers_work(model):
 
 
 def test_other_work_keeps_numpys_scalars():
+    def total():
+        with fl.settings(device="cpu"):
+            return fnp.ones(10_000).sum()
+
     def loss(x):
-        assert elsewhere(lambda: type(fnp.ones(10_000).sum())) is np.float64
+        assert type(elsewhere(total)) is np.float64
         return x
 
     with fl.settings(device="cpu"):

@@ -74,7 +74,9 @@ def role_of_class(kind: type) -> Role:
 
 
 def _is_scripts(function: Any) -> bool:
-    return type(function) is FunctionType and "__fuseline_call__" in function.__globals__
+    """One that was made from a string, as a dataclass's methods are, has the script's globals but was not rewritten."""
+    is_ours = type(function) is FunctionType and "__fuseline_call__" in function.__globals__
+    return is_ours and function.__code__.co_filename != "<string>"
 
 
 def role_of(function: Any) -> Role:

@@ -63,6 +63,10 @@ class Start(NamedTuple):
     cells: dict[str, CellType]
 
 
+class TooEarly(Exception):
+    """Its argument is the number of iterations that would pay for compiling."""
+
+
 class Options(NamedTuple):
     target: Target
     is_general: bool  # whether to take less for granted
@@ -78,11 +82,17 @@ def lower(source: Source, start: Start, options: Options) -> Lowered:
     try:
         return _lower(source, start, options)
     except (Opaque, RecursionError) as error:
-        raise Unsupported(str(error)) from None
+        refusal: Exception = Unsupported(str(error))
+    except (Unsupported, TooEarly) as error:
+        refusal = type(error)(*error.args)  # Its traceback would hold them too.
     finally:
         gc.collect(0)
         if collects:
             gc.enable()
+    try:
+        raise refusal
+    finally:
+        del refusal
 
 
 def _lower(source: Source, start: Start, options: Options) -> Lowered:

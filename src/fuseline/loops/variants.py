@@ -11,7 +11,7 @@ from typing import Any
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.config import Config, get_config
 from fuseline.interop.hot_loops import work
-from fuseline.loops.lowering import Options, Start, lower
+from fuseline.loops.lowering import Options, Start, TooEarly, lower
 from fuseline.loops.model.code import Costs
 from fuseline.loops.model.values import MISSING, Unsupported
 from fuseline.loops.region import Outcome, Region
@@ -46,10 +46,6 @@ def wants_records(config: Config) -> bool:
     return not config.min_gpu_elements or config.execution_mode != "auto" or config.debug
 
 
-class _TooEarly(Exception):
-    """Its argument is the number of iterations that would pay for compiling."""
-
-
 class Variants:
     """There are only so many, and the later ones take less for granted."""
 
@@ -65,7 +61,7 @@ class Variants:
         self.next_attempt = 0.0  # in iterations
         self.costs, self.entry_ns = Costs(), _ENTRY_NS
         self.is_retired = False
-        self._is_outgrown = False  # whether to compile again: for threads, or with what has been learnt
+        self._is_outgrown = self._is_for_threads = False  # whether to compile again, and whether only for threads
 
     @property
     def is_compiled(self) -> bool:
@@ -78,7 +74,7 @@ class Variants:
         """`iterations` is how many Python has run, and is expected to run."""
         if self._is_outgrown:
             self._is_outgrown, made = False, self._compiled(start, iterations)
-            self._regions = [made, *self._regions[1:]] if made else self._regions
+            self._regions, self._is_for_threads = [made, *self._regions[1:]] if made else self._regions, False
         for region in self._regions:
             if (outcome := self._timed(region, start) if history.listeners else region.run(start)) is not None:
                 if region is not self._regions[0]:
@@ -108,7 +104,7 @@ class Variants:
         share = _PAID_FOR / (1 if costs.largest < config.min_gpu_elements else 2)  # Plans would take their time too.
         self._price = share * (_LINKING_NS + costs.compiling) / max(gain, 1)
         if max(iterations, self._iterations) < self._paid + self._price:
-            raise _TooEarly(self._paid + self._price)
+            raise TooEarly(self._paid + self._price)
         return self._threads_pay(costs, max(iterations, self._iterations))
 
     @staticmethod
@@ -123,7 +119,7 @@ class Variants:
         else:
             try:
                 return self._attempt(start, iterations)
-            except _TooEarly as early:  # A later pass may find a little more to compile.
+            except TooEarly as early:  # A later pass may find a little more to compile.
                 self.next_attempt = 1.3 * early.args[0]
             except Unsupported as reason:
                 self._give_up(str(reason), iterations)
@@ -135,7 +131,7 @@ class Variants:
                 self._examples = len(self._learnt)
         return None
 
-    def _attempt(self, start: Start, iterations: int) -> Region:
+    def _attempt(self, start: Start, iterations: int) -> Region | None:
         config = get_config()
         approve, target = partial(self._approve, config, iterations), host(config).backend.target
         is_general = self._failures >= _SPECIAL_VARIANTS
@@ -143,6 +139,8 @@ class Variants:
         variables = len(lowered.keys) // 2 * (self.source.loop is not None) + 4 * lowered.arrays
         self.costs, self.entry_ns = lowered.costs, _ENTRY_NS + _VARIABLE_NS * variables
         self._attempts += 1
+        if self._is_for_threads and not lowered.costs.is_shared:
+            return None
         least = config.min_gpu_elements * self._gives_real_arrays
         region, report = Region(lowered, start.globals, config, least), self.report
         report.notes, report.is_parallel, report.reason = lowered.notes, lowered.costs.is_shared, ""
@@ -175,9 +173,9 @@ class Variants:
         self._gained += iterations * (self.costs.python - self.costs.native) - self.entry_ns
         self._iterations += iterations
         if self.costs.shareable and self._threads_pay(self.costs, self._iterations) and self._attempts < _MOST_VARIANTS:
-            self._is_outgrown, self.costs.shareable = True, 0
+            self._is_outgrown, self._is_for_threads, self.costs.shareable = True, not self._is_outgrown, 0
         if len(self._learnt) > self._examples:
-            self._is_outgrown, self._examples = True, len(self._learnt)
+            self._is_outgrown, self._is_for_threads, self._examples = True, False, len(self._learnt)
         if outcome.surprise:
             self._learn(*outcome.surprise)
         if self._gained < 0 < work.hot < -10 * self._gained:

@@ -16,6 +16,7 @@ from fuseline.errors import CompileError
 # Characters. Shorter kernels from the templates are no faster for LLVM's passes, and llvmlite leaks 1.5 KiB in each run
 # of those. The longest of the benchmark programs gains 5%.
 _WORTH_TIDYING = 20_000
+_SHORT_REGION = 36_000  # The full pipeline can halve a tight loop's time, but doubles the time to compile.
 _LINKS_A_SESSION = 64  # Opening one takes as long as two links, and a full one keeps about 0.6 MiB.
 
 
@@ -75,7 +76,8 @@ class LlvmCompiler(Compiler):
                 machine = self._machine(opt=self.tuning.level)
                 module.triple, module.data_layout = machine.triple, str(machine.target_data)
                 is_region = source.startswith(REGION_CODE)
-                thoroughly = self.tuning.level == 3 or source.startswith(SCALAR_CODE)
+                is_short = is_region and len(source) < _SHORT_REGION
+                thoroughly = self.tuning.level == 3 or source.startswith(SCALAR_CODE) or is_short
                 if self.tuning.level and (thoroughly or is_region or len(source) > _WORTH_TIDYING):
                     self._optimise(module, machine, thoroughly, is_region)
                 return bytes(machine.emit_object(module))

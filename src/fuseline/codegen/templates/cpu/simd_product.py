@@ -27,6 +27,7 @@ _DEPTH = 128  # of a stretch
 _ROWS = 6
 _TALLEST = 48 * _ROWS  # of a tile, so that its sums and its part of the left factor stay in the second-level cache
 _PANELS = 4  # of a tile, likewise
+_PAGE_OF_PANELS = 64  # for few rows, whose time goes to reading the right factor
 _LOWEST = 4 * _ROWS  # that is cut off for the sake of a thread, which must lay the right factor out again
 _TASK = 1 << 13  # multiply-adds of vectors
 _PACKED_FROM = 1 << 19  # bytes of a left factor
@@ -51,7 +52,8 @@ def arrange(product: Product, target: Target) -> Arrangement:
     chunk, chunks = cut(inner, min(ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), _DEPTH)
     packed = left.strides[1] == 1 and min(rows, inner) > _LOWEST and rows * inner * itemsize >= _PACKED_FROM
     wanted = ceil_div((2 if packed else TASKS_EACH) * target.threads, batch * chunks)  # tiles of one matrix
-    group = ceil_div(panels, max(ceil_div(panels, _PANELS), min(ceil_div(wanted, down), panels)))
+    most = _PANELS if rows > _LOWEST else _PAGE_OF_PANELS
+    group = ceil_div(panels, max(ceil_div(panels, most), min(ceil_div(wanted, down), panels)))
     across = batch * chunks * ceil_div(panels, group)
     down = max(down, min(ceil_div(2 * target.threads, across), rows // _LOWEST))
     height = ceil_div(rows, down * _ROWS) * _ROWS
@@ -92,12 +94,15 @@ class _Task(ProductTask):
 
     def _lay_out(self, laid_out: Memory, batch: Expr, column: Expr, start: Expr, depth: Expr) -> None:
         builder, lanes, (offset, apart, leading) = self.builder, self.lanes, self.right
-        origin, right = offset + batch * apart, self.buffers[1]
+        origin, right, ahead = offset + batch * apart, self.buffers[1], 2 * self.width
 
         def copy(at: Expr) -> None:
             for n in range(0, self.width, lanes):
                 place, mask = origin + (start + at) * leading + (column + n), self.within(column + n, self.columns)
                 builder.store(laid_out, at * self.width + n, builder.load(right, place, mask, lanes), None)
+            builder.add(
+                ir.Prefetch(right, origin + (start + at) * leading + smaller(column + ahead, self.columns + -1))
+            )
 
         def iteration(n: Expr) -> None:
             lines = [origin + smaller(column + n + lane, self.columns + -1) * leading + start for lane in range(lanes)]
