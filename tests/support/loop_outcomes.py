@@ -25,6 +25,7 @@ from fuseline.arrays.host import real_scalar
 from fuseline.interop import hot_loops, loop_hooks
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.rewriting import compile_rewritten
+from fuseline.loops import variants
 
 IMPORT = "import numpy as np"
 ROUNDED = "approx"  # A path with this in it is compared with a tolerance, wide enough for float32.
@@ -36,6 +37,7 @@ def eagerly(functions=False):
     lightest = 0 if functions else 1 << 62
     with (
         mock.patch.object(hot_loops.work, "hot", 0),
+        mock.patch.object(variants, "_MOST_VARIANTS", 6),  # Here no variant has to pay for itself.
         mock.patch.multiple(loop_hooks, _LIGHTEST_FUNCTION=lightest, _LIGHTEST_ITEM=lightest),
     ):
         yield

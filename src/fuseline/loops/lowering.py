@@ -46,7 +46,7 @@ class Lowered:
     guard: Callable[..., Any]  # from the variables and the cells, to what it found and to all that it read
     layout: Layout
     given: Sequence[tuple[int, Given]]  # by slot
-    objects: Sequence[Any]  # whose addresses are in the state block
+    objects: Sequence[Any]  # that native code has the addresses of
     keys: dict[Key, int]  # the number of each variable's reader
     exits: dict[int, tuple[Frame, ...]]
     costs: Costs
@@ -145,7 +145,7 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
         guard,
         layout,
         given,
-        [*objects.values()],
+        [*objects.values(), *adapters],
         keys,
         exits,
         replace(code.costs, shareable=0 if lowering.shares or code.threads == 1 else code.costs.shareable),

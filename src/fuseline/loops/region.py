@@ -95,7 +95,10 @@ class Region:
         lowered, error, (names, variables, cells) = self.lowered, None, start
         if names is not self._globals or type(guarded := lowered.guard(variables, cells)) is int:
             return None
-        session = self._idle.pop() if self._idle else Session(lowered.layout)
+        try:
+            session = self._idle.pop()
+        except IndexError:
+            session = Session(lowered.layout)
         session.begin((variables, cells), *guarded)
         found, guarded = guarded[0], None
         for word, given in lowered.given:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import sys
+import threading
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -29,6 +30,8 @@ _SHARED_FROM = 0.5  # the work, against the time to compile, from which threads 
 _PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
 # Elements from which work on arrays of one shape is better left to plans, which fuse statements and merge stencils.
 _PLANNED_FROM, _ON_A_GPU_FROM = 1 << 20, 1 << 15
+
+_compiling = threading.Lock()
 
 
 def may_run_natively(config: Config) -> bool:
@@ -75,10 +78,10 @@ class Variants:
         if self._is_outgrown:
             self._is_outgrown, made = False, self._compiled(start, iterations)
             self._regions, self._is_for_threads = [made, *self._regions[1:]] if made else self._regions, False
-        for region in self._regions:
+        for region in (regions := self._regions):  # Another thread may replace the list meanwhile.
             if (outcome := self._timed(region, start) if history.listeners else region.run(start)) is not None:
-                if region is not self._regions[0]:
-                    self._regions = [region, *(other for other in self._regions if other is not region)]
+                if region is not regions[0] and regions is self._regions:
+                    self._regions = [region, *(other for other in regions if other is not region)]
                 return outcome
         if iterations < self.next_attempt or (made := self._compiled(start, iterations)) is None:
             return None
@@ -116,7 +119,7 @@ class Variants:
             self.retire("the settings ask for every operation to be recorded")
         elif self._attempts >= _MOST_VARIANTS:
             self.next_attempt = float("inf")
-        else:
+        elif _compiling.acquire(blocking=False):  # Else this thread goes on in Python.
             try:
                 return self._attempt(start, iterations)
             except TooEarly as early:  # A later pass may find a little more to compile.
@@ -129,6 +132,7 @@ class Variants:
                 self.retire(f"the compiler failed with {error!r:.200}")
             finally:
                 self._examples = len(self._learnt)
+                _compiling.release()
         return None
 
     def _attempt(self, start: Start, iterations: int) -> Region | None:
