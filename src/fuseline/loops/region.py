@@ -21,6 +21,7 @@ from fuseline.loops.model.code import FIRST_EXIT, REFUSED, RETURNED
 from fuseline.loops.model.values import MISSING
 from fuseline.loops.session import Session
 from fuseline.loops.walk import syntax
+from fuseline.loops.walk.boxing import SESSION
 from fuseline.loops.walk.context import Frame, Local
 from fuseline.loops.walk.statements import RESULT
 from fuseline.profiling.counters import counters
@@ -55,13 +56,13 @@ def _raise(error: BaseException) -> NoReturn:
 
 
 def _without_ours(trace: TracebackType | None) -> TracebackType | None:
-    """A continuation stands in for the frame of a call-out on the same line."""
+    """The frame of a call-out stands in for the continuation that raises its error again."""
     if trace is None:
         return None
     rest, code = _without_ours(trace.tb_next), trace.tb_frame.f_code
     is_ours = str(trace.tb_frame.f_globals.get("__package__")).startswith(str(__package__))
-    is_adapter = code.co_varnames[:1] == ("__fuseline_session__",) and code.co_argcount == 1 and rest is not None
-    return rest if is_ours or is_adapter else TracebackType(rest, trace.tb_frame, trace.tb_lasti, trace.tb_lineno)
+    is_replaced = resume.INNER in code.co_varnames and rest and rest.tb_frame.f_code.co_varnames[:1] == (SESSION,)
+    return rest if is_ours or is_replaced else TracebackType(rest, trace.tb_frame, trace.tb_lasti, trace.tb_lineno)
 
 
 def _read(session: Session, readers: Iterable[int]) -> tuple[list[Any], list[int]]:
