@@ -100,13 +100,13 @@ def _sharing(arrays):
 
 
 def _run(code, names):
-    """The type and the line of the exception, if any. One of fuseline's counts as the standard type it extends."""
+    """The type and the line of the exception, if any. One of fuseline's, or a private one, counts as what it extends."""
     try:
         exec(code, names)
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
         lines = [line for frame, line in frames if frame.f_code.co_filename == code.co_filename]
-        kinds = (kind for kind in type(error).__mro__ if not kind.__module__.startswith("fuseline"))
+        kinds = (kind for kind in type(error).__mro__ if not kind.__module__.startswith(("fuseline", "numpy._")))
         return next(kinds).__name__, lines[-1]
     return None
 
