@@ -16,7 +16,7 @@ from pathlib import Path
 
 WHOLE = {
     "almost nothing": "import numpy as np; print(np.ones(3).sum())",
-    "one cached kernel": "import numpy as np; print((np.arange(1e6) * 2).sum())",
+    "one cached kernel": "import numpy as np; print((np.arange(5e6) * 2).sum())",
 }
 PREAMBLE = """
 import json, math, time

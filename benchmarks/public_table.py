@@ -165,6 +165,7 @@ SCRIPTS = {
         COOKBOOK + "chapter09_numoptim/04_energy.ipynb",
         "P1",
         cells=tuple(range(14)),
+        tolerance=1e-7,  # The search amplifies the order of a sum. With the energy summed by columns, in NumPy: 6e-9.
     ),
     "robust_means": Script(
         "astroML; statistics for astronomy; scipy.optimize, scipy.stats",

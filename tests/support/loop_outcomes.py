@@ -100,7 +100,7 @@ def _sharing(arrays):
 
 
 def _run(code, names):
-    """The type and the line of the exception, if any. One of fuseline's, or a private one, counts as what it extends."""
+    """The type and the line of the exception, if any. Ours and NumPy's private ones count as their base."""
     try:
         exec(code, names)
     except Exception as error:

@@ -16,6 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fuseline.arrays.array import running
 from fuseline.backends import platforms
 from fuseline.config import Config, get_config
@@ -31,6 +33,9 @@ from fuseline.runtime.stepping import TINY, steps
 
 if TYPE_CHECKING:
     from fuseline.profiling.profile import Profile
+
+# Once it has freed a block of this size, glibc keeps smaller ones to use again, where it would map each anew.
+_REUSED_BYTES = 30 << 20
 
 
 def _let_json_take_scalars() -> None:
@@ -142,6 +147,7 @@ def run_script(argv: Sequence[str]) -> int | str:
     tally.on = running.script = True
     if _may_warm_up(get_config()):
         steps.warm_up()
+    np.empty(_REUSED_BYTES, np.uint8)
     gc.freeze()  # What has been imported stays, and looking through it takes 20 ms at exit alone.
     atexit.register(_report_fallbacks, os.getpid())  # The script's threads and exit handlers come first.
     try:

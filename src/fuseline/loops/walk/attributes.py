@@ -135,6 +135,7 @@ class Attributes(CallOuts, ABC):
         function = method.function if isinstance(method, Method) else method
         if kind.__dictoffset__ and name != "__init__":
             found = self._looked_up(owner, name).expr
+            code.charge(0, 40)
             if isinstance(method, Method):
                 receiver = method.receiver
                 code.check(objects.type_of(code, found).eq(code.object(MethodType)))

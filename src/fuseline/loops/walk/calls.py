@@ -297,7 +297,7 @@ class Calls(Expressions):
         scope = Scope(
             source, (self.scope.key, node, place), function.value.__globals__, dict(cells), self.scope, function
         )
-        self.code.charge(80)
+        self.code.charge(30 + 10 * len(args))
         return self._enter(node, scope, self._bound(function, source, args, options))
 
     def _enter(self, node: ast.AST, scope: Scope, bound: Mapping[str, Value]) -> Value:
