@@ -63,9 +63,6 @@ class _RegionPrinter(FlowPrinter):
         inside = max([self._levels.get(arg, 0) for arg in expr.args], default=0)
         return min(max(inside, self._floor), len(self.blocks) - 1)
 
-    def block_of(self, expr: Expr) -> list[str]:
-        return self.blocks[self._level(expr)]
-
     def name_in_order(self, exprs: Sequence[Expr]) -> None:
         for expr in exprs:
             if (other := self.substitute(expr)) is not None:

@@ -254,11 +254,12 @@ class Statements(Calls):
     def _If(self, node: ast.If) -> bool:
         condition = self.condition(node.test)
         self._end_header()
-        self.code.costs.irregular |= condition.op != "constant" and not _is_rare(node.test)
+        is_rare = _is_rare(node.test)
+        self.code.costs.irregular |= condition.op != "constant" and not is_rare
         arms = [partial(self.block, node, field) for field in ("body", "orelse")]
-        if _is_rare(node.test) and condition.op != "constant" and self._ends_in_reports(node):
+        if is_rare and condition.op != "constant" and self._ends_in_reports(node):
             arms[0] = partial(self._leave_arm, node)
-        return self.fork(condition, arms, 0.02 if _is_rare(node.test) else 0.5)
+        return self.fork(condition, arms, 0.02 if is_rare else 0.5)
 
     def _ends_in_reports(self, node: ast.If) -> bool:
         """Whether the region's iteration ends with it, and it has the many bare calls that plotting takes."""
@@ -464,10 +465,11 @@ class Statements(Calls):
             return value
         example: Any = value.example if isinstance(value, Object) else MISSING
         call = ast.Call(operand_name(0, loop), [operand_name(1, loop)], [])
-        found = self.call_out(loop.iter, call, [Static(iter), value], reach_of([value], 1))
+        reach = reach_of([value], 1)
+        found = self.call_out(loop.iter, call, [Static(iter), value], reach)
         assert isinstance(found, Object)
         items = list(example)[:64] if type(example) in (dict, set, frozenset, str) else MISSING
-        return Object(found.address, None, items if reach_of([value], 1) is not Reach.ANYTHING else MISSING)
+        return Object(found.address, None, items if reach is not Reach.ANYTHING else MISSING)
 
     def _next(self, loop: ast.For, iterator: Value, position: Local, exhausted: Target) -> bool:
         code, key = self.code, self.locate(loop.target.id)[0]  # type: ignore[attr-defined]
