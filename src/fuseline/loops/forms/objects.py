@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,6 +51,8 @@ def is_native_array(value: Any) -> bool:
 
 
 def is_native_number(value: Any) -> bool:
+    if type(value) is float:
+        return not math.isnan(value)  # `in`, `count` and dicts find a NaN by its identity, so it stays an object.
     return type(value) in NUMBERS and (type(value) is not int or abs(value) <= LARGEST)
 
 
@@ -137,7 +140,10 @@ def _number(code: Code, address: Expr, example: Any, expected: Expectation) -> N
     element = memory_type(dtype)
     offsets = range(fields.HEADER, fields.HEADER + dtype.itemsize, element.dtype.itemsize)
     register = from_parts(tuple(from_memory(code.load(address, element, offset), dtype) for offset in offsets))
-    return scalars.number(code, kind, register, int(example) if kind is np.int64 else 1)
+    number = scalars.number(code, kind, register, int(example) if kind is np.int64 else 1)
+    if kind is float:
+        code.check(number.real.eq(number.real))
+    return number
 
 
 def _atom(code: Code, word: Expr, example: int, bounds: tuple[int, int], name: Hashable, expected: Expectation) -> Poly:
