@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,9 +50,8 @@ def is_native_array(value: Any) -> bool:
 
 
 def is_native_number(value: Any) -> bool:
-    if type(value) is float:
-        return not math.isnan(value)  # `in`, `count` and dicts find a NaN by its identity, so it stays an object.
-    return type(value) in NUMBERS and (type(value) is not int or abs(value) <= LARGEST)
+    """A NaN stays an object, because `in`, `count` and dicts find it by its identity."""
+    return type(value) in NUMBERS and bool(abs(value) <= LARGEST if type(value) is int else value == value)
 
 
 def stand_in(value: Any) -> Any:
@@ -141,7 +139,7 @@ def _number(code: Code, address: Expr, example: Any, expected: Expectation) -> N
     offsets = range(fields.HEADER, fields.HEADER + dtype.itemsize, element.dtype.itemsize)
     register = from_parts(tuple(from_memory(code.load(address, element, offset), dtype) for offset in offsets))
     number = scalars.number(code, kind, register, int(example) if kind is np.int64 else 1)
-    if kind is float:
+    if dtype.kind == "f":
         code.check(number.real.eq(number.real))
     return number
 
@@ -250,6 +248,8 @@ def boxed(code: Code, value: Value) -> Expr | None:
         return value.address.expr
     if not isinstance(value, Number) or value.type not in (int, float):
         return None
+    if value.type is float:
+        code.check(value.real.eq(value.real))  # Each box of a NaN would be another object.
     made = code.call("PyLong_FromLongLong" if value.type is int else "PyFloat_FromDouble", I64, value.real)
     code.charge(0, 15)
     return owned(code, made).expr
