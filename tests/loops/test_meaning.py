@@ -97,6 +97,15 @@ NATIVE = {
             with np.errstate(divide="ignore", invalid="ignore"):
                 a = np.where(b > 0, a / b, 0)
     """,
+    "missing values": """
+        a[::3], kept = np.nan, []
+        for i in range(12):
+            x = a[i]
+            y = np.nan if np.isnan(x) else x / 2
+            b[i] = y
+            A[i] = np.where(b > 1, x, np.nan)
+            kept.append(a[i] * 2)
+    """,
     "a comprehension": "total = sum(i * i % 7 for i in range(50))\nhalves = [x / 2 + math.sqrt(abs(x)) for x in a]",
 }
 PYTHONS = {

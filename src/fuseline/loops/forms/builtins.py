@@ -75,7 +75,9 @@ FUNCTIONS[divmod] = lambda code, a, b, /: Group(
 )
 FUNCTIONS[bool] = lambda code, value, /: boolean(scalars.is_true(code, value))
 FUNCTIONS[int] = lambda code, value, /: scalars.lifted(code, partial(scalars.to_int, code), value)
-FUNCTIONS[float] = lambda code, value, /: floating(parts(scalars.as_dtype(code, value, FLOAT64))[0])
+FUNCTIONS[float] = lambda code, value, /: scalars.lifted(
+    code, lambda each: each if each.type is float else _of_a_float(floating, code, each), value
+)
 FUNCTIONS[round] = lambda code, value, /: scalars.lifted(code, partial(_rounded, code, "rint"), value)
 FUNCTIONS[slice] = lambda code, *given: Group(
     slice, {1: (NONE, *given, NONE), 2: (*given, NONE)}.get(len(given), given[:3])
@@ -157,14 +159,11 @@ def _of_a_float(function: Callable[[Any], Value], code: Code, value: Value, /) -
     return function(scalars.as_dtype(code, value, FLOAT64))
 
 
-def _tested(test: Callable[[Any], Any], code: Code, value: Value, /) -> Value:
-    return boolean(test(scalars.as_dtype(code, value, FLOAT64)))
-
-
 _LIBM = """sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf
     erfc fabs atan2 pow hypot copysign fmod"""
 FUNCTIONS |= {getattr(math, name): partial(_of_floats, name) for name in _LIBM.split()}
-FUNCTIONS |= {getattr(math, test.__name__): partial(_tested, test) for test in (isnan, isinf, isfinite)}
+for _test in (isnan, isinf, isfinite):
+    FUNCTIONS[getattr(math, _test.__name__)] = partial(_of_a_float, lambda x, test=_test: boolean(test(x)))
 FUNCTIONS[math.radians] = partial(_of_a_float, lambda x: floating(x * (math.pi / 180)))
 FUNCTIONS[math.degrees] = partial(_of_a_float, lambda x: floating(x * (180 / math.pi)))
 for _how in ("floor", "ceil"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from fuseline.arrays.array import SCALARS, ndarray
 from fuseline.arrays.host import lend, real_scalar
 from fuseline.codegen.printers import llvm_objects as fields
 from fuseline.graph.ops.casts import from_memory, memory_type
-from fuseline.graph.ops.scalar import I32, I64, Expr, constant, from_parts, select
+from fuseline.graph.ops.scalar import I32, I64, Expr, constant, from_parts, parts, select
 from fuseline.loops.forms import scalars, views
 from fuseline.loops.model.code import Code, all_hold
 from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, ZERO, Poly
@@ -23,9 +23,11 @@ from fuseline.loops.model.values import (
     NONE,
     NUMBERS,
     Array,
+    Boxed,
     Group,
     Number,
     Object,
+    OneOf,
     Static,
     Unsupported,
     Value,
@@ -50,8 +52,7 @@ def is_native_array(value: Any) -> bool:
 
 
 def is_native_number(value: Any) -> bool:
-    """A NaN stays an object, because `in`, `count` and dicts find it by its identity."""
-    return type(value) in NUMBERS and bool(abs(value) <= LARGEST if type(value) is int else value == value)
+    return type(value) in NUMBERS and (type(value) is not int or abs(value) <= LARGEST)
 
 
 def stand_in(value: Any) -> Any:
@@ -138,10 +139,40 @@ def _number(code: Code, address: Expr, example: Any, expected: Expectation) -> N
     element = memory_type(dtype)
     offsets = range(fields.HEADER, fields.HEADER + dtype.itemsize, element.dtype.itemsize)
     register = from_parts(tuple(from_memory(code.load(address, element, offset), dtype) for offset in offsets))
+    if example != example:
+        return Boxed(kind, register, address=code.atom(address))
     number = scalars.number(code, kind, register, int(example) if kind is np.int64 else 1)
-    if dtype.kind == "f":
-        code.check(number.real.eq(number.real))
+    _require_no_nan(code, number)
     return number
+
+
+def _require_no_nan(code: Code, number: Number) -> None:
+    for part in parts(number.register) if number.dtype.kind in "fc" else ():
+        if not code.is_known(part) and (part.op != "constant" or part.detail != part.detail):
+            code.check(part.eq(part))
+            code.know(part)
+
+
+def named(value: Value) -> Value:
+    if isinstance(value, OneOf):
+        return OneOf(value.tag, list(map(named, value.choices)))
+    return replace(value, is_named=True) if type(value) is Number and value.dtype.kind in "fc" else value
+
+
+def shared(code: Code, value: Value) -> Value:
+    """The value, for another holder. A NaN that native code made has only one, since each would get its own object."""
+    if isinstance(value, Group):
+        return replace(value, items=tuple(shared(code, item) for item in value.items))
+    if isinstance(value, OneOf):
+        choices = []
+        for choice in value.choices:
+            with code.assuming(code.is_kind(value.tag, choice)):
+                choices.append(shared(code, choice))
+        return OneOf(value.tag, choices)
+    if type(value) is Number and value.is_named:
+        _require_no_nan(code, value)
+        return replace(value, is_named=False)
+    return value
 
 
 def _atom(code: Code, word: Expr, example: int, bounds: tuple[int, int], name: Hashable, expected: Expectation) -> Poly:
@@ -227,7 +258,7 @@ def item(code: Code, sequence: Object, place: Poly) -> Object:
     )
     code.charge(20, 6)
     example = typical(sequence.example, place.constant)
-    if not is_native_number(example):
+    if not is_native_number(example) or example != example:
         code.hold(address)
     return Object(code.atom(address), None, example)
 
@@ -244,12 +275,10 @@ def typical(items: Any, place: int | None = None) -> Any:
 
 def boxed(code: Code, value: Value) -> Expr | None:
     """A reference that lasts until the statement ends, if native code can make one by itself."""
-    if isinstance(value, Object):
+    if isinstance(value, Object | Boxed):
         return value.address.expr
     if not isinstance(value, Number) or value.type not in (int, float):
         return None
-    if value.type is float:
-        code.check(value.real.eq(value.real))  # Each box of a NaN would be another object.
     made = code.call("PyLong_FromLongLong" if value.type is int else "PyFloat_FromDouble", I64, value.real)
     code.charge(0, 15)
     return owned(code, made).expr

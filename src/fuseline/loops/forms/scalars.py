@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -63,7 +64,7 @@ def is_number(value: Value) -> bool:
 
 def chosen(code: Code, options: Sequence[tuple[Expr, Value]]) -> Value:
     """The number whose condition holds, or else the last."""
-    flat = [
+    flat: list[tuple[Expr, Any]] = [
         (condition & code.is_kind(value.tag, choice) if isinstance(value, OneOf) else condition, choice)
         for condition, value in options
         for choice in choices_of(value)
@@ -73,9 +74,10 @@ def chosen(code: Code, options: Sequence[tuple[Expr, Value]]) -> Value:
     for condition, choice in reversed(flat):
         tag, later = select(condition, tag.like(code.tag_of(choice)), tag), merged.get(choice.kind)
         pairs = zip(choice.parts, later.parts, strict=True) if later else ()
-        merged[choice.kind] = (
-            choice.with_parts([_selected(code, condition, *pair) for pair in pairs]) if later else choice
-        )
+        if later is not None:
+            is_named, both = choice.is_named or later.is_named, [_selected(code, condition, *pair) for pair in pairs]
+            choice = replace(choice.with_parts(both), is_named=is_named)
+        merged[choice.kind] = choice
     return next(iter(merged.values())) if len(merged) == 1 else OneOf(tag, list(merged.values())[::-1])
 
 
@@ -248,6 +250,8 @@ def _operate(code: Code, name: str, *operands: Number) -> Number:
     if kind not in (bool, int, float, complex):
         return ufunc(code, OPS[name], *operands)
     code.charge(PYTHON_NS, 0.5)
+    if name == "positive" and kind is operands[0].type:
+        return operands[0]  # It is the same object.
     known = [operand.constant for operand in operands]
     if None not in known and not (name in ("power", "left_shift") and abs(known[1]) > 1024):
         return constant_number(partial(OPERATORS[name], *known))

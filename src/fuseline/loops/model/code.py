@@ -146,6 +146,12 @@ class Code:
             key in facts and facts[key] + rest >= least for facts in (self.facts, self._always)
         )
 
+    def is_known(self, fact: Hashable) -> bool:
+        return fact in self.facts or fact in self._always
+
+    def know(self, fact: Hashable) -> None:
+        self.facts[fact] = 0
+
     def learn(self, not_negative: Poly) -> None:
         key, rest = not_negative.split()
         self.facts[key] = max(-rest, self.facts.get(key, -rest))

@@ -47,11 +47,12 @@ class Value:
 
 @dataclass(eq=False)
 class Number(Value):
-    """An int or an int64 is a Poly. `known` is the value of a constant."""
+    """An int or an int64 is a Poly. `known` is the value of a constant. It `is_named` if a variable holds it."""
 
     type: type
     value: Poly | Register
     known: Any = None
+    is_named: bool = False
 
     @staticmethod
     def of(value: Any) -> Number:
@@ -96,6 +97,25 @@ class Number(Value):
 
     def with_parts(self, parts: Sequence[Any]) -> Number:
         return Number(self.type, from_parts(tuple(parts)))
+
+
+@dataclass(eq=False)
+class Boxed(Number):
+    """A number that keeps the object that it came from, since `in`, `count` and dicts find a NaN by its identity."""
+
+    address: Poly = ZERO
+    owns = True
+
+    @property
+    def kind(self) -> Hashable:
+        return Boxed, self.type
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        return self.address, *super().parts
+
+    def with_parts(self, parts: Sequence[Any]) -> Number:
+        return Boxed(self.type, from_parts(tuple(parts[1:])), address=parts[0])
 
 
 def integer(value: Poly | int) -> Number:

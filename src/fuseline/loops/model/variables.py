@@ -159,6 +159,8 @@ class Variables:
         tag = value.tag if isinstance(value, OneOf) else constant(code.tag_of(value), I64)
         self.bindings[key] = replace(value, items=(MISSING,) * len(value.items)) if isinstance(value, Group) else value
         words: dict[int, Expr] = {}
+        if not code.dry and not value.owns and any(x.owns for x in (*choices_of(old), *choices_of(value))):
+            words[code.root(key)] = constant(0, I64)
         for choice in choices_of(value):
             for slot, part in zip(self.homes(key, choice), choice.parts, strict=True):
                 self._note_home(slot, part)
@@ -167,8 +169,6 @@ class Variables:
                     words[slot] = select(code.is_kind(tag, choice), word, words[slot]) if slot in words else word
         if code.dry:
             return
-        if not value.owns and any(choice.owns for choice in choices_of(old)):
-            words[code.root(key)] = constant(0, I64)
         if isinstance(old, OneOf) or isinstance(value, OneOf) or old.kind != value.kind or code.on_entry:
             words[self.tag_slot(key)] = tag
         for slot, word in words.items():
@@ -312,4 +312,4 @@ def _met(values: Sequence[Value], on_every_path: bool, moment: int) -> _Seen:
         parts.append(
             hull if not agrees else Poly(column[0].terms, *hull[:2]) if isinstance(column[0], Poly) else column[0]
         )
-    return _Seen(Number(sample.type, sample.value) if isinstance(sample, Number) else sample, parts)
+    return _Seen(replace(sample, known=None) if isinstance(sample, Number) else sample, parts)

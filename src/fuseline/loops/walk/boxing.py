@@ -49,7 +49,7 @@ class Boxer:
             _word(part, slot, value.owns and not n)
             for n, (part, slot) in enumerate(zip(value.parts, slots, strict=True))
         ]
-        if isinstance(value, Number):
+        if type(value) is Number:
             if value.dtype.kind == "c":
                 words = [f"{self.constant(complex)}({words[0]}, {words[1]})"]
             if value.type is np.uint64:

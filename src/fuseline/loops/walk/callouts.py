@@ -73,6 +73,8 @@ class CallOuts(Context):
         code.charge(0, _CALL_NS + _OBJECT_NS * boxes / 2 + _SYNC_NS * (reach is Reach.ANYTHING))
         code.costs.compiling += _COMPILING_NS
         code.needs_python()
+        if reach is not Reach.OPERANDS:
+            operands = {name: objects.shared(code, value) for name, value in operands.items()}
         if code.dry:
             return Expr("variable", I64)
         numbers, finish = itertools.count(), self._for_python if reach is not Reach.OPERANDS else lambda _: None
@@ -177,7 +179,7 @@ class CallOuts(Context):
 
     def boxed(self, at: ast.AST, value: Value, example: Any = MISSING) -> Object:
         """As an object. That has no effect."""
-        value = self._computed(value)
+        value = objects.shared(self.code, self._computed(value))
         if (address := objects.boxed(self.code, value)) is not None:
             return value if isinstance(value, Object) else Object(self.code.atom(address))
         found = self.quietly(at, operand_name(0, at), [value], MISSING)

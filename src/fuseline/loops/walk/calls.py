@@ -325,7 +325,7 @@ class Calls(Expressions):
         for key in [key for key in self.variables.bindings if isinstance(key, Local) and key.scope == scope.key]:
             self.variables.forget(key)
         outer.saved[node] = self.name_for(node)
-        return self.read(scope.result)
+        return self.read(scope.result, is_named=False)
 
     def comprehension(self, node: ast.AST, source: Any, how: str) -> Value:
         """As a function of its first iterable and of the variables that it uses."""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from fuseline.codegen import ir, regions
 from fuseline.graph.ops.scalar import Expr, select
 from fuseline.guards import Place, Slot
-from fuseline.loops.forms import arrays
+from fuseline.loops.forms import arrays, objects
 from fuseline.loops.model import poly
 from fuseline.loops.model.code import FIRST_EXIT, Code, Serial, any_holds
 from fuseline.loops.model.values import Group, Method, Missing, Number, Object, OneOf, Static, Unsupported, Value
@@ -162,8 +162,11 @@ class Context:
             variables.is_settled &= key not in variables.bindings and key not in variables.assigned
         return variables.get(key)
 
-    def read(self, key: Key, fetch: Fetch | None = None) -> Value:
-        """Of several kinds that are not all numbers, it takes the latest, and native code leaves on the others."""
+    def read(self, key: Key, fetch: Fetch | None = None, is_named: bool = True) -> Value:
+        """Of several kinds that are not all numbers, it takes the latest, and native code leaves on the others.
+
+        A variable that only passes on the result of an expression does not count as a name for it.
+        """
         value = self.unnarrowed(key, fetch)
         choices = [choice for choice in choices_of(value) if not isinstance(choice, Missing)]
         if not choices:
@@ -180,8 +183,9 @@ class Context:
             self.code.check(any_holds([self.code.is_kind(value.tag, choice) for choice in kept]))
             value = self.variables.bindings[key] = kept[0] if len(kept) == 1 else OneOf(value.tag, kept)
         if isinstance(value, Group):
-            return Group(value.cls, tuple(self.read(Item(key, n)) for n in range(len(value.items))), value.names)
-        return value
+            items = (self.read(Item(key, n), is_named=is_named) for n in range(len(value.items)))
+            return Group(value.cls, tuple(items), value.names)
+        return objects.named(value) if is_named else value
 
     def _as_one_object(self, value: Value, choices: Sequence[Value]) -> Object | None:
         """If they are all instances of one of the program's classes."""
@@ -209,6 +213,7 @@ class Context:
             return Method(self.save(node.value, value.receiver), value.name, value.function)
         value = arrays.computed(self.code, value)
         if node not in self.scope.saved and not isinstance(node, ast.Constant):
+            value = objects.shared(self.code, value)
             self.variables.assign(Local(self.scope.key, name := self.name_for(node)), value)
             self.scope.saved[node] = name
         return value

@@ -256,7 +256,7 @@ class Expressions(Attributes):
 
     def kept(self, at: ast.AST, value: Value) -> Value:
         """As a variable of the program can hold it. A list and an iterator can change, so they become objects."""
-        self.code.site = self.scope.key, at
+        self.code.site, value = (self.scope.key, at), objects.shared(self.code, value)
         if isinstance(value, Group) and value.cls in (tuple, slice, range):
             return Group(value.cls, tuple(self.kept(at, item) for item in value.items))
         if isinstance(value, Group) and value.cls is list:
@@ -265,7 +265,7 @@ class Expressions(Attributes):
         return self.boxed(at, value) if isinstance(value, Group | Method) else arrays.computed(self.code, value)
 
     def _NamedExpr(self, node: ast.NamedExpr) -> Value:
-        value = self.kept(node, self.value(node.value))
+        value = self.kept(node, objects.named(self.value(node.value)))
         self.before_effect()
         self.assign(self.locate(node.target.id)[0], value)
         return self.save(node, value)
@@ -431,7 +431,7 @@ class Expressions(Attributes):
         if not is_reached:
             raise Unsupported("an expression that native code never completes")
         scope.saved[node] = key.name
-        return self.read(key)
+        return self.read(key, is_named=False)
 
     def leave(self, node: Any, reason: object) -> None:
         if self.code.task:

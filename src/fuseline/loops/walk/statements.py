@@ -26,6 +26,7 @@ from fuseline.loops.model.values import (
     Elements,
     Group,
     Object,
+    OneOf,
     Selected,
     Static,
     Unsupported,
@@ -169,6 +170,10 @@ class Statements(Calls):
     def _hold(self, value: Value) -> None:
         for item in value.items if isinstance(value, Group) else ():
             self._hold(item)
+        for choice in value.choices if isinstance(value, OneOf) else ():
+            if choice.owns:
+                with self.code.when(self.code.is_kind(value.tag, choice)):
+                    self._hold(choice)
         if value.owns and not self.code.dry:
             self.code.hold(value.parts[0].expr)  # type: ignore[union-attr]
 
