@@ -6,8 +6,6 @@ Importing this package touches no device, starts no thread and compiles nothing.
 import importlib as _importlib
 import typing as _typing
 
-from fuseline.backends.platforms import devices
-from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import Config, CudaConfig, OpenCLConfig, configure, get_config, settings
 from fuseline.errors import (
     CompileError,
@@ -25,33 +23,38 @@ from fuseline.errors import (
     OutOfMemoryError,
     WeightsError,
 )
-from fuseline.numpy._control import deferred, evaluate, explain
-from fuseline.numpy._prefetch import prefetch
-from fuseline.runtime.log.recorder import release_memory, synchronize
 
 if _typing.TYPE_CHECKING:
     from fuseline import nn, optim
     from fuseline.accelerator import Accelerator
+    from fuseline.backends.platforms import devices
+    from fuseline.backends.protocol import DeviceInfo
     from fuseline.backends.sensors.readings import Reading, Sensors
     from fuseline.frontend import lang
     from fuseline.kernels.kernel import kernel
     from fuseline.kernels.raw import RawKernel
     from fuseline.kernels.vectorize import vectorize
+    from fuseline.numpy._control import deferred, evaluate, explain
+    from fuseline.numpy._prefetch import prefetch
     from fuseline.profiling.health import Health
     from fuseline.profiling.profile import Profile
+    from fuseline.runtime.log.recorder import release_memory, synchronize
     from fuseline.runtime.profiling import profile
     from fuseline.runtime.reports import stats
     from fuseline.runtime.reset import ResetResult
     from fuseline.transforms.grad import custom_gradient, grad, stop_gradient, value_and_grad
     from fuseline.transforms.jit import jit
 
-# These would double the time of an import, so each comes in when it is first used.
+# Each comes in when it is first used, so that `fuseline run` starts at once.
 _LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "frontend.lang"}
 _LATER |= {"kernel": "kernels.kernel", "vectorize": "kernels.vectorize", "nn": "nn", "optim": "optim"}
 _LATER |= {"Profile": "profiling.profile", "profile": "runtime.profiling", "ResetResult": "runtime.reset"}
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")
 _LATER |= {"Health": "profiling.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
-_LATER |= {"jit": "transforms.jit", "stats": "runtime.reports"}
+_LATER |= {"jit": "transforms.jit", "stats": "runtime.reports", "prefetch": "numpy._prefetch", "numpy": "numpy"}
+_LATER |= {"devices": "backends.platforms", "DeviceInfo": "backends.protocol"}
+_LATER |= dict.fromkeys(("deferred", "evaluate", "explain"), "numpy._control")
+_LATER |= dict.fromkeys(("release_memory", "synchronize"), "runtime.log.recorder")
 
 __version__ = "0.1.0"
 
@@ -109,12 +112,13 @@ __all__ = [
 def _later(name: str) -> object:
     if name not in _LATER:
         raise AttributeError(f"module 'fuseline' has no attribute {name!r}")
+    _importlib.import_module("fuseline.numpy")  # It gives arrays their methods.
     module = _importlib.import_module(f"fuseline.{_LATER[name]}")
-    return globals().setdefault(name, module if name in ("lang", "nn", "optim") else getattr(module, name))
+    return globals().setdefault(name, module if name in ("lang", "nn", "numpy", "optim") else getattr(module, name))
 
 
 def _public() -> list[str]:
-    return [*__all__, *(name for name in globals() if name[:2] == "__" or name in ("jobs", "numpy", "prometheus"))]
+    return [*__all__, "numpy", *(name for name in globals() if name[:2] == "__" or name in ("jobs", "prometheus"))]
 
 
 globals().update(__getattr__=_later, __dir__=_public)  # unseen by type checkers

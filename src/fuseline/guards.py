@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuseline.arrays.array import OURS
+from fuseline.arrays.kinds import OURS
 
 PLAIN = frozenset((int, float, complex, bool, str, bytes, type(None), type(Ellipsis)))
 CONTAINERS = (OrderedDict, dict, MappingProxyType, list, tuple, deque, set, frozenset)

@@ -12,7 +12,7 @@ import numpy as np
 
 from fuseline.bytecode import inner_code
 from fuseline.guards import is_written_in_c
-from fuseline.profiling.lines import OUR_PACKAGES, is_installed
+from fuseline.packages import OUR_PACKAGES, is_installed
 
 _PURE = """abc builtins cmath collections collections_abc contextlib copy dataclasses enum functools itertools math
     ml_dtypes numbers numpy operator reprlib types typing"""

@@ -52,7 +52,9 @@ def test_only_the_script_and_its_neighbours_get_fuseline(write, tmp_path):
         """,
     )
     paths = [str(tmp_path / "elsewhere"), str(tmp_path / "project/env/site-packages"), *sys.path]
-    printed = json.loads(fuseline("run", script, PYTHONPATH=os.pathsep.join(paths)).stdout)
+    printed = json.loads(
+        fuseline("run", script, PYTHONPATH=os.pathsep.join(paths), FUSELINE_HOST_FALLBACK="allow").stdout
+    )
     assert printed == [["fuseline.numpy"] * 5 + ["numpy"] * 2, "__main__", 9999.0, {"top": 19998.0}]
 
 
@@ -93,7 +95,12 @@ def test_compare_gives_both_runs_the_input_and_prints_the_speed_up(write):
     command = [sys.executable, "-m", "fuseline", "run", "--compare", script]
     done = subprocess.run(command, input="10000", capture_output=True, text=True, check=True)
     assert done.stdout == "49995000\n" and re.search(r"speed-up [\d.]+x. The printed output is the same", done.stderr)
-    assert "differs" in fuseline("run", "--compare", write("main.py", "import numpy\nprint(numpy.__name__)")).stderr
+    assert (
+        "differs"
+        in fuseline(
+            "run", "--compare", write("main.py", "import numpy\nprint(type(numpy.ones(1 << 20)).__module__)")
+        ).stderr
+    )
     failing = fuseline("run", "--compare", write("main.py", "raise SystemExit(3)"), check=False)
     assert failing.returncode == 3 and "no speed-up" in failing.stderr
 

@@ -39,7 +39,7 @@ def scaled_peak(a):
     return peak
 
 def trough(v):
-    return (np.ones(300_000) * v).min()
+    return (np.ones(1_100_000) * v).min()
 
 def kind(a):
     return isinstance(a, np.ndarray), a.sum()
@@ -52,7 +52,7 @@ if __name__ == "__main__":
     frame["w"] = Derived().twice(a)
     print(frame.groupby((a > 2) * 1).w.agg(lambda s: np.mean(s.values)), pd.DataFrame([{"top": a.max()}]).dtypes)
     print(Figure().add_subplot().hist(a.reshape(-1, 3), 2)[0], Image.fromarray(a.reshape(99, -1) > 2).histogram()[0])
-    big, found = np.arange(300_000.0) % 7, collections.defaultdict(list)
+    big, found = np.arange(1_100_000.0) % 7, collections.defaultdict(list)
     found["top"] += [0.0, *[big.max()] * 300, 0.0]
     at, table = big.argmax(), {big.argmin(): big.min()}
     print(pd.DataFrame(found).dtypes, frame.iloc[at : at + 2], pd.Series(table).index, pd.Series(table.values()))
@@ -84,7 +84,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("variables", [{}, {"FUSELINE_MIN_GPU_ELEMENTS": 4000}], ids=["warming up", "recording"])
+@pytest.mark.parametrize("variables", [{}, {"FUSELINE_MIN_GPU_ELEMENTS": 4000}], ids=["large arrays", "recording"])
 def test_libraries_see_real_arrays(tmp_path, variables):
     (tmp_path / "neighbour.py").write_text(NEIGHBOUR)
     (tmp_path / "main.py").write_text(SCRIPT)

@@ -16,7 +16,7 @@ SHARING = """
     from scipy import ndimage, optimize, sparse
     from scipy.linalg import blas
 
-    for n in (6, 50_000):
+    for n in (6, 50_000, 1 << 20):
         points, values = np.zeros((n, 2)), np.ones(n)
         line, matrix = path.Path(points), sparse.csr_matrix((values, np.arange(n), np.arange(n + 1)))
         points += 7
@@ -182,7 +182,7 @@ def written(folder, source):
     [(SHARING, "scipy"), (IDENTITY, "scipy"), (NUMBA, "numba"), (JAX, "jax"), (WORKERS, "numpy")],
     ids=["sharing", "identity", "numba", "jax", "workers"],
 )
-@pytest.mark.parametrize("threshold", [4096, 4000], ids=["warming up", "recording"])
+@pytest.mark.parametrize("threshold", [4096, 4000], ids=["large arrays", "recording"])
 def test_a_script_prints_the_same(tmp_path, need, source, library, threshold):
     need(importlib.util.find_spec(library), library)
     script, variables = written(tmp_path, source), {"JAX_PLATFORMS": "cpu", "FUSELINE_MIN_GPU_ELEMENTS": threshold}

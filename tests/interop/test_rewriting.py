@@ -14,8 +14,8 @@ from fuseline.bytecode import inner_code
 from fuseline.interop import code_cache, rewriting
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.loop_hooks import CELLS
+from fuseline.interop.originals import as_written
 from fuseline.interop.rewriting import compile_rewritten, rewrite_function
-from fuseline.interop.twins import as_written
 
 from support import run_python
 
@@ -35,7 +35,7 @@ class Table:
 """
 PREAMBLE = """
 import numpy as np, probe
-a, table = np.arange(5000.0), probe.Table()
+a, table = np.arange(2.0**20), probe.Table()
 class Own:
     def run(self, x): return x
     def get(self): return a
@@ -85,6 +85,8 @@ ROUTES = {
     "r = R(); r.other = r; probe.real(r); print(r.down(200_000, a))",
     "pickled guards": "import cloudpickle, threading\nlock = threading.Lock()\ndef locked(x): return lock\n"
     "def f(g, x): g(x); x.acquire(a is None)\nprobe.real(f); f(locked, lock); cloudpickle.dumps(f); print(1)",
+    "a site that has settled": "def f(x): probe.real(x) or print(0); np.dot(x, x); x.dot(x); table[x]\n"
+    "for x in [np.ones(2)] * 99 + [a]: f(x)",
     # It comes last, since no method is trusted after it.
     "a method hidden by name": "o = Own(); use(o); setattr(o, 'run', probe.see); use(o)",
 }
@@ -94,21 +96,23 @@ for name, text in {routes!r}.items():
     print("##", name)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update({{k: v for k, v in globals().items() if k.startswith("__fuseline")}}, __file__=__file__)
-    if "fuseline" in sys.modules:
-        from fuseline.interop.rewriting import compile_rewritten
-        text = compile_rewritten(text.encode(), name, is_script={is_script})
+    if rewriting := sys.modules.get("fuseline.interop.rewriting"):
+        text = rewriting.compile_rewritten(text.encode(), name, is_script={is_script})
     exec(text, vars(main))
 """
 
 
-@pytest.mark.parametrize("is_script", [True, False])
-def test_no_route_gives_a_library_our_array(tmp_path, is_script):
+@pytest.mark.parametrize(
+    ("is_script", "variables"), [(True, {}), (False, {}), (True, {"FUSELINE_MIN_GPU_ELEMENTS": 99})]
+)
+def test_no_route_gives_a_library_our_array(tmp_path, is_script, variables):
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "probe.py").write_text(LIBRARY)
     routes = {name: PREAMBLE + text for name, text in ROUTES.items()}
     (script := tmp_path / "main.py").write_text(DRIVER.format(routes=routes, is_script=is_script))
     paths = os.pathsep.join([str(folder), *sys.path])
-    theirs, ours = (run_python(*how, script, PYTHONPATH=paths).stdout for how in ((), ("-m", "fuseline", "run")))
+    launchers = (), ("-m", "fuseline", "run")
+    theirs, ours = (run_python(*how, script, PYTHONPATH=paths, **variables).stdout for how in launchers)
     assert ours.split("##") == theirs.split("##")
 
 
@@ -190,7 +194,7 @@ def test_a_syntax_warning_is_given_once_on_each_run(rewritings):
         assert len(caught) == 1
 
 
-def test_a_plain_run_imports_no_parser_and_no_compiler(tmp_path):
+def test_a_plain_run_imports_no_parser_no_compiler_and_no_runtime(tmp_path):
     (script := tmp_path / "main.py").write_text("import sys, numpy as np; np.ones(3).sum(); print(*sys.modules)")
     loaded = run_python("-m", "fuseline", "run", script).stdout.split()
-    assert {"typer", "rich", "llvmlite", "psutil", "fuseline.transforms.jit"}.isdisjoint(loaded)
+    assert {"typer", "rich", "llvmlite", "psutil", "fuseline.runtime"}.isdisjoint(loaded)

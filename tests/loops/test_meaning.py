@@ -178,8 +178,9 @@ SCRIPTS = [text.split(maxsplit=2) for text in Path(__file__).with_name("scripts.
 @pytest.mark.parametrize(
     ("body", "mode"), [pytest.param(body, mode, id=f"{name}-{mode}") for name, modes, body in SCRIPTS for mode in modes]
 )
-def test_a_script_of_objects_matches_numpy(body, mode):
-    assert difference(f"import numpy as np\n{body}\n", functions=mode == "F") is None
+@pytest.mark.parametrize("adopted", [0, 2])
+def test_a_script_of_objects_matches_numpy(body, mode, adopted):
+    assert difference(f"import numpy as np\n{body}\n", functions=mode == "F", adopted=adopted) is None
 
 
 def test_a_result_that_nothing_foretold_is_learnt_from_the_first():

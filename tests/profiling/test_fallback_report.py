@@ -10,7 +10,7 @@ from fuseline.runtime.launch import cpu_fallback
 
 from support import run_python
 
-SCRIPT = """import threading, numpy as np, beside
+SCRIPT = """import threading, fuseline, numpy as np, beside
 a = np.arange(9000.0)
 for _ in range(3):
     np.roots(a * 0)

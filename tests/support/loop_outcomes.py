@@ -22,9 +22,12 @@ import fuseline as fl
 import fuseline.numpy
 from fuseline.arrays.array import ndarray
 from fuseline.arrays.host import real_scalar
-from fuseline.interop import hot_loops, loop_hooks
+from fuseline.arrays.kinds import running
+from fuseline.interop import boundary, hot_loops, loop_hooks
 from fuseline.interop.boundary import HELPERS
+from fuseline.interop.callees import is_indifferent
 from fuseline.interop.rewriting import compile_rewritten
+from fuseline.interop.tiers import tier
 from fuseline.loops import variants
 
 IMPORT = "import numpy as np"
@@ -111,10 +114,25 @@ def _run(code, names):
     return None
 
 
-def outcome(source, compiled, functions=None):
-    """`functions` says whether they are compiled whole, or only their loops are. By default that varies."""
+@contextlib.contextmanager
+def on_the_real_numpy(adopted):
+    """As for a script that does not record, whose arrays are ours from this size."""
+    with (
+        mock.patch.multiple(tier, records=False, watched=adopted, adopted=adopted),
+        mock.patch.object(running, "passes_for_real", is_indifferent),
+        mock.patch.object(boundary, "_PATIENCE", 2),
+    ):
+        yield
+
+
+def outcome(source, compiled, functions=None, adopted=None):
+    """`functions` says whether they are compiled whole. With `adopted` at 0 the script records.
+
+    By default both vary.
+    """
     path = f"loop_{hashlib.sha1(source.encode()).hexdigest()[:12]}.py"
-    xp, printed = fuseline.numpy if compiled else np, io.StringIO()
+    adopted = (0, 0, 12, 1 << 20)[zlib.crc32(source[:200].encode()) % 4] if adopted is None else adopted
+    xp, printed = fuseline.numpy if compiled and not adopted else np, io.StringIO()
     names = {"__name__": "__main__", "np": xp}
     names |= _surroundings(names)
     source = source.replace(IMPORT, "", 1)
@@ -127,6 +145,7 @@ def outcome(source, compiled, functions=None):
         if compiled:
             stack.enter_context(fl.settings(device="cpu"))
             stack.enter_context(eagerly(zlib.crc32(source[:80].encode()) % 3 == 0 if functions is None else functions))
+            stack.enter_context(on_the_real_numpy(adopted) if adopted else contextlib.nullcontext())
             stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
             sys.modules["__main__"] = types.ModuleType("__main__")  # The test runner's is an installed library's.
             names |= HELPERS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, wraps
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from fuseline.arrays.access import DEFERRED, SOLE, HostAccess, located
 from fuseline.arrays.flags import Flags
+from fuseline.arrays.kinds import OURS, SCALARS, declare_array, running
 from fuseline.arrays.passing import seeming_class
 from fuseline.errors import ArgumentTypeError
 from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
-from fuseline.profiling.lines import is_installed
+from fuseline.packages import is_installed
 from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.facts import Reader
 from fuseline.runtime.log.records import lock
@@ -172,9 +173,6 @@ def _for_either(name: str) -> Any:
     return method
 
 
-running = SimpleNamespace(script=False)  # whether this is `fuseline run`, where a script takes our arrays for NumPy's
-
-
 class _ArrayType(type):
     """Real arrays, which other libraries hand to a script, count as arrays too. A script's own subclass is NumPy's."""
 
@@ -276,8 +274,7 @@ _PROTOCOLS = ("__array_ufunc__", "__complex__")  # which NumPy's own scalars do 
 _attribute = object.__getattribute__
 # A scalar's `__getattribute__` is Python, so the operators read its fields through these.
 storage_of, view_of = (vars(Lazy)[name].__get__ for name in ("_its_storage", "_its_view"))
-SCALARS: set[type] = set()
-OURS: set[type] = {ndarray}
+declare_array(ndarray)
 scalar_types = _ScalarTypes()  # by NumPy's scalar type
 
 

@@ -4,11 +4,13 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from operator import is_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fuseline.arrays.array import OURS, Lazy
+from fuseline.arrays.kinds import OURS, PLAIN
 
-PLAIN = frozenset((float, int, str, bool, type(None)))
+if TYPE_CHECKING:
+    from fuseline.arrays.array import Lazy
+
 _PAIRS: type = type({}.items())
 _DICT_VIEWS = frozenset((type({}.keys()), type({}.values()), _PAIRS))
 _DEEPEST = 32
@@ -59,7 +61,7 @@ def refilled(value: Any, items: list[Any]) -> Any:
     return value
 
 
-def ours_in(values: Any, depth: int = _DEEPEST) -> Iterator[Lazy]:
+def ours_in(values: Any, depth: int = _DEEPEST) -> Iterator["Lazy"]:
     for item in values:
         if (kind := type(item)) in OURS:
             yield item

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.arrays.access import SOLE, HostAccess
-from fuseline.arrays.array import OURS, SCALARS, Lazy, ndarray, storage_of
+from fuseline.arrays.array import Lazy, ndarray, storage_of
 from fuseline.arrays.costs import Below, is_small, small_limit
+from fuseline.arrays.kinds import NUMBERS, OURS, SCALARS
 from fuseline.config import get_config
 from fuseline.runtime.log import reading
 from fuseline.runtime.log.records import lock, log
@@ -16,8 +17,6 @@ from fuseline.runtime.memory.sharing import Shared, host_pin
 from fuseline.runtime.memory.storage import epochs
 from fuseline.runtime.stepping import steps
 
-NUMBER_CODES = "?bBhHiIlLqQefdFD"
-NUMBERS = frozenset((int, float, complex, bool, *(np.dtype(code).type for code in NUMBER_CODES)))
 UNBROKEN = 500  # NumPy keeps the GIL over so few elements, so writing them needs no lock against another's flush.
 _new: Callable[[type], Any] = object.__new__
 

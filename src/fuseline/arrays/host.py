@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from fuseline.arrays.access import SOLE, HostAccess, address_of, on_foreign_memory, owner_of, view_in
 from fuseline.arrays.array import (
-    SCALARS,
     Lazy,
     adopt,
     from_own_class,
@@ -32,12 +31,13 @@ from fuseline.arrays.array import (
     viewed,
     wrap,
 )
-from fuseline.arrays.containers import PLAIN, mapped, rebuilt
-from fuseline.arrays.direct import NUMBERS, from_one, own
+from fuseline.arrays.containers import mapped, rebuilt
+from fuseline.arrays.direct import from_one, own
 from fuseline.arrays.escapes import stays_in_arithmetic
+from fuseline.arrays.kinds import INERT, SCALARS, namesakes
 from fuseline.config import get_config
 from fuseline.graph.ir.view import View
-from fuseline.profiling.lines import OUR_PACKAGES
+from fuseline.packages import OUR_PACKAGES
 from fuseline.runtime.log import reading
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.device_sharing import device_pin
@@ -45,10 +45,6 @@ from fuseline.runtime.memory.sharing import Foreign, Lease, host_pin
 from fuseline.runtime.memory.storage import epochs
 from fuseline.runtime.stepping import steps
 
-# Submodules whose functions take and give arrays. The others, such as `ma` and `testing`, stay as they are.
-SUBMODULES = ("linalg", "fft", "random", "lib", "lib.stride_tricks")
-namesakes: dict[int, Any] = {id(ndarray): np.ndarray}  # NumPy's own, by the id of our function, class or module
-_INERT = PLAIN | NUMBERS | {np.ndarray}
 # The modules, by the start of their names, that only pass a call on.
 _PASSING_ON = "_ dispatch core.ufuncs core.elementwise indexing.subscripts indexing.flat"
 _DISPATCHERS = (__name__, "fuseline.arrays.trace_cache", *(f"fuseline.numpy.{name}" for name in _PASSING_ON.split()))
@@ -178,7 +174,7 @@ class Lender:
 
     def for_numpy(self, value: Any) -> Any:
         """An argument of one of NumPy's functions."""
-        if (kind := type(value)) in _INERT:
+        if (kind := type(value)) in INERT:
             return value
         if kind is ndarray:
             return self(value)
@@ -303,7 +299,7 @@ def receive_all(items: list[Any], least: int) -> None:
                 items[place] = whole if owner is items[place] else _view_of(whole, owner, items[place])
             elif (ours := traced_back(items[place])) is not None:
                 items[place] = ours
-        elif type(items[place]) not in _INERT:
+        elif type(items[place]) not in INERT:
             box, items[place] = [items[place]], None
             items[place] = received(box, least)
 

@@ -5,7 +5,8 @@ for a list or a label, so it may silently give a wrong answer: `frame.iloc[mask]
 safe for these functions, because they convert the array before C code sees it. Other functions of the same libraries do
 not, so the claim is not made everywhere.
 
-`fuseline run` hands libraries real arrays. Each row has a test in tests/interop/test_passing.py.
+Each row has a test in tests/interop/test_passing.py. `fuseline run` hands libraries real arrays, and makes the claim
+to the script instead.
 """
 
 import dis
@@ -15,6 +16,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
+
+from fuseline.arrays.kinds import running
 
 CALLERS = {
     ("pandas.core.common", "is_bool_indexer"),
@@ -40,8 +43,10 @@ CALLERS = {
 
 def seeming_class(array: Any) -> type:
     """For `__class__`, which `isinstance` asks when the type itself does not match."""
-    caller = sys._getframe(1)
-    return np.ndarray if (caller.f_globals.get("__name__"), caller.f_code.co_name) in CALLERS else type(array)
+    module = (caller := sys._getframe(1)).f_globals.get("__name__", "")
+    if (module, caller.f_code.co_name) in CALLERS or (running.passes_for_real and running.passes_for_real(module)):
+        return np.ndarray
+    return type(array)
 
 
 def _is_pandas(frame: FrameType) -> bool:

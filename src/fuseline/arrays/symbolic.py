@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import OURS
 from fuseline.arrays.containers import mapped
+from fuseline.arrays.kinds import OURS
 from fuseline.arrays.referrers import replace_everywhere
 
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import OURS, SCALARS, ndarray, wrap
+from fuseline.arrays.array import ndarray, wrap
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.host import real_on_the_cpu
+from fuseline.arrays.kinds import OURS, SCALARS
 from fuseline.arrays.memo import memoise
 from fuseline.config import Config, get_config
 from fuseline.graph.ir.signature import Kind

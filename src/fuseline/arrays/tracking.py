@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, adopt, known_storage, supported, wrap
+from fuseline.arrays.array import Lazy, adopt, known_storage, supported, wrap
 from fuseline.arrays.containers import mapped, ours_in
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.writing import copied
 from fuseline.errors import GradientError
 from fuseline.graph.ops import dtypes

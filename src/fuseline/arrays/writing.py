@@ -21,7 +21,7 @@ from fuseline.graph.ir.signature import Arg, Signature
 from fuseline.graph.ir.view import Shape, View, disjoint
 from fuseline.graph.ops.dtypes import FLOAT32, FLOAT64, DType
 from fuseline.graph.ops.table import COPY, Op
-from fuseline.profiling.lines import OUR_PACKAGES
+from fuseline.packages import OUR_PACKAGES
 from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.sharing import Shared, host_pin

@@ -19,7 +19,8 @@ from fuseline.config.rules import BYTES, DEVICE, SWITCH, checked, choice, power_
 from fuseline.config.tables import CudaConfig, OpenCLConfig, table_rule
 from fuseline.errors import ConfigError
 
-_THRESHOLDS = {"conservative": 65_536, "default": 4_096, "aggressive": 1_024, "always_gpu": 0, "always_cpu": 4_096}
+TINY = 4_096  # the default `min_gpu_elements`, for paths that have no time to ask for it
+_THRESHOLDS = {"conservative": 65_536, "default": TINY, "aggressive": 1_024, "always_gpu": 0, "always_cpu": TINY}
 _TABLES = {"cuda": CudaConfig, "opencl": OpenCLConfig}
 _ALIKE = 0.7  # as difflib measures it: DEVCIE, CACHE and PROFILE are like a setting, and HOME, PATH and VERSION are not
 

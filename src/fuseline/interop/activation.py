@@ -6,48 +6,32 @@ import ast
 import atexit
 import builtins
 import contextlib
-import copy
 import gc
-import json
 import os
 import sys
 import types
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fuseline.arrays.array import running
-from fuseline.backends import platforms
-from fuseline.config import Config, get_config
+from fuseline.arrays.kinds import running
+from fuseline.config import get_config
 from fuseline.interop import hot_loops
-from fuseline.interop.boundary import HELPERS, with_real_scalars
+from fuseline.interop.boundary import HELPERS, handover
+from fuseline.interop.callees import is_indifferent
 from fuseline.interop.redirection import OUR_FOLDER, redirect_numpy
 from fuseline.interop.rewriting import compile_rewritten
-from fuseline.profiling import history
+from fuseline.interop.tiers import asks_for_records, speaks_to_us, tier
 from fuseline.profiling.fallbacks import tally
 from fuseline.profiling.reports.fallbacks import fallback_report
-from fuseline.runtime.log import recorder
-from fuseline.runtime.stepping import TINY, steps
 
 if TYPE_CHECKING:
     from fuseline.profiling.profile import Profile
 
 # Once it has freed a block of this size, glibc keeps smaller ones to use again, where it would map each anew.
 _REUSED_BYTES = 30 << 20
-
-
-def _let_json_take_scalars() -> None:
-    """A lazy scalar may come from a `default=` function, after the call's arguments were converted."""
-    encode = json.JSONEncoder.iterencode
-
-    def iterencode(self: json.JSONEncoder, o: Any, _one_shot: bool = False) -> Any:
-        encoder = copy.copy(self)
-        encoder.default = lambda o: with_real_scalars(self.default(o))  # type: ignore[method-assign]
-        return encode(encoder, with_real_scalars(o), _one_shot)
-
-    json.JSONEncoder.iterencode = iterencode  # type: ignore[method-assign]
 
 
 def _without_hooks(trace: types.TracebackType | None) -> types.TracebackType | None:
@@ -107,6 +91,8 @@ def check_device() -> None:
     """Fail before the script has done half its work."""
     config = get_config()
     if config.device != "auto" or config.usage_level == "always_gpu":
+        from fuseline.backends import platforms
+
         platforms.choose(config, str)
 
 
@@ -117,7 +103,7 @@ def profile_script(argv: Sequence[str], show: bool, paths: Sequence[Path]) -> in
     process, paths = os.getpid(), [path.absolute() for path in paths]  # It may fork, or change folder.
     block = contextlib.ExitStack()
     profile = block.enter_context(profiling.profile())
-    status = run_script(argv)
+    status = run_script(argv, records=True)
     try:
         block.close()
     except Exception as error:  # From work that the script left pending. Its own error is the one to show.
@@ -127,14 +113,15 @@ def profile_script(argv: Sequence[str], show: bool, paths: Sequence[Path]) -> in
     return status or 1
 
 
-def _may_warm_up(config: Config) -> bool:
-    """Not if a setting says where or when work is to run."""
-    chosen = config.usage_level, config.execution_mode, config.host_fallback, config.memory_limit
-    is_usual = chosen == ("default", "auto", "warn", None) and config.device in ("auto", "cpu")
-    return is_usual and config.min_gpu_elements == TINY and not history.listeners
+def _prepare_runtime() -> None:
+    from fuseline.runtime.stepping import steps
+
+    handover().let_json_take_scalars()
+    if not tier.records:
+        steps.warm_up()
 
 
-def run_script(argv: Sequence[str]) -> int | str:
+def run_script(argv: Sequence[str], records: bool = False) -> int | str:
     """Returns what `sys.exit` takes."""
     script = os.path.abspath(argv[0])
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -143,22 +130,27 @@ def run_script(argv: Sequence[str]) -> int | str:
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(script))
     redirect_numpy(script)
-    _let_json_take_scalars()
+    with open(script, "rb") as file:
+        source = file.read()
     tally.on = running.script = True
-    if _may_warm_up(get_config()):
-        steps.warm_up()
+    tier.records = records or asks_for_records(get_config()) or speaks_to_us(source)
+    running.passes_for_real = None if tier.records else is_indifferent
+    tier.once_loaded(_prepare_runtime)
+    if tier.records:
+        tier.load()
     np.empty(_REUSED_BYTES, np.uint8)
     gc.freeze()  # What has been imported stays, and looking through it takes 20 ms at exit alone.
     atexit.register(_report_fallbacks, os.getpid())  # The script's threads and exit handlers come first.
     try:
         try:
-            with open(script, "rb") as file:
-                code = compile_rewritten(file.read(), script, is_script=True)
-            exec(code, main.__dict__)
+            exec(compile_rewritten(source, script, is_script=True), main.__dict__)
         except SystemExit as exit:
             if not (exit.code is None or (isinstance(exit.code, int) and exit.code == 0)):
                 return exit.code
-        recorder.raise_deferred_errors()
+        if tier.has_arrays:
+            from fuseline.runtime.log import recorder
+
+            recorder.raise_deferred_errors()
     except BaseException as error:
         return _report(error)
     return 0

@@ -2,54 +2,46 @@
 
 Libraries test `isinstance(x, numpy.ndarray)`, and some take anything else for a list and give a wrong answer in
 silence. So `rewriting` sends the script's calls and subscripts through here, and what its functions return and yield
-too, in case a library called them. What a library gives back is adopted if nothing else holds it.
+too, in case a library called them. What a library gives back is adopted if it is large and nothing else holds it.
+
+Nothing here imports the runtime before the script has an array of ours.
 """
 
+import importlib
+import operator
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
-from itertools import compress
-from operator import call, not_
-from types import GeneratorType
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import OURS, SCALARS, ndarray
-from fuseline.arrays.containers import PLAIN, is_container, items_of, mapped, refilled
-from fuseline.arrays.direct import NUMBERS
-from fuseline.arrays.host import Lender, namesakes, real_scalar, received, traced_back
-from fuseline.arrays.tracking import is_tracked
-from fuseline.config import get_config
-from fuseline.interop import callees
+from fuseline.arrays.containers import is_container
+from fuseline.arrays.kinds import ARRAYS, INERT, NUMBERS, OURS, PLAIN, SCALARS, namesakes
+from fuseline.interop import callees, routing
 from fuseline.interop.callees import COMPILERS, Role, role_of, role_of_class, uses_numpy
+from fuseline.interop.frameless import then
 from fuseline.interop.hot_loops import hooks
-from fuseline.interop.twins import for_compilers, give_twins
-from fuseline.runtime.log.records import log
-from fuseline.runtime.memory.placement import settle
+from fuseline.interop.tiers import tier
 
-_OWN_SUBSCRIPTS = frozenset(
-    (list, tuple, dict, set, str, deque, defaultdict, Counter, OrderedDict, ndarray, np.ndarray)
-)
+_OWN_SUBSCRIPTS = {list, tuple, dict, set, str, deque, defaultdict, Counter, OrderedDict, np.ndarray}
 _NUMBERS = PLAIN | NUMBERS
-_INERT = _NUMBERS | {np.ndarray}
-_ITERATORS = frozenset((GeneratorType, zip, map, filter, enumerate))
+_LOOKED_AT = 16  # items of a result
+_PATIENCE = 32  # calls of small work at one site, after which it may do without the boundary
+_MOST_REVIEWS = 16  # times that large work has such sites looked at again
 
 
-def with_real_scalars(value: Any) -> Any:
-    return mapped(value, real_scalar)
+@cache
+def handover() -> Any:
+    return importlib.import_module("fuseline.interop.handover")
 
 
 def _stored(value: Any) -> Any:
     """A scalar that is put in an object may reach a library inside it, where nothing would convert it."""
-    if type(value) in PLAIN:
-        return value
     if type(value) is tuple and not SCALARS.isdisjoint(map(type, value)):
         return tuple(map(_stored, value))
-    if type(value) not in SCALARS or log.tracer is not None or log.tapes or is_tracked(value):
-        return value
-    return real_scalar(value)
+    return handover().stored(value) if type(value) in SCALARS else value
 
 
 @lru_cache(maxsize=1024)
@@ -58,107 +50,119 @@ def _may_hold_ours(kind: type) -> bool:
 
 
 def _returned(value: Any) -> Any:
+    if not tier.has_arrays:
+        return value
     kind: Any = type(value)
     if not (_may_hold_ours(kind) or id(value) in namesakes):
         return value
+    if (kind is list or kind is tuple) and INERT.issuperset(map(type, value)):
+        return value
     caller = (frame := sys._getframe(1)).f_back
     wanted = frame.f_code.co_name == "__array__" or (caller and uses_numpy(caller.f_globals.get("__name__")))
-    return mapped(value, Lender()) if wanted else value
+    return handover().lent(value) if wanted else value
 
 
 def _yielded(value: Any) -> Any:
     """Arrays are left, since a library often hands them back to the script, as the frames of an animation."""
-    caller = None if type(value) in _INERT else sys._getframe(1).f_back
-    return with_real_scalars(value) if caller and uses_numpy(caller.f_globals.get("__name__")) else value
+    caller = None if type(value) in INERT or not tier.has_arrays else sys._getframe(1).f_back
+    return handover().with_real_scalars(value) if caller and uses_numpy(caller.f_globals.get("__name__")) else value
 
 
-def _drawn_from(value: Any) -> Any:
-    """A generator function's object may be sent values, so it stays itself, and `_yielded` serves it."""
-    if type(value) not in _ITERATORS or getattr(value, "__name__", "<genexpr>") != "<genexpr>":
-        return value
-    return (item if type(item) in _INERT else with_real_scalars(item) for item in value)
-
-
-class _Handover:
-    """One call of a library. The script's lists and dicts stay themselves, and hold real arrays meanwhile."""
-
-    def __init__(self, compiles: bool) -> None:
-        self._real = for_compilers if compiles else Lender()
-        self._changed: list[Any] = []
-        self._before: dict[
-            int, tuple[Any, Any]
-        ] = {}  # by the id of what is in one of those: that, and what it replaced
-        self._holders: list[int] = []  # of each changed container, before the call
-
-    def _refill(self, container: Any, items: list[Any]) -> Any:
-        old = list(items_of(container))
-        if (filled := refilled(container, items)) is container:
-            self._changed.append(container)
-            self._before |= {id(new): (new, was) for new, was in zip(items, old, strict=True) if new is not was}
-        return filled
-
-    def given(self, value: Any) -> Any:
-        return value if type(value) in _INERT else mapped(_drawn_from(value), self._real, self._refill)
-
-    def _count_holders(self) -> list[int]:
-        return [sys.getrefcount(container) for container in self._changed]
-
-    def _start(self, bound: Any) -> Any:
-        self._holders = self._count_holders()
-        return bound
-
-    def _restore(self, containers: list[Any]) -> None:
-        for container in containers:
-            if items := items_of(container):
-                refilled(container, [self._before.get(id(item), (item, item))[1] for item in items])
-        self._changed, self._before = [], {}
-
-    def __del__(self) -> None:
-        """The call has raised, if anything is left."""
-        self._restore(self._changed)
-
-    def _finish(self, box: list[Any]) -> Any:
-        if self._changed:  # A container that the library has kept goes on holding real arrays.
-            counts = zip(self._holders, self._count_holders(), self._changed, strict=True)
-            self._restore([container for before, after, container in counts if after <= before])
-        return _adopted(box)
-
-    def around(self, bound: Any) -> Any:
-        return _then(map(self._start, (bound,)) if self._changed else (bound,), self._finish)
-
-
-def _then(calls: Iterable[Any], finish: Callable[[list[Any]], Any]) -> Any:
-    """One call, with no Python frame around it, so a library that looks at its caller finds the script."""
-    box: list[Any] = []
-    return partial(next, map(finish, compress((box,), map(not_, map(box.append, map(call, calls))))))
+def _size_of(result: Any) -> int:
+    if type(result) is np.ndarray:
+        return result.size
+    return max(map(_size_of, result[:_LOOKED_AT]), default=0) if isinstance(result, tuple | list) and result else 0
 
 
 def _adopted(box: list[Any]) -> Any:
     """The result of a call, which is the one item of the list."""
     if type(box[0]) in _NUMBERS:
         return box[0]
-    result = received(box, get_config().min_gpu_elements)
-    if type(result) is ndarray and result._access is None and result._base is None and result is not box[0]:
-        settle(result._storage, result.size)
-    return result
+    if tier.takes(_size_of(box[0])) or tier.has_arrays:
+        return handover().adopted(box)
+    return box[0]
+
+
+class Site(callees.Guard):
+    """One call in the script. Once it has made only small arrays for a while, it needs the boundary only for ours."""
+
+    __slots__ = ("_calls", "_converts", "is_open", "receiver")
+    _settled: list["Site"] = []  # noqa: RUF012
+    _reviews = 0
+
+    def __init__(self, converts: int = callees.ANYTHING) -> None:
+        self.known, self.is_open, self._calls, self._converts = None, False, 0, converts
+        self.receiver: type | None = None  # the class, if the call is of a method
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Site, (self._converts,)
+
+    @staticmethod
+    def review() -> None:
+        while Site._settled:
+            (site := Site._settled.pop()).is_open, site._calls = False, 0
+            site.known = site.receiver = None
+
+    def _note_large_work(self) -> None:
+        """The sites that this array goes on to may see large ones too."""
+        self._calls = 0
+        if Site._settled and Site._reviews < _MOST_REVIEWS:
+            Site._reviews += 1
+            self.review()
+
+    def _ending(self, box: list[Any]) -> Any:
+        if type(box[0]) not in _NUMBERS and tier.is_watched(_size_of(box[0])):
+            self._note_large_work()
+        return _adopted(box)
+
+    def _settle(self, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> None:
+        self._calls = 0
+        if self._converts == callees.NOTHING or (self._converts == callees.VARIABLES and not tier.has_arrays):
+            self.is_open = True
+        elif routing.takes_ours(function, args, options):
+            self.known, self.receiver = function, type(getattr(function, "__self__", None))
+            if self.receiver is np.ndarray:  # The method would keep its array alive.
+                self.known = None
+        else:
+            return
+        Site._settled.append(self)
+
+    def call(self, function: Any, /, *args: Any, **options: Any) -> Any:
+        """The call, still to be made."""
+        if not (role := role_of(function)):
+            if issubclass(kind := type(function), type):  # A dataclass stores its arguments with no script's code.
+                args, options = _stored(args), {name: _stored(value) for name, value in options.items()}
+            elif not callable(function):
+                raise TypeError(f"{kind.__name__!r} object is not callable")
+            return partial(function, *args, **options)
+        ours, is_small = routing.routed(function, args, options)
+        compiles = role is Role.COMPILER or (type(engine := options.get("engine")) is str and engine in COMPILERS)
+        if not is_small:
+            self._note_large_work()
+        elif not compiles:
+            self._calls += 1
+            if self._calls > _PATIENCE:
+                self._settle(function, args, options)
+        if ours is not None:
+            return partial(ours, *args, **options)
+        if not (tier.has_arrays or compiles) or INERT.issuperset(map(type, (*args, *options.values()))):
+            return then((partial(function, *args, **options),), self._ending)
+        return handover().prepared(function, args, options, compiles, self._ending)
+
+
+tier.once_loaded(Site.review)
 
 
 def prepared(function: Any, /, *args: Any, **options: Any) -> Any:
-    """The call, still to be made."""
-    if not (role := role_of(function)):
-        if issubclass(kind := type(function), type):  # A dataclass stores its arguments with no code of the script's.
-            args, options = _stored(args), {name: _stored(value) for name, value in options.items()}
-        elif not callable(function):
-            raise TypeError(f"{kind.__name__!r} object is not callable")
-        return partial(function, *args, **options)
-    if _INERT.issuperset(map(type, args)) and _INERT.issuperset(map(type, options.values())):
-        return _then((partial(function, *args, **options),), _adopted)
-    compiles = role is Role.COMPILER or (type(engine := options.get("engine")) is str and engine in COMPILERS)
-    if compiles and args and isinstance(args[0], type):
-        give_twins(args[0])
-    given = (handover := _Handover(compiles)).given
-    bound = partial(function, *map(given, args), **{name: given(value) for name, value in options.items()})
-    return handover.around(bound)
+    """For a call that has no site of its own."""
+    return Site().call(function, *args, **options)
+
+
+def _declare(*declarations: Any, namespace: dict[str, Any] | None = None) -> None:
+    """Give a module the guards for what it calls."""
+    (sites, *others), names = declarations, sys._getframe(1).f_globals if namespace is None else namespace
+    names.update({name: Site(converts) for name, converts in sites if name not in names})
+    callees.declare(*others, names)  # type: ignore[call-arg]
 
 
 def _through_here(function: Any) -> Any:
@@ -169,34 +173,26 @@ def _decorator(function: Any) -> Any:
     return _through_here(function) if role_of(function) is Role.COMPILER else function
 
 
-class _Subscripted:
-    def __init__(self, target: Any) -> None:
-        self._target = target
-
-    def __getitem__(self, key: Any) -> Any:
-        handover = _Handover(compiles=False)
-        return handover.around(partial(self._target.__getitem__, handover.given(key)))()
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        handover = _Handover(compiles=False)
-        handover.around(partial(self._target.__setitem__, handover.given(key), handover.given(value)))()
-
-    def __contains__(self, key: Any) -> bool:
-        return with_real_scalars(key) in self._target
-
-
-def subscripted(target: Any) -> Any:
+def subscripted(target: Any, key: Any = None) -> Any:
     kind: Any = type(target)
-    if kind in _OWN_SUBSCRIPTS or not role_of_class(kind):
+    if kind in ARRAYS:
+        _OWN_SUBSCRIPTS.add(kind)
+        return routing.gathered(target, key)
+    if not tier.has_arrays or kind in _OWN_SUBSCRIPTS or not role_of_class(kind):
         return target
-    return _Subscripted(target) if hasattr(kind, "__getitem__") else target
+    return handover().Subscripted(target) if hasattr(kind, "__getitem__") else target
 
 
 def _scripts_class(kind: Any) -> Any:
     """For `type(x)`. The script has one name for both kinds of array, and NumPy's names for scalars."""
-    if kind is np.ndarray:
-        return ndarray
+    if kind is np.ndarray or id(kind) in namesakes:
+        return _array_class(np.ndarray) if tier.records else np.ndarray
     return np.dtype(kind).type if type(kind) is type and kind in SCALARS else kind
+
+
+def _array_class(kind: Any) -> Any:
+    """Ours for NumPy's, since its methods take both kinds of array."""
+    return importlib.import_module("fuseline.numpy").ndarray if kind is np.ndarray else kind
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -205,24 +201,28 @@ def _same(first: Any, second: Any) -> bool:
         return first is second
     if type(first) is np.ndarray or type(second) is np.ndarray:
         real, other = (first, second) if type(first) is np.ndarray else (second, first)
-        return type(other) is ndarray and traced_back(real) is other
+        return type(other) in ARRAYS and handover().is_lent_as(other, real)
     return namesakes.get(id(first), first) is namesakes.get(id(second), second)
 
 
 HELPERS: dict[str, Any] = {
+    "__fuseline_array_class__": _array_class,
     "__fuseline_call__": prepared,
     "__fuseline_class__": _scripts_class,
     "__fuseline_result__": _adopted,
     "__fuseline_decorator__": _decorator,
     "__fuseline_item__": subscripted,
-    "__fuseline_declare__": callees.declare,
+    "__fuseline_declare__": _declare,
     "__fuseline_function__": callees.is_own_function,
     "__fuseline_loops__": hooks,
     "__fuseline_method__": callees.is_own_method,
     "__fuseline_numbers__": _NUMBERS,
+    "__fuseline_operator__": operator,
+    "__fuseline_ours__": OURS,
     "__fuseline_plain__": _OWN_SUBSCRIPTS,
     "__fuseline_return__": _returned,
     "__fuseline_same__": _same,
+    "__fuseline_spread__": routing.spread,
     "__fuseline_stored__": _stored,
     "__fuseline_type__": type,
     "__fuseline_yield__": _yielded,

@@ -1,8 +1,8 @@
 """Tell a script's own functions from a library's, and remember the answer where the script can test it inline.
 
-A rewritten module has a guard among its globals for each name that it calls. That of a function holds the last callee
-that needed no boundary. That of a method is the set of classes in which it needs none, and so stays empty if the
-program might set an attribute of that name, which could hide the method on one object.
+A rewritten module has a guard among its globals for each call, which holds the last function that needed no boundary
+there. It also has one for the name of each method that it calls. That is the set of classes in which the method needs
+none, and so stays empty if the program might set an attribute of that name, which could hide the method on one object.
 """
 
 import builtins
@@ -23,8 +23,8 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import ndarray
-from fuseline.profiling.lines import is_installed
+from fuseline.arrays.kinds import ARRAYS, OURS
+from fuseline.packages import is_installed
 
 # Most of the standard library only passes objects along. These parts look at numbers or at bytes.
 _LOOKING = """array base64 binascii blake2 bz2 csv ctypes datetime decimal fractions gzip hashlib hmac io json lzma mmap
@@ -36,6 +36,7 @@ _ITERATING_MODULES = frozenset(("alive_progress", "more_itertools", "progressbar
 COMPILERS = frozenset(("numba", "jax", "jaxlib", "dace", "taichi", "warp", "triton", "autograd"))
 # Looking one of these up runs none of the program's code.
 _PASSIVE = (FunctionType, staticmethod, classmethod, MethodDescriptorType, MemberDescriptorType, WrapperDescriptorType)
+NOTHING, VARIABLES, ANYTHING = range(3)  # what may bring our arrays to a call: no argument, a variable, or a call too
 _MOST_CLASSES = 256  # in a guard, which keeps them alive
 
 _receivers: dict[str, set[type]] = {}  # by a method's name: the classes in which it is known to be the script's own
@@ -95,6 +96,8 @@ def role_of(function: Any) -> Role:
         return _role(function.__module__) or (_role(home) if uses_numpy(home) else Role.SCRIPT)
     if kind is BuiltinMethodType and not isinstance(function.__self__, ModuleType | None):
         return role_of_class(function.__self__ if isinstance(function.__self__, type) else type(function.__self__))
+    if kind is MethodDescriptorType:
+        return role_of_class(function.__objclass__)
     if issubclass(kind, type):  # A script's class may inherit its constructor from a library's.
         return max(Role.SCRIPT if _is_scripts(function.__init__) else role_of_class(function), _role(kind.__module__))
     module = getattr(function, "__module__", None)
@@ -113,23 +116,12 @@ class Guard:
         return Guard, ()
 
 
-def function_guard(path: str) -> str:
-    return f"__fuseline_is_{path}__"
-
-
 def method_guard(name: str) -> str:
     return f"__fuseline_has_{name}__"
 
 
-def declare(
-    functions: tuple[str, ...],
-    methods: tuple[str, ...],
-    stored: tuple[str, ...] | None,
-    namespace: dict[str, Any] | None = None,
-) -> None:
-    """Give a module the guards for what it calls, and take note of the attributes that it sets."""
-    namespace = sys._getframe(1).f_globals if namespace is None else namespace
-    namespace.update({function_guard(path): Guard(None) for path in functions})
+def declare(methods: tuple[str, ...], stored: tuple[str, ...] | None, namespace: dict[str, Any]) -> None:
+    """Give a module the guards for its methods, and take note of the attributes that it sets."""
     namespace.update({method_guard(name): Guard(_receivers.setdefault(name, set())) for name in methods})
     _replaced.update((None,) if stored is None else stored)
     for name in list(_receivers) if stored is None else stored:
@@ -140,24 +132,22 @@ def _is_own(function: Any) -> bool:
     """Whether a call needs no boundary. A dataclass needs it, since no code of the script's stores its arguments."""
     if _is_scripts(function):
         return True
-    if (kind := type(function)) is MethodType and (
-        _is_scripts(function.__func__) or type(function.__self__) is ndarray
-    ):
+    if (kind := type(function)) is MethodType and (_is_scripts(function.__func__) or type(function.__self__) in OURS):
         return True
     if issubclass(kind, type) and not (_is_scripts(function.__init__) or function.__module__ == "builtins"):
         return False
     return callable(function) and not role_of(function)
 
 
-def is_own_function(function: Any, path: str | None = None) -> bool:
+def is_own_function(function: Any, guard: Guard | None = None, path: str = "") -> bool:
     """A guard must not keep a closure's arrays alive, so it takes only what a module holds, or what holds nothing."""
     if not _is_own(function):
         return False
-    if path is not None:
+    if guard is not None:
         names = sys._getframe(1).f_globals
         is_bare = type(function) is FunctionType and function.__closure__ is function.__defaults__ is None
         if is_bare or "." in path or names.get(path, vars(builtins).get(path)) is function:
-            names[function_guard(path)].known = function
+            guard.known = function
     return True
 
 
@@ -183,7 +173,9 @@ def _holds_for_class(kind: Any, name: str, method: Any) -> bool:
 def is_own_method(receiver: Any, name: str) -> bool:
     """It runs no property and no `__getattr__`, since the call will look the method up again."""
     kind: Any = type(receiver)
-    if kind is not ndarray:
+    if kind is np.ndarray:
+        return False
+    if kind not in ARRAYS:
         owner: Any = receiver.__self_class__ if kind is super else receiver if issubclass(kind, type) else kind
         if owner is None or not _is_passive(owner, name) or (owner is not kind and not _is_passive(kind, name)):
             return False
@@ -199,3 +191,9 @@ def is_own_method(receiver: Any, name: str) -> bool:
         known.clear()
     known.add(kind)
     return True
+
+
+@cache
+def is_indifferent(module: str) -> bool:
+    """Whether it would do nothing with our array that needs a real one, so that ours may pass for one there."""
+    return module.partition(".")[0] != "fuseline" and not uses_numpy(module)

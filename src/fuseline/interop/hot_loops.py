@@ -17,12 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import ndarray
+from fuseline.arrays.kinds import ARRAYS, SEQUENCES
 from fuseline.config import get_config
 from fuseline.interop.loop_hooks import HOOKS, LoopKey
 
-SEQUENCES = frozenset((range, list, tuple, np.ndarray, ndarray))
 _PLAIN: dict[str, Any] = {"plain": iter, "unwrapped": operator.call, "while": itertools.repeat}
 _ENTRY_NS = 3000  # counted for each start of a loop, so that short ones are soon decided
 _SHORTEST_NS, _MOST_SHORT_ONES = 50_000, 100  # of the runs of a comprehension
@@ -34,9 +32,11 @@ work = SimpleNamespace(hot=25_000_000, done=0, undecided=0)
 
 
 def _size(value: Any) -> int:
-    if type(value) is ndarray:
-        return int((value._its_view or value._host).size) if value._its_view or value._access is not DEFERRED else 0
-    return value.size if type(value) is np.ndarray else 0
+    """A selection whose length has yet to be worked out counts as empty."""
+    if type(value) not in ARRAYS:
+        return 0
+    is_known = type(value) is np.ndarray or value._its_view or type(value._host) is np.ndarray
+    return int(value.size) if is_known else 0
 
 
 def _largest_array(frame: FrameType) -> int:
@@ -122,7 +122,7 @@ class Function(Counted):
 
 
 def _count(value: Any) -> int:
-    if type(value) in (np.ndarray, ndarray):
+    if type(value) in ARRAYS:
         return len(value) if value.ndim else 0
     return value if type(value) is int else len(value) if type(value) in (list, tuple) else 0
 

@@ -1,4 +1,4 @@
-"""Give fuseline for `numpy` to a script and the modules beside it.
+"""Rewrite the modules beside a script, and give them and the script fuseline for `numpy` if the script records.
 
 `sys.modules["numpy"]` is never touched, so installed libraries keep the real one.
 """
@@ -13,20 +13,39 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from itertools import pairwise
 
-from fuseline.arrays.host import SUBMODULES
+from fuseline.arrays.kinds import SUBMODULES, running
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.rewriting import compile_rewritten
-from fuseline.profiling.lines import is_installed
-from fuseline.runtime.stepping import steps
+from fuseline.interop.tiers import speaks_to_us, tier
+from fuseline.packages import is_installed
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def _ours(name: str) -> types.ModuleType:
+    return functools.reduce(getattr, name.split(".")[1:], importlib.import_module("fuseline.numpy"))
+
+
+def start_recording() -> None:
+    """The modules that have imported the real NumPy get ours in its place."""
+    if tier.records:
+        return
+    tier.records, running.passes_for_real = True, None
+    tier.load()
+    importlib.import_module("fuseline.runtime.stepping").steps.end_warm_up()
+    real = {id(sys.modules.get(name)): name for name in ("numpy", *(f"numpy.{each}" for each in SUBMODULES))}
+    for module in list(sys.modules.values()):
+        if type(module) is types.ModuleType and "__fuseline_call__" in (names := vars(module)):
+            names.update({name: _ours(real[id(x)]) for name, x in names.items() if x is not None and id(x) in real})
 
 
 class _Loader(SourceFileLoader):
     """It keeps no bytecode in `__pycache__`, where plain Python would find it."""
 
     def get_code(self, fullname: str) -> types.CodeType:
-        return compile_rewritten(self.get_data(self.path), self.path)
+        if speaks_to_us(source := self.get_data(self.path)):
+            start_recording()
+        return compile_rewritten(source, self.path)
 
     def exec_module(self, module: types.ModuleType) -> None:
         module.__dict__.update(HELPERS)
@@ -59,7 +78,6 @@ class _Neighbours:
 
 def redirect_numpy(script: str) -> None:
     real_import, neighbours = builtins.__import__, _Neighbours(script)
-    ours = importlib.import_module("fuseline.numpy")
     sys.meta_path.insert(sys.meta_path.index(PathFinder), neighbours)
 
     def redirecting_import(
@@ -71,14 +89,14 @@ def redirect_numpy(script: str) -> None:
     ) -> types.ModuleType:
         module = real_import(name, globals, locals, fromlist, level)
         if name.startswith("fuseline") and globals and globals.get("__file__") in neighbours:
-            steps.end_warm_up()  # A script that speaks to fuseline expects its work to be recorded.
+            start_recording()
         # C extensions import with a list, and with the globals of whatever Python code called them.
-        if level or name.partition(".")[0] != "numpy" or isinstance(fromlist, list):
+        if not tier.records or level or name.partition(".")[0] != "numpy" or isinstance(fromlist, list):
             return module
         if not globals or globals.get("__file__") not in neighbours:
             return module
         if not fromlist or name.removeprefix("numpy.") not in ("numpy", *SUBMODULES):
-            return module if fromlist else ours
-        return functools.reduce(getattr, name.split(".")[1:], ours)
+            return module if fromlist else _ours("numpy")
+        return _ours(name)
 
     builtins.__import__ = redirecting_import

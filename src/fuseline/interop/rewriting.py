@@ -13,19 +13,26 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from fuseline.arrays.host import SUBMODULES
+from fuseline.arrays.kinds import SUBMODULES
 from fuseline.frontend.source import note_rewriting
-from fuseline.interop.callees import declare, function_guard, method_guard
+from fuseline.interop import callees
+from fuseline.interop.boundary import HELPERS
+from fuseline.interop.callees import method_guard
 from fuseline.interop.code_cache import cached_code
+from fuseline.interop.inference.broadcasts import Broadcasts
 from fuseline.interop.inference.flow import HELPER_PREFIX, SEEING_LOCALS, Flow
 from fuseline.interop.inference.scopes import COMPREHENSIONS, FUNCTIONS, words_in
-from fuseline.interop.loop_hooks import hook_loops, hooks_for
-from fuseline.interop.twins import note_original
+from fuseline.interop.loop_hooks import hook_loops, hooks_for, names_in, word_of
+from fuseline.interop.originals import note_original
 
 _TEMPORARY = f"{HELPER_PREFIX}value__"
 _INNER_TEMPORARY = f"{HELPER_PREFIX}inner__"  # of comprehensions, which make it a cell on Python 3.11
 _SETTING_ATTRIBUTES = frozenset(("setattr", "__setattr__", "__dict__", "vars", "patch"))
-_MOST_NESTED = 6  # calls that are written twice, each of which doubles its arguments' code
+_GRIDS = ("mgrid", "ogrid", "r_", "c_")
+_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow", ast.Mod: "mod"}
+_OPERATORS |= {ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.FloorDiv: "floordiv"}
+_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
+_MOST_NESTED = 4  # calls that are written twice, each of which doubles its arguments' code
 
 
 def _load(name: str) -> ast.expr:
@@ -36,8 +43,8 @@ def _helper(name: str, *args: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Call(_load(f"{HELPER_PREFIX}{name}__"), list(args), []), args[0])
 
 
-def _known_to(guard: str) -> ast.expr:
-    return ast.Attribute(_load(guard), "known", ast.Load())
+def _field(holder: str, name: str) -> ast.expr:
+    return ast.Attribute(_load(holder), name, ast.Load())
 
 
 def _has_type_in(value: ast.expr, types: ast.expr) -> ast.expr:
@@ -105,15 +112,16 @@ class _Rewriter(ast.NodeTransformer):
         self._looked_into = {node.value for node in nodes if isinstance(node, ast.Attribute)}
         stored = {node.attr for node in nodes if isinstance(node, ast.Attribute) and type(node.ctx) is not ast.Load}
         self._stored = tuple(sorted(stored)) if self._known.words.isdisjoint(_SETTING_ATTRIBUTES) else None
-        self._functions: set[str] = set()
+        self._broadcasts, self._has_arrays = Broadcasts(nodes), "numpy" in self._known.words
+        self._counters = {x for node in nodes if isinstance(node, ast.For) for x in names_in(node.target)}
+        self._sites: dict[str, int] = {}
         self._called: set[str] = set()
         self._temporary: str | None = _TEMPORARY
         self._in_iterable = False  # of a comprehension, where Python allows no assignment
         self._nested = 0
 
-    def declarations(self) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...] | None]:
-        """The arguments of `callees.declare`."""
-        return tuple(sorted(self._functions)), tuple(sorted(self._called)), self._stored
+    def declarations(self) -> tuple[Any, ...]:
+        return tuple(self._sites.items()), tuple(sorted(self._called)), self._stored
 
     @contextmanager
     def _scope_of(self, node: ast.AST) -> Iterator[None]:
@@ -182,45 +190,45 @@ class _Rewriter(ast.NodeTransformer):
         return node.id if isinstance(node, ast.Name) and (not is_holder or self._known.is_module(node)) else None
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        # With nothing to convert, only the result needs a look. An array's own `to_numpy` must stay real.
-        plain = self._known.is_plain(*node.args, *node.keywords) and getattr(node.func, "attr", None) != "to_numpy"
+        plain = self._known.is_plain(*node.args, *node.keywords)  # Then only the result needs a look.
         if self._needs_no_boundary(node, plain):
             return self.generic_visit(node)
         path = self._path_of(node.func)
         if path and path.count(".") > 1 and path.partition(".")[2].rpartition(".")[0] not in SUBMODULES:
             path = None  # A part of it may be an object with properties.
+        site = f"{HELPER_PREFIX}{path or word_of(node.func)}_{node.lineno}_{node.col_offset}_{node.end_col_offset}__"
+        has_calls = any(isinstance(x, ast.Call) for each in (*node.args, *node.keywords) for x in ast.walk(each))
+        self._sites[site] = callees.NOTHING if plain else callees.ANYTHING if has_calls else callees.VARIABLES
         outer, self._nested = self._nested, 0
         self.generic_visit(node)
         inner, self._nested = self._nested, max(outer, self._nested + 1)
-        if inner >= _MOST_NESTED or (found := self._guarded(node, path)) is None:
-            return self._through_boundary(node, plain)
-        test, direct = found
-        return _choice(test, direct, self._through_boundary(direct, plain), node)
+        if inner >= _MOST_NESTED or (found := self._guarded(node, site, path)) is None:
+            return self._through_boundary(node, site)
+        tests, direct = found
+        return _choice(ast.BoolOp(ast.Or(), tests), direct, self._through_boundary(direct, site), node)
 
-    def _guarded(self, node: ast.Call, path: str | None) -> tuple[ast.expr, ast.Call] | None:
-        """The test of whether the callee is the script's own, and the call to make after it."""
-        call, function = copy.copy(node), node.func
+    def _guarded(self, node: ast.Call, site: str, path: str | None) -> tuple[list[ast.expr], ast.Call] | None:
+        """The tests of which one shows that the call needs no boundary, and the call to make after them."""
+        call, function, is_open = copy.copy(node), node.func, _field(site, "is_open")
         if path:
-            self._functions.add(path)
-            known: ast.expr = ast.Compare(function, [ast.Is()], [_known_to(function_guard(path))])
-            return ast.BoolOp(ast.Or(), [known, _helper("function", function, ast.Constant(path))]), call
+            known: ast.expr = ast.Compare(function, [ast.Is()], [_field(site, "known")])
+            return [known, is_open, _helper("function", function, _load(site), ast.Constant(path))], call
         if (operand := self._operand(function.value if isinstance(function, ast.Attribute) else function)) is None:
             return None
         used, first = operand.before(node.args[0] if node.args else None)
         call.args = [first, *node.args[1:]] if node.args else []
         if not isinstance(function, ast.Attribute):
             call.func = used
-            return _helper("function", operand.tested), call
+            return [_helper("function", operand.tested), is_open], call
         self._called.add(name := function.attr)
         call.func = ast.copy_location(ast.Attribute(used, name, ast.Load()), function)
-        known = _has_type_in(operand.tested, _known_to(method_guard(name)))
-        return ast.BoolOp(ast.Or(), [known, _helper("method", operand.used, ast.Constant(name))]), call
+        known = _has_type_in(operand.tested, _field(method_guard(name), "known"))
+        is_numpys = ast.Compare(_helper("type", operand.used), [ast.Is()], [_field(site, "receiver")])
+        return [known, is_open, is_numpys, _helper("method", operand.used, ast.Constant(name))], call
 
     @staticmethod
-    def _through_boundary(node: ast.Call, has_plain_arguments: bool) -> ast.expr:
-        if has_plain_arguments:
-            return _helper("result", ast.copy_location(ast.List([node], ast.Load()), node))
-        inner = ast.Call(_load(f"{HELPER_PREFIX}call__"), [node.func, *node.args], node.keywords)
+    def _through_boundary(node: ast.Call, site: str) -> ast.expr:
+        inner = ast.Call(_field(site, "call"), [node.func, *node.args], node.keywords)
         return ast.copy_location(ast.Call(ast.copy_location(inner, node), [], []), node)
 
     def _handed_over(self, node: ast.AST, field: str, helper: str) -> ast.AST:
@@ -260,24 +268,49 @@ class _Rewriter(ast.NodeTransformer):
 
     visit_AnnAssign = visit_AugAssign
 
-    def _container(self, target: ast.expr, key: ast.expr | None) -> tuple[ast.expr, Any]:
+    def _container(self, target: ast.expr, key: Any, may_gather: bool = False) -> tuple[ast.expr, Any]:
+        """With `may_gather` the key is a name."""
+        keys = [key] * may_gather
         if (operand := self._operand(target)) is None:
-            return _helper("item", target), key
-        used, key = operand.before(key)
+            return _helper("item", target, *keys), key
         is_own = _has_type_in(operand.tested, _load(f"{HELPER_PREFIX}plain__"))
-        return _choice(is_own, used, _helper("item", used), target), key
+        if may_gather:
+            is_ours = _has_type_in(key, _load(f"{HELPER_PREFIX}ours__"))
+            is_own = ast.BoolOp(ast.And(), [is_own, ast.UnaryOp(ast.Not(), is_ours)])
+        used, key = operand.before(key)
+        return _choice(is_own, used, _helper("item", used, *keys), target), key
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         is_store = isinstance(node.ctx, ast.Store) and node not in self._discarded
         converts = not isinstance(node.ctx, ast.Del) and (is_store or not self._known.is_plain(node.slice))
-        is_own = self._known.is_own(node.value)
+        is_own, is_load = self._known.is_own(node.value), isinstance(node.ctx, ast.Load)
+        is_grid = is_load and word_of(node.value) in _GRIDS
+        may_gather = self._has_arrays and is_load and getattr(node.slice, "id", None) not in (None, *self._counters)
         self.generic_visit(node)
         if converts and not is_own:
-            node.value, node.slice = self._container(node.value, node.slice)
+            node.value, node.slice = self._container(node.value, node.slice, may_gather)
+        return _helper("result", ast.copy_location(ast.List([node], ast.Load()), node)) if is_grid else node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        is_of_class = word_of(node.value) == "ndarray" and isinstance(node.ctx, ast.Load)
+        self.generic_visit(node)
+        node.value = _helper("array_class", node.value) if is_of_class else node.value
         return node
+
+    def _operation(self, node: Any, name: str | None, *operands: ast.expr) -> ast.AST:
+        """An operator that may broadcast becomes a call, of a function that has no frame."""
+        if not name or any(map(self._known.is_own, operands)) or not self._broadcasts.may_spread(*operands):
+            return self.generic_visit(node)
+        pair = ast.Starred(_helper("spread", *map(self.visit, operands)), ast.Load())
+        return ast.copy_location(ast.Call(_field(f"{HELPER_PREFIX}operator__", name), [pair], []), node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        return self._operation(node, _OPERATORS.get(type(node.op)), node.left, node.right)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         operands = [node.left, *node.comparators]
+        if len(operands) == 2 and type(node.ops[0]) in _COMPARISONS:
+            return self._operation(node, _COMPARISONS[type(node.ops[0])], *operands)
         is_own = list(map(self._known.is_own, operands))
         asks = isinstance(node.ops[-1], ast.In | ast.NotIn) and isinstance(operands[-1], ast.Name | ast.Attribute)
         self.generic_visit(node)
@@ -319,7 +352,7 @@ def rewrite_function(definition: ast.FunctionDef, namespace: dict[str, Any]) -> 
     """
     holder = ast.Interactive([ast.fix_missing_locations(_copied(definition))])
     (rewriter := _Rewriter(holder, is_script=False)).visit(holder)
-    declare(*rewriter.declarations(), namespace)
+    HELPERS[f"{HELPER_PREFIX}declare__"](*rewriter.declarations(), namespace=namespace)
     (rewritten,) = ast.fix_missing_locations(holder).body
     assert isinstance(rewritten, ast.FunctionDef)
     return rewritten

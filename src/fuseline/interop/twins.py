@@ -5,7 +5,6 @@ with NumPy's own modules, functions and arrays in place of ours, and twins in pl
 """
 
 import dis
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
@@ -15,34 +14,14 @@ from weakref import WeakKeyDictionary
 from fuseline.arrays.containers import mapped, refilled
 from fuseline.arrays.host import Lender
 from fuseline.bytecode import inner_code
-from fuseline.interop.loop_hooks import CELLS
+from fuseline.interop.originals import as_written
 
-_unread: dict[str, list[tuple[CodeType, bytes]]] = {}  # by file: rewritten modules, and their source
-_originals: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of rewritten code: that, and the code as written
 _twins: WeakKeyDictionary[FunctionType, FunctionType] = WeakKeyDictionary()
-
-
-def note_original(module: CodeType, source: bytes) -> None:
-    _unread.setdefault(module.co_filename, []).append((module, source))
-
-
-def _pair(rewritten: CodeType, written: CodeType) -> None:
-    """Rewriting neither adds a function nor moves one."""
-    _originals[id(rewritten)] = rewritten, written
-    for pair in zip([x for x in inner_code(rewritten) if x.co_varnames != (CELLS,)], inner_code(written), strict=True):
-        _pair(*pair)
 
 
 def _sets_a_global(code: CodeType) -> bool:
     own = (step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code))
     return any(own) or any(map(_sets_a_global, inner_code(code)))
-
-
-def as_written(code: CodeType) -> CodeType | None:
-    for module, source in _unread.pop(code.co_filename, ()):
-        with warnings.catch_warnings(action="ignore"):  # They were given when it was first compiled.
-            _pair(module, compile(source, module.co_filename, "exec", dont_inherit=True))
-    return _originals[id(code)][1] if id(code) in _originals else None
 
 
 class _Globals(dict[str, Any]):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, Scalar, adopt, ndarray
+from fuseline.arrays.array import Lazy, Scalar, adopt, ndarray
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat, TracedInt, pinned
 from fuseline.codegen.printers.base import UnsupportedByDevice

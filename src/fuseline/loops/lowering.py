@@ -19,6 +19,7 @@ from fuseline.codegen.printers.llvm_region import print_region
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Opaque, Slot
+from fuseline.interop.tiers import tier
 from fuseline.loops import resume
 from fuseline.loops.forms.objects import as_real, stand_in
 from fuseline.loops.model.code import FUEL, Code, Costs, Given
@@ -98,6 +99,7 @@ def lower(source: Source, start: Start, options: Options) -> Lowered:
 def _lower(source: Source, start: Start, options: Options) -> Lowered:
     entry = Entry(code := Code(options.target.lanes, options.target.threads), options.is_general)
     frame, closure = entry.reads.root(start.variables, "the variables"), entry.reads.root(start.cells, "the cells")
+    code.takes_ours = tier.records
     lowering, dry = Parallel(code, entry, frame), True
     lowering.learnt, lowering.is_eager = options.learnt, options.is_eager
     for _ in range(_MOST_PASSES):
@@ -105,6 +107,9 @@ def _lower(source: Source, start: Start, options: Options) -> Lowered:
         lowering.begin(Scope(source, (), start.globals, cells, result=Local((), RESULT)), dry)
         lowering.region()
         if lowering.completes:
+            given = [example.size for _, _, example in entry.arrays]
+            is_made_here = code.costs.largest >= max(tier.least, 4 * max(given, default=0))
+            code.costs.stays_real = not (code.takes_ours or is_made_here)
             if options.approve(code.costs, lowering.notes) and not lowering.shares and options.target.threads > 1:
                 lowering.shares, lowering.variables.is_settled = True, False
         elif lowering.variables.is_settled:

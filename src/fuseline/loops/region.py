@@ -12,8 +12,10 @@ from types import CellType, CodeType, FunctionType, TracebackType
 from typing import Any, NamedTuple, NoReturn
 
 from fuseline.arrays.host import receive_all, received
+from fuseline.arrays.kinds import SEQUENCES
 from fuseline.config import Config
-from fuseline.interop.hot_loops import SEQUENCES, resumed
+from fuseline.interop.hot_loops import resumed
+from fuseline.interop.tiers import tier
 from fuseline.loops import resume
 from fuseline.loops.forms.objects import stand_in
 from fuseline.loops.lowering import Lowered, Start
@@ -73,7 +75,7 @@ def _read(session: Session, readers: Iterable[int]) -> tuple[list[Any], list[int
 
 class Region:
     def __init__(self, lowered: Lowered, names: dict[str, Any], config: Config, least: int) -> None:
-        """A new array of fewer than `least` elements stays a real one."""
+        """A new array of fewer than `least` elements stays a real one, even in a script that records."""
         self.lowered, self._globals, self._least, device = lowered, names, least, host(config)
         with lock:
             binary = device.kernels.binaries([lowered.text], config)[lowered.text]
@@ -120,9 +122,13 @@ class Region:
             self._release(session.address - 8 * lowered.layout.roots, lowered.layout.roots)
             session.end()
             self._idle.append(session)
-        if is_plain and type(values[0]) is not tuple:
-            return Outcome(number, received(values, self._least), {}, error)
-        receive_all(values, self._least)
+        if tier.has_arrays:
+            least = self._least if tier.records else tier.least
+            if is_plain and type(values[0]) is not tuple:
+                return Outcome(number, received(values, least), {}, error)
+            receive_all(values, least)
+        elif is_plain:
+            return Outcome(number, values[0], {}, error)
         for place, value in zip(places, values[len(wanted) :], strict=True):
             slot, holder, _, _ = lowered.layout.visible[place]
             slot.set(found[holder], value)

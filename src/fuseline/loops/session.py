@@ -16,6 +16,7 @@ from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.host import shared, traced_back
 from fuseline.codegen.printers.llvm_objects import DATA
 from fuseline.guards import Slot
+from fuseline.interop.tiers import tier
 from fuseline.loops.model.values import MISSING
 from fuseline.loops.walk.boxing import SESSION
 
@@ -132,9 +133,13 @@ class Session:
 
     @staticmethod
     def as_given(real: Any) -> Any:
-        return real if real.base is None or (ours := traced_back(real)) is None else ours
+        return real if not tier.has_arrays or real.base is None or (ours := traced_back(real)) is None else ours
 
-    as_ours, errstate = staticmethod(shared), np.errstate
+    @staticmethod
+    def as_ours(real: Any) -> Any:
+        return shared(real) if tier.records else real
+
+    errstate = np.errstate
 
     def _note_changes(self) -> None:
         now = self.layout.probe(*self._arguments)

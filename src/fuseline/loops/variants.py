@@ -97,14 +97,15 @@ class Variants:
     def _approve(self, config: Config, iterations: int, costs: Costs, notes: Notes) -> bool:
         if not work.hot:
             return costs.shareable > 0
-        if costs.largest >= _ON_A_GPU_FROM and not device_for(config).backend.host_memory:
+        recorded = 0 if costs.stays_real else costs.largest
+        if recorded >= _ON_A_GPU_FROM and not device_for(config).backend.host_memory:
             raise Unsupported("its arrays are large enough for the GPU")
-        if costs.largest >= _PLANNED_FROM and not costs.irregular:
+        if recorded >= _PLANNED_FROM and not costs.irregular:
             raise Unsupported("its arrays are large enough for plans")
         if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
             self.report.notes = self.report.notes | notes
             raise Unsupported("most of its work would be Python's")
-        share = _PAID_FOR / (1 if costs.largest < config.min_gpu_elements else 2)  # Plans would take their time too.
+        share = _PAID_FOR / (1 if recorded < config.min_gpu_elements else 2)  # Plans would take their time too.
         self._price = share * (_LINKING_NS + costs.compiling) / max(gain, 1)
         if max(iterations, self._iterations) < self._paid + self._price:
             raise TooEarly(self._paid + self._price)

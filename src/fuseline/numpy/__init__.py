@@ -6,8 +6,9 @@ from typing import Any as _Any
 
 import numpy as _numpy
 
-from fuseline.arrays.host import SUBMODULES as _SUBMODULES
-from fuseline.arrays.host import namesakes as _namesakes
+from fuseline.arrays.kinds import SUBMODULES as _SUBMODULES
+from fuseline.arrays.kinds import namesakes as _namesakes
+from fuseline.interop.tiers import tier as _tier
 from fuseline.numpy import _devices, _methods, _namespace, _standard
 from fuseline.numpy._devices import from_dlpack  # noqa: F401
 from fuseline.numpy._standard import finfo, iinfo  # noqa: F401
@@ -49,3 +50,6 @@ def __getattr__(name: str) -> _Any:
 
 def __dir__() -> list[str]:
     return sorted({*__all__, "bfloat16"})
+
+
+_tier.note_loaded()

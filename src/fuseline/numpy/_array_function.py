@@ -17,7 +17,7 @@ from fuseline.arrays.host import Lender
 from fuseline.arrays.symbolic import TRACED, TracedNumber, pinned
 from fuseline.numpy.core.shapes import FUNCTIONS
 from fuseline.numpy.dispatch.fallback import host_function
-from fuseline.profiling.lines import is_installed
+from fuseline.packages import is_installed
 
 # These read no values, or must compare the arrays themselves.
 _NAMES = "shape ndim size result_type can_cast iscomplexobj isrealobj common_type shares_memory may_share_memory"

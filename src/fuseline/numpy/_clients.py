@@ -17,7 +17,7 @@ from fuseline.arrays.array import Lazy, adopt, ndarray, wrap
 from fuseline.graph.ops import dtypes
 from fuseline.numpy._namespace import Namesake, reduce_module
 from fuseline.numpy.core.ufuncs import ufunc
-from fuseline.profiling.lines import is_installed
+from fuseline.packages import is_installed
 
 _MODULES = ("fuseline.numpy", "fuseline.numpy.linalg")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor lt le gt ge eq ne neg pos abs invert"

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, ndarray, wrap
+from fuseline.arrays.array import Lazy, ndarray, wrap
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.tracking import made_outside_log
 from fuseline.arrays.writing import copied
 from fuseline.backends.protocol import DeviceInfo

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, Scalar, ndarray, to_numpy, viewed
+from fuseline.arrays.array import Lazy, NeedsHost, Scalar, ndarray, to_numpy, viewed
 from fuseline.arrays.host import is_held_on_a_gpu, is_shared
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.writing import assign, in_c_order
 from fuseline.errors import ArgumentError
 from fuseline.numpy import _array_function, _devices, _protocols, _standard

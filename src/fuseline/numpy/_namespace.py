@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import ndarray
-from fuseline.arrays.host import SUBMODULES, namesakes
+from fuseline.arrays.kinds import SUBMODULES, namesakes
 from fuseline.numpy.core.shapes import viewing
 from fuseline.numpy.core.ufuncs import ufunc_for
 from fuseline.numpy.dispatch import registry

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, ndarray, to_numpy
+from fuseline.arrays.array import Lazy, NeedsHost, ndarray, to_numpy
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.direct import attempt
 from fuseline.arrays.host import real_on_the_cpu
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.symbolic import pinned_if_int
 from fuseline.graph.ops.table import OPS
 from fuseline.numpy.core import products

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.arrays.array import SCALARS, Lazy, on_host, to_numpy
+from fuseline.arrays.array import Lazy, on_host, to_numpy
 from fuseline.arrays.host import cannot_be_lent, is_held_on_a_gpu, lend, real_scalar
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.passing import wants_a_copy
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.errors import ArgumentError, ArgumentTypeError

@@ -2,12 +2,12 @@
 
 import linecache
 import sys
-import sysconfig
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import lru_cache
 from types import CodeType, FrameType
 from typing import TypeAlias
 
+from fuseline.packages import OUR_PACKAGES
 from fuseline.profiling.figures import Line
 
 Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the instruction in it
@@ -15,15 +15,6 @@ Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the
 _NOT_THE_PROGRAM = sys.stdlib_module_names | {"fuseline", "numpy"}
 
 
-class _Packages(dict[str | None, bool]):
-    """By a frame's `__package__`, whether it is ours. The commands are a program like any other."""
-
-    def __missing__(self, package: str | None) -> bool:
-        root, _, rest = (package or "").partition(".")
-        return self.setdefault(package, root == "fuseline" and rest.partition(".")[0] != "cli")
-
-
-OUR_PACKAGES = _Packages()
 started_at: ContextVar[Site | None] = ContextVar("fuseline.started_at", default=None)  # of a thread of ours
 
 
@@ -58,13 +49,3 @@ def running_site() -> Site | None:
             return started_at.get()
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
-
-
-@cache
-def _installed_folders() -> tuple[str, ...]:
-    return tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-
-
-def is_installed(file: str) -> bool:
-    """Whether a module's file belongs to a library, and not to the user's program."""
-    return file.startswith(_installed_folders()) or "site-packages" in file or "dist-packages" in file

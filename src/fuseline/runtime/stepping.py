@@ -13,10 +13,10 @@ from functools import lru_cache
 from threading import get_ident
 from typing import Any
 
+from fuseline.config import TINY
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import LoopVariant
 
-TINY = 1 << 12  # the default `min_gpu_elements`, for paths that have no time to ask for it
 # Elements on which NumPy takes as long as we do to record and launch an operation (30 µs), or to plan it (400 µs).
 LIMITS = {LoopVariant.NONE: 0, LoopVariant.MOVING: 1 << 15, LoopVariant.CHANGING: 1 << 20}
 PRODUCT_DISCOUNT = 8  # multiply-adds that BLAS does in the time of one such element

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, wrap
+from fuseline.arrays.array import Lazy, wrap
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.symbolic import TRACED, TracedNumber, same_number
 from fuseline.arrays.writing import empty_result
 from fuseline.guards import PLAIN, Slot

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, as_array, ndarray, wrap
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, wrap
 from fuseline.arrays.host import is_shared
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.tracking import alias, differentiators, is_tracked, untracked, with_gradient
 from fuseline.arrays.writing import copied, record_map, zeros

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuseline.arrays.array import OURS, Lazy
+from fuseline.arrays.array import Lazy
+from fuseline.arrays.kinds import OURS
 from fuseline.arrays.symbolic import same_number
 from fuseline.graph.ir.view import View
 from fuseline.guards import PLAIN, Place, Slot, is_leaf

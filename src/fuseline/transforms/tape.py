@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from fuseline.arrays.array import SCALARS, Lazy, wrap
+from fuseline.arrays.array import Lazy, wrap
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.tracking import alias
 from fuseline.errors import GradientError
 from fuseline.graph.ir.signature import Kind, Signature

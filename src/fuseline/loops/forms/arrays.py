@@ -41,13 +41,15 @@ from fuseline.loops.model.values import (
 )
 from fuseline.loops.model.variables import choices_of
 
-CALL_NS = 900  # for NumPy to start on an operation, behind one of our arrays
+CALL_NS = 550  # for NumPy to start on an operation
+_WRAPPER_NS = 350  # more, behind one of our arrays
 _WORTH_KEEPING = 4  # the cost from which a map is not computed again for each element that it is broadcast to
 _ARRAY_POWERS = {0.5: OPS["sqrt"], -1: OPS["reciprocal"]}  # which NumPy takes short cuts for
 
 
 def charge_numpy(code: Code, size: Poly, cost: int = 1) -> None:
     code.charge(CALL_NS + size.example * (0.4 + 0.15 * cost))
+    code.charge_ours(_WRAPPER_NS)
 
 
 @lru_cache(maxsize=64)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import ndarray
-from fuseline.arrays.host import namesakes
+from fuseline.arrays.kinds import namesakes
 from fuseline.graph.ops.dtypes import FLOAT64
 from fuseline.graph.ops.scalar import Complex, call, isfinite, isinf, isnan, parts
 from fuseline.graph.ops.table import OPS
@@ -162,8 +162,9 @@ def _of_a_float(function: Callable[[Any], Value], code: Code, value: Value, /) -
 _LIBM = """sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf
     erfc fabs atan2 pow hypot copysign fmod"""
 FUNCTIONS |= {getattr(math, name): partial(_of_floats, name) for name in _LIBM.split()}
-for _test in (isnan, isinf, isfinite):
-    FUNCTIONS[getattr(math, _test.__name__)] = partial(_of_a_float, lambda x, test=_test: boolean(test(x)))
+FUNCTIONS[math.isnan] = partial(_of_a_float, lambda x: boolean(isnan(x)))
+FUNCTIONS[math.isinf] = partial(_of_a_float, lambda x: boolean(isinf(x)))
+FUNCTIONS[math.isfinite] = partial(_of_a_float, lambda x: boolean(isfinite(x)))
 FUNCTIONS[math.radians] = partial(_of_a_float, lambda x: floating(x * (math.pi / 180)))
 FUNCTIONS[math.degrees] = partial(_of_a_float, lambda x: floating(x * (180 / math.pi)))
 for _how in ("floor", "ceil"):

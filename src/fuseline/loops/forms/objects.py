@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, ndarray
+from fuseline.arrays.array import ndarray
 from fuseline.arrays.host import lend, real_scalar
+from fuseline.arrays.kinds import SCALARS
 from fuseline.codegen.printers import llvm_objects as fields
 from fuseline.graph.ops.casts import from_memory, memory_type
 from fuseline.graph.ops.scalar import I32, I64, Expr, constant, from_parts, parts, select

@@ -26,6 +26,7 @@ class Costs:
     native: float = 0
     compiling: float = 0  # for the whole region, once
     largest: int = 0  # the elements of the largest operation
+    stays_real: bool = False  # whether Python would leave that operation to NumPy
     irregular: bool = False  # whether shapes or offsets change, or values decide what runs
     shareable: float = 0  # the native work of the loops that make no call of Python's
     is_shared: bool = False  # whether threads share the iterations of one
@@ -61,6 +62,7 @@ class Code:
         self._integers: dict[Expr, Poly] = {}
         self._always: dict[Hashable, int] = {}  # the facts that the prologue has checked
         self.on_entry = False
+        self.takes_ours = False  # whether the program's arrays are ours
         self.fuel = ir.Variable(I64)
         self.begin(dry=True)
 
@@ -308,6 +310,10 @@ class Code:
     def charge(self, python: float, native: float = 0) -> None:
         self.costs.python += python * self.weight
         self.costs.native += native * self.weight
+
+    def charge_ours(self, python: float) -> None:
+        """What Python would spend only if the arrays were ours."""
+        self.charge(python * self.takes_ours)
 
     def spend(self, nanoseconds: Poly) -> None:
         self.add(ir.Assign(self.fuel, self.read(self.fuel) - nanoseconds.expr))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.host import namesakes
+from fuseline.arrays.kinds import namesakes
 from fuseline.graph.ops.scalar import I64, Expr
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import Poly

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.codegen.regions import STATE
+from fuseline.config import TINY
 from fuseline.graph.ops.scalar import I64, Expr, constant
 from fuseline.guards import Place
 from fuseline.loops.forms import arrays, objects
@@ -23,7 +24,6 @@ from fuseline.loops.walk.boxing import SESSION, example_of
 from fuseline.loops.walk.context import Context
 from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.syntax import Source, operand_name
-from fuseline.runtime.stepping import TINY
 
 _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
 _COMPILING_NS = 1_000_000
@@ -155,7 +155,7 @@ class CallOuts(Context):
             example = self._tried_out(expression, operands)
         self.before_effect()
         sizes = [value.size.example for value in operands.values() if isinstance(value, Array)]
-        self.code.charge(_DISPATCH_NS * bool(sizes) + _FLUSH_NS * (max(sizes, default=0) >= TINY))
+        self.code.charge_ours(_DISPATCH_NS * bool(sizes) + _FLUSH_NS * (max(sizes, default=0) >= TINY))
         self.code.costs.largest = max([self.code.costs.largest, *sizes])
         result = self._invoke(node, ast.copy_location(ast.Return(expression), node), operands, reach)
         if example is MISSING and node not in self.learnt and node is not self.discarded and not self.code.dry:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.host import namesakes
+from fuseline.arrays.kinds import namesakes
 from fuseline.config import get_config
 from fuseline.graph.ops.scalar import I32, I64
 from fuseline.guards import Opaque
@@ -39,7 +39,7 @@ from fuseline.loops.walk import syntax
 from fuseline.loops.walk.boxing import example_of
 from fuseline.loops.walk.callouts import Reach
 from fuseline.loops.walk.context import Local, Scope
-from fuseline.loops.walk.entry import is_programs
+from fuseline.loops.walk.entry import is_global_draw, is_programs
 from fuseline.loops.walk.expressions import CONTAINERS, Expressions, is_data, operand_nodes
 from fuseline.loops.walk.syntax import Source, operand_name
 
@@ -148,7 +148,7 @@ class Calls(Expressions):
             return self.inline(node, callee, args, options)
         if isinstance(callee, Static) and isinstance(real, type) and is_programs(real):
             return self._construct(node, real, args, options)
-        if isinstance(getattr(real, "__self__", None), np.random.RandomState) and _is_global_draw(real):
+        if isinstance(callee, Static) and is_global_draw(real):
             bits = draws.Bits(code, "legacy", lambda _: np.random.mtrand.get_bit_generator())
             return self._effect(node, draws.form_of(real.__name__, True), bits, args, options)
         if real is len and len(args) == 1 and (method := self.special(args[0], "__len__")):
@@ -157,7 +157,8 @@ class Calls(Expressions):
             raise Unsupported(f"a call of {getattr(real, '__name__', 'an object')}")
         if functions.writes_its_output(real, len(args), options):
             return self._effect(node, form, code, args, options)
-        code.charge(50 if getattr(real, "__module__", "") in ("builtins", "math") else _NUMPY_CALL_NS)
+        code.charge(50)
+        code.charge_ours(_NUMPY_CALL_NS * (getattr(real, "__module__", "") not in ("builtins", "math")))
         return _called(form, code, args, options)
 
     def _construct(self, node: ast.Call, cls: type, args: Sequence[Value], options: Mapping[str, Value]) -> Value:
@@ -363,10 +364,6 @@ def _is_folded(argument: ast.expr) -> bool:
 
 def _scripts_type(value: Any) -> Any:
     return HELPERS["__fuseline_class__"](type(value))
-
-
-def _is_global_draw(method: Any) -> bool:
-    return bool(getattr(np.random, method.__name__, None) == method)
 
 
 def _is_numpys(kind: type | None, base: type) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, ndarray
-from fuseline.arrays.host import namesakes
+from fuseline.arrays.array import ndarray
+from fuseline.arrays.kinds import SCALARS
 from fuseline.codegen.regions import STATE
 from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Place, Reads, is_written_in_c
@@ -19,7 +19,7 @@ from fuseline.loops.forms.objects import LONGEST_GROUP, Expectation, as_real
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import Poly
 from fuseline.loops.model.values import Array, Group, Method, Number, Object, Static, Value
-from fuseline.profiling.lines import OUR_PACKAGES, is_installed
+from fuseline.packages import OUR_PACKAGES, is_installed
 from fuseline.trust import is_fixed
 
 _ARRAYS = (np.ndarray, ndarray)
@@ -41,6 +41,12 @@ def is_programs(value: Any) -> bool:
     ours = any(base.__module__.partition(".")[0] == "fuseline" for base in bases)
     solid = all(base is object or not is_written_in_c(base) for base in value.__mro__)
     return solid and not ours and not any(map(is_installed, files)) and type(value).__module__ in ("builtins", "abc")
+
+
+def is_global_draw(function: Any) -> bool:
+    """Whether it is one of the functions of `numpy.random` that draw from its own generator."""
+    is_legacy = type(getattr(function, "__self__", None)) is np.random.RandomState
+    return is_legacy and getattr(np.random, function.__name__, None) is function
 
 
 class _Reads(Reads):
@@ -97,9 +103,10 @@ class Entry:
             return Group(tuple, tuple(self.value(item) for item in items if item))
         if kind in (slice, range):
             return Group(kind, tuple(self.value(reads.field(place, name)) for name in ("start", "stop", "step")))
-        if kind is MethodType and (
-            id(value) in namesakes or not is_programs(value.__func__) if type(value.__func__) is FunctionType else True
-        ):
+        if kind in (MethodType, BuiltinFunctionType) and is_global_draw(value):
+            return Static(reads.constant(value, place.path).value)
+        if kind is MethodType and not (type(value.__func__) is FunctionType and is_programs(value.__func__)):
+            reads.constant(reads.field(place, "__func__").value, place.path)  # What a call-out may touch depends on it.
             return self.as_object(place)
         if kind is MethodType:
             function, receiver = (reads.field(place, name) for name in ("__func__", "__self__"))
@@ -110,6 +117,7 @@ class Entry:
 
     def _unboxed(self, place: Place) -> Value:
         example = as_real(place.value)
+        self.code.takes_ours |= type(place.value) is ndarray
         expression = (
             place.variable
             if example is place.value and type(example) is not np.ndarray

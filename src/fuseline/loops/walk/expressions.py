@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from fuseline import trust
-from fuseline.arrays.array import OURS
-from fuseline.arrays.host import namesakes
+from fuseline.arrays.kinds import OURS, namesakes
 from fuseline.codegen import ir
 from fuseline.graph.ops.scalar import BOOL, Expr
 from fuseline.guards import Opaque

@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from fuseline.arrays.kinds import SEQUENCES
 from fuseline.codegen import ir, regions
 from fuseline.graph.ops.scalar import I64, Expr, constant, select
 from fuseline.guards import Place
-from fuseline.interop.hot_loops import SEQUENCES
 from fuseline.interop.loop_hooks import own_nodes
 from fuseline.loops.forms import arrays, functions, indexing, iteration, objects, scalars
 from fuseline.loops.model.code import BROKE, FALSE, FINISHED, FUEL, RETURNED, Code
@@ -170,8 +170,8 @@ class Statements(Calls):
     def _hold(self, value: Value) -> None:
         for item in value.items if isinstance(value, Group) else ():
             self._hold(item)
-        for choice in value.choices if isinstance(value, OneOf) else ():
-            if choice.owns:
+        if isinstance(value, OneOf):
+            for choice in (each for each in value.choices if each.owns):
                 with self.code.when(self.code.is_kind(value.tag, choice)):
                     self._hold(choice)
         if value.owns and not self.code.dry:

@@ -7,11 +7,11 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host, to_numpy, wrap
 from fuseline.arrays.trace_cache import trace_cached
+from fuseline.config import TINY
 from fuseline.graph.ops.table import OPS
 from fuseline.numpy.core.reductions import reduce
 from fuseline.runtime.log.facts import facts_of, note
 from fuseline.runtime.log.records import log
-from fuseline.runtime.stepping import TINY
 
 _CHECK_COST = 1 << 14  # elements that a pass over an array covers in about the time of one check, however short
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import (
-    SCALARS,
     Lazy,
     NeedsHost,
     adopt,
@@ -16,7 +15,6 @@ from fuseline.arrays.array import (
     copy_in,
     from_own_class,
     ndarray,
-    running,
     supported,
     viewed,
     wrap,
@@ -24,6 +22,7 @@ from fuseline.arrays.array import (
 from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.host import is_shared, real_scalar, received, shared
 from fuseline.arrays.joins import stacked
+from fuseline.arrays.kinds import SCALARS, running
 from fuseline.arrays.tracking import holds_tracked
 from fuseline.arrays.writing import copied, fitted, in_c_order, record_map
 from fuseline.config import get_config

@@ -11,7 +11,6 @@ import numpy as np
 
 from fuseline.arrays.access import DEFERRED, SOLE
 from fuseline.arrays.array import (
-    SCALARS,
     Lazy,
     NeedsHost,
     adopt,
@@ -24,13 +23,14 @@ from fuseline.arrays.array import (
     wrap,
 )
 from fuseline.arrays.costs import is_small, reports_float_errors
-from fuseline.arrays.direct import NUMBERS, attempt, own
+from fuseline.arrays.direct import attempt, own
 from fuseline.arrays.host import real_on_the_cpu
+from fuseline.arrays.kinds import NUMBERS, SCALARS
 from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.memo import memoise
 from fuseline.arrays.symbolic import TracedFloat, TracedInt
 from fuseline.arrays.writing import broadcast_shape, empty_result, record_map
-from fuseline.config import get_config
+from fuseline.config import TINY, get_config
 from fuseline.errors import ArgumentError, ScalarOverflowError
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.signature import Arg, Signature
@@ -45,7 +45,7 @@ from fuseline.numpy.dispatch.selections import combined, selection_of
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.recorder import record, record_usual
 from fuseline.runtime.memory.storage import Data, Storage
-from fuseline.runtime.stepping import TINY, steps
+from fuseline.runtime.stepping import steps
 
 WEAK = (int, float, complex)
 _COMPARISONS = {OPS[name] for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")}

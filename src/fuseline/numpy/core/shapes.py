@@ -9,18 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import (
-    SCALARS,
-    Lazy,
-    NeedsHost,
-    as_array,
-    checked_dtype,
-    ndarray,
-    resolve_shape,
-    viewed,
-)
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, ndarray, resolve_shape, viewed
 from fuseline.arrays.direct import from_one, is_open
 from fuseline.arrays.host import is_shared
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.memo import memoise
 from fuseline.arrays.writing import broadcast_shape, copied, in_c_order
 from fuseline.errors import ArgumentError

@@ -8,21 +8,11 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import (
-    OURS,
-    SCALARS,
-    Lazy,
-    NeedsHost,
-    as_array,
-    checked_dtype,
-    ndarray,
-    on_host,
-    viewed,
-    wrap,
-)
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, ndarray, on_host, viewed, wrap
 from fuseline.arrays.costs import is_small, reports_float_errors, small_limit
-from fuseline.arrays.direct import NUMBERS, UNBROKEN, hosts_of, opened
-from fuseline.arrays.host import is_shared, namesakes, real_on_the_cpu
+from fuseline.arrays.direct import UNBROKEN, hosts_of, opened
+from fuseline.arrays.host import is_shared, real_on_the_cpu
+from fuseline.arrays.kinds import NUMBERS, OURS, SCALARS, namesakes
 from fuseline.arrays.symbolic import TRACED, TracedFloat, pinned, pinned_if_int
 from fuseline.arrays.writing import assign, broadcast_shape, copied, deliver, mapped_alone, record_map, shape_text
 from fuseline.errors import ArgumentError, ArgumentTypeError

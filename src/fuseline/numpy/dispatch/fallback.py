@@ -15,11 +15,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fuseline.arrays import host
-from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, adopt, ndarray, on_host, to_numpy
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, ndarray, on_host, to_numpy
 from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.costs import reports_float_errors, small_limit
 from fuseline.arrays.direct import opened
 from fuseline.arrays.joins import stacked
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.symbolic import pinned
 from fuseline.arrays.trace_cache import TraceCache
 from fuseline.arrays.tracking import differentiators, holds_tracked, is_tracked, made_outside_log, untracked
@@ -27,11 +28,12 @@ from fuseline.arrays.writing import assign, warn
 from fuseline.config import get_config
 from fuseline.errors import GradientError, HostFallbackError, HostFallbackWarning
 from fuseline.numpy.dispatch.shortcuts import shortcut_for
+from fuseline.packages import is_installed
 from fuseline.profiling.clock import host_record
 from fuseline.profiling.counters import counters
 from fuseline.profiling.fallbacks import tally
 from fuseline.profiling.figures import FALLBACK
-from fuseline.profiling.lines import is_installed, running_site
+from fuseline.profiling.lines import running_site
 from fuseline.runtime.device import device_for
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import SourceLine, caller, lock, log

@@ -13,10 +13,11 @@ from weakref import ref
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import SCALARS, Lazy, ndarray, on_host, wrap
+from fuseline.arrays.array import Lazy, ndarray, on_host, wrap
 from fuseline.arrays.costs import small_limit
-from fuseline.arrays.direct import NUMBERS, opened
+from fuseline.arrays.direct import opened
 from fuseline.arrays.host import is_shared
+from fuseline.arrays.kinds import NUMBERS, SCALARS
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config

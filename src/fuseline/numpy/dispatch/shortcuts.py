@@ -13,10 +13,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fuseline.arrays.access import DEFERRED
-from fuseline.arrays.array import OURS, ndarray
+from fuseline.arrays.array import ndarray
 from fuseline.arrays.costs import is_small, small_limit
-from fuseline.arrays.direct import NUMBER_CODES, NUMBERS, from_one, hosts_of, is_open, may_be_small, opened, own
+from fuseline.arrays.direct import from_one, hosts_of, is_open, may_be_small, opened, own
 from fuseline.arrays.host import received
+from fuseline.arrays.kinds import NUMBER_CODES, NUMBERS, OURS
 from fuseline.config import get_config
 from fuseline.graph.ir.view import Shape
 from fuseline.numpy.dispatch.selections import selection_of

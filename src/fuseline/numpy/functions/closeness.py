@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import SCALARS, Lazy, NeedsHost
+from fuseline.arrays.array import Lazy, NeedsHost
+from fuseline.arrays.kinds import SCALARS
 from fuseline.graph.ir.orders import fortran_or_c_order
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import sizeable

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, as_array, checked_dtype, ndarray
+from fuseline.arrays.array import Lazy, NeedsHost, as_array, checked_dtype, ndarray
+from fuseline.arrays.kinds import SCALARS
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir.orders import iteration_order
 from fuseline.graph.ir.view import Shape, dense_strides

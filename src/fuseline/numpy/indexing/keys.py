@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, ndarray
+from fuseline.arrays.array import Lazy, ndarray
+from fuseline.arrays.kinds import SCALARS
 from fuseline.graph.ir.view import View
 
 BASIC = (slice, type(Ellipsis))

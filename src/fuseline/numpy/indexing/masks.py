@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, adopt, as_array, ndarray, on_host, viewed
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, ndarray, on_host, viewed
 from fuseline.arrays.costs import Below, cpu_values, small_limit
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import assign, empty_result, fitted, warn_if_imaginary_part_is_lost
 from fuseline.config import get_config

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.access import SOLE
-from fuseline.arrays.array import SCALARS, Lazy, NeedsHost, ndarray, viewed, wrap
+from fuseline.arrays.array import Lazy, NeedsHost, ndarray, viewed, wrap
 from fuseline.arrays.costs import is_small, reports_float_errors, small_limit
-from fuseline.arrays.direct import NUMBERS, UNBROKEN, from_one, hosts_of, may_be_small, opened
+from fuseline.arrays.direct import UNBROKEN, from_one, hosts_of, may_be_small, opened
 from fuseline.arrays.host import is_shared, real_on_the_cpu, real_scalar
+from fuseline.arrays.kinds import NUMBERS, SCALARS
 from fuseline.arrays.loop_variant import detect_loop_variant
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat, TracedInt
@@ -19,7 +20,7 @@ from fuseline.arrays.writing import (
     record_map,
     require_writeable,
 )
-from fuseline.config import get_config
+from fuseline.config import TINY, get_config
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
 from fuseline.numpy.core.elementwise import as_argument
@@ -30,7 +31,7 @@ from fuseline.numpy.indexing.selection import gathered, scattered
 from fuseline.numpy.indexing.traced import traced_region
 from fuseline.runtime.log import reading, recorder
 from fuseline.runtime.log.records import lock, log
-from fuseline.runtime.stepping import LIMITS, TINY, steps
+from fuseline.runtime.stepping import LIMITS, steps
 
 _regions: dict[object, tuple[View, bool]] = {}
 _BASIC = frozenset((int, slice, np.int64, np.int32, type(None), type(Ellipsis)))

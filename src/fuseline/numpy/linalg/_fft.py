@@ -10,7 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
-from fuseline.arrays.direct import NUMBERS, own
+from fuseline.arrays.direct import own
+from fuseline.arrays.kinds import NUMBERS
 from fuseline.arrays.writing import assign, blank, copied, deliver, warn
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import ArgumentError

@@ -17,7 +17,7 @@ from fuseline.arrays.array import NeedsHost, ndarray
 from fuseline.arrays.direct import own
 from fuseline.numpy.dispatch.redraws import refuse
 from fuseline.numpy.random._draws import LARGE, LEFT, Draw, directly
-from fuseline.profiling.lines import is_installed
+from fuseline.packages import is_installed
 from fuseline.runtime.log.records import log
 
 

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import OURS, Lazy, NeedsHost, adopt, as_array, ndarray, on_host, supported, wrap
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, ndarray, on_host, supported, wrap
 from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.direct import opened, own
+from fuseline.arrays.kinds import OURS
 from fuseline.arrays.symbolic import TracedFloat, pinned
 from fuseline.arrays.writing import assign, record_map
 from fuseline.config import get_config

@@ -10,7 +10,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from fuseline.profiling.lines import OUR_PACKAGES
+from fuseline.packages import OUR_PACKAGES
 
 
 @lru_cache(maxsize=1024)

@@ -26,8 +26,9 @@ from fuseline.graph.ir.entries import LOG_BOUND, Entry, slots_of
 from fuseline.graph.ir.signature import Arg, Kind, Signature, elementwise, existing
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
-from fuseline.profiling.lines import OUR_PACKAGES, number_at
+from fuseline.packages import OUR_PACKAGES
 from fuseline.profiling.lines import Site as Site
+from fuseline.profiling.lines import number_at
 from fuseline.runtime.launch.streams import StreamSet
 from fuseline.runtime.memory.storage import Data, Storage, Zeros, epochs
 from fuseline.runtime.stepping import steps

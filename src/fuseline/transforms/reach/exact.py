@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from fuseline import trust
-from fuseline.arrays.array import OURS
+from fuseline.arrays.kinds import OURS
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.guards import CONTAINERS, PLAIN, Opaque, Place, Reads, is_c_attribute, is_leaf, is_written_in_c
-from fuseline.interop.twins import as_written
-from fuseline.profiling.lines import is_installed
+from fuseline.interop.originals import as_written
+from fuseline.packages import is_installed
 from fuseline.transforms.reach import names
 from fuseline.transforms.reach.flow import Literal, Method, Value, parameters_of
 

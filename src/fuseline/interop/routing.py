@@ -1,0 +1,140 @@
+"""Send a script's call of one of NumPy's own functions to our namesake, if its work is large."""
+
+import importlib
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, reduce
+from types import BuiltinFunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from fuseline.arrays.containers import ours_in
+from fuseline.arrays.kinds import NUMBERS, OURS, SUBMODULES
+from fuseline.interop.tiers import tier
+
+_Size = Callable[[Sequence[Any], Mapping[str, Any]], int]
+_DISPATCHER = type(np.sum)
+_LOOKED_AT = 16  # items of a list
+# These have no protocol by which to hand our arrays to us, but take them as they take any other array.
+_CONVERTING = frozenset(["array", "asarray", "zeros", "ones", "empty", "full", "arange", "eye", "identity"])
+
+
+def _size_of(value: Any) -> int:
+    if type(value) is np.ndarray:
+        return value.size
+    if type(value) not in (list, tuple) or not value:
+        return 1
+    return len(value) if type(value[0]) in NUMBERS else sum(map(_size_of, value[:_LOOKED_AT]))
+
+
+def _largest(args: Sequence[Any], options: Mapping[str, Any]) -> int:
+    return max(map(_size_of, args), default=1)
+
+
+def _product(args: Sequence[Any], options: Mapping[str, Any]) -> int:
+    return math.prod(map(_size_of, args))
+
+
+def broadcast_size(args: Sequence[Any], options: Mapping[str, Any] | None = None) -> int:
+    arrays = [arg for arg in args if type(arg) is np.ndarray]
+    return int(np.broadcast(*arrays).size) if len(arrays) > 1 else _largest(args, {})
+
+
+def _counted(place: int, name: str, power: int = 1) -> _Size:
+    """For a function that takes a count or a shape."""
+
+    def size(args: Sequence[Any], options: Mapping[str, Any]) -> int:
+        given = args[place] if place < len(args) else options.get(name, 1)
+        extents = given if type(given) in (tuple, list) else (given,)
+        count = math.prod([int(extent) for extent in extents if type(extent) in NUMBERS])
+        return int(count**power * (_size_of(args[0]) if place and args else 1))
+
+    return size
+
+
+def _ranged(args: Sequence[Any], options: Mapping[str, Any]) -> int:
+    start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    return int((float(stop) - float(start)) / float(step)) if NUMBERS.issuperset(map(type, args)) else 0
+
+
+# Small arguments give these a large result, which we need not store. Any other such result is adopted afterwards.
+_SIZES: dict[str, _Size] = dict.fromkeys(("zeros", "ones", "empty", "full", "indices"), _counted(0, "shape"))
+_SIZES |= dict.fromkeys(("eye", "identity", "tri"), _counted(0, "N", 2)) | {"arange": _ranged, "where": broadcast_size}
+_SIZES |= {"linspace": _counted(2, "num"), "tile": _counted(1, "reps")}
+_SIZES |= dict.fromkeys(("outer", "kron", "meshgrid"), _product)
+
+
+@lru_cache(maxsize=1024)
+def _path(function: Any) -> tuple[str, ...]:
+    """The names that lead to it from `numpy`, if fuseline stands in for it."""
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    if type(owner) is np.ufunc:
+        return (*path, name) if (path := _path(owner)) else ()
+    for place in ("", *SUBMODULES):
+        if vars(sys.modules.get(f"numpy.{place}".rstrip("."), sys)).get(name) is function:
+            return (*filter(None, place.split(".")), name)
+    return ()
+
+
+def _is_numpys(function: Any) -> bool:
+    """Only these are looked up, since a cache would keep any other object alive."""
+    if type(function) in (np.ufunc, _DISPATCHER):
+        return True
+    if type(function) in (BuiltinFunctionType, MethodType) and type(function.__self__) is np.ufunc:
+        return True
+    module = getattr(function, "__module__", None)
+    return type(module) is str and vars(sys.modules.get(module, sys)).get(getattr(function, "__name__", "")) is function
+
+
+def routed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, bool]:
+    """Our function if the call is for us, or else None. The second says whether its work is small."""
+    if isinstance(function, type) or not _is_numpys(function) or not (path := _path(function)):
+        return None, True
+    if not (tier.has_arrays and any(True for _ in ours_in((*args, *options.values())))):
+        if tier.records:
+            return None, True
+        try:
+            size = _SIZES.get(path[-1], broadcast_size if type(function) is np.ufunc else _largest)(args, options)
+        except (ArithmeticError, TypeError, ValueError):  # NumPy has the right error.
+            return None, True
+        if size < tier.least:
+            return None, size < tier.watched
+        tier.load()
+    return reduce(getattr, path, importlib.import_module("fuseline.numpy")), False
+
+
+def takes_ours(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """Whether it is a function of NumPy's that would do right by our arrays in the places of these arguments."""
+    if type(function) in (np.ufunc, _DISPATCHER) or (type(function) is type and function in NUMBERS):
+        return True
+    name = getattr(function, "__name__", "")
+    owner: Any = type(getattr(function, "__self__", None))
+    if owner is np.ufunc or (name in _CONVERTING and getattr(np, name) is function):
+        return True
+    is_method = owner in NUMBERS or owner is np.ndarray or owner.__module__.startswith("numpy.random")
+    writes = name == "shuffle" or "out" in options or np.ndarray in map(type, args[1:])
+    return is_method and not writes
+
+
+def spread(first: Any, second: Any) -> tuple[Any, Any]:
+    """The operands of an operator that may broadcast small real arrays to a large one."""
+    if type(first) is np.ndarray is type(second) and first.size * second.size >= tier.watched:
+        try:
+            size = broadcast_size((first, second))
+        except ValueError:
+            return first, second
+        if size > max(first.size, second.size) and tier.takes(size):
+            return _copied_in(first), second
+    return first, second
+
+
+def gathered(table: Any, key: Any) -> Any:
+    """A small real array, as ours if our large array of indices picks from it."""
+    is_gather = type(table) is np.ndarray and type(key) in OURS and key.dtype.kind in "iu" and key.size > table.size
+    return _copied_in(table) if is_gather else table
+
+
+def _copied_in(real: Any) -> Any:
+    return sys.modules["fuseline.numpy"].array(real)

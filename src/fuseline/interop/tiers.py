@@ -1,0 +1,74 @@
+"""Decide which of a script's arrays are ours.
+
+A script starts on the real NumPy, so its small work runs at NumPy's own speed, and it does not wait for the runtime to
+be imported. An array is ours if one of NumPy's functions or a library makes a large one, and NumPy then hands the work
+on it to us. A script that speaks to fuseline, or whose settings do, *records*: all of its arrays are ours.
+"""
+
+import importlib
+import re
+from collections.abc import Callable
+
+from fuseline.config import TINY, Config, get_config
+
+_CREDIT = 30_000_000  # elements, on which NumPy takes as long as the runtime takes to import and to plan
+_SPEAKS_TO_US = re.compile(rb"\bimport\s[^#\n]*\bfuseline\b|\bfrom\s+fuseline\b|bfloat16|to_device|\bdevice *=")
+
+
+class Tier:
+    def __init__(self) -> None:
+        self.records = True
+        # Kernels can gain from the first size. But arrays stay real up to the second, until they have used the credit.
+        self.watched, self.adopted = 1 << 17, 1 << 20
+        self.has_arrays = False  # whether `fuseline.numpy` has been imported, before which no array is ours
+        self._produced = 0  # elements of watched arrays
+        self._waiting: list[Callable[[], None]] = []
+
+    @property
+    def least(self) -> int:
+        """The size from which a fresh array is adopted."""
+        if self.records:
+            return get_config().min_gpu_elements
+        return self.watched if self._produced > _CREDIT else self.adopted
+
+    def is_watched(self, size: int) -> bool:
+        return size >= (self.least if self.records else self.watched)
+
+    def takes(self, size: int) -> bool:
+        """Count a new array of this size, and say whether it is to be ours."""
+        if size >= self.watched:
+            self._produced += size
+        if size < self.least:
+            return False
+        self.load()
+        return True
+
+    def load(self) -> None:
+        if not self.has_arrays:
+            importlib.import_module("fuseline.numpy")
+
+    def once_loaded(self, action: Callable[[], None]) -> None:
+        if self.has_arrays:
+            action()
+        else:
+            self._waiting.append(action)
+
+    def note_loaded(self) -> None:
+        self.has_arrays = True
+        while self._waiting:
+            self._waiting.pop()()
+
+
+tier = Tier()
+
+
+def asks_for_records(config: Config) -> bool:
+    """Whether a setting says where or when work is to run."""
+    chosen = config.usage_level, config.execution_mode, config.host_fallback, config.memory_limit, config.random_stream
+    is_usual = chosen == ("default", "auto", "warn", None, "numpy") and config.device in ("auto", "cpu")
+    return not is_usual or config.debug or config.min_gpu_elements != TINY
+
+
+def speaks_to_us(source: bytes) -> bool:
+    """Whether it may use what only our arrays and functions have. Data frames have a `to_numpy` too."""
+    return bool(_SPEAKS_TO_US.search(source)) or (b"to_numpy" in source and not re.search(rb"pandas|polars", source))

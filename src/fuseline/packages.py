@@ -1,0 +1,25 @@
+"""Tell the user's program from installed libraries and from fuseline."""
+
+import sysconfig
+from functools import cache
+
+
+class _Packages(dict[str | None, bool]):
+    """By a frame's `__package__`, whether it is ours. The commands are a program like any other."""
+
+    def __missing__(self, package: str | None) -> bool:
+        root, _, rest = (package or "").partition(".")
+        return self.setdefault(package, root == "fuseline" and rest.partition(".")[0] != "cli")
+
+
+OUR_PACKAGES = _Packages()
+
+
+@cache
+def _installed_folders() -> tuple[str, ...]:
+    return tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+
+
+def is_installed(file: str) -> bool:
+    """Whether a module's file belongs to a library, and not to the user's program."""
+    return file.startswith(_installed_folders()) or "site-packages" in file or "dist-packages" in file
