@@ -20,6 +20,7 @@ import numpy as np
 from fuseline.arrays.kinds import ARRAYS, SEQUENCES
 from fuseline.config import get_config
 from fuseline.interop.loop_hooks import HOOKS, LoopKey
+from fuseline.interop.tiers import tier
 
 _PLAIN: dict[str, Any] = {"plain": iter, "unwrapped": operator.call, "while": itertools.repeat}
 _ENTRY_NS = 3000  # counted for each start of a loop, so that short ones are soon decided
@@ -27,8 +28,8 @@ _SHORTEST_NS, _MOST_SHORT_ONES = 50_000, 100  # of the runs of a comprehension
 _WEIGHED_CALL = 8  # at which a function's arrays are looked at
 _ELEMENTS_A_NODE = 300  # that NumPy takes as long for as Python takes for a node
 # `hot` is the nanoseconds of work from which a loop is looked at. `done` counts those of all loops so far, and
-# `undecided` the loops that are running and may still be compiled.
-work = SimpleNamespace(hot=25_000_000, done=0, undecided=0)
+# `undecided` the loops that are running and may still be compiled. `first` says that none has been looked at yet.
+work = SimpleNamespace(hot=25_000_000, done=0, undecided=0, first=True)
 
 
 def _size(value: Any) -> int:
@@ -88,8 +89,8 @@ class Counted:
         return None
 
     def _threshold(self, own: int) -> int:
-        """It waits a while for a loop around it, which would take it in."""
-        return int(work.hot * (4 if work.undecided > own else 1))
+        """It waits a while for a loop around it, which would take it in. The first has to pay for an import too."""
+        return int(work.hot * ((4 if work.undecided > own else 1) + work.first * (1 if tier.records else 4)))
 
     def _weigh(self, frame: FrameType, count: int | None) -> None:
         size = _largest_array(frame) // (max(count or 1, 1) if self.key.reach == "rows" else 1)
@@ -99,7 +100,7 @@ class Counted:
         if not get_config().compile_loops:
             self.retire()
             return False
-        self.compiler = getattr(importlib.import_module("fuseline.loops.sites"), name)(self)
+        self.compiler, work.first = getattr(importlib.import_module("fuseline.loops.sites"), name)(self), False
         return True
 
 
@@ -108,17 +109,17 @@ class Function(Counted):
 
     def enter(self, closure: Any, *args: Any) -> list[Any] | None:
         """The result in a list, if native code has made the call."""
+        if self.iterations == _WEIGHED_CALL:
+            self._weigh(sys._getframe(1), None)
+        return self._offer(self.weight, closure, args)
+
+    def _offer(self, promised: int, closure: Any, args: tuple[Any, ...]) -> list[Any] | None:
         self.iterations += 1
-        if self.compiler is None:
-            if self.iterations == _WEIGHED_CALL:
-                self._weigh(sys._getframe(1), None)
-            self.work, work.done = self.work + self.weight, work.done + self.weight
-            if self.work < self._threshold(0) or not self._find_compiler("FunctionSite"):
+        if self.compiler is None or self.iterations < self.next_try:
+            self.work, work.done = self.work + promised, work.done + promised
+            if self.compiler or self.work < self._threshold(0) or not self._find_compiler("FunctionSite"):
                 return None
-        if self.iterations < self.next_try:
-            work.done += self.weight
-            return None
-        return self.compiler.run(sys._getframe(1).f_globals, closure, args)  # type: ignore[no-any-return]
+        return self.compiler.run(sys._getframe(2).f_globals, closure, args)  # type: ignore[no-any-return]
 
 
 def _count(value: Any) -> int:
@@ -137,12 +138,7 @@ class Comprehension(Function):
             if self.short_ones > _MOST_SHORT_ONES:
                 self.retire()
             return None
-        self.work, self.iterations, work.done = self.work + promised, self.iterations + 1, work.done + promised
-        if self.compiler is None and (self.work < self._threshold(0) or not self._find_compiler("FunctionSite")):
-            return None
-        if self.iterations < self.next_try:
-            return None
-        return self.compiler.run(sys._getframe(1).f_globals, closure, ())  # type: ignore[no-any-return]
+        return self._offer(promised, closure, ())
 
 
 class Loop(Counted):

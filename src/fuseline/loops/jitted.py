@@ -8,10 +8,8 @@ from types import FunctionType
 from typing import Any
 
 from fuseline.config import get_config
-from fuseline.loops.lowering import Start
 from fuseline.loops.model.values import Unsupported
 from fuseline.loops.region import cells_of
-from fuseline.loops.sites import result_of
 from fuseline.loops.variants import Variants, may_run_natively
 from fuseline.loops.walk import syntax
 from fuseline.profiling.loops import report_for
@@ -52,8 +50,4 @@ class JittedSite:
             return None
         if (variables := self._variables(args, options)) is None:
             return None
-        box: list[Any] = [variants.run(Start(function.__globals__, variables, cells_of(function)), _CALLS)]
-        if box[0] is None:
-            return None
-        variants.account(box[0], 1)
-        return [result_of(box)]
+        return variants.call((function.__globals__, variables, cells_of(function)), _CALLS)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -56,12 +56,8 @@ class Lowered:
     is_a_loop: bool
 
 
-class Start(NamedTuple):
-    """What a region finds when it is entered."""
-
-    globals: dict[str, Any]
-    variables: dict[str, Any]
-    cells: dict[str, CellType]
+# What a region finds when it is entered: the globals, its own variables and its cells.
+Start: TypeAlias = tuple[dict[str, Any], dict[str, Any], dict[str, CellType]]
 
 
 class TooEarly(Exception):
@@ -72,6 +68,7 @@ class Options(NamedTuple):
     target: Target
     is_general: bool  # whether to take less for granted
     learnt: dict[ast.AST, Any]  # by call-out or target: an example of its value
+    types: dict[str, set[type]]  # by name: those of the numbers that it has held on entry
     approve: Callable[[Costs, Notes], bool]  # After each pass it says whether threads pay, or raises to end the work.
     is_eager: bool
 
@@ -97,14 +94,15 @@ def lower(source: Source, start: Start, options: Options) -> Lowered:
 
 
 def _lower(source: Source, start: Start, options: Options) -> Lowered:
-    entry = Entry(code := Code(options.target.lanes, options.target.threads), options.is_general)
-    frame, closure = entry.reads.root(start.variables, "the variables"), entry.reads.root(start.cells, "the cells")
+    entry = Entry(code := Code(options.target.lanes, options.target.threads), options.is_general, options.types)
+    names, variables, own_cells = start
+    frame, closure = entry.reads.root(variables, "the variables"), entry.reads.root(own_cells, "the cells")
     code.takes_ours = tier.records
     lowering, dry = Parallel(code, entry, frame), True
     lowering.learnt, lowering.is_eager = options.learnt, options.is_eager
     for _ in range(_MOST_PASSES):
-        cells: dict[str, Fetch] = {name: partial(entry.reads.item, closure, name, name) for name in start.cells}
-        lowering.begin(Scope(source, (), start.globals, cells, result=Local((), RESULT)), dry)
+        cells: dict[str, Fetch] = {name: partial(entry.reads.item, closure, name, name) for name in own_cells}
+        lowering.begin(Scope(source, (), names, cells, result=Local((), RESULT)), dry)
         lowering.region()
         if lowering.completes:
             given = [example.size for _, _, example in entry.arrays]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import ctypes
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -30,9 +29,6 @@ from fuseline.profiling.counters import counters
 from fuseline.runtime.device import host
 from fuseline.runtime.log.records import lock
 
-_NATIVE = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
-_RELEASE = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
-
 
 class Outcome(NamedTuple):
     """`changed` has the local variables to store. The number is one of `code`'s, or `resume.GOES_ON`."""
@@ -49,8 +45,15 @@ class _Ended(int):
     """What a continuation gives, unless the program's own `return` ends it."""
 
 
+def result_of(box: list[Outcome]) -> Any:
+    """The error's traceback must not lead to a frame that holds the error."""
+    if box[0].error is not None:
+        raise box.pop().error  # type: ignore[misc]
+    return box.pop().result
+
+
 def cells_of(function: Any) -> dict[str, CellType]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)) if function else {}
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ())) if function else {}  # noqa: B905
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -81,7 +84,6 @@ class Region:
             binary = device.kernels.binaries([lowered.text], config)[lowered.text]
             counters.compiled_loops += 1
         self._library = device.backend.compiler.link(binary, ["region", "release"])  # type: ignore[attr-defined]
-        self._native, self._release = _NATIVE(self._library["region"]), _RELEASE(self._library["release"])
         self._idle: list[Session] = []
         self._continuations: dict[tuple[Any, ...], CodeType] = {}
         self._locals = {key: number for key, number in lowered.keys.items() if type(key) is Local}
@@ -93,42 +95,41 @@ class Region:
         self._result = None if lowered.layout.visible or lowered.is_a_loop else self._own.get(Local((), RESULT))
         lowered.text = ""
 
-    def run(self, start: Start) -> Outcome | None:
-        """None if the region is not for these values. A solver's callback comes this way, so each step counts."""
+    def run(self, start: Start) -> Outcome | list[Any] | None:
+        """None if the region is not for these values. A function that has only returned gives its result in a list.
+
+        A solver's callback comes this way, so each step counts.
+        """
         lowered, error, (names, variables, cells) = self.lowered, None, start
         if names is not self._globals or type(guarded := lowered.guard(variables, cells)) is int:
             return None
         try:
             session = self._idle.pop()
         except IndexError:
-            session = Session(lowered.layout)
-        session.begin((variables, cells), *guarded)
+            session = Session(lowered.layout, self._library["region"], self._library["release"])
+        session.begin(start, guarded, lowered.given)
         found, guarded = guarded[0], None
-        for word, given in lowered.given:
-            session.ints[word] = given.number(session)
         try:
             try:
-                self._native(session.address)
+                session.run()
             except BaseException as raised:
                 error = raised
             if (number := session.ints[0]) == REFUSED:
                 return _raise(error) if error else None
-            wanted = self._own if number < FIRST_EXIT else self._locals
-            if is_plain := number == RETURNED and self._result is not None:
-                values, places = [session.read(self._result or 0)], list[int]()
+            if is_plain := number == RETURNED and self._result is not None and error is None:
+                values = [session.read(self._result)]
             else:
-                values, places = _read(session, wanted.values())
+                values, places = _read(session, (wanted := self._own if number < FIRST_EXIT else self._locals).values())
         finally:
-            self._release(session.address - 8 * lowered.layout.roots, lowered.layout.roots)
             session.end()
             self._idle.append(session)
         if tier.has_arrays:
             least = self._least if tier.records else tier.least
             if is_plain and type(values[0]) is not tuple:
-                return Outcome(number, received(values, least), {}, error)
+                return [received(values, least)]
             receive_all(values, least)
-        elif is_plain:
-            return Outcome(number, values[0], {}, error)
+        if is_plain:
+            return values
         for place, value in zip(places, values[len(wanted) :], strict=True):
             slot, holder, _, _ = lowered.layout.visible[place]
             slot.set(found[holder], value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -17,10 +18,13 @@ from fuseline.arrays.host import shared, traced_back
 from fuseline.codegen.printers.llvm_objects import DATA
 from fuseline.guards import Slot
 from fuseline.interop.tiers import tier
+from fuseline.loops.model.code import Given
 from fuseline.loops.model.values import MISSING
 from fuseline.loops.walk.boxing import SESSION
 
 _MOST_BOXES = 4096
+_NATIVE = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
+_RELEASE = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 
 
 class Readers(dict[int, Callable[["Session"], Any]]):
@@ -55,7 +59,8 @@ class Layout(NamedTuple):
 
 
 class Session:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, region: int, release: int) -> None:
+        """With the addresses of the region's two functions."""
         self.layout, self.constants, count = layout, layout.constants, len(layout.words)
         self._block = block = (ctypes.c_int64 * (layout.roots + count))()
         self.address = ctypes.addressof(block) + 8 * layout.roots
@@ -63,7 +68,11 @@ class Session:
         self.ints, self.floats = self._bytes.cast("q"), self._bytes.cast("d")
         self.roots = (ctypes.py_object * layout.roots).from_buffer(block)
         self.objects = (ctypes.py_object * count).from_buffer(block, 8 * layout.roots)
-        self._start = bytes(layout.words)
+        self._bytes[:], self._found_slot = bytes(layout.words), layout.slots["found"]
+        self.ints[layout.slots["session"]] = id(self)
+        self._start, word = bytes(self._bytes), ctypes.c_int64
+        self.run = partial(_NATIVE(region), word(self.address))
+        self._release = partial(_RELEASE(release), word(ctypes.addressof(block)), word(layout.roots))
         self.area_bytes = ctypes.sizeof(block) + 128  # which keeps each off the next one's cache lines
         self._areas: Any = None
         self.found: Any = None
@@ -73,12 +82,14 @@ class Session:
         self._layouts: list[Any] = []
         self._boxes: dict[Any, ref[Any]] = {}  # the arrays that the program has been given, which keep their identity
 
-    def begin(self, arguments: tuple[Any, ...], found: tuple[Any, ...], known: tuple[Any, ...]) -> None:
-        self._bytes[:] = self._start
-        self._arguments, self.found, self._known, slots = arguments, found, known, self.layout.slots
+    def begin(self, start: tuple[Any, ...], guarded: tuple[Any, Any], given: Sequence[tuple[int, Given]]) -> None:
+        """`start` has the globals, and then the guard's arguments."""
+        self._bytes[:], self._arguments, (found, self._known) = self._start, start, guarded
+        self.found, self.ints[self._found_slot] = found, id(found)
         if visible := self.layout.visible:
             self._held = [slot.get(found[holder]) for slot, holder, _, _ in visible]
-        self.ints[slots["found"]], self.ints[slots["session"]] = id(found), id(self)
+        for word, each in given:
+            self.ints[word] = each.number(self)
 
     def areas(self, count: int) -> int:
         """The address of the first of some more state blocks, for tasks."""
@@ -87,8 +98,10 @@ class Session:
         return ctypes.addressof(self._areas) + 8 * self.layout.roots
 
     def end(self) -> None:
+        self._release()
         self._arguments = self.found = self._known = None
-        self._held, self._boxes = [], {}
+        if self._held or self._boxes:
+            self._held, self._boxes = [], {}
 
     def read(self, number: int) -> Any:
         """A variable, or MISSING if native code has not set it."""
@@ -101,7 +114,7 @@ class Session:
 
     def array(self, owner: Any, layout: tuple[Any, ...] | None, finish: Callable[[Any], Any] | None = None) -> Any:
         """The same object each time, for as long as the program holds it. With no layout it is the whole owner."""
-        if not layout and owner.base is not None:
+        if not layout and (owner.base is not None or not (finish or self._boxes)):
             return finish(owner) if finish else owner  # What was lent is traced back, and its id may be used again.
         known = self._boxes.get(key := (*layout, owner.flags.writeable) if layout else id(owner))
         if known is not None and (found := known()) is not None and (not layout or found.shape == layout[1]):
@@ -142,7 +155,7 @@ class Session:
     errstate = np.errstate
 
     def _note_changes(self) -> None:
-        now = self.layout.probe(*self._arguments)
+        now = self.layout.probe(*self._arguments[1:])
         if type(now) is int or type(self._known) is int or not all(map(is_, now, self._known)):
             self.ints[self.layout.slots["stale"]] = 1
 
@@ -158,7 +171,7 @@ class Session:
             slot, holder, _, dirty = self.layout.visible[place]
             self._held[place], self.ints[dirty] = for_the_program(value), 0
             slot.set(self.found[holder], self._held[place])
-        self._known = self.layout.probe(*self._arguments)
+        self._known = self.layout.probe(*self._arguments[1:])
         self._layouts = self._array_layouts()
 
     def after(self) -> None:

@@ -6,15 +6,14 @@ import ast
 import ctypes
 import threading
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from fuseline.config import get_config
 from fuseline.interop.hot_loops import Counted, Function, Loop, hooks, read_locals, work
 from fuseline.interop.loop_hooks import has_ending, names_in, parameters_of
-from fuseline.loops.lowering import Start
 from fuseline.loops.model.code import BROKE, FINISHED, RETURNED
 from fuseline.loops.model.values import Unsupported
-from fuseline.loops.region import Outcome, cells_of
+from fuseline.loops.region import Outcome, cells_of, result_of
 from fuseline.loops.variants import Variants, may_run_natively
 from fuseline.loops.walk import syntax
 from fuseline.loops.walk.statements import TOP
@@ -34,13 +33,6 @@ def _variants_of(counted: Counted) -> Variants | None:
         return None
 
 
-def result_of(box: list[Outcome]) -> Any:
-    """The error's traceback must not lead to a frame that holds the error."""
-    if box[0].error is not None:
-        raise box.pop().error  # type: ignore[misc]
-    return box.pop().result
-
-
 class FunctionSite:
     def __init__(self, function: Function) -> None:
         self._function, self._refusals = function, 0
@@ -51,18 +43,19 @@ class FunctionSite:
         variants, function = self._variants, self._function
         if variants is None or not may_run_natively(get_config()):
             return None
-        start = Start(names, dict(zip(self._names, args)), cells_of(closure) if closure else {})  # noqa: B905
-        box: list[Any] = [variants.run(start, _LIKELY * function.iterations)]
-        if box[0] is None:
+        start = names, dict(zip(self._names, args)), cells_of(closure) if closure else {}  # noqa: B905
+        try:
+            result = variants.call(start, _LIKELY * function.iterations)
+        finally:
+            if variants.is_retired:
+                function.retire()
+        if result is None:
             self._refusals = min(2 * self._refusals + 1, 1000) * bool(work.hot)
             waits = 0 if variants.is_compiled else variants.next_attempt / _LIKELY
             function.next_try = max(function.iterations + self._refusals // 4, waits)
         else:
             self._refusals = 0
-            variants.account(box[0], 1)
-        if variants.is_retired:
-            function.retire()
-        return box[0] and [result_of(box)]
+        return result
 
 
 def _write_locals(frame: FrameType, values: dict[str, Any]) -> None:
@@ -114,7 +107,7 @@ class LoopSite:
             else:
                 variables = {name: value for name, value in read_locals(frame).items() if name in own}
                 variables |= zip(TOP, (function, args, position), strict=True)
-                outcome = variants.run(Start(frame.f_globals, variables, cells), expected)
+                outcome = cast(Outcome | None, variants.run((frame.f_globals, variables, cells), expected))
                 del variables
             if outcome is not None:
                 before, self._refusals = position, 0

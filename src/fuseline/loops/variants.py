@@ -12,10 +12,11 @@ from typing import Any
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.config import Config, get_config
 from fuseline.interop.hot_loops import work
+from fuseline.interop.tiers import tier
 from fuseline.loops.lowering import Options, Start, TooEarly, lower
 from fuseline.loops.model.code import Costs
 from fuseline.loops.model.values import MISSING, Unsupported
-from fuseline.loops.region import Outcome, Region
+from fuseline.loops.region import Outcome, Region, result_of
 from fuseline.loops.walk.syntax import Source
 from fuseline.profiling import history
 from fuseline.profiling.counters import counters
@@ -24,7 +25,8 @@ from fuseline.runtime.device import device_for, host
 from fuseline.runtime.log.records import log
 
 _MOST_VARIANTS, _SPECIAL_VARIANTS = 16, 1
-_ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 500, 60_000
+_ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 200, 60_000
+_ACCOUNTED_EVERY = 8  # calls of a function
 _LINKING_NS = 15_000_000
 _SHARED_FROM = 0.5  # the work, against the time to compile, from which threads share a loop's iterations
 _PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
@@ -59,8 +61,10 @@ class Variants:
         self._attempts, self._gained, self._iterations = 0, 0.0, 0  # The last are native code's.
         self._paid = self._price = 0.0  # in iterations: for the variants so far, and for the next
         self._examples = 0  # how many had been learnt when it was last compiled
+        self._unaccounted = 0  # calls
         self._failures = 0  # times that no variant was for the values
         self._learnt: dict[ast.AST, Any] = {}
+        self._types: dict[str, set[type]] = {}
         self.next_attempt = 0.0  # in iterations
         self.costs, self.entry_ns = Costs(), _ENTRY_NS
         self.is_retired = False
@@ -73,7 +77,7 @@ class Variants:
     def retire(self, reason: str) -> None:
         self.is_retired, self.report.reason, self._regions, self.next_attempt = True, reason, [], float("inf")
 
-    def run(self, start: Start, iterations: int) -> Outcome | None:
+    def run(self, start: Start, iterations: int) -> Outcome | list[Any] | None:
         """`iterations` is how many Python has run, and is expected to run."""
         if self._is_outgrown:
             self._is_outgrown, made = False, self._compiled(start, iterations)
@@ -89,7 +93,7 @@ class Variants:
         self._regions = [made, *self._regions]
         return self._timed(made, start) if history.listeners else made.run(start)
 
-    def _timed(self, region: Region, start: Start) -> Outcome | None:
+    def _timed(self, region: Region, start: Start) -> Outcome | list[Any] | None:
         began, outcome = perf_counter(), region.run(start)
         self.report.seconds += perf_counter() - began
         return outcome
@@ -140,14 +144,18 @@ class Variants:
         config = get_config()
         approve, target = partial(self._approve, config, iterations), host(config).backend.target
         is_general = self._failures >= _SPECIAL_VARIANTS
-        lowered = lower(self.source, start, Options(target, is_general, self._learnt, approve, not work.hot))
-        variables = len(lowered.keys) // 2 * (self.source.loop is not None) + 4 * lowered.arrays
+        lowered = lower(
+            self.source, start, Options(target, is_general, self._learnt, self._types, approve, not work.hot)
+        )
+        variables = (
+            len(lowered.keys) // 2 * (self.source.loop is not None) + (8 if tier.records else 1) * lowered.arrays
+        )
         self.costs, self.entry_ns = lowered.costs, _ENTRY_NS + _VARIABLE_NS * variables
         self._attempts += 1
         if self._is_for_threads and not lowered.costs.is_shared:
             return None
         least = config.min_gpu_elements * self._gives_real_arrays
-        region, report = Region(lowered, start.globals, config, least), self.report
+        region, report = Region(lowered, start[0], config, least), self.report
         report.notes, report.is_parallel, report.reason = lowered.notes, lowered.costs.is_shared, ""
         report.variants, self._paid = report.variants + 1, self._paid + self._price
         return region
@@ -166,22 +174,42 @@ class Variants:
             self._learnt[node] = MISSING if node in self._learnt else example
             self._regions, self._gained, self._examples = [], 0, len(self._learnt)
 
+    def call(self, start: Start, calls: int) -> list[Any] | None:
+        """Of a function: its result in a list, if native code has made the call."""
+        box: list[Any] = [self.run(start, calls)]
+        if type(box[0]) is list:
+            counters.loop_entries += 1
+            self.report.entries += 1
+            self._unaccounted += 1
+            if self._unaccounted >= _ACCOUNTED_EVERY or self._learnt:
+                self._weigh(None, self._unaccounted, self._unaccounted)
+            return box[0]
+        if box[0] is None:
+            return None
+        self.account(box[0], 1)
+        return [result_of(box)]
+
     def account(self, outcome: Outcome, iterations: int) -> None:
-        """After each entry. A region that is too short, or that leaves too often, is given up."""
+        """After an entry."""
         counters.loop_entries += 1
         self.report.entries += 1
-        work.done += self.entry_ns
-        if has_left := outcome.has_left:
+        self._weigh(outcome, iterations, 1)
+
+    def _weigh(self, outcome: Outcome | None, iterations: int, entries: int) -> None:
+        """A region that is too short, or that leaves too often, is given up."""
+        work.done += self.entry_ns * entries
+        self._unaccounted *= outcome is not None
+        if has_left := outcome and outcome.has_left:
             counters.loop_exits += 1
             self.report.exits += 1
             iterations, self._gained = max(iterations - 1, 0), self._gained - _LEAVING_NS
-        self._gained += iterations * (self.costs.python - self.costs.native) - self.entry_ns
+        self._gained += iterations * (self.costs.python - self.costs.native) - self.entry_ns * entries
         self._iterations += iterations
         if self.costs.shareable and self._threads_pay(self.costs, self._iterations) and self._attempts < _MOST_VARIANTS:
             self._is_outgrown, self._is_for_threads, self.costs.shareable = True, not self._is_outgrown, 0
         if len(self._learnt) > self._examples:
             self._is_outgrown, self._is_for_threads, self._examples = True, False, len(self._learnt)
-        if outcome.surprise:
+        if outcome and outcome.surprise:
             self._learn(*outcome.surprise)
         if self._gained < 0 < work.hot < -10 * self._gained:
             self.retire("native code keeps leaving it" if has_left else "it is too short")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,11 @@ _Accept = Callable[[Expr, Expr], tuple[Expr, Expr]]
 _ZERO, _ONE = Number.of(0.0), Number.of(1.0)
 
 
+@lru_cache(maxsize=32)
+def _address(bit_generator: Any, field: str) -> int:
+    return ctypes.cast(getattr(bit_generator.ctypes, field), ctypes.c_void_p).value or 0
+
+
 class Bits:
     """A bit generator, through its interface for native code."""
 
@@ -33,11 +38,7 @@ class Bits:
 
     def address(self, field: str) -> Expr:
         find = self._find
-
-        def number(session: Any) -> int:
-            return ctypes.cast(getattr(find(session).ctypes, field), ctypes.c_void_p).value or 0
-
-        return self.code.given((self._name, field), Given(number))
+        return self.code.given((self._name, field), Given(lambda session: _address(find(session), field)))
 
     def next(self, name: str, type: Type) -> Expr:
         return self.code.call(self.address(name), type, self.address("state"))

@@ -19,7 +19,7 @@ from fuseline.loops.model.values import MISSING, Array, Group, Number, OneOf, Pa
 
 Key: TypeAlias = Hashable
 Bindings: TypeAlias = dict[Key, Value]
-_STEPS = (-ANY[1] - 1, -LARGEST, -LONGEST, -1, 0, 1, LONGEST, LARGEST, ANY[1])  # to which bounds are widened
+_STEPS = (-ANY[1] - 1, -LARGEST, 0, LONGEST, LARGEST, ANY[1])  # to which bounds are widened
 
 
 class Item(NamedTuple):
@@ -71,9 +71,11 @@ def _hull(*parts: Any) -> _Varying:
     return _Varying(min(part.low for part in numbers), max(part.high for part in numbers), example)
 
 
-def _widened(old: Any, new: Any) -> _Varying:
+def _widened(old: Any, new: Any, is_a_number: bool) -> _Varying:
+    """A number that has grown by a little is taken to be a counter, since each further step would cost a pass."""
     low, high, example = _hull(old, new)
     if not isinstance(old, Expr):
+        high = max(high, LARGEST) if is_a_number and 0 < high - old.high < LONGEST // 2 else high
         low = low if low == old.low else max([step for step in _STEPS if step <= low], default=ANY[0])
         high = high if high == old.high else min([step for step in _STEPS if step >= high], default=ANY[1])
     return _Varying(low, high, old.example if isinstance(old, _Varying) else example)
@@ -109,8 +111,9 @@ class Variables:
     def end(self) -> None:
         """Of a pass, which has left out the stores to homes that only ever got one value."""
         for key in filter(self.on_entry.__contains__, self.assigned):
-            for slot, part in zip(self.homes(key, value := self.on_entry[key]), value.parts, strict=True):
-                self._note_home(slot, part)
+            for value in choices_of(self.on_entry[key]):
+                for slot, part in zip(self.homes(key, value), value.parts, strict=True):
+                    self._note_home(slot, part)
         if not self.code.dry:
             self.is_settled &= all(
                 was is None or _same(was, self._only.get(slot, was)) for slot, was in self._was_only.items()
@@ -284,10 +287,11 @@ class Variables:
         if _with_origins(old, new) is not old:
             seen.sample, self.is_settled = _with_origins(_with_origins(seen.sample, old), new), False
         for number, (was, now) in enumerate(zip(old.parts, new.parts, strict=True)):
-            if not _same(was, now):
-                part = seen.parts[number]
-                if (wider := _widened(part if isinstance(part, _Varying) else was, now)) != part:
-                    seen.parts[number], self.is_settled = wider, False
+            part = seen.parts[number]
+            is_varying = isinstance(part, _Varying)
+            if not _same(was, now) and not (is_varying and _hull(was, now)[:2] == _hull(was)[:2]):
+                wider = _widened(_hull(part, was) if is_varying and isinstance(was, Poly) else was, now, not old.owns)
+                seen.parts[number], self.is_settled = wider, self.is_settled and wider == part
 
 
 def _word(part: Part) -> Expr:

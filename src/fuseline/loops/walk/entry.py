@@ -13,8 +13,8 @@ from fuseline.arrays.array import ndarray
 from fuseline.arrays.kinds import SCALARS
 from fuseline.codegen.regions import STATE
 from fuseline.graph.ops.scalar import I64, constant
-from fuseline.guards import Place, Reads, is_written_in_c
-from fuseline.loops.forms import objects
+from fuseline.guards import Place, Reads, Slot, is_written_in_c
+from fuseline.loops.forms import objects, scalars
 from fuseline.loops.forms.objects import LONGEST_GROUP, Expectation, as_real
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import Poly
@@ -23,6 +23,7 @@ from fuseline.packages import OUR_PACKAGES, is_installed
 from fuseline.trust import is_fixed
 
 _ARRAYS = (np.ndarray, ndarray)
+_REALS, _EXACT = (int, float, np.float64), 1 << 53
 _LONGEST_WORD = 16  # A longer string is data, and not an option.
 _FIXED_EXTENTS = 4  # Such an axis holds the parts of a vector more often than it grows.
 
@@ -50,20 +51,33 @@ def is_global_draw(function: Any) -> bool:
 
 
 class _Reads(Reads):
-    """An array may be real at one entry and ours at the next, and the prologue looks at its layout."""
+    """An array may be real at one entry and ours at the next, and the prologue looks at its layout.
+
+    `types` has those that each name has had in any variant. A parameter that is given as 0, 0.1 and from an array is
+    *mixed*, and may be of any of the three types, since there would be a variant for each combination.
+    """
+
+    def __init__(self, types: dict[str, set[type]], mixes: bool) -> None:
+        super().__init__(is_fixed)
+        self._types, self._mixes = types, mixes
+        self.mixed: set[Place] = set()
 
     def _found(self, place: Place) -> Place:
-        if type(place.value) not in _ARRAYS:
+        if (kind := type(place.value)) in _REALS:
+            (seen := self._types.setdefault(place.path, set())).add(kind)
+            if self._mixes and len(seen) > 1 and isinstance(place.slot, Slot) and abs(place.value) <= _EXACT:
+                self.mixed.add(place)
+        if (kinds := _REALS if place in self.mixed else _ARRAYS if kind in _ARRAYS else None) is None:
             return super()._found(place)
-        self.require(f"type({place.variable}) in {self.name_of(_ARRAYS)}", place)
+        self.require(f"type({place.variable}) in {self.name_of(kinds)}", place)
         return place
 
 
 class Entry:
     """A `general` one takes less for granted."""
 
-    def __init__(self, code: Code, general: bool) -> None:
-        self.code, self.reads, self.is_general = code, _Reads(is_fixed), general
+    def __init__(self, code: Code, general: bool, types: dict[str, set[type]]) -> None:
+        self.code, self.reads, self.is_general = code, _Reads(types, general), general
         self.found: dict[str, int] = {}  # by expression: its place in the guard's result
         self.arrays: list[tuple[int, Array, Any]] = []  # each with its place there, and its example
         self.objects: set[str] = set()  # the guard's variables that native code has references to
@@ -96,6 +110,8 @@ class Entry:
             return Number.of(value) if kind is bool else Static(value)
         if value is None or value is Ellipsis or place.variable[0] == "c":
             return Static(value)
+        if place in reads.mixed:
+            return self._mixed(place)
         if kind in SCALARS or objects.is_native_number(value) or objects.is_native_array(value):
             return self._unboxed(place)
         if kind is tuple and len(value) <= (4 if self.is_general else LONGEST_GROUP):
@@ -115,14 +131,29 @@ class Entry:
             return Static(value, place)
         return self.as_object(place) if kind not in _ARRAYS else Object(self.address(place.variable))
 
+    def _mixed(self, place: Place) -> Value:
+        name, code, whole = place.variable, self.code, self.reads.name_of(int)
+        self.reads.require(f"-{_EXACT} <= {name} <= {_EXACT}", place)
+        own, real, integer = map(self.address, (name, f"float({name})", f"{name} if type({name}) is {whole} else 0"))
+        with code.entering():
+            number = objects.unboxed(code, Object(real, None, 1.0))
+            assert isinstance(number, Number)
+            choices = (
+                objects.unboxed(code, Object(integer, None, int(place.value))),
+                number,
+                Number(np.float64, number.value),
+            )
+            tests = [objects.type_of(code, own.expr).eq(code.object(kind)) for kind in _REALS]
+            return scalars.chosen(code, list(zip(tests, choices, strict=True)))
+
     def _unboxed(self, place: Place) -> Value:
         example = as_real(place.value)
         self.code.takes_ours |= type(place.value) is ndarray
-        expression = (
-            place.variable
-            if example is place.value and type(example) is not np.ndarray
-            else f"as_real({place.variable})"
-        )
+        expression = place.variable
+        if example is not place.value or type(example) is np.ndarray:
+            expression = (
+                f"{expression} if type({expression}) is {self.reads.name_of(np.ndarray)} else as_real({expression})"
+            )
         expected = Expectation(1 if self.is_general else _FIXED_EXTENTS, not self.is_general, shared=self._shared)
         if type(example) is np.ndarray:
             overlapping = [array.origins for _, array, other in self.arrays if np.may_share_memory(example, other)]
