@@ -27,6 +27,7 @@ from fuseline.runtime.log.records import log
 _MOST_VARIANTS, _SPECIAL_VARIANTS = 16, 1
 _ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 200, 60_000
 _ACCOUNTED_EVERY = 8  # calls of a function
+_DEEPEST = 3  # entries inside each other, since each takes ten of the frames that Python allows a recursion
 _LINKING_NS = 15_000_000
 _SHARED_FROM = 0.5  # the work, against the time to compile, from which threads share a loop's iterations
 _PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
@@ -58,6 +59,7 @@ class Variants:
         """Small real arrays are quicker to make, and a library that called a function wants them anyway."""
         self.source, self.report, self._gives_real_arrays = source, report, gives_real_arrays
         self._regions: list[Region] = []
+        self._running: list[int] = []  # the thread of each entry that has not ended
         self._attempts, self._gained, self._iterations = 0, 0.0, 0  # The last are native code's.
         self._paid = self._price = 0.0  # in iterations: for the variants so far, and for the next
         self._examples = 0  # how many had been learnt when it was last compiled
@@ -79,6 +81,16 @@ class Variants:
 
     def run(self, start: Start, iterations: int) -> Outcome | list[Any] | None:
         """`iterations` is how many Python has run, and is expected to run."""
+        running, thread = self._running, threading.get_ident()
+        if running and running.count(thread) >= _DEEPEST:
+            return None
+        running.append(thread)
+        try:
+            return self._run(start, iterations)
+        finally:
+            running.remove(thread)
+
+    def _run(self, start: Start, iterations: int) -> Outcome | list[Any] | None:
         if self._is_outgrown:
             self._is_outgrown, made = False, self._compiled(start, iterations)
             self._regions, self._is_for_threads = [made, *self._regions[1:]] if made else self._regions, False

@@ -23,7 +23,9 @@ from fuseline.loops.model.values import Array, Map
 _UNROLLED = 4  # A fixed extent up to this takes no vectors.
 _COSTLY = 12  # From this cost of an element, vectors pay even where they must be gathered.
 _SHARED_FROM, _TASK = 6000, 3000  # nanoseconds of work; a hand-off takes one or two thousand
-_MOST_TASKS = 64
+MOST_TASKS = 64
+_RUN = 32  # elements of a mask that are tested together
+_BAND, _BANDED_FROM = 8, 1 << 16  # rows that a sum down columns reads side by side, and the elements from which it does
 _APART, _CACHED = 8, 2000  # More elements than the second, at this stride, each miss the cache.
 _COMPILING_NS = 400_000  # for each axis, array and operation of a nest
 
@@ -241,11 +243,11 @@ class Nest:
             self.code.threads > 1 and not self.code.task and self.size.example * self.picoseconds >= 1000 * _SHARED_FROM
         )
 
-    def shared(self, axis: _Axis, part: Callable[[Expr, tuple[Expr, Expr]], object]) -> Poly:
+    def shared(self, axis: _Axis, part: Callable[[Expr, tuple[Expr, Expr]], object], most: int = MOST_TASKS) -> Poly:
         """Split the axis into tasks, whose number depends on the size alone, and return that."""
         code, unit = self.code, 64 if axis is self.axes[-1] else 1
         wanted = poly.quotient(self.size, Poly.of(max(_TASK * 1000 // self.picoseconds, 1)))
-        wanted = poly.smaller(poly.larger(wanted, ONE), Poly.of(_MOST_TASKS))
+        wanted = poly.smaller(poly.larger(wanted, ONE), Poly.of(most))
         chunk = poly.larger(poly.quotient(axis.extent + wanted * unit - 1, wanted * unit), ONE) * unit
         tasks, task = poly.quotient(axis.extent + chunk - 1, chunk), Expr("variable", I64)
         with code.block() as body:
@@ -306,32 +308,39 @@ def scatter(code: Code, target: Array, places: Map, source: Map) -> None:
 def compress(code: Code, target: Array, source: Map, mask: Map) -> None:
     """The target is dense, and has room for exactly the elements that the mask picks."""
     nest = Nest(code, [], [source, mask], in_order=True)
-    memory = memory_at(target.address.expr, memory_type(target.dtype))
+    if nest.lanes > 1 and nest.cost < _COSTLY and not code.has_masks:  # Most masks have long runs.
+        nest.lanes = _RUN
 
-    def some(place: Expr, value: Register, wanted: Expr) -> None:
-        words = [spread(part, wanted.lanes) for part in parts(value)]
-        if not code.has_masks:  # With no branch: a lane that is not wanted is written to a spare word.
-            for lane in range(wanted.lanes):
-                bit, at = shuffle([lane], wanted), target.address.expr + place * target.dtype.itemsize
-                element = replace(target, address=code.atom(select(bit, at, code.address_of(code.slot("spare", 2)))))
-                store(code, element, constant(0, I64), from_parts(tuple(shuffle([lane], word) for word in words)))
-                place += bit.to(I64)
-        elif len(words) == 1:
-            code.add(regions.Compress(memory, place, to_memory(words[0], target.dtype), wanted))
+    def one(lanes: Lanes, state: State) -> State:
+        """With no branch: an element that is not wanted is written to a spare word."""
+        value, wanted = nest.values(lanes)
+        bit, at = parts(wanted)[0], target.address.expr + state[0] * target.dtype.itemsize
+        element = replace(target, address=code.atom(select(bit, at, code.address_of(code.slot("spare", 2)))))
+        store(code, element, constant(0, I64), value)
+        return (state[0] + bit.to(I64),)
+
+    def some(lanes: Lanes, place: Expr, wanted: Expr) -> None:
+        memory = memory_at(target.address.expr, memory_type(target.dtype))
+        if not code.has_masks:
+            single, zero = replace(lanes, count=1, mask=None), constant(0, I64)
+            length = zero + lanes.count if lanes.mask is None else regions.lanes_set(lanes.mask)
+            code.builder.loop(
+                zero, length, 1, (place,), lambda n, state: one(single.moved(nest.axes[-1], _counter(code, n)), state)
+            )
+        elif len(words := parts(value := nest.values(lanes, [source])[0])) == 1:
+            code.add(regions.Compress(memory, place, to_memory(spread(words[0], lanes.count), target.dtype), wanted))
         else:
-            code.add(regions.Compress(memory, place * 2, _interleaved(value, wanted.lanes), _twice(wanted)))
+            code.add(regions.Compress(memory, place * 2, _interleaved(value, lanes.count), _twice(wanted)))
 
     def body(lanes: Lanes, state: State) -> State:
+        if lanes.count == 1:
+            return one(lanes, state)
         wanted = spread(parts(nest.values(lanes, [mask])[0])[0], lanes.count)
-        wanted = wanted if lanes.mask is None else wanted & lanes.mask
-        count = wanted.to(I64) if lanes.count == 1 else regions.lanes_set(wanted)
-        with code.when(count > 0):
-            value = nest.values(lanes, [source])[0]
-            with code.when(count.eq(lanes.count)):
-                store(code, target, state[0], value, lanes.count)
-            if lanes.count > 1:
-                with code.when(count < lanes.count):
-                    some(state[0], value, wanted)
+        count = regions.lanes_set(wanted := wanted if lanes.mask is None else wanted & lanes.mask)
+        with code.when(count.eq(lanes.count)):
+            store(code, target, state[0], nest.values(lanes, [source])[0], lanes.count)
+        with code.when((count > 0) & (count < lanes.count)):
+            some(lanes, state[0], wanted)
         return (state[0] + count,)
 
     if not code.dry:
@@ -383,12 +392,37 @@ def reduce(
         state = nest.loops(summed, at, tuple(spread(part, nest.lanes) for part in parts(reducer.start)), add, span)
         return _across_lanes(reducer, state) if inner.is_reduced else from_parts(state)
 
+    def in_bands(span: tuple[Expr, Expr] | None) -> None:
+        """The totals wait in the target, so that memory is read along a few rows and not down all of them."""
+        zero, (rows,) = constant(0, I64), summed
+
+        def band(first: Expr) -> None:
+            some = first, select(first + _BAND < rows.extent.expr, first + _BAND, rows.extent.expr)
+
+            def columns(lanes: Lanes, state: State) -> State:
+                start = parts(select_number(first > 0, lanes.read(0), reducer.start))
+                lanes.write(
+                    0, from_parts(nest.loops(summed, lanes, tuple(spread(x, lanes.count) for x in start), add, some))
+                )
+                return state
+
+            nest.loops(kept, nest.start(), (), columns, span)
+
+        code.builder.each(zero, select(rows.extent.expr > 0, rows.extent.expr, zero + 1), _BAND, band)
+
+    is_long = not inner.is_reduced and len(nest.axes) == 2 and len(summed) == 1 and inner.extent.example >= 16 * _BAND
+    if target is not None and is_long and nest.size.example >= _BANDED_FROM and target.dtype == reducer.dtype:
+        if nest.is_large():
+            nest.shared(inner, lambda _, span: in_bands(span), code.threads)
+        else:
+            in_bands(None)
+        return reducer.start, reducer.dtype
     if target is not None:
         nest.each(kept, lambda lanes: lanes.write(0, cast(total(lanes), reducer.dtype, target.dtype)))
         return reducer.start, reducer.dtype
     if not summed or not nest.is_large():
         return from_parts(tuple(map(code.settled, parts(total(nest.start()))))), reducer.dtype
-    partials = Array(reducer.dtype, (), (), code.atom(STATE + 8 * code.slot("partials", 2 * _MOST_TASKS)), ZERO)
+    partials = Array(reducer.dtype, (), (), code.atom(STATE + 8 * code.slot("partials", 2 * MOST_TASKS)), ZERO)
     tasks = nest.shared(summed[0], lambda task, span: store(code, partials, task, total(nest.start(), span)))
 
     def merge(task: Expr, state: State) -> State:

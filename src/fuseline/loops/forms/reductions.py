@@ -21,8 +21,7 @@ from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import LONGEST, ONE, Poly
 from fuseline.loops.model.values import Array, Elements, Map, Number, Selected, Unsupported, Value, integer
 
-# Multiply-adds from which BLAS is quicker: for two matrices, and for a matrix with a vector.
-_BLAS_FROM = {3: 1 << 15, 2: 1 << 19}
+_BLAS_FROM = 1 << 15  # multiply-adds from which BLAS is quicker for two matrices
 _WRAPPER_NS = 1500  # that NumPy spends in Python on a reduction
 
 
@@ -160,7 +159,7 @@ def matmul(code: Code, left: Value, right: Value) -> Value:
     code.require_equal(a.shape[-1], b.shape[0])
     shape = (*a.shape, *b.shape[1:])
     work, rank = poly.product(shape).example, sum(extent != 1 for extent in shape)
-    if dtype.kind in "fc" and work >= _BLAS_FROM.get(rank, 1 << 62):
+    if dtype.kind in "fc" and rank == 3 and work >= _BLAS_FROM:
         raise Unsupported("a product that BLAS does quicker")
     factors = []
     for each in (a, b):
@@ -176,7 +175,7 @@ def matmul(code: Code, left: Value, right: Value) -> Value:
     def take(total: Any, x: Any, y: Any) -> Register:
         return fma(x, y, total) if dtype.kind == "f" else add(total, multiply(x, y))
 
-    code.charge(2 * arrays.CALL_NS + 0.2 * work)
+    code.charge(2 * arrays.CALL_NS + 0.25 * work)
     reducer, kept = nests.Reducer(_identity(OPS["add"], dtype), take, add, dtype), set(range(len(shape))) - {a.ndim - 1}
     return _run(
         code, lambda _: reducer, [views.broadcast(x, shape) for x in factors], [a.ndim - 1], dtype, sorted(kept)

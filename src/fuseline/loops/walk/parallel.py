@@ -18,6 +18,7 @@ from fuseline.guards import Place
 from fuseline.interop.loop_hooks import jumps_out
 from fuseline.loops.forms import arrays, nests, views
 from fuseline.loops.forms.iteration import Items
+from fuseline.loops.forms.nests import MOST_TASKS
 from fuseline.loops.model import poly
 from fuseline.loops.model.code import FUEL, Code, Given, Serial, Task, all_hold
 from fuseline.loops.model.poly import LONGEST, ONE, Poly
@@ -27,7 +28,7 @@ from fuseline.loops.walk.context import Local, Target
 from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.statements import Statements
 
-MOST_TASKS, _TASKS_A_THREAD = 64, 4
+_TASKS_A_THREAD = 4
 _TASK_NS, _ROUND_NS = 50_000, 20_000  # the first size of a task, and the least work that is shared
 _TASK_FUEL = 8 * FUEL  # A task that takes more has failed, since nothing can interrupt it.
 _WORK_A_BYTE = 0.3  # nanoseconds, below which saving a copy of what is written costs more than threads gain

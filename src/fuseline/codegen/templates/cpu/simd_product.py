@@ -12,6 +12,7 @@ order depends on no other extent, so a row is the same in any batch of two or mo
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from fuseline.codegen import ir
@@ -31,6 +32,7 @@ _PAGE_OF_PANELS = 64  # for few rows, whose time goes to reading the right facto
 _LOWEST = 4 * _ROWS  # that is cut off for the sake of a thread, which must lay the right factor out again
 _TASK = 1 << 13  # multiply-adds of vectors
 _PACKED_FROM = 1 << 19  # bytes of a left factor
+_STREAMED_FROM = 1 << 24  # bytes of a right one
 _SLOT = 8  # elements for each step of a packed block, of which _ROWS are used
 _LEAST_CHUNK = 32 * _DEPTH
 
@@ -40,6 +42,8 @@ class Schedule(NamedTuple):
     vectors: int  # across a panel
     turned: bool  # the right factor is consecutive along the inner axis
     packed: bool  # the left is consecutive down its rows, and each task lays it out in scratch of its own
+    rows: int  # of a block
+    streams: bool  # the right factor comes from memory and meets few rows, so it is fetched while they are multiplied
 
 
 def arrange(product: Product, target: Target) -> Arrangement:
@@ -61,7 +65,9 @@ def arrange(product: Product, target: Target) -> Arrangement:
     work = height * group * vectors * min(chunk, inner)
     tasks = min(tiles, max(tiles * work // _TASK, 1), TASKS_EACH * target.threads)
     results = Results(left.dtype, lanes, chunks > 1, product.bias, product.relu)
-    schedule = Schedule(results, vectors, layout[0], packed)
+    streams = rows <= _LOWEST and not layout[0] and inner * columns * itemsize >= _STREAMED_FROM
+    block = min((_ROWS, 4), key=lambda count: -rows % count) if streams else _ROWS
+    schedule = Schedule(results, vectors, layout[0], packed, block, streams)
     extents = Extents(batch, rows, columns, inner, chunk, chunks, tasks)
     factors = (left.offset, *left.strides, right.offset, right.strides[0], layout[1])
     blocks = tasks * height // _ROWS * _SLOT * _DEPTH * itemsize
@@ -92,17 +98,20 @@ class _Task(ProductTask):
         self.height, self.group = self.own_sizes[:2]
         self.left, self.right = self.own_sizes[2:6], self.own_sizes[6:]  # an offset and strides
 
+    def _fetch_ahead(self, batch: Expr, column: Expr, line: Expr) -> None:
+        (offset, apart, leading), ahead = self.right, smaller(column + 2 * self.width, self.columns + -1)
+        self.builder.add(ir.Prefetch(self.buffers[1], offset + batch * apart + line * leading + ahead))
+
     def _lay_out(self, laid_out: Memory, batch: Expr, column: Expr, start: Expr, depth: Expr) -> None:
         builder, lanes, (offset, apart, leading) = self.builder, self.lanes, self.right
-        origin, right, ahead = offset + batch * apart, self.buffers[1], 2 * self.width
+        origin, right = offset + batch * apart, self.buffers[1]
 
         def copy(at: Expr) -> None:
             for n in range(0, self.width, lanes):
                 place, mask = origin + (start + at) * leading + (column + n), self.within(column + n, self.columns)
                 builder.store(laid_out, at * self.width + n, builder.load(right, place, mask, lanes), None)
-            builder.add(
-                ir.Prefetch(right, origin + (start + at) * leading + smaller(column + ahead, self.columns + -1))
-            )
+            if not self.schedule.streams:
+                self._fetch_ahead(batch, column, start + at)
 
         def iteration(n: Expr) -> None:
             lines = [origin + smaller(column + n + lane, self.columns + -1) * leading + start for lane in range(lanes)]
@@ -144,7 +153,7 @@ class _Task(ProductTask):
         """Rows beyond the last are stored over it, before it is."""
         builder, schedule, (offset, apart, down, across) = self.builder, self.schedule, self.left
         lanes, starts, factor = self.lanes, range(0, self.width, self.lanes), self.buffers[0]
-        rows = [smaller(row + n, self.rows + -1) for n in reversed(range(_ROWS))]
+        rows = [smaller(row + n, self.rows + -1) for n in reversed(range(schedule.rows))]
         lines = [offset + tile.batch * apart + start * across + own * down for own in rows]
         if schedule.packed:
             first, factor, across = self._packed_at(tile, row), self.buffers[-1], across.like(_SLOT)
@@ -153,6 +162,8 @@ class _Task(ProductTask):
         def iteration(at: Expr, sums: State) -> State:
             rights, along = [builder.load(laid_out, at * self.width + n, None, lanes) for n in starts], at * across
             following = list[Expr]()
+            if schedule.streams:
+                self._fetch_ahead(tile.batch, column, start + at)
             for line in lines:
                 left = builder.load(factor, line + along, None)
                 following += [fma(left, right, sums[len(following) + n]) for n, right in enumerate(rights)]
@@ -161,7 +172,7 @@ class _Task(ProductTask):
 
         places = [[tile.place + own * self.columns + column + n for own in rows] for n in starts]
         builder.add(*[ir.Prefetch(self.sums, place) for column in places for place in column])
-        sums = builder.loop(self.zero, depth, 1, (self.nothing,) * (_ROWS * len(starts)), iteration, lanes)
+        sums = builder.loop(self.zero, depth, 1, (self.nothing,) * (schedule.rows * len(starts)), iteration, lanes)
         for vector, n in enumerate(starts):
             mask = self.within(column + n, self.columns)
             finished = self.early_epilogue(column + n, mask, start + depth >= self.inner)
@@ -177,9 +188,8 @@ class _Task(ProductTask):
 
             def panel(column: Expr) -> None:
                 self._lay_out(laid_out, tile.batch, column, start, depth)
-                self.builder.each(
-                    tile.top, bottom, _ROWS, lambda row: self._block(laid_out, tile, row, column, start, depth)
-                )
+                block = partial(self._block, laid_out, tile, column=column, start=start, depth=depth)
+                self.builder.each(tile.top, bottom, self.schedule.rows, block)
 
             if self.schedule.packed:
                 self._pack(tile, bottom, start, depth)
