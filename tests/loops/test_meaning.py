@@ -97,6 +97,13 @@ NATIVE = {
             with np.errstate(divide="ignore", invalid="ignore"):
                 a = np.where(b > 0, a / b, 0)
     """,
+    "a dict of ints": """
+        seen = {0: 0.5}
+        for i in range(30):
+            if i * i % 7 not in seen:
+                seen[i * i % 7] = 0.0
+            seen[i * i % 7] += 1.5
+    """,
     "missing values": """
         a[::3], kept = np.nan, []
         for i in range(12):
@@ -115,6 +122,7 @@ PYTHONS = {
 LEAVING = {
     "an int that outgrows 64 bits": "n = 3\nfor i in range(90):\n    n = n * 7 + i\n    a[i % 12] += 1",
     "an index out of range": "for i in range(20):\n    b[i % 12] = i\n    a[i] = -i",
+    "a missing key": "table = {0: 1, 1: 2.5}\nfor i in range(9):\n    a[i] = table[i]",
     "a division by zero": "for i in range(9):\n    a[i] = i\n    b[i] = 1 / (4 - i)",
     "an error in a helper": "def f(i):\n    a[i] = 0\n    return math.sqrt(3 - i)\nfor i in range(9):\n    b[i] = f(i)",
     "an error in a new object": VECTOR + "for i in range(4):\n    place = Vector(1.0) + Vector(1 / (2 - i))",

@@ -19,6 +19,7 @@ from fuseline.loops.walk import syntax
 from fuseline.loops.walk.statements import TOP
 from fuseline.profiling.loops import report_for
 
+_LONG = 100  # iterations
 _LIKELY = 3  # What has run some number of times, and gives no count, is taken to run this many times that in all.
 
 
@@ -106,6 +107,7 @@ class LoopSite:
                 outcome = None
             else:
                 variables = {name: value for name, value in read_locals(frame).items() if name in own}
+                variants.is_at_the_start = not position and (count or 0) > _LONG
                 variables |= zip(TOP, (function, args, position), strict=True)
                 outcome = cast(Outcome | None, variants.run((frame.f_globals, variables, cells), expected))
                 del variables

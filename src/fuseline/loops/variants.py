@@ -28,6 +28,7 @@ _MOST_VARIANTS, _SPECIAL_VARIANTS = 16, 1
 _ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 200, 60_000
 _ACCOUNTED_EVERY = 8  # calls of a function
 _DEEPEST = 3  # entries inside each other, since each takes ten of the frames that Python allows a recursion
+_PYTHONS = "most of its work would be Python's"
 _LINKING_NS = 15_000_000
 _SHARED_FROM = 0.5  # the work, against the time to compile, from which threads share a loop's iterations
 _PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
@@ -70,6 +71,7 @@ class Variants:
         self.next_attempt = 0.0  # in iterations
         self.costs, self.entry_ns = Costs(), _ENTRY_NS
         self.is_retired = False
+        self.is_at_the_start = False  # of a long loop
         self._is_outgrown = self._is_for_threads = False  # whether to compile again, and whether only for threads
 
     @property
@@ -120,7 +122,7 @@ class Variants:
             raise Unsupported("its arrays are large enough for plans")
         if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
             self.report.notes = self.report.notes | notes
-            raise Unsupported("most of its work would be Python's")
+            raise Unsupported(_PYTHONS)
         share = _PAID_FOR / (1 if recorded < config.min_gpu_elements else 2)  # Plans would take their time too.
         self._price = share * (_LINKING_NS + costs.compiling) / max(gain, 1)
         if max(iterations, self._iterations) < self._paid + self._price:
@@ -173,11 +175,12 @@ class Variants:
         return region
 
     def _give_up(self, reason: str, iterations: int) -> None:
-        """A later iteration may find its variables bound, and of their final types."""
+        """A later iteration may find its variables bound and of their final types, and items in its containers."""
         self._attempts += 1
-        self.next_attempt = 2 * iterations + 1 if work.hot else 0
+        is_too_soon = self.is_at_the_start and self._attempts == 1 and reason == _PYTHONS
+        self.next_attempt = 2 * iterations + 1 if work.hot and not is_too_soon else 0
         self.report.reason = "" if self._regions else reason
-        if not self._regions and (self._attempts > 1 or not reason.startswith("line")):
+        if not self._regions and (self._attempts > 1 or not (is_too_soon or reason.startswith("line"))):
             self.retire(reason)
 
     def _learn(self, node: ast.AST, example: Any) -> None:

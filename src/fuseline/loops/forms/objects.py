@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -262,6 +263,26 @@ def item(code: Code, sequence: Object, place: Poly) -> Object:
     if not is_native_number(example) or example != example:
         code.hold(address)
     return Object(code.atom(address), None, example)
+
+
+def has_whole_key(holder: Value, key: Value) -> bool:
+    """Whether it is a dict with an int. A string might name one of the region's variables there."""
+    return isinstance(holder, Object) and holder.type is dict and type(key) is Number and key.type is int
+
+
+def looked_up(code: Code, table: Value, key: Value) -> Expr:
+    """The address of a dict's item, or 0."""
+    name = boxed(code, key)
+    assert isinstance(table, Object) and name is not None
+    code.charge(10, 15)
+    return code.call("PyDict_GetItem", I64, table.address.expr, name)
+
+
+def dict_item(code: Code, table: Object, key: Value) -> Value:
+    code.check((address := looked_up(code, table, key)).ne(0))
+    code.hold(address)
+    items = MISSING if table.example is MISSING else list(itertools.islice(reversed(table.example.values()), 8))
+    return unboxed(code, Object(code.atom(address), None, typical(items)))
 
 
 def typical(items: Any, place: int | None = None) -> Any:

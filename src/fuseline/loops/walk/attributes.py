@@ -221,6 +221,8 @@ class Attributes(CallOuts, ABC):
         code.charge(25)
         if variable := self._dict_item(holder, key):
             return self.read(*variable)
+        if isinstance(holder, Object) and objects.has_whole_key(holder, key):
+            return objects.dict_item(code, holder, key)
         if isinstance(holder, Group) and holder.cls in (tuple, list):
             return objects.group_item(code, holder, key)
         if (text := objects.as_text(code, holder)) and not views.is_slice(key):
@@ -236,6 +238,9 @@ class Attributes(CallOuts, ABC):
         code.charge(30, 5)
         if variable := self._dict_item(holder, key):
             return self.assign(variable[0], self.kept(node, value))
+        if isinstance(holder, Object) and objects.has_whole_key(holder, key):
+            pair = (self.boxed(node, each).address.expr for each in (key, value))
+            return objects.succeeded(code, code.call("PyDict_SetItem", I32, holder.address.expr, *pair).eq(0))
         if not isinstance(holder, Object) or holder.type is not list or views.is_slice(key):
             raise Unsupported("a store in this object")
         place, new = views.position(code, key, objects.length(code, holder)), self.boxed(node, value).address.expr

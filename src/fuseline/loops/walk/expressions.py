@@ -373,6 +373,8 @@ class Expressions(Attributes):
             isinstance(right, Group) and right.cls in (tuple, list) and all(_is_whole(x) for x in (left, *right.items))
         ):
             truth = ~all_hold([~scalars.is_true(code, scalars.operate(code, "equal", left, x)) for x in right.items])
+        elif objects.has_whole_key(right, left):
+            truth = objects.looked_up(code, right, left).ne(0)
         else:
             raise Unsupported("a search")
         if isinstance(operator, ast.IsNot | ast.NotIn):
