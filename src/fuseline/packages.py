@@ -1,7 +1,9 @@
 """Tell the user's program from installed libraries and from fuseline."""
 
+import sys
 import sysconfig
 from functools import cache
+from typing import Any
 
 
 class _Packages(dict[str | None, bool]):
@@ -23,3 +25,8 @@ def _installed_folders() -> tuple[str, ...]:
 def is_installed(file: str) -> bool:
     """Whether a module's file belongs to a library, and not to the user's program."""
     return file.startswith(_installed_folders()) or "site-packages" in file or "dist-packages" in file
+
+
+def is_special(ufunc: Any) -> bool:
+    """Whether it is one of `scipy.special`'s."""
+    return vars(sys.modules.get("scipy.special", sys)).get(ufunc.__name__) is ufunc

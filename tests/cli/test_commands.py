@@ -98,7 +98,7 @@ def test_compare_gives_both_runs_the_input_and_prints_the_speed_up(write):
     assert (
         "differs"
         in fuseline(
-            "run", "--compare", write("main.py", "import numpy\nprint(type(numpy.ones(1 << 20)).__module__)")
+            "run", "--compare", write("main.py", "import numpy\nprint(hasattr(numpy.ones(1 << 20), '_storage'))")
         ).stderr
     )
     failing = fuseline("run", "--compare", write("main.py", "raise SystemExit(3)"), check=False)

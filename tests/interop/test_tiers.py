@@ -6,7 +6,7 @@ import pytest
 
 from support import run_python
 
-WHOSE = "import sys, numpy as np\ndef whose(*arrays): print(*(type(x).__module__[0] for x in arrays), sep='')\n"
+WHOSE = "import sys, numpy as np\ndef whose(*arrays): print(*('nf'[hasattr(x, '_storage')] for x in arrays), sep='')\n"
 
 
 def printed(tmp_path, text, *launcher):
@@ -68,3 +68,82 @@ def test_our_array_passes_for_numpys(tmp_path):
         print([(each.filename == __file__, each.lineno) for each in caught])
     """
     assert ours(tmp_path, text) == printed(tmp_path, text)
+
+
+AS_IN_PYTHON = {
+    "pickle_starts_recording": """
+        import pickle
+        from numpy import ndarray
+        rng = np.random.default_rng(np.arange(1 << 20)[:3])
+        pickle.dumps(rng)
+        print(np.__name__, isinstance(np.ones(3), ndarray))
+    """,
+    "is_numpy_module": """
+        def to_list(x):
+            return x.tolist() if type(x).__module__ == np.__name__ else "not an array"
+        print(to_list(np.arange(1 << 20)[:3]))
+    """,
+    "settled_asarray": """
+        def as_pairs(a):
+            v = np.asarray(a)
+            v.shape = (-1, 2)
+            v.flags.writeable = False
+        for _ in range(40):
+            as_pairs(np.zeros(4))
+        from_disk = np.zeros(1 << 20)
+        for _ in range(40):
+            as_pairs(np.zeros(4))
+        as_pairs(from_disk)
+        print(from_disk.shape, from_disk.flags.writeable)
+    """,
+    "spread_layout": """
+        x = np.broadcast_to(np.ones(1024), (2, 1024))
+        y = x[:, :, None] * np.ones(512)
+        flat = y.reshape(-1)
+        flat[0] = 9
+        print(y.flags.c_contiguous, y[0, 0, 0])
+    """,
+    "open_site_first_array": """
+        import hashlib
+        def digest(n):
+            x = np.arange(n)
+            return hashlib.md5(x[:, None] * x).hexdigest()
+        for n in range(2, 50):
+            digest(n)
+        print(digest(1024))
+    """,
+    "deep_first_array": """
+        def f(n):
+            return f(n - 1) if n else np.ones(1 << 20).sum()
+        print(f(900))
+    """,
+    "error_types": """
+        try: np.ones(1 << 20) + np.ones(3)
+        except Exception as e: print(type(e).__name__)
+        try: np.ones(1 << 23)[np.array([1 << 23])]
+        except Exception as e: print(type(e).__name__)
+    """,
+    "late_recording": """
+        from numpy import ndarray
+        import beside
+        print(isinstance(np.ones(3), ndarray), type(np.ones(3)) is ndarray)
+    """,
+    "standard_names": """
+        print(np.ones(1 << 20).sum())
+        import queue
+        print(queue.mine)
+    """,
+    "draws": """
+        rng = np.random.default_rng(0); np.random.seed(1)
+        for n in 5, 1 << 24, 3, 1 << 21:
+            print(rng.normal(2, 3, n)[-3:], rng.integers(9, size=(n, 2))[-1], np.random.randn(n, 1)[-1], rng.random())
+    """,
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_PYTHON)
+def test_a_script_cannot_tell(tmp_path, name):
+    (tmp_path / "beside.py").write_text("device = 'cpu'")
+    if name == "standard_names":
+        (tmp_path / "queue.py").write_text("mine = True")
+    assert ours(tmp_path, AS_IN_PYTHON[name]) == printed(tmp_path, AS_IN_PYTHON[name])

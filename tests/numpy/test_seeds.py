@@ -1,5 +1,6 @@
 """By default a seed gives NumPy's numbers, at every size, and leaves the generator in NumPy's state."""
 
+import copy
 import pickle
 from pathlib import Path
 
@@ -53,3 +54,83 @@ def test_pickles_of_release_0_1_0_open():
     draws = rng.random(3)
     assert add is fnp.add and type(draws) is fnp.ndarray
     assert_same(draws, np.random.default_rng(5).random(3))
+
+
+BITS = pytest.mark.parametrize("bits", [np.random.PCG64, np.random.MT19937])
+N = 17_001
+DRAWS = {
+    "random": lambda rng: rng.random((3, N)),
+    "random32": lambda rng: rng.random(N, "f4"),
+    "uniform": lambda rng: rng.uniform(-2, 3.3, N),
+    "normal": lambda rng: rng.normal(1.5, 0.1, N),
+    "normal32": lambda rng: rng.standard_normal(N, "f4"),
+    "integers": lambda rng: rng.integers(-5, 3_000_000_000, N),
+    "long": lambda rng: rng.integers(-(2**62), 2**62 + 2**61, N, endpoint=True),
+    "short": lambda rng: rng.integers(-7, 30_000, N, "i2"),
+    "bytes": lambda rng: rng.integers(0, 256, N, "u1"),
+    "bools": lambda rng: rng.integers(0, 2, N, bool),
+}
+LEGACY_DRAWS = {
+    "rand": lambda rng: rng.rand(N, 2),
+    "randn": lambda rng: rng.randn(N),
+    "randint": lambda rng: rng.randint(3, 68, N),
+    "long": lambda rng: rng.randint(0, 2**40 + 5, N, "i8"),
+    "bytes": lambda rng: rng.randint(-100, 70, N, "i1"),
+}
+
+
+def assert_same_stream(draw, ours, theirs, state, device, rounds=2):
+    """Between the draws, a spare half of a word and a spare normal number come and go."""
+    for _ in range(rounds):
+        with counted() as grown:
+            found = np.asarray(draw(ours))
+        expected = draw(theirs)
+        assert grown["launches"] and not grown["host_fallbacks"] and found.dtype == expected.dtype
+        if device == "cpu" or expected.dtype.kind != "f":
+            np.testing.assert_array_equal(found, expected)
+        else:
+            np.testing.assert_allclose(found, expected, rtol=4 * np.finfo(found.dtype).eps, atol=1e-15)
+        np.testing.assert_equal(state(ours), state(theirs))
+        assert ours.bytes(3) == theirs.bytes(3)
+
+
+@BITS
+@pytest.mark.every_platform
+@pytest.mark.parametrize("name", DRAWS)
+def test_kernels_draw_a_generators_numbers(device, bits, name):
+    ours, theirs = fnp.random.Generator(bits(7)), np.random.Generator(bits(7))
+    assert_same_stream(DRAWS[name], ours, theirs, lambda rng: rng.bit_generator.state, device)
+
+
+@BITS
+@pytest.mark.parametrize("name", LEGACY_DRAWS)
+def test_kernels_draw_the_legacy_numbers(device, bits, name):
+    ours, theirs = fnp.random.RandomState(bits(8)), np.random.RandomState(bits(8))
+    assert_same_stream(LEGACY_DRAWS[name], ours, theirs, lambda rng: rng.get_state(legacy=False), device)
+
+
+@pytest.mark.large
+@BITS
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_long_draws_cross_batches_and_runs(device, bits, dtype):
+    ours, theirs = fnp.random.Generator(bits(9)), np.random.Generator(bits(9))
+    draw = lambda rng: rng.standard_normal(9_000_000, dtype)  # noqa: E731
+    assert_same_stream(draw, ours, theirs, lambda rng: rng.bit_generator.state, device, rounds=1)
+
+
+def test_groups_jump_to_their_runs(device, monkeypatch):
+    monkeypatch.setattr("fuseline.numpy.random.exact.mt19937._RUN_BITS", 15)
+    assert_same(fnp.random.RandomState(1).rand(70_000), np.random.RandomState(1).rand(70_000))
+
+
+def test_numpy_draws_what_is_in_doubt(device):
+    """The 101st word lies on the edge of its layer."""
+    from fuseline.numpy.random.exact import ziggurat
+
+    bits = np.random.PCG64(0)
+    word = int(ziggurat.table(np.dtype("f8"))[ziggurat.LIMIT, 40]) << 9 | 40
+    bits.state = bits.state | {"state": bits.state["state"] | {"state": word}}
+    bits.advance(-101)
+    ours, theirs = fnp.random.Generator(copy.deepcopy(bits)), np.random.Generator(bits)
+    np.testing.assert_array_equal(np.asarray(ours.standard_normal(N)), theirs.standard_normal(N))
+    assert ours.bit_generator.state == theirs.bit_generator.state

@@ -13,16 +13,19 @@ import random
 import threading
 import weakref
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
 from fuseline.backends import protocol
+from fuseline.backends.descriptions import dtype_names
 from fuseline.backends.protocol import Backend, DeviceInfo, Memory
 from fuseline.codegen import ir
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.printers.cuda import print_cuda
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View, matrix_layout
+from fuseline.graph.ops.scalar import F64
 from fuseline.runtime.memory.transfers import as_bytes
 
 from support import nvrtc_backlog
@@ -115,6 +118,7 @@ class Emulator(Backend):
         """`figures` are the target's. It refuses kernels with the types in `lacks`."""
         facts = {"name": "emulator", "vendor": "fuseline", "kind": "software", "multiprocessors": 2}
         self.info = DeviceInfo(platform="cpu", index=index, total_memory=1 << 33, unified_memory=True, **facts)
+        self.info = replace(self.info, dtypes=dtype_names(float64=F64 not in lacks))
         # A small device, so that small arrays reach the schedules for a full one.
         usual = {"lanes": 32, "threads": 4096, "long_row": 1 << 14, "many_rows": 4}
         self.target = Target(simt=True, **usual | figures)

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from fuseline.codegen.ir import WarpBarrier
+from fuseline.codegen.math.approximations import patched
 from fuseline.frontend.context import Context
 from fuseline.frontend.lang import _outside
 from fuseline.frontend.values import SMALL, WHOLE, Num, as_int, is_uniform, lifted, python_int
-from fuseline.graph.ops.scalar import INDEX32, U32, Expr, register_type, smaller
+from fuseline.graph.ops.forms import high_product
+from fuseline.graph.ops.scalar import BOOL, INDEX32, U32, Expr, constant, register_type, smaller
 
 _UINT32 = np.dtype(np.uint32)
 
@@ -41,6 +43,16 @@ def bit_field(word: Any, shift: int, bits: int) -> int:
 
 def reinterpreted(value: Any, dtype: Any) -> Any:
     """The bits of a number of 32 or 64 bits, as another dtype of that width."""
+    _outside()
+
+
+def high_word(a: Any, b: Any) -> Any:
+    """The upper half of the whole product of two unsigned numbers of one dtype."""
+    _outside()
+
+
+def by_libm(name: str, value: Any) -> Any:
+    """On a CPU: the C library's own function, where its very bits are wanted."""
     _outside()
 
 
@@ -84,6 +96,8 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     smaller_index: _smaller_index,
     bit_field: _bit_field,
     reinterpreted: lambda context, x, dtype: Num(x.expr.bits_as(register_type(dtype)), dtype, uniform=x.uniform),
+    high_word: lambda context, a, b: Num(high_product(lifted(a).expr, lifted(b).expr), a.dtype, uniform=False),
+    by_libm: lambda context, name, x: Num(patched(constant(True, BOOL), x.expr, name, x.expr), x.dtype, uniform=False),
     warp_peers: _peers,
     warp_count: lambda context, threads: python_int(Expr("count_bits", U32, threads.expr), (0, 32), uniform=False),
     warp_barrier: lambda context: context.builder.add(WarpBarrier()),

@@ -21,7 +21,7 @@ from fuseline.config import get_config
 from fuseline.interop import hot_loops
 from fuseline.interop.boundary import HELPERS, handover
 from fuseline.interop.callees import is_indifferent
-from fuseline.interop.redirection import OUR_FOLDER, redirect_numpy
+from fuseline.interop.redirection import OUR_FOLDER, enter_folder, redirect_numpy
 from fuseline.interop.rewriting import compile_rewritten
 from fuseline.interop.tiers import asks_for_records, speaks_to_us, tier
 from fuseline.profiling.fallbacks import tally
@@ -127,9 +127,6 @@ def run_script(argv: Sequence[str], records: bool = False) -> int | str:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__dict__.update(HELPERS, __file__=script, __builtins__=builtins, __cached__=None)
     sys.argv = list(argv)
-    if not sys.flags.safe_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(script))
-    redirect_numpy(script)
     with open(script, "rb") as file:
         source = file.read()
     tally.on = running.script = True
@@ -138,6 +135,9 @@ def run_script(argv: Sequence[str], records: bool = False) -> int | str:
     tier.once_loaded(_prepare_runtime)
     if tier.records:
         tier.load()
+    if not sys.flags.safe_path:
+        enter_folder(os.path.dirname(os.path.realpath(script)))
+    redirect_numpy(script)
     np.empty(_REUSED_BYTES, np.uint8)
     gc.freeze()  # What has been imported stays, and looking through it takes 20 ms at exit alone.
     atexit.register(_report_fallbacks, os.getpid())  # The script's threads and exit handlers come first.

@@ -19,6 +19,7 @@ import numpy as np
 
 from fuseline.arrays.containers import is_container
 from fuseline.arrays.kinds import ARRAYS, INERT, NUMBERS, OURS, PLAIN, SCALARS, namesakes
+from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError, ScalarOverflowError, ZeroWeightError
 from fuseline.interop import callees, routing
 from fuseline.interop.callees import COMPILERS, Role, role_of, role_of_class, uses_numpy
 from fuseline.interop.frameless import then
@@ -27,7 +28,7 @@ from fuseline.interop.tiers import tier
 
 _OWN_SUBSCRIPTS = {list, tuple, dict, set, str, deque, defaultdict, Counter, OrderedDict, np.ndarray}
 _NUMBERS = PLAIN | NUMBERS
-_LOOKED_AT = 16  # items of a result
+_NUMPYS_ERRORS = (ArgumentError, ArgumentTypeError, BoundsError, ScalarOverflowError, ZeroWeightError)
 _PATIENCE = 32  # calls of small work at one site, after which it may do without the boundary
 _MOST_REVIEWS = 16  # times that large work has such sites looked at again
 
@@ -68,17 +69,21 @@ def _yielded(value: Any) -> Any:
     return handover().with_real_scalars(value) if caller and uses_numpy(caller.f_globals.get("__name__")) else value
 
 
-def _size_of(result: Any) -> int:
+def _largest_in(result: Any) -> int:
     if type(result) is np.ndarray:
         return result.size
-    return max(map(_size_of, result[:_LOOKED_AT]), default=0) if isinstance(result, tuple | list) and result else 0
+    return (
+        max(map(_largest_in, result[: routing.LOOKED_AT]), default=0)
+        if isinstance(result, tuple | list) and result
+        else 0
+    )
 
 
 def _adopted(box: list[Any]) -> Any:
     """The result of a call, which is the one item of the list."""
     if type(box[0]) in _NUMBERS:
         return box[0]
-    if tier.takes(_size_of(box[0])) or tier.has_arrays:
+    if tier.takes(_largest_in(box[0])) or tier.has_arrays:
         return handover().adopted(box)
     return box[0]
 
@@ -111,7 +116,7 @@ class Site(callees.Guard):
             self.review()
 
     def _ending(self, box: list[Any]) -> Any:
-        if type(box[0]) not in _NUMBERS and tier.is_watched(_size_of(box[0])):
+        if type(box[0]) not in _NUMBERS and tier.is_watched(_largest_in(box[0])):
             self._note_large_work()
         return _adopted(box)
 
@@ -187,7 +192,16 @@ def _scripts_class(kind: Any) -> Any:
     """For `type(x)`. The script has one name for both kinds of array, and NumPy's names for scalars."""
     if kind is np.ndarray or id(kind) in namesakes:
         return _array_class(np.ndarray) if tier.records else np.ndarray
-    return np.dtype(kind).type if type(kind) is type and kind in SCALARS else kind
+    if type(kind) is not type:
+        return kind
+    if kind in _NUMPYS_ERRORS and not tier.records:
+        return kind.__bases__[-1]
+    return np.dtype(kind).type if kind in SCALARS else kind
+
+
+def _named_class(kind: Any) -> Any:
+    """For `type(x).__module__` and its like, which are true to a script that knows of us."""
+    return kind if tier.records else _scripts_class(kind)
 
 
 def _array_class(kind: Any) -> Any:
@@ -216,6 +230,7 @@ HELPERS: dict[str, Any] = {
     "__fuseline_function__": callees.is_own_function,
     "__fuseline_loops__": hooks,
     "__fuseline_method__": callees.is_own_method,
+    "__fuseline_name__": _named_class,
     "__fuseline_numbers__": _NUMBERS,
     "__fuseline_operator__": operator,
     "__fuseline_ours__": OURS,

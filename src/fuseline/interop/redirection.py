@@ -13,13 +13,14 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from itertools import pairwise
 
-from fuseline.arrays.kinds import SUBMODULES, running
+from fuseline.arrays.kinds import SUBMODULES
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.rewriting import compile_rewritten
 from fuseline.interop.tiers import speaks_to_us, tier
 from fuseline.packages import is_installed
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_IMPORTED_LATE = ("fuseline.numpy", "fuseline.numpy.random", "fuseline.loops.variants", "fuseline.backends.cpu.backend")
 
 
 def _ours(name: str) -> types.ModuleType:
@@ -30,10 +31,11 @@ def start_recording() -> None:
     """The modules that have imported the real NumPy get ours in its place."""
     if tier.records:
         return
-    tier.records, running.passes_for_real = True, None
+    tier.records = True
     tier.load()
     importlib.import_module("fuseline.runtime.stepping").steps.end_warm_up()
     real = {id(sys.modules.get(name)): name for name in ("numpy", *(f"numpy.{each}" for each in SUBMODULES))}
+    real[id(sys.modules["numpy"].ndarray)] = "numpy.ndarray"
     for module in list(sys.modules.values()):
         if type(module) is types.ModuleType and "__fuseline_call__" in (names := vars(module)):
             names.update({name: _ours(real[id(x)]) for name, x in names.items() if x is not None and id(x) in real})
@@ -76,6 +78,18 @@ class _Neighbours:
         return spec
 
 
+def enter_folder(folder: str) -> None:
+    """Put the script's folder on the path. A module there that has a standard one's name is the script's alone."""
+    names = sys.stdlib_module_names.intersection(name.removesuffix(".py") for name in os.listdir(folder))
+    if shadowed := [name for name in names if getattr(PathFinder.find_spec(name, [folder]), "has_location", False)]:
+        for name in _IMPORTED_LATE:
+            importlib.import_module(name)
+        for name in shadowed:
+            if name != "encodings" and getattr(getattr(sys.modules.get(name), "__spec__", None), "has_location", False):
+                del sys.modules[name]
+    sys.path[0] = folder
+
+
 def redirect_numpy(script: str) -> None:
     real_import, neighbours = builtins.__import__, _Neighbours(script)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), neighbours)
@@ -88,10 +102,11 @@ def redirect_numpy(script: str) -> None:
         level: int = 0,
     ) -> types.ModuleType:
         module = real_import(name, globals, locals, fromlist, level)
+        if isinstance(fromlist, list):  # C extensions import so, with the globals of whatever Python code called them.
+            return module
         if name.startswith("fuseline") and globals and globals.get("__file__") in neighbours:
             start_recording()
-        # C extensions import with a list, and with the globals of whatever Python code called them.
-        if not tier.records or level or name.partition(".")[0] != "numpy" or isinstance(fromlist, list):
+        if not tier.records or level or name.partition(".")[0] != "numpy":
             return module
         if not globals or globals.get("__file__") not in neighbours:
             return module

@@ -13,6 +13,8 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
+import numpy as np
+
 from fuseline.arrays.kinds import SUBMODULES
 from fuseline.frontend.source import note_rewriting
 from fuseline.interop import callees
@@ -28,6 +30,7 @@ from fuseline.interop.originals import note_original
 _TEMPORARY = f"{HELPER_PREFIX}value__"
 _INNER_TEMPORARY = f"{HELPER_PREFIX}inner__"  # of comprehensions, which make it a cell on Python 3.11
 _SETTING_ATTRIBUTES = frozenset(("setattr", "__setattr__", "__dict__", "vars", "patch"))
+_NAMING = ("__name__", "__qualname__", "__module__")
 _GRIDS = ("mgrid", "ogrid", "r_", "c_")
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow", ast.Mod: "mod"}
 _OPERATORS |= {ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.FloorDiv: "floordiv"}
@@ -108,8 +111,10 @@ class _Rewriter(ast.NodeTransformer):
         classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
         self._methods = {part.name for each in classes for part in each.body if isinstance(part, ast.FunctionDef)}
         self._discarded = {node.value for node in nodes if isinstance(node, ast.Expr)}
-        # What `type(x).__module__` says stays true.
-        self._looked_into = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+        self._looked_into: dict[ast.AST, str] = {
+            node.value: node.attr for node in nodes if isinstance(node, ast.Attribute)
+        }
+        self._callees = {node.func for node in nodes if isinstance(node, ast.Call)}
         stored = {node.attr for node in nodes if isinstance(node, ast.Attribute) and type(node.ctx) is not ast.Load}
         self._stored = tuple(sorted(stored)) if self._known.words.isdisjoint(_SETTING_ATTRIBUTES) else None
         self._broadcasts, self._has_arrays = Broadcasts(nodes), "numpy" in self._known.words
@@ -119,6 +124,7 @@ class _Rewriter(ast.NodeTransformer):
         self._temporary: str | None = _TEMPORARY
         self._in_iterable = False  # of a comprehension, where Python allows no assignment
         self._nested = 0
+        self._makers = 0  # operators and subscripts so far that may make one of our arrays from real ones
 
     def declarations(self) -> tuple[Any, ...]:
         return tuple(self._sites.items()), tuple(sorted(self._called)), self._stored
@@ -144,14 +150,14 @@ class _Rewriter(ast.NodeTransformer):
         aside = {name: value for name in ("annotation", "returns", "type_params") if (value := getattr(node, name, 0))}
         for name in aside:
             setattr(node, name, None)
-        is_class = _is_class_of(node) and node not in self._looked_into
+        is_class = _is_class_of(node) and self._looked_into.get(node, "__name__") in _NAMING
         if isinstance(node, (*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef)):
             result = self._visit_scope(node)
         else:
             result = super().visit(node)
         for name, value in aside.items():
             setattr(node, name, value)
-        return _helper("class", result) if is_class else result
+        return _helper("name" if node in self._looked_into else "class", result) if is_class else result
 
     def _visit_scope(self, node: Any) -> Any:
         decorators = [_helper("decorator", self.visit(each)) for each in getattr(node, "decorator_list", ())]
@@ -196,11 +202,13 @@ class _Rewriter(ast.NodeTransformer):
         path = self._path_of(node.func)
         if path and path.count(".") > 1 and path.partition(".")[2].rpartition(".")[0] not in SUBMODULES:
             path = None  # A part of it may be an object with properties.
-        site = f"{HELPER_PREFIX}{path or word_of(node.func)}_{node.lineno}_{node.col_offset}_{node.end_col_offset}__"
-        has_calls = any(isinstance(x, ast.Call) for each in (*node.args, *node.keywords) for x in ast.walk(each))
-        self._sites[site] = callees.NOTHING if plain else callees.ANYTHING if has_calls else callees.VARIABLES
-        outer, self._nested = self._nested, 0
+        place = f"{node.lineno}_{node.col_offset}_{node.end_lineno}_{node.end_col_offset}"
+        site, parts = f"{HELPER_PREFIX}{path or word_of(node.func)}_{place}__", [*node.args, *node.keywords]
+        has_calls = any(isinstance(x, ast.Call) for each in parts for x in ast.walk(each))
+        outer, self._nested, makers = self._nested, 0, self._makers
         self.generic_visit(node)
+        has_calls |= self._makers > makers
+        self._sites[site] = callees.NOTHING if plain else callees.ANYTHING if has_calls else callees.VARIABLES
         inner, self._nested = self._nested, max(outer, self._nested + 1)
         if inner >= _MOST_NESTED or (found := self._guarded(node, site, path)) is None:
             return self._through_boundary(node, site)
@@ -285,6 +293,7 @@ class _Rewriter(ast.NodeTransformer):
         converts = not isinstance(node.ctx, ast.Del) and (is_store or not self._known.is_plain(node.slice))
         is_own, is_load = self._known.is_own(node.value), isinstance(node.ctx, ast.Load)
         is_grid = is_load and word_of(node.value) in _GRIDS
+        self._makers += is_grid
         may_gather = self._has_arrays and is_load and getattr(node.slice, "id", None) not in (None, *self._counters)
         self.generic_visit(node)
         if converts and not is_own:
@@ -293,6 +302,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         is_of_class = word_of(node.value) == "ndarray" and isinstance(node.ctx, ast.Load)
+        is_of_class &= callable(vars(np.ndarray).get(node.attr)) and (node.attr[0] != "_" or node in self._callees)
         self.generic_visit(node)
         node.value = _helper("array_class", node.value) if is_of_class else node.value
         return node
@@ -301,6 +311,7 @@ class _Rewriter(ast.NodeTransformer):
         """An operator that may broadcast becomes a call, of a function that has no frame."""
         if not name or any(map(self._known.is_own, operands)) or not self._broadcasts.may_spread(*operands):
             return self.generic_visit(node)
+        self._makers += 1
         pair = ast.Starred(_helper("spread", *map(self.visit, operands)), ast.Load())
         return ast.copy_location(ast.Call(_field(f"{HELPER_PREFIX}operator__", name), [pair], []), node)
 

@@ -4,7 +4,7 @@ import importlib
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from types import BuiltinFunctionType, MethodType
 from typing import Any
 
@@ -13,12 +13,13 @@ import numpy as np
 from fuseline.arrays.containers import ours_in
 from fuseline.arrays.kinds import NUMBERS, OURS, SUBMODULES
 from fuseline.interop.tiers import tier
+from fuseline.packages import is_special
 
 _Size = Callable[[Sequence[Any], Mapping[str, Any]], int]
-_DISPATCHER = type(np.sum)
-_LOOKED_AT = 16  # items of a list
+_DISPATCHER, _METHODS = type(np.sum), (BuiltinFunctionType, MethodType)
+LOOKED_AT = 16  # items of a list
 # These have no protocol by which to hand our arrays to us, but take them as they take any other array.
-_CONVERTING = frozenset(["array", "asarray", "zeros", "ones", "empty", "full", "arange", "eye", "identity"])
+_CONVERTING = frozenset(["array", "zeros", "ones", "empty", "full", "arange", "eye", "identity"])
 
 
 def _size_of(value: Any) -> int:
@@ -26,7 +27,7 @@ def _size_of(value: Any) -> int:
         return value.size
     if type(value) not in (list, tuple) or not value:
         return 1
-    return len(value) if type(value[0]) in NUMBERS else sum(map(_size_of, value[:_LOOKED_AT]))
+    return len(value) if type(value[0]) in NUMBERS else sum(map(_size_of, value[:LOOKED_AT]))
 
 
 def _largest(args: Sequence[Any], options: Mapping[str, Any]) -> int:
@@ -64,6 +65,11 @@ _SIZES: dict[str, _Size] = dict.fromkeys(("zeros", "ones", "empty", "full", "ind
 _SIZES |= dict.fromkeys(("eye", "identity", "tri"), _counted(0, "N", 2)) | {"arange": _ranged, "where": broadcast_size}
 _SIZES |= {"linspace": _counted(2, "num"), "tile": _counted(1, "reps")}
 _SIZES |= dict.fromkeys(("outer", "kron", "meshgrid"), _product)
+_DRAWS: dict[str, _Size] = dict.fromkeys(("random", "random_sample", "standard_normal"), _counted(0, "size"))
+_DRAWS |= dict.fromkeys(
+    ("uniform", "normal", "integers", "randint"), lambda args, options: _DRAWS["random"](args[2:], options)
+)
+_DRAWS |= dict.fromkeys(("rand", "randn"), lambda args, options: _DRAWS["random"]([tuple(args)], {}))
 
 
 @lru_cache(maxsize=1024)
@@ -82,15 +88,52 @@ def _is_numpys(function: Any) -> bool:
     """Only these are looked up, since a cache would keep any other object alive."""
     if type(function) in (np.ufunc, _DISPATCHER):
         return True
-    if type(function) in (BuiltinFunctionType, MethodType) and type(function.__self__) is np.ufunc:
+    if type(function) in _METHODS and type(function.__self__) is np.ufunc:
         return True
     module = getattr(function, "__module__", None)
     return type(module) is str and vars(sys.modules.get(module, sys)).get(getattr(function, "__name__", "")) is function
 
 
+def _generators() -> tuple[type, ...]:
+    module = sys.modules.get("numpy.random")
+    return () if module is None else (module.Generator, module.RandomState)
+
+
+def _routed_draw(name: str, generator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, bool]:
+    """The methods of our generators work on NumPy's too."""
+    try:
+        size = _DRAWS[name](args, options) if name in _DRAWS and not tier.records else 0
+    except (ArithmeticError, ValueError):
+        size = 0
+    if size < max(tier.least, 1):
+        return None, size < tier.watched
+    tier.load()
+    return partial(getattr(getattr(_ours().random, type(generator).__name__), name), generator), False
+
+
+def _routed_special(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, bool]:
+    """It hands our arrays to us itself. Those for which we have no row cross to SciPy as to any library."""
+    if not (tier.has_arrays and any(True for _ in ours_in(args))):
+        return None, not tier.is_watched(_largest(args, options))
+    return function if importlib.import_module("fuseline.graph.ops.table").row_of(function) else None, False
+
+
+def _ours() -> Any:
+    return importlib.import_module("fuseline.numpy")
+
+
 def routed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, bool]:
     """Our function if the call is for us, or else None. The second says whether its work is small."""
-    if isinstance(function, type) or not _is_numpys(function) or not (path := _path(function)):
+    if type(owner := getattr(function, "__self__", None) if type(function) in _METHODS else None) in _generators():
+        return _routed_draw(function.__name__, owner, args, options)
+    if type(function) is np.ufunc and is_special(function):
+        return _routed_special(function, args, options)
+    if (
+        isinstance(function, type)
+        or not _is_numpys(function)
+        or not (path := _path(function))
+        or path[-1] == "default_rng"
+    ):
         return None, True
     if not (tier.has_arrays and any(True for _ in ours_in((*args, *options.values())))):
         if tier.records:
@@ -102,7 +145,7 @@ def routed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tu
         if size < tier.least:
             return None, size < tier.watched
         tier.load()
-    return reduce(getattr, path, importlib.import_module("fuseline.numpy")), False
+    return reduce(getattr, path, _ours()), False
 
 
 def takes_ours(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> bool:
@@ -111,7 +154,7 @@ def takes_ours(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -
         return True
     name = getattr(function, "__name__", "")
     owner: Any = type(getattr(function, "__self__", None))
-    if owner is np.ufunc or (name in _CONVERTING and getattr(np, name) is function):
+    if owner is np.ufunc or (name in _CONVERTING and getattr(np, name) is function and "copy" not in options):
         return True
     is_method = owner in NUMBERS or owner is np.ndarray or owner.__module__.startswith("numpy.random")
     writes = name == "shuffle" or "out" in options or np.ndarray in map(type, args[1:])
@@ -125,7 +168,8 @@ def spread(first: Any, second: Any) -> tuple[Any, Any]:
             size = broadcast_size((first, second))
         except ValueError:
             return first, second
-        if size > max(first.size, second.size) and tier.takes(size):
+        repeats = any(not stride and extent > 1 for stride, extent in zip(first.strides, first.shape, strict=True))
+        if size > max(first.size, second.size) and not repeats and tier.takes(size):  # A copy has another layout.
             return _copied_in(first), second
     return first, second
 

@@ -7,11 +7,13 @@ on it to us. A script that speaks to fuseline, or whose settings do, *records*: 
 
 import importlib
 import re
+import sys
 from collections.abc import Callable
 
 from fuseline.config import TINY, Config, get_config
 
 _CREDIT = 30_000_000  # elements, on which NumPy takes as long as the runtime takes to import and to plan
+_IMPORT_DEPTH = 500
 _SPEAKS_TO_US = re.compile(rb"\bimport\s[^#\n]*\bfuseline\b|\bfrom\s+fuseline\b|bfloat16|to_device|\bdevice *=")
 
 
@@ -45,7 +47,11 @@ class Tier:
 
     def load(self) -> None:
         if not self.has_arrays:
-            importlib.import_module("fuseline.numpy")
+            sys.setrecursionlimit(sys.getrecursionlimit() + _IMPORT_DEPTH)  # The script may be deep in its own calls.
+            try:
+                importlib.import_module("fuseline.numpy")
+            finally:
+                sys.setrecursionlimit(sys.getrecursionlimit() - _IMPORT_DEPTH)
 
     def once_loaded(self, action: Callable[[], None]) -> None:
         if self.has_arrays:

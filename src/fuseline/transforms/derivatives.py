@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 from fuseline import numpy as xp
 from fuseline.arrays.writing import record_map
 from fuseline.graph.ir.signature import Kind, Signature
-from fuseline.graph.ops.table import CHAINED, OPS
+from fuseline.graph.ops.table import CHAINED, OPS, row_of
 
 Rule: TypeAlias = Callable[..., Any]
 _LOG2, _LOG10 = math.log(2), math.log(10)
+_ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
 
 
 def chained(g: Any, slope: Any) -> Any:
@@ -93,6 +94,22 @@ RULES = _LINEAR | {
     "logaddexp2": _slopes(lambda y, a, b: 1 / (1 + xp.exp2(b - a)), lambda y, a, b: 1 / (1 + xp.exp2(a - b))),
     "normal_cdf": _slopes(lambda y, a: xp.exp(-0.5 * a * a) * (2 * math.pi) ** -0.5),
 }
+RULES |= {  # of `scipy.special`
+    "ndtr": RULES["normal_cdf"],
+    "erf": _slopes(lambda y, a: xp.exp(-a * a) * _ERF_SLOPE),
+    "erfc": _slopes(lambda y, a: xp.exp(-a * a) * -_ERF_SLOPE),
+    "erfcx": _slopes(lambda y, a: 2 * a * y - _ERF_SLOPE),
+    "log_ndtr": _slopes(lambda y, a: xp.exp(-0.5 * a * a - y) * (2 * math.pi) ** -0.5),
+    "erfinv": _slopes(lambda y, a: xp.exp(y * y) / _ERF_SLOPE),
+    "erfcinv": _slopes(lambda y, a: xp.exp(y * y) / -_ERF_SLOPE),
+    "ndtri": _slopes(lambda y, a: xp.exp(0.5 * y * y) * (2 * math.pi) ** 0.5),
+    "expit": _slopes(lambda y, a: y / (1 + xp.exp(a))),
+    "log_expit": _slopes(lambda y, a: 1 / (1 + xp.exp(a))),
+    "logit": _slopes(lambda y, a: 1 / (a * (1 - a))),
+    "xlogy": _slopes(lambda y, a, b: xp.log(b), lambda y, a, b: chained(a, 1 / b)),
+    "xlog1py": _slopes(lambda y, a, b: xp.log1p(b), lambda y, a, b: chained(a, 1 / (1 + b))),
+    "entr": _slopes(lambda y, a: -1 - xp.log(a)),
+}
 RULES |= dict.fromkeys(("absolute", "fabs"), _slopes(lambda y, a: xp.sign(a)))
 RULES |= dict.fromkeys(
     ("power", "float_power"),
@@ -121,7 +138,8 @@ REDUCTIONS |= {"add": _passed, "multiply": _of_a_product}
 
 def rules_of(signature: Signature) -> tuple[Rule | None, ...] | None:
     """For each operand of an elementwise operation. A user's function may have the name of one of the table's."""
-    return RULES.get(signature.op.name) if OPS.get(signature.op.name) is signature.op else None
+    op = signature.op
+    return RULES.get(op.name) if OPS.get(op.name) is op or row_of(op.reference) is op else None
 
 
 def needs_values(signature: Signature, operands: int) -> Sequence[bool]:

@@ -11,6 +11,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from fuseline.graph.ops.scalar import F32, F64, I32, I64, U16, U32, Expr, Type, call, fabs, fma, isnan, select, smaller
+from fuseline.graph.ops.special_forms import polynomial
 
 LN2 = Fraction(Context(prec=60).ln(Decimal(2)))
 HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459") / 2
@@ -37,13 +38,6 @@ def pieces(value: Fraction, bits: int, count: int) -> list[float]:
         short.append(float(round(value / unit) * unit))
         value -= Fraction(short[-1])
     return [*short, float(value)]
-
-
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(x, total, coefficient)
-    return total
 
 
 def patched(rare: Expr, usual: Expr, name: str, *args: Expr) -> Expr:

@@ -12,8 +12,10 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from fuseline.codegen.math import approximations as series
-from fuseline.codegen.math.approximations import FORMATS, HALF_PI, LN2, patched, pieces, polynomial, two_to
+from fuseline.codegen.math.approximations import FORMATS, HALF_PI, LN2, patched, pieces, two_to
+from fuseline.graph.ops.forms import high_product
 from fuseline.graph.ops.scalar import F32, I32, Expr, Type, call, fabs, fma, isinf, isnan, larger, select, smaller
+from fuseline.graph.ops.special_forms import polynomial
 
 _LN10 = Fraction(Context(prec=60).ln(Decimal(10)))
 
@@ -166,14 +168,6 @@ def _two_over_pi(bits: int) -> int:
     return (one << bits + 1) // (16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239))
 
 
-def _high_product(a: Expr, b: Expr) -> Expr:
-    half = a.type.bits // 2
-    mask = (1 << half) - 1
-    middle = (a >> half) * (b & mask) + ((a & mask) * (b & mask) >> half)
-    other = (a & mask) * (b >> half) + (middle & mask)
-    return (a >> half) * (b >> half) + (middle >> half) + (other >> half)
-
-
 def _far_quadrant(size: Expr) -> tuple[Expr, Expr]:
     """Payne and Hanek's reduction of a large positive angle: only three words of 2 / pi bear on the remainder."""
     form, width = FORMATS[size.type], size.type.bits
@@ -185,8 +179,8 @@ def _far_quadrant(size: Expr) -> tuple[Expr, Expr]:
     for number in range(count - 3):
         words = [select(word.eq(number), table >> (count - number - n) * width, old) for n, old in enumerate(words)]
     first, second, third = (words[n] << shift | words[n + 1] >> 1 >> (width - 1 - shift) for n in range(3))
-    low = digits * second + (carried := _high_product(digits, third))
-    high = digits * first + _high_product(digits, second) + (low < carried).to(bits.type)
+    low = digits * second + (carried := high_product(digits, third))
+    high = digits * first + high_product(digits, second) + (low < carried).to(bits.type)
     top, bottom, half = high << 2 | low >> (width - 2), low << 2, width // 2
     chunks = [top.to(form.integer) >> half, top & (1 << half) - 1, bottom >> half, bottom & (1 << half) - 1]
     turns = _Pair(size.like(0), size.like(0))

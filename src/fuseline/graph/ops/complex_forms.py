@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from fuseline.graph.ops.forms import hypot
-from fuseline.graph.ops.scalar import F32, Complex, Expr, call, fabs, fma, isfinite, isinf, isnan, select
+from fuseline.graph.ops.forms import complex_divide, complex_exp, hypot, plain_complex_multiply
+from fuseline.graph.ops.scalar import F32, I32, Complex, Expr, call, fabs, fma, isfinite, isinf, isnan, select
 
 
 def _signed(size: Expr, model: Expr) -> Expr:
@@ -39,6 +39,29 @@ def _log_of_magnitude(a: Complex) -> Expr:
 def log(a: Complex, base: float = math.e) -> Complex:
     re, im = _log_of_magnitude(a), call("atan2", a.im, a.re)
     return Complex(re, im) if base == math.e else Complex(re * (1 / math.log(base)), im * (1 / math.log(base)))
+
+
+def power(a: Complex, b: Complex) -> Complex:
+    """As NumPy has it: a whole exponent under 100 takes a chain of products."""
+    is_whole = b.im.eq(0) & (fabs(b.re) < 100) & call("rint", b.re).eq(b.re)
+    count, one, times = (
+        select(is_whole, fabs(b.re), 0).to(I32),
+        Complex(a.re.like(1), a.re.like(0)),
+        plain_complex_multiply,
+    )
+    chain, square = one, a
+    for bit in range(7):
+        chain, square = _choose((count & 1 << bit).ne(0), times(chain, square), chain), times(square, square)
+    chain = _choose(b.re < 0, complex_divide(one, chain), chain)
+    for exponent, value in enumerate((a, times(a, a), times(a, times(a, a))), 1):
+        chain = _choose(b.re.eq(exponent), value, chain)
+    of_zero = select(b.re > 0, 0, a.re.like(math.nan))
+    result = _choose(is_whole, chain, complex_exp(times(b, log(a))))
+    return _choose(b.re.eq(0) & b.im.eq(0), one, _choose(a.re.eq(0) & a.im.eq(0), Complex(of_zero, of_zero), result))
+
+
+def _choose(condition: Expr, then: Complex, otherwise: Complex) -> Complex:
+    return Complex(select(condition, then.re, otherwise.re), select(condition, then.im, otherwise.im))
 
 
 def log1p(a: Complex) -> Complex:

@@ -82,6 +82,14 @@ def integer_reciprocal(a: Expr) -> Expr:
     return select(a.eq(1) | a.eq(-1) if signed else a.eq(1), a, select(a.eq(0), of_zero, a.like(0)))
 
 
+def high_product(a: Expr, b: Expr) -> Expr:
+    """The upper word of the whole product of unsigned words."""
+    half = a.type.bits // 2
+    mask = (1 << half) - 1
+    middle = (a >> half) * (b & mask) + ((a & mask) * (b & mask) >> half)
+    return (a >> half) * (b >> half) + (middle >> half) + ((a & mask) * (b >> half) + (middle & mask) >> half)
+
+
 def bit_count(a: Expr) -> Expr:
     """Of the absolute value. Neighbouring fields are added until each byte holds its count."""
     bits = (select(a < 0, -a, a) if a.type.kind == "i" else a).to(Type("u", a.type.bits))
@@ -262,31 +270,3 @@ def complex_extreme(a: Complex, b: Complex, keep_first: Expr) -> Complex:
     chosen = select_number(keep_first | complex_isnan(a), a, b)
     assert isinstance(chosen, Complex)
     return chosen
-
-
-# Half of erfcx(z) (1 + 2z), in powers of (z - 3) / (z + 3). These fits are within 3e-7 and 3e-15 of it.
-_TAIL_32: tuple[float, ...] = (
-    0.626503938,
-    -0.0678101195,
-    -0.0237765597,
-    0.0648137524,
-    -0.0596737881,
-    0.0342047908,
-    -0.0117805669,
-)
-_TAIL_32 += (0.00114325685, 0.000821858103, -0.000256925256)
-_TAIL_64: tuple[float, ...] = (0.6265040291348642, -0.06781055306228717, -0.023781147176524388, 0.06482257935107519)
-_TAIL_64 += (-0.05963683171572874, 0.03415401367970642, -0.011885257331737753, 0.0012646958182585097)
-_TAIL_64 += (0.0009443441387424663, -0.00038991555475379754, -5.257491199593404e-05, 6.254737135466984e-05)
-_TAIL_64 += (2.4597111450160903e-06, -1.0044404190621167e-05, -3.363011498237675e-07, 1.7263606883367954e-06)
-_TAIL_64 += (1.4060296069699071e-07, -2.975611939362478e-07, -3.9566020921105745e-08, 4.353995022775658e-08)
-_TAIL_64 += (5.189324600678989e-09, -3.7647295468810336e-09)
-
-
-def normal_cdf(x: Expr) -> Expr:
-    z = select(fabs(x) > 40, 40, fabs(x)) * math.sqrt(0.5)
-    u, total = (z - 3) / (z + 3), x.like(0)
-    for coefficient in reversed(_TAIL_32 if x.type == F32 else _TAIL_64):
-        total = fma(u, total, coefficient)
-    tail = call("exp", -0.5 * x * x) * total / (1 + 2 * z)
-    return select(x < 0, tail, 1 - tail)

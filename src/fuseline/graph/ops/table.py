@@ -8,12 +8,12 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from fuseline.graph.ops import complex_forms, dtypes, forms
+from fuseline.graph.ops import complex_forms, dtypes, forms, special_forms
 from fuseline.graph.ops.casts import truth
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.scalar import (
@@ -30,6 +30,7 @@ from fuseline.graph.ops.scalar import (
     select,
     select_number,
 )
+from fuseline.packages import is_special
 
 Form: TypeAlias = Callable[..., Number]
 
@@ -91,7 +92,7 @@ RELU = _row("relu", CHEAP, True, f=lambda a: select(a <= 0, 0, a))
 CUBE = _row("cube", iuf=lambda a: a * a * a)
 FOURTH_POWER = _row("fourth_power", iuf=lambda a: (square := a * a) * square)
 CHAINED = _row("chained", f=lambda g, slope: select(g.eq(0), 0, g * slope))
-NORMAL_CDF = _row("normal_cdf", 2 * MATH, f=forms.normal_cdf)
+NORMAL_CDF = _row("normal_cdf", 2 * MATH, f=special_forms.normal_cdf)
 PLAIN_PRODUCT = _row("plain_product", c=forms.plain_complex_multiply)
 FRACTION = _row("fraction", CHEAP, True, f=forms.fractional_part)
 MANTISSA = _row("mantissa", DIVIDES, True, f=lambda a: forms.split_exponent(a)[0])
@@ -104,8 +105,8 @@ _row("divide", DIVIDES, f=operator.truediv, c=forms.complex_divide)
 _row("floor_divide", MATH, iu=forms.integer_floor_divide, f=forms.float_floor_divide)
 _row("remainder", MATH, iu=forms.integer_remainder, f=forms.float_remainder)
 _row("fmod", MATH, iu=forms.integer_fmod, f=_libm("fmod"))
-_row("power", 4 * MATH, iu=forms.integer_power, f=_libm("pow"))
-_row("float_power", 4 * MATH, f=_libm("pow"))
+_row("power", 4 * MATH, iu=forms.integer_power, f=_libm("pow"), c=complex_forms.power)
+_row("float_power", 4 * MATH, f=_libm("pow"), c=complex_forms.power)
 _row("square", iuf=lambda a: a * a, c=lambda a: forms.complex_multiply(a, a))
 _row("reciprocal", DIVIDES, iu=forms.integer_reciprocal, f=lambda a: 1 / a, c=forms.complex_reciprocal)
 _row("sqrt", DIVIDES, f=_libm("sqrt"), c=forms.complex_sqrt)
@@ -181,6 +182,42 @@ _row("invert", biu=operator.invert)
 _row("bitwise_count", DIVIDES, iu=forms.bit_count)
 _row("left_shift", iu=forms.left_shift)
 _row("right_shift", iu=forms.right_shift)
+
+_BY_REFERENCE = {op.reference: op for op in OPS.values()}
+
+# Of `scipy.special`, by name: the cost, and the form for real numbers.
+SPECIAL: dict[str, tuple[int, Form]] = {
+    **{name: (2 * MATH, getattr(special_forms, name)) for name in ("erf", "erfc", "erfcx", "log_expit", "logit")},
+    **{name: (MATH, _libm(name)) for name in ("expm1", "log1p", "exp2", "cbrt")},
+    "ndtr": (2 * MATH, special_forms.normal_cdf),
+    "log_ndtr": (4 * MATH, special_forms.log_of_normal_cdf),
+    "erfinv": (8 * MATH, special_forms.erfinv),
+    "erfcinv": (8 * MATH, special_forms.erfcinv),
+    "ndtri": (8 * MATH, special_forms.normal_quantile),
+    "expit": (MATH, special_forms.expit),
+    "xlogy": (MATH, partial(special_forms.times_log, "log")),
+    "xlog1py": (MATH, partial(special_forms.times_log, "log1p")),
+    "entr": (MATH, special_forms.entropy),
+    "gammaln": (4 * MATH, special_forms.log_gamma),
+    "gamma": (4 * MATH, special_forms.gamma),
+}
+_ASKED = {"gammaln": (-math.inf,), "gamma": (-1.0, -math.inf)}  # values that have changed between SciPy's versions
+
+
+@cache
+def _special_row(reference: Any) -> Op:
+    cost, form = SPECIAL[name := reference.__name__]
+    form = partial(form, *[float(reference(x)) for x in _ASKED.get(name, ())])
+    return Op(name, reference, cost, {"f": form}, exact=False, weight=cost // 4)
+
+
+def row_of(function: Any) -> Op | None:
+    """For one of NumPy's ufuncs, or of SciPy's. It never imports SciPy."""
+    if type(function) is not np.ufunc:
+        return None
+    return (
+        _special_row(function) if is_special(function) and function.__name__ in SPECIAL else _BY_REFERENCE.get(function)
+    )
 
 
 def _lowest(dtype: DType) -> float:

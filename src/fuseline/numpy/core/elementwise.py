@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +74,7 @@ class Call:
     writeable: bool
 
 
-_calls: dict[Op, dict[object, Call]] = {op: {} for op in OPS.values()}
+_calls = defaultdict[Op, dict[object, Call]](dict)
 
 
 def converter(source: type, dtype: DType) -> Callable[[Any], Any]:
@@ -174,7 +175,7 @@ def _power(call: Call, base: Any, exponent: Any) -> Any:
             return wrap(result, out, call.cls is not ndarray)
         if np.any(known < 0):
             raise refusal
-    special = None if isinstance(exponent, Lazy) else _SMALL_POWERS.get(exponent)
+    special = None if isinstance(exponent, Lazy | complex) else _SMALL_POWERS.get(exponent)
     # NumPy's scalars take no short cut for 0.5, which shows at -inf and -0.0.
     if special is None or special.form(loop[:1]) is None or (type(base) in SCALARS and exponent == 0.5):
         return None
@@ -199,12 +200,7 @@ def apply(op: Op, values: Sequence[Any], **options: Any) -> Any:
     )
     call = _calls[op].get(key)
     if call is None:
-        try:
-            call = memoise(_calls[op], key, _resolve(op, kinds, options))
-        except NeedsHost:
-            if op is _POWER and not options and kinds[1] in (int, float) and operands[1] in (2, 0.5, -1):
-                return apply(_SMALL_POWERS[operands[1]], operands[:1])  # of complex numbers
-            raise
+        call = memoise(_calls[op], key, _resolve(op, kinds, options))
     if call.size < get_config().min_gpu_elements and (result := _eagerly(op, call, operands, options)) is not None:
         return result
     given = [x for x in operands if not isinstance(x, Lazy)]

@@ -19,7 +19,7 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.orders import fortran_or_c_order
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.graph.ops.table import COPY, IDENTITIES, OPS, RELU, WHERE
+from fuseline.graph.ops.table import COPY, IDENTITIES, OPS, RELU, WHERE, row_of
 from fuseline.numpy.core import products
 from fuseline.numpy.core.compound import SEVERAL_STEPS
 from fuseline.numpy.core.elementwise import WEAK, apply, binary, operand, unary
@@ -31,7 +31,6 @@ from fuseline.numpy.dispatch.shortcuts import shortcut_for
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.sharing import Shared
 
-_OPS_BY_REFERENCE = {op.reference: op for op in OPS.values()}
 _FIRST_THEN_SECOND = np.array([True, False])
 # Older versions of NumPy make an array of a Python number there, and newer ones let it take the other operand's dtype.
 _WEAK_IN_OUTER = (*WEAK, *TRACED) if np.add.outer(np.zeros(1, np.float32), 1.0).dtype == np.float32 else ()
@@ -62,7 +61,7 @@ class ufunc(metaclass=_UfuncType):
     """A NumPy ufunc that records its work where the op table has a row for it."""
 
     def __init__(self, reference: np.ufunc) -> None:
-        self._reference, self._op = reference, _OPS_BY_REFERENCE.get(reference)
+        self._reference, self._op = reference, row_of(reference)
         self.__name__, self.__doc__ = reference.__name__, reference.__doc__
         self._quick: Callable[..., Any] | None = None
         self._reflected: Callable[[Any, Any], Any] | None = None
@@ -224,7 +223,7 @@ def ufunc_for(reference: np.ufunc) -> ufunc:
     found = _ufuncs.get(reference)
     if found is None:
         found = ufunc(reference)
-        if getattr(np, reference.__name__, None) is reference:  # A program may make others without end.
+        if found._op is not None or getattr(np, reference.__name__, None) is reference:  # Others may have no end.
             _ufuncs[reference], namesakes[id(found)] = found, reference
     return found
 

@@ -21,3 +21,10 @@ def require_room(*arrays: Lazy, more: int = 0) -> None:
             blocks
         ):
             raise NeedsHost
+
+
+def ample_room() -> int:
+    """The bytes that a temporary can take on the default device, and be a small part of its memory."""
+    with lock:
+        device = device_of(None, get_config())
+        return min(device.residency.pool.budget // 16, device.backend.target.largest_block // 2)

@@ -15,6 +15,7 @@ from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.layouts import laid_out
+from fuseline.numpy.linalg import _small
 from fuseline.runtime import routines
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import SourceLine, log
@@ -80,6 +81,13 @@ def factored(
 
     `compose` makes them from a device's routines, in any precision and layout. `failure` is LinAlgError's message.
     """
+    if _small.takes(name, arrays):
+        is_traced = log.tracer is not None and log.tracer.is_mine()
+        if is_traced or not (failure and _small.status(arrays[0], can_ask_again=True)):
+            results = _small.results(name, arrays, *layouts[0])
+            if is_traced and failure:
+                _failed(results, _small.status(arrays[0], can_ask_again=False), failure)
+            return _in_batch_order(results, arrays)
     lack = NO_LIBRARY
     if has_library(arrays):
         try:

@@ -12,6 +12,7 @@ from functools import cache
 from typing import TypeAlias
 
 from fuseline.codegen import ir
+from fuseline.graph.ops.forms import high_product
 from fuseline.graph.ops.scalar import F32, F64, I32, U32, U64, Expr, Type, call, select
 from fuseline.graph.ops.table import Op
 
@@ -35,14 +36,6 @@ def threefry(key: tuple[Expr, Expr], a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 def _top(word: Expr, bits: int, type: Type) -> Expr:
     return (word >> 32 - bits).to(I32).to(type)
-
-
-def _high_product(a: Expr, b: Expr) -> Expr:
-    """The upper word of the whole product."""
-    half = a.type.bits // 2
-    mask = (1 << half) - 1
-    middle = (a >> half) * (b & mask) + ((a & mask) * (b & mask) >> half)
-    return (a >> half) * (b >> half) + (middle >> half) + ((a & mask) * (b >> half) + (middle & mask) >> half)
 
 
 class Bits:
@@ -91,8 +84,8 @@ class Bits:
         A count of 0 stands for all that its type holds. One that fits 32 bits gives the same in either type.
         """
         upper, lower = self.words() if count.type == U32 else (self.long(), select(count > 1 << 32, self.long(), 0))
-        carried = _high_product(lower, count)
-        scaled = _high_product(upper, count) + (upper * count + carried < carried).to(count.type)
+        carried = high_product(lower, count)
+        scaled = high_product(upper, count) + (upper * count + carried < carried).to(count.type)
         return select(count.eq(0), upper, scaled)
 
     def accepted(self, attempt: Attempt, *parameters: Expr) -> Expr:

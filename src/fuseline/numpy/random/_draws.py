@@ -1,8 +1,9 @@
 """Make one draw: a large one as a recorded operation, and a small one by NumPy.
 
-A generator's whole state is NumPy's bit generator. A large draw takes a key from it, and its elements are a function
-of that key and their positions. Which way a draw goes depends on its size alone, and never on a device or a
-threshold, so a seed gives one stream everywhere. A function here raises NeedsHost only before it has drawn.
+A generator's whole state is NumPy's bit generator, and `exact` has kernels for NumPy's stream. In our own stream, a
+large draw takes a key from it, and its elements are a function of that key and their positions. Which way such a draw
+goes depends on its size alone, and never on a device or a threshold, so a seed gives one stream everywhere. A function
+here raises NeedsHost only before it has drawn.
 """
 
 import copy
@@ -31,8 +32,11 @@ from fuseline.graph.ops.table import Op
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.dispatch.fallback import call_numpy
 from fuseline.numpy.dispatch.redraws import recording
+from fuseline.numpy.primitives.launching import owning
 from fuseline.numpy.random._bits import KEY_WORDS, Bits, random_op
 from fuseline.numpy.random._forms import DISTRIBUTIONS, LEGACY_UNIFORM, UNIFORM_COST, Distribution
+from fuseline.numpy.random.exact import batches, tries
+from fuseline.numpy.random.exact.tries import Method
 from fuseline.runtime.log import recorder
 from fuseline.runtime.memory import placement
 
@@ -125,6 +129,28 @@ class Draw:
             trace.arrays[trace.constants[-1].slot] = cell
         return wrap(array._storage, array._view, scalar=isinstance(value, np.generic))
 
+    def exactly(self, method: Callable[[bool], Method], shape: Shape, name: str, *args: Any, **options: Any) -> Any:
+        """The numbers that NumPy's method of this name would draw. `method` takes whether the device is a GPU."""
+        if self._trace is not None or (count := math.prod(shape)) < LARGE:
+            raise NeedsHost
+        target = batches.target_for(self.generator, count)
+        real = partial(getattr(np.random.RandomState if self.legacy else np.random.Generator, name), self.generator)
+        flat = batches.drawn(
+            self.generator, method(target.simt), count, target, lambda n: real(*args, size=n, **options)
+        )
+        return owning(flat, View.dense(shape, flat.dtype))
+
+    def standard(self, name: str, shape: Shape, dtype: DType = FLOAT64) -> Any:
+        """NumPy's own uniform or normal numbers."""
+        options = {} if self.legacy else {"dtype": dtype}
+        if name in ("random", "uniform"):
+            return self.exactly(lambda simt: tries.uniform(dtype), shape, "random", **options)
+        if name not in ("standard_normal", "normal"):
+            raise NeedsHost
+        return self.exactly(
+            tries.polar if self.legacy else partial(tries.normal, dtype), shape, "standard_normal", **options
+        )
+
     def by_kernel(self, op: Op, shape: Shape, dtype: DType, operands: Sequence[Any] = (), loop: DType = FLOAT64) -> Any:
         """`loop` is the dtype in which the operation takes its operands."""
         recorder.require_room(f"{dtype}{list(shape)}", (count := math.prod(shape)) * dtype.itemsize)
@@ -212,13 +238,19 @@ def from_distribution(draw: Draw, size: Any = None, *, name: str = "", **given: 
     shape = shape_of(size, *values)
     large = draw.is_large(math.prod(shape))
     # NumPy's scalar is a Python float, whose type a lazy one would not have.
-    if not large and not (waits and name in _SCALED and (shape or not any(isinstance(x, Lazy) for x in values))):
+    waits = waits and name in _SCALED and bool(shape or not any(isinstance(x, Lazy) for x in values))
+    if not (large or waits or (name in ("uniform", "normal") and math.prod(shape) >= LARGE)):
         raise NeedsHost
     if row.bad is not None:
         draw.require(partial(_in_float64, row.bad), values)
     values = [_float(x) for x in values]
     if not large:
-        unit = draw.by_numpy(name, size=shape or size)
+        try:
+            unit = draw.standard(name, shape)
+        except NeedsHost:
+            if not waits:
+                raise
+            unit = draw.by_numpy(name, size=shape or size)
         unit = unit * (values[1] - values[0] if name == "uniform" else values[-1])
         return values[0] + unit if len(values) == 2 else unit
     if row.shortcut is not None and all(type(x) is float for x in values):
@@ -260,8 +292,11 @@ def _standard(name: str, method: Callable[[Bits, Type], Expr], cost: int) -> Cal
         shape, dtype = _shape_to_fill(draw, size, dtype, out)
         if draw.is_large(math.prod(shape)) and others.get("method", "zig") in ("zig", "inv"):
             return _delivered(draw, draw.by_kernel(ops[dtype], shape, dtype), out)
-        if out is None:
-            raise NeedsHost
+        try:
+            return _delivered(draw, draw.standard(name, shape, dtype), out)
+        except NeedsHost:
+            if out is None:
+                raise
         return _delivered(draw, draw.by_numpy(name, shape, dtype, **others), out)
 
     return standard
@@ -286,12 +321,23 @@ def integers(draw: Draw, low: Any, high: Any = None, size: Any = None, dtype: An
     bounds = map(pinned, (0, low) if high is None else (low, high))
     low, high = (_parameter(int(x) if type(x) is float and math.isfinite(x) else x, "iu") for x in bounds)
     shape, extra = shape_of(size, low, high), int(bool(endpoint))
-    if dtype.kind not in "biu" or not dtype.isnative or not draw.is_large(math.prod(shape)):
+    if dtype.kind not in "biu" or not dtype.isnative or math.prod(shape) < LARGE:
+        raise NeedsHost
+    is_exact = not draw.is_large(math.prod(shape))
+    if is_exact and not (type(low) is int is type(high) and high + extra - low > 1):
         raise NeedsHost
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     draw.require(
         lambda a, b: (a < least) | (b > most + 1 - extra) | (a > b if extra else a >= b), [low, high], "bounds"
     )
+    if is_exact:
+        method, name = (
+            tries.integers(low, high + extra - low, dtype, draw.legacy),
+            "randint" if draw.legacy else "integers",
+        )
+        return bounded(
+            draw.exactly(lambda simt: method, shape, name, low, high + extra, dtype=dtype), low, high - 1 + extra
+        )
 
     def wrapped(x: Any, type: DType) -> Any:
         return xp.asarray(x, type) if isinstance(x, Lazy) else x % (1 << 8 * type.itemsize)
