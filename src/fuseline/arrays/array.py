@@ -273,7 +273,7 @@ class _ScalarTypes(dict[type, type[Scalar]]):
 _PROTOCOLS = ("__array_ufunc__", "__complex__")  # which NumPy's own scalars do not all need
 _attribute = object.__getattribute__
 # A scalar's `__getattribute__` is Python, so the operators read its fields through these.
-storage_of, view_of = (vars(Lazy)[name].__get__ for name in ("_its_storage", "_its_view"))
+storage_of, view_of, access_of = (vars(Lazy)[name].__get__ for name in ("_its_storage", "_its_view", "_access"))
 declare_array(ndarray)
 scalar_types = _ScalarTypes()  # by NumPy's scalar type
 
@@ -309,7 +309,9 @@ def known_storage(array: Lazy) -> Storage | None:
 
 def to_numpy(array: Lazy) -> NDArray[Any]:
     """A copy of the values. It waits for them."""
-    if array._access is not None and array._access.epoch.open and reading.nothing_to_raise():
+    if (access := access_of(array)) is None:
+        return reading.read(storage_of(array), view_of(array))
+    if access.epoch.open and reading.nothing_to_raise():
         return array._host.copy("K")
     return reading.read(array._storage, array._view)
 

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from fuseline.backends.protocol import Memory
 from fuseline.codegen.ir import Kernel
 from fuseline.graph.ops.scalar import F32, Type
 
+_handle = attrgetter("handle")
 _CODES = {"b1": "?", "f4": "f", "f8": "d", "i1": "b", "i2": "h", "i4": "i", "i8": "q"}
 _CODES |= {"u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
 
@@ -38,8 +40,8 @@ class ArgumentBlock:
 
     def fill(self, buffers: Sequence[Memory], scalars: Sequence[Any]) -> None:
         try:
-            self._pack(self._bytes, self._start, *[memory.handle for memory in buffers], *scalars)
+            self._pack(self._bytes, self._start, *map(_handle, buffers), *scalars)
         except OverflowError:  # struct refuses to round a large float to infinity
             with np.errstate(over="ignore"):
                 rounded = [np.float32(x) if type == F32 else x for x, type in zip(scalars, self._types, strict=True)]
-            self._pack(self._bytes, self._start, *[memory.handle for memory in buffers], *rounded)
+            self._pack(self._bytes, self._start, *map(_handle, buffers), *rounded)

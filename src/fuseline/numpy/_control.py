@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from fuseline.arrays.access import SOLE
 from fuseline.arrays.array import Lazy
 from fuseline.config import get_config, settings
 from fuseline.runtime.log import recorder
@@ -24,16 +25,19 @@ def _storages(values: Iterable[Any]) -> list[Storage]:
     found = []
     for value in values:
         if isinstance(value, Lazy):
-            found.append(value._its_storage or value._storage)
-        elif isinstance(value, list | tuple | Mapping):
-            found += _storages(value.values() if isinstance(value, Mapping) else value)
+            if (storage := value._its_storage) is not None or value._access is not SOLE:  # NumPy's result is ready.
+                found.append(storage or value._storage)
+        elif isinstance(value, (list, tuple)):
+            found += _storages(value)
+        elif isinstance(value, Mapping):
+            found += _storages(value.values())
     return found
 
 
 def evaluate(*arrays: Any) -> None:
     """Start computing these arrays, and do not wait. Lists, tuples and dicts are searched; the rest is ignored."""
-    if log.tracer is None or not log.tracer.is_mine():
-        recorder.evaluate(_storages(arrays))
+    if (log.tracer is None or not log.tracer.is_mine()) and (storages := _storages(arrays)):
+        recorder.evaluate(storages)
 
 
 @contextlib.contextmanager

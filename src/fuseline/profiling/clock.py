@@ -70,15 +70,19 @@ class Clock:
         self._unread: deque[Reading] = deque()
         self._unread_events, self._able = 0, True
         self._origin: _Origin | None = None
+        self._untimed_under: Config | None = None  # the settings in force, unless they have work timed
         self._untimed = {kind: single(kind, kind, self._name, "", None) for kind in figures.COPIES}
         _clocks.add(self)
 
     def configure(self, config: Config) -> None:
         """It configures the back end too."""
-        backend, self.verbose = self.backend, config.verbose
+        if config is self._untimed_under and not (history.listeners or self._unread):
+            return
+        backend, self.verbose, self._untimed_under = self.backend, config.verbose, None
         backend.watched = config.verbose or bool(history.listeners)
         backend.configure(config)
         self.on = backend.is_timing(config) and self._able and self._has_origin()
+        self._untimed_under = None if backend.is_timing(config) or backend.watched else config
         if self._unread:
             self.read_if_free()
 
@@ -133,6 +137,10 @@ class Clock:
                 if reading.verbose:
                     verbose.say(verbose.described(record))
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
     def read_if_free(self) -> None:
         """It waits for nothing. Another thread may be waiting for its timing events."""
         if self._unread and self.backend.timing_is_readable() and self._lock.acquire(blocking=False):
@@ -174,7 +182,8 @@ class Clock:
         if timing is not None:
             site = blame(data) if (blame := blamed.get()) else running_site()
             work = single(kind, kind, self._name, self.track_of(stream), site and line_at(site))
-        self.end(timing, Record(work, perf_counter(), None, None, nbytes), stream)
+        record = Record(work, perf_counter(), None, None, nbytes)
+        self.add(record) if timing is None else self.end(timing, record, stream)
 
     def wait(self, events: Sequence[Event]) -> None:
         """Block until they are done."""

@@ -4,12 +4,14 @@ Small operations are counted until the log gets large work. Once they have cost 
 array is copied to the host, and later iterations need neither the log nor the device. A loop over loop-variant views
 also opens a host-execution window, during which NumPy takes work above `min_gpu_elements`.
 
-A script starts in such a window too, its warm-up, since planning and compiling its first few operations would not pay.
+On the CPU, a run of flushes with too little work to pay for them opens one as well. A script starts in
+such a window too, its warm-up, since planning and compiling its first few operations would not pay.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from operator import itemgetter
 from threading import get_ident
 from typing import Any
 
@@ -24,7 +26,10 @@ _COSTS = {LoopVariant.NONE: 1, LoopVariant.MOVING: 2, LoopVariant.CHANGING: 8}  
 _PATIENCE = 64  # steps before anything is fetched
 _BYTES_A_STEP = 1 << 17  # that can go to the host and back in the time of one
 _HOST_WINDOW = 256  # operations over `min_gpu_elements` that NumPy does before we look whether the loop goes on
+_SHORT_LIMIT, _SHORT_FLUSH = 1 << 16, 1 << 19  # elements of one operation, and of all those that do not pay for a flush
+_SHORT_RUN = 3  # such flushes in a row
 _WARM_UP_LIMIT, _WARM_UP_ELEMENTS = 1 << 22, 300_000_000  # The second take as long as a few kernels take to compile.
+_first = itemgetter(0)
 
 
 @lru_cache(maxsize=4096)
@@ -38,6 +43,12 @@ def _work(signature: Signature) -> int:
     return max([signature.out.size, *(arg.view.size for arg in signature.args)])
 
 
+@lru_cache(maxsize=4096)
+def _cost(signature: Signature) -> int:
+    """In elements of a plain sum."""
+    return _work(signature) * (1 + signature.op.cost // 4) if _work(signature) < _SHORT_LIMIT else _SHORT_FLUSH
+
+
 class Steps:
     def __init__(self) -> None:
         self.count = 0  # since the last large work
@@ -45,6 +56,7 @@ class Steps:
         self.unwatched = TINY  # a smaller slice of an array on the host is not looked at
         self._small = self._left = self._seen = 0
         self._smaller = 0  # steps since the last that was as large as `_small`
+        self._short = 0  # flushes in a row
         self._credit = 0  # elements that are left of the warm-up
         self.is_held: list[int] = []  # the thread of each block of `held` that is running
 
@@ -74,6 +86,12 @@ class Steps:
         if loop_variant and self.count >= _PATIENCE and small >= self.limit:
             self.limit = self.unwatched = small
             self._left = 2 * _HOST_WINDOW
+
+    def note_flush(self, entries: Sequence[Any]) -> None:
+        is_short = len(entries) < 64 and sum(map(_cost, map(_first, entries))) < _SHORT_FLUSH
+        self._short = self._short + 1 if is_short else 0
+        if self._short >= _SHORT_RUN and self.limit <= _SHORT_LIMIT and not self.is_held:
+            self.limit, self._left = _SHORT_LIMIT, 2 * _HOST_WINDOW
 
     def worth_fetching(self, nbytes: int) -> bool:
         return not self.is_held and self.count >= _PATIENCE + nbytes // _BYTES_A_STEP

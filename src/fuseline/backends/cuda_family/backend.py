@@ -195,7 +195,8 @@ class DriverBackend(Backend):
             handle = self._spare_events.pop()
         except IndexError:
             handle = self._check(self._driver.create_event(NO_TIMING), "create an event")
-        self._check(self._driver.record(handle, stream), "record an event")
+        if (returned := self._driver.record(handle, stream))[0]:
+            self._check(returned, "record an event")
         return _Event(handle, self._spare_events)
 
     def _timed_event(self) -> _Event:
@@ -226,4 +227,5 @@ class DriverBackend(Backend):
         return not returned[0]
 
     def finish(self, event: _Event) -> None:
-        self._check(self._driver.finish(event.handle), "finish its work")
+        if (returned := self._driver.finish(event.handle))[0]:
+            self._check(returned, "finish its work")

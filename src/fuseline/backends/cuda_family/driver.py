@@ -85,7 +85,8 @@ class Context:
         self.driver.forks.check()
         if self._lost:
             raise DeviceLostError(self._lost)
-        self.check(self.driver.push_context(self.handle), "enter its context")
+        if (returned := self.driver.push_context(self.handle))[0]:
+            self.check(returned, "enter its context")
 
     def __exit__(self, *exception: object) -> None:
         self.driver.pop_context()

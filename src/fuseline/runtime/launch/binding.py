@@ -46,7 +46,7 @@ def bind(
             if block not in buffers and not buffers.setdefault(block, residency.bring(inputs[slot], needed)):
                 return None
 
-    steady = replay.is_due(residency.backend, config) and config.memory_pool
+    steady = replay.capturable and replay.is_due(residency.backend, config) and config.memory_pool
     keep = steady and executable.temporary_bytes <= _LARGEST_ARENA
     arena = residency.arena(replay) if keep else {}
     buffers |= arena
@@ -58,12 +58,12 @@ def bind(
     missing: dict[int, list[int]] = {}  # by size
     for block, size in executable.fresh:
         if block not in buffers:
-            buffers[block] = buffer = residency.obtain(size, needed)
+            buffers[block] = buffer = pool.reuse(size) or residency.obtain(size, needed)
             if buffer is None:
                 return None
             if keep and block not in plan.lasting:
                 arena[block] = buffer
-            else:
+            elif steady:
                 missing.setdefault(size, []).append(block)
     if steady and not unusual:
         for alike in missing.values():  # In order, so that a longer cycle of addresses comes round soon too.

@@ -30,9 +30,14 @@ def picker(places: Sequence[int]) -> Pick:
     return (lambda table: (table[places[0]],)) if places else lambda table: ()
 
 
+def _from_sequence(places: Sequence[int]) -> Pick:
+    """It makes no call of Python's."""
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(*[places[0], places[0] + 1] if places else [0]))
+
+
 def _scalar_picker(step: Step) -> Pick:
     if not isinstance(step.work, Spec) or all(dtype.kind != "c" for dtype in step.work.scalars):
-        return picker(step.scalars)
+        return _from_sequence(step.scalars)
     pairs = [(at, dtype.kind == "c") for at, dtype in zip(step.scalars, step.work.scalars, strict=True)]
     return lambda table: [x for at, both in pairs for x in ((table[at].real, table[at].imag) if both else (table[at],))]
 

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeAlias
 from weakref import ref
 
 from fuseline.config import Config
@@ -32,6 +33,7 @@ from fuseline.runtime.memory.pool import Buffer
 from fuseline.runtime.memory.storage import Data, Lent, Storage, Tracked, epochs
 from fuseline.runtime.memory.weights import weights
 
+_memory = attrgetter("memory")
 _FEW_UPLOADS = 2  # of one array that the host shares, which are not worth a line in the report
 
 
@@ -48,11 +50,6 @@ class Job:
     stream_set: StreamSet | None = None
     shared: dict[int, sharing.Pin] | None = None  # by slot
     logged: bool = True  # its storages have slots in the log
-
-
-def _bind(job: Job, replay: Replay, device: Device, config: Config) -> Sequence[Buffer] | None:
-    placed = sharing.protect(replay.executable.plan, job.shared, job.inputs, device) if job.shared else {}
-    return bind(replay, job.inputs, job.storages, placed, device.residency, config)
 
 
 def _blame(job: Job, replay: Replay, device: Device, data: object) -> Site | None:
@@ -103,11 +100,7 @@ def mark_lost(job: Job, cause: BaseException) -> None:
             storage.data = Data.failed(job.entries[slot][0].out, error)
 
 
-@dataclass(slots=True)
-class _Ready:
-    replay: Replay
-    memory: Sequence[Buffer] | Paging
-    failed: dict[int, Exception]  # by slot
+_Ready: TypeAlias = tuple[Replay, Sequence[Buffer] | Paging, dict[int, Exception]]  # with what has failed, by slot
 
 
 def _prepare(job: Job, device: Device, config: Config) -> _Ready:
@@ -118,10 +111,10 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
             if type(data) is Lent:
                 data.check()
             failed |= dict.fromkeys(tainted(job.entries, [slot]), data.error)
-    replay = None if failed else job.replay
-    device.residency.configure(config)
-    if job.stream_set is not device.residency.order.stream_set:
-        device.residency.order.switch(job.stream_set)
+    replay, residency = None if failed else job.replay, device.residency
+    residency.configure(config)
+    if job.stream_set is not residency.order.stream_set:
+        residency.order.switch(job.stream_set)
     stencils = True
     while True:
         if failed:  # Only a plan of the whole graph leaves out the work that nothing can use any more.
@@ -136,11 +129,12 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
         if lost is None:
             if device.kernels.clock.on:
                 blamed.set(partial(_blame, job, replay, device))
-            if (buffers := _bind(job, replay, device, config)) is not None:
-                return _Ready(replay, buffers, failed)
+            placed = sharing.protect(replay.executable.plan, job.shared, job.inputs, device) if job.shared else {}
+            if (buffers := bind(replay, job.inputs, job.storages, placed, residency, config)) is not None:
+                return replay, buffers, failed
             paging = None if device.backend.host_memory else Paging(replay.executable, device.residency, device.kernels)
             if paging and paging.misfit is None:
-                return _Ready(replay, paging, failed)
+                return replay, paging, failed
             if stencils and replay.executable.plan.has_stencils:  # Their steps need less memory apart, and can be cut.
                 stencils, replay = False, None
                 device.residency.configure(device.residency.config)
@@ -154,7 +148,7 @@ def _prepare(job: Job, device: Device, config: Config) -> _Ready:
 
 def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[Storage]:
     """Launch, and give each storage its data. Returns the inputs of the rematerialised values."""
-    replay, memory, failed, storages = ready.replay, ready.memory, ready.failed, job.storages
+    (replay, memory, failed), storages = ready, job.storages
     plan = replay.executable.plan
     counters.graph_replays += replay.runs > 0
     if isinstance(memory, Paging):
@@ -163,8 +157,10 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
         memory.run(pages, job.scalars, replay.work_at(job.sites, order) if order.clock.on else replay.work)
     else:
         counters.launches += replay.executable.launches
-        replay.launch([buffer.memory for buffer in memory], job.scalars, job.sites, device.residency)
-        pages = {block: Data.computed(whole, memory[block]) for _, block, whole in plan.outputs}
+        replay.launch(list(map(_memory, memory)), job.scalars, job.sites, device.residency)
+        pages = {}
+        for _, block, whole in plan.outputs:
+            pages[block] = Data.computed(whole, memory[block])
     replay.runs += 1
     for storage in storages.values() if job.logged else ():
         storage.slot = -1
@@ -218,8 +214,8 @@ def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) ->
 def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -> tuple[Plan, list[Storage]]:
     try:
         with device.backend.active():
-            ready = _prepare(job, device, config)
-            plan, job.replay = ready.replay.executable.plan, None if ready.failed else ready.replay
+            replay, _, failed = ready = _prepare(job, device, config)
+            plan, job.replay = replay.executable.plan, None if failed else replay
             try:
                 commit()
                 remat_inputs = _execute(job, ready, device, config)
@@ -240,7 +236,7 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
     if job.checks or pending.batch:
         results = _results(job, plan, remat_inputs)  # A shared storage's data lives only as long as this.
         weakly = dict(zip(results, map(ref, results.values()), strict=True))
-        batch = Batch(job.checks, job.entries, weakly, ready.replay.work, device.kernels.clock)
+        batch = Batch(job.checks, job.entries, weakly, replay.work, device.kernels.clock)
         pending.follow(batch, job.inputs, config)
         if job.shared:
             pending.settle(config)

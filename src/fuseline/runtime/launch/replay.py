@@ -63,7 +63,9 @@ class Replay:
         try:
             if order.clock.on and self.work.size:
                 return self._launch_timed(blocks, scalars, sites, on)
-            if not (self.is_due(order.backend, config) and self._graphs.launch(blocks, scalars, order)):
+            if self.executable.launches < _WORTH_A_GRAPH:
+                self.executable.issue(blocks, scalars, order, False)
+            elif not (self.is_due(order.backend, config) and self._graphs.launch(blocks, scalars, order)):
                 self.capturable &= not self._graphs.failed
                 self.executable.issue(blocks, scalars, order, self._spreads(config))
             if self.work.size:

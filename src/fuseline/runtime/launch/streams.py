@@ -8,10 +8,13 @@ import itertools
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from operator import attrgetter
 
 from fuseline.backends.protocol import Backend, Event, Memory, Stream
 from fuseline.config import Config
 from fuseline.profiling.clock import Clock
+
+_event = attrgetter("event")
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +51,7 @@ class StreamOrder:
         self.usually_urgent = False
         self.clock = Clock(backend, lambda: self._stream("clock", 0), self._track_of)
         self._reached = 0  # Fences with smaller numbers are known to be done.
+        self.latest: dict[int, Fence] = {}  # by the id of each stream that may have work left
         self._published: list[Stream] = []
         with backend.active():
             self.main = self.compute(0)
@@ -98,7 +102,7 @@ class StreamOrder:
 
     def after(self, stream: Stream, blocks: Iterable[Memory]) -> Fence:
         """What the stream has been given so far is the last work on these blocks."""
-        fence = Fence(stream, self.backend.record(stream), next(self._numbers))
+        self.latest[id(stream)] = fence = Fence(stream, self.backend.record(stream), next(self._numbers))
         for block in blocks:
             block.fence = fence
         return fence
@@ -119,6 +123,15 @@ class StreamOrder:
         self.clock.wait(self.ends())
         self.passed(ticket)
 
+    def catch_up(self) -> None:
+        """`drain`, for the runtime's own work alone. It asks the device for no new event."""
+        ticket, latest = next(self._numbers), self.latest.copy()
+        self.clock.wait(list(map(_event, latest.values())))
+        self._reached = max(self._reached, ticket)
+        for key, fence in latest.items():
+            if self.latest.get(key) is fence:
+                del self.latest[key]
+
     def ticket(self) -> int:
         """Take it before `ends`, and give it to `passed` once those are done."""
         return next(self._numbers)
@@ -138,6 +151,7 @@ class StreamOrder:
     def release(self) -> int:
         """Destroy the streams, and tell how many. Stream sets get new ones as they need them."""
         self.drain()
+        self.latest.clear()
         self.clock.read_all()
         self.clock.forget_timing_events()
         old, published = self._streams, set(map(id, self._published))

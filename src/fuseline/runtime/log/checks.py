@@ -99,8 +99,9 @@ class Pending:
             self.batch = None
 
     def raise_first(self) -> None:
-        self.settle(get_config())
-        self.raise_known()
+        if self.batch is not None or self.errors:
+            self.settle(get_config())
+            self.raise_known()
 
     def raise_known(self) -> None:
         for thread in self.errors:

@@ -13,6 +13,7 @@ from fuseline.runtime.launch.job import Job, mark_lost, run
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.records import log, reentered
 from fuseline.runtime.memory.storage import Storage
+from fuseline.runtime.stepping import steps
 
 _REMAT_READS = 2  # a rematerialised value that more logs than this have read is stored, if there is ample room
 
@@ -54,7 +55,8 @@ def _remat_reads(entries: Sequence[Entry]) -> dict[int, int]:
 
 
 def _flush(device: Device, config: Config, wanted: Iterable[Storage]) -> None:
-    pending.settle(config)
+    if pending.batch is not None:
+        pending.settle(config)
     job = current_job([storage.slot for storage in wanted if storage.data is None])
     job.stream_set = log.stream_set
     if reads := _remat_reads(job.entries) if log.remat_reads else {}:
@@ -62,10 +64,13 @@ def _flush(device: Device, config: Config, wanted: Iterable[Storage]) -> None:
         job.wanted |= {s for s, count in reads.items() if count > _REMAT_READS and job.entries[s][0].out.nbytes < room}
     try:
         plan, remat_inputs = run(job, device, config, log.clear)
-        _carry(plan, job, remat_inputs, reads)
+        if plan.carried:
+            _carry(plan, job, remat_inputs, reads)
     except BaseException as cause:
         mark_lost(job, cause)  # rematerialised values that were between the two logs
         raise
+    if device.backend.host_memory and config.min_gpu_elements:
+        steps.note_flush(job.entries)
     if job.checks and device.backend.host_memory:
         pending.settle(config)  # The host can see these results, and would use them with no further wait.
 

@@ -22,7 +22,7 @@ from fuseline.graph.ops.table import COPY
 from fuseline.runtime.device import Device, device_for, opened
 from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log.checks import pending
-from fuseline.runtime.log.facts import forget, resolve_readers
+from fuseline.runtime.log.facts import forget, readers, resolve_readers
 from fuseline.runtime.log.flush import flush, flush_all
 from fuseline.runtime.log.handlers import has_handler
 from fuseline.runtime.log.records import Check, SourceLine, caller, lock, log, nobody, reentered
@@ -260,23 +260,29 @@ def evaluate(storages: Iterable[Storage]) -> None:
             if pending.errors and any(isinstance(error, MemoryError) for error in pending.errors.values()):
                 pending.raise_known()
         for storage in wanted:
-            if storage.data is not None:
+            if storage.data is not None and storage.data.error is not None:
                 storage.data.check()
 
 
 def synchronize() -> None:
     """Run what has been recorded and wait for it. Errors that a device found are raised here."""
     with lock:
-        resolve_readers()
+        if readers:
+            resolve_readers()
         flush()
         for device in opened.values():
+            order = device.residency.order
             try:
                 with device.backend.active():
-                    with contextlib.suppress(ConfigError):  # An operation that uses this device raises it.
-                        device.residency.order.clock.configure(get_config())  # and the back end, for its timeouts
-                    device.residency.order.drain()
+                    try:  # noqa: SIM105
+                        order.clock.configure(get_config())  # and the back end, for its timeouts
+                    except ConfigError:  # An operation that uses this device raises it.
+                        pass
+                    if order.latest:
+                        order.catch_up()
                     device.residency.pool.trim()
-                    device.residency.order.clock.read()
+                    if order.clock.has_unread:
+                        order.clock.read()
             except DeviceLostError:
                 if device is device_for(get_config()):  # A program that has moved on to another is not held up.
                     raise

@@ -206,7 +206,7 @@ class Log:
             return slot
         data = storage.data
         assert data is not None
-        epochs.end()
+        epochs.current.open = False  # `epochs.end`, inlined
         if data.error is not None or type(data) is not Data:
             data.check()
             if type(data) is Zeros and self.tracer is None:
@@ -230,8 +230,11 @@ class Log:
         return storage.data.whole if storage.data is not None else self.records[storage.slot][0][0].out
 
     def reachable(self) -> dict[int, Storage]:
-        alive = list(map(call, map(_holder, self.records)))
-        return {slot: storage for slot, storage in compress(enumerate(alive), alive) if storage.slot == slot}
+        alive, found = list(map(call, map(_holder, self.records))), {}
+        for slot, storage in compress(enumerate(alive), alive):
+            if storage.slot == slot:
+                found[slot] = storage
+        return found
 
     def line(self, entry: int) -> SourceLine | None:
         site = self.records[entry][3]

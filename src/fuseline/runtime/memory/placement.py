@@ -70,7 +70,7 @@ def _from_peer(data: Data, device: Device, config: Config) -> Buffer | None:
     if peer.backend.loss():  # The host may have the values too.
         return None
     with peer.backend.active():
-        peer.backend.configure(config)  # for its timeouts
+        peer.order.clock.configure(config)  # and the back end, for its timeouts
         peer.order.finish(data.buffer.memory)
     order, nbytes = device.residency.order, data.whole.nbytes
     with device.backend.active():

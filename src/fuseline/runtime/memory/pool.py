@@ -159,6 +159,22 @@ class Pool:
         self._account(cost := self._cost(memory), -cost * was_idle)
         return Buffer(self, memory, self._returns)
 
+    def reuse(self, size: int) -> Buffer | None:
+        """`allocate`, if it comes to no more than taking the block that was freed last."""
+        blocks = self._idle.get(size)
+        if (
+            not blocks
+            or self._padded
+            or self.order.stream_sets
+            or self._alignment > _SMALLEST
+            or self.used + size > self.budget
+        ):
+            return None
+        if len(blocks) == 1:
+            del self._idle[size]
+        self._account(size, -size)
+        return Buffer(self, blocks.pop(), self._returns)
+
     def reclaim(self, wanted: Mapping[int, Memory], buffers: dict[int, Any]) -> None:
         """Put each of these very blocks at its place among the buffers, if that is empty and the block is idle."""
         if self.order.stream_sets or self._padded or self._alignment > _SMALLEST or self.used + self.idle > self.budget:

@@ -185,7 +185,10 @@ class Transfers:
             return self._start(drain, block, piece)
 
         with self._lock:
-            stream, staged = order.for_download(config), self._staged(host.nbytes, config)
+            # If the main stream has nothing after this block's work, another stream would overlap nothing.
+            is_last = host.nbytes < _STAGED_FROM and memory.fence is order.latest.get(id(order.main), False)
+            stream = order.main if is_last and not order.clock.on else order.for_download(config)
+            staged = not is_last and self._staged(host.nbytes, config)
             timing = self._before_download((memory,), stream)
             if staged:
                 self._pipeline(host, begin, lambda *piece: None)
