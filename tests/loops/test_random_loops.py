@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+import fuseline as fl
+
 from support import loop_outcomes
 from support.loop_programs import difference, outcome, program, report, shrink
 
@@ -17,6 +19,22 @@ FIRST = random.SystemRandom().randrange(1 << 40) if "RANDOM_LOOPS" in os.environ
 def test_random_loops_match_numpy(part):
     for seed in range(FIRST + part, FIRST + COUNT, PARTS):
         if found := difference(source := program(seed)):
+            pytest.fail(report(seed, source, found), pytrace=False)
+
+
+@pytest.mark.every_platform
+@pytest.mark.parametrize("part", range(PARTS))
+def test_random_loops_match_numpy_on_a_gpu(device, device_name, part):
+    """Software drivers are slow to compile, so they get few."""
+    if device == "cpu":
+        pytest.skip("the test above is the CPU's")
+    is_real = device in {info.platform for info in fl.devices() if info.kind != "software"}
+    for seed in range(
+        FIRST + part, FIRST + (COUNT if is_real else COUNT // 5 if device == "emulated" else PARTS), PARTS
+    ):
+        with fl.settings(min_gpu_elements=None):
+            found = difference(source := program(seed), device=device_name(device))
+        if found:
             pytest.fail(report(seed, source, found), pytrace=False)
 
 

@@ -29,6 +29,7 @@ from fuseline.interop.callees import is_indifferent
 from fuseline.interop.rewriting import compile_rewritten
 from fuseline.interop.tiers import tier
 from fuseline.loops import variants
+from fuseline.loops.walk import entry
 
 IMPORT = "import numpy as np"
 ROUNDED = "approx"  # A path with this in it is compared with a tolerance, wide enough for float32.
@@ -125,7 +126,7 @@ def on_the_real_numpy(adopted):
         yield
 
 
-def outcome(source, compiled, functions=None, adopted=None):
+def outcome(source, compiled, functions=None, adopted=None, device="cpu"):
     """`functions` says whether they are compiled whole. With `adopted` at 0 the script records.
 
     By default both vary.
@@ -143,7 +144,10 @@ def outcome(source, compiled, functions=None, adopted=None):
         linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
         stack.callback(linecache.cache.pop, path, None)
         if compiled:
-            stack.enter_context(fl.settings(device="cpu"))
+            stack.enter_context(fl.settings(device=device))
+            if device != "cpu" and (least := (0, 12, None)[zlib.crc32(source[:120].encode()) % 3]) is not None:
+                stack.enter_context(fl.settings(min_gpu_elements=least))  # so that small arrays live on the device
+                stack.enter_context(mock.patch.object(entry, "TINY", least))
             stack.enter_context(eagerly(zlib.crc32(source[:80].encode()) % 3 == 0 if functions is None else functions))
             stack.enter_context(on_the_real_numpy(adopted) if adopted else contextlib.nullcontext())
             stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])

@@ -154,19 +154,19 @@ def _smaller(source):
             yield "".join(lines[:first] + filler + lines[statement.end_lineno :])
 
 
-def _fails_at(path, source):
+def _fails_at(path, source, **options):
     try:
-        found = difference(source)
+        found = difference(source, **options)
     except SyntaxError:  # The variable of a `nonlocal` was deleted.
         return False
     return found is not None and found[0] == path
 
 
-def shrink(source):
+def shrink(source, **options):
     """Delete statements for as long as the same fact differs."""
-    if (found := difference(source)) is None:
+    if (found := difference(source, **options)) is None:
         return source
-    while smaller := next((x for x in _smaller(source) if _fails_at(found[0], x)), None):
+    while smaller := next((x for x in _smaller(source) if _fails_at(found[0], x, **options)), None):
         source = smaller
     return source
 

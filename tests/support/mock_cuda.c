@@ -65,7 +65,8 @@ static int update(void *graph, uint64_t node, struct { void *function; unsigned 
 
 int cuGetProcAddress_v2(const char *symbol, void **out, int since, uint64_t flags, int *found) {
     const struct { const char *symbol; void *function; } table[] = {
-        {"cuDriverGetVersion", cuDriverGetVersion}, {"cuDeviceGetCount", count}, {"cuDeviceGet", device},
+        {"cuGetProcAddress", cuGetProcAddress_v2}, {"cuDriverGetVersion", cuDriverGetVersion},
+        {"cuDeviceGetCount", count}, {"cuDeviceGet", device},
         {"cuDeviceGetName", name}, {"cuDeviceTotalMem", total}, {"cuDeviceGetAttribute", attribute},
         {"cuDevicePrimaryCtxRetain", retain}, {"cuStreamCreate", create}, {"cuEventCreate", create},
         {"cuModuleLoadData", create}, {"cuModuleGetFunction", make}, {"cuGraphInstantiateWithFlags", create},

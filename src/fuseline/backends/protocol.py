@@ -189,6 +189,18 @@ class Backend(ABC):
     @abstractmethod
     def load(self, kernel: Kernel, binary: bytes) -> Program: ...
 
+    def native_calls(self) -> Sequence[int] | None:
+        """For native code that launches kernels itself, if it can, with the arguments that CUDA's functions take.
+
+        The addresses of the functions that push and pop a context, launch, download and wait for a stream, and then the
+        context.
+        """
+        return None
+
+    def native_handle(self, stream_or_program: Any) -> int:
+        """With `native_calls`. A program has one function."""
+        raise NotImplementedError
+
     def prepare_product(self, product: Product) -> tuple[Launch, int]:
         """With `target.blas`. It takes the factors, any bias, the result, and a workspace if its size is not 0."""
         raise NotImplementedError

@@ -21,9 +21,11 @@ from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Opaque, Slot
 from fuseline.interop.tiers import tier
 from fuseline.loops import resume
+from fuseline.loops.forms.arrays import overlaps
 from fuseline.loops.forms.objects import as_real, stand_in
 from fuseline.loops.model.code import FUEL, Code, Costs, Given
-from fuseline.loops.model.values import MISSING, Group, Unsupported
+from fuseline.loops.model.offload import REQUEST, Offload
+from fuseline.loops.model.values import ANYWHERE, MISSING, Group, Unsupported
 from fuseline.loops.model.variables import Item, Key
 from fuseline.loops.session import Layout, Readers, Visible
 from fuseline.loops.walk.boxing import SESSION
@@ -54,6 +56,7 @@ class Lowered:
     arrays: int  # how many it takes from Python
     notes: Notes
     is_a_loop: bool
+    kernels: Sequence[tuple[ir.Kernel, list[int]]]  # for a GPU
 
 
 # What a region finds when it is entered: the globals, its own variables and its cells.
@@ -64,6 +67,10 @@ class TooEarly(Exception):
     """Its argument is the number of iterations that would pay for compiling."""
 
 
+class Elsewhere(Exception):
+    """The region is better on another device, or may be. Its argument is what it would cost on this one."""
+
+
 class Options(NamedTuple):
     target: Target
     is_general: bool  # whether to take less for granted
@@ -71,6 +78,7 @@ class Options(NamedTuple):
     types: dict[str, set[type]]  # by name: those of the numbers that it has held on entry
     approve: Callable[[Costs, Notes], bool]  # After each pass it says whether threads pay, or raises to end the work.
     is_eager: bool
+    offload: Offload | None = None
 
 
 def lower(source: Source, start: Start, options: Options) -> Lowered:
@@ -81,7 +89,7 @@ def lower(source: Source, start: Start, options: Options) -> Lowered:
         return _lower(source, start, options)
     except (Opaque, RecursionError) as error:
         refusal: Exception = Unsupported(str(error))
-    except (Unsupported, TooEarly) as error:
+    except (Unsupported, TooEarly, Elsewhere) as error:
         refusal = type(error)(*error.args)  # Its traceback would hold them too.
     finally:
         gc.collect(0)
@@ -94,7 +102,8 @@ def lower(source: Source, start: Start, options: Options) -> Lowered:
 
 
 def _lower(source: Source, start: Start, options: Options) -> Lowered:
-    entry = Entry(code := Code(options.target.lanes, options.target.threads), options.is_general, options.types)
+    code = Code(options.target.lanes, 1 if options.offload else options.target.threads, options.offload)
+    entry = Entry(code, options.is_general, options.types)
     names, variables, own_cells = start
     frame, closure = entry.reads.root(variables, "the variables"), entry.reads.root(own_cells, "the cells")
     code.takes_ours = tier.records
@@ -103,12 +112,18 @@ def _lower(source: Source, start: Start, options: Options) -> Lowered:
     for _ in range(_MOST_PASSES):
         cells: dict[str, Fetch] = {name: partial(entry.reads.item, closure, name, name) for name in own_cells}
         lowering.begin(Scope(source, (), names, cells, result=Local((), RESULT)), dry)
+        code.costs.bytes_on_host = entry.nbytes[0]
         lowering.region()
+        code.costs.bytes_on_host, code.costs.bytes_on_device = entry.nbytes
+        if offload := code.offload:
+            stale = set(offload.on_host) if ANYWHERE in code.written else code.written & offload.on_host.keys()
+            lowering.variables.is_settled &= stale.isdisjoint(offload.read_on_host)
+            offload.on_host = {origin: x for origin, x in offload.on_host.items() if origin not in stale}
         if lowering.completes:
             given = [example.size for _, _, example in entry.arrays]
             is_made_here = code.costs.largest >= max(tier.least, 4 * max(given, default=0))
             code.costs.stays_real = not (code.takes_ours or is_made_here)
-            if options.approve(code.costs, lowering.notes) and not lowering.shares and options.target.threads > 1:
+            if options.approve(code.costs, lowering.notes) and not lowering.shares and code.threads > 1:
                 lowering.shares, lowering.variables.is_settled = True, False
         elif lowering.variables.is_settled:
             left = (f"line {line} {text}" for (_, line), text in lowering.notes.items() if "left" in text)
@@ -123,7 +138,11 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
     code, entry, variables = lowering.code, lowering.entry, lowering.variables
     with code.entering():
         variables.fill_homes()
+        arrays_at = {place: array for place, array, _ in entry.arrays}
+        for first, second in entry.pairs_to_keep_apart() if code.offload else ():
+            code.check(~overlaps(arrays_at[first], [arrays_at[second]]))
         code.add(ir.Assign(code.fuel, constant(FUEL, I64)))
+    entry.written |= code.written
     whole = [*code.prologue, *body, regions.Exit(0)]
     if (size := _size(whole)) > _MOST_STATEMENTS:
         raise Unsupported(f"{size:,} steps, which is too long to compile")
@@ -133,6 +152,7 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
         Visible(x, entry.index_of(x.holder), n, variables.dirty_slot(x)) for x, n in keys.items() if type(x) is Slot
     ]
     slots = {name: code.slot(name) for name in ("found", "session", "stale", "adapters")}
+    slots |= {"request": code.slot(*REQUEST)} if code.offload else {}
     adapters: list[Any] = []
     syncs = lowering.has_items_as_variables or any(each.slot.holder in entry.objects for each in visible)
     adapters += [partial(_first_call, adapters, syncs, lowering.learnt, *pair) for pair in enumerate(lowering.adapters)]
@@ -155,6 +175,7 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
         len(entry.arrays),
         lowering.notes,
         lowering.scope.source.loop is not None,
+        code.offload.kernels if code.offload else (),
     )
 
 
@@ -192,6 +213,7 @@ def _guards(entry: Entry, assigned: set[Slot]) -> tuple[Callable[..., Any], Call
     read = "(" + "".join(f"{line.partition(' ')[0]}, " for line in fetches) + "".join(f"{x}, " for x in absences) + ")"
     found = "(" + "".join(f"{expression}, " for expression in entry.found) + ")"
     lines = [*guard.lines, f"found = {found}"]
-    lines += [f"if may_share(found[{first}], found[{second}]): FAIL" for first, second in entry.pairs_to_keep_apart()]
+    apart = () if entry.code.offload else entry.pairs_to_keep_apart()  # There the prologue has the addresses.
+    lines += [f"if may_share(found[{first}], found[{second}]): FAIL" for first, second in apart]
     whole = guard._replace(lines=lines).compiled(f"found, {read}", as_real=as_real, may_share=np.may_share_memory)
     return whole, guard._replace(lines=fetches or ["pass"]).compiled(read)

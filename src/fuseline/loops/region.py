@@ -16,6 +16,7 @@ from fuseline.config import Config
 from fuseline.interop.hot_loops import resumed
 from fuseline.interop.tiers import tier
 from fuseline.loops import resume
+from fuseline.loops.device_session import DeviceSession, Kernels
 from fuseline.loops.forms.objects import stand_in
 from fuseline.loops.lowering import Lowered, Start
 from fuseline.loops.model.code import FIRST_EXIT, REFUSED, RETURNED
@@ -26,7 +27,7 @@ from fuseline.loops.walk.boxing import SESSION
 from fuseline.loops.walk.context import Frame, Local
 from fuseline.loops.walk.statements import RESULT
 from fuseline.profiling.counters import counters
-from fuseline.runtime.device import host
+from fuseline.runtime.device import Device, host
 from fuseline.runtime.log.records import lock
 
 
@@ -77,9 +78,11 @@ def _read(session: Session, readers: Iterable[int]) -> tuple[list[Any], list[int
 
 
 class Region:
-    def __init__(self, lowered: Lowered, names: dict[str, Any], config: Config, least: int) -> None:
+    def __init__(self, lowered: Lowered, names: dict[str, Any], config: Config, least: int, gpu: Device | None) -> None:
         """A new array of fewer than `least` elements stays a real one, even in a script that records."""
         self.lowered, self._globals, self._least, device = lowered, names, least, host(config)
+        self.kernels = None if gpu is None else Kernels(gpu, lowered.kernels, config)
+        self._new_session = Session if self.kernels is None else partial(DeviceSession, self.kernels)
         with lock:
             binary = device.kernels.binaries([lowered.text], config)[lowered.text]
             counters.compiled_loops += 1
@@ -93,7 +96,7 @@ class Region:
             if key.scope == () and (key.name == RESULT or (lowered.is_a_loop and not syntax.is_hidden(key.name)))
         }
         self._result = None if lowered.layout.visible or lowered.is_a_loop else self._own.get(Local((), RESULT))
-        lowered.text = ""
+        lowered.text, lowered.kernels = "", ()
 
     def run(self, start: Start) -> Outcome | list[Any] | None:
         """None if the region is not for these values. A function that has only returned gives its result in a list.
@@ -106,7 +109,7 @@ class Region:
         try:
             session = self._idle.pop()
         except IndexError:
-            session = Session(lowered.layout, self._library["region"], self._library["release"])
+            session = self._new_session(lowered.layout, self._library["region"], self._library["release"])
         session.begin(start, guarded, lowered.given)
         found, guarded = guarded[0], None
         try:

@@ -107,6 +107,7 @@ class LoopSite:
                 outcome = None
             else:
                 variables = {name: value for name, value in read_locals(frame).items() if name in own}
+                variants.trips = max(count - position if count else expected - loop.iterations, 1)
                 variants.is_at_the_start = not position and (count or 0) > _LONG
                 variables |= zip(TOP, (function, args, position), strict=True)
                 outcome = cast(Outcome | None, variants.run((frame.f_globals, variables, cells), expected))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 import threading
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -13,7 +14,8 @@ from fuseline.arrays.costs import reports_float_errors
 from fuseline.config import Config, get_config
 from fuseline.interop.hot_loops import work
 from fuseline.interop.tiers import tier
-from fuseline.loops.lowering import Options, Start, TooEarly, lower
+from fuseline.loops import places
+from fuseline.loops.lowering import Elsewhere, Lowered, Options, Start, TooEarly, lower
 from fuseline.loops.model.code import Costs
 from fuseline.loops.model.values import MISSING, Unsupported
 from fuseline.loops.region import Outcome, Region, result_of
@@ -21,7 +23,7 @@ from fuseline.loops.walk.syntax import Source
 from fuseline.profiling import history
 from fuseline.profiling.counters import counters
 from fuseline.profiling.loops import LoopReport, Notes
-from fuseline.runtime.device import device_for, host
+from fuseline.runtime.device import Device, device_for, host
 from fuseline.runtime.log.records import log
 
 _MOST_VARIANTS, _SPECIAL_VARIANTS = 16, 1
@@ -29,11 +31,12 @@ _ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 200, 60_000
 _ACCOUNTED_EVERY = 8  # calls of a function
 _DEEPEST = 3  # entries inside each other, since each takes ten of the frames that Python allows a recursion
 _PYTHONS = "most of its work would be Python's"
+_FOR_PLANS = "its arrays are large enough for plans"
 _LINKING_NS = 15_000_000
 _SHARED_FROM = 0.5  # the work, against the time to compile, from which threads share a loop's iterations
 _PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
 # Elements from which work on arrays of one shape is better left to plans, which fuse statements and merge stencils.
-_PLANNED_FROM, _ON_A_GPU_FROM = 1 << 20, 1 << 15
+_PLANNED_FROM = 1 << 20
 
 _compiling = threading.Lock()
 
@@ -71,6 +74,8 @@ class Variants:
         self.next_attempt = 0.0  # in iterations
         self.costs, self.entry_ns = Costs(), _ENTRY_NS
         self.is_retired = False
+        self.trips = 1.0  # the iterations that one entry is expected to have
+        self._is_for_cpu = False  # whether a GPU has turned out to lack what it needs
         self.is_at_the_start = False  # of a long loop
         self._is_outgrown = self._is_for_threads = False  # whether to compile again, and whether only for threads
 
@@ -112,22 +117,40 @@ class Variants:
         self.report.seconds += perf_counter() - began
         return outcome
 
-    def _approve(self, config: Config, iterations: int, costs: Costs, notes: Notes) -> bool:
+    def _require_payment(self, iterations: int, compiling: float, gain: float) -> None:
+        self._price = compiling / max(gain, 1)
+        if max(iterations, self._iterations) < self._paid + self._price:
+            raise TooEarly(self._paid + self._price)
+
+    def _approve(self, config: Config, iterations: int, may_move: bool, costs: Costs, notes: Notes) -> bool:
+        if may_move and places.gpu_for(config, costs if work.hot else None, max(iterations, self._iterations)):
+            raise Elsewhere(replace(costs))
         if not work.hot:
             return costs.shareable > 0
         recorded = 0 if costs.stays_real else costs.largest
-        if recorded >= _ON_A_GPU_FROM and not device_for(config).backend.host_memory:
-            raise Unsupported("its arrays are large enough for the GPU")
         if recorded >= _PLANNED_FROM and not costs.irregular:
-            raise Unsupported("its arrays are large enough for plans")
+            raise Unsupported(_FOR_PLANS)
         if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
             self.report.notes = self.report.notes | notes
             raise Unsupported(_PYTHONS)
         share = _PAID_FOR / (1 if recorded < config.min_gpu_elements else 2)  # Plans would take their time too.
-        self._price = share * (_LINKING_NS + costs.compiling) / max(gain, 1)
-        if max(iterations, self._iterations) < self._paid + self._price:
-            raise TooEarly(self._paid + self._price)
+        self._require_payment(iterations, share * (_LINKING_NS + costs.compiling), gain)
         return self._threads_pay(costs, max(iterations, self._iterations))
+
+    def _approve_on_gpu(self, iterations: int, on_cpu: Costs, costs: Costs, notes: Notes) -> bool:
+        if work.hot:
+            own = costs.native + places.entry_ns(costs) / self.trips
+            cpus, plans = places.on_the_cpu(on_cpu, self.trips), places.by_plans(costs)
+            if cpus <= min(own, plans):
+                raise Elsewhere(costs)
+            if plans <= own:
+                raise Unsupported(_FOR_PLANS)
+            is_cpu_enough = (cpus - own) * max(iterations, self._iterations) < costs.compiling - on_cpu.compiling
+            if costs.stays_real and is_cpu_enough:
+                raise Elsewhere(costs)
+            self._require_payment(iterations, _PAID_FOR / 2 * (_LINKING_NS + costs.compiling), plans - own)
+            costs.python = plans
+        return False
 
     @staticmethod
     def _threads_pay(costs: Costs, iterations: int) -> bool:
@@ -154,22 +177,48 @@ class Variants:
                 _compiling.release()
         return None
 
-    def _attempt(self, start: Start, iterations: int) -> Region | None:
-        config = get_config()
+    def _lowered(self, start: Start, iterations: int, config: Config) -> tuple[Lowered, Device | None]:
+        """For the CPU at first, since that shows the sizes of its work."""
         approve, target = partial(self._approve, config, iterations), host(config).backend.target
         is_general = self._failures >= _SPECIAL_VARIANTS
-        lowered = lower(
-            self.source, start, Options(target, is_general, self._learnt, self._types, approve, not work.hot)
+        options = Options(
+            target, is_general, self._learnt, self._types, partial(approve, not self._is_for_cpu), not work.hot
         )
+        try:
+            return lower(self.source, start, options), None
+        except Elsewhere as elsewhere:
+            (on_cpu,), gpu = elsewhere.args, device_for(config)
+        try:
+            on_gpu = partial(self._approve_on_gpu, iterations, on_cpu)
+            return lower(self.source, start, options._replace(approve=on_gpu, offload=places.offload_to(gpu))), gpu
+        except Elsewhere:
+            pass
+        except Unsupported:
+            if work.hot and not on_cpu.stays_real and on_cpu.bytes_on_device:
+                raise
+        return lower(self.source, start, options._replace(approve=partial(approve, False))), None
+
+    def _attempt(self, start: Start, iterations: int) -> Region | None:
+        lowered, gpu = self._lowered(start, iterations, config := get_config())
         variables = (
             len(lowered.keys) // 2 * (self.source.loop is not None) + (8 if tier.records else 1) * lowered.arrays
         )
         self.costs, self.entry_ns = lowered.costs, _ENTRY_NS + _VARIABLE_NS * variables
+        self.entry_ns += int(places.entry_ns(lowered.costs, lowered.arrays)) if gpu else 0
         self._attempts += 1
         if self._is_for_threads and not lowered.costs.is_shared:
             return None
         least = config.min_gpu_elements * self._gives_real_arrays
-        region, report = Region(lowered, start[0], config, least), self.report
+        if gpu is not None:
+            tier.load()
+        try:
+            region, report = Region(lowered, start[0], config, least, gpu), self.report
+        except Unsupported:  # The GPU lacks something.
+            if lowered.costs.bytes_on_device and work.hot:
+                raise
+            self._is_for_cpu = True
+            return self._attempt(start, iterations)
+        report.device = "" if gpu is None else str(gpu)
         report.notes, report.is_parallel, report.reason = lowered.notes, lowered.costs.is_shared, ""
         report.variants, self._paid = report.variants + 1, self._paid + self._price
         return region

@@ -15,6 +15,7 @@ class LoopReport:
     exits: int = 0  # times that native code left an iteration to Python
     seconds: float = 0  # from entry to exit, call-outs included, while a profile was being taken
     is_parallel: bool = False  # whether threads share the iterations of a loop in it
+    device: str = ""  # the GPU that has its arrays
     reason: str = "it has not done enough work yet"  # why it runs as Python, if it does
     notes: Notes = field(default_factory=dict)
 
@@ -26,7 +27,8 @@ class LoopReport:
         took = f" It took {self.seconds:.3g} s." * bool(self.seconds)
         ended = f" It runs as Python again, because {self.reason}." * bool(self.reason)
         counts = f"entries: {self.entries:,}, early exits: {self.exits:,}"
-        head = f"{place} is compiled{' for threads' * self.is_parallel} ({counts}).{took}{ended}"
+        target = f" for {self.device or 'threads'}" * bool(self.device or self.is_parallel)
+        head = f"{place} is compiled{target} ({counts}).{took}{ended}"
         return [head, *notes]
 
     def __str__(self) -> str:

@@ -1,6 +1,6 @@
 """One NVIDIA GPU. It uses the primary context, so its addresses are valid for PyTorch and CuPy too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 from fuseline.backends.cuda import attention, graphs, libraries
 from fuseline.backends.cuda.compiler import NvrtcCompiler, architecture
-from fuseline.backends.cuda.driver import CUDA, attribute, driver_version
+from fuseline.backends.cuda.driver import CUDA, attribute, driver_version, native_functions
 from fuseline.backends.cuda_family.backend import DriverBackend
-from fuseline.backends.cuda_family.launching import Dispatch, KernelLaunch
+from fuseline.backends.cuda_family.launching import Dispatch, KernelLaunch, Program
 from fuseline.backends.protocol import DeviceInfo, Launch, LibraryCall
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import DeviceError
@@ -54,6 +54,13 @@ class CudaBackend(DriverBackend):
         if architecture(self.info) < _BFLOAT16_FROM and product.left.dtype.name == "bfloat16":
             raise UnsupportedByDevice("bfloat16 in cuBLAS")
         return self._blas.prepare(product)
+
+    def native_calls(self) -> Sequence[int] | None:
+        functions = native_functions()
+        return functions and (*functions, int(self._context.handle))
+
+    def native_handle(self, stream_or_program: Any) -> int:
+        return int(stream_or_program.functions[0][0] if type(stream_or_program) is Program else stream_or_program)
 
     def _retire(self, plan: object, destroy: Callable[[], object]) -> None:
         self.destroy_unused()

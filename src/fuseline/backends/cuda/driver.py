@@ -1,6 +1,6 @@
 """The CUDA driver's calls, and the devices that it reports."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -57,6 +57,14 @@ CUDA = Driver(
     finish=cuda.cuEventSynchronize,
     elapsed=cuda.cuEventElapsedTime,
 )
+
+
+@cache
+def native_functions() -> tuple[int, ...] | None:
+    """Their addresses, in the order that `Backend.native_calls` has."""
+    names = "cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel", "cuMemcpyDtoHAsync", "cuStreamSynchronize"
+    found = [cuda.cuGetProcAddress(name.encode(), 12000, 0) for name in names]
+    return None if any(status or not address for status, address, _ in found) else tuple(int(each[1]) for each in found)
 
 
 def _handle(index: int) -> Any:

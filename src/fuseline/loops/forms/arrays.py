@@ -24,8 +24,9 @@ from fuseline.graph.ops.scalar import I64, Expr, constant, parts, select
 from fuseline.graph.ops.scalar import Number as Register
 from fuseline.graph.ops.table import OPS, WHERE, Op
 from fuseline.loops.forms import nests, scalars, views
+from fuseline.loops.forms.launches import Reducer
 from fuseline.loops.model import poly
-from fuseline.loops.model.code import FALSE, Code
+from fuseline.loops.model.code import FALSE, Code, Given
 from fuseline.loops.model.poly import LONGEST, ONE, ZERO, Poly
 from fuseline.loops.model.values import (
     DTYPES,
@@ -43,6 +44,7 @@ from fuseline.loops.model.variables import choices_of
 
 CALL_NS = 550  # for NumPy to start on an operation
 _WRAPPER_NS = 350  # more, behind one of our arrays
+RECORDING_NS = 4000  # for an operation on our arrays to go into the log, and through a flush
 _WORTH_KEEPING = 4  # the cost from which a map is not computed again for each element that it is broadcast to
 _ARRAY_POWERS = {0.5: OPS["sqrt"], -1: OPS["reciprocal"]}  # which NumPy takes short cuts for
 
@@ -50,6 +52,7 @@ _ARRAY_POWERS = {0.5: OPS["sqrt"], -1: OPS["reciprocal"]}  # which NumPy takes s
 def charge_numpy(code: Code, size: Poly, cost: int = 1) -> None:
     code.charge(CALL_NS + size.example * (0.4 + 0.15 * cost))
     code.charge_ours(_WRAPPER_NS)
+    code.charge_recording(RECORDING_NS)
 
 
 @lru_cache(maxsize=64)
@@ -60,6 +63,10 @@ def _maker(order: tuple[int, ...]) -> Callable[..., Any]:
     return lambda shape, dtype: np.empty_like(model, dtype, shape=shape)
 
 
+def _making_ns(code: Code) -> int:
+    return 20_000 if code.offload else 285
+
+
 def allocate(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[int] | None = None) -> Array:
     """A new real array. Those of one kind share a cache, so a loop soon stops allocating."""
     if dtype not in DTYPES or not shape:
@@ -67,14 +74,16 @@ def allocate(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[in
     order, dtype = tuple(range(len(shape)) if order is None else order), np.dtype(dtype.type)
     shape = [code.require_within(extent, 0, LONGEST) for extent in shape]
     code.needs_python()
-    code.charge(0, 300 if any(extent.born for extent in shape) else 15)
+    code.charge(0, 15 + _making_ns(code) * any(extent.born for extent in shape))
     address = data = Expr("variable", I64)
     if not code.dry:
         first = code.slot(("shape", len(shape)), len(shape))
         for axis, extent in enumerate(shape):
             code.put(first + axis, extent.expr)
         cache = code.cache((dtype, order, *shape), fields.CACHED_ARRAYS)
-        how = code.object(_maker(order)), code.object(dtype), code.address_of(first), constant(len(shape), I64)
+        on_device = Given(lambda session: id(session.maker(order)))
+        maker = code.given(("maker", order), on_device) if code.offload else code.object(_maker(order))
+        how = maker, code.object(dtype), code.address_of(first), constant(len(shape), I64)
         code.check((address := code.call("allocate", I64, code.temporary(), cache, *how)).ne(0))
         data = code.load(address, I64, fields.DATA)
     origins = frozenset([("made", code.site)])
@@ -89,7 +98,7 @@ def scratch(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[int
     for shift in (1, 2, 4, 8, 16, 32):
         room |= room >> shift
     whole = allocate(code, dtype, [code.atom(room, size.example, (0, LONGEST))])
-    code.charge(0, -285)
+    code.charge(0, -_making_ns(code))
     return whole.rearranged(shape, lambda _: dense_strides(shape, order))
 
 
@@ -127,8 +136,8 @@ def copied(
 
 
 def count(code: Code, mask: Map) -> Poly:
-    def reducer(_: bool) -> nests.Reducer:
-        return nests.Reducer(constant(0, I64), lambda total, each: total + each.to(I64), operator.add, INT64)
+    def reducer(_: bool) -> Reducer:
+        return Reducer(constant(0, I64), lambda total, each: total + each.to(I64), operator.add, INT64)
 
     total = parts(nests.reduce(code, reducer, [mask], range(mask.ndim), None)[0])[0]
     code.costs.irregular = True
@@ -189,7 +198,7 @@ def from_sequence(code: Code, value: Value, dtype: DType | None = None) -> Array
         if isinstance(item, Elements):
             nests.write(code, part, converted(as_map(item), dtype).rearranged(shapes[0], lambda old: old))
         else:
-            nests.store(code, part, constant(0, I64), scalars.as_dtype(code, item, dtype, is_stored=True))
+            nests.put(code, part, scalars.as_dtype(code, item, dtype, is_stored=True))
     code.charge(CALL_NS + 60 * len(items))
     return array
 
@@ -408,11 +417,12 @@ def as_output(code: Code, old: Elements | Selected, result: Value) -> Value:
 
 def element(code: Code, array: Array) -> Number:
     """Of an array with no axes."""
-    return scalars.number(code, array.dtype.type, nests.load(code, array, constant(0, I64)), 4)
+    return scalars.number(code, array.dtype.type, nests.get(code, array), 4)
 
 
 def item(code: Code, array: Array, place: Poly) -> Value:
     """Along the first axis. The place is in range."""
     found = views.transposed(views.cropped(array, 0, place, ONE), range(1, array.ndim))
     code.charge(100, 1)
+    code.charge_recording(RECORDING_NS)
     return found if found.ndim else element(code, found)

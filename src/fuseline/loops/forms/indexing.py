@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fuseline.graph.ops.dtypes import INT64
-from fuseline.graph.ops.scalar import BOOL, I64, Expr, constant, parts, select
+from fuseline.graph.ops.scalar import BOOL, Expr, constant, parts, select
 from fuseline.graph.ops.scalar import Number as Register
 from fuseline.loops.forms import arrays, nests, scalars, views
+from fuseline.loops.forms.launches import Reducer
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import ONE, ZERO, Poly
 from fuseline.loops.model.values import Array, Elements, Group, Map, Number, Selected, Unsupported, Value, dense_strides
@@ -89,7 +90,7 @@ class _Gather:
         def take(bad: Expr, index: Expr) -> Expr:
             return bad | (index < -extent) | (index >= extent)
 
-        reducer = nests.Reducer(constant(0, BOOL), take, lambda a, b: a | b, np.dtype(bool))  # type: ignore[operator]
+        reducer = Reducer(constant(0, BOOL), take, lambda a, b: a | b, np.dtype(bool))  # type: ignore[operator]
         code.check(~parts(nests.reduce(code, lambda _: reducer, [indices], range(item.ndim), None)[0])[0])
 
         def offset(index: Expr) -> Expr:
@@ -126,6 +127,7 @@ def read(code: Code, value: Value, key: Value) -> Value:
     if not found.ndim and any(map(views.is_ellipsis, items)):
         raise Unsupported("an array with no axes")
     code.charge(60 + 50 * len(items), 1)
+    code.charge_recording(arrays.RECORDING_NS / 2)
     return found if found.ndim else arrays.element(code, found)
 
 
@@ -143,7 +145,8 @@ def write(code: Code, array: Array, key: Value, value: Value) -> None:
     if (found := views.subscripted(code, array, full)).ndim:
         return arrays.assign(code, found, value)
     code.charge(60 + 50 * len(items), 1)
-    return nests.store(code, found, constant(0, I64), scalars.as_dtype(code, value, array.dtype, is_stored=True))
+    code.charge_recording(2 * arrays.RECORDING_NS)
+    return nests.put(code, found, scalars.as_dtype(code, value, array.dtype, is_stored=True))
 
 
 def _scatter(code: Code, gather: _Gather, value: Value, is_mask: bool) -> None:

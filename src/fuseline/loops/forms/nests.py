@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 from fuseline.backends.cpu import thread_pool
 from fuseline.codegen import ir, regions
@@ -15,15 +14,17 @@ from fuseline.graph.ops.casts import cast, from_memory, memory_type, to_memory
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.scalar import I64, Expr, constant, from_parts, parts, register_type, select, select_number
 from fuseline.graph.ops.scalar import Number as Register
+from fuseline.loops.forms import launches
+from fuseline.loops.forms.launches import Axis, Reducer
 from fuseline.loops.model import poly
 from fuseline.loops.model.code import Code, Given
 from fuseline.loops.model.poly import LONGEST, ONE, ZERO, Poly
-from fuseline.loops.model.values import Array, Map
+from fuseline.loops.model.values import Array, Map, Unsupported
 
 _UNROLLED = 4  # A fixed extent up to this takes no vectors.
 _COSTLY = 12  # From this cost of an element, vectors pay even where they must be gathered.
 _SHARED_FROM, _TASK = 6000, 3000  # nanoseconds of work; a hand-off takes one or two thousand
-MOST_TASKS = 64
+MOST_TASKS, _MOST_GAINED = 64, 4  # The second is how much faster any number of threads is taken to be.
 _RUN = 32  # elements of a mask that are tested together
 _BAND, _BANDED_FROM = 8, 1 << 16  # rows that a sum down columns reads side by side, and the elements from which it does
 _APART, _CACHED = 8, 2000  # More elements than the second, at this stride, each miss the cache.
@@ -65,10 +66,13 @@ def store(code: Code, array: Array, index: Expr, value: Register, lanes: int = 1
         code.add(ir.Store(memory, index * 2, _interleaved(value, lanes), None if mask is None else _twice(mask)))
 
 
-class _Axis(NamedTuple):
-    extent: Poly
-    strides: tuple[Poly, ...]  # of each array
-    is_reduced: bool
+def get(code: Code, array: Array) -> Register:
+    """Its first element."""
+    return launches.get(code, array) if code.offload else load(code, array, constant(0, I64))
+
+
+def put(code: Code, array: Array, value: Register) -> None:
+    launches.put(code, array, value) if code.offload else store(code, array, constant(0, I64), value)
 
 
 @dataclass
@@ -82,7 +86,7 @@ class Lanes:
     count: int = 1
     mask: Expr | None = None
 
-    def moved(self, axis: _Axis, place: Poly) -> Lanes:
+    def moved(self, axis: Axis, place: Poly) -> Lanes:
         offsets = [offset + place * stride for offset, stride in zip(self.offsets, axis.strides, strict=True)]
         return Lanes(self.code, self.arrays, offsets, self.strides, self.count, self.mask)
 
@@ -150,30 +154,37 @@ class Nest:
         self.size, self._writes, self._in_order = poly.product(shape), len(written), in_order
         self.axes = self._arranged(
             [
-                _Axis(extent, tuple(x.strides[n] for x in self.arrays), n in reduced)
+                Axis(extent, tuple(x.strides[n] for x in self.arrays), n in reduced)
                 for n, extent in enumerate(shape)
                 if extent != 1
             ]
         )
-        self.lanes = self._lanes()
+        code.costs.largest = max(code.costs.largest, self.size.example)
+        code.costs.irregular |= bool(self.size.born)
+        if code.offload is None:
+            self._plan_for_the_cpu()
+        elif in_order:
+            raise Unsupported("work that takes its elements in order")
+
+    def _plan_for_the_cpu(self) -> None:
+        code, self.lanes = self.code, self._lanes()
         strided = sum(stride.constant not in (0, 1, -1) for stride in self.axes[-1].strides)
         far = sum(abs(stride.example) >= _APART for stride in self.axes[-1].strides) * (self.size.example > _CACHED)
         self.picoseconds = (
             100 * len(self.arrays) + 250 * strided + 1000 * far + (40 if self.lanes > 1 else 300) * self.cost
         )
         code.charge(self.size.example * far * 2)
-        code.charge(0, 10 + self.size.example * self.picoseconds / (1500 if self.is_large() else 1000))
+        threads = min(0.75 * code.threads, _MOST_GAINED) if self.is_large() else 1
+        code.charge(0, 10 + self.size.example * self.picoseconds / 1000 / threads + _TASK * (threads > 2))
         code.costs.compiling += _COMPILING_NS * (4 + 2 * len(self.axes) + len(self.arrays) + self.cost)
-        code.costs.largest = max(code.costs.largest, self.size.example)
-        code.costs.irregular |= bool(self.size.born)
         if not code.dry and self.size.constant is None:
             code.spend(self.size)
 
-    def _arranged(self, axes: list[_Axis]) -> list[_Axis]:
+    def _arranged(self, axes: list[Axis]) -> list[Axis]:
         if not self._in_order and len(axes) > 1:
             axes.sort(key=lambda axis: [-abs(stride.example) for stride in axis.strides if stride != 0] or [0])
             axes.append(axes.pop(max(range(len(axes)), key=lambda number: (self._density(axes[number]), number))))
-        merged: list[_Axis] = []
+        merged: list[Axis] = []
         for axis in axes:
             outer = merged[-1] if merged else None
             if (
@@ -184,9 +195,9 @@ class Nest:
                 merged[-1] = axis._replace(extent=outer.extent * axis.extent)
             else:
                 merged.append(axis)
-        return merged or [_Axis(ONE, (ZERO,) * len(self.arrays), False)]
+        return merged or [Axis(ONE, (ZERO,) * len(self.arrays), False)]
 
-    def _density(self, axis: _Axis) -> int:
+    def _density(self, axis: Axis) -> int:
         in_memory = [stride for stride, array in zip(axis.strides, self.arrays, strict=True) if array.owner is not None]
         return sum(
             2 * (stride.constant in (1, -1)) + (number < self._writes and stride == 1)
@@ -214,7 +225,7 @@ class Nest:
 
     def loops(
         self,
-        axes: Sequence[_Axis],
+        axes: Sequence[Axis],
         at: Lanes,
         state: State,
         body: Callable[[Lanes, State], State],
@@ -243,7 +254,7 @@ class Nest:
             self.code.threads > 1 and not self.code.task and self.size.example * self.picoseconds >= 1000 * _SHARED_FROM
         )
 
-    def shared(self, axis: _Axis, part: Callable[[Expr, tuple[Expr, Expr]], object], most: int = MOST_TASKS) -> Poly:
+    def shared(self, axis: Axis, part: Callable[[Expr, tuple[Expr, Expr]], object], most: int = MOST_TASKS) -> Poly:
         """Split the axis into tasks, whose number depends on the size alone, and return that."""
         code, unit = self.code, 64 if axis is self.axes[-1] else 1
         wanted = poly.quotient(self.size, Poly.of(max(_TASK * 1000 // self.picoseconds, 1)))
@@ -256,7 +267,7 @@ class Nest:
         run_tasks(code, task, tasks, body)
         return tasks
 
-    def each(self, axes: Sequence[_Axis], body: Callable[[Lanes], None], may_share: bool = True) -> None:
+    def each(self, axes: Sequence[Axis], body: Callable[[Lanes], None], may_share: bool = True) -> None:
         def step(lanes: Lanes, state: State) -> State:
             body(lanes)
             return state
@@ -270,6 +281,8 @@ class Nest:
 def write(code: Code, target: Array, source: Map, only: Map | None = None) -> None:
     """No element that the source reads is one that the target has elsewhere."""
     nest = Nest(code, [target], [source] if only is None else [source, only])
+    if code.offload:
+        return launches.write(nest)
 
     def body(lanes: Lanes) -> None:
         if only is None:
@@ -289,6 +302,7 @@ def write(code: Code, target: Array, source: Map, only: Map | None = None) -> No
 
     if not code.dry:
         nest.each(nest.axes, body)
+    return None
 
 
 def scatter(code: Code, target: Array, places: Map, source: Map) -> None:
@@ -347,15 +361,6 @@ def compress(code: Code, target: Array, source: Map, mask: Map) -> None:
         nest.loops(nest.axes, nest.start(), (constant(0, I64),), body)
 
 
-class Reducer(NamedTuple):
-    """`take` adds an element of each map to the total, and `merge` adds another total."""
-
-    start: Register
-    take: Callable[..., Register]
-    merge: Callable[[Register, Register], Register]
-    dtype: DType  # of the total
-
-
 def _across_lanes(reducer: Reducer, state: State) -> Register:
     while (lanes := state[0].lanes) > 1:
         halves = (tuple(shuffle(range(first, first + lanes // 2), part) for part in state) for first in (0, lanes // 2))
@@ -375,6 +380,8 @@ def reduce(
     `reducer_for` is told whether each lane has a result of its own, and so takes its elements in order.
     """
     nest = Nest(code, [] if target is None else [target], sources, axes)
+    if code.offload:
+        return launches.reduce(nest, reducer := reducer_for(False), target), reducer.dtype
     inner, kept = nest.axes[-1], [axis for axis in nest.axes if not axis.is_reduced]
     reducer, summed = reducer_for(not inner.is_reduced), [axis for axis in nest.axes if axis.is_reduced]
     if code.dry:

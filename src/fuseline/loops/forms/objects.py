@@ -5,18 +5,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import ndarray
-from fuseline.arrays.host import lend, real_scalar
+from fuseline.arrays.array import known_storage, ndarray
+from fuseline.arrays.host import is_shared, lend, real_scalar
 from fuseline.arrays.kinds import SCALARS
 from fuseline.codegen.printers import llvm_objects as fields
 from fuseline.graph.ops.casts import from_memory, memory_type
 from fuseline.graph.ops.scalar import I32, I64, Expr, constant, from_parts, parts, select
-from fuseline.loops.forms import scalars, views
+from fuseline.loops.forms import launches, scalars, views
 from fuseline.loops.model.code import Code, all_hold
+from fuseline.loops.model.offload import phantom
 from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, ZERO, Poly
 from fuseline.loops.model.values import (
     ANYWHERE,
@@ -45,6 +47,19 @@ def as_real(value: Any) -> Any:
     return lend(value) if type(value) is ndarray else real_scalar(value) if type(value) in SCALARS else value
 
 
+def layout_of(value: Any, storages: list[Any] | None = None) -> Any:
+    """Like `as_real`, for an example whose elements nothing reads. An array of ours stays where it is.
+
+    Its address is made up from its place among the storages, so that examples overlap where the arrays do.
+    """
+    if type(value) is not ndarray or (storage := known_storage(value)) is None or is_shared(value):
+        return as_real(value)
+    storages = [] if storages is None else storages
+    storages += [storage] * (storage not in storages)
+    start = (1 << 60) + (storages.index(storage) << 48)
+    return phantom(SimpleNamespace(), start, value._view, value._writeable).view(value.dtype)
+
+
 def is_native_array(value: Any) -> bool:
     if type(value) is ndarray:
         return value.dtype in DTYPES and value.ndim > 0
@@ -62,7 +77,7 @@ def stand_in(value: Any) -> Any:
     if type(value) is tuple and len(value) <= LONGEST_GROUP:
         return tuple(map(stand_in, value))
     if is_native_array(value):
-        return np.empty_like(as_real(value))
+        return np.empty_like(layout_of(value))
     return value if value is None or is_native_number(value) else MISSING
 
 
@@ -110,10 +125,13 @@ def unboxed(code: Code, value: Object, expected: Expectation | None = None) -> V
         code.check(address.eq(code.object(None)))
         return NONE
     if is_native_array(example):
-        if not code.on_entry:
+        if code.offload and not code.on_entry:
+            address = owned(code, launches.ask(code, "take", address, constant(1, I64))).expr
+            code.charge(0, 20_000 + example.nbytes * (type(example) is np.ndarray))
+        elif not code.on_entry:
             address = owned(code, code.call("PyObject_CallOneArg", I64, code.object(as_real), address)).expr
             code.charge(0, 100 if type(example) is np.ndarray else 2000)
-        return _array(code, address, as_real(example), expected)
+        return _array(code, address, layout_of(example), expected)
     value = typed(code, value)
     code.charge(0, 3)
     if is_native_number(example):

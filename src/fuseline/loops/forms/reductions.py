@@ -16,12 +16,14 @@ from fuseline.graph.ops.scalar import Expr, constant, fma, from_parts, register_
 from fuseline.graph.ops.scalar import Number as Register
 from fuseline.graph.ops.table import IDENTITIES, OPS, Op
 from fuseline.loops.forms import arrays, nests, scalars, views
+from fuseline.loops.forms.launches import Reducer
 from fuseline.loops.model import poly
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import LONGEST, ONE, Poly
 from fuseline.loops.model.values import Array, Elements, Map, Number, Selected, Unsupported, Value, integer
 
 _BLAS_FROM = 1 << 15  # multiply-adds from which BLAS is quicker for two matrices
+_READING_NS = 50_000  # for plans to give a number, which a program reads about every other time
 _WRAPPER_NS = 1500  # that NumPy spends in Python on a reduction
 
 
@@ -40,17 +42,17 @@ def _identity(op: Op, dtype: DType) -> Register:
     return from_parts((start, start.like(0))[: 1 + (dtype.kind == "c")])
 
 
-def _reducer(op: Op, source: DType, dtype: DType, in_order: bool) -> nests.Reducer:
+def _reducer(op: Op, source: DType, dtype: DType, in_order: bool) -> Reducer:
     """NumPy sums a row of float32 pairwise, which float64 matches in accuracy."""
     if op.name == "add" and not in_order and dtype in (FLOAT32, np.complex64):
         dtype = np.promote_types(dtype, FLOAT64)
     form = scalars.form_of(op, (dtype, dtype))
-    return nests.Reducer(_identity(op, dtype), lambda total, each: form(total, cast(each, source, dtype)), form, dtype)
+    return Reducer(_identity(op, dtype), lambda total, each: form(total, cast(each, source, dtype)), form, dtype)
 
 
 def _run(
     code: Code,
-    reducer_for: Callable[[bool], nests.Reducer],
+    reducer_for: Callable[[bool], Reducer],
     maps: Sequence[Map],
     axes: Sequence[int],
     dtype: DType,
@@ -58,6 +60,7 @@ def _run(
 ) -> Number | Array:
     """`order` has the axes that are kept, from the slowest to the fastest."""
     shape, kept = maps[0].shape, sorted(order)
+    code.charge_recording(2 * arrays.RECORDING_NS if kept else _READING_NS)
     if not kept:
         total, its = nests.reduce(code, reducer_for, maps, axes, None)
         return scalars.number(code, dtype.type, cast(total, its, dtype), shape[0].example)
@@ -176,7 +179,7 @@ def matmul(code: Code, left: Value, right: Value) -> Value:
         return fma(x, y, total) if dtype.kind == "f" else add(total, multiply(x, y))
 
     code.charge(2 * arrays.CALL_NS + 0.25 * work)
-    reducer, kept = nests.Reducer(_identity(OPS["add"], dtype), take, add, dtype), set(range(len(shape))) - {a.ndim - 1}
+    reducer, kept = Reducer(_identity(OPS["add"], dtype), take, add, dtype), set(range(len(shape))) - {a.ndim - 1}
     return _run(
         code, lambda _: reducer, [views.broadcast(x, shape) for x in factors], [a.ndim - 1], dtype, sorted(kept)
     )

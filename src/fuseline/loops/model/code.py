@@ -11,6 +11,7 @@ from fuseline.codegen import ir, regions
 from fuseline.codegen.regions import STATE, memory_at
 from fuseline.graph.ops.scalar import BOOL, F64, I64, Expr, Type, constant
 from fuseline.loops.model import poly
+from fuseline.loops.model.offload import Offload
 from fuseline.loops.model.poly import ANY, Poly
 from fuseline.loops.model.values import Array, Unsupported, Value
 
@@ -30,6 +31,11 @@ class Costs:
     irregular: bool = False  # whether shapes or offsets change, or values decide what runs
     shareable: float = 0  # the native work of the loops that make no call of Python's
     is_shared: bool = False  # whether threads share the iterations of one
+    recording: float = 0  # what Python would take to record the work for plans
+    on_device: float = 0  # for which a GPU's kernels are busy
+    largest_outside: int = 0  # the elements of the largest array that a call-out takes
+    bytes_on_host: int = 0  # of the arrays that it finds there on entry
+    bytes_on_device: int = 0
 
 
 class Serial(Exception):
@@ -51,7 +57,8 @@ class Task:
 class Code:
     """What lasts from one pass over the source to the next is made here, and the rest in `begin`."""
 
-    def __init__(self, lanes: int, threads: int) -> None:
+    def __init__(self, lanes: int, threads: int, offload: Offload | None = None) -> None:
+        self.offload = offload
         self.lanes, self.threads = lanes, threads  # of float32 in a vector register, and of the processor
         self.has_masks = lanes >= 16  # whether masked loads and stores are single, quick instructions
         self.prologue: list[Any] = []  # runs on entry, and exits with REFUSED
@@ -78,6 +85,8 @@ class Code:
         self._assumed: Expr | None = None
         self.task: Task | None = None
         self.calls = 0  # that need Python
+        if self.offload is not None:
+            self.offload.kernels, self.offload.read_on_host = [], set()
 
     def add(self, *statements: Any) -> None:
         self.blocks[-1] += statements
@@ -314,6 +323,9 @@ class Code:
     def charge_ours(self, python: float) -> None:
         """What Python would spend only if the arrays were ours."""
         self.charge(python * self.takes_ours)
+
+    def charge_recording(self, nanoseconds: float) -> None:
+        self.costs.recording += nanoseconds * self.weight
 
     def spend(self, nanoseconds: Poly) -> None:
         self.add(ir.Assign(self.fuel, self.read(self.fuel) - nanoseconds.expr))

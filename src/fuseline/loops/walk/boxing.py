@@ -58,7 +58,7 @@ class Boxer:
         if isinstance(value, Array):
             layout = ", ".join(f"({', '.join(each)},)" for each in (words[3 : 3 + value.ndim], words[3 + value.ndim :]))
             view = f"({words[1]}, {layout}, {self.constant(value.dtype)})"
-            if finish is None:
+            if finish is None and self._code.offload is None:
                 return f"({SESSION}.view({words[0]}, *{view}) if {words[2]} else {words[0]})"
             return f"{SESSION}.array({words[0]}, {view} if {words[2]} else None, {finish})"
         if isinstance(value, Group):

@@ -26,9 +26,11 @@ from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.syntax import Source, operand_name
 
 _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
+_DEVICE_SYNC_NS = 150_000  # to let go of the arrays on a GPU, run what Python has recorded, and take them again
 _COMPILING_NS = 1_000_000
 _DISPATCH_NS = 6000  # that a call on our arrays takes beyond NumPy's own time
 _FLUSH_NS = 30_000
+_SELDOM = 0.05  # of the iterations
 
 
 class Reach(enum.Enum):
@@ -70,7 +72,8 @@ class CallOuts(Context):
         boxes = sum(
             1 + isinstance(value, Array) for value in operands.values() if value.parts or isinstance(value, Group)
         )
-        code.charge(0, _CALL_NS + _OBJECT_NS * boxes / 2 + _SYNC_NS * (reach is Reach.ANYTHING))
+        sync = _DEVICE_SYNC_NS + code.costs.bytes_on_host if code.offload else _SYNC_NS
+        code.charge(0, _CALL_NS + _OBJECT_NS * boxes / 2 + sync * (reach is Reach.ANYTHING))
         code.costs.compiling += _COMPILING_NS
         code.needs_python()
         if reach is not Reach.OPERANDS:
@@ -118,6 +121,14 @@ class CallOuts(Context):
             return Method(self._computed(value.receiver), value.name, value.function)
         return arrays.computed(self.code, value)
 
+    def _reach(self, reach: Reach, operands: dict[str, Value]) -> Reach:
+        """Python can look at no array while a GPU's session has them."""
+        sizes, costs = [size for value in operands.values() for size in _sizes_in(value)], self.code.costs
+        if self.code.weight >= _SELDOM:
+            costs.largest_outside = max([costs.largest_outside, *sizes])
+        self.code.charge_recording(_DISPATCH_NS * 3 * bool(sizes))
+        return Reach.ANYTHING if self.code.offload and (sizes or reach is Reach.CONTAINERS) else reach
+
     def run_in_python(
         self, node: ast.stmt, statement: ast.stmt, values: Sequence[Value] | dict[str, Value], reach: Reach
     ) -> None:
@@ -127,6 +138,7 @@ class CallOuts(Context):
             if isinstance(values, dict)
             else self._operands(values, node)
         )
+        reach = self._reach(reach, operands)
         self._require_success(node, self._invoke(node, statement, operands, reach))
         if reach is not Reach.OPERANDS:
             step = self.scope.path[-1]
@@ -153,6 +165,7 @@ class CallOuts(Context):
             example = self.learnt[node]
         elif reach is Reach.OPERANDS and example is MISSING:
             example = self._tried_out(expression, operands)
+        reach = self._reach(reach, operands)
         self.before_effect()
         sizes = [value.size.example for value in operands.values() if isinstance(value, Array)]
         self.code.charge_ours(_DISPATCH_NS * bool(sizes) + _FLUSH_NS * (max(sizes, default=0) >= TINY))
@@ -199,6 +212,13 @@ class CallOuts(Context):
             return self._tried[key]
         except Exception:
             return MISSING
+
+
+def _sizes_in(value: Value) -> list[int]:
+    if isinstance(value, Method):
+        return _sizes_in(value.receiver)
+    inside = getattr(value, "items", getattr(value, "choices", ()))
+    return [value.size.example] if isinstance(value, Array) else [size for each in inside for size in _sizes_in(each)]
 
 
 def _signature(value: Value) -> Hashable:

@@ -9,17 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import ndarray
+from fuseline.arrays.array import known_storage, ndarray
 from fuseline.arrays.kinds import SCALARS
+from fuseline.codegen.printers.llvm_objects import DATA
 from fuseline.codegen.regions import STATE
+from fuseline.config import TINY
 from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Place, Reads, Slot, is_written_in_c
-from fuseline.loops.forms import objects, scalars
-from fuseline.loops.forms.objects import LONGEST_GROUP, Expectation, as_real
-from fuseline.loops.model.code import Code
+from fuseline.loops.forms import launches, objects, scalars
+from fuseline.loops.forms.objects import LONGEST_GROUP, Expectation, layout_of
+from fuseline.loops.model.code import Code, Given
 from fuseline.loops.model.poly import Poly
-from fuseline.loops.model.values import Array, Group, Method, Number, Object, Static, Value
+from fuseline.loops.model.values import ANYWHERE, Array, Group, Method, Number, Object, Static, Value
 from fuseline.packages import OUR_PACKAGES, is_installed
+from fuseline.runtime.log.records import log
 from fuseline.trust import is_fixed
 
 _ARRAYS = (np.ndarray, ndarray)
@@ -48,6 +51,17 @@ def is_global_draw(function: Any) -> bool:
     """Whether it is one of the functions of `numpy.random` that draw from its own generator."""
     is_legacy = type(getattr(function, "__self__", None)) is np.random.RandomState
     return is_legacy and getattr(np.random, function.__name__, None) is function
+
+
+def _is_on_a_device(array: Any) -> bool:
+    """Or will be, once it has been computed."""
+    if (storage := known_storage(array)) is None or storage.device is None or storage.device.backend.host_memory:
+        return False
+    return storage.data is None or storage.data.host is None
+
+
+def _whole_size(array: Any) -> int:
+    return array.size if (storage := known_storage(array)) is None else log.whole(storage).size
 
 
 class _Reads(Reads):
@@ -81,6 +95,9 @@ class Entry:
         self.found: dict[str, int] = {}  # by expression: its place in the guard's result
         self.arrays: list[tuple[int, Array, Any]] = []  # each with its place there, and its example
         self.objects: set[str] = set()  # the guard's variables that native code has references to
+        self.nbytes = [0, 0]  # of those on the host, and of those on a GPU
+        self.written: set[Hashable] = set()  # the origins that the finished region writes to
+        self._storages: list[Any] = []
         self._values: dict[Place, Value] = {}
         self._shared: dict[Hashable, Poly] | None = None if general else {}
 
@@ -147,23 +164,40 @@ class Entry:
             return scalars.chosen(code, list(zip(tests, choices, strict=True)))
 
     def _unboxed(self, place: Place) -> Value:
-        example = as_real(place.value)
-        self.code.takes_ours |= type(place.value) is ndarray
-        expression = place.variable
-        if example is not place.value or type(example) is np.ndarray:
+        code, value, expression = self.code, place.value, place.variable
+        example = layout_of(value, self._storages)
+        code.takes_ours |= type(value) is ndarray
+        is_array, is_away = type(example) is np.ndarray, type(value) is ndarray and _is_on_a_device(value)
+        is_lent = code.offload is None or type(value) is not ndarray or _whole_size(value) < TINY
+        if is_lent and (example is not value or is_array):
             expression = (
                 f"{expression} if type({expression}) is {self.reads.name_of(np.ndarray)} else as_real({expression})"
             )
         expected = Expectation(1 if self.is_general else _FIXED_EXTENTS, not self.is_general, shared=self._shared)
-        if type(example) is np.ndarray:
+        address, origin = self.address(expression), ("given", len(self.arrays))
+        if is_array:
             overlapping = [array.origins for _, array, other in self.arrays if np.may_share_memory(example, other)]
-            expected.origins = frozenset([("given", len(self.arrays))]).union(*overlapping)
-        address = self.address(expression)
-        with self.code.entering():
-            found = objects.unboxed(self.code, Object(address, None, example), expected)
+            expected.origins = frozenset([origin]).union(*overlapping)
+            self.nbytes[is_away] += example.nbytes
+        with code.entering():
+            taken = self._taken(address, origin) if is_array and code.offload else address
+            found = objects.unboxed(code, Object(taken, None, example), expected)
+            if isinstance(found, Array) and code.offload and is_lent:
+                code.check(objects.type_of(code, address.expr).eq(code.object(np.ndarray)))
+                code.offload.on_host[origin] = code.atom(code.load(address.expr, I64, DATA)) - found.address
         if isinstance(found, Array):
             self.arrays.append((self.index_of(expression), found, example))
         return found
+
+    def _taken(self, address: Poly, origin: Hashable) -> Poly:
+        """The array's phantom, which lasts as long as the run."""
+        code, written = self.code, self.written
+        is_written = code.given(("written", origin), Given(lambda _: origin in written or ANYWHERE in written))
+        code.do(
+            "take", code.address_of(code.root(origin)), found := launches.ask(code, "take", address.expr, is_written)
+        )
+        objects.succeeded(code, found.ne(0))
+        return code.atom(found)
 
     def pairs_to_keep_apart(self) -> list[tuple[int, int]]:
         """Of the arrays that the code takes to share no memory."""

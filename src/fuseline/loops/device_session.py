@@ -1,0 +1,225 @@
+"""One run of a region whose arrays are on a GPU: what its native code asks for, and the arrays that Python gets."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from fuseline.arrays.access import address_of
+from fuseline.arrays.array import viewed
+from fuseline.arrays.memo import remember
+from fuseline.backends.arguments import ArgumentLayout
+from fuseline.backends.protocol import Backend, Launch, Program
+from fuseline.codegen import ir
+from fuseline.codegen.printers.base import UnsupportedByDevice
+from fuseline.codegen.templates import choice
+from fuseline.config import Config, get_config
+from fuseline.graph.ir.view import LoopVariant, View
+from fuseline.loops.model.code import REFUSED
+from fuseline.loops.model.offload import PARTIALS, Word
+from fuseline.loops.model.values import Unsupported
+from fuseline.loops.residents import Residents
+from fuseline.loops.session import Layout, Session
+from fuseline.profiling.counters import counters
+from fuseline.runtime.device import Device, device_for
+from fuseline.runtime.launch.streams import chosen_stream_set
+from fuseline.runtime.log.checks import pending
+from fuseline.runtime.log.facts import resolve_readers
+from fuseline.runtime.log.flush import flush
+from fuseline.runtime.log.records import lock, log
+
+
+class _Loaded(NamedTuple):
+    program: Program
+    words: struct.Struct  # its addresses and its scalars
+    offsets: Sequence[tuple[int, int]]  # for each buffer: which scalar, and the bytes of an element
+    launches: dict[object, Launch]  # by the number of groups
+
+
+class Kernels:
+    """A region's, on one device."""
+
+    def __init__(self, device: Device, kernels: Sequence[tuple[ir.Kernel, list[int]]], config: Config) -> None:
+        self.device, self.backend, keys = (
+            device,
+            device.backend,
+            [(None, choice.Given(kernel)) for kernel, _ in kernels],
+        )
+        with lock, device.backend.active():
+            device.residency.configure(config)
+            programs = device.kernels.programs(keys, config)
+        self.loaded = []
+        for key, (kernel, offsets) in zip(keys, kernels, strict=True):
+            if isinstance(program := programs[key], UnsupportedByDevice):
+                raise Unsupported(f"{device} lacks {program}")
+            widths = [buffer.type.dtype.itemsize for buffer in kernel.buffers]
+            self.loaded.append(
+                _Loaded(program, ArgumentLayout(kernel).changing, list(zip(offsets, widths, strict=True)), {})
+            )
+
+    def is_in_use(self, config: Config) -> bool:
+        device = device_for(config)
+        return device is self.device and device.backend is self.backend and chosen_stream_set.get() is None
+
+
+def _table(backend: Backend, kernels: Kernels) -> Any:
+    table = (ctypes.c_uint64 * (Word.FUNCTIONS + len(kernels.loaded)))()
+    if (driver := backend.native_calls()) is not None:
+        table[: Word.STREAM] = list(driver)
+        table[Word.FUNCTIONS :] = [backend.native_handle(each.program) for each in kernels.loaded]
+    return table
+
+
+class DeviceSession(Session):
+    """It has the runtime's lock whenever native code runs, so that nothing moves an array meanwhile."""
+
+    _residents: Residents
+
+    def __init__(self, kernels: Kernels, layout: Layout, region: int, release: int) -> None:
+        super().__init__(layout, region, release)
+        self._kernels, self._backend, self._request = kernels, kernels.backend, layout.slots["request"]
+        self._table, self._native, self.run = (
+            _table(kernels.backend, kernels),
+            self.run,
+            partial(DeviceSession._run, self),
+        )
+        self.table = ctypes.addressof(self._table)
+        self._makers: dict[Sequence[int], Callable[..., Any]] = {}
+        self._views: WeakValueDictionary[object, Any] = WeakValueDictionary()
+        self._is_held = self._is_begun = False
+        self._interruption: BaseException | None = None
+        self._partials: Any = None
+        self._behind: Any = None  # the fence from the last time that other code ran
+
+    def _hold(self) -> bool:
+        """Take the lock, and run what the log has. False if Python is to go on."""
+        lock.acquire()
+        self._is_held = True
+        if log.busy or log.tracer is not None or log.observers or not self._kernels.is_in_use(config := get_config()):
+            return False
+        resolve_readers()
+        flush()
+        pending.settle(config)
+        with self._backend.active():
+            self._kernels.device.residency.configure(config)
+        return not pending.errors
+
+    def _let_go(self) -> None:
+        if self._is_held:
+            try:
+                if self._is_begun:
+                    counters.launches, self._table[Word.LAUNCHES] = counters.launches + self._table[Word.LAUNCHES], 0
+                    with self._backend.active():
+                        self._residents.give_back()
+            finally:
+                self._is_held = False
+                lock.release()
+
+    def _run(self) -> None:
+        self.ints[0] = REFUSED
+        if not self._hold():
+            return
+        self._residents = Residents(self._kernels.device, get_config())
+        self._is_begun = True
+        with self._backend.active():
+            try:
+                self._partials = self._residents.new_block(16 * PARTIALS)
+            except MemoryError:
+                return
+        self._table[Word.PARTIALS] = self._partials.start
+        if self._table[Word.LAUNCH]:
+            self._table[Word.STREAM] = self._backend.native_handle(self._residents.stream)
+        self._native()
+        if self._interruption is not None:
+            raise self._interruption
+
+    def end(self) -> None:
+        try:
+            self._let_go()
+        finally:
+            super().end()
+            vars(self).pop("_residents", None)
+            self._is_begun, self._partials, self._behind, self._interruption = False, None, None, None
+            self._makers.clear()
+            self._views.clear()
+
+    def before(self) -> None:
+        """The device may be one spell behind, so that it has work meanwhile, and Ctrl-C need not wait long."""
+        super().before()
+        with self._backend.active():
+            if self._behind is not None:
+                self._backend.finish(self._behind.event)
+            self._behind = self._residents.fence()
+        self._let_go()
+
+    def after(self) -> None:
+        self.ints[stale := self.layout.slots["stale"]], was_stale = 1, self.ints[self.layout.slots["stale"]]
+        if self._hold():
+            with self._backend.active():
+                self.ints[stale] = was_stale or not self._residents.take_again()
+        super().after()
+
+    def _quietly(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Native code drops the error, and leaves the statement to Python. But Ctrl-C would not come again."""
+        try:
+            with self._backend.active():
+                return method(*args)
+        except BaseException as error:
+            self._interruption = None if isinstance(error, MemoryError) else error
+            raise
+
+    # What native code asks for
+
+    def maker(self, order: Sequence[int]) -> Callable[..., Any]:
+        return self._makers.setdefault(order, lambda *args: self._quietly(self._residents.make, order, *args))
+
+    def take(self) -> Any:
+        return self._quietly(self._residents.take, self.objects[self._request], bool(self.ints[self._request + 1]))
+
+    def launch(self) -> None:
+        number, groups, first = self.ints[self._request : self._request + 3]
+        program, words, offsets, launches = self._kernels.loaded[number]
+        values, buffers = words.unpack_from(self._bytes, 8 * first), []
+        scalars = list(values[len(offsets) :])
+        for address, (place, width) in zip(values, offsets, strict=False):
+            memory, start = self._residents.locate(address)
+            buffers.append(memory)
+            scalars[place] = start // width
+        with self._backend.active():
+            launch = launches.get(groups) or remember(launches, groups, program.prepare([groups], ()))
+            launch(buffers, scalars, self._residents.stream)
+        counters.launches += 1
+
+    def download(self) -> None:
+        (address, nbytes, first), backend, stream = (
+            self.ints[self._request : self._request + 3],
+            self._backend,
+            self._residents.stream,
+        )
+        with backend.active():
+            part = backend.part(*self._residents.locate(address), nbytes)
+            backend.download(part, np.frombuffer(self._bytes, np.uint8, nbytes, 8 * first), stream)
+            backend.finish(backend.record(stream))
+
+    def array(self, owner: Any, layout: tuple[Any, ...] | None, finish: Callable[[Any], Any] | None = None) -> Any:
+        holder, given = owner.base, self._residents.shown(owner)
+        if not layout:
+            return given if holder.real is None else (finish or self.as_given)(given)
+        address, shape, strides, dtype = layout
+        offset = address - holder.block.start if 0 not in shape else 0
+        if holder.real is not None:
+            return super().array(
+                holder.real, (address_of(holder.block.host) + offset, *layout[1:]), finish or self.as_given
+            )
+        if (
+            found := self._views.get(key := (id(given._storage), given._writeable, *layout))
+        ) is None or found.shape != shape:
+            view = View.of(offset // dtype.itemsize, shape, strides, dtype)
+            found = self._views[key] = viewed(given, view.as_loop_variant(LoopVariant.MOVING) if view.offset else view)
+        return found

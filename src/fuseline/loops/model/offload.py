@@ -1,0 +1,58 @@
+"""What a region that keeps its arrays on a GPU needs beyond one on the CPU.
+
+Its control flow, scalars and checks are still native code on the host, and each loop nest is a kernel that this code
+launches. It knows an array by a *phantom*: a real array whose address is the device's, which no Python code may see.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from fuseline.codegen import ir
+from fuseline.graph.ir.target import Target
+from fuseline.graph.ir.view import View
+from fuseline.loops.model.poly import Poly
+
+REQUEST = "request", 3  # the name and the number of the words in which native code asks its session for something
+PARTIALS = 1024  # of a reduction to one number, which the host adds up
+
+
+class Word(IntEnum):
+    """Of a session's table, which goes on with each kernel's function. The first five are the driver's functions."""
+
+    PUSH, POP, LAUNCH, DOWNLOAD, WAIT, CONTEXT, STREAM, PARTIALS, LAUNCHES, FUNCTIONS = range(10)
+
+
+@dataclass
+class Offload:
+    target: Target
+    bandwidth: float  # bytes a nanosecond
+    is_native: bool  # whether native code can call the driver. Otherwise it asks its session to.
+    # Those of this pass, each with the scalars that say where each buffer's address lies in its block of memory.
+    kernels: list[tuple[ir.Kernel, list[int]]] = field(default_factory=list)
+    # By origin: how far an array that the host has too lies from its phantom. Its elements can be read with no wait.
+    on_host: dict[Hashable, Poly] = field(default_factory=dict)
+    read_on_host: set[Hashable] = field(default_factory=set)
+
+    @property
+    def launch_ns(self) -> int:
+        return 4000 if self.is_native else 30_000
+
+    @property
+    def wait_ns(self) -> int:
+        return 12_000 if self.is_native else 80_000
+
+
+def phantom(holder: Any, start: int, view: View, writeable: bool = True) -> Any:
+    """For a view of the memory at this address. The holder becomes its base."""
+    width = view.dtype.itemsize
+    layout = {
+        "shape": view.shape,
+        "strides": tuple([stride * width for stride in view.strides]),
+        "typestr": view.dtype.str,
+    }
+    holder.__array_interface__ = layout | {"data": (start + view.offset * width, not writeable), "version": 3}
+    return np.asarray(holder)

@@ -1,0 +1,56 @@
+"""Choose where a region's arrays are worked on: in native code, by kernels that native code launches, or by plans.
+
+Every figure is an estimate in nanoseconds, from sizes and counts alone.
+"""
+
+from fuseline.config import Config
+from fuseline.loops.model.code import Costs
+from fuseline.loops.model.offload import Offload
+from fuseline.runtime.device import Device, device_for, opened
+from fuseline.runtime.launch.streams import chosen_stream_set
+
+ON_A_GPU_FROM = 1 << 15  # elements of the largest operation
+_OPENING_NS = 1_500_000_000  # to open a GPU and compile for it
+_BUS = 6  # bytes a nanosecond, between ordinary memory and a GPU
+_ENTRY_NS, _ARRAY_NS = 80_000, 25_000
+_USUAL_BANDWIDTH = 300
+_FUSED = 0.6  # the share of the kernels' time that is left when a plan fuses statements and merges stencils
+_IRREGULAR = 5  # Views that move or change cost this many times as much to record and plan.
+
+
+def gpu_for(config: Config, costs: Costs | None, iterations: float) -> Device | None:
+    """The one that may serve a region with these costs on the CPU. It is opened only if that could pay."""
+    if costs is not None:
+        is_open = any(not device.backend.host_memory for device in opened.values())
+        is_needed = is_open or not costs.stays_real or costs.native * iterations > 2 * _OPENING_NS
+        if costs.largest < ON_A_GPU_FROM or not is_needed:
+            return None
+    device = device_for(config)
+    return None if device.backend.host_memory or chosen_stream_set.get() is not None else device
+
+
+def offload_to(device: Device) -> Offload:
+    backend = device.backend
+    return Offload(
+        backend.target, (backend.info.bandwidth or 0) * 0.8e-9 or _USUAL_BANDWIDTH, bool(backend.native_calls())
+    )
+
+
+def entry_ns(costs: Costs, arrays: int = 4) -> float:
+    """On a GPU. A mirror is copied, sent, fetched and compared."""
+    return _ENTRY_NS + _ARRAY_NS * arrays + 4 * costs.bytes_on_host / _BUS
+
+
+def on_the_cpu(costs: Costs, trips: float) -> float:
+    """For an iteration, if an entry has so many. Large work that Python does would lose the GPU too."""
+    if not costs.stays_real and costs.largest_outside >= ON_A_GPU_FROM:
+        return float("inf")
+    return costs.native + 2 * costs.bytes_on_device / _BUS / trips
+
+
+def by_plans(costs: Costs) -> float:
+    """For an iteration, from the costs on a GPU."""
+    if costs.stays_real:
+        return costs.python
+    recording = costs.recording * (_IRREGULAR if costs.irregular else 1)
+    return max(recording, costs.on_device * (1 if costs.irregular else _FUSED))

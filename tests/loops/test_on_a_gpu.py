@@ -1,0 +1,126 @@
+"""A compiled loop whose arrays are on a GPU launches a kernel for each nest, and means what it does in NumPy."""
+
+import textwrap
+
+import numpy as np
+import pytest
+
+import fuseline as fl
+from fuseline.loops import places
+from fuseline.loops.model.code import Costs
+from fuseline.profiling.loops import reports
+
+from support import counted
+from support.loop_outcomes import difference, outcome
+
+pytestmark = pytest.mark.every_platform
+START = """
+import numpy as np
+a = (np.arange(70 * 90) % 17 * 0.25).reshape(70, 90)
+v = np.arange(5000) % 13 - 4
+"""
+PROGRAMS = {
+    "stencil": """
+        b = a.copy()
+        for step in range(4):
+            b[1:-1, 1:-1] = 0.25 * (a[:-2, 1:-1] + a[2:, 1:-1] + a[1:-1, :-2] + a[1:-1, 2:])
+            b[0] = b[1]
+            b[step, -step] += 1
+            a, b = b, a
+    """,
+    "reductions": """
+        totals, rows = [], np.zeros((3, 70))
+        for k in range(3):
+            totals.append((v[k:] * k).sum() + a[:, ::-2].max() + (v > k).all())
+            rows[k] = (a * k).sum(axis=1) + a[:, k:] @ a[k, k:]
+            columns = a.reshape(7, 10, 90).min(axis=(0, 1)) + a[:0].sum(axis=0)
+            z = (v * (1 + 2j)).sum()
+    """,
+    "convergence": """
+        x, steps = a * 64, 0
+        while x.max() > 1:
+            x, steps = np.where(x > 1, x / 2, x), steps + 1
+    """,
+    "overlap": """
+        for k in range(1, 4):
+            v[k:] += v[:-k]
+            a[:] = np.minimum(a, a[:, k, None] + a[k])
+            a[a > 3] = k
+    """,
+    "bad_index": """
+        for k in range(10):
+            v += 1
+            w = a.ravel()[v * 600]
+    """,
+    "call_outs": """
+        kept, view = [], a[3]
+        for k in range(4):
+            a *= 2
+            kept.append(a[k])
+            scribble(a[1] if k else foreign)
+            foreign[:70] += np.sort(a[:, 0]) + view[:70]
+            print(foreign[:2], kept[0][:2])
+    """,
+}
+
+
+@pytest.fixture
+def gpu(device, device_name):
+    if device == "cpu":
+        pytest.skip("it is for a GPU")
+    fl.configure(min_gpu_elements=None)
+    return device_name(device)
+
+
+@pytest.mark.parametrize("adopted", [0, 1 << 20], ids=["ours", "real"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_meaning(gpu, name, adopted):
+    assert difference(START + textwrap.dedent(PROGRAMS[name]), device=gpu, adopted=adopted, functions=False) is None
+    assert any(report.device and report.entries for report in reports.values())
+
+
+def test_our_arrays_stay_on_the_device(gpu, monkeypatch):
+    monkeypatch.setattr("support.loop_outcomes._facts", lambda *args: ())
+    with counted() as grown:
+        assert difference(START + textwrap.dedent(PROGRAMS["stencil"]), device=gpu, adopted=0, functions=False) is None
+    assert (
+        grown["bytes_to_device"] + grown["bytes_to_host"] < 100 and grown["launches"] >= 12 and not grown["loop_exits"]
+    )
+
+
+def test_threads_that_write_to_parts_of_a_real_array_lose_nothing(gpu):
+    source = """
+        import threading
+        def work(part):
+            for k in range(20):
+                a[part::3] += k
+        threads = [threading.Thread(target=work, args=(part,)) for part in range(3)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        del threads
+    """
+    fl.configure(device=gpu)
+    assert difference(START + textwrap.dedent(source), device=gpu, adopted=1 << 20, functions=False) is None
+
+
+def test_ctrl_c_ends_a_loop_that_never_converges(gpu):
+    source = """
+        import _thread, threading
+        threading.Timer(0.3, _thread.interrupt_main).start()
+        try:
+            for k in range(10**5):
+                if v[:300].sum() > 10**9:
+                    break
+        except KeyboardInterrupt:
+            print("stopped")
+        k = 0
+    """
+    assert outcome(START + textwrap.dedent(source), True, False, 0, gpu)["printed"] == "stopped\n"
+    assert np.asarray(fl.numpy.arange(5000)).sum() == 5000 * 4999 // 2
+
+
+def test_small_work_and_short_scripts_leave_the_gpu_shut(monkeypatch):
+    monkeypatch.setattr(places, "opened", {})
+    monkeypatch.setattr(places, "device_for", lambda config: pytest.fail("it opened a device"))
+    assert places.gpu_for(fl.get_config(), Costs(native=1e6, largest=1000), 1e9) is None
+    assert places.gpu_for(fl.get_config(), Costs(native=1e5, largest=100_000, stays_real=True), 1000) is None
