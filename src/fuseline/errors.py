@@ -69,6 +69,10 @@ class ArgumentTypeError(FuselineError, TypeError):
     """An argument has a wrong type or dtype."""
 
 
+class OutputCastError(ArgumentTypeError):
+    """A ufunc's result cannot be cast to its output's dtype."""
+
+
 class BoundsError(FuselineError, IndexError):
     """An index is out of range, or index arrays do not fit together."""
 

@@ -123,6 +123,12 @@ AS_IN_PYTHON = {
         try: np.ones(1 << 23)[np.array([1 << 23])]
         except Exception as e: print(type(e).__name__)
     """,
+    "cast_error": """
+        try:
+            a = np.ones(1 << 23, int); a += 0.5
+        except TypeError as error:
+            print(type(error).__name__)
+    """,
     "late_recording": """
         from numpy import ndarray
         import beside
@@ -147,3 +153,14 @@ def test_a_script_cannot_tell(tmp_path, name):
     if name == "standard_names":
         (tmp_path / "queue.py").write_text("mine = True")
     assert ours(tmp_path, AS_IN_PYTHON[name]) == printed(tmp_path, AS_IN_PYTHON[name])
+
+
+def test_a_device_is_chosen_only_for_enough_work(tmp_path):
+    text = """
+        def chosen(): print(sys.modules["fuse" + "line.config"].get_config().device)
+        a = np.sqrt(np.ones(1 << 20)); chosen()
+        for _ in range({calls}): a = np.sqrt(a)
+        chosen(); b = np.ones({size}); chosen(); print(a.sum() + b.sum())
+    """
+    assert ours(tmp_path, text.format(calls=2, size=1 << 24)).split() == ["cpu", "cpu", "auto", "17825792.0"]
+    assert ours(tmp_path, text.format(calls=120, size=1)).split() == ["cpu", "auto", "auto", "1048577.0"]

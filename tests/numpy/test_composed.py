@@ -209,3 +209,24 @@ def test_real_arguments_and_long_tables_do_not_keep_moderate_work_from_numpy():
         results = fnp.histogram(a, edges), fnp.searchsorted(long, a)
         assert_same(results, (np.histogram(host, edges), np.searchsorted(table, host)))
     assert not grown["launches"]
+
+
+@matches_numpy()
+def test_packed_bits(xp):
+    a = pending(xp, np.random.default_rng(0).integers(0, 3, (5, 21, 3)))
+    packed = [xp.packbits(a), xp.packbits(a > 1, 1, "little"), xp.packbits(a[:, ::-2], axis=-1), xp.packbits(a.T, 0)]
+    return packed, xp.unpackbits(packed[0]), xp.unpackbits(packed[1], 1, bitorder="little"), xp.unpackbits(packed[2], 0)
+
+
+@matches_numpy(["i1", "u2", "i4", "i8", "u8"])
+def test_divisors_and_multiples(xp, dtype):
+    info = np.iinfo(dtype)
+    edges = [0, 1, 12, 90, 127, info.min, info.min + 1, info.max, -18, 7540113804746346429, 4660046610375530309]
+    a = pending(xp, np.array([x % (1 << 64) for x in edges], "u8").astype(dtype))
+    return xp.gcd(a[:, None], a), xp.lcm(a[:, None], a), xp.gcd(a, 6), xp.lcm(4, a)
+
+
+@matches_numpy(["c8", "c16"], rtol=2e-6)
+def test_complex_powers(xp, dtype):
+    z = pending(xp, np.array([0, 1, -1, 0.5 + 2j, -1.5 - 0.25j, 1j], dtype))
+    return z[:, None] ** z, z**0.3, 2.0**z, z[:, None] ** pending(xp, np.array([-3, 0, 1, 2, 3, 7], dtype))

@@ -60,8 +60,8 @@ def test_random_numbers_are_numpys_on_request(xp):
 
 def test_a_fallback_is_counted_and_warns_once_at_the_users_line(device, monkeypatch):
     monkeypatch.setattr(fallback, "_warned", set())
-    with counted() as grown, pytest.warns(fl.HostFallbackWarning, match="packbits") as caught:
-        results = [fnp.packbits(fnp.arange(5)[::-1]) for _ in range(3)]
+    with counted() as grown, pytest.warns(fl.HostFallbackWarning, match="trim_zeros") as caught:
+        results = [fnp.trim_zeros(fnp.arange(5)[::-1]) for _ in range(3)]
     assert (grown["host_fallbacks"], len(caught), caught[0].filename) == (3, 1, __file__)
     assert type(results[0]) is fnp.ndarray
 

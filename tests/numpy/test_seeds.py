@@ -27,8 +27,9 @@ def test_a_generator(xp, n):
 
 
 @sizes
-@matches_numpy()
+@matches_numpy(ulp=4)
 def test_the_legacy_functions(xp, n):
+    """A GPU's logarithm may change the last bits of a normal number. A test below has the CPU's to the bit."""
     xp.random.seed(4)
     rows = pending(xp, np.arange(n))
     xp.random.shuffle(rows)

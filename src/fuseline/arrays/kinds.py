@@ -34,3 +34,11 @@ def declare_array(cls: type) -> None:
     for kinds in OURS, ARRAYS, SEQUENCES:
         kinds.add(cls)
     namesakes[id(cls)] = np.ndarray
+
+
+def known_size(value: Any) -> int:
+    """Of an array of either kind. A selection whose length has yet to be worked out counts as empty."""
+    if type(value) not in ARRAYS:
+        return 0
+    is_known = type(value) is np.ndarray or value._its_view or type(value._host) is np.ndarray
+    return int(value.size) if is_known else 0

@@ -15,7 +15,7 @@ from fuseline.arrays.host import is_held_on_a_gpu, lend
 from fuseline.arrays.loop_variant import with_scalar_offset, write_at_scalar_offset
 from fuseline.arrays.memo import memoise
 from fuseline.config import get_config
-from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.errors import ArgumentError, OutputCastError
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.signature import Arg, Signature
 from fuseline.graph.ir.view import Shape, View, disjoint
@@ -257,7 +257,7 @@ def deliver(result: Any, out: Any, name: str, casting: Any = "same_kind") -> Any
     if out.dtype.kind == "O":
         raise NeedsHost  # NumPy puts Python's numbers there.
     if not np.can_cast(result.dtype, out.dtype, casting):
-        raise ArgumentTypeError(
+        raise OutputCastError(
             f"Cannot cast ufunc {name!r} output from {result.dtype!r} to {out.dtype!r} with casting rule {casting!r}"
         )
     if result.shape != out.shape:

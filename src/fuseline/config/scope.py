@@ -9,6 +9,7 @@ from fuseline.config.root import Config
 from fuseline.errors import ConfigError
 
 process: Config | None = None
+provisional: Config | None = None
 _scoped: ContextVar[Config | None] = ContextVar("fuseline.config", default=None)
 scoped_config = _scoped.get  # With `process`, it is `get_config` for a caller that has no time for the call.
 
@@ -32,9 +33,23 @@ def _combined(config: Config | None, base: Callable[[], Config], changes: Mappin
     return chosen.replace(**changes) if changes else chosen
 
 
+def begin_provisional(**settings: Any) -> None:
+    """Change settings for this thread or task, until `end_provisional` or `configure`."""
+    global provisional
+    _scoped.set(provisional := get_config().replace(**settings))
+
+
+def end_provisional() -> bool:
+    """Whether they were in force."""
+    if found := provisional is not None and _scoped.get() is provisional:
+        _scoped.set(None)
+    return found
+
+
 def configure(config: Config | None = None, **settings: Any) -> None:
     """Change settings for the whole process."""
     global process
+    end_provisional()
     process = _combined(config, _process_config, settings)
 
 

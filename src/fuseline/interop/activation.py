@@ -18,6 +18,7 @@ import numpy as np
 
 from fuseline.arrays.kinds import running
 from fuseline.config import get_config
+from fuseline.config.scope import begin_provisional
 from fuseline.interop import hot_loops
 from fuseline.interop.boundary import HELPERS, handover
 from fuseline.interop.callees import is_indifferent
@@ -135,6 +136,8 @@ def run_script(argv: Sequence[str], records: bool = False) -> int | str:
     tier.once_loaded(_prepare_runtime)
     if tier.records:
         tier.load()
+    elif get_config().device == "auto":
+        begin_provisional(device="cpu")
     if not sys.flags.safe_path:
         enter_folder(os.path.dirname(os.path.realpath(script)))
     redirect_numpy(script)

@@ -19,7 +19,14 @@ import numpy as np
 
 from fuseline.arrays.containers import is_container
 from fuseline.arrays.kinds import ARRAYS, INERT, NUMBERS, OURS, PLAIN, SCALARS, namesakes
-from fuseline.errors import ArgumentError, ArgumentTypeError, BoundsError, ScalarOverflowError, ZeroWeightError
+from fuseline.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BoundsError,
+    OutputCastError,
+    ScalarOverflowError,
+    ZeroWeightError,
+)
 from fuseline.interop import callees, routing
 from fuseline.interop.callees import COMPILERS, Role, role_of, role_of_class, uses_numpy
 from fuseline.interop.frameless import then
@@ -28,7 +35,7 @@ from fuseline.interop.tiers import tier
 
 _OWN_SUBSCRIPTS = {list, tuple, dict, set, str, deque, defaultdict, Counter, OrderedDict, np.ndarray}
 _NUMBERS = PLAIN | NUMBERS
-_NUMPYS_ERRORS = (ArgumentError, ArgumentTypeError, BoundsError, ScalarOverflowError, ZeroWeightError)
+_NUMPYS_ERRORS = (ArgumentError, ArgumentTypeError, BoundsError, OutputCastError, ScalarOverflowError, ZeroWeightError)
 _PATIENCE = 32  # calls of small work at one site, after which it may do without the boundary
 _MOST_REVIEWS = 16  # times that large work has such sites looked at again
 
@@ -195,13 +202,24 @@ def _scripts_class(kind: Any) -> Any:
     if type(kind) is not type:
         return kind
     if kind in _NUMPYS_ERRORS and not tier.records:
-        return kind.__bases__[-1]
+        return _numpys_error(kind)
     return np.dtype(kind).type if kind in SCALARS else kind
 
 
 def _named_class(kind: Any) -> Any:
-    """For `type(x).__module__` and its like, which are true to a script that knows of us."""
+    """For `type(x).__module__` and its like. A script that knows of us is told what its arrays are."""
+    if type(kind) is type and kind in _NUMPYS_ERRORS:
+        return _numpys_error(kind)
     return kind if tier.records else _scripts_class(kind)
+
+
+def _numpys_error(kind: type) -> type:
+    if kind is OutputCastError:
+        try:
+            np.positive(np.empty(0), np.empty(0, int))
+        except TypeError as error:  # Its class has no public name.
+            return type(error)
+    return kind.__bases__[-1]
 
 
 def _array_class(kind: Any) -> Any:

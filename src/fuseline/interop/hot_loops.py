@@ -15,9 +15,7 @@ from functools import partial
 from types import FrameType, SimpleNamespace
 from typing import Any
 
-import numpy as np
-
-from fuseline.arrays.kinds import ARRAYS, SEQUENCES
+from fuseline.arrays.kinds import ARRAYS, SEQUENCES, known_size
 from fuseline.config import get_config
 from fuseline.interop.loop_hooks import HOOKS, LoopKey
 from fuseline.interop.tiers import tier
@@ -32,19 +30,11 @@ _ELEMENTS_A_NODE = 300  # that NumPy takes as long for as Python takes for a nod
 work = SimpleNamespace(hot=25_000_000, done=0, undecided=0, first=True)
 
 
-def _size(value: Any) -> int:
-    """A selection whose length has yet to be worked out counts as empty."""
-    if type(value) not in ARRAYS:
-        return 0
-    is_known = type(value) is np.ndarray or value._its_view or type(value._host) is np.ndarray
-    return int(value.size) if is_known else 0
-
-
 def _largest_array(frame: FrameType) -> int:
     """Of the variables that the code can see, and of the attributes of the program's objects among them."""
     values = [*map(frame.f_globals.get, frame.f_code.co_names), *read_locals(frame).values()]
     own = [value for value in values if HOOKS in vars(sys.modules.get(type(value).__module__, sys))]
-    return max(map(_size, itertools.chain(values, *(_attributes(value) for value in own))), default=0)
+    return max(map(known_size, itertools.chain(values, *(_attributes(value) for value in own))), default=0)
 
 
 def _attributes(value: Any) -> list[Any]:

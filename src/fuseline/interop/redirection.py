@@ -32,6 +32,7 @@ def start_recording() -> None:
     if tier.records:
         return
     tier.records = True
+    tier.use_the_gpu()
     tier.load()
     importlib.import_module("fuseline.runtime.stepping").steps.end_warm_up()
     real = {id(sys.modules.get(name)): name for name in ("numpy", *(f"numpy.{each}" for each in SUBMODULES))}

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.containers import ours_in
-from fuseline.arrays.kinds import NUMBERS, OURS, SUBMODULES
+from fuseline.arrays.kinds import NUMBERS, OURS, SUBMODULES, known_size
 from fuseline.interop.tiers import tier
 from fuseline.packages import is_special
 
 _Size = Callable[[Sequence[Any], Mapping[str, Any]], int]
 _DISPATCHER, _METHODS = type(np.sum), (BuiltinFunctionType, MethodType)
+_DRAW_COST = 4  # elements of other work
 LOOKED_AT = 16  # items of a list
 # These have no protocol by which to hand our arrays to us, but take them as they take any other array.
 _CONVERTING = frozenset(["array", "zeros", "ones", "empty", "full", "arange", "eye", "identity"])
@@ -108,6 +109,7 @@ def _routed_draw(name: str, generator: Any, args: Sequence[Any], options: Mappin
     if size < max(tier.least, 1):
         return None, size < tier.watched
     tier.load()
+    tier.note_call(size * _DRAW_COST)
     return partial(getattr(getattr(_ours().random, type(generator).__name__), name), generator), False
 
 
@@ -135,7 +137,9 @@ def routed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tu
         or path[-1] == "default_rng"
     ):
         return None, True
-    if not (tier.has_arrays and any(True for _ in ours_in((*args, *options.values())))):
+    if tier.has_arrays and (ours := list(ours_in((*args, *options.values())))):
+        tier.note_call(max(map(known_size, ours)))
+    else:
         if tier.records:
             return None, True
         try:
@@ -145,6 +149,7 @@ def routed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tu
         if size < tier.least:
             return None, size < tier.watched
         tier.load()
+        tier.note_call(size)
     return reduce(getattr, path, _ours()), False
 
 

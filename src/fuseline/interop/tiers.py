@@ -10,9 +10,11 @@ import re
 import sys
 from collections.abc import Callable
 
-from fuseline.config import TINY, Config, get_config
+from fuseline.config import TINY, Config, get_config, scope
 
 _CREDIT = 30_000_000  # elements, on which NumPy takes as long as the runtime takes to import and to plan
+# Elements of one call, and of all of them, whose work takes the CPU about as long as a GPU takes to open.
+_AT_ONCE_ON_A_GPU, _CPU_CREDIT = 1 << 24, 100_000_000
 _IMPORT_DEPTH = 500
 _SPEAKS_TO_US = re.compile(rb"\bimport\s[^#\n]*\bfuseline\b|\bfrom\s+fuseline\b|bfloat16|to_device|\bdevice *=")
 
@@ -24,6 +26,7 @@ class Tier:
         self.watched, self.adopted = 1 << 17, 1 << 20
         self.has_arrays = False  # whether `fuseline.numpy` has been imported, before which no array is ours
         self._produced = 0  # elements of watched arrays
+        self._called = 0
         self._waiting: list[Callable[[], None]] = []
 
     @property
@@ -40,10 +43,26 @@ class Tier:
         """Count a new array of this size, and say whether it is to be ours."""
         if size >= self.watched:
             self._produced += size
+            self.note_call(size)
         if size < self.least:
             return False
         self.load()
         return True
+
+    @property
+    def defers_the_gpu(self) -> bool:
+        """A script's main thread starts on the CPU, since it may be over before a GPU has been opened."""
+        return scope.provisional is not None and get_config() is scope.provisional
+
+    def use_the_gpu(self) -> Config | None:
+        """Call it between two of the script's operations. If that changes the settings, it gives them."""
+        return get_config() if scope.end_provisional() else None
+
+    def note_call(self, size: int) -> None:
+        """Of one of NumPy's functions or a library's, on this many elements."""
+        self._called += size
+        if size >= _AT_ONCE_ON_A_GPU or self._called > _CPU_CREDIT:
+            self.use_the_gpu()
 
     def load(self) -> None:
         if not self.has_arrays:

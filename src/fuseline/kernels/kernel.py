@@ -73,7 +73,8 @@ def _flatten(args: Sequence[Any], key: list[Any], arrays: list[Lazy], scalars: l
     for arg in args:
         kind = type(arg)
         if kind is ndarray:
-            key.append(arg._view)
+            view = arg._view
+            key.append(View.of(view.offset, view.shape, view.strides, view.dtype) if view.loop_variant else view)
             arrays.append(arg)
         elif kind is float or kind is TracedFloat:
             key.append(float)

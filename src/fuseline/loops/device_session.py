@@ -33,6 +33,7 @@ from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.facts import resolve_readers
 from fuseline.runtime.log.flush import flush
 from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.stepping import steps
 
 
 class _Loaded(NamedTuple):
@@ -136,6 +137,8 @@ class DeviceSession(Session):
         if self._table[Word.LAUNCH]:
             self._table[Word.STREAM] = self._backend.native_handle(self._residents.stream)
         self._native()
+        if self.ints[0] != REFUSED:
+            steps.note_large_work()
         if self._interruption is not None:
             raise self._interruption
 

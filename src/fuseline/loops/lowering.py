@@ -23,7 +23,7 @@ from fuseline.interop.tiers import tier
 from fuseline.loops import resume
 from fuseline.loops.forms.arrays import overlaps
 from fuseline.loops.forms.objects import as_real, stand_in
-from fuseline.loops.model.code import FUEL, Code, Costs, Given
+from fuseline.loops.model.code import FUEL, Code, Costs, Elsewhere, Given
 from fuseline.loops.model.offload import REQUEST, Offload
 from fuseline.loops.model.values import ANYWHERE, MISSING, Group, Unsupported
 from fuseline.loops.model.variables import Item, Key
@@ -65,10 +65,6 @@ Start: TypeAlias = tuple[dict[str, Any], dict[str, Any], dict[str, CellType]]
 
 class TooEarly(Exception):
     """Its argument is the number of iterations that would pay for compiling."""
-
-
-class Elsewhere(Exception):
-    """The region is better on another device, or may be. Its argument is what it would cost on this one."""
 
 
 class Options(NamedTuple):

@@ -4,12 +4,14 @@ Every figure is an estimate in nanoseconds, from sizes and counts alone.
 """
 
 from fuseline.config import Config
+from fuseline.interop.tiers import tier
 from fuseline.loops.model.code import Costs
 from fuseline.loops.model.offload import Offload
 from fuseline.runtime.device import Device, device_for, opened
 from fuseline.runtime.launch.streams import chosen_stream_set
 
 ON_A_GPU_FROM = 1 << 15  # elements of the largest operation
+_LEFT_THERE_FROM = 1 << 20  # bytes on a GPU, which small work may not be worth fetching
 _OPENING_NS = 1_500_000_000  # to open a GPU and compile for it
 _BUS = 6  # bytes a nanosecond, between ordinary memory and a GPU
 _ENTRY_NS, _ARRAY_NS = 80_000, 25_000
@@ -18,22 +20,26 @@ _FUSED = 0.6  # the share of the kernels' time that is left when a plan fuses st
 _IRREGULAR = 5  # Views that move or change cost this many times as much to record and plan.
 
 
+def iterations_to_open(costs: Costs) -> float:
+    """From which a region with these costs on the CPU is worth opening a GPU for."""
+    is_open = any(not device.backend.host_memory for device in opened.values())
+    return 0 if is_open or not (costs.stays_real or tier.defers_the_gpu) else 2 * _OPENING_NS / max(costs.native, 1)
+
+
 def gpu_for(config: Config, costs: Costs | None, iterations: float) -> Device | None:
-    """The one that may serve a region with these costs on the CPU. It is opened only if that could pay."""
+    """The one that may serve a region with these costs on the CPU."""
     if costs is not None:
-        is_open = any(not device.backend.host_memory for device in opened.values())
-        is_needed = is_open or not costs.stays_real or costs.native * iterations > 2 * _OPENING_NS
-        if costs.largest < ON_A_GPU_FROM or not is_needed:
+        is_small = costs.largest < ON_A_GPU_FROM and costs.bytes_on_device < _LEFT_THERE_FROM
+        if is_small or iterations < iterations_to_open(costs):
             return None
-    device = device_for(config)
+    device = device_for(tier.use_the_gpu() or config)
     return None if device.backend.host_memory or chosen_stream_set.get() is not None else device
 
 
-def offload_to(device: Device) -> Offload:
-    backend = device.backend
-    return Offload(
-        backend.target, (backend.info.bandwidth or 0) * 0.8e-9 or _USUAL_BANDWIDTH, bool(backend.native_calls())
-    )
+def offload_to(device: Device, config: Config, threads: int) -> Offload:
+    backend, compilers = device.backend, min(threads, config.max_concurrent_compilations, 4)
+    bandwidth = (backend.info.bandwidth or 0) * 0.8e-9 or _USUAL_BANDWIDTH
+    return Offload(str(device), backend.target, compilers, bandwidth, bool(backend.native_calls()))
 
 
 def entry_ns(costs: Costs, arrays: int = 4) -> float:
@@ -50,7 +56,7 @@ def on_the_cpu(costs: Costs, trips: float) -> float:
 
 def by_plans(costs: Costs) -> float:
     """For an iteration, from the costs on a GPU."""
-    if costs.stays_real:
+    if costs.stays_real and not costs.bytes_on_device:
         return costs.python
     recording = costs.recording * (_IRREGULAR if costs.irregular else 1)
     return max(recording, costs.on_device * (1 if costs.irregular else _FUSED))

@@ -15,8 +15,8 @@ from fuseline.config import Config, get_config
 from fuseline.interop.hot_loops import work
 from fuseline.interop.tiers import tier
 from fuseline.loops import places
-from fuseline.loops.lowering import Elsewhere, Lowered, Options, Start, TooEarly, lower
-from fuseline.loops.model.code import Costs
+from fuseline.loops.lowering import Lowered, Options, Start, TooEarly, lower
+from fuseline.loops.model.code import Costs, Elsewhere
 from fuseline.loops.model.values import MISSING, Unsupported
 from fuseline.loops.region import Outcome, Region, result_of
 from fuseline.loops.walk.syntax import Source
@@ -129,6 +129,8 @@ class Variants:
             return costs.shareable > 0
         recorded = 0 if costs.stays_real else costs.largest
         if recorded >= _PLANNED_FROM and not costs.irregular:
+            if tier.defers_the_gpu:
+                raise TooEarly(places.iterations_to_open(costs))
             raise Unsupported(_FOR_PLANS)
         if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
             self.report.notes = self.report.notes | notes
@@ -187,10 +189,14 @@ class Variants:
         try:
             return lower(self.source, start, options), None
         except Elsewhere as elsewhere:
-            (on_cpu,), gpu = elsewhere.args, device_for(config)
+            (on_cpu,), gpu = elsewhere.args, device_for(config := get_config())
         try:
             on_gpu = partial(self._approve_on_gpu, iterations, on_cpu)
-            return lower(self.source, start, options._replace(approve=on_gpu, offload=places.offload_to(gpu))), gpu
+            return lower(
+                self.source,
+                start,
+                options._replace(approve=on_gpu, offload=places.offload_to(gpu, config, target.threads)),
+            ), gpu
         except Elsewhere:
             pass
         except Unsupported:
@@ -199,7 +205,7 @@ class Variants:
         return lower(self.source, start, options._replace(approve=partial(approve, False))), None
 
     def _attempt(self, start: Start, iterations: int) -> Region | None:
-        lowered, gpu = self._lowered(start, iterations, config := get_config())
+        (lowered, gpu), config = self._lowered(start, iterations, get_config()), get_config()
         variables = (
             len(lowered.keys) // 2 * (self.source.loop is not None) + (8 if tier.records else 1) * lowered.arrays
         )

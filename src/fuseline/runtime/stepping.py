@@ -109,6 +109,11 @@ class Steps:
     def is_held_here(self) -> bool:
         return get_ident() in self.is_held
 
+    def note_large_work(self) -> None:
+        """That did not go through the log. Whatever NumPy was given for a while goes to the device again."""
+        self.count = self.limit = self._small = self._short = self._credit = 0
+        self.unwatched = TINY
+
     def warm_up(self) -> None:
         self.limit = self.unwatched = _WARM_UP_LIMIT
         self._credit = _WARM_UP_ELEMENTS

@@ -53,6 +53,7 @@ def _like(fill: Value | None, code: Code, model: Value, /, dtype: Value | None =
 
 for _name, _fill in (("empty", None), ("zeros", integer(0)), ("ones", integer(1))):
     FUNCTIONS |= {getattr(np, _name): partial(_of_a_shape, _fill), getattr(np, f"{_name}_like"): partial(_like, _fill)}
+FUNCTIONS[np.ndarray] = FUNCTIONS[np.empty]
 FUNCTIONS[np.full_like] = lambda code, model, fill, /, dtype=None: _like(fill, code, model, dtype)
 
 

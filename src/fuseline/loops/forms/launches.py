@@ -32,7 +32,6 @@ from fuseline.loops.model.poly import ONE, ZERO, Poly
 from fuseline.loops.model.values import Array, Unsupported
 
 _MOST = (1 << 31) - (1 << 20)  # elements of a nest, so that indices take 32 bits
-_COMPILING_NS = 12_000_000  # for a kernel, with several compiled at once
 _FUEL = 120  # for a launch, and as much for each million elements, so that other threads run ten times a second
 _STEP_NS = 60  # for a thread to take one more element of a reduction
 _FILLING = 1 << 16  # threads that keep a GPU busy
@@ -269,7 +268,7 @@ def _charge(nest: _Nest, depth: int = 0) -> None:
     busy = max(sum(sizes.values()) / offload.bandwidth, nest.size.example * nest.cost / offload.target.threads * 30)
     code.charge(0, max(offload.launch_ns, 2000 + busy, depth * _STEP_NS))
     code.costs.on_device += busy * code.weight
-    code.costs.compiling += _COMPILING_NS
+    code.costs.compiling += _offload(code).compiling_ns
     code.require_within(nest.size, 0, _MOST)
     if not code.dry:
         code.spend(_parts_of(nest.size * _FUEL, 1 << 20) + _FUEL * offload.launch_ns // 4000)
@@ -290,7 +289,7 @@ def write(nest: _Nest) -> None:
 def put(code: Code, array: Array, value: Register) -> None:
     """The array's first element."""
     code.charge(0, _offload(code).launch_ns)
-    code.costs.compiling += _COMPILING_NS
+    code.costs.compiling += _offload(code).compiling_ns
     if not code.dry:
         kernel = _Kernel(code)
         code.spend(Poly.of(_FUEL))

@@ -38,6 +38,10 @@ class Costs:
     bytes_on_device: int = 0
 
 
+class Elsewhere(Exception):
+    """The region is better on another device, or may be. Its argument is what it would cost on this one."""
+
+
 class Serial(Exception):
     """The iterations of a loop cannot run side by side."""
 

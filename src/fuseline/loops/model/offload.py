@@ -28,7 +28,9 @@ class Word(IntEnum):
 
 @dataclass
 class Offload:
+    device: str
     target: Target
+    compilers: int  # threads that compile kernels
     bandwidth: float  # bytes a nanosecond
     is_native: bool  # whether native code can call the driver. Otherwise it asks its session to.
     # Those of this pass, each with the scalars that say where each buffer's address lies in its block of memory.
@@ -40,6 +42,10 @@ class Offload:
     @property
     def launch_ns(self) -> int:
         return 4000 if self.is_native else 30_000
+
+    @property
+    def compiling_ns(self) -> float:
+        return 45_000_000 / self.compilers
 
     @property
     def wait_ns(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import known_storage, ndarray
+from fuseline.arrays.host import is_shared
 from fuseline.arrays.kinds import SCALARS
 from fuseline.codegen.printers.llvm_objects import DATA
 from fuseline.codegen.regions import STATE
@@ -18,7 +19,7 @@ from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Place, Reads, Slot, is_written_in_c
 from fuseline.loops.forms import launches, objects, scalars
 from fuseline.loops.forms.objects import LONGEST_GROUP, Expectation, layout_of
-from fuseline.loops.model.code import Code, Given
+from fuseline.loops.model.code import Code, Elsewhere, Given
 from fuseline.loops.model.poly import Poly
 from fuseline.loops.model.values import ANYWHERE, Array, Group, Method, Number, Object, Static, Value
 from fuseline.packages import OUR_PACKAGES, is_installed
@@ -53,11 +54,13 @@ def is_global_draw(function: Any) -> bool:
     return is_legacy and getattr(np.random, function.__name__, None) is function
 
 
-def _is_on_a_device(array: Any) -> bool:
-    """Or will be, once it has been computed."""
-    if (storage := known_storage(array)) is None or storage.device is None or storage.device.backend.host_memory:
-        return False
-    return storage.data is None or storage.data.host is None
+def _belongs_on_a_gpu(array: Any) -> bool:
+    """If there is one. It may have been fetched for a while, but other work on it goes there."""
+    storage = known_storage(array)
+    is_placed = (
+        storage is not None and storage.committed and storage.device is not None and storage.device.backend.host_memory
+    )
+    return _whole_size(array) >= max(TINY, 1) and not is_placed and not is_shared(array)
 
 
 def _whole_size(array: Any) -> int:
@@ -167,7 +170,10 @@ class Entry:
         code, value, expression = self.code, place.value, place.variable
         example = layout_of(value, self._storages)
         code.takes_ours |= type(value) is ndarray
-        is_array, is_away = type(example) is np.ndarray, type(value) is ndarray and _is_on_a_device(value)
+        is_array, is_away = type(example) is np.ndarray, type(value) is ndarray and _belongs_on_a_gpu(value)
+        storage = known_storage(value) if code.offload and type(value) is ndarray else None
+        if code.offload and storage and storage.committed and str(storage.device) != code.offload.device:
+            raise Elsewhere(code.costs)
         is_lent = code.offload is None or type(value) is not ndarray or _whole_size(value) < TINY
         if is_lent and (example is not value or is_array):
             expression = (

@@ -10,7 +10,10 @@ from fuseline.arrays.array import Lazy, as_array, checked_dtype, wrap
 from fuseline.arrays.writing import record_map
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import EXPONENT, FRACTION, MANTISSA, OPS, PLAIN_PRODUCT, WHERE, Op
+from fuseline.kernels.vectorize import vectorize
 from fuseline.numpy.dispatch.fallback import leave_small_work
+
+_EUCLIDS_STEPS = 96  # Neighbours among Fibonacci's numbers take the most.
 
 
 def _as_ufuncs_give(array: Any) -> Any:
@@ -46,8 +49,38 @@ def _whole_power(base: Any, exponent: Any) -> Any:
     return _as_ufuncs_give(record_map(WHERE, chosen, (dtypes.BOOL, dtype, dtype), base.shape, dtype))
 
 
+def _size(a: Any, unsigned: Any) -> Any:
+    return unsigned.type(-a if a < 0 else a)
+
+
+def _euclid(a: Any, b: Any, unsigned: Any, is_multiple: Any) -> Any:
+    x, y = _size(a, unsigned), _size(b, unsigned)
+    for _ in range(_EUCLIDS_STEPS):
+        if not y:
+            break
+        x, y = y, x % y
+    return a.dtype.type(x if is_multiple is None or not x else _size(a, unsigned) // x * _size(b, unsigned))
+
+
+_divisors = vectorize(_euclid)
+
+
+def _common(reference: np.ufunc, *values: Any) -> Any:
+    """The greatest divisor, or the least multiple."""
+    if not all(isinstance(value, Lazy) or type(value) is int for value in values) or not (
+        arrays := [value for value in values if isinstance(value, Lazy)]
+    ):
+        return None
+    leave_small_work(*arrays)
+    dtype = reference.resolve_dtypes((*[getattr(value, "dtype", int) for value in values], None))[-1]
+    operands = [value.astype(dtype, copy=False) if isinstance(value, Lazy) else dtype.type(value) for value in values]
+    return _divisors(*operands, np.dtype(f"u{dtype.itemsize}"), "multiple" if reference is np.lcm else None)
+
+
 SEVERAL_STEPS: dict[np.ufunc, Callable[..., Any]] = {
     np.modf: partial(_split, np.modf, (FRACTION, OPS["trunc"])),
     np.frexp: partial(_split, np.frexp, (MANTISSA, EXPONENT)),
+    np.gcd: partial(_common, np.gcd),
+    np.lcm: partial(_common, np.lcm),
     np.power: _whole_power,
 }
