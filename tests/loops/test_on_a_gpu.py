@@ -41,6 +41,19 @@ PROGRAMS = {
         while x.max() > 1:
             x, steps = np.where(x > 1, x / 2, x), steps + 1
     """,
+    "best": """
+        found = []
+        for k in range(1, 5):
+            found.append((np.argmax(v[k:] * 1.5), a[k:].T.argmin(), np.argmin(np.where(v == k, np.nan, v))))
+            tail = a[k:, k:].T * 2
+    """,
+    "truth": """
+        count = 0
+        for k in range(8):
+            v += 1
+            count += 1 if v[:1] > 0 else 10
+            count += 100 if v[1:2] else 0
+    """,
     "overlap": """
         for k in range(1, 4):
             v[k:] += v[:-k]

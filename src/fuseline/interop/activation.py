@@ -117,6 +117,7 @@ def profile_script(argv: Sequence[str], show: bool, paths: Sequence[Path]) -> in
 def _prepare_runtime() -> None:
     from fuseline.runtime.stepping import steps
 
+    hot_loops.work.on_ours = steps.nanoseconds
     handover().let_json_take_scalars()
     if not tier.records:
         steps.warm_up()

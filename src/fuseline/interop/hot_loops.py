@@ -27,7 +27,8 @@ _WEIGHED_CALL = 8  # at which a function's arrays are looked at
 _ELEMENTS_A_NODE = 300  # that NumPy takes as long for as Python takes for a node
 # `hot` is the nanoseconds of work from which a loop is looked at. `done` counts those of all loops so far, and
 # `undecided` the loops that are running and may still be compiled. `first` says that none has been looked at yet.
-work = SimpleNamespace(hot=25_000_000, done=0, undecided=0, first=True)
+# `on_ours` gives the nanoseconds that the runtime has counted, which the source cannot show.
+work = SimpleNamespace(hot=25_000_000, done=0, undecided=0, first=True, on_ours=int)
 
 
 def _largest_array(frame: FrameType) -> int:
@@ -171,7 +172,7 @@ class Loop(Counted):
 
     def _run(self, items: Any, function: Any, args: tuple[Any, ...], count: int | None, closure: Any) -> Iterator[Any]:
         position, start, own, again = 0, work.done, int(self.compiler is None and (count is None or count > 2)), 0
-        work.undecided, work.done = work.undecided + own, work.done + _ENTRY_NS
+        work.undecided, work.done, on_ours = work.undecided + own, work.done + _ENTRY_NS, work.on_ours()
         try:
             while not self.is_retired:
                 if position and not self._is_weighed:
@@ -179,7 +180,10 @@ class Loop(Counted):
                 if (
                     position >= again
                     and position != count
-                    and (self.compiler or self._is_hot(position, count, work.done - start, own))
+                    and (
+                        self.compiler
+                        or self._is_hot(position, count, max(work.done - start, work.on_ours() - on_ours), own)
+                    )
                 ):
                     work.undecided, own, before = work.undecided - own, 0, position
                     position = self.compiler.run(sys._getframe(1), closure, function, args, position, count)
@@ -194,7 +198,13 @@ class Loop(Counted):
                 box, item = [item], None
                 yield box.pop()
         finally:
-            work.undecided, self.work = work.undecided - own, self.work + work.done - start
+            spent = max(work.done - start, counted := work.on_ours() - on_ours)
+            work.undecided, self.work = work.undecided - own, self.work + spent
+            self.weight = (
+                max(self.weight, counted // position)
+                if self.key.is_leaf and position and not self.compiler
+                else self.weight
+            )
         for item in items:  # `yield from` would close a generator that the script goes on using.
             yield item
 

@@ -49,8 +49,9 @@ class Block:
 class Holder:
     """A phantom's base. `given` is what the program knows it as. If it is mirrored, `real` is that as a real array."""
 
-    def __init__(self, block: Block, view: View, given: Any = None, real: Any = None) -> None:
-        self.block, self.view, self.given, self.real = block, view, given, real
+    def __init__(self, block: Block, given: Any = None, real: Any = None, order: Sequence[int] = ()) -> None:
+        self.block, self.given, self.real = block, given, real
+        self.order = order  # of the axes of an array that the region made, from slowest to fastest
         self.mark: Any = None
 
 
@@ -113,8 +114,9 @@ class Residents:
         return self._keep(Block(buffer, None, host))
 
     def make(self, order: Sequence[int], shape: Sequence[int], dtype: Any) -> Any:
-        view = View.dense([shape[axis] for axis in order], dtype).transposed(inverse(order))
-        return phantom(Holder(block := self.new_block(view.nbytes), view), block.start, view)
+        """The shape's first extent is the room that is wanted. Native code puts the array's own in the strides."""
+        view = View.dense(shape, dtype)
+        return phantom(Holder(block := self.new_block(view.nbytes), order=order), block.start, view)
 
     def take(self, array: Any, is_written: bool) -> Any:
         """Its phantom, or None if native code cannot have it."""
@@ -128,7 +130,7 @@ class Residents:
             if (buffer := self._own_buffer(storage)) is None:
                 return None
             block = self._claim(self._keep(Block(buffer, storage)))
-        return phantom(Holder(block, view, array), block.start, view, array._writeable)
+        return phantom(Holder(block, array), block.start, view, array._writeable)
 
     def _own_buffer(self, storage: Storage) -> Buffer | None:
         if type(storage) is not Storage or (storage.committed and storage.device is not self._device):
@@ -166,7 +168,7 @@ class Residents:
         view = View.of(
             offset // real.itemsize, real.shape, [step // real.itemsize for step in real.strides], real.dtype
         )
-        return phantom(Holder(block, view, given, real), block.start, view, real.flags.writeable)
+        return phantom(Holder(block, given, real), block.start, view, real.flags.writeable)
 
     def _new_mirror(self, real: Any, low: int, high: int) -> tuple[int, Block]:
         if not real.size:
@@ -191,8 +193,8 @@ class Residents:
         """The array that the program knows a phantom as. One that the region made becomes ours."""
         holder = owner.base
         if holder.given is None:
-            view, block = holder.view, holder.block
-            whole = View.dense([view.shape[axis] for axis in view.memory_order()], view.dtype)
+            block, whole = holder.block, View.dense([owner.strides[axis] for axis in holder.order], owner.dtype)
+            view = whole.transposed(inverse(holder.order))
             block.storage = Storage(Data.computed(whole, block.buffer))
             holder.given, holder.mark = wrap(block.storage, view), ref(owner)  # Native code reuses none with a mark.
             self._claim(block)

@@ -18,6 +18,7 @@ from typing import Any
 from fuseline.config import TINY
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import LoopVariant
+from fuseline.profiling.counters import counters
 
 # Elements on which NumPy takes as long as we do to record and launch an operation (30 µs), or to plan it (400 µs).
 LIMITS = {LoopVariant.NONE: 0, LoopVariant.MOVING: 1 << 15, LoopVariant.CHANGING: 1 << 20}
@@ -27,6 +28,7 @@ _PATIENCE = 64  # steps before anything is fetched
 _BYTES_A_STEP = 1 << 17  # that can go to the host and back in the time of one
 _HOST_WINDOW = 256  # operations over `min_gpu_elements` that NumPy does before we look whether the loop goes on
 _SHORT_LIMIT, _SHORT_FLUSH = 1 << 16, 1 << 19  # elements of one operation, and of all those that do not pay for a flush
+_RECORDING_NS, _PLANNING_NS = 5000, 400_000
 _SHORT_RUN = 3  # such flushes in a row
 _WARM_UP_LIMIT, _WARM_UP_ELEMENTS = 1 << 22, 300_000_000  # The second take as long as a few kernels take to compile.
 _first = itemgetter(0)
@@ -56,6 +58,7 @@ class Steps:
         self.unwatched = TINY  # a smaller slice of an array on the host is not looked at
         self._small = self._left = self._seen = 0
         self._smaller = 0  # steps since the last that was as large as `_small`
+        self.recorded = self.elements = 0  # so far: operations that went through the log, and NumPy's work in windows
         self._short = 0  # flushes in a row
         self._credit = 0  # elements that are left of the warm-up
         self.is_held: list[int] = []  # the thread of each block of `held` that is running
@@ -69,6 +72,7 @@ class Steps:
 
     def restart(self, records: Sequence[Any]) -> None:
         """The log is about to be cleared."""
+        self.recorded += len(records)
         if self.count:
             self.look_at(records)
         self._seen = 0
@@ -109,6 +113,10 @@ class Steps:
     def is_held_here(self) -> bool:
         return get_ident() in self.is_held
 
+    def nanoseconds(self) -> int:
+        """An estimate of the host's time on our arrays so far, by which a loop can be seen to be hot."""
+        return self.elements + _RECORDING_NS * self.recorded + _PLANNING_NS * counters.plans
+
     def note_large_work(self) -> None:
         """That did not go through the log. Whatever NumPy was given for a while goes to the device again."""
         self.count = self.limit = self._small = self._short = self._credit = 0
@@ -128,6 +136,7 @@ class Steps:
 
     def spend(self, size: int) -> bool:
         """Count an operation of a host-execution window. Slices are watched in its second half, and may renew it."""
+        self.elements += size
         if self._credit:
             self._credit = max(self._credit - size, 0)
             if not self._credit:

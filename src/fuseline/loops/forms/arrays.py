@@ -9,18 +9,19 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
 from fuseline.codegen import ir
 from fuseline.codegen.printers import llvm_objects as fields
+from fuseline.codegen.regions import memory_at
 from fuseline.graph.ir.orders import copy_order, inverse, iteration_order
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.casts import cast
 from fuseline.graph.ops.dtypes import BOOL, INT64, DType
-from fuseline.graph.ops.scalar import I64, Expr, constant, parts, select
+from fuseline.graph.ops.scalar import F64, I64, Expr, constant, parts, select
 from fuseline.graph.ops.scalar import Number as Register
 from fuseline.graph.ops.table import OPS, WHERE, Op
 from fuseline.loops.forms import nests, scalars, views
@@ -63,8 +64,14 @@ def _maker(order: tuple[int, ...]) -> Callable[..., Any]:
     return lambda shape, dtype: np.empty_like(model, dtype, shape=shape)
 
 
-def _making_ns(code: Code) -> int:
-    return 20_000 if code.offload else 285
+def _room_for(code: Code, size: Poly) -> Poly:
+    """Elements. A size that changes a little takes the same room."""
+    if not size.born:
+        return size
+    room = size.expr | 1023
+    for shift in (1, 2, 4, 8, 16, 32):
+        room |= room >> shift
+    return code.atom(room, size.example, (0, LONGEST))
 
 
 def allocate(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[int] | None = None) -> Array:
@@ -73,12 +80,15 @@ def allocate(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[in
         raise Unsupported(f"an array of {dtype}" if shape else "an array with no axes")
     order, dtype = tuple(range(len(shape)) if order is None else order), np.dtype(dtype.type)
     shape = [code.require_within(extent, 0, LONGEST) for extent in shape]
+    if code.offload:  # No product of these may wrap.
+        code.check(reduce(operator.mul, [extent.expr.to(F64) for extent in shape]) < 2.0**31)
     code.needs_python()
-    code.charge(0, 15 + _making_ns(code) * any(extent.born for extent in shape))
+    code.charge(0, 300 if any(extent.born for extent in shape) else 15)
     address = data = Expr("variable", I64)
     if not code.dry:
         first = code.slot(("shape", len(shape)), len(shape))
-        for axis, extent in enumerate(shape):
+        asked = [_room_for(code, poly.product(shape)), *[ONE] * (len(shape) - 1)] if code.offload else shape
+        for axis, extent in enumerate(asked):
             code.put(first + axis, extent.expr)
         cache = code.cache((dtype, order, *shape), fields.CACHED_ARRAYS)
         on_device = Given(lambda session: id(session.maker(order)))
@@ -86,19 +96,19 @@ def allocate(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[in
         how = maker, code.object(dtype), code.address_of(first), constant(len(shape), I64)
         code.check((address := code.call("allocate", I64, code.temporary(), cache, *how)).ne(0))
         data = code.load(address, I64, fields.DATA)
+        if code.offload:  # Its phantom is only room, and has the array's extents in place of strides.
+            extents = memory_at(code.load(address, I64, fields.STRIDES), I64)
+            code.add(*(ir.Store(extents, constant(axis, I64), extent.expr, None) for axis, extent in enumerate(shape)))
     origins = frozenset([("made", code.site)])
     return Array(dtype, tuple(shape), dense_strides(shape, order), code.atom(data), code.atom(address), origins, ZERO)
 
 
 def scratch(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[int] | None = None) -> Array:
-    """For an array that no variable will hold. A shape that changes a little takes the same memory."""
-    if not (size := poly.product(shape)).born:
+    """For an array that no variable will hold."""
+    if code.offload or not (size := poly.product(shape)).born:
         return allocate(code, dtype, shape, order)
-    room = size.expr | 1023
-    for shift in (1, 2, 4, 8, 16, 32):
-        room |= room >> shift
-    whole = allocate(code, dtype, [code.atom(room, size.example, (0, LONGEST))])
-    code.charge(0, -_making_ns(code))
+    whole = allocate(code, dtype, [_room_for(code, size)])
+    code.charge(0, -285)
     return whole.rearranged(shape, lambda _: dense_strides(shape, order))
 
 

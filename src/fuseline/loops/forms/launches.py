@@ -33,6 +33,7 @@ from fuseline.loops.model.values import Array, Unsupported
 
 _MOST = (1 << 31) - (1 << 20)  # elements of a nest, so that indices take 32 bits
 _FUEL = 120  # for a launch, and as much for each million elements, so that other threads run ten times a second
+_PLANNING_NS = 60_000  # for a shape that changes, before the factor for irregular work
 _STEP_NS = 60  # for a thread to take one more element of a reduction
 _FILLING = 1 << 16  # threads that keep a GPU busy
 
@@ -267,6 +268,7 @@ def _charge(nest: _Nest, depth: int = 0) -> None:
     }
     busy = max(sum(sizes.values()) / offload.bandwidth, nest.size.example * nest.cost / offload.target.threads * 30)
     code.charge(0, max(offload.launch_ns, 2000 + busy, depth * _STEP_NS))
+    code.charge_recording(_PLANNING_NS * bool(nest.size.born))
     code.costs.on_device += busy * code.weight
     code.costs.compiling += _offload(code).compiling_ns
     code.require_within(nest.size, 0, _MOST)

@@ -20,7 +20,17 @@ from fuseline.loops.forms.launches import Reducer
 from fuseline.loops.model import poly
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import LONGEST, ONE, Poly
-from fuseline.loops.model.values import Array, Elements, Map, Number, Selected, Unsupported, Value, integer
+from fuseline.loops.model.values import (
+    Array,
+    Elements,
+    Map,
+    Number,
+    Selected,
+    Unsupported,
+    Value,
+    dense_strides,
+    integer,
+)
 
 _BLAS_FROM = 1 << 15  # multiply-adds from which BLAS is quicker for two matrices
 _READING_NS = 50_000  # for plans to give a number, which a program reads about every other time
@@ -150,6 +160,19 @@ def position_of(is_better: Callable[[Any, Any], Expr], code: Code, value: Value)
         raise Unsupported(f"the best of {source.dtype}")
     code.require_at_least(source.size, 1)
     code.charge(_WRAPPER_NS + 0.3 * source.size.example)
+    if code.offload:  # Its threads run in no order, so they look for the first of those that equal the best.
+        best = reduced(code, OPS["minimum" if is_better is operator.lt else "maximum"], source, None, None)
+        is_best = arrays.apply(
+            code,
+            OPS["logical_or"],
+            arrays.apply(code, OPS["equal"], source, best),
+            arrays.apply(code, OPS["isnan"], source),
+        )
+        places = arrays.where(
+            code, is_best, arrays.positions(source.shape, dense_strides(source.shape)), integer(LONGEST)
+        )
+        first = scalars.index(code, reduced(code, OPS["minimum"], places, None, None))
+        return Number(np.int64, code.atom(first.expr, source.size.example // 2, (0, LONGEST)))
     return Number(np.int64, code.atom(nests.locate(code, source, is_better), source.size.example // 2, (0, LONGEST)))
 
 

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from fuseline import trust
-from fuseline.arrays.kinds import OURS, namesakes
+from fuseline.arrays.kinds import SCALARS, namesakes
 from fuseline.codegen import ir
 from fuseline.graph.ops.scalar import BOOL, Expr
 from fuseline.guards import Opaque
 from fuseline.interop.loop_hooks import COMPREHENSIONS
 from fuseline.loops.forms import arrays, functions, indexing, objects, scalars, views
 from fuseline.loops.model.code import FALSE, TRUE, Serial, all_hold, any_holds
+from fuseline.loops.model.poly import ONE
 from fuseline.loops.model.values import (
     MISSING,
     NONE,
@@ -456,6 +457,9 @@ class Expressions(Attributes):
         if programs_class(value):
             raise Unsupported("the truth of the program's object")
         self.code.site = self.scope.key, node
+        if isinstance(value, Elements | Selected):
+            code.require_equal((array := arrays.in_memory(code, value)).size, ONE)
+            return scalars.is_true(code, arrays.element(code, array))
         call = ast.Call(operand_name(0, node), [operand_name(1, node)], [])
         return scalars.is_true(code, self.quietly(node, call, [Static(_plain_truth), value], True))
 
@@ -516,9 +520,9 @@ class Expressions(Attributes):
 
 
 def _plain_truth(value: Any) -> bool:
-    """It raises, so that native code leaves, if the program's own code would decide."""
+    """It raises, so that native code leaves, if the program's own code would decide, or elements that a GPU may have."""
     methods = [type(getattr(type(value), name, None)) for name in ("__bool__", "__len__")]
-    if FunctionType in methods and type(value) not in OURS:
+    if (FunctionType in methods and type(value) not in SCALARS) or isinstance(value, np.ndarray):
         raise TypeError
     return bool(value)
 
