@@ -164,3 +164,17 @@ def test_a_device_is_chosen_only_for_enough_work(tmp_path):
     """
     assert ours(tmp_path, text.format(calls=2, size=1 << 24)).split() == ["cpu", "cpu", "auto", "17825792.0"]
     assert ours(tmp_path, text.format(calls=120, size=1)).split() == ["cpu", "auto", "auto", "1048577.0"]
+
+
+def test_a_library_may_configure_from_any_thread_before_a_device_is_chosen(tmp_path):
+    text = """
+        import threading
+        config = sys.modules["fuse" + "line.config"]
+        first = config.get_config()
+        thread = threading.Thread(target=config.configure, kwargs={"random_stream": "fuse" + "line"})
+        thread.start(); thread.join()
+        print(config.get_config().device, config.get_config().random_stream)
+        config.configure(first)
+        print(config.get_config().device, config.get_config().random_stream)
+    """
+    assert ours(tmp_path, text).split() == ["auto", "fuseline", "auto", "numpy"]

@@ -65,6 +65,13 @@ PROGRAMS = {
             v += 1
             w = a.ravel()[v * 600]
     """,
+    "arrays_in_a_list": """
+        parts, total, middles = [v, v[:5000]], 0, []
+        for k in range(4):
+            v += 1
+            total += np.stack(parts)[0, 0] + np.concatenate(parts)[1]
+            middles.append(np.median(parts))
+    """,
     "call_outs": """
         kept, view = [], a[3]
         for k in range(4):

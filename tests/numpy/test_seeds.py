@@ -135,3 +135,12 @@ def test_numpy_draws_what_is_in_doubt(device):
     ours, theirs = fnp.random.Generator(copy.deepcopy(bits)), np.random.Generator(bits)
     np.testing.assert_array_equal(np.asarray(ours.standard_normal(N)), theirs.standard_normal(N))
     assert ours.bit_generator.state == theirs.bit_generator.state
+
+
+@pytest.mark.parametrize("make", ["default_rng", "RandomState"])
+@pytest.mark.parametrize("scale", [-0.0, np.full(N, -0.0)], ids=["scalar", "array"])
+def test_a_scale_of_negative_zero_is_refused_before_a_draw(make, scale):
+    ours = getattr(fnp.random, make)(3)
+    with pytest.raises(ValueError, match="scale < 0"):
+        ours.normal(0, scale, N)
+    assert ours.random() == getattr(np.random, make)(3).random()

@@ -10,6 +10,7 @@ from fuseline.errors import ConfigError
 
 process: Config | None = None
 provisional: Config | None = None
+_replaced: Config | None = None  # by `provisional`
 _scoped: ContextVar[Config | None] = ContextVar("fuseline.config", default=None)
 scoped_config = _scoped.get  # With `process`, it is `get_config` for a caller that has no time for the call.
 
@@ -29,27 +30,29 @@ def get_config() -> Config:
 def _combined(config: Config | None, base: Callable[[], Config], changes: Mapping[str, Any]) -> Config:
     if config is not None and not isinstance(config, Config):
         raise ConfigError(f"config is {config!r}, but must be a fuseline.Config; pass settings by name")
-    chosen = config or base()
+    end_provisional()
+    chosen = (_replaced if config is provisional and config is not None else config) or base()
     return chosen.replace(**changes) if changes else chosen
 
 
 def begin_provisional(**settings: Any) -> None:
-    """Change settings for this thread or task, until `end_provisional` or `configure`."""
-    global provisional
-    _scoped.set(provisional := get_config().replace(**settings))
+    """Change the process's settings, until `end_provisional` or any other change of settings."""
+    global process, provisional, _replaced
+    _replaced = _process_config()
+    process = provisional = _replaced.replace(**settings)
 
 
 def end_provisional() -> bool:
     """Whether they were in force."""
-    if found := provisional is not None and _scoped.get() is provisional:
-        _scoped.set(None)
+    global process
+    if found := provisional is not None and process is provisional:
+        process = _replaced
     return found
 
 
 def configure(config: Config | None = None, **settings: Any) -> None:
     """Change settings for the whole process."""
     global process
-    end_provisional()
     process = _combined(config, _process_config, settings)
 
 

@@ -51,7 +51,7 @@ class Tier:
 
     @property
     def defers_the_gpu(self) -> bool:
-        """A script's main thread starts on the CPU, since it may be over before a GPU has been opened."""
+        """A script starts on the CPU, since it may be over before a GPU has been opened."""
         return scope.provisional is not None and get_config() is scope.provisional
 
     def use_the_gpu(self) -> Config | None:

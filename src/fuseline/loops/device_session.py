@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,6 +36,8 @@ from fuseline.runtime.log.facts import resolve_readers
 from fuseline.runtime.log.flush import flush
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.stepping import steps
+
+_TURN_SECONDS = 1e-4  # for a waiting thread to wake and take the lock, which is not handed over in turn
 
 
 class _Loaded(NamedTuple):
@@ -160,6 +164,14 @@ class DeviceSession(Session):
                 self._backend.finish(self._behind.event)
             self._behind = self._residents.fence()
         self._let_go()
+
+    def poll(self) -> None:
+        self.before()
+        try:
+            if threading.active_count() > 1:
+                time.sleep(_TURN_SECONDS)
+        finally:
+            self.after()
 
     def after(self) -> None:
         self.ints[stale := self.layout.slots["stale"]], was_stale = 1, self.ints[self.layout.slots["stale"]]

@@ -17,7 +17,6 @@ _BUS = 6  # bytes a nanosecond, between ordinary memory and a GPU
 _ENTRY_NS, _ARRAY_NS = 80_000, 25_000
 _USUAL_BANDWIDTH = 300
 _FUSED = 0.6  # the share of the kernels' time that is left when a plan fuses statements and merges stencils
-_IRREGULAR = 5  # Views that move or change cost this many times as much to record and plan.
 
 
 def iterations_to_open(costs: Costs) -> float:
@@ -58,5 +57,4 @@ def by_plans(costs: Costs) -> float:
     """For an iteration, from the costs on a GPU."""
     if costs.stays_real and not costs.bytes_on_device:
         return costs.python
-    recording = costs.recording * (_IRREGULAR if costs.irregular else 1)
-    return max(recording, costs.on_device * (1 if costs.irregular else _FUSED))
+    return max(costs.recording, costs.on_device * (1 if costs.irregular else _FUSED))

@@ -174,6 +174,10 @@ class Session:
         self._known = self.layout.probe(*self._arguments[1:])
         self._layouts = self._array_layouts()
 
+    def poll(self) -> None:
+        self.before()
+        self.after()
+
     def after(self) -> None:
         self._note_changes()
         held = (slot.get(self.found[holder]) for slot, holder, _, _ in self.layout.visible)

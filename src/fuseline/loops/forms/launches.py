@@ -33,7 +33,7 @@ from fuseline.loops.model.values import Array, Unsupported
 
 _MOST = (1 << 31) - (1 << 20)  # elements of a nest, so that indices take 32 bits
 _FUEL = 120  # for a launch, and as much for each million elements, so that other threads run ten times a second
-_PLANNING_NS = 60_000  # for a shape that changes, before the factor for irregular work
+_PLANNING_NS = 300_000  # for plans, where a shape changes
 _STEP_NS = 60  # for a thread to take one more element of a reduction
 _FILLING = 1 << 16  # threads that keep a GPU busy
 
@@ -94,10 +94,11 @@ def _by_driver(code: Code, natively: Callable[[], Expr], method: str, *words: Ex
     if not _offload(code).is_native:
         return by_session()
     entered = code.call(_word(code, Word.PUSH), I32, _word(code, Word.CONTEXT))
+    code.add(ir.Assign(status := ir.Variable(I32), entered))
     with code.when(entered.eq(0)):
-        code.add(ir.Assign(status := ir.Variable(I32), natively()))
+        code.add(ir.Assign(status, natively()))
         code.call(_word(code, Word.POP), I32, code.address_of(code.slot("context")))
-    with code.when((entered | code.read(status)).ne(0)):
+    with code.when(code.read(status).ne(0)):
         return by_session()
 
 

@@ -15,6 +15,7 @@ from fuseline.loops.model.values import Array, Elements, Group, Slab, Static, Un
 from fuseline.loops.model.variables import choices_of
 
 _Elements = TypeVar("_Elements", bound=Elements)
+_MOVING_NS = 25_000  # to record a view whose offset changes
 _SHORT = 4  # A window of a fixed length up to this is taken to lie inside its array.
 
 
@@ -107,6 +108,7 @@ def subscripted(code: Code, array: Array, items: Sequence[Value]) -> Array:
             first = position(code, item, extent)
         offset += first * stride
     code.costs.irregular |= bool(offset.born)
+    code.charge_recording(_MOVING_NS * bool(offset.born))
     view = array.shifted(offset).rearranged(shape, lambda _: strides)
     return replace(view, slab=_slab(code, code.task, array, items)) if code.task and not array.slab else view
 

@@ -6,7 +6,7 @@ import ast
 import enum
 import itertools
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,7 +131,8 @@ class CallOuts(Context):
         if self.code.weight >= _SELDOM:
             costs.largest_outside = max([costs.largest_outside, *sizes])
         self.code.charge_recording(_DISPATCH_NS * 3 * bool(sizes))
-        return Reach.ANYTHING if self.code.offload and (sizes or reach is Reach.CONTAINERS) else reach
+        may_see_arrays = sizes or reach is Reach.CONTAINERS or any(map(_may_hold_arrays, operands.values()))
+        return Reach.ANYTHING if self.code.offload and may_see_arrays else reach
 
     def run_in_python(
         self, node: ast.stmt, statement: ast.stmt, values: Sequence[Value] | dict[str, Value], reach: Reach
@@ -218,11 +219,19 @@ class CallOuts(Context):
             return MISSING
 
 
+def _nested(value: Value) -> Iterator[Value]:
+    yield value
+    inside = [value.receiver] if isinstance(value, Method) else getattr(value, "items", getattr(value, "choices", ()))
+    for each in inside:
+        yield from _nested(each)
+
+
 def _sizes_in(value: Value) -> list[int]:
-    if isinstance(value, Method):
-        return _sizes_in(value.receiver)
-    inside = getattr(value, "items", getattr(value, "choices", ()))
-    return [value.size.example] if isinstance(value, Array) else [size for each in inside for size in _sizes_in(each)]
+    return [each.size.example for each in _nested(value) if isinstance(each, Array)]
+
+
+def _may_hold_arrays(value: Value) -> bool:
+    return any(isinstance(each, Object) and each.type is not str for each in _nested(value))
 
 
 def _signature(value: Value) -> Hashable:
@@ -234,5 +243,4 @@ def _signature(value: Value) -> Hashable:
 
 
 def _poll(session: Any) -> None:
-    session.before()
-    session.after()
+    session.poll()

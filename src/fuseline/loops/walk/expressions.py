@@ -520,7 +520,7 @@ class Expressions(Attributes):
 
 
 def _plain_truth(value: Any) -> bool:
-    """It raises, so that native code leaves, if the program's own code would decide, or elements that a GPU may have."""
+    """It raises, so that native code leaves, if the program's code would decide, or elements that a GPU may have."""
     methods = [type(getattr(type(value), name, None)) for name in ("__bool__", "__len__")]
     if (FunctionType in methods and type(value) not in SCALARS) or isinstance(value, np.ndarray):
         raise TypeError

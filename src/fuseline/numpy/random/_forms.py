@@ -248,7 +248,8 @@ def _outside(x: Any, low: float, high: float) -> Any:
 
 
 def _negative_scale(*parameters: Any) -> Any:
-    return parameters[-1] < 0
+    """To NumPy, a zero with a sign is negative."""
+    return (parameters[-1] < 0) | ((parameters[-1] == 0) & (np.copysign(1.0, parameters[-1]) < 0))
 
 
 def _not_positive(a: Any, b: Any = 1) -> Any:
@@ -283,7 +284,7 @@ DISTRIBUTIONS = {
     "geometric": Distribution(_geometric, lambda p: _outside(p, 0, 1) | (p == 0), INT64),
     "gamma": Distribution(
         _gamma,
-        lambda shape, scale: (shape < 0) | (scale < 0),
+        lambda shape, scale: _negative_scale(shape) | _negative_scale(scale),
         cost=_LOOP_COST,
         shortcut=lambda shape, scale: _LARGE_GAMMA if shape >= 1 else None,
     ),
