@@ -227,7 +227,10 @@ class Log:
         return storage.slot
 
     def whole(self, storage: Storage) -> View:
-        return storage.data.whole if storage.data is not None else self.records[storage.slot][0][0].out
+        if (data := storage.data) is not None:
+            return data.whole
+        with lock:  # Another thread may be flushing.
+            return storage.data.whole if storage.data is not None else self.records[storage.slot][0][0].out
 
     def reachable(self) -> dict[int, Storage]:
         alive, found = list(map(call, map(_holder, self.records))), {}
