@@ -21,6 +21,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy
+
 from function_table import CALLS
 
 SIZES = {"cpu": [30_000, 4_000_000], "gpu": [30_000, 1_000_000, 25_000_000]}

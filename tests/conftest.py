@@ -147,7 +147,7 @@ def restored_settings():
     before = fl.get_config()
     yield
     fl.configure(before)
-    steps.__init__()  # One test's loop is not the next one's.
+    steps.reset()  # One test's loop is not the next one's.
 
 
 @pytest.fixture(autouse=True)

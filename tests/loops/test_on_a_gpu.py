@@ -1,5 +1,6 @@
 """A compiled loop whose arrays are on a GPU launches a kernel for each nest, and means what it does in NumPy."""
 
+import signal
 import textwrap
 
 import numpy as np
@@ -123,7 +124,9 @@ def test_threads_that_write_to_parts_of_a_real_array_lose_nothing(gpu):
     assert difference(START + textwrap.dedent(source), device=gpu, adopted=1 << 20, functions=False) is None
 
 
-def test_ctrl_c_ends_a_loop_that_never_converges(gpu):
+def test_ctrl_c_ends_a_loop_that_never_converges(gpu, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     source = """
         import _thread, threading
         threading.Timer(0.3, _thread.interrupt_main).start()

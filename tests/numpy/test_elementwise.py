@@ -82,7 +82,7 @@ def check_ufuncs(operands):
             hosts = operands
             if op.reference.nin != len(operands) or isinstance(outcome(lambda: op.reference(*hosts)), str):
                 continue
-            if hosts[0].dtype.kind == "c" and op.name in complex_forms.FUNCTIONS:
+            if hosts[0].dtype.kind == "c" and op.name in (*complex_forms.FUNCTIONS, "power", "float_power"):
                 continue  # Together they compile slowly, and each has a test of its own.
             if op.form(op.reference.resolve_dtypes((*(x.dtype for x in hosts), None))[:-1]):
                 results[op.name] = getattr(fnp, op.name)(*arrays), reference(op.reference, hosts)
@@ -123,6 +123,21 @@ def test_complex_functions_on_edge_values_cuts_and_extremes(device, name, dtype)
         got = getattr(fnp, name)(fnp.array(np.concatenate([edges, others[np.isfinite(precise)]])))
         assert_same(got[: edges.size], wanted[: edges.size], ulp=4)
         assert ulps(np.asarray(got), wanted)[edges.size :].max() <= 4
+
+
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+@pytest.mark.parametrize("name", ["power", "float_power"])
+def test_complex_powers_of_all_pairs_of_edge_values(device, name, dtype):
+    """In NumPy too, the rounding of `b * log(a)` is the relative error of its exponential."""
+    values = edge_values(dtype)
+    a, b = np.repeat(values, values.size), np.tile(values, values.size)
+    with quiet(), counted() as grown:
+        got, wanted = np.asarray(getattr(fnp, name)(fnp.array(a), fnp.array(b))), getattr(np, name)(a, b)
+        slack = 4 * np.finfo(wanted.dtype).eps * (1 + abs(b * np.log(a))) * abs(wanted)
+        assert ((got == wanted) | (abs(got - wanted) <= slack))[np.isfinite(wanted)].all()
+    for part in (np.real, np.imag):
+        np.testing.assert_array_equal(*(np.where(np.isfinite(part(z)), 0, part(z)) for z in (got, wanted)))
+    assert got.dtype == wanted.dtype and grown["launches"] and not grown["host_fallbacks"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

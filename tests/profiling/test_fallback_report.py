@@ -11,7 +11,7 @@ from fuseline.runtime.launch import cpu_fallback
 from support import run_python
 
 SCRIPT = """import threading, fuseline, numpy as np, beside
-a = np.arange(9000.0)
+a = np.arange(90_000.0)
 for _ in range(3):
     np.roots(a * 0)
 threading.Timer(0.1, beside.work, [a]).start()

@@ -14,16 +14,17 @@ SIZE = 20_000
 
 
 def test_an_index_is_checked_once_and_again_after_a_write(device, threshold):
-    a, index = pending(fnp, sample(SIZE)), pending(fnp, np.arange(SIZE)[::-1])
+    size = 70_000  # On the CPU, NumPy takes over a run of smaller calls that are each waited for.
+    a, index = pending(fnp, sample(size)), pending(fnp, np.arange(size)[::-1])
     launches = []
     for _ in range(3):
         with counted() as grown:
-            assert_same(a[index], sample(SIZE)[::-1])
+            assert_same(a[index], sample(size)[::-1])
         launches.append(grown["launches"])
     assert launches[0] > launches[-1] == 1
     with pytest.raises(IndexError):
         np.asarray(a[:-1][index])
-    index[5] = SIZE
+    index[5] = size
     with pytest.raises(IndexError):
         np.asarray(a[index])
 

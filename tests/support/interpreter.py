@@ -1,8 +1,10 @@
 """Runs the loop IR in NumPy, all of a batch's threads in step. It refuses a stray or misaligned access."""
 
 import copy
+import importlib
 import math
 import operator
+from functools import partial
 
 import numpy as np
 
@@ -29,6 +31,8 @@ def fma(a, b, c):
 LIBM = {f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")}
 LIBM |= {"pow": power, "fma": fma}
 LIBM |= {name: np.vectorize(getattr(math, name), ["f8"]) for name in ("erf", "erfc")}
+LIBM |= {"lgamma": lambda x: _special().gammaln(x), "tgamma": lambda x: _special().gamma(x)}
+_special = partial(importlib.import_module, "scipy.special")
 ATOMICS = {"add": np.add, "min": np.minimum, "max": np.maximum, "exchange": lambda old, value: value}
 ATOMICS |= {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 # As WGSL may give them: an ULP out.

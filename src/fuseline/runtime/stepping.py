@@ -53,6 +53,9 @@ def _cost(signature: Signature) -> int:
 
 class Steps:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.count = 0  # since the last large work
         self.limit = 0  # during a host-execution window, NumPy takes work up to this size
         self.unwatched = TINY  # a smaller slice of an array on the host is not looked at

@@ -17,6 +17,7 @@ import fuseline.numpy
 from fuseline.arrays.array import to_numpy
 from fuseline.backends.platforms import is_gpu
 from fuseline.cli.bench import workloads
+from fuseline.runtime.stepping import steps
 
 Program = Callable[..., Any]
 
@@ -157,6 +158,7 @@ def _fuseline(setup: Setup, jit: bool = False, fast_math: bool = False) -> Syste
         config = fl.get_config().replace(device=str(setup.device), fast_math=fast_math)
         if setup.cold_folder:
             config = config.replace(cache_dir=tempfile.mkdtemp(dir=setup.cold_folder))
+            steps.reset()
             with fl.Accelerator(str(setup.device)) as accelerator:
                 accelerator.reset("context")
         with fl.settings(config), _afterwards(fl.release_memory):

@@ -7,7 +7,8 @@ would miss the bound of 4 ULP.
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 from fuseline.graph.ops.forms import complex_divide, complex_exp, hypot, plain_complex_multiply
 from fuseline.graph.ops.scalar import F32, I32, Complex, Expr, call, fabs, fma, isfinite, isinf, isnan, select
@@ -41,6 +42,21 @@ def log(a: Complex, base: float = math.e) -> Complex:
     return Complex(re, im) if base == math.e else Complex(re * (1 / math.log(base)), im * (1 / math.log(base)))
 
 
+def _product_with_infinities(a: Complex, b: Complex) -> Complex:
+    """C99's: where both parts would be NaN, an infinite factor or term still gives an infinite product."""
+
+    def direction(z: Complex) -> Complex:
+        is_endless = isinf(z.re) | isinf(z.im)
+        return Complex(
+            *(select(is_endless | isnan(x), _signed(select(isinf(x), 1, x.like(0)), x), x) for x in (z.re, z.im))
+        )
+
+    plain, other = plain_complex_multiply(a, b), plain_complex_multiply(direction(a), direction(b))
+    terms = [a.re, a.im, b.re, b.im, *(x * y for x in a for y in b)]
+    is_lost = isnan(plain.re) & isnan(plain.im) & reduce(or_, map(isinf, terms))
+    return _choose(is_lost, Complex(other.re * math.inf, other.im * math.inf), plain)
+
+
 def power(a: Complex, b: Complex) -> Complex:
     """As NumPy has it: a whole exponent under 100 takes a chain of products."""
     is_whole = b.im.eq(0) & (fabs(b.re) < 100) & call("rint", b.re).eq(b.re)
@@ -56,7 +72,7 @@ def power(a: Complex, b: Complex) -> Complex:
     for exponent, value in enumerate((a, times(a, a), times(a, times(a, a))), 1):
         chain = _choose(b.re.eq(exponent), value, chain)
     of_zero = select(b.re > 0, 0, a.re.like(math.nan))
-    result = _choose(is_whole, chain, complex_exp(times(b, log(a))))
+    result = _choose(is_whole, chain, complex_exp(_product_with_infinities(b, log(a))))
     return _choose(b.re.eq(0) & b.im.eq(0), one, _choose(a.re.eq(0) & a.im.eq(0), Complex(of_zero, of_zero), result))
 
 
