@@ -1,4 +1,4 @@
-"""Bits packed into bytes."""
+"""Bits packed into bytes. On a CPU, NumPy's own loops are several times quicker than a fused kernel."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from fuseline.arrays.array import NeedsHost
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.dispatch.sizing import composed
+from fuseline.numpy.primitives.launching import blank, record_library_step, target_of
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -23,11 +24,23 @@ def _along(a: Any, axis: Any, bitorder: Any) -> tuple[Any, int, list[int]]:
     return array, axis, list(range(8) if bitorder == "little" else range(8)[::-1])
 
 
+def _bit_loop(out: Any, source: Any, function: Any, axis: int, bitorder: str) -> None:
+    out[...] = function(source, axis, bitorder=bitorder)
+
+
+def _by_library(function: Any, array: Any, axis: int, length: int, bitorder: str) -> Any:
+    out = blank((*array.shape[:axis], length, *array.shape[axis + 1 :]), _UINT8, array)
+    record_library_step(_bit_loop, out, array, function, axis, bitorder)
+    return out
+
+
 @composed(np.packbits)
 def packbits(a: Any, /, axis: Any = None, bitorder: Any = "big") -> Any:
     array, axis, shifts = _along(a, axis, bitorder)
     if array.dtype.kind not in "biu":
         raise NeedsHost
+    if not target_of(array).simt:
+        return _by_library(np.packbits, array, axis, -(-array.shape[axis] // 8), bitorder)
     bits = (array != 0).astype(_UINT8)
     if spare := -array.shape[axis] % 8:
         bits = xp.pad(bits, [(0, spare * (other == axis)) for other in range(array.ndim)])
@@ -40,6 +53,8 @@ def unpackbits(a: Any, /, axis: Any = None, count: Any = None, bitorder: Any = "
     array, axis, shifts = _along(a, axis, bitorder)
     if array.dtype != _UINT8 or count is not None:
         raise NeedsHost
+    if not target_of(array).simt:
+        return _by_library(np.unpackbits, array, axis, 8 * array.shape[axis], bitorder)
     before, length, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
     places = positions((8, *[1] * len(after)), (1, *[0] * len(after))).astype(_UINT8)
     bits = xp.expand_dims(array, axis + 1) >> (7 - places if shifts[0] else places) & 1
