@@ -17,7 +17,7 @@ from fuseline.arrays.access import address_of
 from fuseline.arrays.array import viewed
 from fuseline.arrays.memo import remember
 from fuseline.backends.arguments import ArgumentLayout
-from fuseline.backends.protocol import Backend, Launch, Program
+from fuseline.backends.protocol import Launch, Program
 from fuseline.codegen import ir
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates import choice
@@ -73,8 +73,8 @@ class Kernels:
         return device is self.device and device.backend is self.backend and chosen_stream_set.get() is None
 
 
-def _table(backend: Backend, kernels: Kernels) -> Any:
-    table = (ctypes.c_uint64 * (Word.FUNCTIONS + len(kernels.loaded)))()
+def _table(kernels: Kernels) -> Any:
+    backend, table = kernels.backend, (ctypes.c_uint64 * (Word.FUNCTIONS + len(kernels.loaded)))()
     if (driver := backend.native_calls()) is not None:
         table[: Word.STREAM] = list(driver)
         table[Word.FUNCTIONS :] = [backend.native_handle(each.program) for each in kernels.loaded]
@@ -89,11 +89,8 @@ class DeviceSession(Session):
     def __init__(self, kernels: Kernels, layout: Layout, region: int, release: int) -> None:
         super().__init__(layout, region, release)
         self._kernels, self._backend, self._request = kernels, kernels.backend, layout.slots["request"]
-        self._table, self._native, self.run = (
-            _table(kernels.backend, kernels),
-            self.run,
-            partial(DeviceSession._run, self),
-        )
+        self._table = _table(kernels)
+        self._native, self.run = self.run, partial(DeviceSession._run, self)
         self.table = ctypes.addressof(self._table)
         self._makers: dict[Sequence[int], Callable[..., Any]] = {}
         self._views: WeakValueDictionary[object, Any] = WeakValueDictionary()

@@ -156,10 +156,14 @@ class Residents:
         self._taken[storage] = block
         return block
 
+    def _mirrors_over(self, low: int, high: int) -> list[tuple[int, Block]]:
+        """Those that have any of the host's bytes between these addresses, each with its own address."""
+        mirrors = [(start, x) for start, x in self._taken.items() if isinstance(start, int)]
+        return [(start, x) for start, x in mirrors if start < high and low < start + x.host.nbytes]
+
     def _mirrored(self, given: Any, real: Any, is_written: bool) -> Any:
         low, high = np.lib.array_utils.byte_bounds(real) if real.size else (0, 0)
-        mirrors = [(start, x) for start, x in self._taken.items() if isinstance(start, int)]
-        met = [(start, x) for start, x in mirrors if start < high and low < start + x.host.nbytes]
+        met = self._mirrors_over(low, high)
         start, block = met[0] if met else self._new_mirror(real, low, high)
         offset = address_of(real) - start if real.size else 0
         if len(met) > 1 or low < start or high > start + block.host.nbytes or offset % real.itemsize:
@@ -174,8 +178,7 @@ class Residents:
         if not real.size:
             return 0, self.new_block(0, np.empty(0, np.uint8))
         first, last = np.lib.array_utils.byte_bounds(owner_of(real))
-        others = [(start, start + x.host.nbytes) for start, x in self._taken.items() if isinstance(start, int)]
-        is_free = not any(start < last and first < stop for start, stop in others)
+        is_free = not self._mirrors_over(first, last)
         if is_free and first <= low and high <= last and last - first <= max(4 * (high - low), _SMALL_OWNER):
             low, high = first, last
         host = np.asarray(_Span(real, low, high, math.gcd(real.itemsize, 8, low, high)))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from operator import or_
 
-from fuseline.graph.ops.forms import complex_divide, complex_exp, hypot, plain_complex_multiply
+from fuseline.graph.ops.forms import complex_divide, complex_exp, complex_select, hypot, plain_complex_multiply
 from fuseline.graph.ops.scalar import F32, I32, Complex, Expr, call, fabs, fma, isfinite, isinf, isnan, select
 
 
@@ -54,7 +54,7 @@ def _product_with_infinities(a: Complex, b: Complex) -> Complex:
     plain, other = plain_complex_multiply(a, b), plain_complex_multiply(direction(a), direction(b))
     terms = [a.re, a.im, b.re, b.im, *(x * y for x in a for y in b)]
     is_lost = isnan(plain.re) & isnan(plain.im) & reduce(or_, map(isinf, terms))
-    return _choose(is_lost, Complex(other.re * math.inf, other.im * math.inf), plain)
+    return complex_select(is_lost, Complex(other.re * math.inf, other.im * math.inf), plain)
 
 
 def power(a: Complex, b: Complex) -> Complex:
@@ -67,17 +67,15 @@ def power(a: Complex, b: Complex) -> Complex:
     )
     chain, square = one, a
     for bit in range(7):
-        chain, square = _choose((count & 1 << bit).ne(0), times(chain, square), chain), times(square, square)
-    chain = _choose(b.re < 0, complex_divide(one, chain), chain)
+        chain, square = complex_select((count & 1 << bit).ne(0), times(chain, square), chain), times(square, square)
+    chain = complex_select(b.re < 0, complex_divide(one, chain), chain)
     for exponent, value in enumerate((a, times(a, a), times(a, times(a, a))), 1):
-        chain = _choose(b.re.eq(exponent), value, chain)
+        chain = complex_select(b.re.eq(exponent), value, chain)
     of_zero = select(b.re > 0, 0, a.re.like(math.nan))
-    result = _choose(is_whole, chain, complex_exp(_product_with_infinities(b, log(a))))
-    return _choose(b.re.eq(0) & b.im.eq(0), one, _choose(a.re.eq(0) & a.im.eq(0), Complex(of_zero, of_zero), result))
-
-
-def _choose(condition: Expr, then: Complex, otherwise: Complex) -> Complex:
-    return Complex(select(condition, then.re, otherwise.re), select(condition, then.im, otherwise.im))
+    result = complex_select(is_whole, chain, complex_exp(_product_with_infinities(b, log(a))))
+    return complex_select(
+        b.re.eq(0) & b.im.eq(0), one, complex_select(a.re.eq(0) & a.im.eq(0), Complex(of_zero, of_zero), result)
+    )
 
 
 def log1p(a: Complex) -> Complex:

@@ -266,7 +266,11 @@ def complex_sqrt(a: Complex) -> Complex:
     return Complex(select(right, large, small), call("copysign", select(right, small, large), a.im))
 
 
-def complex_extreme(a: Complex, b: Complex, keep_first: Expr) -> Complex:
-    chosen = select_number(keep_first | complex_isnan(a), a, b)
+def complex_select(condition: Expr, then: Complex, otherwise: Complex) -> Complex:
+    chosen = select_number(condition, then, otherwise)
     assert isinstance(chosen, Complex)
     return chosen
+
+
+def complex_extreme(a: Complex, b: Complex, keep_first: Expr) -> Complex:
+    return complex_select(keep_first | complex_isnan(a), a, b)

@@ -130,7 +130,7 @@ class _Kernel(ir.Builder):
 
     def __init__(self, code: Code) -> None:
         super().__init__()
-        self.code, self.threads = code, min(_offload(code).target.group, 256)
+        self.code, self.threads = code, _offload(code).group
         self.thread, self.group = Expr("thread", INDEX32), Expr("group", INDEX32)
         self._inner: dict[Expr, Expr | None] = {self.thread: self.thread, self.group: self.group}
         self._passed: dict[Expr, Expr] = {}  # by the host's value
@@ -271,7 +271,7 @@ def _charge(nest: _Nest, depth: int = 0) -> None:
     code.charge(0, max(offload.launch_ns, 2000 + busy, depth * _STEP_NS))
     code.charge_recording(_PLANNING_NS * bool(nest.size.born))
     code.costs.on_device += busy * code.weight
-    code.costs.compiling += _offload(code).compiling_ns
+    code.costs.compiling += offload.compiling_ns
     code.require_within(nest.size, 0, _MOST)
     if not code.dry:
         code.spend(_parts_of(nest.size * _FUEL, 1 << 20) + _FUEL * offload.launch_ns // 4000)
@@ -332,7 +332,7 @@ def _power_of_two(count: int) -> int:
 
 def reduce(nest: _Nest, reducer: Reducer, target: Array | None) -> Register:
     """Some threads share each result. One number is first reduced in parts, which the host merges."""
-    code, threads = nest.code, min(_offload(nest.code).target.group, 256)
+    code, threads = nest.code, _offload(nest.code).group
     kept, summed = ([axis for axis in nest.axes if axis.is_reduced == side] for side in (False, True))
     outputs, length = (poly.product(axis.extent for axis in axes) for axes in (kept, summed))
     is_by_rows, span = nest.axes[-1].is_reduced or target is None, length

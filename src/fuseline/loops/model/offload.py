@@ -40,6 +40,11 @@ class Offload:
     read_on_host: set[Hashable] = field(default_factory=set)
 
     @property
+    def group(self) -> int:
+        """Threads in a group of each kernel."""
+        return min(self.target.group, 256)
+
+    @property
     def launch_ns(self) -> int:
         return 4000 if self.is_native else 30_000
 

@@ -206,7 +206,7 @@ class Log:
             return slot
         data = storage.data
         assert data is not None
-        epochs.current.open = False  # `epochs.end`, inlined
+        epochs.end()
         if data.error is not None or type(data) is not Data:
             data.check()
             if type(data) is Zeros and self.tracer is None:
