@@ -105,7 +105,7 @@ def test_our_arrays_stay_on_the_device(gpu, monkeypatch):
     with counted() as grown:
         assert difference(START + textwrap.dedent(PROGRAMS["stencil"]), device=gpu, adopted=0, functions=False) is None
     assert (
-        grown["bytes_to_device"] + grown["bytes_to_host"] < 100 and grown["launches"] >= 12 and not grown["loop_exits"]
+        grown["bytes_to_device"] + grown["bytes_to_host"] < 100 and grown["launches"] >= 4 and not grown["loop_exits"]
     )
 
 

@@ -29,6 +29,7 @@ from fuseline.graph.ops.scalar import F64
 from fuseline.runtime.memory.transfers import as_bytes
 
 from support import nvrtc_backlog
+from support.emulated_driver import Driver
 from support.interpreter import Threads
 
 
@@ -40,8 +41,13 @@ class Program:
         def run(buffers, scalars):
             assert (len(buffers), len(sizes)) == (len(self.kernel.buffers), self.kernel.sizes)
             for function, count in zip(self.kernel.functions, groups, strict=True):
-                for batch in np.array_split(np.arange(count), max(min(count, 2), count // 256))[::-1]:
-                    Threads(function, batch, sizes, buffers, scalars).run(function.body)
+                batches = 1 if function.name in ("persistent", "iterations") else max(min(count, 2), count // 256)
+                for batch in np.array_split(np.arange(count), batches)[::-1]:
+                    (threads := Threads(function, batch, sizes, buffers, scalars, self.device.block_at)).run(
+                        function.body
+                    )
+                    if threads.races:
+                        threads.races.check()
 
         return self.device.launcher(run, seconds=sum(groups) * 1e-7)
 
@@ -126,6 +132,7 @@ class Emulator(Backend):
         self.streams, self.pinned, self.captured, self.next_address = [], {}, None, 1 << 20
         self.has_routines = self.has_convolutions = self.target.blas
         self.blocks = weakref.WeakValueDictionary()
+        self.driver, self.cooperating_groups = None if figures else Driver(self), 3
         self.can_capture, self.graph_launches, self.history = True, 0, deque(maxlen=1000)
 
     def active(self):
@@ -185,7 +192,7 @@ class Emulator(Backend):
             if self.captured is not None:
                 return self.captured.append([stream, "launch", itself(), list(buffers), list(scalars)])
             self.history.append(("launch", stream, None))
-            stream.append(functools.partial(run, [memory.hidden for memory in buffers], list(scalars)))
+            stream.append(functools.partial(run, [getattr(x, "hidden", x) for x in buffers], list(scalars)))
             stream.append(functools.partial(self._spend, seconds))
 
         launch.updatable, itself = updatable, weakref.ref(launch)  # With no cycle, its program goes when it does.
@@ -204,10 +211,20 @@ class Emulator(Backend):
 
         return self.launcher(run, updatable=False), 512
 
+    def block_at(self, address):
+        start = max(start for start in list(self.blocks) if start <= address)
+        return start, self.blocks[start]
+
     def bytes_at(self, address, nbytes):
-        start = max(start for start in self.blocks if start <= address)
-        assert address + nbytes <= start + len(self.blocks[start])
-        return self.blocks[start][address - start :][:nbytes]
+        start, block = self.block_at(address)
+        assert address + nbytes <= start + len(block)
+        return block[address - start :][:nbytes]
+
+    def native_calls(self):
+        return self.driver and self.driver.addresses
+
+    def native_handle(self, stream_or_program):
+        return self.driver.handle_of(stream_or_program)
 
     @functools.cached_property
     def libraries(self):
@@ -282,6 +299,8 @@ class Emulator(Backend):
     @np.errstate(all="ignore")
     def finish(self, event):
         with self.lock:
+            if self.driver and self.driver.errors:
+                raise self.driver.errors.pop()
             while not event.done:
                 ready = [s for s in self.streams if s and (not isinstance(s[0], Event) or s[0].done)]
                 stream = self.random.choice(ready)

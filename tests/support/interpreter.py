@@ -47,20 +47,51 @@ OPERATORS |= {"count_bits": lambda a: np.bitwise_count(a).astype(a.dtype)}
 OPERATORS |= {"pack": lambda *parts: np.hstack(np.broadcast_arrays(*parts))}
 
 
+class Races:
+    """Threads that run in step never race, so this checks that barriers part their accesses to each address."""
+
+    def __init__(self, group_of):
+        self.group_of, self.meetings, self.accesses = group_of, np.zeros(len(group_of), np.int64), []
+
+    def note(self, addresses, threads, writes):
+        rows = np.stack([addresses, self.meetings[threads], threads, np.full_like(threads, writes)])
+        self.accesses.append(rows if writes or np.ptp(addresses) else rows[:, [0, -1]])
+
+    def meet(self, active):
+        assert (np.ptp(active.reshape(self.group_of[-1] + 1, -1).view("i1"), axis=1) == 0).all(), "a group is divided"
+        self.meetings += active
+
+    def check(self):
+        """At a barrier of all groups, or at the end."""
+        (addresses, meetings, threads, writes), self.accesses = np.hstack([np.zeros((4, 0), int), *self.accesses]), []
+        for keys, who in ((addresses, self.group_of[threads]), (addresses << 20 | meetings, threads)):
+            order = np.argsort(keys, kind="stable")
+            starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+            least, most, written = (
+                f.reduceat(x[order], starts) for f, x in zip(_FOLDS, (who, who, writes), strict=True)
+            )
+            assert not ((least != most) & (written > 0)).any(), "a race"
+
+
+_FOLDS = np.minimum, np.maximum, np.maximum
+
+
 class Threads:
     """Every value has the shape (threads or 1, lanes)."""
 
-    def __init__(self, function, groups, sizes, buffers, scalars):
-        self.buffers, self.arguments = buffers, {"size": sizes, "scalar": scalars}
+    def __init__(self, function, groups, sizes, buffers, scalars, block_at=None):
+        """`block_at` gives the start and the bytes of the memory around an address. A buffer may be an address too."""
+        self.block_at, self.buffers, self.arguments = block_at, buffers, {"size": sizes, "scalar": scalars}
         self.numbers = {"group": np.repeat(groups, function.threads)}
         self.numbers["thread"] = np.tile(np.arange(function.threads), len(groups))
         self.count, self.group_of = len(groups) * function.threads, np.repeat(np.arange(len(groups)), function.threads)
         self.start(function.shared, np.ones(self.count, bool))
+        self.races = Races(self.group_of) if function.name in ("persistent", "iterations") else None
 
     def start(self, arrays, active):
         owners = {m: self.count if m.private else self.group_of[-1] + 1 for m in arrays}
         self.shared = {m: np.full((owners[m], -(-m.shared_length // 16) * 16), 77, m.type.dtype) for m in arrays}
-        self.scopes, self.variables, self.active, self.jumped = [{}], {}, active, []
+        self.scopes, self.variables, self.active, self.jumped, self.broken = [{}], {}, active, [], {}
 
     def invoke(self, routine, wanted, *args):
         inner = copy.copy(self)
@@ -112,7 +143,7 @@ class Threads:
         if length:
             memory = self.shared[access.memory]
         else:
-            memory = self.buffers[access.memory.number]
+            memory, first = self.located(access, on, first)
             memory = memory[: memory.size // 16 * 16].view(access.memory.type.dtype)
         assert not first.size or 0 <= first.min() <= first.max() <= (length or memory.size) - lanes, "out of bounds"
         rows = first if lanes == 1 else first // lanes
@@ -121,6 +152,30 @@ class Threads:
             rows += (np.arange(self.count) if access.memory.private else self.group_of)[on] * (memory.shape[1] // lanes)
         return memory.reshape(-1)[: memory.size // lanes * lanes].reshape(-1, lanes), on, rows
 
+    def located(self, access, on, indices):
+        """The bytes of a buffer, and the indices there. What many threads reach through a pointer is in one block."""
+        width, is_pointer = access.memory.type.dtype.itemsize, isinstance(access.memory, ir.Pointer)
+        start = self.of_each(access.memory.address)[on, 0] if is_pointer else self.buffers[access.memory.number]
+        if isinstance(start, np.ndarray) and not is_pointer:
+            return start, indices
+        if not (addresses := start + indices * width).size:
+            return np.empty(0, np.uint8), indices
+        if self.races and not isinstance(access, ir.Atomic):
+            self.races.note(addresses, np.arange(self.count)[on], isinstance(access, ir.Store))
+        first, memory = self.block_at(int(addresses[0]))
+        assert not (addresses % width).any(), "misaligned"
+        return memory, (addresses - first) // width
+
+    def by_blocks(self, access):
+        """Run an access through a pointer for one block of memory at a time, if the threads have several."""
+        addresses, before = self.of_each(access.memory.address)[:, 0], self.active
+        if not before.any() or np.ptp(addresses[before]) == 0:
+            return [before]
+        starts = np.zeros(self.count, np.int64)
+        for address in np.unique(addresses[before]):
+            starts[addresses == address] = self.block_at(int(address))[0]
+        return [before & (starts == start) for start in np.unique(starts[before])]
+
     def of_each(self, expr):
         """The value, with a row for every thread."""
         value = self.value(expr)
@@ -128,7 +183,16 @@ class Threads:
 
     def run(self, statements):
         for step in statements:
-            if isinstance(step, ir.Load):
+            if isinstance(getattr(step, "memory", None), ir.Pointer) and len(parts := self.by_blocks(step)) > 1:
+                before, result = self.active, 0
+                for self.active in parts:
+                    self.run([step])
+                    if isinstance(step, ir.Load):
+                        result = self.scopes[-1][step.result] = np.where(
+                            self.active[:, None], self.value(step.result), result
+                        )
+                self.active = before
+            elif isinstance(step, ir.Load):
                 memory, on, places = self.places(step, step.result.lanes)
                 self.scopes[-1][step.result] = result = np.zeros((self.count, step.result.lanes), memory.dtype)
                 result[on] = memory.take(places, 0)
@@ -144,12 +208,18 @@ class Threads:
                 self.scopes[-1][step.result] = values[np.arange(self.count) ^ step.distance]
             elif isinstance(step, ir.Loop):
                 state = [self.value(value) for value in step.initial]
-                for iteration in range(self.value(step.start).item(), self.value(step.stop).item(), step.step):
+                before, stops = self.active, self.value(step.stop)
+                last = stops.item() if stops.size == 1 else stops[before].max(initial=0)
+                for iteration in range(self.value(step.start).item(), last, step.step):
+                    self.active = before if stops.size == 1 else before & (iteration < stops[:, 0])
                     self.scopes.append(dict(zip(step.carried, state, strict=True)))
                     self.scopes[-1][step.counter] = np.array([[iteration]], step.counter.type.dtype)
                     self.run(step.body)
-                    state = [self.value(value) for value in step.following]
+                    old, state = state, [self.value(value) for value in step.following]
+                    if stops.size > 1:
+                        state = [np.where(self.active[:, None], *pair) for pair in zip(state, old, strict=True)]
                     self.scopes.pop()
+                self.active = before
                 self.scopes[-1].update(zip(step.results, state, strict=True))
             elif self.active.any():
                 self.flow(step)
@@ -183,6 +253,17 @@ class Threads:
         elif isinstance(step, ir.Jump):
             self.jumped[-1][step.kind] |= self.active
             self.active = np.zeros(self.count, bool)
+        elif isinstance(step, ir.Block):
+            self.broken[step] = np.zeros(self.count, bool)
+            self.active = self.nested(step.body, self.active) | self.broken.pop(step)
+        elif isinstance(step, ir.Break):
+            self.broken[step.block] |= self.active
+            self.active = np.zeros(self.count, bool)
+        elif isinstance(step, ir.GridBarrier):
+            assert self.active.all(), "some threads would wait for ever"
+            self.races.check()
+        elif isinstance(step, ir.Barrier) and self.races:
+            self.races.meet(self.active)
         elif isinstance(step, ir.Vote):
             assert self.active.all(), "a warp votes without some of its threads"
             mine = np.broadcast_to(self.value(step.word)[:, 0] >> step.bit & 1, self.count)

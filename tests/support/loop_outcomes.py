@@ -23,12 +23,14 @@ import fuseline.numpy
 from fuseline.arrays.array import ndarray
 from fuseline.arrays.host import real_scalar
 from fuseline.arrays.kinds import running
+from fuseline.graph.ops.scalar import I64, constant
 from fuseline.interop import boundary, hot_loops, loop_hooks
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.callees import is_indifferent
 from fuseline.interop.rewriting import compile_rewritten
 from fuseline.interop.tiers import tier
 from fuseline.loops import variants
+from fuseline.loops.teams import handover
 from fuseline.loops.walk import entry
 
 IMPORT = "import numpy as np"
@@ -148,6 +150,8 @@ def outcome(source, compiled, functions=None, adopted=None, device="cpu"):
             if device != "cpu" and (least := (0, 12, None)[zlib.crc32(source[:120].encode()) % 3]) is not None:
                 stack.enter_context(fl.settings(min_gpu_elements=least))  # so that small arrays live on the device
                 stack.enter_context(mock.patch.object(entry, "TINY", least))
+            if device != "cpu" and zlib.crc32(source[:160].encode()) % 2:  # so that small work has several groups too
+                stack.enter_context(mock.patch.object(handover, "_groups", lambda *_: constant(2, I64)))
             stack.enter_context(eagerly(zlib.crc32(source[:80].encode()) % 3 == 0 if functions is None else functions))
             stack.enter_context(on_the_real_numpy(adopted) if adopted else contextlib.nullcontext())
             stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])

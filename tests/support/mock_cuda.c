@@ -26,7 +26,8 @@ static int total(size_t *out) { *out = 1ull << 33; return 0; }
 static int attribute(int *out, int which, int card) {
     const int values[128] = {
         [1] = 1024, [8] = 48 << 10, [10] = 32, [16] = 2, [31] = 1, [32] = 1, [33] = 0x3b + card, [36] = 2619000,
-        [37] = 5120, [38] = 50 << 20, [39] = 2048, [75] = major, [83] = 1, [89] = concurrent_access, [97] = 227 << 10,
+        [37] = 5120, [38] = 50 << 20, [39] = 2048, [75] = major, [83] = 1, [89] = concurrent_access, [95] = 1,
+        [97] = 227 << 10,
     };
     *out = values[which];
     return 0;

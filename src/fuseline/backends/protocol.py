@@ -135,6 +135,7 @@ class Backend(ABC):
     has_convolutions = False  # it has one for the convolutions there
     priorities = False  # a stream can be urgent
     timing_in_graphs = False
+    cooperating_groups = 0  # with `native_calls`: how many of the largest groups may wait for each other in a launch
     watched = False  # The runtime sets it before `configure`, to have commands timed whatever `profiling` says.
 
     def configure(self, config: Config) -> None:  # noqa: B027
@@ -192,8 +193,8 @@ class Backend(ABC):
     def native_calls(self) -> Sequence[int] | None:
         """For native code that launches kernels itself, if it can, with the arguments that CUDA's functions take.
 
-        The addresses of the functions that push and pop a context, launch, download and wait for a stream, and then the
-        context.
+        The addresses of the functions that push and pop a context, launch, launch cooperatively, upload, download and
+        wait for a stream, and then the context.
         """
         return None
 

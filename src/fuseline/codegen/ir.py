@@ -12,10 +12,10 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import and_
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from fuseline.graph.ops.scalar import U32, Expr, Type
 
@@ -28,6 +28,13 @@ class Memory:
     number: int
     shared_length: int = 0  # 0 for a buffer among the arguments; else an array that a group of threads shares
     private: bool = False  # each thread has its own copy of that array
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pointer(Memory):
+    """Memory at an address that is worked out at run time. Only LLVM and CUDA have it, and likewise a Block."""
+
+    address: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +92,14 @@ class Exchange:
 
 class Barrier:
     """Wait for the group's threads, and for their reads and writes so far."""
+
+
+@dataclass(frozen=True, eq=False)
+class GridBarrier:
+    """A Barrier among all groups of a cooperative launch. Each adds 1 to the counter, and waits for this sum."""
+
+    counter: Pointer
+    until: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +161,18 @@ class Jump:
     kind: str  # break or continue, in the innermost Repeat
 
 
+@dataclass(eq=False)
+class Block:
+    body: list[Any] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Break:
+    """Go to the end of a block that is open."""
+
+    block: Block
+
+
 @dataclass(frozen=True, eq=False)
 class Atomic:
     """The result is the old value. compare_exchange works on an element's bits, as an unsigned integer."""
@@ -169,8 +196,8 @@ class Line:
         return f"{self.number} {json.dumps(self.file)}"
 
 
-_Together: TypeAlias = Exchange | Barrier | Vote | WarpBarrier
-_Flow: TypeAlias = Read | Assign | If | Repeat | Jump | Line
+_Together: TypeAlias = Exchange | Barrier | GridBarrier | Vote | WarpBarrier
+_Flow: TypeAlias = Read | Assign | If | Repeat | Jump | Block | Break | Line
 Statement: TypeAlias = Load | Store | Prefetch | Loop | _Together | Compute | _Flow | Atomic
 
 
@@ -213,7 +240,7 @@ def statements_in(body: Sequence[Statement]) -> Iterator[Statement]:
     """Those inside loops and branches too."""
     for statement in body:
         yield statement
-        if isinstance(statement, Loop | Repeat):
+        if isinstance(statement, Loop | Repeat | Block):
             yield from statements_in(statement.body)
         elif isinstance(statement, If):
             yield from statements_in([*statement.then, *statement.otherwise])
@@ -221,8 +248,8 @@ def statements_in(body: Sequence[Statement]) -> Iterator[Statement]:
 
 def expressions_in(body: Sequence[Statement], *more: Expr) -> set[Expr]:
     """Those of the routines that it invokes too."""
-    fields = [field for statement in statements_in(body) for field in vars(statement).values()]
-    waiting = [x for field in fields for x in (field if isinstance(field, tuple) else [field]) if isinstance(x, Expr)]
+    parts = [part for statement in statements_in(body) for part in vars(statement).values()]
+    waiting = [x for part in parts for x in (part if isinstance(part, tuple) else [part]) if isinstance(x, Expr)]
     waiting += more
     seen: set[Expr] = set()
     while waiting:
@@ -336,6 +363,12 @@ class Builder:
             yield self.blocks[-1]
         finally:
             self.blocks.pop()
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self.block() as body:
+            yield
+        self.add(If(condition, body))
 
     def read(self, variable: Variable, into: Expr | None = None) -> Expr:
         result = self._variable(variable.type) if into is None else into

@@ -1,38 +1,21 @@
-"""The statements that a compiled loop needs beyond those of `ir`: addresses, jumps, exits, calls and threads.
+"""The statements that a compiled loop needs beyond those of `ir`: exits, calls and threads.
 
 An address, of memory or of a Python object, is an I64. A region is one function of the address of its state block.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from fuseline.codegen.ir import Memory
+from fuseline.codegen.ir import Memory, Pointer, Variable
 from fuseline.graph.ops.scalar import I64, Expr, Type
 
 STATE = Expr("variable", I64)
 
 
-@dataclass(frozen=True, eq=False)
-class Pointer(Memory):
-    address: Expr = STATE
-
-
 def memory_at(address: Expr, type: Type) -> Pointer:
     return Pointer(type, 0, address=address)
-
-
-@dataclass(eq=False)
-class Block:
-    body: list[Any] = field(default_factory=list)
-
-
-@dataclass(frozen=True, eq=False)
-class Break:
-    """Go to the end of a block that is open."""
-
-    block: Block
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +24,14 @@ class Exit:
 
     number: int
     unless: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Keep:
+    """Put a value that has just been made in the variable. Outside this block it is read from there."""
+
+    value: Expr
+    variable: Variable
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,7 +60,7 @@ class _Verifier:
                 waiting += expr.args
 
     def access(self, access: Load | Store, value: Expr) -> None:
-        self.use(access.index, access.mask)
+        self.use(access.index, access.mask, getattr(access.memory, "address", None))
         _require(value.type == access.memory.type, f"{value.type} does not match memory of {access.memory.type}")
         _require(access.index.type == self.index and access.index.lanes in (1, value.lanes), "bad index")
         _require(
@@ -83,7 +83,7 @@ class _Verifier:
             _require(statement.condition.type == BOOL, "bad condition")
             self.block(statement.then, (), ())
             self.block(statement.otherwise, (), ())
-        elif isinstance(statement, ir.Repeat):
+        elif isinstance(statement, ir.Repeat | ir.Block):
             self.block(statement.body, (), ())
         elif isinstance(statement, ir.Atomic):
             self.use(statement.index, statement.value, statement.expected)

@@ -24,7 +24,7 @@ from fuseline.codegen.templates import choice
 from fuseline.config import Config, get_config
 from fuseline.graph.ir.view import LoopVariant, View
 from fuseline.loops.model.code import REFUSED
-from fuseline.loops.model.offload import PARTIALS, Word
+from fuseline.loops.model.offload import WORKSPACE, Word
 from fuseline.loops.model.values import Unsupported
 from fuseline.loops.residents import Residents
 from fuseline.loops.session import Layout, Session
@@ -59,6 +59,7 @@ class Kernels:
         with lock, device.backend.active():
             device.residency.configure(config)
             programs = device.kernels.programs(keys, config)
+        self.has_failed_a_round = False  # of iterations side by side
         self.loaded = []
         for key, (kernel, offsets) in zip(keys, kernels, strict=True):
             if isinstance(program := programs[key], UnsupportedByDevice):
@@ -96,7 +97,7 @@ class DeviceSession(Session):
         self._views: WeakValueDictionary[object, Any] = WeakValueDictionary()
         self._is_held = self._is_begun = False
         self._interruption: BaseException | None = None
-        self._partials: Any = None
+        self._workspace: Any = None
         self._behind: Any = None  # the fence from the last time that other code ran
 
     def _hold(self) -> bool:
@@ -131,10 +132,10 @@ class DeviceSession(Session):
         self._is_begun = True
         with self._backend.active():
             try:
-                self._partials = self._residents.new_block(16 * PARTIALS)
+                self._workspace = self._residents.new_block(WORKSPACE)
             except MemoryError:
                 return
-        self._table[Word.PARTIALS] = self._partials.start
+        self._table[Word.WORKSPACE] = self._workspace.start
         if self._table[Word.LAUNCH]:
             self._table[Word.STREAM] = self._backend.native_handle(self._residents.stream)
         self._native()
@@ -149,7 +150,7 @@ class DeviceSession(Session):
         finally:
             super().end()
             vars(self).pop("_residents", None)
-            self._is_begun, self._partials, self._behind, self._interruption = False, None, None, None
+            self._is_begun, self._workspace, self._behind, self._interruption = False, None, None, None
             self._makers.clear()
             self._views.clear()
 
@@ -193,6 +194,9 @@ class DeviceSession(Session):
 
     def take(self) -> Any:
         return self._quietly(self._residents.take, self.objects[self._request], bool(self.ints[self._request + 1]))
+
+    def note_failed_round(self) -> None:
+        self._kernels.has_failed_a_round = True
 
     def launch(self) -> None:
         number, groups, first = self.ints[self._request : self._request + 3]

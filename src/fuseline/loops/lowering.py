@@ -28,11 +28,12 @@ from fuseline.loops.model.offload import REQUEST, Offload
 from fuseline.loops.model.values import ANYWHERE, MISSING, Group, Unsupported
 from fuseline.loops.model.variables import Item, Key
 from fuseline.loops.session import Layout, Readers, Visible
+from fuseline.loops.teams.handover import for_the_host
 from fuseline.loops.walk.boxing import SESSION
 from fuseline.loops.walk.callouts import Adapter
 from fuseline.loops.walk.context import Fetch, Frame, Local, Scope
 from fuseline.loops.walk.entry import Entry
-from fuseline.loops.walk.parallel import Parallel
+from fuseline.loops.walk.gpu_loops import GpuLoops
 from fuseline.loops.walk.statements import RESULT, Statements
 from fuseline.loops.walk.syntax import Source
 from fuseline.profiling.loops import Notes
@@ -103,8 +104,9 @@ def _lower(source: Source, start: Start, options: Options) -> Lowered:
     names, variables, own_cells = start
     frame, closure = entry.reads.root(variables, "the variables"), entry.reads.root(own_cells, "the cells")
     code.takes_ours = tier.records
-    lowering, dry = Parallel(code, entry, frame), True
+    lowering, dry = GpuLoops(code, entry, frame), True
     lowering.learnt, lowering.is_eager = options.learnt, options.is_eager
+    lowering.shares = bool(options.offload and options.offload.is_native and options.offload.may_spread)
     for _ in range(_MOST_PASSES):
         cells: dict[str, Fetch] = {name: partial(entry.reads.item, closure, name, name) for name in own_cells}
         lowering.begin(Scope(source, (), names, cells, result=Local((), RESULT)), dry)
@@ -140,6 +142,7 @@ def _finished(lowering: Statements, body: list[Any]) -> Lowered:
         code.add(ir.Assign(code.fuel, constant(FUEL, I64)))
     entry.written |= code.written
     whole = [*code.prologue, *body, regions.Exit(0)]
+    whole = for_the_host(code, whole, whole) if code.offload else whole
     if (size := _size(whole)) > _MOST_STATEMENTS:
         raise Unsupported(f"{size:,} steps, which is too long to compile")
     keys = {key: number for number, key in enumerate(variables.assigned)}

@@ -6,7 +6,7 @@ Every figure is an estimate in nanoseconds, from sizes and counts alone.
 from fuseline.config import Config
 from fuseline.interop.tiers import tier
 from fuseline.loops.model.code import Costs
-from fuseline.loops.model.offload import Offload
+from fuseline.loops.model.offload import PARTIALS, Offload
 from fuseline.runtime.device import Device, device_for, opened
 from fuseline.runtime.launch.streams import chosen_stream_set
 
@@ -35,10 +35,12 @@ def gpu_for(config: Config, costs: Costs | None, iterations: float) -> Device | 
     return None if device.backend.host_memory or chosen_stream_set.get() is not None else device
 
 
-def offload_to(device: Device, config: Config, threads: int) -> Offload:
+def offload_to(device: Device, config: Config, threads: int, trips: float, may_spread: bool) -> Offload:
     backend, compilers = device.backend, min(threads, config.max_concurrent_compilations, 4)
     bandwidth = (backend.info.bandwidth or 0) * 0.8e-9 or _USUAL_BANDWIDTH
-    return Offload(str(device), backend.target, compilers, bandwidth, bool(backend.native_calls()))
+    is_native = bool(backend.native_calls())
+    cooperating = min(backend.cooperating_groups, backend.target.largest_group, PARTIALS // 4) * is_native
+    return Offload(str(device), backend.target, compilers, bandwidth, is_native, trips, may_spread, cooperating)
 
 
 def entry_ns(costs: Costs, arrays: int = 4) -> float:

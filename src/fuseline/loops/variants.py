@@ -76,6 +76,7 @@ class Variants:
         self.is_retired = False
         self.trips = 1.0  # the iterations that one entry is expected to have
         self._is_for_cpu = False  # whether a GPU has turned out to lack what it needs
+        self._may_spread = True  # whether a GPU may run independent iterations side by side
         self.is_at_the_start = False  # of a long loop
         self._is_outgrown = self._is_for_threads = False  # whether to compile again, and whether only for threads
 
@@ -98,6 +99,8 @@ class Variants:
             running.remove(thread)
 
     def _run(self, start: Start, iterations: int) -> Outcome | list[Any] | None:
+        if self._may_spread and self._regions and (its := self._regions[0].kernels) and its.has_failed_a_round:
+            self._may_spread, self._regions, self._paid, self.next_attempt = False, [], 0, 0
         if self._is_outgrown:
             self._is_outgrown, made = False, self._compiled(start, iterations)
             self._regions, self._is_for_threads = [made, *self._regions[1:]] if made else self._regions, False
@@ -195,7 +198,9 @@ class Variants:
             return lower(
                 self.source,
                 start,
-                options._replace(approve=on_gpu, offload=places.offload_to(gpu, config, target.threads)),
+                options._replace(
+                    approve=on_gpu, offload=places.offload_to(gpu, config, target.threads, self.trips, self._may_spread)
+                ),
             ), gpu
         except Elsewhere:
             pass

@@ -40,6 +40,7 @@ class CudaBackend(DriverBackend):
         CUDA.forks.check()
         lanes, threads = (attribute(info.index, name) for name in ("WARP_SIZE", "MAX_THREADS_PER_MULTIPROCESSOR"))
         super().__init__(info, CUDA, lanes, threads, blas=True)
+        self.cooperating_groups = (info.multiprocessors or 0) * attribute(info.index, "COOPERATIVE_LAUNCH")
         self.compiler = compiler = NvrtcCompiler(architecture(info))
         self._starts_early = compiler.waits and driver_version() >= _EARLY_STARTS_FROM
         self._modules: WeakValueDictionary[bytes, _Module] = WeakValueDictionary()

@@ -62,8 +62,8 @@ CUDA = Driver(
 @cache
 def native_functions() -> tuple[int, ...] | None:
     """Their addresses, in the order that `Backend.native_calls` has."""
-    names = "cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel", "cuMemcpyDtoHAsync", "cuStreamSynchronize"
-    found = [cuda.cuGetProcAddress(name.encode(), 12000, 0) for name in names]
+    names = "CtxPushCurrent CtxPopCurrent LaunchKernel LaunchCooperativeKernel MemcpyHtoDAsync MemcpyDtoHAsync"
+    found = [cuda.cuGetProcAddress(f"cu{name}".encode(), 12000, 0) for name in f"{names} StreamSynchronize".split()]
     return None if any(status or not address for status, address, _ in found) else tuple(int(each[1]) for each in found)
 
 

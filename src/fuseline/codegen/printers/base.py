@@ -14,6 +14,7 @@ from fuseline.graph.ops.scalar import Expr
 
 _FLOW = {ir.Read: "read", ir.Assign: "assign", ir.If: "branch", ir.Repeat: "repeat", ir.Jump: "jump", ir.Line: "mark"}
 _FLOW |= {ir.Vote: "vote", ir.WarpBarrier: "meet", ir.Prefetch: "prefetch"}
+_FLOW |= {ir.Block: "labelled", ir.Break: "leave", ir.GridBarrier: "meet_all"}
 
 
 class UnsupportedByDevice(Exception):

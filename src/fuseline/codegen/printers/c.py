@@ -107,7 +107,8 @@ class CPrinter(BracedPrinter):
     def _element(self, access: Load | Store | Atomic, lanes: int) -> str:
         base, shift = access.index.split_constant()
         text = f"{self.memory(access.memory)} + {self.name(base)}"
-        element = f"{self._once(self.pointer(access.memory), text, self.block_of(base))}[{shift}]"
+        latest = max(base, getattr(access.memory, "address", base), key=lambda expr: expr.depth)
+        element = f"{self._once(self.pointer(access.memory), text, self.block_of(latest))}[{shift}]"
         return element if lanes == 1 else f"*({self.pointer(access.memory, lanes)})&{element}"
 
     def load(self, load: Load) -> None:

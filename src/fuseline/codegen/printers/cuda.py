@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from fuseline.codegen.ir import Atomic, Exchange, Function, Kernel, Memory
+from fuseline.codegen.ir import Atomic, Block, Break, Exchange, Function, GridBarrier, Kernel, Memory, Pointer
 from fuseline.codegen.printers.c import AGREEING, CPrinter
 from fuseline.graph.ops.scalar import F32, F64, Expr, Type
 
@@ -73,6 +73,28 @@ _WAIT = f"""\
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 """
+# The acquiring load also drops what the multiprocessor has cached. The wait is bounded, so that no fault hangs a card.
+_MEET_ALL = """\
+__device__ inline void meet_all(unsigned* counter, unsigned until) {
+    __syncthreads();
+    if (gridDim.x == 1) return;
+    if (threadIdx.x == 0) {
+        unsigned seen, looks = 0;
+#if __CUDA_ARCH__ >= 700
+        asm volatile("red.release.gpu.add.u32 [%0], 1;" :: "l"(counter) : "memory");
+        do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+        while ((int)(seen - until) < 0 && ++looks < 1u << 26);
+#else
+        __threadfence();
+        atomicAdd(counter, 1);
+        do seen = *(volatile unsigned*)counter; while ((int)(seen - until) < 0 && ++looks < 1u << 26);
+        __threadfence();
+#endif
+        if ((int)(seen - until) < 0) __trap();
+    }
+    __syncthreads();
+}
+"""
 _LEAST_BATCH = 4
 _PRELUDE = """\
 template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
@@ -127,6 +149,8 @@ __device__ inline unsigned short to_half(float x) {
         return self.type(memory.type, lanes) + "*"
 
     def memory(self, memory: Memory) -> str:
+        if isinstance(memory, Pointer):
+            return f"({self.pointer(memory)})__cvta_global_to_generic({self.name(memory.address)})"
         return f"shared{memory.number}" if memory.shared_length else f"args.buffer{memory.number}"
 
     def zero(self, type: Type, lanes: int) -> str:
@@ -152,6 +176,17 @@ __device__ inline unsigned short to_half(float x) {
             return
         value = ("(int)" if exchange.value.type.bits < 32 else "") + self.name(exchange.value)
         self.declare(exchange.result, self.exchange.format(value=value, distance=exchange.distance), self.blocks[-1])
+
+    def meet_all(self, barrier: GridBarrier) -> None:
+        text = f"meet_all({self.memory(barrier.counter)}, {self.name(barrier.until)});"
+        self.blocks[-1].append(text)
+
+    def labelled(self, block: Block) -> None:
+        label, body = self.defined.setdefault(block, self.fresh()), self._indented(block.body)
+        self.blocks[-1] += ["{", *body, f"}} {label}:;"]
+
+    def leave(self, jump: Break) -> None:
+        self.blocks[-1].append(f"goto {self.defined[jump.block]};")
 
     def has_atomic(self, atomic: Atomic) -> bool:
         return atomic.value.type.kind != "f" or atomic.op == "add"
@@ -186,5 +221,5 @@ def print_cuda(kernel: Kernel, dialect: type[CudaPrinter] = CudaPrinter) -> str:
     routines = [f"__device__ inline {dialect().routine(*named)}" for named in printers[0].routines.items()]
     support = _PRELUDE + dialect.support + _ADD_DOUBLE * ("atomic_add_double" in text)
     support += f"__device__ inline {dialect.agreeing}" * ("agreeing" in text)
-    support += (SEEDS + BATCHES) * ("batch_of_" in text)
+    support += (SEEDS + BATCHES) * ("batch_of_" in text) + _MEET_ALL * ("meet_all" in text)
     return "\n".join([support, arguments, *routines, text])

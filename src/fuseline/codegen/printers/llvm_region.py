@@ -34,8 +34,9 @@ class _RegionPrinter(FlowPrinter):
         super().__init__(module, [], exact=True)
         self.made: dict[Expr, str] = {}
         self.exits: dict[int, None] = {}
+        self._cells_of: dict[Expr, ir.Variable] = {}  # of the values that are kept
         self.captured: list[Expr] = []  # from the function that starts this one
-        self._labels: dict[regions.Block, str] = {}
+        self._labels: dict[ir.Block, str] = {}
         self._levels: dict[Expr, int] = {}  # the block that each value of a loop nest is made in
         self._floor = 0  # the block around the present nest, to which what does not change in it is hoisted
         self._printers: dict[type, Callable[[Any], None]] = {
@@ -47,9 +48,10 @@ class _RegionPrinter(FlowPrinter):
             ir.Assign: self.assign,
             ir.If: self.branch,
             ir.Repeat: self.repeat,
-            regions.Block: self._block,
-            regions.Break: self._break,
+            ir.Block: self._block,
+            ir.Break: self._break,
             regions.Exit: self._exit,
+            regions.Keep: self._keep_in_a_cell,
             regions.Call: self._call,
             regions.Compress: self._compress,
             regions.Parallel: self._parallel,
@@ -67,6 +69,9 @@ class _RegionPrinter(FlowPrinter):
         for expr in exprs:
             if (other := self.substitute(expr)) is not None:
                 self.names[expr], self._levels[expr] = self.name(other), self._levels.get(other, 0)
+            elif expr in self._cells_of:
+                text = f"load {type_name(expr.type)}, ptr {self._cell(self._cells_of[expr])}"
+                self.names[expr], self._levels[expr] = self.emit(text, self.blocks[self._floor]), self._floor
             elif expr.op == "variable":
                 self.names[expr] = self.define(expr, self.entry)
             else:
@@ -83,6 +88,10 @@ class _RegionPrinter(FlowPrinter):
     def read(self, read: ir.Read) -> None:
         super().read(read)
         self._made_here(read.result)
+
+    def _keep_in_a_cell(self, keep: regions.Keep) -> None:
+        self.assign(ir.Assign(keep.variable, keep.value))
+        self._cells_of[keep.value] = keep.variable
 
     def _forget_since(self, count: int) -> None:
         while len(self.names) > count:
@@ -136,7 +145,7 @@ class _RegionPrinter(FlowPrinter):
         return FunctionPrinter.define(self, expr, lines)
 
     def base(self, memory: ir.Memory) -> str:
-        assert isinstance(memory, regions.Pointer)
+        assert isinstance(memory, ir.Pointer)
         if self.made.get(memory.address) == "%state":
             return "%words"
         return self.emit(f"inttoptr {self.typed(memory.address)} to ptr", self.blocks[-1])
@@ -145,11 +154,11 @@ class _RegionPrinter(FlowPrinter):
         is_first = access.index.op == "constant" and not access.index.detail
         return f"ptr {self.base(access.memory)}" if is_first else super().pointer(access)
 
-    def _block(self, block: regions.Block) -> None:
+    def _block(self, block: ir.Block) -> None:
         label = self._labels[block] = self.fresh()
         self.blocks[-1] += [*self.nested(block.body), f"br label %{label}", f"{label}:"]
 
-    def _break(self, jump: regions.Break) -> None:
+    def _break(self, jump: ir.Break) -> None:
         self.blocks[-1] += [f"br label %{self._labels[jump.block]}", f"{self.fresh()}.never:"]
 
     def _exit(self, exit: regions.Exit) -> None:

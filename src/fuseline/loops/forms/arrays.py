@@ -64,7 +64,7 @@ def _maker(order: tuple[int, ...]) -> Callable[..., Any]:
     return lambda shape, dtype: np.empty_like(model, dtype, shape=shape)
 
 
-def _room_for(code: Code, size: Poly) -> Poly:
+def room_for(code: Code, size: Poly) -> Poly:
     """Elements. A size that changes a little takes the same room."""
     if not size.born:
         return size
@@ -82,32 +82,44 @@ def allocate(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[in
     shape = [code.require_within(extent, 0, LONGEST) for extent in shape]
     if code.offload:  # No product of these may wrap.
         code.check(reduce(operator.mul, [extent.expr.to(F64) for extent in shape]) < 2.0**31)
-    code.needs_python()
-    code.charge(0, 300 if any(extent.born for extent in shape) else 15)
-    address = data = Expr("variable", I64)
-    if not code.dry:
-        first = code.slot(("shape", len(shape)), len(shape))
-        asked = [_room_for(code, poly.product(shape)), *[ONE] * (len(shape) - 1)] if code.offload else shape
-        for axis, extent in enumerate(asked):
-            code.put(first + axis, extent.expr)
-        cache = code.cache((dtype, order, *shape), fields.CACHED_ARRAYS)
-        on_device = Given(lambda session: id(session.maker(order)))
-        maker = code.given(("maker", order), on_device) if code.offload else code.object(_maker(order))
-        how = maker, code.object(dtype), code.address_of(first), constant(len(shape), I64)
-        code.check((address := code.call("allocate", I64, code.temporary(), cache, *how)).ne(0))
-        data = code.load(address, I64, fields.DATA)
-        if code.offload:  # Its phantom is only room, and has the array's extents in place of strides.
-            extents = memory_at(code.load(address, I64, fields.STRIDES), I64)
-            code.add(*(ir.Store(extents, constant(axis, I64), extent.expr, None) for axis, extent in enumerate(shape)))
+    if code.task and code.task.allocate:
+        return code.task.allocate(dtype, shape, order)
+    code.charge_step(300 if any(extent.born for extent in shape) else 15, 50)
+    root, cache = code.temporary(), code.root(("cache", dtype, order, *shape), fields.CACHED_ARRAYS)
+
+    def on_host() -> ir.State:
+        code.needs_python()
+        return (Expr("variable", I64),) * 2 if code.dry else _from_cache(code, root, cache, dtype, shape, order)
+
+    owner, data = code.twofold(on_host, lambda team: team.allocate(root, cache, array)) if code.offload else on_host()
     origins = frozenset([("made", code.site)])
-    return Array(dtype, tuple(shape), dense_strides(shape, order), code.atom(data), code.atom(address), origins, ZERO)
+    array = Array(dtype, tuple(shape), dense_strides(shape, order), code.atom(data), code.atom(owner), origins, ZERO)
+    if code.offload:
+        code.offload.beginnings.add(array.address)
+    return array
+
+
+def _from_cache(code: Code, root: Expr, cache: int, dtype: DType, shape: Sequence[Poly], order: Any) -> ir.State:
+    """The array, and the address of its elements."""
+    first = code.slot(("shape", len(shape)), len(shape))
+    asked = [room_for(code, poly.product(shape)), *[ONE] * (len(shape) - 1)] if code.offload else shape
+    for axis, extent in enumerate(asked):
+        code.put(first + axis, extent.expr)
+    on_device = Given(lambda session: id(session.maker(order)))
+    maker = code.given(("maker", order), on_device) if code.offload else code.object(_maker(order))
+    how = maker, code.object(dtype), code.address_of(first), constant(len(shape), I64)
+    code.check((array := code.call("allocate", I64, root, code.address_of(cache), *how)).ne(0))
+    if code.offload:  # Its phantom is only room, and has the array's extents in place of strides.
+        extents = memory_at(code.load(array, I64, fields.STRIDES), I64)
+        code.add(*(ir.Store(extents, constant(axis, I64), extent.expr, None) for axis, extent in enumerate(shape)))
+    return array, code.load(array, I64, fields.DATA)
 
 
 def scratch(code: Code, dtype: DType, shape: Sequence[Poly], order: Sequence[int] | None = None) -> Array:
     """For an array that no variable will hold."""
     if code.offload or not (size := poly.product(shape)).born:
         return allocate(code, dtype, shape, order)
-    whole = allocate(code, dtype, [_room_for(code, size)])
+    whole = allocate(code, dtype, [room_for(code, size)])
     code.charge(0, -285)
     return whole.rearranged(shape, lambda _: dense_strides(shape, order))
 
@@ -396,10 +408,11 @@ def assign(code: Code, target: Array, value: Value, only: Map | None = None) -> 
     at, dense = code.atom(code.read(address)), dense_strides(target.shape, order)
     pairs = zip(dense, target.strides, strict=True)
     strides = [a if a == b else code.atom(select(clashes, a.expr, b.expr), b.example) for a, b in pairs]
-    nests.write(code, replace(target, address=at, strides=tuple(strides)), source)
+    either = replace(target, address=at, origins=target.origins | {("made", code.site)})
+    nests.write(code, replace(either, strides=tuple(strides)), source)
     with code.when(clashes):
         weight, code.weight = code.weight, 0
-        nests.write(code, target, as_map(replace(target, address=at, strides=dense)))
+        nests.write(code, target, as_map(replace(either, strides=dense)))
         code.weight = weight
     return None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.codegen import ir, regions
+from fuseline.codegen import ir
 from fuseline.codegen.printers.llvm_objects import HEADER
 from fuseline.graph.ops.dtypes import FLOAT64
 from fuseline.graph.ops.scalar import F64, I64, U32, U64, Expr, Type, call, isfinite, parts
@@ -62,12 +62,12 @@ def _bounded(bits: Bits, low: Value, high: Value | None, accept: _Accept) -> Pol
     start, stop = (
         (Poly.of(0), scalars.index(code, low)) if high is None else (scalars.index(code, x) for x in (low, high))
     )
-    count, result, done = code.require_within(stop - start, 1, (1 << 32) - 1), ir.Variable(I64), regions.Block()
+    count, result, done = code.require_within(stop - start, 1, (1 << 32) - 1), ir.Variable(I64), ir.Block()
     code.add(ir.Assign(result, count.expr.like(0)))
     with code.when(count.expr > 1), code.block(done.body):  # One value takes no bits.
         with code.block() as attempt:
             is_good, value = accept(bits.next("next_uint32", U32).to(U64), count.expr.to(U64))
-            code.add(ir.Assign(result, value.to(I64)), ir.If(is_good, [regions.Break(done)]))  # type: ignore[list-item]
+            code.add(ir.Assign(result, value.to(I64)), ir.If(is_good, [ir.Break(done)]))
         code.add(ir.Repeat(attempt))
         code.blocks[-2].append(done)
     code.charge(6 * _DRAW_NS, 15)

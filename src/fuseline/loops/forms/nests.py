@@ -147,7 +147,8 @@ class Nest:
         for leaf in (leaf for each in maps for leaf in each.leaves):
             if self._numbers.setdefault(leaf.key, len(self.arrays)) == len(self.arrays):
                 self.arrays.append(leaf)
-        for number, array in enumerate([*self.arrays, *(x for each in maps for x in each.gathered)]):
+        self.gathered = [array for each in maps for array in each.gathered]
+        for number, array in enumerate([*self.arrays, *self.gathered]):
             code.touch(array, is_written=number < len(written))
         shape, self.cost = maps[0].shape, sum(each.cost for each in maps)
         self._reduces = bool(reduced)
@@ -380,8 +381,11 @@ def reduce(
     `reducer_for` is told whether each lane has a result of its own, and so takes its elements in order.
     """
     nest = Nest(code, [] if target is None else [target], sources, axes)
-    if code.offload:
-        return launches.reduce(nest, reducer := reducer_for(False), target), reducer.dtype
+    if code.offload and target is None:
+        return launches.reduce_all(nest, reducer := reducer_for(False)), reducer.dtype
+    if code.offload and target is not None:
+        launches.reduce_along(nest, reducer := reducer_for(False), target)
+        return reducer.start, reducer.dtype
     inner, kept = nest.axes[-1], [axis for axis in nest.axes if not axis.is_reduced]
     reducer, summed = reducer_for(not inner.is_reduced), [axis for axis in nest.axes if axis.is_reduced]
     if code.dry:

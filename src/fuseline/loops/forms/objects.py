@@ -16,7 +16,7 @@ from fuseline.arrays.kinds import SCALARS
 from fuseline.codegen.printers import llvm_objects as fields
 from fuseline.graph.ops.casts import from_memory, memory_type
 from fuseline.graph.ops.scalar import I32, I64, Expr, constant, from_parts, parts, select
-from fuseline.loops.forms import launches, scalars, views
+from fuseline.loops.forms import driver, scalars, views
 from fuseline.loops.model.code import Code, all_hold
 from fuseline.loops.model.offload import phantom
 from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, ZERO, Poly
@@ -126,7 +126,7 @@ def unboxed(code: Code, value: Object, expected: Expectation | None = None) -> V
         return NONE
     if is_native_array(example):
         if code.offload and not code.on_entry:
-            address = owned(code, launches.ask(code, "take", address, constant(1, I64))).expr
+            address = owned(code, driver.ask(code, "take", address, constant(1, I64))).expr
             code.charge(0, 20_000 + example.nbytes * (type(example) is np.ndarray))
         elif not code.on_entry:
             address = owned(code, code.call("PyObject_CallOneArg", I64, code.object(as_real), address)).expr

@@ -114,11 +114,21 @@ def subscripted(code: Code, array: Array, items: Sequence[Value]) -> Array:
 
 
 def _slab(code: Code, task: Task, array: Array, items: Sequence[Value]) -> Slab:
-    for axis, item in enumerate(item for item in items if not is_none(item)):
+    for axis, item in enumerate(own := [item for item in items if not is_none(item)]):
         index = ZERO if is_slice(item) else scalars.index(code, item)
         if (step := index.factor_of(task.counter)) and (index - task.counter * step).born < task.moment:
-            return Slab(array, axis, index)
+            return Slab(array, axis, index, _side(code, own[1 - axis], index) if len(own) == 2 else 0)
     return Slab(array, None, ONE)
+
+
+def _side(code: Code, item: Value, place: Poly) -> int:
+    start, stop, step = item.items if isinstance(item, Group) else (item, item, None)
+    if not is_none(step):
+        return 0
+    if not is_none(start) and code.is_at_least(scalars.index(code, start) - place):
+        return 1
+    end = None if is_none(stop) else scalars.index(code, stop)
+    return -int(end is not None and code.is_at_least(end) and code.is_at_least(place + is_slice(item) - end))
 
 
 def cropped(array: Array, axis: int, first: Poly, length: Poly) -> Array:

@@ -11,12 +11,14 @@ from fuseline.codegen import ir, regions
 from fuseline.codegen.regions import STATE, memory_at
 from fuseline.graph.ops.scalar import BOOL, F64, I64, Expr, Type, constant
 from fuseline.loops.model import poly
-from fuseline.loops.model.offload import Offload
+from fuseline.loops.model.offload import Offload, Twofold
 from fuseline.loops.model.poly import ANY, Poly
 from fuseline.loops.model.values import Array, Unsupported, Value
 
 REFUSED, FINISHED, BROKE, RETURNED, FIRST_EXIT = range(5)  # what the first word of the state block says
 FUEL = 3_000_000  # about as many nanoseconds of work, between two looks at signals and other threads
+HANDOVER_NS = 30_000  # to start a persistent kernel, and to take back its state
+_SLOWER = 15  # than the host, for each operation on numbers
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Costs:
     is_shared: bool = False  # whether threads share the iterations of one
     recording: float = 0  # what Python would take to record the work for plans
     on_device: float = 0  # for which a GPU's kernels are busy
+    persistent: float = 0  # what `native` would be if a persistent kernel did the work
     largest_outside: int = 0  # the elements of the largest array that a call-out takes
     bytes_on_host: int = 0  # of the arrays that it finds there on entry
     bytes_on_device: int = 0
@@ -50,12 +53,15 @@ class Serial(Exception):
 class Task:
     """Iterations that another thread may run. It has a state block of its own, and may call nothing of Python's."""
 
-    state: Expr
-    failed: regions.Block  # which a check that fails breaks out of
+    failed: ir.Block  # which a check that fails breaks out of
     moment: int  # What is older is the same in every iteration.
     assigned: dict[Hashable, None]
     counter: Poly = poly.ZERO
     accesses: list[tuple[Array, bool]] = field(default_factory=list)  # each with whether it writes
+    state: Expr = STATE
+    made: dict[Poly | None, Hashable] = field(default_factory=dict)  # by owner: the origin of an array of its own
+    loops: int = 0  # that are open inside it
+    allocate: Callable[..., Array] | None = None  # on a GPU, from a dtype, a shape and the order of its axes
 
 
 class Code:
@@ -89,6 +95,8 @@ class Code:
         self._assumed: Expr | None = None
         self.task: Task | None = None
         self.calls = 0  # that need Python
+        self.steps = 0  # that are twofold
+        self._has_handed_over = False  # whether a persistent kernel would have left this block to the host by now
         if self.offload is not None:
             self.offload.kernels, self.offload.read_on_host = [], set()
 
@@ -98,13 +106,13 @@ class Code:
     @contextmanager
     def block(self, body: list[Any] | None = None) -> Iterator[list[Any]]:
         """Collect statements that may not run, so what they check is forgotten afterwards."""
-        facts, depth = self.facts.copy(), len(self.blocks)
+        facts, depth, has_handed_over = self.facts.copy(), len(self.blocks), self._has_handed_over
         self.blocks.append([] if body is None else body)
         try:
             yield self.blocks[-1]
         finally:
             del self.blocks[depth:]
-            self.facts = facts
+            self.facts, self._has_handed_over = facts, has_handed_over
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -118,13 +126,13 @@ class Code:
         outside = self.exit, self.facts, self.on_entry, self._assumed, self.weight
         self.exit, self.facts, self.on_entry, self._assumed, self.weight = lambda: REFUSED, self._always, True, None, 0
         self.blocks.append(self.prologue)
-        task, calls, self.task = self.task, self.calls, None
+        task, calls, has_handed_over, self.task = self.task, self.calls, self._has_handed_over, None
         try:
             yield
         finally:
             self.blocks.pop()
             self.exit, self.facts, self.on_entry, self._assumed, self.weight = outside
-            self.task, self.calls = task, calls
+            self.task, self.calls, self._has_handed_over = task, calls, has_handed_over
 
     @contextmanager
     def assuming(self, condition: Expr) -> Iterator[None]:
@@ -143,13 +151,27 @@ class Code:
         if self.task is None:
             self.add(regions.Exit(self.exit(), None if unless.op == "constant" else unless))
         else:
-            fail: Any = regions.Break(self.task.failed)
+            fail: Any = ir.Break(self.task.failed)
             self.add(fail if unless.op == "constant" else ir.If(~unless, [fail]))
 
     def needs_python(self) -> None:
         self.calls += 1
         if self.task is not None:
             raise Serial
+        if self.offload is not None and not self._has_handed_over:
+            self.costs.persistent, self._has_handed_over = self.costs.persistent + HANDOVER_NS * self.weight, True
+
+    def twofold(self, on_host: Callable[[], ir.State], in_a_team: Callable[[Any], ir.State], size: Any = None) -> Any:
+        """Add a step of a GPU's region, and give its results."""
+        persistent, has_handed_over, task, self.task = self.costs.persistent, self._has_handed_over, self.task, None
+        try:
+            with self.block() as body:
+                results = tuple(map(self.settled, on_host()))
+        finally:
+            self.costs.persistent, self._has_handed_over, self.task = persistent, has_handed_over, task
+        self.steps += 1
+        self.add(Twofold(body, results, in_a_team, size))
+        return results
 
     def touch(self, array: Array, is_written: bool = False) -> None:
         if self.task is not None and array.owner is not None:
@@ -267,8 +289,13 @@ class Code:
         self.add(regions.Call(made := Expr("variable", result), function, args))
         return made
 
+    @property
+    def keeps_roots(self) -> bool:
+        """A task on the CPU makes no array, and frees none."""
+        return self.task is None or self.offload is not None
+
     def do(self, function: str, *args: Expr) -> None:
-        if self.task is not None:
+        if not self.keeps_roots:
             raise Serial
         self.add(regions.Call(None, function, args))
 
@@ -285,15 +312,13 @@ class Code:
             self._slot_of[name, None] = -self.roots
         return self._slot_of[name, None]
 
-    def cache(self, name: Hashable, count: int) -> Expr:
-        """The address of roots that keep arrays to use again."""
-        return self.address_of(self.root(("cache", name), count))
-
     def address_of(self, slot: int) -> Expr:
         return STATE + 8 * slot
 
     def put(self, slot: int, value: Expr) -> None:
         """As a double or a 64-bit integer, for Python to read."""
+        if self.task is not None and self.offload is not None:
+            return  # It gives the host its variables when it ends.
         value = value.to(F64 if value.type.kind == "f" else I64)
         self.add(
             ir.Store(memory_at(self.task.state if self.task else STATE, value.type), constant(slot, I64), value, None)
@@ -305,7 +330,7 @@ class Code:
         return self.address_of(root)
 
     def hold(self, address: Expr) -> None:
-        if self.task is None:  # A task makes no object, and frees none.
+        if self.keeps_roots:
             self.do("hold", self.temporary(), address)
 
     def release_temporaries(self, first: int) -> None:
@@ -321,8 +346,14 @@ class Code:
         return self.given(id(value), value)
 
     def charge(self, python: float, native: float = 0) -> None:
+        """A GPU's thread is slow at short work on numbers. Long work is a call, which it would leave to the host."""
+        on_a_thread = native + _SLOWER * min(max(native, 0), 30)
         self.costs.python += python * self.weight
+        self.charge_step(on_a_thread if self.task and self.offload else native, on_a_thread)
+
+    def charge_step(self, native: float, persistent: float) -> None:
         self.costs.native += native * self.weight
+        self.costs.persistent += (native if self._has_handed_over else persistent) * self.weight
 
     def charge_ours(self, python: float) -> None:
         """What Python would spend only if the arrays were ours."""

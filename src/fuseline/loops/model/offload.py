@@ -4,7 +4,7 @@ Its control flow, scalars and checks are still native code on the host, and each
 launches. It knows an array by a *phantom*: a real array whose address is the device's, which no Python code may see.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -18,12 +18,33 @@ from fuseline.loops.model.poly import Poly
 
 REQUEST = "request", 3  # the name and the number of the words in which native code asks its session for something
 PARTIALS = 1024  # of a reduction to one number, which the host adds up
+STATE_WORDS = 2048  # that a persistent kernel takes from the host, and as many that it gives back
+WORKSPACE = 16 * PARTIALS + 16 * STATE_WORDS  # bytes that a session has on the device for these
 
 
 class Word(IntEnum):
-    """Of a session's table, which goes on with each kernel's function. The first five are the driver's functions."""
+    """Of a session's table, which goes on with each kernel's function. The first seven are the driver's functions."""
 
-    PUSH, POP, LAUNCH, DOWNLOAD, WAIT, CONTEXT, STREAM, PARTIALS, LAUNCHES, FUNCTIONS = range(10)
+    PUSH, POP, LAUNCH, COOPERATE, UPLOAD, DOWNLOAD, WAIT, CONTEXT, STREAM, WORKSPACE, LAUNCHES, FUNCTIONS = range(12)
+
+
+@dataclass(eq=False)
+class Twofold:
+    """One step in two forms: as the host's statements, and as a function that adds it to a team's kernel."""
+
+    body: list[Any]
+    results: ir.State  # of either
+    in_a_team: Callable[[Any], ir.State]
+    size: Poly | None = None  # the elements that the threads share
+
+
+@dataclass(eq=False)
+class Persistent:
+    """A loop that a persistent kernel may take over at the start of any iteration."""
+
+    body: list[Any]  # of each iteration
+    exit: int  # for between two iterations
+    is_eager: bool  # whether to hand it over however little that gains
 
 
 @dataclass
@@ -33,11 +54,15 @@ class Offload:
     compilers: int  # threads that compile kernels
     bandwidth: float  # bytes a nanosecond
     is_native: bool  # whether native code can call the driver. Otherwise it asks its session to.
+    trips: float  # that an entry of the region is expected to have
+    may_spread: bool  # whether independent iterations may be one kernel
+    cooperating: int  # groups of a persistent kernel at most, or 0 if the device runs none
     # Those of this pass, each with the scalars that say where each buffer's address lies in its block of memory.
     kernels: list[tuple[ir.Kernel, list[int]]] = field(default_factory=list)
     # By origin: how far an array that the host has too lies from its phantom. Its elements can be read with no wait.
     on_host: dict[Hashable, Poly] = field(default_factory=dict)
     read_on_host: set[Hashable] = field(default_factory=set)
+    beginnings: set[Poly] = field(default_factory=set)  # addresses at which a whole array starts, and not a view of one
 
     @property
     def group(self) -> int:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from fuseline.graph.ops.scalar import I64, Expr, constant, select
+from fuseline.graph.ops.scalar import I64, INDEX32, Expr, constant, select
 
 LARGEST = (1 << 62) - 1  # of a Python int in native code, so that a sum of two cannot wrap
 LONGEST = 1 << 47  # of an extent
@@ -156,6 +156,11 @@ class Poly:
                 found = last[-1].expr if others == 1 else last[-1].expr * others.expr
             self._memo()[self.key] = found
         return found
+
+    @property
+    def index(self) -> Expr:
+        """In 32 bits, for a GPU. It is not a constant."""
+        return self._memo().setdefault((self.key, INDEX32), self.expr.to(INDEX32))  # type: ignore[no-any-return]
 
 
 def derived(name: str, operands: Iterable[Poly], expr: Expr, bounds: tuple[int, int], example: int) -> Poly:

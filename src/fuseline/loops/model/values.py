@@ -253,6 +253,7 @@ class Slab(NamedTuple):
     array: Array
     axis: int | None
     place: Poly
+    side: int = 0  # in a matrix: 1 if no index on the other axis is below the place, and -1 if none is above it
 
 
 @dataclass(eq=False)

@@ -6,12 +6,12 @@ parts that differ are read back. What a loop changes is found by compiling it ag
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.codegen import ir
-from fuseline.graph.ops.scalar import F64, I64, Expr, Type, constant, select
+from fuseline.graph.ops.scalar import I64, Expr, Type, constant, select
 from fuseline.guards import Slot
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import ANY, LARGEST, LONGEST, Poly
@@ -143,7 +143,7 @@ class Variables:
 
     def _set(self, slot: int, value: Expr) -> None:
         self.code.add(ir.Assign(self._cells.setdefault(slot, ir.Variable(value.type)), value))
-        if slot < 0 and self.code.task is None:
+        if slot < 0 and self.code.keeps_roots:
             self.code.do("hold", self.code.address_of(slot), value)
         else:
             self.code.put(slot, value)
@@ -203,12 +203,22 @@ class Variables:
         for slot in map(self.tag_slot, keys):
             self.code.add(ir.Assign(self._cells.setdefault(slot, ir.Variable(I64)), constant(0, I64)))
 
-    def take_from(self, state: Expr, results: Bindings) -> None:
-        """The variables that a task has set in its own state block. The bindings are out of date afterwards."""
+    def as_any_view(self, key: Key, value: Value) -> Value:
+        """An array that is a view if its home says so."""
+        if not isinstance(value, Array):
+            return value
+        return replace(value, is_view=self.code.atom(self._read(self.homes(key, value)[2], I64), 1, (0, 1)))
+
+    def words_of(self, key: Key, value: Value) -> dict[int, Expr]:
+        """By slot, what the variable's home would have."""
+        return {slot: self._read(slot, type) for slot, type in self._changing_homes(key, value).items()}
+
+    def take_from(self, word: Callable[[int, Type], Expr], results: Bindings) -> None:
+        """The variables that a task has set, from its word for each slot. The bindings are out of date afterwards."""
         for key, value in results.items():
-            with self.code.when(self.code.load(state, I64, 8 * self.tag_slot(key)).ne(0)):
+            with self.code.when(word(self.tag_slot(key), I64).ne(0)):
                 for slot, type in self._changing_homes(key, value).items():
-                    self._set(slot, self.code.load(state, F64 if type.kind == "f" else I64, 8 * slot).to(type))
+                    self._set(slot, word(slot, type))
                 self._mark(key)
 
     def forget(self, key: Key) -> None:

@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
-from fuseline.codegen import ir, regions
+from fuseline.codegen import ir
 from fuseline.graph.ops.scalar import Expr, select
 from fuseline.guards import Place, Slot
 from fuseline.loops.forms import arrays, objects
 from fuseline.loops.model import poly
 from fuseline.loops.model.code import FIRST_EXIT, Code, Serial, any_holds
-from fuseline.loops.model.values import Group, Method, Missing, Number, Object, OneOf, Static, Unsupported, Value
+from fuseline.loops.model.values import Array, Group, Method, Missing, Number, Object, OneOf, Static, Unsupported, Value
 from fuseline.loops.model.variables import Edge, Item, Key, Variables, choices_of
 from fuseline.loops.walk import syntax
 from fuseline.loops.walk.boxing import Boxer
@@ -60,7 +60,7 @@ class Frame(NamedTuple):
 class Target:
     """Where jumps of one kind go, and what holds at each."""
 
-    block: regions.Block = field(default_factory=regions.Block)
+    block: ir.Block = field(default_factory=ir.Block)
     edges: list[Edge] = field(default_factory=list)
 
 
@@ -182,6 +182,8 @@ class Context:
                 raise Serial
             self.code.check(any_holds([self.code.is_kind(value.tag, choice) for choice in kept]))
             value = self.variables.bindings[key] = kept[0] if len(kept) == 1 else OneOf(value.tag, kept)
+        if isinstance(value, Array) and value.is_view == 0 and self.code.offload:
+            self.code.offload.beginnings.add(value.address)
         if isinstance(value, Group):
             items = (self.read(Item(key, n), is_named=is_named) for n in range(len(value.items)))
             return Group(value.cls, tuple(items), value.names)
@@ -255,7 +257,7 @@ class Context:
 
     def jump(self, target: Target) -> bool:
         target.edges.append(self.variables.edge())
-        self.code.add(regions.Break(target.block))
+        self.code.add(ir.Break(target.block))
         return False
 
     def towards(self, target: Target, body: Callable[[], bool]) -> bool:

@@ -17,7 +17,7 @@ from fuseline.codegen.regions import STATE
 from fuseline.config import TINY
 from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Place, Reads, Slot, is_written_in_c
-from fuseline.loops.forms import launches, objects, scalars
+from fuseline.loops.forms import driver, objects, scalars
 from fuseline.loops.forms.objects import LONGEST_GROUP, Expectation, layout_of
 from fuseline.loops.model.code import Code, Elsewhere, Given
 from fuseline.loops.model.poly import Poly
@@ -199,9 +199,7 @@ class Entry:
         """The array's phantom, which lasts as long as the run."""
         code, written = self.code, self.written
         is_written = code.given(("written", origin), Given(lambda _: origin in written or ANYWHERE in written))
-        code.do(
-            "take", code.address_of(code.root(origin)), found := launches.ask(code, "take", address.expr, is_written)
-        )
+        code.do("take", code.address_of(code.root(origin)), found := driver.ask(code, "take", address.expr, is_written))
         objects.succeeded(code, found.ne(0))
         return code.atom(found)
 

@@ -7,20 +7,20 @@ afterwards. If any check fails, what the round wrote is put back, and the loop g
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from fuseline.codegen import ir, regions
-from fuseline.graph.ops.scalar import I64, Expr, constant, select
+from fuseline.codegen import ir
+from fuseline.graph.ops.scalar import F64, I64, Expr, Type, constant, select
 from fuseline.guards import Place
 from fuseline.interop.loop_hooks import jumps_out
 from fuseline.loops.forms import arrays, nests, views
 from fuseline.loops.forms.iteration import Items
 from fuseline.loops.forms.nests import MOST_TASKS
 from fuseline.loops.model import poly
-from fuseline.loops.model.code import FUEL, Code, Given, Serial, Task, all_hold
+from fuseline.loops.model.code import FUEL, Code, Costs, Given, Serial, Task, all_hold
 from fuseline.loops.model.poly import LONGEST, ONE, Poly
 from fuseline.loops.model.values import MISSING, Array, Slab, integer
 from fuseline.loops.model.variables import Bindings, Key, choices_of
@@ -34,28 +34,49 @@ _TASK_FUEL = 8 * FUEL  # A task that takes more has failed, since nothing can in
 _WORK_A_BYTE = 0.3  # nanoseconds, below which saving a copy of what is written costs more than threads gain
 
 
-class _Round(NamedTuple):
+class Round(NamedTuple):
     body: list[ir.Statement]
     task: Task
     results: Bindings
-    nanoseconds: float  # for an iteration
+    costs: Costs  # of an iteration
+
+    @property
+    def nanoseconds(self) -> float:
+        return max(self.costs.native, 0.5)
+
+
+Iteration: TypeAlias = Callable[[Expr], None]
 
 
 def _is_invariant(array: Array, moment: int) -> bool:
     return all(part.born < moment for part in (array.address, *array.shape, *array.strides))
 
 
-def _dependences(task: Task) -> tuple[list[Slab], list[tuple[Array, Array]]]:
+def _is_a_tasks_own(array: Array, task: Task) -> bool:
+    """The parts that a join writes have no origin."""
+    return array.owner in task.made or (bool(array.origins) and array.origins <= set(task.made.values()))
+
+
+def cross(a: Slab, b: Slab) -> bool:
+    """Whether they are a row and a column from one place on the diagonal, both towards the same corner."""
+    is_same = (a.array.key, a.array.shape, a.place, a.side) == (b.array.key, b.array.shape, b.place, b.side)
+    return is_same and a.side != 0 and a.axis != b.axis
+
+
+def dependences(task: Task, may_cross: bool = False) -> tuple[list[Slab], list[tuple[Array, Array]]]:
     """What is written, and the pairs of arrays that must not overlap."""
     slabs: dict[Hashable, tuple[Slab, bool]] = {}
-    for array, is_written in task.accesses:
+    for array, is_written in (x for x in task.accesses if not _is_a_tasks_own(x[0], task)):
         slab = array.slab or Slab(array, None, ONE)
         if not _is_invariant(slab.array, task.moment) or (is_written and slab.axis is None):
             raise Serial
         key = slab.array.key, slab.array.shape, slab.axis, slab.place
-        slabs[key] = slab, is_written or (key in slabs and slabs[key][1])
+        known, was_written = slabs.get(key, (slab, False))
+        slabs[key] = slab._replace(side=slab.side * (slab.side == known.side)), is_written or was_written
     written = [slab for slab, is_written in slabs.values() if is_written]
-    pairs = [(a.array, b.array) for a in written for b, _ in slabs.values() if b is not a]
+    pairs = [
+        (a.array, b.array) for a in written for b, _ in slabs.values() if b is not a and not (may_cross and cross(a, b))
+    ]
     if any(a.address == b.address for a, b in pairs):
         raise Serial
     return written, [(a, b) for a, b in pairs if a.may_share(b)]
@@ -75,8 +96,8 @@ class Parallel(Statements):
             return False
         number, size = Expr("variable", I64), Expr("variable", I64)
         try:
-            found = self._round(name, loop, items, place.expr + number * size, size, number)
-            written, apart = _dependences(found.task)
+            found = self.round(name, loop, items, partial(self._some, items, place.expr + number * size, size, number))
+            written, apart = dependences(found.task)
         except Serial:
             self._serial.add(name)
             return False
@@ -101,13 +122,7 @@ class Parallel(Statements):
             with code.when(~self._any_failed(tasks)):
                 used = self._merge(found.results, tasks)
                 code.add(ir.Assign(sizes, select(used < FUEL // 8, 2 * chunk.expr, chunk.expr)))
-                code.add(
-                    ir.Assign(counter, (place + count).expr), ir.Assign(code.fuel, code.read(code.fuel) - used * 4)
-                )
-                bindings = self.variables.bindings.copy()
-                self.assign(position, integer((place + count).within(0, LONGEST)))
-                self.jump(self.scope.loops[-1][1])
-                self.variables.bindings = bindings
+                self.go_on_from(place + count, counter, position, used * 4)
             for part, copy in copies:
                 nests.write(code, part, arrays.as_map(copy))
             code.add(ir.Assign(sizes, constant(-1, I64)))
@@ -118,6 +133,14 @@ class Parallel(Statements):
             self._between_iterations(loop, attempt)
         code.costs.is_shared = True
         return True
+
+    def go_on_from(self, place: Poly, counter: ir.Variable, position: Local, fuel: Expr) -> None:
+        """After a round that has used so much."""
+        code, bindings = self.code, self.variables.bindings.copy()
+        code.add(ir.Assign(counter, place.expr), ir.Assign(code.fuel, code.read(code.fuel) - fuel))
+        self.assign(position, integer(place.within(0, LONGEST)))
+        self.jump(self.scope.loops[-1][1])
+        self.variables.bindings = bindings
 
     def _fits_the_loop(self, results: Bindings) -> bool:
         """Whether the start of an iteration allows for each kind of value that a task may leave."""
@@ -138,11 +161,27 @@ class Parallel(Statements):
         first = self.code.given("areas", Given(lambda session: session.areas(MOST_TASKS)))
         return first + number * self.code.given("area", Given(lambda session: session.area_bytes))
 
-    def _round(self, name: Hashable, loop: ast.For, items: Items, first: Expr, size: Expr, number: Expr) -> _Round:
+    def _some(self, items: Items, first: Expr, size: Expr, number: Expr, task: Task, iteration: Iteration) -> None:
+        """A task's code."""
+        code, length, task.state = self.code, items.length().expr, self._area(number)
+        with code.block(task.failed.body):
+            code.add(ir.Assign(code.fuel, constant(_TASK_FUEL, I64)))
+            code.builder.each(first, select(first + size < length, first + size, length), 1, iteration)
+            code.put(0, _TASK_FUEL - code.read(code.fuel))
+        code.put(0, constant(-1, I64))
+        self.variables.clear_homes(self.results_of(task))
+        code.add(task.failed)
+
+    def results_of(self, task: Task) -> Bindings:
+        return {key: value for key in task.assigned if (value := self.variables.get(key)) is not MISSING}
+
+    def round(self, name: Hashable, loop: ast.For, items: Items, build: Callable[[Task, Iteration], None]) -> Round:
+        """`build` adds a task's code, with a function that adds the iteration at some place."""
         code, variables, scope = self.code, self.variables, self.scope
-        private, length, failed = self._private.setdefault(name, {}), items.length(), regions.Block()
+        private, length = self._private.setdefault(name, {}), items.length()
         outside = variables.bindings, replace(code.costs), code.weight, len(scope.path), len(scope.loops)
         open_statements, copies, following = len(self._first_temporary), len(self.copies), Target()
+        temporaries = len(code.temporaries)
 
         def iteration(counter: Expr) -> None:
             task.counter = place = code.atom(counter, length.example // 2, (0, LONGEST))
@@ -157,26 +196,18 @@ class Parallel(Statements):
             scope.loops.append((Target(), following))
             self.copies.append(-1)
             with code.block() as body:
-                task = code.task = Task(self._area(number), failed, next(poly.serials), private)
-                code.weight, known = 1, len(private)
-                with code.block(failed.body):
-                    code.add(ir.Assign(code.fuel, constant(_TASK_FUEL, I64)))
-                    code.builder.each(
-                        first, select(first + size < length.expr, first + size, length.expr), 1, iteration
-                    )
-                    code.put(0, _TASK_FUEL - code.read(code.fuel))
-                results = {key: value for key in private if (value := variables.get(key)) is not MISSING}
-                code.put(0, constant(-1, I64))
-                variables.clear_homes(results)
-                code.add(failed)
+                task = code.task = Task(ir.Block(), next(poly.serials), private)
+                code.weight, code.costs, known = 1, Costs(), len(private)
+                build(task, iteration)
             variables.is_settled &= len(private) == known
-            return _Round(body, task, results, max(code.costs.native - outside[1].native, 0.5))
+            return Round(body, task, self.results_of(task), code.costs)
         finally:
             self.scope, code.task, compiling = scope, None, code.costs.compiling
-            variables.bindings, code.costs, code.weight = *outside[:2], outside[2]
-            code.costs.compiling, scope.saved, scope.pending, scope.own, scope.waiting = compiling, {}, [], 0, None
+            variables.bindings, code.costs, code.weight = outside[:3]
+            code.costs.compiling += compiling * (code.offload is None)
+            scope.saved, scope.pending, scope.own, scope.waiting = {}, [], 0, None
             del scope.path[outside[3] :], scope.loops[outside[4] :], self.copies[copies:]
-            del self._first_temporary[open_statements:]
+            del self._first_temporary[open_statements:], code.temporaries[temporaries:]
 
     def _any_failed(self, tasks: int) -> Expr:
         """The first word of a task's block has the fuel that it used, or -1."""
@@ -190,5 +221,9 @@ class Parallel(Statements):
     def _merge(self, results: Bindings, tasks: int) -> Expr:
         """Gives the fuel that the first task used."""
         zero = constant(0, I64)
-        self.code.builder.each(zero, zero + tasks, 1, lambda n: self.variables.take_from(self._area(n), results))
+
+        def word(number: Expr, slot: int, type: Type) -> Expr:
+            return self.code.load(self._area(number), F64 if type.kind == "f" else I64, 8 * slot).to(type)
+
+        self.code.builder.each(zero, zero + tasks, 1, lambda n: self.variables.take_from(partial(word, n), results))
         return self._first_word(zero)

@@ -6,7 +6,7 @@ import ast
 import itertools
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from fuseline.graph.ops.scalar import I64, Expr, constant, select
 from fuseline.guards import Place
 from fuseline.interop.loop_hooks import own_nodes
 from fuseline.loops.forms import arrays, functions, indexing, iteration, objects, scalars
-from fuseline.loops.model.code import BROKE, FALSE, FINISHED, FUEL, RETURNED, Code
+from fuseline.loops.model.code import BROKE, FALSE, FINISHED, FUEL, RETURNED, Code, Costs
 from fuseline.loops.model.poly import LONGEST, ZERO, Poly
 from fuseline.loops.model.values import (
     MISSING,
@@ -344,6 +344,10 @@ class Statements(Calls):
 
         def iterations() -> bool:
             weight, code.weight = code.weight, code.weight * (1 if is_region else max(trips, 1))
+            before, steps, task = replace(code.costs), code.steps, code.task
+            leaving = self._between_iterations(loop, self.exit_number) if code.offload and not task else 0
+            if task:
+                task.loops += 1
             with code.block() as body:
                 header, following = variables.enter_loop(name := (scope.key, loop, *self.copies)), Target()
                 scope.loops.append((ends, following))
@@ -356,8 +360,11 @@ class Statements(Calls):
                     variables.repeat_loop(name, header)
                     self._between_iterations(loop, partial(self._refuel, len(loop.body)))
                 self.completes |= is_reached and is_region
-            code.add(ir.Repeat(body))
             code.weight = weight
+            if task:
+                task.loops -= 1
+            is_plain = task or code.steps == steps
+            code.add(ir.Repeat(body) if is_plain else self.on_a_gpu(name, body, leaving, before, is_region))
             return False
 
         def whole() -> bool:
@@ -370,6 +377,10 @@ class Statements(Calls):
         if (is_reached := self.towards(ends, whole)) and is_region:
             code.add(regions.Exit(BROKE))
         return is_reached and not is_region
+
+    @abstractmethod
+    def on_a_gpu(self, name: Hashable, body: list[Any], leaving: int, before: Costs, is_region: bool) -> Any:
+        """The statement for a loop that has steps there. `leaving` is the exit between two of its iterations."""
 
     def _refuel(self, statements: int) -> None:
         code = self.code
