@@ -144,6 +144,6 @@ def test_ctrl_c_ends_a_loop_that_never_converges(gpu, request):
 
 def test_small_work_and_short_scripts_leave_the_gpu_shut(monkeypatch):
     monkeypatch.setattr(places, "opened", {})
-    monkeypatch.setattr(places, "device_for", lambda config: pytest.fail("it opened a device"))
-    assert places.gpu_for(fl.get_config(), Costs(native=1e6, largest=1000), 1e9) is None
-    assert places.gpu_for(fl.get_config(), Costs(native=1e5, largest=100_000, stays_real=True), 1000) is None
+    assert places.iterations_for_a_gpu(Costs(native=1e6, largest=1000), 1000) > 1e9
+    assert places.iterations_for_a_gpu(Costs(native=1e5, largest=100_000, stays_real=True), 1000) > 1000
+    assert 1000 < places.iterations_for_a_gpu(Costs(native=1e6, largest=1000, is_shared=True), 1000) < 1e9

@@ -24,6 +24,7 @@ _PLAIN: dict[str, Any] = {"plain": iter, "unwrapped": operator.call, "while": it
 _ENTRY_NS = 3000  # counted for each start of a loop, so that short ones are soon decided
 _SHORTEST_NS, _MOST_SHORT_ONES = 50_000, 100  # of the runs of a comprehension
 _WEIGHED_CALL = 8  # at which a function's arrays are looked at
+_REPLAYED_FROM = 10  # times the weight on small arrays. A function of little but loops is watched only for that.
 _ELEMENTS_A_NODE = 300  # that NumPy takes as long for as Python takes for a node
 # `hot` is the nanoseconds of work from which a loop is looked at. `done` counts those of all loops so far, and
 # `undecided` the loops that are running and may still be compiled. `first` says that none has been looked at yet.
@@ -102,7 +103,17 @@ class Function(Counted):
         """The result in a list, if native code has made the call."""
         if self.iterations == _WEIGHED_CALL:
             self._weigh(sys._getframe(1), None)
+        if self.key.reach == "loops" and not (work.hot and self._may_be_replayed()):
+            self.retire()
+            return None
         return self._offer(self.weight, closure, args)
+
+    def _may_be_replayed(self) -> bool:
+        return not self._is_weighed or (self.weight >= _REPLAYED_FROM * self.key.weight and tier.has_arrays)
+
+    def replay_instead(self, *details: Any) -> None:
+        """Of native code, which comes back if the function's calls cannot be replayed."""
+        self.compiler = importlib.import_module("fuseline.transforms.hot_functions").ReplaySite(self, *details)
 
     def _offer(self, promised: int, closure: Any, args: tuple[Any, ...]) -> list[Any] | None:
         self.iterations += 1

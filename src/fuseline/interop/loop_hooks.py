@@ -44,7 +44,7 @@ class LoopKey(NamedTuple):
 
     form: str  # function, value, plain, unwrapped or while, and then + if a loop gets cells
     weight: int  # nanoseconds for an iteration, without its inner loops
-    reach: str  # whether it seems to work on elements, on rows or on whole arrays
+    reach: str  # whether it seems to work on elements, on rows or on whole arrays, or is a function of little but loops
     is_leaf: int  # 0 if it has an inner loop, or calls a function that has one
     line: int
     column: int
@@ -154,8 +154,11 @@ class _Survey:
 
     def _function(self, node: ast.FunctionDef, is_nested: bool) -> None:
         (weight, is_leaf), place = self._weighed(node), (node.lineno, node.col_offset)
-        if (weight := weight + _LIGHTEST_FUNCTION // 2 * (not is_leaf)) >= _LIGHTEST_FUNCTION:
-            key = LoopKey("function", weight, "arrays", int(is_leaf), *place, self._checksum, self._path)
+        is_heavy = (weight := weight + _LIGHTEST_FUNCTION // 2 * (not is_leaf)) >= _LIGHTEST_FUNCTION
+        if is_heavy or not is_leaf:
+            key = LoopKey(
+                "function", weight, "arrays" if is_heavy else "loops", int(is_leaf), *place, self._checksum, self._path
+            )
             free = names_in(ast.Module(node.body, [])) - local_names(node) if is_nested else ()
             self.hooks[place] = Hook(key, sorted(free))
 

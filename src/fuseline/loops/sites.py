@@ -14,7 +14,7 @@ from fuseline.interop.loop_hooks import has_ending, names_in, parameters_of
 from fuseline.loops.model.code import BROKE, FINISHED, RETURNED
 from fuseline.loops.model.values import Unsupported
 from fuseline.loops.region import Outcome, cells_of, result_of
-from fuseline.loops.variants import Variants, may_run_natively
+from fuseline.loops.variants import REPLAYED, Variants, may_run_natively
 from fuseline.loops.walk import syntax
 from fuseline.loops.walk.statements import TOP
 from fuseline.profiling.loops import report_for
@@ -39,6 +39,8 @@ class FunctionSite:
         self._function, self._refusals = function, 0
         self._variants = variants = _variants_of(function)
         self._names = parameters_of(variants.source.arguments) if variants and variants.source.arguments else []
+        if variants is not None:
+            variants.may_replay, variants.only_replays = type(function) is Function, function.key.reach == "loops"
 
     def run(self, names: dict[str, Any], closure: Any, args: tuple[Any, ...]) -> list[Any] | None:
         variants, function = self._variants, self._function
@@ -48,7 +50,10 @@ class FunctionSite:
         try:
             result = variants.call(start, _LIKELY * function.iterations)
         finally:
-            if variants.is_retired:
+            if variants.is_retired and variants.report.reason == REPLAYED:
+                variants.is_retired, variants.may_replay, variants.next_attempt = False, False, 0
+                function.replay_instead(self._names, variants.report)
+            elif variants.is_retired:
                 function.retire()
         if result is None:
             self._refusals = min(2 * self._refusals + 1, 1000) * bool(work.hot)

@@ -31,8 +31,10 @@ _ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 200, 60_000
 _ACCOUNTED_EVERY = 8  # calls of a function
 _DEEPEST = 3  # entries inside each other, since each takes ten of the frames that Python allows a recursion
 _PYTHONS = "most of its work would be Python's"
+_ITS_LOOPS = "its work is in its loops"
 _FOR_PLANS = "its arrays are large enough for plans"
-_LINKING_NS = 15_000_000
+REPLAYED = "its operations are recorded once and replayed, as under jit"
+_LINKING_NS, _PLANNING_NS = 15_000_000, 100_000_000
 _SHARED_FROM = 0.5  # the work, against the time to compile, from which threads share a loop's iterations
 _PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
 # Elements from which work on arrays of one shape is better left to plans, which fuse statements and merge stencils.
@@ -76,6 +78,9 @@ class Variants:
         self.is_retired = False
         self.trips = 1.0  # the iterations that one entry is expected to have
         self._is_for_cpu = False  # whether a GPU has turned out to lack what it needs
+        self.may_replay = False  # whether it is a function that its site can have replayed
+        self.only_replays = False  # whether native code would gain nothing over that of the loops in it
+        self._next_look, self._is_for_a_gpu = float("inf"), False  # when to see if a GPU is better, and whether now
         self._may_spread = True  # whether a GPU may run independent iterations side by side
         self.is_at_the_start = False  # of a long loop
         self._is_outgrown = self._is_for_threads = False  # whether to compile again, and whether only for threads
@@ -104,6 +109,7 @@ class Variants:
         if self._is_outgrown:
             self._is_outgrown, made = False, self._compiled(start, iterations)
             self._regions, self._is_for_threads = [made, *self._regions[1:]] if made else self._regions, False
+            self._is_for_a_gpu = False
         for region in (regions := self._regions):  # Another thread may replace the list meanwhile.
             if (outcome := self._timed(region, start) if history.listeners else region.run(start)) is not None:
                 if region is not regions[0] and regions is self._regions:
@@ -126,8 +132,14 @@ class Variants:
             raise TooEarly(self._paid + self._price)
 
     def _approve(self, config: Config, iterations: int, may_move: bool, costs: Costs, notes: Notes) -> bool:
-        if may_move and places.gpu_for(config, costs if work.hot else None, max(iterations, self._iterations)):
+        least = places.iterations_for_a_gpu(costs, self.trips) if work.hot else 0
+        if may_move and max(iterations, self._iterations) >= least and places.gpu_for(config):
             raise Elsewhere(replace(costs))
+        self._next_look = least if may_move and least > max(iterations, self._iterations) else float("inf")
+        if self._is_for_a_gpu:
+            raise TooEarly(0)
+        if self.only_replays:
+            raise Unsupported(_ITS_LOOPS)
         if not work.hot:
             return costs.shareable > 0
         recorded = 0 if costs.stays_real else costs.largest
@@ -143,6 +155,13 @@ class Variants:
         return self._threads_pay(costs, max(iterations, self._iterations))
 
     def _approve_on_gpu(self, iterations: int, on_cpu: Costs, costs: Costs, notes: Notes) -> bool:
+        if work.hot and self.may_replay and (replay := places.by_replays(costs)) < costs.recording:
+            self._require_payment(
+                iterations, _PAID_FOR / 2 * (_PLANNING_NS + 40 * costs.recording), costs.recording - replay
+            )
+            raise Unsupported(REPLAYED)
+        if self.only_replays:
+            raise Unsupported(_ITS_LOOPS)
         if work.hot:
             own = costs.native + places.entry_ns(costs) / self.trips
             cpus, plans = places.on_the_cpu(on_cpu, self.trips), places.by_plans(costs)
@@ -171,6 +190,7 @@ class Variants:
                 return self._attempt(start, iterations)
             except TooEarly as early:  # A later pass may find a little more to compile.
                 self.next_attempt = 1.3 * early.args[0]
+                self._next_look = (early.args[0] and self.next_attempt) or self._next_look
             except Unsupported as reason:
                 self._give_up(str(reason), iterations)
             except Exception as error:
@@ -206,6 +226,7 @@ class Variants:
             pass
         except Unsupported:
             if work.hot and not on_cpu.stays_real and on_cpu.bytes_on_device:
+                self._next_look = float("inf")
                 raise
         return lower(self.source, start, options._replace(approve=partial(approve, False))), None
 
@@ -282,8 +303,11 @@ class Variants:
         self._iterations += iterations
         if self.costs.shareable and self._threads_pay(self.costs, self._iterations) and self._attempts < _MOST_VARIANTS:
             self._is_outgrown, self._is_for_threads, self.costs.shareable = True, not self._is_outgrown, 0
+        if self._iterations >= self._next_look and not self._is_outgrown and self._attempts < _MOST_VARIANTS:
+            self._is_outgrown, self._is_for_a_gpu, self._next_look = True, True, float("inf")
         if len(self._learnt) > self._examples:
             self._is_outgrown, self._is_for_threads, self._examples = True, False, len(self._learnt)
+            self._is_for_a_gpu = False
         if outcome and outcome.surprise:
             self._learn(*outcome.surprise)
         if self._gained < 0 < work.hot < -10 * self._gained:

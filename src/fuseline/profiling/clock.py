@@ -70,19 +70,19 @@ class Clock:
         self._unread: deque[Reading] = deque()
         self._unread_events, self._able = 0, True
         self._origin: _Origin | None = None
-        self._untimed_under: Config | None = None  # the settings in force, unless they have work timed
+        self.untimed_under: Config | None = None  # the settings in force, unless they have work timed
         self._untimed = {kind: single(kind, kind, self._name, "", None) for kind in figures.COPIES}
         _clocks.add(self)
 
     def configure(self, config: Config) -> None:
         """It configures the back end too."""
-        if config is self._untimed_under and not (history.listeners or self._unread):
+        if config is self.untimed_under and not (history.listeners or self._unread):
             return
-        backend, self.verbose, self._untimed_under = self.backend, config.verbose, None
+        backend, self.verbose, self.untimed_under = self.backend, config.verbose, None
         backend.watched = config.verbose or bool(history.listeners)
         backend.configure(config)
         self.on = backend.is_timing(config) and self._able and self._has_origin()
-        self._untimed_under = None if backend.is_timing(config) or backend.watched else config
+        self.untimed_under = None if backend.is_timing(config) or backend.watched else config
         if self._unread:
             self.read_if_free()
 

@@ -61,6 +61,16 @@ class Device:
             last = self._last = config, backend.target, backend.compiler, number
         return last[3]
 
+    def known_plan(
+        self, entries: tuple[Entry, ...], reachable: tuple[int, ...], wanted: frozenset[int], config: Config
+    ) -> Replay | None:
+        """What `plan` would find in the cache, if the settings are those of the last plan."""
+        if (last := self._last) is None or last[0] is not config or config is not self.residency.config:
+            return None
+        if (found := self._plans.get((entries, reachable, wanted, last[3], True))) is not None:
+            self._keys.move_to_end(found)
+        return found if config.cache_graphs else None
+
     def plan(
         self,
         entries: tuple[Entry, ...],

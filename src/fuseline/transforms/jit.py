@@ -56,7 +56,7 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._warned = function, False
         self._watches: tuple[Watch, ...] = ()  # the latest first
-        self._varying: set[str] = set()  # the paths of numbers and slices that have been seen to change
+        self._varying: set[str] | None = set()  # the paths of numbers and slices that have been seen to change
         self._traces: dict[object, list[Trace | Refusal]] = {}
         self._oldest_first: deque[tuple[object, Trace | Refusal]] = deque()
         self._debt = 0.0
@@ -107,6 +107,8 @@ class Jitted:
         count = len(values) - len(names)
         return self._function(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
+    _unrecorded = _plainly  # for a call that is neither recorded nor replayed
+
     def _warn(self, message: str) -> None:
         if not self._warned:
             self._warned = True
@@ -154,12 +156,12 @@ class Jitted:
         if self._debt > 0:
             self._debt -= _PAID_BACK
         if (snapshot := self._look(values, names)) is None:
-            return self._plainly(given, names)
+            return self._unrecorded(given, names)
         if opaque := snapshot.watch.opaque:
             self._refuse(f"it uses {opaque}, which may give another answer next time")
-            return self._plainly(given, names)
+            return self._unrecorded(given, names)
         if sharing.pins and sharing.alias(snapshot.storages, (x for x in snapshot.containers if type(x) is np.ndarray)):
-            return self._plainly(given, names)
+            return self._unrecorded(given, names)
         config, refusal = get_config(), None
         with lock:
             key = _key(snapshot, config)
@@ -177,7 +179,7 @@ class Jitted:
         elif not refused and (to_record := self._for_recording(snapshot, values)) is not None:
             return self._record(to_record, values, names, config)
         with contextlib.nullcontext() if (placed := _beside(snapshot, config)) is config else settings(placed):
-            return self._plainly(given, names)
+            return self._unrecorded(given, names)
 
     def _for_recording(self, snapshot: Snapshot, values: Sequence[Any]) -> Snapshot | None:
         """What has changed since the last recording becomes an argument, where it can."""
@@ -187,7 +189,7 @@ class Jitted:
         is_first, watch.last = watch.last is None, snapshot.contents
         if not is_first and not self._may_record(paths[0] if paths else _OTHER_CHANGES):
             return None
-        if not any(can for _, can in changes):
+        if self._varying is None or not any(can for _, can in changes):
             return snapshot
         self._varying.update(path for path, can in changes if can)
         self._watches = tuple(other for other in self._watches if other is not watch)

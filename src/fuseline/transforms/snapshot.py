@@ -110,8 +110,9 @@ class Watch:
     """Takes snapshots of the calls whose objects have the structure that one call's had."""
 
     def __init__(
-        self, function: Any, values: Sequence[Any], keywords: tuple[str, ...], varying: Collection[str]
+        self, function: Any, values: Sequence[Any], keywords: tuple[str, ...], varying: Collection[str] | None
     ) -> None:
+        """With None for `varying`, every number and offset is part of the key."""
         reach = Reach.of(function, values, keywords)
         self.signature, self.opaque, self._guard = (len(values), keywords), reach.opaque, reach.reads.guard()
         self.sees_ids, self.sees_hashes = "id" in reach.functions, "hash" in reach.functions
@@ -139,8 +140,10 @@ class Watch:
             return not self.sees_offsets
         return leaf.kind in (int, float) and (leaf.is_argument or leaf.slot is not None) and not self.sees_types
 
-    def _compile(self, varying: Collection[str]) -> None:
+    def _compile(self, varying: Collection[str] | None) -> None:
         def varies(leaf: Leaf) -> bool:
+            if varying is None:
+                return False
             return self._may_vary(leaf) and (leaf.path in varying or (leaf.is_argument and leaf.kind is float))
 
         self.values = [leaf for leaf in self._plain if not varies(leaf)]

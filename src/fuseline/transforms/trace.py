@@ -104,6 +104,10 @@ class Trace:
                 raise UnsupportedInTrace("it draws from a generator that it reaches in a way that cannot be followed")
             self._redraws.append((place, cell, draw, cells))
 
+    @property
+    def draws(self) -> bool:
+        return bool(self._redraws)
+
     def let_views_move(self, earlier: Trace, snapshot: Snapshot) -> bool:
         """If only the offsets of its slices kept the earlier trace from this call, serve any offsets from now on."""
         if not (self._sources and earlier._sources) or _played(earlier._tape, snapshot) is None:

@@ -161,7 +161,7 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
         pages = {}
         for _, block, whole in plan.outputs:
             pages[block] = Data.computed(whole, memory[block])
-    replay.runs += 1
+    replay.note_run(device.residency)
     for storage in storages.values() if job.logged else ():
         storage.slot = -1
     for slot in storages.keys() - {output[0] for output in plan.outputs} if failed else ():
@@ -194,11 +194,32 @@ def _tally_uploads(job: Job, shared: Mapping[int, sharing.Pin]) -> None:
                 tally.add("upload of shared memory", *SourceLine.at(site))
 
 
+def _ran_steadily(job: Job, replay: Replay, config: Config, commit: Callable[[], None]) -> bool:
+    assert replay.steady is not None
+    try:
+        if not config.persistent_weights or (made := replay.steady(job.inputs, job.scalars, config, commit)) is None:
+            return False
+        storages = job.storages
+        for storage in storages.values() if job.logged else ():
+            storage.slot = -1
+        for (slot, _, _), data in zip(replay.executable.plan.outputs, made, strict=True):
+            storages[slot].data = data
+    except BaseException as cause:
+        _abandon(job, cause, commit)
+        raise
+    counters.graph_replays += 1
+    return True
+
+
 def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -> tuple[Plan, list[Storage]]:
     """Returns the plan and its rematerialised values' inputs. `commit` is called once there is no going back."""
     epochs.end()
     job.shared = shared = sharing.among(job.storages) if sharing.pins else None
     if not shared:
+        job.replay = replay = job.replay or device.known_plan(job.entries, tuple(job.storages), job.wanted, config)
+        is_steady = replay and replay.steady and not (job.checks or pending.batch)
+        if replay and is_steady and _ran_steadily(job, replay, config, commit):
+            return replay.executable.plan, []
         return _run(job, device, config, commit)
     if tally.on and not device.backend.host_memory and config.host_fallback == "warn":
         _tally_uploads(job, shared)

@@ -14,11 +14,12 @@ from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site
 from fuseline.runtime.launch.executable import Executable
 from fuseline.runtime.launch.graphs import Graphs
+from fuseline.runtime.launch.steady import MOST_BLOCKS, Steady, steady_run
 from fuseline.runtime.launch.stopwatch import with_timing_events
 from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.residency import Residency
 
-_WORTH_A_GRAPH = 2  # launches
+_WORTH_A_GRAPH = 4  # launches
 _CAPTURE_FROM = 2  # runs before the first capture, which costs several of them
 _PLACES = 8  # in the program from which one plan is recorded
 
@@ -29,6 +30,7 @@ class Replay:
         self.executable, self.work, self.runs = executable, work, 0
         self.capturable = executable.capturable and executable.launches >= _WORTH_A_GRAPH
         self.recent = deque[dict[int, Memory]](maxlen=2)  # the last runs' blocks from the pool
+        self.steady: Steady | None = None
         self._graphs = Graphs(executable)
         # A launch sets a graph's timing events anew, so two graphs alternate, and the host need not wait for the last.
         self._timed = deque[tuple[Graphs, Reading | None]]()
@@ -37,6 +39,12 @@ class Replay:
     @property
     def graphs(self) -> int:
         return len(self._graphs) + sum(len(graphs) for graphs, _ in self._timed)
+
+    def note_run(self, residency: Residency) -> None:
+        self.runs += 1
+        if self.runs == _CAPTURE_FROM and 0 < (executable := self.executable).launches < _WORTH_A_GRAPH:
+            is_plain = not (executable.lacks or executable.plan.remat_inputs) and executable.blocks <= MOST_BLOCKS
+            self.steady = steady_run(self, residency) if is_plain else None
 
     def is_due(self, backend: Backend, config: Config) -> bool:
         """Whether its next run is to be a graph."""

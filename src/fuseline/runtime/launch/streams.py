@@ -8,13 +8,10 @@ import itertools
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from operator import attrgetter
 
 from fuseline.backends.protocol import Backend, Event, Memory, Stream
 from fuseline.config import Config
 from fuseline.profiling.clock import Clock
-
-_event = attrgetter("event")
 
 
 @dataclass(eq=False, slots=True)
@@ -125,12 +122,13 @@ class StreamOrder:
 
     def catch_up(self) -> None:
         """`drain`, for the runtime's own work alone. It asks the device for no new event."""
-        ticket, latest = next(self._numbers), self.latest.copy()
-        self.clock.wait(list(map(_event, latest.values())))
-        self._reached = max(self._reached, ticket)
-        for key, fence in latest.items():
+        ticket = next(self._numbers)
+        for key, fence in self.latest.copy().items():
+            self.clock.wait((fence.event,)) if self.clock.on else self.backend.finish(fence.event)
             if self.latest.get(key) is fence:
                 del self.latest[key]
+        if ticket > self._reached:
+            self._reached = ticket
 
     def ticket(self) -> int:
         """Take it before `ends`, and give it to `passed` once those are done."""

@@ -15,6 +15,7 @@ from fuseline.runtime.log.records import log, reentered
 from fuseline.runtime.memory.storage import Storage
 from fuseline.runtime.stepping import steps
 
+_SHORT = 16  # records
 _REMAT_READS = 2  # a rematerialised value that more logs than this have read is stored, if there is ample room
 
 
@@ -43,10 +44,9 @@ def flush_all() -> None:
 
 
 def current_job(wanted: Iterable[int]) -> Job:
-    entries, _, tables, sites = zip(*log.records, strict=True)
-    return Job(
-        entries, sites, list(chain.from_iterable(tables)), log.inputs, log.reachable(), frozenset(wanted), log.checks
-    )
+    entries, _, tables, sites = zip(*log.records)  # noqa: B905
+    scalars = sum(tables, ()) if len(tables) < _SHORT else list(chain.from_iterable(tables))
+    return Job(entries, sites, scalars, log.inputs, log.reachable(), frozenset(wanted), log.checks)
 
 
 def _remat_reads(entries: Sequence[Entry]) -> dict[int, int]:

@@ -14,8 +14,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from itertools import compress
-from operator import call, itemgetter
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 from weakref import ref
@@ -38,7 +36,6 @@ if TYPE_CHECKING:
 
 Record: TypeAlias = tuple[Entry, Callable[[], Storage | None], tuple[Any, ...], Site | None]
 
-_holder = itemgetter(1)
 _number_at = lru_cache(maxsize=256)(number_at)
 
 lock = threading.RLock()
@@ -233,9 +230,9 @@ class Log:
             return storage.data.whole if storage.data is not None else self.records[storage.slot][0][0].out
 
     def reachable(self) -> dict[int, Storage]:
-        alive, found = list(map(call, map(_holder, self.records))), {}
-        for slot, storage in compress(enumerate(alive), alive):
-            if storage.slot == slot:
+        found = {}
+        for slot, record in enumerate(self.records):
+            if (storage := record[1]()) is not None and storage.slot == slot:
                 found[slot] = storage
         return found
 

@@ -4,7 +4,7 @@ A buffer's finaliser only appends to a queue, which is safe from any thread and 
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fuseline.backends.protocol import Memory
@@ -62,7 +62,7 @@ class Pool:
         self.idle_limit: int | None = None  # with None, about as much as was ever in use at once
         self.holders: dict[Memory, Callable[[], Any]] = {}  # weakly, the data that may be spilled to free a block
         self._alignment, self._peak = _SMALLEST, 0
-        self._returns: deque[Memory] = deque()
+        self.returns: deque[Memory] = deque()
         self._idle: dict[int, list[Memory]] = {}  # by size, least recently used first
         self._padded: dict[Memory, Memory] = {}  # aligned parts of larger allocations
         self._reserve: Memory | None = None
@@ -79,16 +79,12 @@ class Pool:
         if used + idle > 0:
             stats.peak_device_bytes = max(stats.peak_device_bytes, stats.device_bytes + stats.pooled_bytes)
 
-    @property
-    def has_returns(self) -> bool:
-        return bool(self._returns)
-
     def _cost(self, memory: Memory) -> int:
         return self._padded.get(memory, memory).nbytes
 
     def collect(self) -> None:
         """Take back the blocks of dropped buffers. It does not call the device."""
-        returns, idle, cost = self._returns, self._idle, 0
+        returns, idle, cost = self.returns, self._idle, 0
         try:
             while returns:
                 memory = returns.popleft()
@@ -107,7 +103,7 @@ class Pool:
         return max(self._peak, _ALWAYS_KEPT, 0 if self.order.backend.host_memory else self.budget // 32)
 
     def trim(self) -> None:
-        if self._returns:
+        if self.returns:
             self.collect()
         if self.idle_limit is None and self.idle <= _ALWAYS_KEPT and self.used + self.idle <= self.budget:
             return
@@ -136,7 +132,7 @@ class Pool:
         """Forget the blocks of a lost device, which go with its context."""
         self._account(-self.used, -self.idle)
         self._reserve, self._idle, self._padded, self._carved, self.holders = None, {}, {}, set(), {}
-        self._returns.clear()
+        self.returns.clear()
 
     def align_to(self, alignment: int) -> None:
         self._alignment = max(alignment, _SMALLEST)
@@ -157,7 +153,7 @@ class Pool:
 
     def _lend(self, memory: Memory, was_idle: bool) -> Buffer:
         self._account(cost := self._cost(memory), -cost * was_idle)
-        return Buffer(self, memory, self._returns)
+        return Buffer(self, memory, self.returns)
 
     def reuse(self, size: int) -> Buffer | None:
         """`allocate`, if it comes to no more than taking the block that was freed last."""
@@ -173,13 +169,30 @@ class Pool:
         if len(blocks) == 1:
             del self._idle[size]
         self._account(size, -size)
-        return Buffer(self, blocks.pop(), self._returns)
+        return Buffer(self, blocks.pop(), self.returns)
+
+    def take_idle(self, sizes: Sequence[int]) -> list[Memory] | None:
+        """For each size the block that was freed last, which the caller gives to a Buffer. All of them, or none."""
+        returns, idle = self.returns, self._idle
+        if self._padded or self._alignment > _SMALLEST or self.idle_limit is not None or self.used > self.budget:
+            return None
+        if len(sizes) == len(returns) == 1 and returns[0].nbytes == sizes[0]:  # It stays in use.
+            self.holders.pop(returns[0], None)
+            return [returns.popleft()]
+        self.collect()
+        if self.idle > _ALWAYS_KEPT and self.idle - sum(sizes) > self._most_idle():
+            return None
+        for size in sizes:
+            if len(idle.get(size, ())) < sizes.count(size) or self.used + self.idle > self.budget:
+                return None
+        self._account(cost := sum(sizes), -cost)
+        return [self._take(size, -1) for size in sizes]
 
     def reclaim(self, wanted: Mapping[int, Memory], buffers: dict[int, Any]) -> None:
         """Put each of these very blocks at its place among the buffers, if that is empty and the block is idle."""
         if self.order.stream_sets or self._padded or self._alignment > _SMALLEST or self.used + self.idle > self.budget:
             return
-        idle, returns, cost = self._idle, self._returns, 0
+        idle, returns, cost = self._idle, self.returns, 0
         try:
             for place, memory in wanted.items():
                 if place not in buffers and memory in (blocks := idle.get(size := memory.nbytes, ())):

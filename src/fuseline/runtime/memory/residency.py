@@ -92,6 +92,10 @@ class Residency:
         while self.pool.used > self.pool.budget and self._give_up(()):
             self.pool.trim()
 
+    def is_as_usual(self, config: Config) -> bool:
+        """Whether work can do without `configure`, mapped memory and the program's own streams."""
+        return config is self.config and not (self.mapped_blocks or self.ended_exports or self.order.stream_sets)
+
     def out_of_memory(self, what: str, nbytes: int) -> OutOfMemoryError:
         self.pool.collect()
         held = sorted((data.whole for data in self.resident()), key=lambda whole: -whole.nbytes)[:3]
@@ -243,7 +247,7 @@ class Residency:
         while (buffer := self.pool.allocate(size, for_upload)) is None:
             if self.backend.host_memory:  # Its kernels can write to the host's memory just as well.
                 return self.spill_space(size) if self.pool.used + size <= self.host_capacity else None
-            if size > self.pool.budget or not (self.pool.has_returns or self._give_up(needed)):
+            if size > self.pool.budget or not (self.pool.returns or self._give_up(needed)):
                 return None
             self.pool.collect()
         return buffer
