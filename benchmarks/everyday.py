@@ -7,8 +7,9 @@
     python benchmarks/everyday.py --scale large
 
 A figure is the wall-clock time of one call with default settings, inputs already on the device, ended by
-evaluating the results and synchronising: the median of the later half of three to eight calls. The time of the
-call before those is kept beside it. Ratios are against the first system named. Results are checked against NumPy's,
+evaluating the results and synchronising: the median of the later half of three to sixteen calls, so that loops
+which are compiled only once they have run for a while are done with that. The first call's time is kept beside it.
+Ratios are against the first system named. Results are checked against NumPy's,
 from the first call and from the last. CuPy takes many seconds over an element loop, so it is timed on its first call
 there. `fuseline` is the import, and `fuseline-run` is a process of `fuseline run` for each program.
 
@@ -119,7 +120,7 @@ def references_in_parallel(names, scale, with_cupy):
 
 
 def measure(system, program, inputs, check, seconds, once):
-    """Calls after the first stop at eight, or from three when they have taken `seconds`."""
+    """Calls after the first stop at sixteen, or from three when they have taken `seconds`."""
     inputs = placed(system.xp.array, inputs)
     system.wait([value for value in inputs if isinstance(value, system.xp.ndarray)])
 
@@ -133,7 +134,7 @@ def measure(system, program, inputs, check, seconds, once):
     first, results, counts = call()
     check(list(map(system.get, results)))
     times = []
-    while not once and len(times) < 8 and (len(times) < 3 or sum(times) < 1e3 * seconds):
+    while not once and len(times) < 16 and (len(times) < 3 or sum(times) < 1e3 * seconds):
         del results
         ms, results, counts = call()
         times.append(ms)
@@ -212,7 +213,7 @@ def main():
                 once = program.by_element and label == "cupy"
                 rough = label == "cupy" or args.scale == "large"
                 tolerance = max(program.tolerance, CUPYS_ERROR * (rough and name == "spectrogram"))
-                check, seconds = partial(compare, wanted, tolerance), 0.3 if gpu else 1.0
+                check, seconds = partial(compare, wanted, tolerance), 2.0
                 if label == "fuseline-run":
                     row[label] = measure_in_a_script(name, inputs, check, seconds, gpu)
                 else:

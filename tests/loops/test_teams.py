@@ -9,7 +9,7 @@ from fuseline.loops import device_session
 from fuseline.loops.model import code
 from fuseline.loops.walk import statements
 from fuseline.profiling.loops import reports
-from fuseline.runtime.device import opened
+from fuseline.runtime.device import device_named
 
 from support import counted
 from support.loop_outcomes import difference
@@ -63,6 +63,13 @@ PERSISTENT = {
                 b[j] += b[j - 1] % 3
                 j += 1
             a[k:] += 0.25
+    """,
+    "rows that trade places": """
+        for k in range(30):
+            top = k + int(np.argmax(A[k:, k]))
+            A[[k, top]] = A[[top, k]]
+            b[[top, k, top]] = a[:3] + k
+            v[v[:200].astype(int) % 50 + k] = k
     """,
     "a bad index halfway": """
         places = np.arange(5000)
@@ -125,7 +132,7 @@ IN_ORDER = {
 def kernels(device, device_name, monkeypatch):
     """The names of those that regions have."""
     fl.configure(min_gpu_elements=None)
-    if not opened[device_name(device)].backend.native_calls():
+    if not device_named(device_name(device), fl.get_config()).backend.native_calls():
         pytest.skip("native code cannot call its driver")
     names, load = [], device_session.Kernels.__init__
 
@@ -180,7 +187,7 @@ def test_with_no_cooperative_launch_the_host_drives(kernels, device, device_name
     """With 1, the driver refuses the launch that it seemed to allow."""
     if device != "emulated":
         pytest.skip("it changes the driver")
-    backend = opened[device_name(device)].backend
+    backend = device_named(device_name(device), fl.get_config()).backend
     monkeypatch.setattr("fuseline.loops.teams.handover._groups", lambda *_: code.constant(4, code.I64))
     monkeypatch.setattr(backend, "cooperating_groups", groups)
     with counted() as grown:

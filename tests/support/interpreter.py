@@ -161,7 +161,11 @@ class Threads:
         if not (addresses := start + indices * width).size:
             return np.empty(0, np.uint8), indices
         if self.races and not isinstance(access, ir.Atomic):
-            self.races.note(addresses, np.arange(self.count)[on], isinstance(access, ir.Store))
+            threads, writes = np.arange(self.count)[on], isinstance(access, ir.Store)
+            if writes and np.ptp(self.of_each(access.value)[on]) == 0:
+                _, first, place = np.unique(addresses, return_index=True, return_inverse=True)
+                threads = threads[first][place]  # Those that store one value in one place count as one.
+            self.races.note(addresses, threads, writes)
         first, memory = self.block_at(int(addresses[0]))
         assert not (addresses % width).any(), "misaligned"
         return memory, (addresses - first) // width

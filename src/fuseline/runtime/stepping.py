@@ -28,7 +28,7 @@ _PATIENCE = 64  # steps before anything is fetched
 _BYTES_A_STEP = 1 << 17  # that can go to the host and back in the time of one
 _HOST_WINDOW = 256  # operations over `min_gpu_elements` that NumPy does before we look whether the loop goes on
 _SHORT_LIMIT, _SHORT_FLUSH = 1 << 16, 1 << 19  # elements of one operation, and of all those that do not pay for a flush
-_RECORDING_NS, _PLANNING_NS = 5000, 400_000
+_RECORDING_NS, _FLUSH_NS, _PLANNING_NS = 5000, 40_000, 400_000
 _SHORT_RUN = 3  # such flushes in a row
 _WARM_UP_LIMIT, _WARM_UP_ELEMENTS = 1 << 22, 300_000_000  # The second take as long as a few kernels take to compile.
 _first = itemgetter(0)
@@ -118,7 +118,8 @@ class Steps:
 
     def nanoseconds(self) -> int:
         """An estimate of the host's time on our arrays so far, by which a loop can be seen to be hot."""
-        return self.elements + _RECORDING_NS * self.recorded + _PLANNING_NS * counters.plans
+        planning = _PLANNING_NS * counters.plans
+        return self.elements + _RECORDING_NS * self.recorded + _FLUSH_NS * counters.graph_replays + planning
 
     def note_large_work(self) -> None:
         """That did not go through the log. Whatever NumPy was given for a while goes to the device again."""

@@ -299,6 +299,7 @@ def mapped(
             code, form, name, cost, [x.values if isinstance(x, Selected) else x for x in operands], loop, dtype
         )
         assert isinstance(whole, Map)
+        code.charge_recording(4 * RECORDING_NS)
         return Selected(first.mask, whole)
     found = [None if scalars.is_number(operand) else elements(code, operand) for operand in operands]
     shape, maps = views.common_shape(code, [each.shape for each in found if each is not None]), []

@@ -18,6 +18,8 @@ from fuseline.loops.model.poly import ONE, ZERO, Poly
 from fuseline.loops.model.values import Array, Elements, Group, Map, Number, Selected, Unsupported, Value, dense_strides
 from fuseline.loops.model.variables import choices_of
 
+_MASKED_NS = 35_000  # to record a subscript with a mask or with indices
+
 
 def _items(code: Code, key: Value) -> list[Value]:
     items = key.items if isinstance(key, Group) and key.cls is tuple else (key,)
@@ -70,10 +72,11 @@ class _Gather:
         ]
         self.places = arrays.combined(lambda *words: sum(words[1:], words[0]), "sum", 1, INT64, [rest, *spread], shape)
         # In NumPy's result the picked axes are the slowest, and the others keep their order.
-        own = range(first, first + len(picked))
+        self.picked = own = range(first, first + len(picked))
         others = [n for n in arrays.order_of(self.array) if not first <= n < axis]
         self.order = [*own, *(n if n < first else n - axis + own.stop for n in others)]
         code.charge(2 * arrays.CALL_NS + 2 * self.places.size.example)
+        code.charge_recording(_MASKED_NS)
         code.costs.irregular = True
 
     @staticmethod
@@ -119,6 +122,7 @@ def read(code: Code, value: Value, key: Value) -> Value:
     array, items = arrays.elements(code, value), _items(code, key)
     if (mask := _whole_mask(code, array, items)) is not None:
         arrays.charge_numpy(code, array.size, 8)
+        code.charge_recording(_MASKED_NS)
         return Selected(mask, arrays.as_map(array))
     array, full = arrays.in_memory(code, array), _spelled_out(array, items)
     if any(isinstance(item, Elements) for item in items):
@@ -135,6 +139,7 @@ def write(code: Code, array: Array, key: Value, value: Value) -> None:
     items = _items(code, key)
     arrays.require_writeable(code, array)
     if (mask := _whole_mask(code, array, items)) is not None:
+        code.charge_recording(_MASKED_NS)
         if isinstance(value, Selected) and arrays.is_same_mask(value.mask, mask):
             return arrays.assign(code, array, value.values, mask)
         if scalars.is_number(value):
@@ -158,7 +163,7 @@ def _scatter(code: Code, gather: _Gather, value: Value, is_mask: bool) -> None:
     for place, each in enumerate(maps):
         if arrays.hazards(gather.array, [each], at_any_place=True):
             maps[place] = arrays.as_map(arrays.copied(code, each, make=arrays.scratch))
-    nests.scatter(code, gather.array, *maps)
+    nests.scatter(code, gather.array, maps[0], maps[1], gather.picked)
 
 
 def nonzero(code: Code, value: Value) -> Group:

@@ -11,6 +11,8 @@ from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, Poly
 from fuseline.loops.model.values import Array, Group, Object, Unsupported, Value, integer
 
+_OF_SEQUENCES = frozenset(map(type, (iter([0]), iter((0,)), iter(range(1)))))
+
 
 class Items(NamedTuple):
     """A list's length may change, so `length` is called in each iteration. An empty range's may be negative."""
@@ -18,6 +20,14 @@ class Items(NamedTuple):
     length: Callable[[], Poly]
     item: Callable[[Poly], Value]
     is_a_range: bool = False
+
+
+def runs_no_code(iterator: object) -> bool:
+    """Whether it only takes the items of lists, tuples and ranges."""
+    if type(iterator) not in (zip, enumerate):
+        return type(iterator) in _OF_SEQUENCES
+    inner = iterator.__reduce__()[1]
+    return all(map(runs_no_code, inner if type(iterator) is zip else inner[:1]))
 
 
 def _of_range(code: Code, numbers: Group) -> Items:

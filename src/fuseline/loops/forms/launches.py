@@ -24,10 +24,11 @@ from fuseline.loops.model.values import Array
 
 _MOST = (1 << 31) - (1 << 20)  # elements of a nest, so that indices take 32 bits
 FUEL_A_STEP = 120  # and as much for each million elements, so that other threads run ten times a second
+_CHEAP = 12  # the cost of an element
 _PLANNING_NS = 300_000  # for plans, where a shape changes
 _STEP_NS = 60  # for a thread to take one more element of a reduction
 _MEMORY_NS, _MEETING_NS = 300, 1000  # for a team's step to read and write, and for all groups to wait for each other
-ONE_THREAD_UP_TO, ONE_GROUP_UP_TO = 32, 4096  # elements of the largest step of a team
+ONE_THREAD_UP_TO, ONE_GROUP_UP_TO = 32, 1024  # elements of the largest step of a team
 
 
 class Axis(NamedTuple):
@@ -154,18 +155,53 @@ def _in_turn(nest: _Nest, kernel: Threads, group: Expr) -> _Thread:
     return _Thread(kernel, nest.arrays, (), place < kernel.number(nest.size)).along(nest.axes, place)
 
 
+def _at_once(nest: _Nest, kernel: Threads) -> int:
+    """Elements that a thread of a team loads together, so that it waits for memory only once."""
+    passes = -(-nest.size.example // kernel.filling)
+    return (
+        1
+        if kernel.threads == 1 or passes < 2 or nest.cost > 4 * _CHEAP
+        else 2
+        if passes < 3 or nest.cost > _CHEAP
+        else 4
+    )
+
+
 def write(nest: _Nest) -> None:
     """The nest's first array is the target. Its maps are the source, and perhaps where that is wanted."""
 
-    def elements(kernel: Threads, group: Expr) -> None:
-        value, *only = nest.values(at := _in_turn(nest, kernel, group))
-        kernel.put(nest.arrays[0], at.offset(0), value, all_of([at.mask, *(parts(each)[0] for each in only)]))
+    def elements(kernel: Threads, *groups: Expr) -> None:
+        places = [_in_turn(nest, kernel, group) for group in groups]
+        for at, (value, *only) in zip(places, list(map(nest.values, places)), strict=True):
+            kernel.put(nest.arrays[0], at.offset(0), value, all_of([at.mask, *(parts(each)[0] for each in only)]))
 
     def build(kernel: Threads) -> None:
-        kernel.over(parts_of(nest.size, kernel.threads), partial(elements, kernel))
+        kernel.over(parts_of(nest.size, kernel.threads), partial(elements, kernel), _at_once(nest, kernel))
 
     _charge_nest(nest)
     _step(nest.code, "assign", build, _accesses(nest, True, True), nest.size)
+
+
+def scatter(nest: _Nest, target: Array) -> None:
+    """The nest's maps are places in the target, and values. One thread takes the axes that it reduces, in order."""
+    kept, ordered = ([axis for axis in nest.axes if axis.is_reduced == side] for side in (False, True))
+    lines, length = (poly.product(axis.extent for axis in axes) for axes in (kept, ordered))
+
+    def elements(kernel: Threads, group: Expr) -> None:
+        line = group * kernel.threads + kernel.thread
+        at = _Thread(kernel, nest.arrays, (), line < kernel.number(lines)).along(kept, line)
+
+        def one(step: Expr) -> None:
+            place, value = nest.values(at.along(ordered, step))
+            kernel.put(target, parts(place)[0].to(INDEX32), value, at.mask)
+
+        kernel.each(ZERO_INDEX, kernel.number(length), 1, one)
+
+    def build(kernel: Threads) -> None:
+        kernel.over(parts_of(lines, kernel.threads), partial(elements, kernel))
+
+    _charge_nest(nest, length.example)
+    _step(nest.code, "scatter", build, [Access(target, True, None), *_accesses(nest, False, False)], nest.size)
 
 
 def put(code: Code, array: Array, value: Register) -> None:
@@ -272,9 +308,13 @@ def reduce_along(nest: _Nest, reducer: Reducer, target: Array) -> None:
 def _fold(nest: _Nest, reducer: Reducer, kernel: Threads, first: Expr, groups: Expr) -> Register:
     """The total of one group, which takes its share of the elements in turn with so many others."""
     count, start = kernel.number(parts_of(nest.size, kernel.threads)), kernel.owned(reducer.start)
-    state = kernel.fold(
-        first, count, groups, start, lambda n, so_far: _taken(nest, reducer, _in_turn(nest, kernel, n), so_far)
-    )
+
+    def some(group: Expr, state: State) -> State:
+        for turn in range(at_once):
+            state = _taken(nest, reducer, _in_turn(nest, kernel, group + groups * turn), state)
+        return state
+
+    state = kernel.fold(first, count, groups * (at_once := _at_once(nest, kernel)), start, some)
     return _together(kernel, reducer, from_parts(state), kernel.thread, kernel.threads, 1)
 
 

@@ -25,6 +25,7 @@ _UNROLLED = 4  # A fixed extent up to this takes no vectors.
 _COSTLY = 12  # From this cost of an element, vectors pay even where they must be gathered.
 _SHARED_FROM, _TASK = 6000, 3000  # nanoseconds of work; a hand-off takes one or two thousand
 MOST_TASKS, _MOST_GAINED = 64, 4  # The second is how much faster any number of threads is taken to be.
+_IN_ORDER = 64  # places of a scatter that one of a GPU's threads may take
 _RUN = 32  # elements of a mask that are tested together
 _BAND, _BANDED_FROM = 8, 1 << 16  # rows that a sum down columns reads side by side, and the elements from which it does
 _APART, _CACHED = 8, 2000  # More elements than the second, at this stride, each miss the cache.
@@ -306,8 +307,15 @@ def write(code: Code, target: Array, source: Map, only: Map | None = None) -> No
     return None
 
 
-def scatter(code: Code, target: Array, places: Map, source: Map) -> None:
-    """In order, so that the last write to an element stays."""
+def scatter(code: Code, target: Array, places: Map, source: Map, picked: Sequence[int]) -> None:
+    """In order, so that the last write to an element stays. Places repeat only along the picked axes."""
+    if code.offload:
+        picked = picked if source.leaves else ()  # It is one number, so any write will do.
+        if (length := poly.product(places.shape[axis] for axis in picked)).example > _IN_ORDER or len(picked) > 1:
+            raise Unsupported("a scatter of many elements")
+        code.require_within(length, 0, 64 * _IN_ORDER)
+        code.touch(target, is_written=True)
+        return launches.scatter(Nest(code, [], [places, source], picked), target)
     nest = Nest(code, [], [places, source], in_order=True)
     code.touch(target, is_written=True)
     nest.lanes = 1
@@ -318,6 +326,7 @@ def scatter(code: Code, target: Array, places: Map, source: Map) -> None:
 
     if not code.dry:
         nest.each(nest.axes, body, may_share=False)
+    return None
 
 
 def compress(code: Code, target: Array, source: Map, mask: Map) -> None:

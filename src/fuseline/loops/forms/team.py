@@ -44,12 +44,12 @@ class Team(Threads):
     def _memory(self, array: Array) -> tuple[ir.Memory, Expr]:
         return memory_at(self.own(array.address.expr), memory_type(array.dtype)), ZERO_INDEX
 
-    def over(self, groups: Poly, body: Callable[[Expr], None]) -> None:
+    def over(self, groups: Poly, body: Callable[..., None], at_once: int = 1) -> None:
         def stateless(group: Expr, state: State) -> State:
-            body(group)
+            body(*(group + self.groups * turn for turn in range(at_once)))
             return state
 
-        self.fold(self.rank, self.number(groups), self.groups, (), stateless)
+        self.fold(self.rank, self.number(groups), self.groups * at_once, (), stateless)
 
     def meet(self) -> None:
         """Wait for all the team's threads, and for their reads and writes so far."""

@@ -54,8 +54,8 @@ class Threads(ir.Builder, ABC):
         """With the index of its first element."""
 
     @abstractmethod
-    def over(self, groups: Poly, body: Callable[[Expr], None]) -> None:
-        """Do the work of so many groups, each of which gets its number."""
+    def over(self, groups: Poly, body: Callable[..., None], at_once: int = 1) -> None:
+        """Do the work of so many groups. The body takes the numbers of up to `at_once`, which may be past the last."""
 
     def _mine(self, expr: Expr) -> Expr | None:
         """None for a value of the host's."""
@@ -130,7 +130,7 @@ class Launch(Threads):
             self._buffers[key] = ir.Memory(element, len(self._buffers)), self.passed(constant(0, INDEX32))
         return self._buffers[key]
 
-    def over(self, groups: Poly, body: Callable[[Expr], None]) -> None:
+    def over(self, groups: Poly, body: Callable[..., None], at_once: int = 1) -> None:
         """It adds the launch to the region."""
         body(self.group)
         if len(self._buffers) > driver.offload_of(self.code).target.max_buffers:

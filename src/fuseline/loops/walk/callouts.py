@@ -110,12 +110,12 @@ class CallOuts(Context):
     def poll(self) -> None:
         """Let signal handlers and other threads run."""
         code = self.code
-        calls, function = code.calls, code.object(_poll)
+        calls, persistent, function = code.calls, code.costs.persistent, code.object(_poll)
         self._require_success(
             None, code.call("PyObject_CallOneArg", I64, function, code.load(STATE, I64, 8 * code.slot("session")))
         )
         self.require_same_state()
-        code.calls = calls
+        code.calls, code.costs.persistent = calls, persistent
 
     def _operands(self, values: Sequence[Value], at: ast.AST) -> dict[str, Value]:
         return {operand_name(number, at).id: self._computed(value) for number, value in enumerate(values)}

@@ -64,6 +64,7 @@ class Statements(Calls):
         super().__init__(code, entry, frame)
         self._first_temporary: list[int] = []  # of each statement that is open
         self.copies: list[int] = []  # which iteration of each unrolled loop this is
+        self._is_harmless = False  # whether the region is a loop over an iterator that runs none of the program's code
         self.shares = False  # whether to look for iterations that threads can share
         self.completes = False  # whether native code can complete an iteration of the region, or a call of it
 
@@ -493,6 +494,7 @@ class Statements(Calls):
         is_plain = iterator.example is not MISSING and type(iterator.example) is list
         call = ast.Call(operand_name(0, loop), [operand_name(1, loop), operand_name(2, loop)], [])
         last = ast.copy_location(ast.Return(call), loop.iter)
+        reach = Reach.CONTAINERS if is_plain or (self._is_harmless and self._is_the_region(loop)) else Reach.ANYTHING
 
         def fetch() -> Expr:
             if iterator.type in _COMBINATORS:
@@ -502,7 +504,7 @@ class Statements(Calls):
                 objects.succeeded(code, code.call("PyErr_Occurred", I64).eq(0))
                 return select(result.eq(0), code.object(MISSING), result)
             operands = self._operands([Static(next), iterator, Static(MISSING)], loop.iter)
-            result = self._invoke(loop.iter, last, operands, Reach.CONTAINERS if is_plain else Reach.ANYTHING)
+            result = self._invoke(loop.iter, last, operands, reach)
             self._require_success(None, result)
             return result
 
@@ -561,6 +563,9 @@ class Statements(Calls):
             first_poly = self.code.require_within(scalars.index(self.code, first), 0, LONGEST)
         if function.value is not iter:
             return functions.FUNCTIONS[function.value](self.code, *values), first_poly
+        if places[0] and iteration.runs_no_code(places[0].value):
+            reads.require(f"{reads.name_of(iteration.runs_no_code)}({places[0].variable})", places[0])
+            self._is_harmless = True
         return values[0] if not isinstance(values[0], Static) else entry.as_object(places[0]), first_poly  # type: ignore[arg-type]
 
 
