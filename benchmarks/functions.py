@@ -2,10 +2,12 @@
 """Time single calls of NumPy's functions, each waited for, against CuPy, or on the CPU against NumPy.
 
     python benchmarks/functions.py --scale gpu --jobs 12
-    python benchmarks/functions.py --scale cpu --only 'sort|median' --dtype float32
+    python benchmarks/functions.py --scale cpu --only 'sort|median' --dtype float32 --layout strided
 
 The calls are in function_table.py. A figure is the peer's best time over ours, with default settings and the inputs on
 the device. Results are checked against the peer's. `--jobs` first fills both disk caches from that many processes.
+With float32 the integers are int32. In the strided layout a vector is every other element of a longer one, and a matrix
+or a stack is in Fortran's order.
 """
 
 import argparse
@@ -19,6 +21,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
 
@@ -29,11 +32,16 @@ SECONDS, CHECKED = 0.015, 2000  # for the repeats of one call, and the elements 
 UNORDERED = ("partition", "eig", "svd", "qr")  # Their results are not unique.
 
 
+class Form(NamedTuple):
+    dtype: str
+    layout: str
+
+
 @cache
 def inputs(n, dtype):
     rng, m = numpy.random.default_rng(0), math.isqrt(n)
     x, y = rng.uniform(0.1, 0.9, (2, n)).astype(dtype)
-    i, j = rng.integers(1, 1000, (2, n))
+    i, j = rng.integers(1, 1000, (2, n)).astype(dtype.replace("float", "int"))
     side = min(m, 1000)
     named = {"x": x, "y": y, "w": y, "i": i, "j": j, "b": x < 0.5, "z": x + 1j * y}
     named |= {name.upper(): array[: m * m].reshape(m, m) for name, array in named.items() if name != "j"}
@@ -68,18 +76,23 @@ def system(name, gpu):
 
 
 @cache
-def namespace(name, gpu, n, dtype):
+def namespace(name, gpu, n, form):
     xp, special, wait, _ = system(name, gpu)
-    arrays = {key: xp.array(array) for key, array in inputs(n, dtype).items()}
-    if name == "ours" and gpu:
-        arrays = {key: array.to_device("cuda") for key, array in arrays.items()}
+
+    def placed(array):
+        return xp.array(array).to_device("cuda") if name == "ours" and gpu else xp.array(array)
+
+    def strided(array):
+        return placed(array.repeat(2))[::2] if array.ndim == 1 else placed(array.T.copy()).T
+
+    arrays = {key: (strided if form.layout == "strided" else placed)(x) for key, x in inputs(n, form.dtype).items()}
     wait(list(arrays.values()))
     return arrays | {"np": xp, "special": special, "n": n, "m": math.isqrt(n)}
 
 
-def measure(name, gpu, n, dtype, call, repeats=True):
+def measure(name, gpu, n, form, call, repeats=True):
     """The best time, and both ends of each result."""
-    (xp, _, wait, get), names = system(name, gpu), namespace(name, gpu, n, dtype)
+    (xp, _, wait, get), names = system(name, gpu), namespace(name, gpu, n, form)
     function, written = eval(f"lambda: {call}", names), [names[key] for key in "wW" if re.search(rf"\b{key}\b", call)]
     for array, source in zip(written, [names["y" if array.ndim == 1 else "Y"] for array in written], strict=True):
         array[...] = source
@@ -97,11 +110,11 @@ def measure(name, gpu, n, dtype, call, repeats=True):
     return min(times), ends
 
 
-def fill_caches(gpu, sizes, dtype, calls):
+def fill_caches(gpu, sizes, form, calls):
     for call in calls:
         for name, n in [("peer", sizes[0]), *(("ours", n) for n in sizes)]:
             try:
-                if measure(name, gpu, n, dtype, call, repeats=False)[0] > 2:
+                if measure(name, gpu, n, form, call, repeats=False)[0] > 2:
                     break
             except Exception:  # The timed run reports it.
                 continue
@@ -113,17 +126,20 @@ def agree(got, wanted, dtype):
     return len(got) == len(wanted) and all(a.shape == b.shape and close(a, b) for a, b in zip(got, wanted, strict=True))
 
 
-def compare(gpu, n, dtype, call):
+def compare(gpu, n, form, call):
     """Microseconds for the peer and for us, or what went wrong."""
     try:
-        theirs, wanted = measure("peer", gpu, n, dtype, call)
+        idle = time.perf_counter() - time.process_time()
+        theirs, wanted = measure("peer", gpu, n, form, call)
     except Exception:
         return "no peer"
+    if not gpu and time.perf_counter() - time.process_time() < idle - 1e-3:
+        time.sleep(0.15)  # The threads of BLAS spin for a while, and would take the cores from ours.
     try:
-        ours, got = measure("ours", gpu, n, dtype, call)
+        ours, got = measure("ours", gpu, n, form, call)
     except Exception as error:
         return f"FAILED: {error!r:.100}"
-    is_right = any(word in call for word in UNORDERED) or agree(got, wanted, dtype)
+    is_right = any(word in call for word in UNORDERED) or agree(got, wanted, form.dtype)
     return [1e6 * theirs, 1e6 * ours] if is_right else "DIFFERS"
 
 
@@ -132,19 +148,20 @@ def main():
     parser.add_argument("--scale", choices=SIZES, default="cpu")
     parser.add_argument("--sizes", type=lambda text: [int(float(word)) for word in text.split(",")])
     parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
+    parser.add_argument("--layout", choices=["dense", "strided"], default="dense")
     parser.add_argument("--only", default="", help="a regular expression")
     parser.add_argument("--jobs", type=int, default=0)
     parser.add_argument("--worst", type=int, default=25, help="calls to list for each size")
     parser.add_argument("--json", type=Path, help="a file for all the figures")
     args = parser.parse_args()
     gpu, sizes, figures = args.scale == "gpu", args.sizes or SIZES[args.scale], {}
-    calls = [call for call in CALLS if re.search(args.only, call)]
+    calls, form = [call for call in CALLS if re.search(args.only, call)], Form(args.dtype, args.layout)
     if args.jobs:
         with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
             shares = [calls[first :: args.jobs] for first in range(args.jobs)]
-            list(pool.map(partial(fill_caches, gpu, sizes[:2], args.dtype), shares))
+            list(pool.map(partial(fill_caches, gpu, sizes[:2], form), shares))
     for n in sizes:
-        rows = figures[n] = {call: compare(gpu, n, args.dtype, call) for call in calls}
+        rows = figures[n] = {call: compare(gpu, n, form, call) for call in calls}
         ratios = {call: row[0] / row[1] for call, row in rows.items() if type(row) is list}
         print(f"{n:,} elements: {statistics.geometric_mean(ratios.values()):.2f}x the peer over {len(ratios)} calls")
         for call in sorted(ratios, key=ratios.get)[: args.worst]:

@@ -42,7 +42,9 @@ def shift(x):
 
 def centred(x):
     square = x.reshape(16, 16)
-    return square - square.sum(0) - square.sum(1)  # more than one kernel
+    for _ in range(4):  # enough kernels for a graph
+        square = (square - square.sum(0) - square.sum(1)).T % 5
+    return square
 
 
 def computed(host):

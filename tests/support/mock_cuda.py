@@ -99,7 +99,7 @@ def _check_accelerator(variable):
 
 def _check_reset(variable):
     """Its kernels do nothing, so this counts what the driver still has."""
-    step, alive = fl.jit(lambda x: x[::-1] * 2 - x.sum()), []
+    step, alive = fl.jit(lambda x: (x[::-1] * 2 - x.sum()).cumsum() / x.std()), []
     with fl.settings(min_gpu_elements=0), Accelerator("cuda:1") as card:
         card.reset("hard")
         alive.append((variable("handles").value, variable("blocks").value))

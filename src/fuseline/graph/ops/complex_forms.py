@@ -1,8 +1,7 @@
 """Logarithms, hyperbolic and circular functions of complex numbers, in scalar primitives.
 
 Infinities, NaN and the signs of zeros on the branch cuts are C99's. The error is bounded in the result's magnitude,
-so a part that is far smaller than the other may have few right digits. There is no tan or tanh, whose quotient
-would miss the bound of 4 ULP.
+so a part that is far smaller than the other may have few right digits.
 """
 
 import math
@@ -125,6 +124,18 @@ def cosh(a: Complex) -> Complex:
     return _hyperbolic(a, odd=False)
 
 
+def tanh(a: Complex) -> Complex:
+    """After Kahan, in a form with no tangent."""
+    x, y = a
+    is_far, sine, cosine = fabs(x) > (12 if x.type == F32 else 22), call("sin", y), call("cos", y)
+    odd, even = call("sinh", near := select(is_far, 0, x)), call("cosh", near)
+    below, decay = fma(odd, odd, cosine * cosine), call("exp", -fabs(x))
+    re = select(is_far, _signed(x.like(1), x), odd * even / below)
+    im = select(is_far, sine * cosine * 4 * decay * decay, sine * cosine / below)
+    re = select(isfinite(y) | isinf(x), re, select(x.eq(0), x, math.nan))
+    return Complex(re, select(y.eq(0), y, select(isinf(x) & ~isfinite(y), _signed(x.like(0), y), im)))
+
+
 def _arcsine_parts(a: Complex) -> tuple[Expr, Expr]:
     """After Hull, Fairgrieve and Tang: the real part's cosine, scaled as its sine is `a.re`, and the other's size."""
     x, y = fabs(a.re), fabs(a.im)
@@ -185,6 +196,8 @@ FUNCTIONS: dict[str, Callable[[Complex], Complex]] = {
     "cos": lambda a: cosh(Complex(-a.im, a.re)),
     "sinh": sinh,
     "cosh": cosh,
+    "tan": mirrored(tanh),
+    "tanh": tanh,
     "arcsin": arcsin,
     "arccos": arccos,
     "arctan": mirrored(arctanh),

@@ -129,7 +129,7 @@ _row("trunc", exact=True, biu=_same, f=_libm("trunc"))
 _row("rint", exact=True, f=_libm("rint"), c=_each_part(partial(call, "rint")))
 
 _row("exp", MATH, f=_libm("exp"), c=forms.complex_exp)
-for _name in ("exp2", "cbrt", "tan", "tanh"):
+for _name in ("exp2", "cbrt"):
     _row(_name, MATH, f=_libm(_name))
 for _name, _form in complex_forms.FUNCTIONS.items():
     _row(_name, MATH, f=_libm(_name.replace("arc", "a")), c=_form)

@@ -229,22 +229,25 @@ _OF_ONE = "amin amax ptp count_nonzero sort round flatnonzero median nansum nanm
 _OF_ONE += " zeros_like ones_like transpose reshape"
 # By how the result grows, and by the positional arguments that come before one such as `out` or `overwrite_input`.
 _PURE: dict[tuple[_Bound, int], str] = {
-    (_total, 1): "cholesky eigh eigvalsh slogdet pinv unique nonzero argwhere",
+    (_total, 1): "cholesky eigh eigvalsh slogdet pinv unique nonzero argwhere iscomplex isreal isneginf isposinf fix "
+    "ascontiguousarray asfortranarray real_if_close multi_dot block vector_norm matrix_norm ediff1d sinc angle",
     (_total, 2): "concatenate stack hstack vstack dstack column_stack astype solve convolve correlate searchsorted "
-    "array_equal isin triu tril fftshift ifftshift gradient trapezoid polyval digitize nanmin nanmax",
-    (_total, 3): "norm diff append delete interp full_like",
+    "array_equal isin triu tril fftshift ifftshift gradient trapezoid polyval digitize nanmin nanmax array_equiv "
+    "packbits unpackbits matvec vecmat vecdot extract nanargmin nanargmax nanstd nanvar nancumsum nanprod",
+    (_total, 3): "norm diff append delete interp full_like average insert compress take take_along_axis bincount "
+    "histogram_bin_edges",
     (_broadcast, 2): "isclose allclose cross",
     (_broadcast, 3): "where clip",
-    (_product, 2): "outer kron inner",
+    (_product, 2): "outer kron",
     (_product, 4): "meshgrid",
     (_product, 8): "einsum",
     (_counted, 3): "linspace",
-    (_counted, 2): "full tile fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn",
-    (_squared, 2): "eye identity",
+    (_counted, 2): "full tile repeat resize pad fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn",
+    (_squared, 2): "eye identity tri diagflat",
     (_ranged, 3): "arange",
 }
 _SHORTCUTS: dict[str, Callable[..., Any]] = dict.fromkeys(f"{_METHODS} {_OF_ONE}".split(), _of_one)
-_SHORTCUTS |= dict.fromkeys(("dot", "vdot", "matmul"), small_host_product)
+_SHORTCUTS |= dict.fromkeys(("dot", "vdot", "matmul", "inner", "tensordot"), small_host_product)
 _SHORTCUTS |= dict.fromkeys(("zeros", "ones"), _shaped) | dict.fromkeys(("array", "asarray"), _listed)
 _SHORTCUTS |= {name: partial(_by_numpy, *rule) for rule, names in _PURE.items() for name in names.split()}
 
