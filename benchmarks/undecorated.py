@@ -3,7 +3,8 @@
 
     python benchmarks/undecorated.py --scale gpu
 
-A figure is the best call of the second half of those that fit in `--seconds`. The two results must agree.
+A figure is the best call of the second half of those that fit in `--seconds`, not counting the time to compile.
+The two results must agree.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from workloads import CASES
 
 def best(function, inputs, seconds):
     times = []
-    while len(times) < 6 or sum(times[1:]) < seconds:
+    while len(times) < 6 or len(times) * statistics.median(times) < seconds:
         start, result = time.perf_counter(), function(np, *inputs)
         fl.evaluate(result)
         fl.synchronize()

@@ -85,14 +85,6 @@ PROGRAMS = {
 }
 
 
-@pytest.fixture
-def gpu(device, device_name):
-    if device == "cpu":
-        pytest.skip("it is for a GPU")
-    fl.configure(min_gpu_elements=None)
-    return device_name(device)
-
-
 @pytest.mark.parametrize("adopted", [0, 1 << 20], ids=["ours", "real"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_meaning(gpu, name, adopted):

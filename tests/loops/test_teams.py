@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 import fuseline as fl
-from fuseline.loops import device_session
+from fuseline.loops.kernels import Kernels
 from fuseline.loops.model import code
 from fuseline.loops.walk import statements
 from fuseline.profiling.loops import reports
@@ -63,6 +63,12 @@ PERSISTENT = {
                 b[j] += b[j - 1] % 3
                 j += 1
             a[k:] += 0.25
+    """,
+    "a loop inside one that needs Python": """
+        for epoch in range(2):
+            shift = sorted([epoch, 3])[0]
+            for k in range(90):
+                v[1:] += (v[0] + shift) % 3
     """,
     "rows that trade places": """
         for k in range(30):
@@ -134,13 +140,13 @@ def kernels(device, device_name, monkeypatch):
     fl.configure(min_gpu_elements=None)
     if not device_named(device_name(device), fl.get_config()).backend.native_calls():
         pytest.skip("native code cannot call its driver")
-    names, load = [], device_session.Kernels.__init__
+    names, load = [], Kernels.__init__
 
     def noting(self, gpu, own, config):
         names.extend(kernel.functions[0].name for kernel, _ in own)
         load(self, gpu, own, config)
 
-    monkeypatch.setattr(device_session.Kernels, "__init__", noting)
+    monkeypatch.setattr(Kernels, "__init__", noting)
     return names
 
 

@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from fuseline.arrays.access import address_of
 from fuseline.arrays.array import viewed
-from fuseline.arrays.memo import remember
-from fuseline.backends.arguments import ArgumentLayout
-from fuseline.backends.protocol import Launch, Program
-from fuseline.codegen import ir
-from fuseline.codegen.printers.base import UnsupportedByDevice
-from fuseline.codegen.templates import choice
-from fuseline.config import Config, get_config
+from fuseline.config import get_config
 from fuseline.graph.ir.view import LoopVariant, View
+from fuseline.loops.kernels import Kernels
 from fuseline.loops.model.code import REFUSED
 from fuseline.loops.model.offload import WORKSPACE, Word
-from fuseline.loops.model.values import Unsupported
 from fuseline.loops.residents import Residents
+from fuseline.loops.running_ahead import Launched, Read, Requests
 from fuseline.loops.session import Layout, Session
 from fuseline.profiling.counters import counters
-from fuseline.runtime.device import Device, device_for
-from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.facts import resolve_readers
 from fuseline.runtime.log.flush import flush
@@ -38,40 +30,6 @@ from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.stepping import steps
 
 _TURN_SECONDS = 1e-4  # for a waiting thread to wake and take the lock, which is not handed over in turn
-
-
-class _Loaded(NamedTuple):
-    program: Program
-    words: struct.Struct  # its addresses and its scalars
-    offsets: Sequence[tuple[int, int]]  # for each buffer: which scalar, and the bytes of an element
-    launches: dict[object, Launch]  # by the number of groups
-
-
-class Kernels:
-    """A region's, on one device."""
-
-    def __init__(self, device: Device, kernels: Sequence[tuple[ir.Kernel, list[int]]], config: Config) -> None:
-        self.device, self.backend, keys = (
-            device,
-            device.backend,
-            [(None, choice.Given(kernel)) for kernel, _ in kernels],
-        )
-        with lock, device.backend.active():
-            device.residency.configure(config)
-            programs = device.kernels.programs(keys, config)
-        self.has_failed_a_round = False  # of iterations side by side
-        self.loaded = []
-        for key, (kernel, offsets) in zip(keys, kernels, strict=True):
-            if isinstance(program := programs[key], UnsupportedByDevice):
-                raise Unsupported(f"{device} lacks {program}")
-            widths = [buffer.type.dtype.itemsize for buffer in kernel.buffers]
-            self.loaded.append(
-                _Loaded(program, ArgumentLayout(kernel).changing, list(zip(offsets, widths, strict=True)), {})
-            )
-
-    def is_in_use(self, config: Config) -> bool:
-        device = device_for(config)
-        return device is self.device and device.backend is self.backend and chosen_stream_set.get() is None
 
 
 def _table(kernels: Kernels) -> Any:
@@ -86,6 +44,7 @@ class DeviceSession(Session):
     """It has the runtime's lock whenever native code runs, so that nothing moves an array meanwhile."""
 
     _residents: Residents
+    _requests: Requests
 
     def __init__(self, kernels: Kernels, layout: Layout, region: int, release: int) -> None:
         super().__init__(layout, region, release)
@@ -119,6 +78,7 @@ class DeviceSession(Session):
                 if self._is_begun:
                     counters.launches, self._table[Word.LAUNCHES] = counters.launches + self._table[Word.LAUNCHES], 0
                     with self._backend.active():
+                        self._requests.settle()
                         self._residents.give_back()
             finally:
                 self._is_held = False
@@ -129,7 +89,7 @@ class DeviceSession(Session):
         if not self._hold():
             return
         self._residents = Residents(self._kernels.device, get_config())
-        self._is_begun = True
+        self._requests, self._is_begun = Requests(self._kernels, self._residents), True
         with self._backend.active():
             try:
                 self._workspace = self._residents.new_block(WORKSPACE)
@@ -150,11 +110,17 @@ class DeviceSession(Session):
         finally:
             super().end()
             vars(self).pop("_residents", None)
+            vars(self).pop("_requests", None)
             self._is_begun, self._workspace, self._behind, self._interruption = False, None, None, None
             self._makers.clear()
             self._views.clear()
 
     def before(self) -> None:
+        with self._backend.active():
+            self._requests.forget()
+        self._pause()
+
+    def _pause(self) -> None:
         """The device may be one spell behind, so that it has work meanwhile, and Ctrl-C need not wait long."""
         super().before()
         with self._backend.active():
@@ -164,7 +130,7 @@ class DeviceSession(Session):
         self._let_go()
 
     def poll(self) -> None:
-        self.before()
+        self._pause()
         try:
             if threading.active_count() > 1:
                 time.sleep(_TURN_SECONDS)
@@ -182,6 +148,7 @@ class DeviceSession(Session):
         """Native code drops the error, and leaves the statement to Python. But Ctrl-C would not come again."""
         try:
             with self._backend.active():
+                self._requests.forget()
                 return method(*args)
         except BaseException as error:
             self._interruption = None if isinstance(error, MemoryError) else error
@@ -200,28 +167,16 @@ class DeviceSession(Session):
 
     def launch(self) -> None:
         number, groups, first = self.ints[self._request : self._request + 3]
-        program, words, offsets, launches = self._kernels.loaded[number]
-        values, buffers = words.unpack_from(self._bytes, 8 * first), []
-        scalars = list(values[len(offsets) :])
-        for address, (place, width) in zip(values, offsets, strict=False):
-            memory, start = self._residents.locate(address)
-            buffers.append(memory)
-            scalars[place] = start // width
+        words = bytes(self._bytes[8 * first : 8 * first + self._kernels.loaded[number].words.size])
         with self._backend.active():
-            launch = launches.get(groups) or remember(launches, groups, program.prepare([groups], ()))
-            launch(buffers, scalars, self._residents.stream)
-        counters.launches += 1
+            self._requests.launch(Launched(number, groups, words))
 
     def download(self) -> None:
-        (address, nbytes, first), backend, stream = (
-            self.ints[self._request : self._request + 3],
-            self._backend,
-            self._residents.stream,
-        )
-        with backend.active():
-            part = backend.part(*self._residents.locate(address), nbytes)
-            backend.download(part, np.frombuffer(self._bytes, np.uint8, nbytes, 8 * first), stream)
-            backend.finish(backend.record(stream))
+        address, nbytes, first = self.ints[self._request : self._request + 3]
+        with self._backend.active():
+            self._requests.read(Read(address, nbytes), np.frombuffer(self._bytes, np.uint8, nbytes, 8 * first))
+            if self._table[Word.LAUNCH]:  # Native code has made launches that they know nothing of.
+                self._requests.forget()
 
     def array(self, owner: Any, layout: tuple[Any, ...] | None, finish: Callable[[Any], Any] | None = None) -> Any:
         holder, given = owner.base, self._residents.shown(owner)

@@ -16,8 +16,9 @@ from fuseline.config import Config
 from fuseline.interop.hot_loops import resumed
 from fuseline.interop.tiers import tier
 from fuseline.loops import resume
-from fuseline.loops.device_session import DeviceSession, Kernels
+from fuseline.loops.device_session import DeviceSession
 from fuseline.loops.forms.objects import stand_in
+from fuseline.loops.kernels import Kernels
 from fuseline.loops.lowering import Lowered, Start
 from fuseline.loops.model.code import FIRST_EXIT, REFUSED, RETURNED
 from fuseline.loops.model.values import MISSING

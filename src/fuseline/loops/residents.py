@@ -41,7 +41,7 @@ class Block:
 
     def __init__(self, buffer: Buffer, storage: Storage | None = None, host: Any = None) -> None:
         self.buffer, self.storage, self.host = buffer, storage, host
-        self.start: int = buffer.memory.handle
+        self.start, self.nbytes = buffer.memory.handle, buffer.memory.nbytes
         self.known: Any = None  # what the host's words were when the device last had the same
         self.is_written = False
 
@@ -87,6 +87,9 @@ class Residents:
         """Its block, and the byte there. An array with no elements may have any address."""
         start = self._starts[max(bisect_right(self._starts, address) - 1, 0)]
         return (memory := self._memories[start]), address - start if 0 <= address - start < memory.nbytes else 0
+
+    def block_at(self, address: int) -> Block | None:
+        return next((x for x in self._alive.values() if x.start <= address < x.start + x.nbytes), None)
 
     def fence(self) -> Any:
         """Let the runtime know of the kernels so far."""

@@ -153,7 +153,7 @@ class Grid(Translation):
     def built(self, body: Sequence[Any]) -> ir.Kernel:
         self._end.body, _ = self.nested([ir.Repeat(body)])
         places = {key: self._place(key) for key in self.registers}
-        if self.length > STATE_WORDS:
+        if self.length > STATE_WORDS or not self.goes_round:  # The loops inside it may still have kernels.
             raise HostOnly
         given, back = (memory_at(state_in(self.passed(self._workspace), each), I64) for each in (False, True))
         self._copy(given, self._state)

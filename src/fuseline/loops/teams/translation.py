@@ -32,6 +32,7 @@ class Translation(Team):
     def __init__(self, code: Code, threads: int, survey: Survey) -> None:
         super().__init__(code, threads)
         self.survey, self._cost = survey, 0
+        self.goes_round = False  # whether the last loop to end can come to a second iteration
         self.registers: dict[ir.Variable | int, ir.Variable] = {}  # for the host's variables, and its roots by slot
         self._scopes: list[tuple[int, dict[Expr, Expr]]] = [(0, {})]  # each with its depth, and the host's values there
         self._definitions: dict[
@@ -172,6 +173,7 @@ class Translation(Team):
                     paths.append([each._replace(spread=None) for each in accesses])
         self.blocks.pop()
         self.add(ir.Repeat(body))
+        self.goes_round = is_reached
         return False
 
     def kernel(self, name: str, threads: int) -> ir.Kernel:

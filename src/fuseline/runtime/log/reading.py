@@ -135,6 +135,11 @@ def read(storage: Storage, view: View) -> NDArray[Any]:
         return values if values.flags.forc else values.copy("K")
 
 
+def is_computed(storage: Storage) -> bool:
+    """Whether a read needs no work of the log's, and hides nothing from a trace or an observer."""
+    return storage.data is not None and log.tracer is None and not log.observers
+
+
 def pinned_on_host(storage: Storage) -> HostPin:
     """Make the host's memory the only copy of its values, for others to read and write. The caller holds the lock.
 

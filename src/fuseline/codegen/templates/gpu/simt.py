@@ -122,7 +122,10 @@ def _arrange_map(spec: Spec, sizes: Sequence[int], target: Target, work: int) ->
     tiled = lanes > 1 and ceil_div(last, lanes * warp) * lanes * warp * 8 <= last * 9
     lanes = lanes if tiled else min(lanes, PACK)
     subgroup = warp if tiled else 1
-    schedule = _schedule("map", target, lanes, lanes > 1 and _packable(spec, sizes, spec.outer - 1), subgroup)
+    # A pack of wider elements is two stores, each of which fills only half of every sector that the warp writes to.
+    is_wide = tiled and any(spec.buffers[output.buffer].itemsize > 4 for output in spec.outputs)
+    is_packed = lanes > 1 and not is_wide and _packable(spec, sizes, spec.outer - 1)
+    schedule = _schedule("map", target, lanes, is_packed, subgroup)
     return Arrangement(schedule, (_groups(total // last * ceil_div(last, lanes * subgroup), subgroup, target),))
 
 
