@@ -96,7 +96,7 @@ class Code:
         self.task: Task | None = None
         self.calls = 0  # that need Python
         self.steps = 0  # that are twofold
-        self._has_handed_over = False  # whether a persistent kernel would have left this block to the host by now
+        self.has_handed_over = False  # whether a persistent kernel would have left this block to the host by now
         if self.offload is not None:
             self.offload.kernels, self.offload.read_on_host = [], set()
 
@@ -106,13 +106,13 @@ class Code:
     @contextmanager
     def block(self, body: list[Any] | None = None) -> Iterator[list[Any]]:
         """Collect statements that may not run, so what they check is forgotten afterwards."""
-        facts, depth, has_handed_over = self.facts.copy(), len(self.blocks), self._has_handed_over
+        facts, depth, has_handed_over = self.facts.copy(), len(self.blocks), self.has_handed_over
         self.blocks.append([] if body is None else body)
         try:
             yield self.blocks[-1]
         finally:
             del self.blocks[depth:]
-            self.facts, self._has_handed_over = facts, has_handed_over
+            self.facts, self.has_handed_over = facts, has_handed_over
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -126,13 +126,13 @@ class Code:
         outside = self.exit, self.facts, self.on_entry, self._assumed, self.weight
         self.exit, self.facts, self.on_entry, self._assumed, self.weight = lambda: REFUSED, self._always, True, None, 0
         self.blocks.append(self.prologue)
-        task, calls, has_handed_over, self.task = self.task, self.calls, self._has_handed_over, None
+        task, calls, has_handed_over, self.task = self.task, self.calls, self.has_handed_over, None
         try:
             yield
         finally:
             self.blocks.pop()
             self.exit, self.facts, self.on_entry, self._assumed, self.weight = outside
-            self.task, self.calls, self._has_handed_over = task, calls, has_handed_over
+            self.task, self.calls, self.has_handed_over = task, calls, has_handed_over
 
     @contextmanager
     def assuming(self, condition: Expr) -> Iterator[None]:
@@ -158,17 +158,17 @@ class Code:
         self.calls += 1
         if self.task is not None:
             raise Serial
-        if self.offload is not None and not self._has_handed_over:
-            self.costs.persistent, self._has_handed_over = self.costs.persistent + HANDOVER_NS * self.weight, True
+        if self.offload is not None and not self.has_handed_over:
+            self.costs.persistent, self.has_handed_over = self.costs.persistent + HANDOVER_NS * self.weight, True
 
     def twofold(self, on_host: Callable[[], ir.State], in_a_team: Callable[[Any], ir.State], size: Any = None) -> Any:
         """Add a step of a GPU's region, and give its results."""
-        persistent, has_handed_over, task, self.task = self.costs.persistent, self._has_handed_over, self.task, None
+        persistent, has_handed_over, task, self.task = self.costs.persistent, self.has_handed_over, self.task, None
         try:
             with self.block() as body:
                 results = tuple(map(self.settled, on_host()))
         finally:
-            self.costs.persistent, self._has_handed_over, self.task = persistent, has_handed_over, task
+            self.costs.persistent, self.has_handed_over, self.task = persistent, has_handed_over, task
         self.steps += 1
         self.add(Twofold(body, results, in_a_team, size))
         return results
@@ -353,7 +353,7 @@ class Code:
 
     def charge_step(self, native: float, persistent: float) -> None:
         self.costs.native += native * self.weight
-        self.costs.persistent += (native if self._has_handed_over else persistent) * self.weight
+        self.costs.persistent += (native if self.has_handed_over else persistent) * self.weight
 
     def charge_ours(self, python: float) -> None:
         """What Python would spend only if the arrays were ours."""

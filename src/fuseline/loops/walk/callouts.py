@@ -26,7 +26,9 @@ from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.syntax import Source, operand_name
 
 _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
-_DEVICE_SYNC_NS = 70_000  # to give back the arrays on a GPU and take them again, or to run what Python records on one
+_DEVICE_SYNC_NS = (
+    70_000  # to give back the arrays on a GPU and take them again. What Python records there takes three more.
+)
 _COMPILING_NS = 1_000_000
 _DISPATCH_NS = 6000  # that a call on our arrays takes beyond NumPy's own time
 _FLUSH_NS = 30_000
@@ -73,7 +75,7 @@ class CallOuts(Context):
             1 + isinstance(value, Array) for value in operands.values() if value.parts or isinstance(value, Group)
         )
         sync = (
-            _DEVICE_SYNC_NS * (1 + any(map(_sizes_in, operands.values()))) + code.costs.bytes_on_host
+            _DEVICE_SYNC_NS * (1 + 3 * any(map(_sizes_in, operands.values()))) + code.costs.bytes_on_host
             if code.offload
             else _SYNC_NS
         )

@@ -350,6 +350,7 @@ class Statements(Calls):
             if task:
                 task.loops += 1
             with code.block() as body:
+                code.has_handed_over = False  # This loop may have a kernel of its own.
                 header, following = variables.enter_loop(name := (scope.key, loop, *self.copies)), Target()
                 scope.loops.append((ends, following))
                 try:
