@@ -54,6 +54,10 @@ DECLINED = {
     "a list that grows": "def step(u):\n    seen.append(1)\n    return churn(u) + 1",
     "a draw": "def step(u):\n    return churn(u) + np.floor(rng.random(6000) * 4)",
     "a number that changes": "def step(u):\n    return churn(u) + k",
+    "work on a small array": "c = np.ones(2)\ndef step(u):\n    return churn(u) + (1 / c)[0]",
+    "a matrix that may be singular": "def step(u):\n    return churn(u) + np.linalg.inv(np.eye(2) * (u[0] + 9)).ndim",
+    "a number that may not fit": "c = np.zeros(2, np.int8)\ndef step(u):\n    c[0] = u[0]\n    return churn(u) + 1",
+    "a finaliser": "class A:\n    def __del__(self): seen.append(1)\ndef step(u):\n    A()\n    return churn(u) + 1",
     "a value that is read": "def step(u):\n    return churn(u) + len(str(u[3]))",
 }
 
@@ -102,7 +106,8 @@ def test_calls_are_replayed(run, replays, name):
 @pytest.mark.parametrize("name", DECLINED)
 def test_others_run_as_they_are(run, name):
     run(DECLINED[name] + "\nfor k in range(40):\n    u = step(u)")
-    (step,) = [report for report in reports.values() if report.line == START.count("\n") + 1]
+    line = (START + DECLINED[name]).partition("def step")[0].count("\n") + 1
+    (step,) = [report for report in reports.values() if report.line == line]
     assert step.reason != variants.REPLAYED
 
 
@@ -120,3 +125,14 @@ def test_an_error_that_is_caught_leaves_the_later_writes_undone(run):
         except IndexError:
             seen.append(1)
     """)
+
+
+@pytest.mark.parametrize("store", [lambda a, x: a.__setitem__(0, x), lambda a, x: a.fill(x)], ids=["item", "fill"])
+@pytest.mark.parametrize(("number", "error"), [(300, OverflowError), (np.nan, ValueError)])
+def test_a_number_that_does_not_fit_raises_in_a_replay(device, store, number, error):
+    function, out = fl.jit(lambda a, x: store(a, x.max())), fnp.zeros(3, np.int8)
+    function(out, fnp.array([1, 2], type(number)))
+    assert out[0] == 2
+    with pytest.raises(error):
+        function(out, fnp.array([1, number]))
+        out.tolist()

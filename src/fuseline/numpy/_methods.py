@@ -144,7 +144,7 @@ def _members() -> dict[str, Any]:
         "copy": _copy,
         "resize": _resize,
         "setflags": _set_flags,
-        "fill": lambda self, value: assign(self, _single(value)),
+        "fill": lambda self, value: assign(self, subscripts.checked_for(self, _single(value))),
         "flatten": _flatten,
         "reshape": lambda self, *shape, **options: shapes.reshape(
             self, shape[0] if len(shape) == 1 else shape, **options

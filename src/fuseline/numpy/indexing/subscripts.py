@@ -17,6 +17,7 @@ from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat, TracedInt
 from fuseline.arrays.writing import (
     assign,
+    copied,
     record_map,
     require_writeable,
 )
@@ -154,6 +155,25 @@ def getitem(self: Lazy, key: Any) -> Any:
     return other
 
 
+def checked_for(array: Lazy, value: Any) -> Any:
+    """A single number that is to be stored. Among integers, NumPy refuses a NaN and a number that is out of range."""
+    if type(value) not in SCALARS or array.dtype.kind not in "iu" or np.can_cast(value.dtype, array.dtype) or log.tapes:
+        return value
+    if not recorder.may_raise_later([value._storage]):
+        return real_scalar(value)
+    kind, wanted, flag, kept = value.dtype.type, array.dtype, copied(value), copied(value)
+
+    def handler(number: Any, line: object) -> Exception | None:
+        try:
+            np.empty(1, wanted)[0] = kind(number)
+        except (OverflowError, ValueError, TypeError) as error:
+            return type(error)(f"{error}, at {line}")
+        return None
+
+    recorder.watch(flag._storage, handler, kept._storage)
+    return kept
+
+
 def setitem(self: Lazy, key: Any, value: Any) -> None:
     access = self._access
     if (
@@ -187,9 +207,8 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
         value = as_argument(value, self.dtype)
     elif log.observers and isinstance(value, list | tuple):
         value = stacked_if_tracked(value)
-    elif type(value) in SCALARS and self.dtype.kind in "iu" and not (np.can_cast(value.dtype, self.dtype) or log.tapes):
-        # NumPy refuses a NaN, and a number that is out of range.
-        value = value if recorder.may_raise_later([value._storage]) else real_scalar(value)
+    elif type(value) in SCALARS:
+        value = checked_for(self, value)
     view = self._its_view or self._view
     found = (view, False) if key is Ellipsis else None if type(key) is ndarray else _basic(self, view, key)
     if found is not None:

@@ -13,7 +13,8 @@ TEXT = _special("repr str format")
 STORING = _special("setattr delattr")
 COMPARISON = _special("eq ne lt le gt ge hash")
 CONSTRUCTION = _special(
-    "new init post_init copy deepcopy reduce reduce_ex getstate setstate getnewargs getnewargs_ex replace init_subclass"
+    "new init post_init del copy deepcopy reduce reduce_ex getstate setstate getnewargs getnewargs_ex replace "
+    "init_subclass"
 )
 NOT_STATE = _special("class dict weakref mro bases base")  # The guard has checked what these give.
 _INERT = _special("doc module sizeof dir subclasshook getformat") | NOT_STATE
