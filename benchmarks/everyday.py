@@ -120,7 +120,7 @@ def references_in_parallel(names, scale, with_cupy):
 
 
 def measure(system, program, inputs, check, seconds, once):
-    """Calls after the first stop at sixteen, or from three when they have taken `seconds`."""
+    """Calls after the first stop at sixteen, or from three when they have taken `seconds`, not counting compiling."""
     inputs = placed(system.xp.array, inputs)
     system.wait([value for value in inputs if isinstance(value, system.xp.ndarray)])
 
@@ -134,7 +134,7 @@ def measure(system, program, inputs, check, seconds, once):
     first, results, counts = call()
     check(list(map(system.get, results)))
     times = []
-    while not once and len(times) < 16 and (len(times) < 3 or sum(times) < 1e3 * seconds):
+    while not once and len(times) < 16 and (len(times) < 3 or len(times) * min(times) < 1e3 * seconds):
         del results
         ms, results, counts = call()
         times.append(ms)

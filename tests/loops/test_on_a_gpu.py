@@ -1,5 +1,6 @@
 """A compiled loop whose arrays are on a GPU launches a kernel for each nest, and means what it does in NumPy."""
 
+import gc
 import signal
 import textwrap
 
@@ -9,7 +10,9 @@ import pytest
 import fuseline as fl
 from fuseline.loops import places
 from fuseline.loops.model.code import Costs
+from fuseline.loops.residents import Residents
 from fuseline.profiling.loops import reports
+from fuseline.runtime.device import device_named
 
 from support import counted
 from support.loop_outcomes import difference, outcome
@@ -99,6 +102,28 @@ def test_our_arrays_stay_on_the_device(gpu, monkeypatch):
     assert (
         grown["bytes_to_device"] + grown["bytes_to_host"] < 100 and grown["launches"] >= 4 and not grown["loop_exits"]
     )
+
+
+def test_an_iterator_sees_what_native_code_has_written(gpu):
+    source = """
+        w, seen = v * 1.0, []
+        for x in itertools.islice(w, 5):
+            seen.append(x)
+            for k in range(3):
+                w += 1
+    """
+    assert difference(START + "import itertools" + textwrap.dedent(source), device=gpu, adopted=0) is None
+
+
+def test_a_block_that_was_garbage_can_be_used_again(gpu):
+    device = device_named(gpu, fl.get_config())
+    with device.backend.active():
+        cycle = [Residents(device, fl.get_config()).new_block(40_000)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    with fl.settings(device=gpu):
+        assert (fl.numpy.arange(5000) * 2).to_numpy()[-1] == 9998
 
 
 def test_threads_that_write_to_parts_of_a_real_array_lose_nothing(gpu):

@@ -18,6 +18,7 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
 from fuseline.interop import exports
 from fuseline.numpy import _printing
+from fuseline.runtime.log.facts import facts_of
 from fuseline.runtime.log.records import lock
 
 _failed_buffer = threading.local()
@@ -115,7 +116,7 @@ def _iterate(self: Lazy) -> Iterator[Any]:
 
 def _elements(array: Lazy) -> Iterator[Any]:
     """Read once, and again only if the loop writes to the array."""
-    data = values = None
+    facts = values = None
     if is_tracked(array):
         yield from (array[place] for place in range(len(array)))
         return
@@ -125,8 +126,8 @@ def _elements(array: Lazy) -> Iterator[Any]:
         elif is_held_on_a_gpu(array):  # Another library may write at any time.
             yield to_numpy(array[place, ...])[()]
         else:
-            if values is None or array._storage.data is not data:
-                values, data = to_numpy(array), array._storage.data
+            if values is None or array._storage.facts is not facts:
+                values, facts = to_numpy(array), facts_of(array._storage)
             yield values[place]
 
 

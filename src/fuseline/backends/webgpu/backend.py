@@ -66,6 +66,8 @@ class WebGpuBackend(Backend):
         except (RuntimeError, wgpu.GPUError) as error:
             raise DeviceError(f"wgpu could not open {info} ({info.name}): {error}") from None
         self.info, self._queue, self._next_address, limit = info, Queue(info, device), _SPACING, device.limits
+        # The collector would release a buffer that only garbage refers to, even though the pool then takes it back.
+        self._allocated: set[Block] = set()
         largest = min(limit["max-storage-buffer-binding-size"], limit["max-buffer-size"], 1 << 31)
         group = min(limit["max-compute-invocations-per-workgroup"], limit["max-compute-workgroup-size-x"], 512)
         group, bindings = 1 << group.bit_length() - 1, limit["max-storage-buffers-per-shader-stage"]
@@ -126,10 +128,12 @@ class WebGpuBackend(Backend):
         except wgpu.GPUOutOfMemoryError:
             self.free(block)
             return None
+        self._allocated.add(block)
         return block
 
     def free(self, memory: Any) -> None:
         self._queue.submit()  # A batch that names a destroyed buffer could not be submitted.
+        self._allocated.discard(memory)
         for buffer in memory.buffers:
             buffer.destroy()
 

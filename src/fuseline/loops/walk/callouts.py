@@ -26,9 +26,7 @@ from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.syntax import Source, operand_name
 
 _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
-_DEVICE_SYNC_NS = (
-    70_000  # to give back the arrays on a GPU and take them again. What Python records there takes three more.
-)
+_DEVICE_SYNC_NS = 70_000  # to give back the arrays on a GPU and take them again; four times that if Python records work
 _COMPILING_NS = 1_000_000
 _DISPATCH_NS = 6000  # that a call on our arrays takes beyond NumPy's own time
 _FLUSH_NS = 30_000
