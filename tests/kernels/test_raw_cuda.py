@@ -104,11 +104,11 @@ def drive_the_mock():
     fl.configure(device="cuda", min_gpu_elements=0)
     turn, x = RawKernel(ROOMY, "turn"), xp.array(sample(64, "f2"))
     for step in range(4):
-        for _ in range(2):
+        for _ in range(4):  # Fewer would not be worth a graph.
             turn.launch((500, 3, 2), x, -step, (step / 2, 0), group=(256, 1, 2), shared_bytes=100_000)
         assert (address(x), -step, step / 2) == read("arguments", "=Qh6xf")
         assert read("shape", "7I") == (2, 3, 1, 256, 1, 2, 100_000)
-    assert [read(name, "i")[0] for name in ("allowed", "updates", "graph_launches")] == [100_000, 2, 2]
+    assert [read(name, "i")[0] for name in ("allowed", "updates", "graph_launches")] == [100_000, 4, 2]
     assert read("early_launches", "i") == (0,)  # It does not wait for those before it.
     assert read("symbol", "20s")[0].startswith(b"_ZN5outer4turnE")
     for options, message in [({}, "takes 1 to 231424"), ({"group": 1024, "shared_bytes": 8}, "at most 512")]:

@@ -13,7 +13,6 @@ from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.passes.spec import NARROW
 
-_SYMMETRIC_FROM = 256  # rows
 _HUGE = 1 << 32  # multiply-adds for each thread
 
 SMALL_TILE = 16  # results on each side, and a thread for each
@@ -45,9 +44,6 @@ def is_generated(left: View, right: View, target: Target) -> bool:
         return not target.blas or is_small(left, right, target)
     (_, rows, inner), columns = left.shape, right.shape[2]
     suits = left.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and target.lanes >= 8
-    is_symmetric = (rows, left.offset, left.strides[1:]) == (columns, right.offset, right.strides[:0:-1])
-    if is_symmetric and min(rows, inner) >= _SYMMETRIC_FROM:  # If it is `a @ a.T`, BLAS does half the work.
-        return False
     return suits and rows * inner * columns < _HUGE * target.threads
 
 
