@@ -110,6 +110,8 @@ __all__ = [
 
 
 def _later(name: str) -> object:
+    if name in ("load_ipython_extension", "unload_ipython_extension"):
+        return getattr(_importlib.import_module("fuseline.interop.notebooks"), name)
     if name not in _LATER:
         raise AttributeError(f"module 'fuseline' has no attribute {name!r}")
     _importlib.import_module("fuseline.numpy")  # It gives arrays their methods.

@@ -1,5 +1,6 @@
 """Tell the user's program from installed libraries and from fuseline."""
 
+import os
 import sys
 import sysconfig
 from functools import cache
@@ -15,6 +16,7 @@ class _Packages(dict[str | None, bool]):
 
 
 OUR_PACKAGES = _Packages()
+accelerated: list[str] = []  # how the real paths begin of the packages that count as the program's, wherever they are
 
 
 @cache
@@ -22,8 +24,17 @@ def _installed_folders() -> tuple[str, ...]:
     return tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
 
+_real = cache(os.path.realpath)
+
+
+def is_accelerated(file: str) -> bool:
+    return bool(accelerated) and _real(file).startswith(tuple(accelerated))
+
+
 def is_installed(file: str) -> bool:
-    """Whether a module's file belongs to a library, and not to the user's program."""
+    """Whether a module's file belongs to a library, and not to the user's program. Compiled code always does."""
+    if (is_compiled := file.endswith((".so", ".pyd"))) or is_accelerated(file):
+        return is_compiled
     return file.startswith(_installed_folders()) or "site-packages" in file or "dist-packages" in file
 
 

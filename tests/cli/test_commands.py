@@ -3,7 +3,6 @@ import os
 import re
 import subprocess
 import sys
-import textwrap
 
 import pytest
 
@@ -14,17 +13,6 @@ from support import run_python
 
 def fuseline(*args, **options):
     return run_python("-m", "fuseline", *args, **options)
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(name, code):
-        path = tmp_path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(textwrap.dedent(code))
-        return path
-
-    return write
 
 
 def test_only_the_script_and_its_neighbours_get_fuseline(write, tmp_path):

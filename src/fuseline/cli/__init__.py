@@ -8,15 +8,15 @@ from fuseline.errors import FuselineError
 
 def _is_plain_run(arguments: list[str]) -> bool:
     """`run SCRIPT ...` has no flag of ours, and the parser would take longer to import than all that a script needs."""
-    if len(arguments) < 2 or arguments[0] != "run" or arguments[1].startswith("-"):
+    if len(arguments) < 2 or arguments[0] != "run":
         return False
-    return os.path.isfile(arguments[1]) and os.access(arguments[1], os.R_OK)
+    return arguments[1] in ("-m", "-c") if arguments[1].startswith("-") else os.access(arguments[1], os.R_OK)
 
 
 def main() -> None:
     try:
         if _is_plain_run(sys.argv[1:]):
-            from fuseline.interop.activation import check_device, run_script
+            from fuseline.interop.running import check_device, run_script
 
             check_device()
             sys.exit(run_script(sys.argv[2:]))

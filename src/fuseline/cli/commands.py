@@ -12,7 +12,9 @@ import fuseline as fl
 from fuseline.backends import platforms
 from fuseline.backends.disk_cache import SUPPORT, DiskCache
 from fuseline.cli import compare as comparing
-from fuseline.interop.activation import check_device, profile_script, run_script
+from fuseline.errors import ArgumentError
+from fuseline.interop.programs import Program
+from fuseline.interop.running import check_device, profile_script, run_script
 from fuseline.profiling.units import readable_size
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -41,10 +43,13 @@ def _destinations(paths: list[Path] | None) -> list[Path] | None:
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
-    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that uses NumPy.")],
+    script: Annotated[str, typer.Argument(help="A Python file, a folder or a zip file; or -m MODULE; or -c CODE.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed to the script.")] = None,
+    accelerate: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Speed up this package too. It may be given several times.")
+    ] = None,
     compare: Annotated[
-        bool, typer.Option("--compare", help="Also run it on NumPy, first, and print the speed-up.")
+        bool, typer.Option("--compare", help="Also run it on NumPy, first, and compare the times and the results.")
     ] = False,
     device: Annotated[
         str | None, typer.Option(help="auto, or a platform such as cuda, with an optional :index.")
@@ -58,13 +63,17 @@ def run(
     """Run an unchanged NumPy script. Flags for fuseline go before the script's name."""
     if compare and (profile or profile_to):
         raise typer.BadParameter("profiling would distort its times; run the two apart", param_hint="--compare")
+    argv, packages = [script, *(arguments or ())], accelerate or []
+    try:
+        Program.named_by(argv)
+    except ArgumentError as error:
+        raise typer.BadParameter(str(error)) from None
     if device is not None:
         fl.configure(device=device)
     check_device()
-    argv = [str(script), *(arguments or ())]
     if profile or profile_to:
-        sys.exit(profile_script(argv, profile, profile_to or ()))
-    sys.exit(comparing.compare(argv) if compare else run_script(argv))
+        sys.exit(profile_script(argv, packages, profile, profile_to or ()))
+    sys.exit(comparing.compare(argv, packages) if compare else run_script(argv, packages))
 
 
 @app.command()

@@ -1,117 +1,61 @@
-"""Run a script as Python would, but on fuseline, and report on it when it ends."""
+"""Put this process's program on fuseline, and the worker processes that it starts."""
 
 from __future__ import annotations
 
-import ast
-import atexit
-import builtins
-import contextlib
-import gc
+import importlib.util
+import json
 import os
 import sys
-import types
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fuseline import packages
 from fuseline.arrays.kinds import running
-from fuseline.config import get_config
+from fuseline.config import configure, get_config
 from fuseline.config.scope import begin_provisional
+from fuseline.errors import ArgumentError
+from fuseline.frontend.source import rewritings
 from fuseline.interop import hot_loops
-from fuseline.interop.boundary import HELPERS, handover
+from fuseline.interop.boundary import handover
 from fuseline.interop.callees import is_indifferent
-from fuseline.interop.redirection import OUR_FOLDER, enter_folder, redirect_numpy
-from fuseline.interop.rewriting import compile_rewritten
-from fuseline.interop.tiers import asks_for_records, speaks_to_us, tier
+from fuseline.interop.clocks import include_work_in
+from fuseline.interop.redirection import SCRIPT, OwnModules, after_import, redirect_numpy
+from fuseline.interop.rewriting import note_module
+from fuseline.interop.tiers import asks_for_records, tier
 from fuseline.profiling.fallbacks import tally
-from fuseline.profiling.reports.fallbacks import fallback_report
-
-if TYPE_CHECKING:
-    from fuseline.profiling.profile import Profile
 
 # Once it has freed a block of this size, glibc keeps smaller ones to use again, where it would map each anew.
 _REUSED_BYTES = 30 << 20
+_SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn")
+FOR_PYTEST = "_FUSELINE_PROGRAM"  # the environment variable from which its workers learn of the program
 
 
-def _without_hooks(trace: types.TracebackType | None) -> types.TracebackType | None:
-    """A frame that entered a compiled region is left out, since a later one has the line that it had reached."""
-    kept: list[types.TracebackType] = []
-    entered = None  # the place of such a frame
-    while trace is not None:
-        names, code = trace.tb_frame.f_globals, trace.tb_frame.f_code
-        if names.get("__name__") == hot_loops.__name__ or str(names.get("__package__")).startswith("fuseline.loops"):
-            entered = len(kept) - 1 if entered is None else entered
-        else:
-            if entered is not None and kept and kept[entered].tb_frame.f_code.co_name == code.co_name:
-                kept.pop()
-            kept, entered = [*kept, trace], None
-        trace = trace.tb_next
-    for each in reversed(kept):
-        trace = types.TracebackType(trace, each.tb_frame, each.tb_lasti, each.tb_lineno)
-    return trace
+class Activation(NamedTuple):
+    folder: str  # in and below which the program's modules are
+    script: str | None = None
+    accelerated: Sequence[str] = ()  # as in `packages`
+    records: bool = False
+    device: str = "auto"
 
 
-def _report(error: BaseException) -> int:
-    """Print an uncaught error as Python would, from the script's frame on, and return the exit code."""
-    trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_code.co_filename.startswith((OUR_FOLDER, ast.__file__)):
-        trace = trace.tb_next
-    trace = _without_hooks(trace)
-    sys.excepthook(type(error), error.with_traceback(trace), trace)
-    return 130 if isinstance(error, KeyboardInterrupt) else 1
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(ValueError, OSError, AttributeError):  # The script may have closed either stream.
-        sys.stdout.flush()
-    with contextlib.suppress(ValueError, OSError):
-        print(text, end="", file=sys.__stderr__)
-
-
-def _report_fallbacks(process: int) -> None:
-    if os.getpid() == process and (report := fallback_report(tally)):
-        _say(report)
-
-
-def _report_profile(profile: Profile, show: bool, paths: Sequence[Path]) -> bool:
-    """Returns whether every file was written. If one was not, the table is shown, so that the run is not lost."""
-    failures = ""
-    for path in paths:
-        try:
-            profile.save(path)
-        except OSError as error:
-            failures += f"fuseline: the profile was not saved: {error}\n"
-    if show or failures:
-        _say(f"{profile}\n{failures}")
-    return not failures
-
-
-def check_device() -> None:
-    """Fail before the script has done half its work."""
-    config = get_config()
-    if config.device != "auto" or config.usage_level == "always_gpu":
-        from fuseline.backends import platforms
-
-        platforms.choose(config, str)
-
-
-def profile_script(argv: Sequence[str], show: bool, paths: Sequence[Path]) -> int | str:
-    """As `run_script`, and however the script ends its profile is shown or saved."""
-    from fuseline.runtime import profiling
-
-    process, paths = os.getpid(), [path.absolute() for path in paths]  # It may fork, or change folder.
-    block = contextlib.ExitStack()
-    profile = block.enter_context(profiling.profile())
-    status = run_script(argv, records=True)
-    try:
-        block.close()
-    except Exception as error:  # From work that the script left pending. Its own error is the one to show.
-        status = status or _report(error)
-    if os.getpid() != process or _report_profile(profile, show, paths):
-        return status
-    return status or 1
+def paths_of(name: str, folder: str) -> list[str]:
+    """How the paths of a package's files begin. One that is not on the path may lie beside the program's folder."""
+    if not name.isidentifier():
+        raise ArgumentError(f"--accelerate takes the name of a whole package, as `import` does, and not {name!r}")
+    if name in ("numpy", "fuseline", *sys.stdlib_module_names):
+        raise ArgumentError(f"--accelerate takes a package that uses NumPy, and {name} is not one")
+    spec = importlib.util.find_spec(name) or importlib.machinery.PathFinder.find_spec(name, [os.path.dirname(folder)])
+    if spec is None:
+        raise ArgumentError(
+            f"there is no package named {name!r} to accelerate. Give the name that `import` takes, and install the "
+            "package or add its folder to PYTHONPATH"
+        )
+    folders = [os.path.realpath(each) + os.sep for each in spec.submodule_search_locations or ()]
+    return folders or [os.path.realpath(str(spec.origin))]
 
 
 def _prepare_runtime() -> None:
@@ -123,38 +67,62 @@ def _prepare_runtime() -> None:
         steps.warm_up()
 
 
-def run_script(argv: Sequence[str], records: bool = False) -> int | str:
-    """Returns what `sys.exit` takes."""
-    script = os.path.abspath(argv[0])
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    main.__dict__.update(HELPERS, __file__=script, __builtins__=builtins, __cached__=None)
-    sys.argv = list(argv)
-    with open(script, "rb") as file:
-        source = file.read()
+def activate(activation: Activation) -> None:
+    """Only the first call does anything."""
+    if running.script:
+        return
+    packages.accelerated += activation.accelerated
+    if activation.device != "auto":
+        configure(device=activation.device)
     tally.on = running.script = True
-    tier.records = records or asks_for_records(get_config()) or speaks_to_us(source)
+    tier.records = activation.records or asks_for_records(get_config())
     running.passes_for_real = None if tier.records else is_indifferent
     tier.once_loaded(_prepare_runtime)
     if tier.records:
         tier.load()
     elif get_config().device == "auto":
         begin_provisional(device="cpu")
-    if not sys.flags.safe_path:
-        enter_folder(os.path.dirname(os.path.realpath(script)))
-    redirect_numpy(script)
+    redirect_numpy(OwnModules(activation.folder, activation.script))
+    for name in _SPAWNERS:
+        after_import(name, partial(_activate_workers, activation))
+    after_import("_pytest.config", partial(_activate_pytest, activation))
+    after_import("timeit", include_work_in)
     np.empty(_REUSED_BYTES, np.uint8)
-    gc.freeze()  # What has been imported stays, and looking through it takes 20 ms at exit alone.
-    atexit.register(_report_fallbacks, os.getpid())  # The script's threads and exit handlers come first.
-    try:
-        try:
-            exec(compile_rewritten(source, script, is_script=True), main.__dict__)
-        except SystemExit as exit:
-            if not (exit.code is None or (isinstance(exit.code, int) and exit.code == 0)):
-                return exit.code
-        if tier.has_arrays:
-            from fuseline.runtime.log import recorder
 
-            recorder.raise_deferred_errors()
-    except BaseException as error:
-        return _report(error)
-    return 0
+
+def _activate_pytest(activation: Activation, _: ModuleType) -> None:
+    os.environ[FOR_PYTEST] = json.dumps(activation)
+    plugins = [*os.environ.get("PYTEST_PLUGINS", "").split(","), "fuseline.interop.pytest_plugin"]
+    os.environ["PYTEST_PLUGINS"] = ",".join(dict.fromkeys(filter(None, plugins)))
+
+
+def _start_worker(activation: Activation, texts: Sequence[bytes]) -> None:
+    """A worker that is sent the script's functions, and does not import it, needs its text to compile their loops."""
+    activate(activation)
+    for text in texts:
+        note_module(text, str(activation.script), is_script=True)
+
+
+class _Start(NamedTuple):
+    """It activates the process that unpickles it."""
+
+    activation: Activation
+    texts: Sequence[str | bytes]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _start_worker, (self.activation, self.texts)
+
+
+def _activate_workers(activation: Activation, spawn: Any) -> None:
+    """A new worker unpickles some facts about its parent before anything else."""
+    prepared = spawn.get_preparation_data
+
+    def get_preparation_data(*args: Any, **options: Any) -> dict[str, Any]:
+        facts: dict[str, Any] = prepared(*args, **options)
+        if activation.script and facts.pop("init_main_from_path", None):
+            facts["init_main_from_name"] = SCRIPT
+        is_imported = "init_main_from_name" in facts
+        texts = [] if is_imported else [text for text, _ in rewritings(activation.script or "")]
+        return facts | {"fuseline": _Start(activation._replace(records=tier.records), texts)}
+
+    spawn.get_preparation_data = get_preparation_data

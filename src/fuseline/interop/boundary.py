@@ -7,6 +7,7 @@ too, in case a library called them. What a library gives back is adopted if it i
 Nothing here imports the runtime before the script has an array of ours.
 """
 
+import builtins
 import importlib
 import operator
 import sys
@@ -29,6 +30,7 @@ from fuseline.errors import (
 )
 from fuseline.interop import callees, routing
 from fuseline.interop.callees import COMPILERS, Role, role_of, role_of_class, uses_numpy
+from fuseline.interop.clocks import TIMEIT_FILE, finished
 from fuseline.interop.frameless import then
 from fuseline.interop.hot_loops import hooks
 from fuseline.interop.tiers import tier
@@ -66,6 +68,8 @@ def _returned(value: Any) -> Any:
     if (kind is list or kind is tuple) and INERT.issuperset(map(type, value)):
         return value
     caller = (frame := sys._getframe(1)).f_back
+    if caller and caller.f_code.co_filename == TIMEIT_FILE:
+        return finished(value)
     wanted = frame.f_code.co_name == "__array__" or (caller and uses_numpy(caller.f_globals.get("__name__")))
     return handover().lent(value) if wanted else value
 
@@ -171,8 +175,9 @@ def prepared(function: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def _declare(*declarations: Any, namespace: dict[str, Any] | None = None) -> None:
-    """Give a module the guards for what it calls."""
+    """Give a module the helpers, and the guards for what it calls."""
     (sites, *others), names = declarations, sys._getframe(1).f_globals if namespace is None else namespace
+    names.update(HELPERS)
     names.update({name: Site(converts) for name, converts in sites if name not in names})
     callees.declare(*others, names)  # type: ignore[call-arg]
 
@@ -245,6 +250,7 @@ HELPERS: dict[str, Any] = {
     "__fuseline_decorator__": _decorator,
     "__fuseline_item__": subscripted,
     "__fuseline_declare__": _declare,
+    "__fuseline_finished__": finished,
     "__fuseline_function__": callees.is_own_function,
     "__fuseline_loops__": hooks,
     "__fuseline_method__": callees.is_own_method,
@@ -260,3 +266,4 @@ HELPERS: dict[str, Any] = {
     "__fuseline_type__": type,
     "__fuseline_yield__": _yielded,
 }
+vars(builtins)["__fuseline_declare__"] = _declare  # So rewritten code can run in any namespace, whoever made that.

@@ -1,4 +1,4 @@
-"""Rewrite the modules beside a script, and give them and the script fuseline for `numpy` if the script records.
+"""Rewrite a program's own modules as they are imported, and give them fuseline for `numpy` if the script records.
 
 `sys.modules["numpy"]` is never touched, so installed libraries keep the real one.
 """
@@ -9,17 +9,19 @@ import importlib
 import os
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from itertools import pairwise
+from importlib.util import spec_from_file_location
+from typing import Any
+from zipimport import zipimporter
 
 from fuseline.arrays.kinds import SUBMODULES
-from fuseline.interop.boundary import HELPERS
-from fuseline.interop.rewriting import compile_rewritten
+from fuseline.interop.rewriting import Rewrite, compile_rewritten
 from fuseline.interop.tiers import speaks_to_us, tier
-from fuseline.packages import is_installed
+from fuseline.packages import is_accelerated, is_installed
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+SCRIPT = "__fuseline_script__"  # the name under which a worker process can import its parent's script
 _IMPORTED_LATE = ("fuseline.numpy", "fuseline.numpy.random", "fuseline.loops.variants", "fuseline.backends.cpu.backend")
 
 
@@ -42,58 +44,91 @@ def start_recording() -> None:
             names.update({name: _ours(real[id(x)]) for name, x in names.items() if x is not None and id(x) in real})
 
 
-class _Loader(SourceFileLoader):
-    """It keeps no bytecode in `__pycache__`, where plain Python would find it."""
+class _Rewriting:
+    """A loader that keeps no bytecode in `__pycache__`, where plain Python would find it."""
 
-    def get_code(self, fullname: str) -> types.CodeType:
-        if speaks_to_us(source := self.get_data(self.path)):
+    first: Rewrite | None = None
+
+    def get_code(self: Any, fullname: str) -> types.CodeType:
+        source = self.get_data(path := self.get_filename(fullname))
+        if speaks_to_us(source) and not is_accelerated(path):  # A package has its own uses for the words.
             start_recording()
-        return compile_rewritten(source, self.path)
+        return compile_rewritten(source, path, first=self.first)
 
+
+class FileLoader(_Rewriting, SourceFileLoader):  # type: ignore[misc]
+    pass
+
+
+class _ZipLoader(_Rewriting, zipimporter):
+    pass
+
+
+class _Watched(SourceFileLoader):
     def exec_module(self, module: types.ModuleType) -> None:
-        module.__dict__.update(HELPERS)
         super().exec_module(module)
+        _after_import[self.name](module)
 
 
-class _Neighbours:
-    """Finds the modules in and below the script's folder."""
+_after_import: dict[str, Callable[[types.ModuleType], None]] = {}
 
-    def __init__(self, script: str) -> None:
-        self._script, self._folder = script, os.path.join(os.path.dirname(os.path.realpath(script)), "")
 
-    def __contains__(self, file: object) -> bool:
-        if not isinstance(file, str) or file == self._script:
-            return file == self._script
-        return (
-            os.path.abspath(file).startswith(self._folder)
-            and not is_installed(file)
-            and not file.startswith(OUR_FOLDER)
-        )
+def after_import(name: str, action: Callable[[types.ModuleType], None]) -> None:
+    """Of a module of Python source, which is not worth importing if the program never does."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _after_import[name] = action
+
+
+class OwnModules:
+    """Finds the modules in and below the program's folder, and those of the accelerated packages."""
+
+    def __init__(self, folder: str, script: str | None) -> None:
+        self._folder, self._script = os.path.join(folder, ""), script
+
+    def __contains__(self, file: str | None) -> bool:
+        if file is None or not file.endswith(".py") or file.startswith(OUR_FOLDER):
+            return False
+        return is_accelerated(file) or (not is_installed(file) and os.path.realpath(file).startswith(self._folder))
+
+    def _later(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """A package that is installed for editing may have a finder of its own."""
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
+        return next(filter(None, specs), None)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path)
-        if spec is None or type(spec.loader) is not SourceFileLoader or spec.origin not in self:
-            # Python would search the same path again, unless another finder has come between.
-            return spec if (self, PathFinder) in pairwise(sys.meta_path) else None
-        spec.loader = _Loader(name, spec.loader.path)
+        if name == SCRIPT and self._script:
+            return spec_from_file_location(name, self._script, loader=FileLoader(name, self._script))
+        if (spec := self._later(name, path)) is None:
+            return None
+        loader: Any = spec.loader
+        if type(loader) is SourceFileLoader and name in _after_import:
+            spec.loader = _Watched(name, loader.path)
+        elif type(loader) is SourceFileLoader and spec.origin in self:
+            spec.loader = FileLoader(name, loader.path)
+        elif type(loader) is zipimporter and spec.origin in self:
+            spec.loader = _ZipLoader(os.path.join(loader.archive, loader.prefix))  # type: ignore[assignment]
         return spec
 
 
 def enter_folder(folder: str) -> None:
     """Put the script's folder on the path. A module there that has a standard one's name is the script's alone."""
-    names = sys.stdlib_module_names.intersection(name.removesuffix(".py") for name in os.listdir(folder))
+    entries = os.listdir(folder or ".") if os.path.isdir(folder or ".") else ()
+    names = sys.stdlib_module_names.intersection(name.removesuffix(".py") for name in entries)
     if shadowed := [name for name in names if getattr(PathFinder.find_spec(name, [folder]), "has_location", False)]:
         for name in _IMPORTED_LATE:
             importlib.import_module(name)
         for name in shadowed:
             if name != "encodings" and getattr(getattr(sys.modules.get(name), "__spec__", None), "has_location", False):
                 del sys.modules[name]
-    sys.path[0] = folder
+    sys.path[: not sys.flags.safe_path] = [folder]
 
 
-def redirect_numpy(script: str) -> None:
-    real_import, neighbours = builtins.__import__, _Neighbours(script)
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), neighbours)
+def redirect_numpy(own: OwnModules) -> None:
+    real_import = builtins.__import__
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), own)
 
     def redirecting_import(
         name: str,
@@ -105,11 +140,11 @@ def redirect_numpy(script: str) -> None:
         module = real_import(name, globals, locals, fromlist, level)
         if isinstance(fromlist, list):  # C extensions import so, with the globals of whatever Python code called them.
             return module
-        if name.startswith("fuseline") and globals and globals.get("__file__") in neighbours:
+        if name.startswith("fuseline") and globals and "__fuseline_call__" in globals:
             start_recording()
         if not tier.records or level or name.partition(".")[0] != "numpy":
             return module
-        if not globals or globals.get("__file__") not in neighbours:
+        if not globals or "__fuseline_call__" not in globals:
             return module
         if not fromlist or name.removeprefix("numpy.") not in ("numpy", *SUBMODULES):
             return module if fromlist else _ours("numpy")

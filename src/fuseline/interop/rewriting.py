@@ -7,7 +7,7 @@ the script's own bytecode, so it takes no C stack.
 
 import ast
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import CodeType
@@ -20,13 +20,15 @@ from fuseline.frontend.source import note_rewriting
 from fuseline.interop import callees
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.callees import method_guard
+from fuseline.interop.clocks import calls_of_clocks
 from fuseline.interop.code_cache import cached_code
 from fuseline.interop.inference.broadcasts import Broadcasts
 from fuseline.interop.inference.flow import HELPER_PREFIX, SEEING_LOCALS, Flow
 from fuseline.interop.inference.scopes import COMPREHENSIONS, FUNCTIONS, words_in
-from fuseline.interop.loop_hooks import hook_loops, hooks_for, names_in, word_of
+from fuseline.interop.loop_hooks import checksum_of, hook_loops, hooks_for, names_in, word_of
 from fuseline.interop.originals import note_original
 
+Rewrite = Callable[[ast.Module, bytes, str], object]  # It changes the tree of this text and path.
 _TEMPORARY = f"{HELPER_PREFIX}value__"
 _INNER_TEMPORARY = f"{HELPER_PREFIX}inner__"  # of comprehensions, which make it a cell on Python 3.11
 _SETTING_ATTRIBUTES = frozenset(("setattr", "__setattr__", "__dict__", "vars", "patch"))
@@ -106,8 +108,10 @@ class _Operand:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, tree: ast.Module | ast.Interactive, is_script: bool) -> None:
+    def __init__(self, tree: ast.Module | ast.Interactive, is_script: bool, cell: str = "") -> None:
+        """`cell` tells a notebook's cell from the others, with which it shares its globals."""
         self._known, nodes = Flow(tree, is_script), list(ast.walk(tree))
+        self._cell, self._clocks = cell, calls_of_clocks(nodes, bool(cell))
         classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
         self._methods = {part.name for each in classes for part in each.body if isinstance(part, ast.FunctionDef)}
         self._discarded = {node.value for node in nodes if isinstance(node, ast.Expr)}
@@ -117,7 +121,7 @@ class _Rewriter(ast.NodeTransformer):
         self._callees = {node.func for node in nodes if isinstance(node, ast.Call)}
         stored = {node.attr for node in nodes if isinstance(node, ast.Attribute) and type(node.ctx) is not ast.Load}
         self._stored = tuple(sorted(stored)) if self._known.words.isdisjoint(_SETTING_ATTRIBUTES) else None
-        self._broadcasts, self._has_arrays = Broadcasts(nodes), "numpy" in self._known.words
+        self._broadcasts, self._has_arrays = Broadcasts(nodes), bool(cell) or "numpy" in self._known.words
         self._counters = {x for node in nodes if isinstance(node, ast.For) for x in names_in(node.target)}
         self._sites: dict[str, int] = {}
         self._called: set[str] = set()
@@ -196,13 +200,16 @@ class _Rewriter(ast.NodeTransformer):
         return node.id if isinstance(node, ast.Name) and (not is_holder or self._known.is_module(node)) else None
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        if node in self._clocks:
+            node.func = _helper("finished", self.visit(node.func))
+            return node
         plain = self._known.is_plain(*node.args, *node.keywords)  # Then only the result needs a look.
         if self._needs_no_boundary(node, plain):
             return self.generic_visit(node)
         path = self._path_of(node.func)
         if path and path.count(".") > 1 and path.partition(".")[2].rpartition(".")[0] not in SUBMODULES:
             path = None  # A part of it may be an object with properties.
-        place = f"{node.lineno}_{node.col_offset}_{node.end_lineno}_{node.end_col_offset}"
+        place = f"{node.lineno}_{node.col_offset}_{node.end_lineno}_{node.end_col_offset}{self._cell}"
         site, parts = f"{HELPER_PREFIX}{path or word_of(node.func)}_{place}__", [*node.args, *node.keywords]
         has_calls = any(isinstance(x, ast.Call) for each in parts for x in ast.walk(each))
         outer, self._nested, makers = self._nested, 0, self._makers
@@ -337,23 +344,51 @@ def _is_preamble(statement: ast.stmt) -> bool:
     return is_text or (isinstance(statement, ast.ImportFrom) and statement.module == "__future__")
 
 
-def _rewritten(module: ast.Module, source: bytes, path: str, is_script: bool) -> ast.Module:
+def _rewritten(module: ast.Module, source: bytes, path: str, is_script: bool, first: Rewrite | None) -> ast.Module:
     hooks = hooks_for(module, path, source)
+    if first is not None:
+        first(module, source, path)
     (rewriter := _Rewriter(module, is_script)).visit(module)
     hook_loops(module, hooks)
-    if (first := next((each for each in module.body if not _is_preamble(each)), None)) is not None:
+    if (start := next((each for each in module.body if not _is_preamble(each)), None)) is not None:
         names: tuple[Any, ...] = rewriter.declarations()
         call = ast.Call(_load(f"{HELPER_PREFIX}declare__"), [ast.Constant(part) for part in names], [])
-        module.body.insert(module.body.index(first), ast.copy_location(ast.Expr(call), first))
+        module.body.insert(module.body.index(start), ast.copy_location(ast.Expr(call), start))
     return ast.fix_missing_locations(module)
 
 
-def compile_rewritten(source: bytes, path: str, is_script: bool = False) -> CodeType:
-    """The module's code, which needs `boundary.HELPERS` among its globals."""
-    note_rewriting(path, source, rewrite := partial(_rewritten, source=source, path=path, is_script=is_script))
-    code = cached_code(source, path, rewrite, variant=is_script)
+def note_module(source: bytes, path: str, is_script: bool = False, first: Rewrite | None = None) -> Any:
+    """Keep the text for the compilers, and give the function that rewrites its tree."""
+    note_rewriting(
+        path, source, rewrite := partial(_rewritten, source=source, path=path, is_script=is_script, first=first)
+    )
+    return rewrite
+
+
+def compile_rewritten(source: bytes, path: str, is_script: bool = False, first: Rewrite | None = None) -> CodeType:
+    """`first` is another tool's rewriting. The disk cache knows nothing of that, so it is not used then."""
+    rewrite = note_module(source, path, is_script, first)
+    if first is None:
+        code = cached_code(source, path, rewrite, variant=is_script)
+    else:
+        code = compile(rewrite(ast.parse(source, path)), path, "exec", dont_inherit=True)
     note_original(code, source)
     return code
+
+
+def _rewritten_cell(module: ast.Module, source: str, path: str, with_loops: bool) -> tuple[Any, ...]:
+    """Earlier cells may have bound any name, even a builtin's."""
+    hooks, tree = hooks_for(module, path, source) if with_loops else {}, ast.Interactive(module.body)
+    (rewriter := _Rewriter(tree, is_script=False, cell=f"_{checksum_of(source)}")).visit(tree)
+    hook_loops(module, hooks)
+    ast.fix_missing_locations(module)
+    return rewriter.declarations()
+
+
+def rewrite_cell(module: ast.Module, source: str, path: str, namespace: dict[str, Any], with_loops: bool) -> None:
+    """In place. Loops can be compiled only if the cell's variables are globals."""
+    note_rewriting(path, source, rewrite := partial(_rewritten_cell, source=source, path=path, with_loops=with_loops))
+    HELPERS[f"{HELPER_PREFIX}declare__"](*rewrite(module), namespace=namespace)
 
 
 def rewrite_function(definition: ast.FunctionDef, namespace: dict[str, Any]) -> ast.FunctionDef:

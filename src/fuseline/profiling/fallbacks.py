@@ -20,6 +20,9 @@ class Tally:
         self.counts: Counter[Fallback] = Counter()
         self.total = 0  # with those for which there was no room
 
+    def clear(self) -> None:
+        self.counts, self.total = Counter(), 0
+
     def add(self, cause: str, file: str, line: int) -> None:
         self.total += 1
         if (fallback := Fallback(cause, file, line)) in self.counts or len(self.counts) < _KEPT:

@@ -1,0 +1,42 @@
+"""Under `fuseline run`, pytest loads this, so that test modules get both its rewriting and ours.
+
+pytest's own loader would leave ours out. Its workers load this too, and are put on fuseline then.
+"""
+
+import ast
+import json
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from fuseline.interop.activation import FOR_PYTEST, Activation, activate
+from fuseline.interop.redirection import FileLoader, OwnModules
+
+
+def _with_asserts(module: ast.Module, source: bytes, path: str, config: Any) -> None:
+    sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(module, source, path, config)
+    for node in ast.walk(module):
+        if isinstance(node, ast.stmt | ast.alias) and node.end_lineno is None:  # as in the imports that it adds
+            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
+
+
+class _Tests:
+    def __init__(self, theirs: Any, own: OwnModules) -> None:
+        self._theirs, self._own = theirs, own
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec: ModuleSpec | None = self._theirs.find_spec(name, path, target)
+        if spec is not None and spec.origin in self._own:
+            spec.loader = loader = FileLoader(name, str(spec.origin))
+            loader.first = partial(_with_asserts, config=self._theirs.config)
+        return spec
+
+
+def pytest_addoption() -> None:
+    """This is the first hook to be called, before any `conftest.py` is imported."""
+    activate(activation := Activation(*json.loads(os.environ[FOR_PYTEST])))
+    for theirs in [each for each in sys.meta_path if type(each).__name__ == "AssertionRewritingHook"][:1]:
+        sys.meta_path.insert(0, _Tests(theirs, OwnModules(activation.folder, None)))
