@@ -11,6 +11,7 @@ def cell(tmp_path_factory):
     """It runs a cell, and gives all that a notebook would show."""
     folder = tmp_path_factory.mktemp("notebook")
     (folder / "beside.py").write_text("import numpy as np\ndef make(): return np.ones(1 << 20)")
+    (folder / "before.py").write_text("def kind(x): return hasattr(x, '_storage')")
     manager = KernelManager(connection_file=str(folder / "kernel.json"), ip="127.0.0.1")
     manager.kernel_spec.argv[0] = sys.executable
     manager.start_kernel(cwd=folder)
@@ -23,6 +24,7 @@ def cell(tmp_path_factory):
         return "".join(x.get("text") or x.get("data", {}).get("text/plain") or x.get("evalue", "") for x in shown)
 
     run("import numpy as np, sys, time, json\nearlier = np.ones(3)")
+    run("import before\ndef kind(x): return hasattr(x, '_storage')")
     assert run("%load_ext fuseline") == ""
     run("def launches(): return sys.modules['fuseline.profiling.counters'].counters.launches")
     run("def compiled(): return sum(x.entries for x in sys.modules['fuseline.profiling.loops'].reports.values())")
@@ -40,6 +42,15 @@ def test_large_arrays_are_ours_and_libraries_get_real_ones(cell):
     assert cell("big[:3] * 2") == "array([0., 2., 4.])"
     assert cell("json.dumps([scipy.ndimage.maximum(big), big.sum()])") == "'[1999999.0, 1999999000000.0]'"
     assert "out of bounds" in cell("big[big.size]")
+
+
+def test_functions_from_before_the_extension_get_real_arrays(cell):
+    assert cell("big = np.arange(2_000_000.0)\nkind(big), before.kind(big)") == "(False, False)"
+    assert cell("def later(x): return hasattr(x, '_storage')\nlater(big)") == "True"
+
+
+def test_a_cell_may_await(cell):
+    assert cell("import asyncio\nfor k in range(3):\n    await asyncio.sleep(0)\nk") == "2"
 
 
 def test_a_builtin_that_an_earlier_cell_replaced_is_respected(cell):

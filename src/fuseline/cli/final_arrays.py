@@ -83,6 +83,4 @@ def _main(folder: str, packages: str, *argv: str) -> int | str:
 
 
 if __name__ == "__main__":
-    from fuseline.cli import final_arrays  # The program is about to take the place of this module.
-
-    sys.exit(final_arrays._main(*sys.argv[1:]))
+    sys.exit(_main(*sys.argv[1:]))

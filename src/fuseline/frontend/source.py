@@ -38,6 +38,10 @@ def rewritings(path: str) -> list[tuple[str | bytes, _Rewrite]]:
     return list(_rewritten.get(path, {}).items())
 
 
+def is_rewritten(path: str) -> bool:
+    return path in _rewritten
+
+
 def definition_of(function: FunctionType) -> ast.FunctionDef:
     """The parameters and body, with the lines of `co_filename`. The tree is shared, so it must not be changed."""
     code = function.__code__

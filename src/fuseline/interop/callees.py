@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.kinds import ARRAYS, OURS
+from fuseline.frontend.source import is_rewritten
 from fuseline.packages import is_installed
 
 # Most of the standard library only passes objects along. These parts look at numbers or at bytes.
@@ -39,6 +40,7 @@ _PASSIVE = (FunctionType, staticmethod, classmethod, MethodDescriptorType, Membe
 NOTHING, VARIABLES, ANYTHING = range(3)  # what may bring our arrays to a call: no argument, a variable, or a call too
 _MOST_CLASSES = 256  # in a guard, which keeps them alive
 
+left_out: set[str] = set()  # the program's modules that were imported before it was put on fuseline
 _receivers: dict[str, set[type]] = {}  # by a method's name: the classes in which it is known to be the script's own
 _replaced: set[str | None] = set()  # the attributes that a rewritten module sets. None stands for any.
 
@@ -77,7 +79,13 @@ def role_of_class(kind: type) -> Role:
 def _is_scripts(function: Any) -> bool:
     """One that was made from a string, as a dataclass's methods are, has the script's globals but was not rewritten."""
     is_ours = type(function) is FunctionType and "__fuseline_call__" in function.__globals__
-    return is_ours and function.__code__.co_filename != "<string>"
+    return is_ours and is_rewritten(function.__code__.co_filename)
+
+
+def _is_left_out(function: FunctionType) -> bool:
+    """Whether it is a notebook's own, but was defined while the extension was not loaded."""
+    file = function.__code__.co_filename
+    return function.__globals__.get("__name__") in left_out and file != "<string>" and not is_rewritten(file)
 
 
 def role_of(function: Any) -> Role:
@@ -92,6 +100,8 @@ def role_of(function: Any) -> Role:
             return Role.SCRIPT
         return max(role_of(function.__func__), _role(type(function.__self__).__module__))
     if kind is FunctionType:
+        if left_out and _is_left_out(function):
+            return Role.LIBRARY
         home = function.__globals__.get("__name__")
         return _role(function.__module__) or (_role(home) if uses_numpy(home) else Role.SCRIPT)
     if kind is BuiltinMethodType and not isinstance(function.__self__, ModuleType | None):

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fuseline.interop.activation import Activation, activate
+from fuseline.interop.callees import left_out
 from fuseline.interop.clocks import finished
-from fuseline.interop.redirection import start_recording
+from fuseline.interop.redirection import OwnModules, start_recording
 from fuseline.interop.rewriting import rewrite_cell
 from fuseline.interop.tiers import speaks_to_us, tier
 from fuseline.profiling.fallbacks import tally
@@ -42,7 +43,13 @@ class Extension:
 
     def load(self) -> None:
         shell = self._shell
-        activate(Activation(os.path.realpath(os.getcwd())))
+        activate(Activation(folder := os.path.realpath(os.getcwd()), records=tier.has_arrays))
+        if not tier.records:  # Such a function would hand our arrays to libraries, so it is given real ones.
+            own = OwnModules(folder, None)
+            left_out.update(
+                name for name, x in list(sys.modules.items()) if getattr(x, "__dict__", {}).get("__file__") in own
+            )
+            left_out.add(shell.user_global_ns["__name__"])
         shell.compile.ast_parse = self._parsed
         shell.ast_transformers.append(self)
         shell.events.register("post_run_cell", self._report)

@@ -8,7 +8,6 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -16,11 +15,20 @@ from fuseline.interop.activation import FOR_PYTEST, Activation, activate
 from fuseline.interop.redirection import FileLoader, OwnModules
 
 
-def _with_asserts(module: ast.Module, source: bytes, path: str, config: Any) -> None:
-    sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(module, source, path, config)
-    for node in ast.walk(module):
-        if isinstance(node, ast.stmt | ast.alias) and node.end_lineno is None:  # as in the imports that it adds
-            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
+class _Asserts:
+    """pytest's rewriting."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __repr__(self) -> str:
+        return f"pytest {sys.modules['_pytest'].__version__} {self._config.getini('enable_assertion_pass_hook')}"
+
+    def __call__(self, module: ast.Module, source: bytes, path: str) -> None:
+        sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(module, source, path, self._config)
+        for node in ast.walk(module):
+            if isinstance(node, ast.stmt | ast.alias) and node.end_lineno is None:  # as in the imports that it adds
+                node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
 
 
 class _Tests:
@@ -31,7 +39,7 @@ class _Tests:
         spec: ModuleSpec | None = self._theirs.find_spec(name, path, target)
         if spec is not None and spec.origin in self._own:
             spec.loader = loader = FileLoader(name, str(spec.origin))
-            loader.first = partial(_with_asserts, config=self._theirs.config)
+            loader.first = _Asserts(self._theirs.config)
         return spec
 
 

@@ -366,12 +366,8 @@ def note_module(source: bytes, path: str, is_script: bool = False, first: Rewrit
 
 
 def compile_rewritten(source: bytes, path: str, is_script: bool = False, first: Rewrite | None = None) -> CodeType:
-    """`first` is another tool's rewriting. The disk cache knows nothing of that, so it is not used then."""
-    rewrite = note_module(source, path, is_script, first)
-    if first is None:
-        code = cached_code(source, path, rewrite, variant=is_script)
-    else:
-        code = compile(rewrite(ast.parse(source, path)), path, "exec", dont_inherit=True)
+    """`first` is another tool's rewriting. Its `repr` tells the disk cache all that it depends on."""
+    code = cached_code(source, path, note_module(source, path, is_script, first), variant=(is_script, first))
     note_original(code, source)
     return code
 
