@@ -110,7 +110,7 @@ def no_float64(device_name, monkeypatch):
     monkeypatch.setattr(cpu_fallback, "_warned", set())
 
 
-def test_the_cpu_takes_over_only_the_steps_that_need_a_missing_dtype(no_float64):
+def test_the_cpu_takes_over_the_work_that_needs_a_missing_dtype(no_float64):
     def program(xp, x):
         wide = xp.maximum(x.astype("f8") @ x.T.astype("f8") + x[:, 0].astype("f8"), 0)
         wide[[3, 5, 3]] = wide[:3]

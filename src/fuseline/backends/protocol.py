@@ -54,6 +54,10 @@ class DeviceInfo:
     free_memory: int | None = field(default=None, compare=False)
     dtypes: tuple[str, ...] | None = field(default=None, compare=False)
 
+    def computes(self, dtype: str) -> bool:
+        """True too while that is not known."""
+        return self.dtypes is None or dtype in self.dtypes
+
     def __eq__(self, other: object) -> bool:
         """NumPy's `.device` is "cpu", so a device also equals its name."""
         if isinstance(other, str):

@@ -47,7 +47,8 @@ class _Code(NamedTuple):
 @lru_cache(maxsize=4096)
 def _signature(routine: Routine, lack: str) -> Signature:
     written = tuple(range(routine.reads, len(routine.views)))
-    return signature.launch(Call(routine.name, written, (), _Code(routine, lack), True), routine.views, ())
+    call = Call(routine.name, written, (), _Code(routine, lack), sized=True, portable=bool(lack))
+    return signature.launch(call, routine.views, ())
 
 
 @lru_cache(maxsize=4096)

@@ -35,7 +35,7 @@ _first = itemgetter(0)
 
 
 @lru_cache(maxsize=4096)
-def _work(signature: Signature) -> int:
+def work_of(signature: Signature) -> int:
     if signature.kind in (Kind.INPUT, Kind.BLANK):
         return 0
     if signature.kind is Kind.PRODUCT:
@@ -48,7 +48,7 @@ def _work(signature: Signature) -> int:
 @lru_cache(maxsize=4096)
 def _cost(signature: Signature) -> int:
     """In elements of a plain sum."""
-    return _work(signature) * (1 + signature.op.cost // 4) if _work(signature) < _SHORT_LIMIT else _SHORT_FLUSH
+    return work_of(signature) * (1 + signature.op.cost // 4) if work_of(signature) < _SHORT_LIMIT else _SHORT_FLUSH
 
 
 class Steps:
@@ -68,7 +68,7 @@ class Steps:
 
     def look_at(self, records: Sequence[Any]) -> None:
         for record in reversed(records[self._seen :]) if self.count else ():
-            if _work(record[0][0]) >= self._small:
+            if work_of(record[0][0]) >= self._small:
                 self.count = self._small = 0
                 break
         self._seen = len(records)

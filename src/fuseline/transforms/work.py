@@ -12,6 +12,7 @@ from fuseline.config import Config
 from fuseline.graph.ir.entries import Entry, slots_of
 from fuseline.graph.plan import Plan, make_plan
 from fuseline.runtime.device import Device
+from fuseline.runtime.launch.cpu_fallback import device_to_run
 from fuseline.runtime.launch.executable import picker
 from fuseline.runtime.launch.job import Job, run
 from fuseline.runtime.launch.streams import chosen_stream_set
@@ -123,6 +124,7 @@ class Work:
             raise reentered()
         device, job.stream_set, job.logged = self.device, chosen_stream_set.get(), False
         assert device is not None
+        device = device_to_run(job.entries, job.sites, device, config)
         job.replay = known = device.replays.get(self)
         try:
             log.busy = True

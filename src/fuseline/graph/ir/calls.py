@@ -13,3 +13,4 @@ class Call:
     sizes: tuple[int, ...]
     code: Any  # a `runtime.launch.executable.Code`
     sized: bool = False  # whether small operands mean little work, which a user's kernel does not promise
+    portable: bool = True  # the CPU can run it, whichever device it was recorded for

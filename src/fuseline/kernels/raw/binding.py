@@ -149,9 +149,8 @@ class Binder:
             self.device.residency.configure(self.config)
             code.prepare((), self.device.kernels, self.config)
         scalars = [dtype for parameter in parameters for _, dtype in parameter.fields]
-        return remember(
-            self._signatures, MOST_LAYOUTS, key, signature.launch(Call(self.name, written, (), code), views, scalars)
-        )
+        call = Call(self.name, written, (), code, portable=False)
+        return remember(self._signatures, MOST_LAYOUTS, key, signature.launch(call, views, scalars))
 
     def _scalars(self, pairs: Sequence[tuple[Parameter, Any]]) -> tuple[list[values.Converter], tuple[Any, ...]]:
         converters, scalars = [], []

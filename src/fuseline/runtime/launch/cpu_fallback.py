@@ -1,13 +1,25 @@
-"""Steps of a GPU's plan that the CPU runs, because the GPU lacks a dtype or cannot take the arrays."""
+"""Work of a GPU's that the CPU runs, because the GPU lacks a dtype or cannot take the arrays.
+
+As a rule the CPU runs single steps of the GPU's plan. A job with much float64 in it goes to the CPU whole, and is
+planned and replayed there just as under `device="cpu"`. Its results stay in host memory until the GPU needs them.
+"""
 
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 
 from fuseline.config import Config
 from fuseline.errors import HostFallbackError, HostFallbackWarning
+from fuseline.graph.ir.entries import Entry
+from fuseline.graph.ir.signature import Signature
+from fuseline.graph.ops import dtypes
+from fuseline.profiling.counters import counters
 from fuseline.profiling.fallbacks import tally
+from fuseline.runtime.device import Device, host
 from fuseline.runtime.log.records import Site, SourceLine
+from fuseline.runtime.stepping import work_of
 
+_WHOLE_FROM = 1 / 4  # of a job's work in float64. It is an estimate of where copies cost more than the GPU saves.
 _warned: set[tuple[str, str]] = set()
 
 
@@ -30,3 +42,25 @@ def report(device: str, lack: str, sites: Sequence[Site | None], config: Config)
         except HostFallbackWarning as error:  # The program has made warnings errors.
             return error
     return None
+
+
+@lru_cache(maxsize=4096)
+def _float64_work(signature: Signature) -> int:
+    used = signature.out.dtype, *signature.loop, *(arg.view.dtype for arg in signature.args)
+    return work_of(signature) * (dtypes.FLOAT64 in map(dtypes.component, used))
+
+
+def device_to_run(entries: Sequence[Entry], sites: Sequence[Site | None], device: Device, config: Config) -> Device:
+    """The device that these were recorded for, or the CPU if it is to take all of them over."""
+    if device.backend.info.computes("float64") or device.residency.mapped_blocks:
+        return device
+    signatures = [entry[0] for entry in entries]
+    wide = list(map(_float64_work, signatures))
+    if sum(wide) <= _WHOLE_FROM * sum(map(work_of, signatures)):
+        return device
+    if not all(each.call.portable for each in signatures if each.call):
+        return device
+    if report(str(device), "float64", [site for site, work in zip(sites, wide, strict=True) if work], config):
+        return device  # Step by step, only the arrays that need float64 get the error.
+    counters.host_fallbacks += 1
+    return host(config)

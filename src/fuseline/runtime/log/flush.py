@@ -9,6 +9,7 @@ from fuseline.config import Config
 from fuseline.graph.ir.entries import Entry
 from fuseline.graph.plan import Plan
 from fuseline.runtime.device import Device
+from fuseline.runtime.launch.cpu_fallback import device_to_run
 from fuseline.runtime.launch.job import Job, mark_lost, run
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.records import log, reentered
@@ -58,7 +59,7 @@ def _flush(device: Device, config: Config, wanted: Iterable[Storage]) -> None:
     if pending.batch is not None:
         pending.settle(config)
     job = current_job([storage.slot for storage in wanted if storage.data is None])
-    job.stream_set = log.stream_set
+    job.stream_set, device = log.stream_set, device_to_run(job.entries, job.sites, device, config)
     if reads := _remat_reads(job.entries) if log.remat_reads else {}:
         room = device.residency.pool.budget // 16
         job.wanted |= {s for s, count in reads.items() if count > _REMAT_READS and job.entries[s][0].out.nbytes < room}

@@ -26,7 +26,7 @@ def upload(host: NDArray[Any], whole: View) -> Storage | None:
     bound_held_inputs(whole.nbytes)
     with lock:
         residency = (device := device_for(config)).residency
-        if residency.backend.host_memory or log.busy:
+        if residency.backend.host_memory or log.busy or not residency.backend.info.computes(whole.dtype.name):
             return None
         with residency.backend.active():
             residency.configure(config)
