@@ -1,6 +1,7 @@
 """An adapter's limits and gaps do not show in the answers."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from fuseline.codegen.printers.wgsl_expressions import Expressions
 from fuseline.graph.ops.scalar import F32, F64
 from fuseline.runtime import device as devices
 from fuseline.runtime import profiling
+from fuseline.runtime.launch import cpu_fallback
 
 import workloads
 from support import assert_same, counted, sample
@@ -22,12 +24,13 @@ _indices = itertools.count(100)
 
 
 @pytest.fixture
-def adapter(need):
+def adapter(need, monkeypatch):
     """Opens the first adapter afresh, with lower limits or fewer features, and selects it."""
     found = [info for name in ("metal", "d3d12", "vulkan") for info in platforms.platform(name).discover()]
     need(found, "a Vulkan, Metal or Direct3D 12 adapter")
     from fuseline.backends.webgpu.backend import WebGpuBackend
 
+    monkeypatch.setattr(cpu_fallback, "_warned", set())
     name = f"{found[0].platform}:{next(_indices)}"
 
     def open(without=(), **limits):
@@ -90,6 +93,84 @@ def test_float32_needs_no_64_bit_type_and_the_rest_goes_to_the_cpu(adapter):
     for dtype in ("float64", "int64"):
         with pytest.warns(fl.HostFallbackWarning, match=f"lacks {dtype}"):
             assert fallbacks(lambda xp, x: x * 3 + 1, sample(500, dtype)) == 1
+
+
+def _relaxed(xp, u):
+    for _ in range(40):
+        u[1:-1, 1:-1] = 0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
+    return u
+
+
+def _masked(xp, x):
+    for _ in range(4):
+        inside = (x > 0) & (x < 1)
+        x = xp.where(inside, x, x / 2) + float(inside.sum() % 3)
+    return x
+
+
+def _jitted(xp, x):
+    def step(x):
+        return (x - x.mean(0)) @ x.T[:, :600] / 600
+
+    step = step if xp is np else fl.jit(step)
+    return [step(x) for _ in range(4)]
+
+
+@pytest.mark.parametrize("program", [_relaxed, _masked, _jitted])
+def test_without_float64_its_programs_cost_what_they_do_on_the_cpu(adapter, program):
+    def costs():
+        devices.host(fl.get_config()).drop_plans()
+        with counted() as grown:
+            result = program(fnp, fnp.array(x))
+            fl.evaluate(result)
+        assert_same(result, program(np, x.copy()), rtol=1e-9)
+        return {name: grown[name] for name in ("plans", "launches", "bytes_to_device", "bytes_to_host")}
+
+    x = sample((600, 600), "f8")
+    fl.configure(device="cpu", min_gpu_elements=0, host_fallback="allow")
+    on_the_cpu = costs()
+    adapter(without=("shader-f64",))
+    assert costs() == on_the_cpu
+
+
+def test_a_little_float64_leaves_the_rest_on_the_device(adapter):
+    queue = adapter(without=("shader-f64",)).active()
+    before = queue.submitted
+    with pytest.warns(fl.HostFallbackWarning, match="lacks float64"):
+        assert fallbacks(lambda xp, x, row: x * 2 + (row / 3).astype("f4"), sample((90, 80)), sample(80, "f8")) == 1
+    assert queue.submitted > before
+
+
+@pytest.mark.parametrize("kind", ["GPUValidationError", "GPUInternalError"])
+def test_a_pipeline_that_the_driver_refuses_runs_on_the_cpu(adapter, monkeypatch, no_kernel_is_refused, kind):
+    def refuse(**_):
+        raise getattr(pytest.importorskip("wgpu"), kind)(f"too many registers for {kind}")
+
+    monkeypatch.setattr(adapter().active().device, "create_compute_pipeline", refuse)
+    with pytest.warns(fl.HostFallbackWarning, match="too many registers"):
+        assert fallbacks(lambda xp, x: x * 3 - 1, sample(500)) == 1
+    no_kernel_is_refused.clear()
+
+
+def test_metal_keeps_two_of_its_31_buffers_from_a_kernels_arrays(adapter, monkeypatch, need):
+    info = adapter().info
+    from fuseline.backends.webgpu import backend
+
+    real, metal = backend.adapters()[info], replace(info, platform="metal", kind="integrated")
+    need(real.limits["max-storage-buffers-per-shader-stage"] >= 31, "an adapter with 31 bindings")
+    monkeypatch.setattr(backend, "adapters", lambda: {metal: real})
+    target = backend.WebGpuBackend(metal, {"max-storage-buffers-per-shader-stage": 31}).target
+    assert (target.max_buffers, target.pieces) == (29, 29)
+
+
+def test_a_pass_that_only_takes_the_time_is_not_empty(adapter, monkeypatch, need):
+    backend, grids = adapter(("timestamp-query-inside-passes",)), []
+    need("timestamp-query" in backend.active().device.features, "an adapter with timestamp queries")
+    encoder = pytest.importorskip("wgpu.backends.wgpu_native").GPUComputePassEncoder
+    monkeypatch.setattr(encoder, "dispatch_workgroups", lambda _, *grid: grids.append(grid))
+    with backend.active():
+        backend.finish(backend.record_timed(None))
+    assert grids == [(1,)]
 
 
 def test_a_type_that_computes_wrongly_is_not_used(adapter, monkeypatch):

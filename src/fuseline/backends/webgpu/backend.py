@@ -27,11 +27,12 @@ _SPACING = 2 << 20  # of addresses: the largest alignment that can be asked for
 # wgpu does not say how large a GPU is. Too high a guess only splits small work more finely than it need be.
 _THREADS = {"discrete": 1 << 17, "integrated": 1 << 15, "software": 1 << 12}
 _SOFTWARE_BINDINGS = 16
+_METAL_BINDINGS = 29  # Of a kernel's 31 buffers, one holds our arguments and one wgpu's table of array lengths.
 _FEATURES = ("shader-int64", "shader-f64", TIMESTAMPS, INSIDE_PASSES)
 
 
 class WgslCompiler(Compiler):
-    """The driver compiles a kernel when it is first launched, and keeps its own cache."""
+    """The driver compiles a kernel when it is loaded or first launched, and keeps its own cache."""
 
     def __init__(self, abilities: Abilities) -> None:
         self.abilities, self._fingerprint = abilities, f"wgsl {abilities}"
@@ -73,6 +74,8 @@ class WebGpuBackend(Backend):
         group, bindings = 1 << group.bit_length() - 1, limit["max-storage-buffers-per-shader-stage"]
         if info.kind == "software":  # It runs the code for every piece in every thread, so the CPU is far quicker.
             bindings = min(bindings, _SOFTWARE_BINDINGS)
+        if info.platform == "metal":
+            bindings = min(bindings, _METAL_BINDINGS)
         self.target = Target(
             simt=True,
             lanes=32,

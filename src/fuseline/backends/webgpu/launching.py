@@ -46,7 +46,7 @@ class Block(Memory):
 def rejections() -> Iterator[None]:
     try:
         yield
-    except wgpu.GPUValidationError as error:
+    except (wgpu.GPUValidationError, wgpu.GPUInternalError) as error:
         if "device is lost" in str(error):
             raise
         raise CompileError(f"wgpu rejected a kernel:\n{error}") from None
@@ -69,13 +69,19 @@ class Program:
         sizes = kernel.sizes + 1 + len(kernel.functions)
         self.arguments = ArgumentLayout(dataclasses.replace(kernel, sizes=sizes, buffers=()))
         self.argument_bytes = -(-8 * (sizes + len(kernel.scalars)) // 16) * 16
-        self._modules = {tuple(Binding(buffer.number, 1) for buffer in kernel.buffers): shader_module(queue, source)}
-        self._variants: dict[tuple[Binding, ...], _Variant] = {}
+        # Metal and Direct3D 12 compile when a pipeline is made. Until the launch, the CPU can still take the kernel.
+        plain = tuple(Binding(buffer.number, 1) for buffer in kernel.buffers)
+        self._variants = {plain: self._compiled(plain, source)}
 
     def variant(self, layout: tuple[Binding, ...]) -> _Variant:
         if layout not in self._variants:
-            device, module = self.queue.device, self._modules.pop(layout, None)
-            module = module or shader_module(self.queue, print_wgsl(self._kernel, self._abilities, layout, self._piece))
+            source = print_wgsl(self._kernel, self._abilities, layout, self._piece)
+            self._variants[layout] = self._compiled(layout, source)
+        return self._variants[layout]
+
+    def _compiled(self, layout: tuple[Binding, ...], source: str) -> _Variant:
+        device, module = self.queue.device, shader_module(self.queue, source)
+        with rejections():
             kinds: list[dict[str, Any]] = [{"type": "uniform", "has_dynamic_offset": True}]
             kinds += [{"type": "storage"}] * sum(binding.pieces for binding in set(layout))
             entries = [{"binding": n, "visibility": "COMPUTE", "buffer": kind} for n, kind in enumerate(kinds)]
@@ -83,9 +89,7 @@ class Program:
             group = device.create_bind_group_layout(entries=entries)
             whole = device.create_pipeline_layout(bind_group_layouts=[group])
             stages = [{"module": module, "entry_point": f"run_{function.name}"} for function in self._kernel.functions]
-            pipelines = [device.create_compute_pipeline(layout=whole, compute=stage) for stage in stages]
-            self._variants[layout] = _Variant(group, pipelines)
-        return self._variants[layout]
+            return _Variant(group, [device.create_compute_pipeline(layout=whole, compute=stage) for stage in stages])
 
     def prepare(self, groups: Sequence[int], sizes: Sequence[int]) -> Launch:
         return _Launch(self, groups, sizes)

@@ -5,6 +5,7 @@ queries is therefore filled in order, and is used again only when all of its eve
 """
 
 from collections import deque
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,12 @@ class TimestampQueries:
         self._spares: deque[Any] = deque(maxlen=_SPARE_PAGES)
         self._page: _Page | None = None
 
+    @cached_property
+    def _idle(self) -> Any:
+        """A kernel that does nothing. Metal gives 0 as the time of a pass with no dispatch (wgpu-native issue 625)."""
+        module = self._queue.device.create_shader_module(code="@compute @workgroup_size(1) fn idle() {}")
+        return self._queue.device.create_compute_pipeline(layout="auto", compute={"module": module})
+
     def _with_room(self) -> _Page:
         if self._page is not None and self._page.used == _PAGE:
             self._queue.submit()  # so that timing events alone cannot grow a batch without limit
@@ -59,7 +66,10 @@ class TimestampQueries:
                 write_timestamp(queue.compute_pass(), page.queries, page.used)
             else:
                 writes = {"query_set": page.queries, "beginning_of_pass_write_index": page.used}
-                queue.commands().begin_compute_pass(timestamp_writes=writes).end()
+                idle, timed = self._idle, queue.commands().begin_compute_pass(timestamp_writes=writes)
+                timed.set_pipeline(idle)
+                timed.dispatch_workgroups(1)
+                timed.end()
             event = TimingEvent(queue.submitted + 1)
             event.page, event.place, page.used = page, page.used, page.used + 1
             return event
@@ -69,6 +79,7 @@ class TimestampQueries:
         with queue.lock:
             if event.place >= len(page.ticks):
                 fetched = np.empty(page.used, np.uint64)
+                queue.finish(queue.submit())  # Metal may resolve a query before it is written (wgpu issue 9414).
                 queue.commands().resolve_query_set(page.queries, 0, page.used, self._resolved, 0)
                 queue.read(self._resolved, 0, fetched.view(np.uint8))
                 page.ticks = fetched.tolist()
