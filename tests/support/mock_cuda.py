@@ -3,9 +3,12 @@
 import contextlib
 import ctypes
 import subprocess
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,6 +70,38 @@ def _check_graphs(backend, variable, early):
     assert [variable(name).value for name in ("launches", "early_launches", "graph_launches")] == [2, early, 1]
     updated = [variable(name, ctypes.c_uint64).value for name in ("updated_node", "updated_argument")]
     assert updated == [102, second.handle]
+
+
+def _check_full_card(backend):
+    """The mock has 16 MiB free, and gives more without complaint, as the driver does on Windows."""
+    with backend.active():
+        backend.free(backend.allocate(17 << 20))
+        with mock.patch.object(sys, "platform", "win32"):
+            assert backend.allocate(17 << 20) is None
+            backend.free(backend.allocate(16 << 20))
+
+
+def _check_relu(backend, variable, maximum):
+    """cuBLAS is replaced by one whose ReLU is `maximum`, and is given a ReLU only if that keeps NaN."""
+    launched = []
+
+    def prepare(product):
+        def launch(buffers, scalars, stream):
+            row = ctypes.c_float * product.left.size
+            left, right, bias, out = (np.asarray(row.from_address(x.handle)).reshape(64, 64) for x in buffers[:-1])
+            out[...] = maximum(left @ right + bias[0], 0)
+            launched.append(product)
+
+        return launch, 1024
+
+    factor, backend._blas = View.dense((1, 8, 8), np.dtype("f4")), SimpleNamespace(prepare=prepare)
+    blocks = variable("blocks").value
+    with backend.active():
+        assert backend.prepare_product(Product(factor, factor, True, False)) and not launched
+        for _ in range(2):
+            with pytest.raises(UnsupportedByDevice, match="NaN") if maximum is np.fmax else contextlib.nullcontext():
+                backend.prepare_product(Product(factor, factor, True, True))
+    assert len(launched) == 1 and variable("blocks").value == blocks
 
 
 def _check_description(info, variable):
@@ -195,6 +230,9 @@ def main():
     variable("major").value = 8
     _check_graphs(opened()[0], variable, early=False)
     variable("major").value = 9
+    _check_full_card(first)
+    for maximum in (np.maximum, np.fmax):
+        _check_relu(opened()[0], variable, maximum)
     _check_accelerator(variable)
     with fl.settings(disk_cache=False):
         _check_reset(variable)

@@ -1,5 +1,6 @@
 """One NVIDIA GPU. It uses the primary context, so its addresses are valid for PyTorch and CuPy too."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -7,15 +8,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from fuseline.backends.cuda import attention, graphs, libraries
 from fuseline.backends.cuda.compiler import NvrtcCompiler, architecture
 from fuseline.backends.cuda.driver import CUDA, attribute, driver_version, native_functions
 from fuseline.backends.cuda_family.backend import DriverBackend
 from fuseline.backends.cuda_family.launching import Dispatch, KernelLaunch, Program
-from fuseline.backends.protocol import DeviceInfo, Launch, LibraryCall
+from fuseline.backends.protocol import DeviceInfo, Launch, LibraryCall, Memory
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import DeviceError
 from fuseline.graph.ir.routines import Routine
+from fuseline.graph.ir.view import View
 from fuseline.graph.plan import Product
 
 if TYPE_CHECKING:
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
 
 _BFLOAT16_FROM = 80  # the first architecture on which cuBLAS multiplies it
 _EARLY_STARTS_FROM = 12030  # the first driver whose graphs can start a kernel before the previous one ends
+_PROBED_SIDE = 64
 
 
 @dataclass(eq=False)
@@ -44,6 +49,13 @@ class CudaBackend(DriverBackend):
         self.compiler = compiler = NvrtcCompiler(architecture(info))
         self._starts_early = compiler.waits and driver_version() >= _EARLY_STARTS_FROM
         self._modules: WeakValueDictionary[bytes, _Module] = WeakValueDictionary()
+        self._keeps_nan: dict[Product, bool] = {}  # by the product that was tried
+
+    def allocate(self, nbytes: int) -> Memory | None:
+        """On Windows a full card does not refuse. Its driver gives out the host's memory, on which kernels crawl."""
+        if sys.platform == "win32" and nbytes > self.free_memory():
+            return None
+        return super().allocate(nbytes)
 
     @cached_property
     def _blas(self) -> "Blas":
@@ -54,7 +66,30 @@ class CudaBackend(DriverBackend):
     def prepare_product(self, product: Product) -> tuple[Launch, int]:
         if architecture(self.info) < _BFLOAT16_FROM and product.left.dtype.name == "bfloat16":
             raise UnsupportedByDevice("bfloat16 in cuBLAS")
+        if product.relu and not self._relu_keeps_nan(product):
+            raise UnsupportedByDevice("a ReLU in cuBLAS that keeps NaN")
         return self._blas.prepare(product)
+
+    def _relu_keeps_nan(self, product: Product) -> bool:
+        """cuBLASLt does not promise it, so each kind of product is tried once, on small matrices full of NaN."""
+        square = View.dense((1, _PROBED_SIDE, _PROBED_SIDE), product.left.dtype)
+        if (probe := product._replace(left=square, right=square)) not in self._keeps_nan:
+            (launch, workspace), size = self._blas.prepare(probe), square.nbytes
+            if (memory := self.allocate(2 * size + max(workspace, 256))) is None:
+                return False
+            host, stream = np.zeros((2, square.size), square.dtype), self.stream()
+            host[0] = np.nan
+            nans, result, scratch = (self.part(memory, place * size, size) for place in range(3))
+            try:
+                self.upload(host, memory, stream)
+                launch([*[nans] * (2 + probe.bias), result, scratch], (), stream)
+                self.download(result, host[1], stream)
+                self.finish(self.record(stream))
+            finally:
+                self.free(memory)
+                self.release_streams([stream])
+            self._keeps_nan[probe] = bool(np.isnan(host[1]).all())
+        return self._keeps_nan[probe]
 
     def native_calls(self) -> Sequence[int] | None:
         functions = native_functions()
