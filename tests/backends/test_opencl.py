@@ -537,7 +537,7 @@ def test_advice_registers_nvidias_driver(monkeypatch, tmp_path):
     monkeypatch.setattr(opencl, "ctypes", SimpleNamespace(CDLL=str))
     assert f"echo libnvidia-opencl.so.1 | sudo tee {tmp_path / 'nvidia.icd'}" in opencl.advice()
     (tmp_path / "any.icd").write_text("libnvidia-opencl.so.1\n")
-    assert "apt install" in opencl.advice()
+    assert "apt install" in opencl.advice() and "RUSTICL_ENABLE=radeonsi" in opencl.advice()
 
 
 def test_the_place_on_the_bus(chosen):

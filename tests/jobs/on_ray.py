@@ -141,3 +141,11 @@ def test_bad_arguments_leave_the_connection_alone(service, options, error, words
     with pytest.raises(error, match=words):
         Service("ray", **options)
     assert ray.is_initialized()
+
+
+def test_a_worker_shows_opencl_only_the_amd_card_that_ray_gave_it(monkeypatch):
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2")
+    monkeypatch.setenv("GPU_DEVICE_ORDINAL", "0,1,2,3")
+    code = "import os; from fuseline.jobs._ray_actor import RayDesk; RayDesk(True, ''); print(os.environ[%r])"
+    done = subprocess.run([sys.executable, "-c", code % "GPU_DEVICE_ORDINAL"], capture_output=True, text=True)
+    assert done.stdout == "2\n", done.stderr

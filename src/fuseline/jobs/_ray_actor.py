@@ -43,6 +43,8 @@ class RayDesk(Desk):
     def __init__(self, at_home: bool, life: str) -> None:
         super().__init__(Notices(life).put)
         self._at_home = at_home  # on the program's own node
+        if (given := os.environ.get("HIP_VISIBLE_DEVICES")) is not None:  # This is how Ray gives an AMD card.
+            os.environ["GPU_DEVICE_ORDINAL"] = given  # ROCm's OpenCL reads this one instead.
 
     def answer(self, message: Hello | WorkerRequest) -> WorkerReply:
         if isinstance(message, WorkerRequest):

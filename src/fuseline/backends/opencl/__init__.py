@@ -56,5 +56,6 @@ def advice() -> str:
         )
     return (
         f"{binding}It needs a driver: NVIDIA's own, or on Debian and Ubuntu `sudo apt install` with "
-        "intel-opencl-icd for Intel, mesa-opencl-icd for AMD, or pocl-opencl-icd for the processor."
+        "intel-opencl-icd for Intel, mesa-opencl-icd for AMD, or pocl-opencl-icd for the processor. "
+        "Mesa's Rusticl shows a GPU only if RUSTICL_ENABLE names its driver: `export RUSTICL_ENABLE=radeonsi` for AMD."
     )
