@@ -116,7 +116,11 @@ def _jitted(xp, x):
     return [step(x) for _ in range(4)]
 
 
-@pytest.mark.parametrize("program", [_relaxed, _masked, _jitted])
+def _sorted(xp, x):
+    return xp.cumsum(xp.sort(xp.abs(x)), axis=0)
+
+
+@pytest.mark.parametrize("program", [_relaxed, _masked, _jitted, _sorted])
 def test_without_float64_its_programs_cost_what_they_do_on_the_cpu(adapter, program):
     def costs():
         devices.host(fl.get_config()).drop_plans()
@@ -133,11 +137,25 @@ def test_without_float64_its_programs_cost_what_they_do_on_the_cpu(adapter, prog
     assert costs() == on_the_cpu
 
 
+def test_without_float64_a_jitted_loop_over_it_is_native_code(adapter):
+    def smoothed(x):
+        level = 0.0
+        for i in range(len(x)):
+            level = level * 0.5 + x[i]
+        return level
+
+    adapter(without=("shader-f64",))
+    fl.configure(min_gpu_elements=1000)
+    with counted() as grown:
+        assert float(fl.jit(smoothed)(fnp.array(x := sample(30_000, "f8")))) == smoothed(x)
+    assert (grown["compiled_loops"], grown["launches"]) == (1, 0)
+
+
 def test_a_little_float64_leaves_the_rest_on_the_device(adapter):
     queue = adapter(without=("shader-f64",)).active()
     before = queue.submitted
     with pytest.warns(fl.HostFallbackWarning, match="lacks float64"):
-        assert fallbacks(lambda xp, x, row: x * 2 + (row / 3).astype("f4"), sample((90, 80)), sample(80, "f8")) == 1
+        assert fallbacks(lambda xp, x, row: (x * 2, row / 3), sample((90, 80)), sample(80, "f8")) == 1
     assert queue.submitted > before
 
 

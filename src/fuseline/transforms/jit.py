@@ -89,16 +89,19 @@ class Jitted:
 
     def _compiled(self, args: Sequence[Any], options: dict[str, Any]) -> list[Any] | None:
         """A function with loops becomes native code on the CPU, where that pays. Any other is recorded."""
+        arrays = [value for value in (*args, *options.values()) if type(value) is ndarray]
         if self._site is None:
             function: Any = self._function
-            if not device_for(get_config()).backend.host_memory or not has_loops(function):
+            backend = device_for(get_config()).backend
+            is_left_to_cpu = any(not backend.info.computes(x.dtype.name) for x in arrays)
+            if not (backend.host_memory or is_left_to_cpu) or not has_loops(function):
                 self._may_compile = False
                 return None
             from fuseline.loops.jitted import JittedSite
 
             self._site = JittedSite(function)
-        arrays = [value for value in (*args, *options.values()) if type(value) is ndarray]
-        if any(x._its_storage is not None and x._its_storage.committed for x in arrays):
+        placed = [(own.device, x.dtype) for x in arrays if (own := x._its_storage) is not None and own.committed]
+        if any(device is None or device.backend.info.computes(dtype.name) for device, dtype in placed):
             return None  # The program has chosen their device.
         found, self._may_compile = self._site.run(args, options), not self._site.is_retired
         return found

@@ -11,6 +11,7 @@ import numpy as np
 from fuseline.arrays import writing
 from fuseline.arrays.array import Lazy, NeedsHost, viewed, wrap
 from fuseline.arrays.writing import in_c_order
+from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.frontend import lang
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.calls import Call
@@ -18,7 +19,9 @@ from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import Shape, View
 from fuseline.kernels.kernel import Kernel
 from fuseline.numpy.dispatch.room import require_room
+from fuseline.runtime import routines
 from fuseline.runtime.launch.executable import Prepared
+from fuseline.runtime.launch.kernels import KernelCache
 from fuseline.runtime.log import recorder
 
 TASK = 1 << 16  # elements that are worth handing to another of a CPU's threads
@@ -39,6 +42,11 @@ class primitive(Kernel):
 
 def target_of(*arrays: Lazy) -> Target:
     return recorder.target([array._storage for array in arrays])
+
+
+def is_left_to_cpu(array: Lazy) -> bool:
+    """Whether its device lacks float64 and so gives work on it to the CPU, where a GPU's algorithm would be slow."""
+    return array.dtype == np.float64 and not routines.backend_of([array._storage]).info.computes("float64")
 
 
 def group_of(target: Target) -> int:
@@ -101,7 +109,10 @@ class _Library(NamedTuple):
     views: tuple[View, ...]
     options: tuple[Any, ...]
 
-    def prepare(self, *_: Any) -> Prepared:
+    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, *_: Any) -> Prepared | UnsupportedByDevice:
+        if not kernels.backend.host_memory:
+            return UnsupportedByDevice(self.views[1].dtype.name)
+
         def launch(buffers: Any, scalars: Any, stream: Any) -> None:
             self.function(
                 *[view.on(block.host) for view, block in zip(self.views, buffers, strict=True)], *self.options

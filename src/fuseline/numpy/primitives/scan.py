@@ -21,7 +21,18 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import IDENTITIES
 from fuseline.kernels.threads import Constant
-from fuseline.numpy.primitives.launching import TASK, around, blank, flat, group_of, owning, parts, primitive, target_of
+from fuseline.numpy.primitives.launching import (
+    TASK,
+    around,
+    blank,
+    flat,
+    group_of,
+    is_left_to_cpu,
+    owning,
+    parts,
+    primitive,
+    target_of,
+)
 
 ASSOCIATIVE = frozenset((*IDENTITIES, "logaddexp", "logaddexp2"))
 _LONGEST_WALK = 1 << 14  # of a GPU's thread; lavapipe ends a loop after 65,535 turns
@@ -183,7 +194,7 @@ def joinable(op: np.ufunc, dtype: DType) -> bool:
 
 def _scanned(op: np.ufunc, x: Lazy, dtype: DType, length: int, inner: int, heads: Lazy | None = None) -> Any:
     target = target_of(x)
-    if not target.simt:
+    if not target.simt or (heads is None and is_left_to_cpu(x)):
         out, each = blank(x.size, dtype, x), parts(TASK, length * inner) * length * inner
         if inner == 1:
             _in_order(parts(x.size, each), 1, op, x, out, length, each)

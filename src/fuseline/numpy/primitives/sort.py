@@ -31,6 +31,7 @@ from fuseline.numpy.primitives.launching import (
     TASK,
     blank,
     flat,
+    is_left_to_cpu,
     owning,
     parts,
     primitive,
@@ -167,6 +168,8 @@ def _is_for_radix(array: Lazy, length: int) -> bool:
 
 def _key_order(rows: Lazy, stable: bool) -> Any:
     length = rows.shape[-1]
+    if is_left_to_cpu(rows):
+        return _by_library(_argsort, rows, stable)
     if _is_for_radix(rows, length):
         return _radix(rows, True)[1]
     by_numpy = length < _SHORT or (rows.itemsize <= 2 and stable and rows.dtype.kind != "f")
@@ -193,7 +196,8 @@ def sorted_values(array: Lazy, axis: int, stable: bool = False) -> Any:
     if is_tracked(array):
         rows = _last(array, axis)
         return _back(_along_rows(rows, _row_order([untracked(rows)])), axis, array.dtype, copy_order(array._view))
-    if _has_library(array) and not (array.itemsize <= 2 and _is_for_radix(array, array.shape[axis])):
+    by_numpy = _has_library(array) and not (array.itemsize <= 2 and _is_for_radix(array, array.shape[axis]))
+    if by_numpy or is_left_to_cpu(array):
         return _by_library(_sort, array, axis, stable)
     rows = _last(array, axis)
     values = _along_rows(rows, _row_order([rows])) if array.dtype.kind == "c" else _radix(rows, False)[0]
@@ -202,7 +206,7 @@ def sorted_values(array: Lazy, axis: int, stable: bool = False) -> Any:
 
 def sorted_with_order(line: Lazy, bits: int | None = None) -> tuple[Any, Any]:
     """Of one axis. The order has any dtype that holds it. Of unsigned keys, only the low `bits` may be set."""
-    if line.dtype.kind != "c" and _is_for_radix(line, line.size):
+    if line.dtype.kind != "c" and not is_left_to_cpu(line) and _is_for_radix(line, line.size):
         return _radix(line, True, bits)
     order = _row_order([line])
     return picked(line, order), order
@@ -210,6 +214,6 @@ def sorted_with_order(line: Lazy, bits: int | None = None) -> tuple[Any, Any]:
 
 def partitioned(array: Lazy, axis: int, kth: tuple[int, ...], values: bool) -> Any:
     """`partition`, or else `argpartition`. A GPU sorts."""
-    if _has_library(array) and not is_tracked(array):
+    if (_has_library(array) or is_left_to_cpu(array)) and not is_tracked(array):
         return _by_library(_partition if values else _argpartition, array, axis, kth)
     return sorted_values(array, axis) if values else order_of([array], axis)
