@@ -92,4 +92,5 @@ def test_kernels_of_a_file_with_any_name(device):
     families = {family.name: family for family in text_string_to_metric_families(generate_latest(registry).decode())}
     times = [each for each in families["fuseline_kernel_seconds"].samples if each.labels["device"] == "cpu:100"]
     assert {each.labels["kernel"] for each in times} == {'map at a"}\n{b\\udc80.py:1'} and times[0].value > 0
+    assert families["fuseline_kernel_seconds"].type == "summary"
     assert max(each.value for each in families["fuseline_work_kernels"].samples) >= 300

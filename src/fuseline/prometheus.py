@@ -4,11 +4,12 @@ A scrape opens no device and runs no kernel, and a long flush does not hold it u
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 from prometheus_client import CollectorRegistry, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
 from fuseline.accelerator import checkup
 from fuseline.backends.protocol import DeviceInfo
@@ -44,6 +45,11 @@ class _Sample:
     value: float
     labels: dict[str, str] = dataclasses.field(default_factory=dict)
     grows: bool = False  # a counter, and not a gauge
+
+    @property
+    def type(self) -> str:
+        """Prometheus keeps the label `quantile` for summaries."""
+        return "counter" if self.grows else "summary" if "quantile" in self.labels else "gauge"
 
 
 def _counters(_: Sequence[DeviceInfo]) -> Iterator[_Sample]:
@@ -97,8 +103,10 @@ def _work(_: Sequence[DeviceInfo]) -> Iterator[_Sample]:
 
 
 def _jobs(_: Sequence[DeviceInfo]) -> Iterator[_Sample]:
+    seen = Counter[str]()  # No two series may have the same labels.
     for now in [service.stats() for service in list(services)]:
-        labels = {"service": now.name}
+        seen[now.name] += 1
+        labels = {"service": now.name if seen[now.name] == 1 else f"{now.name} #{seen[now.name]}"}
         for name in ("queued", "running"):
             yield _Sample(f"jobs_{name}", f"Service.stats().{name}", getattr(now, name), labels)
         for name in ("submitted", "retries", "batches"):
@@ -130,7 +138,7 @@ class Collector:
         for sample in (sample for source in _SOURCES for sample in source(self._devices)):
             name = f"fuseline_{sample.name}"
             if name not in families:
-                families[name] = (CounterMetricFamily if sample.grows else GaugeMetricFamily)(name, sample.meaning)
+                families[name] = Metric(name, sample.meaning, sample.type)
             # A file's name may hold what UTF-8 cannot, which would fail the whole scrape.
             labels = {key: text.encode(errors="backslashreplace").decode() for key, text in sample.labels.items()}
             families[name].add_sample(name + "_total" * sample.grows, labels, float(sample.value))

@@ -354,3 +354,9 @@ def test_exports_and_imports_may_last_until_shutdown():
         numpy.kept = np.from_dlpack(numpy.from_dlpack(np.ones(9)))
     """
     assert not run_python(code=code, FUSELINE_DEVICE="cpu").stderr
+
+
+def test_an_empty_tensor_has_a_null_address():
+    empty = fnp.ones((4, 3), device="cpu")[:0]
+    assert capsules.unpacked(empty.__dlpack__(max_version=(1, 0)))[0].address == 0
+    assert_same(np.from_dlpack(empty), np.ones((0, 3)))

@@ -87,6 +87,12 @@ def test_prometheus_has_the_figures(service):
         assert registry.get_sample_value(f"fuseline_jobs_{name}", {"service": stats.name} | labels) == wanted
 
 
+def test_prometheus_tells_apart_services_of_one_name(service, monkeypatch):
+    monkeypatch.setattr(prometheus, "services", [service, service])
+    (queued,) = [family for family in prometheus.Collector().collect() if family.name == "fuseline_jobs_queued"]
+    assert [each.labels["service"] for each in queued.samples] == [service.name, f"{service.name} #2"]
+
+
 def test_a_real_lack_of_memory_splits_a_batch_on_opencl(gate, device_name):
     @fl.kernel
     def squared(x):

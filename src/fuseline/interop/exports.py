@@ -122,6 +122,7 @@ def dlpack(
             if pin and peers and stream != -1 and (fence := pin.buffer.memory.fence):
                 peers.precede(stream, fence.event)
         address = _address(source, pin)
+    address *= bool(array.size)  # DLPack wants NULL for an empty tensor.
     strides = [stride // array.itemsize for stride in source.strides]
     return packed(Tensor(address, wanted, array.dtype, array.shape, strides, writeable, copies), holder, versioned)
 
