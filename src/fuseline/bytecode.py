@@ -21,6 +21,12 @@ class Step(NamedTuple):
     offset: int
 
 
+def is_literal(instruction: dis.Instruction) -> bool:
+    """From Python 3.15 None, True, False, -1 and "" are loaded in the way that some built-in classes are."""
+    value = instruction.argval
+    return instruction.opname == "LOAD_COMMON_CONSTANT" and instruction.argrepr == repr(value) and not callable(value)
+
+
 def inner_code(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
@@ -30,7 +36,7 @@ def steps_of(code: CodeType) -> tuple[Step, ...]:
     """An instruction that moves two locals gives two steps. A prefix, which may be a target, gives a NOP."""
     steps = []
     for each in dis.get_instructions(code):
-        name, argument = _RENAMED.get(each.opname, each.opname), each.argval
+        name, argument = "LOAD_CONST" if is_literal(each) else _RENAMED.get(each.opname, each.opname), each.argval
         if moves := re.findall("LOAD_FAST|STORE_FAST", name):
             pairs = zip(moves, argument if isinstance(argument, tuple) else (argument,), strict=True)
             steps += [Step(move, local, 1 if move == "LOAD_FAST" else -1, each.offset) for move, local in pairs]

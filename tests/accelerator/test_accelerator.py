@@ -1,11 +1,14 @@
+import asyncio
 import copy
 import csv
 import dataclasses
 import json
+import logging
 import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fuseline as fl
@@ -35,6 +38,56 @@ def test_it_opens_closes_and_opens_again(device):
         first.close()
         assert second is not first and x.device == second.info
         assert_same(x + 1, sample(100) + 2)
+
+
+@pytest.mark.parametrize("index", [0, np.int64(0)])
+def test_an_integer_is_an_index_on_the_platform_of_the_settings(index):
+    fl.configure(device="cpu")
+    with Accelerator(index) as by_index, Accelerator("cpu:0") as by_name:
+        assert by_index is by_name
+
+
+@pytest.mark.parametrize(
+    ("index", "error", "message"),
+    [(7, fl.DeviceError, "no device cpu:7"), (-1, ValueError, "0 or more"), (False, fl.ConfigError, "False")],
+)
+def test_an_integer_that_is_no_device_is_refused(index, error, message):
+    fl.configure(device="cpu")
+    with pytest.raises(error, match=message):
+        Accelerator(index)
+
+
+def test_it_is_available_until_it_is_lost_or_closed(accelerator, monkeypatch):
+    assert (accelerator.available, accelerator.closed) == (True, False)
+    with monkeypatch.context() as patch:
+        patch.setattr(backend(), "loss", lambda: fl.DeviceLostError("it fell off the bus"))
+        assert (accelerator.available, accelerator.closed) == (False, False)
+    accelerator.close()
+    assert (accelerator.available, accelerator.closed) == (False, True)
+
+
+@pytest.mark.parametrize("given", [None, "a_program"])
+def test_its_logger_hears_it_open_reset_and_close(caplog, given):
+    name = given or "fuseline.accelerator.cpu:0"
+    Accelerator("cpu").close()
+    with caplog.at_level(logging.INFO, name), Accelerator("cpu", logger=given and logging.getLogger(given)) as opened:
+        assert opened.logger.name == name
+        opened.reset()
+    heard = [record.getMessage().split()[0] for record in caplog.records if record.name == name]
+    assert heard[-3:] == ["opened", "reset", "closed"]
+
+
+def test_sensors_profile_and_metrics_have_twins_for_asyncio(accelerator):
+    fl.configure(profiling=True)
+    fl.evaluate(xp.array(sample(10_000)) + 1)
+    accelerator.synchronize()
+    assert asyncio.run(accelerator.sensors_async()).lost is None
+    assert asyncio.run(accelerator.profile_async()).transfers == accelerator.profile().transfers
+    assert asyncio.run(accelerator.metrics_async())["used_bytes"] == accelerator.metrics()["used_bytes"]
+    accelerator.close()
+    for twin in (accelerator.sensors_async, accelerator.profile_async, accelerator.metrics_async):
+        with pytest.raises(fl.DeviceError, match="is closed"):
+            asyncio.run(twin())
 
 
 def test_a_block_does_not_close_what_another_part_of_the_program_holds(accelerator):

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import itertools
 import mmap
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from unittest import mock
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from llvmlite.binding import ffi
 
 import fuseline as fl
 import fuseline.numpy as fnp
@@ -282,3 +284,17 @@ def test_a_compilation_frees_its_passes_once(monkeypatch, level, is_long):
     monkeypatch.setitem(llvm.ffi.lib._fntab, "LLVMPY_DisposeNewModulePassManger", dispose)
     LlvmCompiler().tuned(Tuning(level=level)).compile(COUNTING + "\n" * _WORTH_TIDYING * is_long)
     assert dispose.call_count == (1 if is_long or level == 3 else 0)
+
+
+def test_threads_generate_code_side_by_side_and_get_the_same_code(monkeypatch):
+    compiler, emit, meeting = LlvmCompiler(), ffi.lib.LLVMPY_TargetMachineEmitToMemory, threading.Barrier(4)
+    sources = [thread_pool._source().replace("@run(", f"@run{number}(") for number in range(4)]
+    alone = list(map(compiler.compile, sources))
+
+    def together(*args, generate=emit._cfn):
+        meeting.wait(30)
+        return generate(*args)
+
+    monkeypatch.setattr(emit, "_cfn", together)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(compiler.compile, sources * 5)) == alone * 5

@@ -401,6 +401,13 @@ def as_gpu(device, vendor, **changes):
     return dataclasses.replace(device, info=info, **traits | changes)
 
 
+@pytest.mark.parametrize("has", [True, False])
+@pytest.mark.parametrize("vendor", ["NVIDIA", "AMD", "Intel", "Apple"])
+def test_the_high_performance_preset_takes_out_of_order_queues_where_there_are_some(chosen, vendor, has):
+    device = as_gpu(chosen, vendor, out_of_order=has)
+    assert vendors.settings_for(device, fl.Config.high_performance()).out_of_order == has
+
+
 def test_vendor_defaults_lie_under_the_settings_and_those_under_the_overrides(opened, chosen):
     nvidia, intel = as_gpu(chosen, "NVIDIA"), as_gpu(chosen, "Intel")
     assert [vendors.settings_for(device, config()).out_of_order for device in (nvidia, intel)] == [False, True]

@@ -10,7 +10,7 @@ from fuseline.jobs import Hints
 ALL = {"preferred_device": "cuda:1", "high_priority": True, "max_micro_batch": 8, "persistent": False}
 ALL |= {"prefer_gpu": False, "timeout": 1.5, "max_retries": 0}
 BAD = {
-    "preferred_device": {ValueError: ["auto", "tpu", "cuda:x"]},
+    "preferred_device": {ValueError: ["auto", "tpu", "cuda:x", -1], TypeError: [True]},
     "max_micro_batch": {ValueError: [0], TypeError: [1.0, True]},
     "max_retries": {ValueError: [-1], TypeError: ["1"]},
     "timeout": {ValueError: [0, -1, math.inf, math.nan, timedelta(0)], TypeError: ["1", True]},

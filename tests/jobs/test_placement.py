@@ -81,6 +81,9 @@ def busy(engine):
 @pytest.mark.parametrize(("facts", "hints", "wanted"), [
     ({}, Hints(preferred_device="cuda:1"), "cuda:1"),
     ({}, Hints(preferred_device="cpu"), "cpu:0"),
+    ({}, Hints(preferred_device=1), "cuda:1"),
+    ({"cuda:1": {"free_bytes": 200}}, Hints(preferred_device=0), "cuda:0"),
+    ({}, Hints(preferred_device=7), "cuda:0"),
     ({}, Hints(preferred_device="hip"), "cuda:0"),
     ({}, Hints.CPU_ONLY, "cpu:0"),
     ({"cuda:0": {"status": "critical"}}, FIRST, "cuda:1"),

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
@@ -22,7 +24,7 @@ from fuseline.backends import platforms
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.backends.sensors.readings import Sensors
 from fuseline.config import get_config
-from fuseline.errors import DeviceError, DeviceLostError, DeviceTimeoutError
+from fuseline.errors import ArgumentError, DeviceError, DeviceLostError, DeviceTimeoutError
 from fuseline.profiling.health import Health
 from fuseline.profiling.profile import Profile
 from fuseline.runtime import profiling
@@ -39,9 +41,13 @@ if TYPE_CHECKING:
 _open: dict[Device, Accelerator] = {}
 
 
-def _device(name: str | DeviceInfo) -> Device:
+def _device(name: str | int | DeviceInfo) -> Device:
     """Unlike the `device` setting, it takes no other device for an index that is missing."""
     config = get_config()
+    if isinstance(name, Integral) and not isinstance(name, bool):
+        if name < 0:
+            raise ArgumentError(f"the device is {name}, but an index must be 0 or more")
+        name = f"{platforms.choose(config, lambda info: info.platform)}:{name}"
     platform, _, index = config.replace(device=name).device.partition(":")
     name = f"{platform}:{int(index)}" if index else platform
     if index and name not in opened:
@@ -52,32 +58,37 @@ def _device(name: str | DeviceInfo) -> Device:
 
 
 class Accelerator:
-    """One device, by a name such as "cuda:0" or by its DeviceInfo. While it is open, asking again gives this object.
+    """One device, by a name such as "cuda:0", its DeviceInfo, or its index on the platform that the settings choose.
 
+    While it is open, asking again gives this object. `logger` hears when it opens, resets and closes.
     Inside `with`, new arrays are made on it. It closes when a block has ended for each time that it was asked for.
     """
 
+    logger: logging.Logger
     _lease: Lease
     _graphs: Graphs
     _arrays: WeakSet[HostMappedStorage]
     _holders: int
     _blocks: int
 
-    def __new__(cls, name: str | DeviceInfo = "auto") -> Accelerator:
+    def __new__(cls, name: str | int | DeviceInfo = "auto", *, logger: logging.Logger | None = None) -> Accelerator:
         with lock:
             device = _device(name)
             if not (device.backend.loss() and device.backend.can_reopen()):  # That takes an accelerator's reset.
                 with device.backend.active():  # It raises if the device is lost.
                     device.residency.configure(get_config())
-            if device not in _open:
+            if is_new := device not in _open:
                 new = _open[device] = super().__new__(cls)
                 new._lease, new._arrays, new._holders, new._blocks = Lease(device), WeakSet(), 0, 0
-                new._graphs = Graphs(new._lease)
-            _open[device]._holders += 1
-            return _open[device]
+                new._graphs, new.logger = Graphs(new._lease), logging.getLogger(f"fuseline.accelerator.{device}")
+            self = _open[device]
+            self._holders, self.logger = self._holders + 1, logger or self.logger
+        if is_new:
+            self.logger.info("opened %s (%s)", self._lease.name, device.backend.info.name)
+        return self
 
     def __repr__(self) -> str:
-        return f"<Accelerator {self._lease.name}{', closed' * self._lease.ended}>"
+        return f"<Accelerator {self._lease.name}{', closed' * self.closed}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Accelerator, (self._lease.name,)
@@ -107,6 +118,15 @@ class Accelerator:
             await self.close_async()
 
     @property
+    def closed(self) -> bool:
+        return self._lease.ended
+
+    @property
+    def available(self) -> bool:
+        """Whether it can take work: it is open, and its device is not known to be lost. It waits for nothing."""
+        return not self.closed and self._lease.watched().backend.loss() is None
+
+    @property
     def info(self) -> DeviceInfo:
         """With the memory that is free at this moment."""
         with lock:
@@ -124,6 +144,9 @@ class Accelerator:
         """What the device's sensors say now. It waits for no work, in any thread."""
         return checkup.sensors(self._lease.watched())
 
+    async def sensors_async(self) -> Sensors:
+        return await waits.in_thread(self.sensors)
+
     def health(self, probe: bool = False) -> Health:
         """The sensors with a verdict. With `probe` it synchronizes, and then runs a kernel and checks the result."""
         if probe:
@@ -132,12 +155,10 @@ class Accelerator:
         return checkup.health(self._lease.watched(), probe)
 
     async def health_async(self, probe: bool = False) -> Health:
-        import asyncio
-
         if probe:
             with contextlib.suppress(DeviceLostError, DeviceTimeoutError):
                 await self.synchronize_async()
-        return await asyncio.to_thread(checkup.health, self._lease.watched(), probe)
+        return await waits.in_thread(partial(checkup.health, self._lease.watched(), probe))
 
     def allocate(self, shape: Any, dtype: DTypeLike = float, *, kind: str = "device") -> ndarray:
         """An array in device, pinned, mapped or unified memory. As with `numpy.empty`, it holds anything."""
@@ -186,9 +207,15 @@ class Accelerator:
         """Of its latest work. It waits for nothing, so any thread may ask. Times need the setting `profiling`."""
         return profiling.snapshot(self._lease.watched())
 
+    async def profile_async(self) -> Profile:
+        return await waits.in_thread(self.profile)
+
     def metrics(self) -> dict[str, float]:
         """Totals since the device was opened, its memory, and rates over its latest work."""
         return profiling.metrics(device := self._lease.watched(), profiling.snapshot(device))
+
+    async def metrics_async(self) -> dict[str, float]:
+        return await waits.in_thread(self.metrics)
 
     def _drained(self) -> Steps[None]:
         device = self._lease.device()
@@ -217,16 +244,22 @@ class Accelerator:
         """
         reset = Reset(self._lease, self._arrays, level, timeout)
         try:
-            return waits.run(reset.steps(), reset.deadline)
+            result = waits.run(reset.steps(), reset.deadline)
         except DeviceLostError as loss:
-            return waits.run(reset.recovery(loss), reset.deadline)
+            result = waits.run(reset.recovery(loss), reset.deadline)
+        return self._logged(result)
 
     async def reset_async(self, level: str = "soft", *, timeout: float | None = 30.0) -> ResetResult:
         reset = Reset(self._lease, self._arrays, level, timeout)
         try:
-            return await waits.run_async(reset.steps(), reset.deadline)
+            result = await waits.run_async(reset.steps(), reset.deadline)
         except DeviceLostError as loss:
-            return await waits.run_async(reset.recovery(loss), reset.deadline)
+            result = await waits.run_async(reset.recovery(loss), reset.deadline)
+        return self._logged(result)
+
+    def _logged(self, result: ResetResult) -> ResetResult:
+        self.logger.info("reset %s: %s", self._lease.name, result)
+        return result
 
     def _release(self) -> None:
         if self._lease.ended:
@@ -238,6 +271,7 @@ class Accelerator:
             for storage in list(self._arrays):
                 memory.release_mapped(storage)
             device.residency.release()
+        self.logger.info("closed %s", self._lease.name)
 
     def _released(self) -> Steps[None]:
         yield waits.locked(self._release)

@@ -98,8 +98,6 @@ async def _until(ready: Callable[[], bool], deadline: Deadline | None, patience:
 
 
 async def run_async(steps: Steps[_T], deadline: Deadline | None = None) -> _T:
-    import asyncio
-
     while True:
         await _until(lambda: lock.acquire(blocking=False), deadline)
         try:
@@ -110,9 +108,15 @@ async def run_async(steps: Steps[_T], deadline: Deadline | None = None) -> _T:
         finally:
             lock.release()
         if not isinstance(step, Wait):
-            await asyncio.to_thread(step)
+            await in_thread(step)
         elif not await _until(step.done, deadline, patience := step.backend.wait_limit()):
             raise DeviceTimeoutError(f"{step.backend.info} waited {patience:g} s for its work, which may still finish")
+
+
+async def in_thread(work: Callable[[], _T]) -> _T:
+    import asyncio
+
+    return await asyncio.to_thread(work)
 
 
 def locked(work: Callable[[], object]) -> Callable[[], None]:

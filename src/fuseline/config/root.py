@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fuseline.config import rules, toml
+from fuseline.config.container import allowed_cores
 from fuseline.config.rules import BYTES, DEVICE, SWITCH, checked, choice, power_of_two, setting, spelled, whole
 from fuseline.config.tables import CudaConfig, OpenCLConfig, table_rule
 from fuseline.errors import ConfigError
@@ -43,6 +44,7 @@ class Config:
     fusion: bool = setting(True, SWITCH)
     compile_loops: bool = setting(True, SWITCH)
     cache_graphs: bool = setting(True, SWITCH)
+    cpu_threads: int = setting(None, whole(1, 1024).or_none())
     compute_streams: int = setting(3, whole(1, 32))
     transfer_streams: int = setting(2, whole(1, 32))
     overlap_transfers: bool = setting(True, SWITCH)
@@ -136,7 +138,8 @@ _VARIABLES |= {f"{table}_{field.name}" for table, kind in _TABLES.items() for fi
 _DERIVED: dict[str, Callable[[Mapping[str, Any]], object]] = {
     "min_gpu_elements": lambda values: _THRESHOLDS[values["usage_level"]],
     "cache_dir": _user_cache_dir,
-    "max_concurrent_compilations": lambda values: os.cpu_count() or 1,
+    "max_concurrent_compilations": lambda values: allowed_cores(),
+    "cpu_threads": lambda values: allowed_cores(),
 }
 
 

@@ -123,4 +123,4 @@ class OpenCLConfig(_Table):
     @classmethod
     def high_performance(cls) -> OpenCLConfig:
         queues = {"min_queues": 4, "max_queues": 32, "queue_priority": "high", "max_pending_events": 256}
-        return cls(**queues, profiling=False, validation=False)
+        return cls(**queues, out_of_order=True, profiling=False, validation=False)

@@ -76,13 +76,13 @@ class JobFuture(Future[Any]):
 class Route(NamedTuple):
     """What decides which workers may take a job."""
 
-    preferred_device: str | None
+    preferred_device: str | int | None
     prefer_gpu: bool
     residents: tuple[Version, ...]
 
 
 @lru_cache(maxsize=256)
-def plain_route(preferred_device: str | None, prefer_gpu: bool) -> Route:
+def plain_route(preferred_device: str | int | None, prefer_gpu: bool) -> Route:
     return Route(preferred_device, prefer_gpu, ())
 
 

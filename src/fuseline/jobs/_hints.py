@@ -44,11 +44,16 @@ def device_name(name: str, value: Any) -> str:
     return found
 
 
+def _preferred_device(name: str, value: Any) -> str | int:
+    """An index stays one, since only the service knows its GPUs' platform."""
+    return whole(name, value, 0) if isinstance(value, numbers.Integral) else device_name(name, value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Hints:
     """Frozen and comparable. `to_dict` and `from_dict` serialise them."""
 
-    preferred_device: str | None = None
+    preferred_device: str | int | None = None
     high_priority: bool = False
     max_micro_batch: int | None = None
     persistent: bool = True
@@ -64,7 +69,7 @@ class Hints:
         for name in ("high_priority", "persistent", "prefer_gpu"):
             if type(getattr(self, name)) is not bool:
                 raise ArgumentTypeError(f"{name} is {getattr(self, name)!r}, but must be True or False")
-        rules: dict[str, Any] = {"preferred_device": (device_name,), "timeout": (seconds,)}
+        rules: dict[str, Any] = {"preferred_device": (_preferred_device,), "timeout": (seconds,)}
         for name, (rule, *bounds) in (rules | {"max_micro_batch": (whole, 1), "max_retries": (whole, 0)}).items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, rule(name, value, *bounds))

@@ -54,8 +54,9 @@ class Member:
     def device(self) -> str:
         return self.slot.device if self.condition is None else self.condition.device
 
-    def answers_to(self, name: str | None) -> bool:
-        return name in (self.device, self.device.partition(":")[0])
+    def answers_to(self, name: str | int | None) -> bool:
+        platform, _, index = self.device.partition(":")
+        return self.slot.gpu and index == str(name) if isinstance(name, int) else name in (self.device, platform)
 
     def is_sound(self, now: float) -> bool:
         """It can take work now, or soon will."""
@@ -79,7 +80,7 @@ class Member:
 def candidates(route: Route, members: Sequence[Member], now: float) -> list[Member]:
     """Those whose time a job waits for. With none that is sound, a CPU's worker does what it can."""
     sound, name = [member for member in members if member.is_sound(now)], route.preferred_device
-    found = [member for member in sound if member.answers_to(name)] if name else []
+    found = [member for member in sound if member.answers_to(name)]
     found = found or [member for member in sound if member.slot.gpu == route.prefer_gpu]
     found = found or [member for member in sound if not member.slot.gpu]
     found = found or [member for member in members if not member.slot.gpu]

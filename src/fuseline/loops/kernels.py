@@ -69,7 +69,8 @@ class Kernels:
         keys, loaded = [(None, choice.Given(kernel)) for kernel, _ in kernels], []
         with lock, self.backend.active():
             self.device.residency.configure(config)
-            programs = self.device.kernels.programs(keys, config)
+            # Native code fills in their arguments, and knows nothing of the table that bounds checks take.
+            programs = self.device.kernels.programs(keys, config.replace(debug=False))
         for key, (kernel, offsets) in zip(keys, kernels, strict=True):
             if isinstance(program := programs[key], UnsupportedByDevice):
                 raise Unsupported(f"{self.device} lacks {program}")

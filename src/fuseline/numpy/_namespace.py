@@ -45,6 +45,9 @@ class _Indexer:
 class Namesake(staticmethod):  # type: ignore[type-arg]
     """Stands for a function that NumPy has in C, and equals it, since `__array_function__` is given NumPy's own."""
 
+    def __new__(cls, function: Any, real: Any) -> "Namesake":
+        return super().__new__(cls, function)  # type: ignore[call-arg]  # From Python 3.15 it takes the function.
+
     def __init__(self, function: Any, real: Any) -> None:
         super().__init__(function)
         self._real = real

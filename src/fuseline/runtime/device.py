@@ -142,7 +142,10 @@ def _open(info: DeviceInfo, config: Config) -> Device:
 
 
 def host(config: Config) -> Device:
-    return _open(platforms.host(), config)
+    """Its target follows these settings, since loops and a GPU's fallbacks use the CPU without planning for it."""
+    device = _open(platforms.host(), config)
+    device.residency.order.clock.configure(config)
+    return device
 
 
 def device_named(name: str, config: Config) -> Device:

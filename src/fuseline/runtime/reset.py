@@ -10,6 +10,7 @@ import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fuseline.backends.cpu import system
 from fuseline.config import Config
 from fuseline.errors import DeviceError, DeviceLostError, LostValueError
 from fuseline.runtime.device import Device
@@ -52,9 +53,7 @@ def _undisturbed() -> Iterator[None]:
 
 def _evacuate(residency: Residency, config: Config) -> int:
     """Move arrays to the host. One that the host has no room for stays where it is."""
-    import psutil
-
-    room, saved = min(residency.host_capacity, psutil.virtual_memory().available * 4 // 5), 0
+    room, saved = min(residency.host_capacity, system.memory().available * 4 // 5), 0
     for data in residency.resident():
         if data.host is None and data.spilled is None:
             if data.whole.nbytes > room:

@@ -1,7 +1,6 @@
 """The CPU as a device: LLVM through llvmlite, a few threads, and NumPy's BLAS."""
 
 import contextlib
-import os
 import platform
 from functools import cache
 from pathlib import Path
@@ -10,6 +9,7 @@ from fuseline.backends.cpu.system import fields_of, memory
 from fuseline.backends.descriptions import dtype_names
 from fuseline.backends.protocol import Backend, DeviceInfo
 from fuseline.config import Config
+from fuseline.config.container import allowed_cores
 
 
 def _l2_size() -> int | None:
@@ -21,7 +21,7 @@ def _l2_size() -> int | None:
 @cache
 def discover() -> list[DeviceInfo]:
     processor = fields_of("/proc/cpuinfo")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = allowed_cores()
     info = DeviceInfo(
         platform="cpu",
         index=0,

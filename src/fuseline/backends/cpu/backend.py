@@ -5,6 +5,7 @@ import ctypes
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from fuseline.backends.cpu import routines, system, thread_pool
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.backends.protocol import Backend, DeviceInfo, Launch, LibraryCall, Memory
 from fuseline.codegen.ir import Kernel
+from fuseline.config import Config
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
@@ -32,13 +34,14 @@ def _bytes(memory: Memory) -> NDArray[Any]:
 
 
 class _Program:
-    def __init__(self, kernel: Kernel, library: Any, threads: int) -> None:
-        self._library, self._layout, self._threads = library, ArgumentLayout(kernel), threads
+    def __init__(self, kernel: Kernel, library: Any, backend: Backend) -> None:
+        self._library, self._layout, self._backend = library, ArgumentLayout(kernel), backend
         self._functions = [library[function.name] for function in kernel.functions]
 
     def prepare(self, groups: Sequence[int], sizes: Sequence[int]) -> Launch:
         block, pairs = ArgumentBlock(self._layout, sizes), zip(self._functions, groups, strict=True)
-        steps = [thread_pool.step(function, block.address, tasks, self._threads) for function, tasks in pairs]
+        threads = self._backend.target.threads  # One program serves every value of `cpu_threads`.
+        steps = [thread_pool.step(function, block.address, tasks, threads) for function, tasks in pairs]
         return partial(self._launch, block, thread_pool.prepare(steps))
 
     def _launch(
@@ -57,6 +60,10 @@ class CpuBackend(Backend):
         # A row of 2**17 float32 values stays in a core's second-level cache between passes.
         threads = info.multiprocessors or 1
         self.target = Target(False, compiler.lanes, threads, long_row=1 << 17, many_rows=16, queues=False)
+
+    def configure(self, config: Config) -> None:
+        if config.cpu_threads != self.target.threads:
+            self.target = replace(self.target, threads=config.cpu_threads)
 
     def active(self) -> AbstractContextManager[object]:
         return _ALWAYS_ACTIVE
@@ -90,7 +97,7 @@ class CpuBackend(Backend):
 
     def load(self, kernel: Kernel, binary: bytes) -> _Program:
         library = self._link(binary, [function.name for function in kernel.functions])
-        return _Program(kernel, library, self.target.threads)
+        return _Program(kernel, library, self)
 
     def prepare_product(self, product: Product) -> tuple[Launch, int]:
         left, right = product.left, product.right

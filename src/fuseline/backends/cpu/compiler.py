@@ -1,11 +1,15 @@
 """Compile LLVM assembly to an object file, and load that file into this process. No external linker is needed."""
 
+import contextlib
+import ctypes
 import threading
-from collections.abc import Sequence
-from functools import cache, partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 from llvmlite.binding.newpassmanagers import NewPassManager
 
 from fuseline.backends.protocol import Compiler
@@ -38,6 +42,21 @@ class _Linker:
             return builder.link(self._session, f"kernel{self._links}")
 
 
+def _object_code(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object(module)`, without the one lock that llvmlite holds during every call into LLVM.
+
+    LLVM lets threads generate code side by side when each has a context and a target machine of its own.
+    """
+    with ffi.OutputString() as error:
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, True, error)
+        if not buffer:
+            raise CompileError(f"LLVM could not generate code for a kernel: {error}")
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
 class LlvmCompiler(Compiler):
     def __init__(self, processor: str | None = None, features: str | None = None) -> None:
         """For this machine, or for an older processor of its family."""
@@ -51,10 +70,8 @@ class LlvmCompiler(Compiler):
         self._identity = f"llvm {llvm.llvm_version_info} {triple} {processor} {features}"
         self._native_half = "+f16c" in present or triple.startswith(("aarch64", "arm64"))
         target = llvm.Target.from_triple(triple)
-        self._machine = cache(
-            partial(target.create_target_machine, processor, features, reloc="pic", codemodel="small")
-        )
-        self._lock = threading.Lock()  # a target machine serves one module at a time
+        self._new_machine = partial(target.create_target_machine, processor, features, reloc="pic", codemodel="small")
+        self._idle_machines: dict[int, list[Any]] = defaultdict(list)  # by level
         self._linker = _Linker(jit_link=not triple.endswith("msvc"))
 
     @property
@@ -64,8 +81,21 @@ class LlvmCompiler(Compiler):
     def source(self, kernel: Kernel) -> str:
         return print_llvm(kernel, self._native_half)
 
+    @contextlib.contextmanager
+    def _machine(self) -> Iterator[Any]:
+        """A target machine serves one module at a time, so there are as many as have been needed at once."""
+        idle = self._idle_machines[self.tuning.level]
+        try:
+            machine = idle.pop()
+        except IndexError:
+            machine = self._new_machine(opt=self.tuning.level)
+        try:
+            yield machine
+        finally:
+            idle.append(machine)
+
     def compile(self, source: str) -> bytes:
-        with self._lock:
+        with self._machine() as machine:
             context = llvm.create_context()  # its own, since a context keeps every constant that it has seen
             try:
                 module = llvm.parse_assembly(source, context)
@@ -73,14 +103,13 @@ class LlvmCompiler(Compiler):
             except RuntimeError as error:
                 raise CompileError(f"LLVM rejected a kernel:\n{error}") from None
             with module:
-                machine = self._machine(opt=self.tuning.level)
                 module.triple, module.data_layout = machine.triple, str(machine.target_data)
                 is_region = source.startswith(REGION_CODE)
                 is_short = is_region and len(source) < _SHORT_REGION
                 thoroughly = self.tuning.level == 3 or source.startswith(SCALAR_CODE) or is_short
                 if self.tuning.level and (thoroughly or is_region or len(source) > _WORTH_TIDYING):
                     self._optimise(module, machine, thoroughly, is_region)
-                return bytes(machine.emit_object(module))
+                return _object_code(machine, module)
 
     def _optimise(self, module: Any, machine: Any, thoroughly: bool, is_region: bool) -> None:
         options = llvm.create_pipeline_tuning_options(self.tuning.level)

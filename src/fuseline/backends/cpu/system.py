@@ -4,6 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
+from fuseline.config.container import limited_memory
+
 
 class HostMemory(NamedTuple):
     total: int
@@ -19,6 +21,11 @@ def fields_of(path: str) -> dict[str, str]:
 
 
 def memory() -> HostMemory:
+    """Within the container's limit."""
+    return HostMemory(*limited_memory(*_machine_memory()))
+
+
+def _machine_memory() -> HostMemory:
     fields = fields_of("/proc/meminfo")
     with contextlib.suppress(KeyError, ValueError):
         total, available = (int(fields[name].removesuffix("kB")) << 10 for name in ("MemTotal", "MemAvailable"))

@@ -16,7 +16,9 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-NEWEST = (3, 14)  # A later Python may give an old name a new meaning.
+from fuseline.bytecode import is_literal
+
+NEWEST = (3, 15)  # A later Python may give an old name a new meaning.
 
 
 class UnsupportedBytecode(Exception):
@@ -57,8 +59,7 @@ _OPS = _table(
     unpack="UNPACK_SEQUENCE",
     copy="COPY",
     swap="SWAP",
-    pop="POP_TOP POP_ITER",
-    iterate="GET_ITER",
+    pop="POP_TOP",
     **{"for": "FOR_ITER", "return": "RETURN_VALUE"},
 )
 _UNARY = {
@@ -117,6 +118,12 @@ def _operations(code: CodeType, instruction: dis.Instruction, before: str, line:
         value = code.co_consts[instruction.arg or 0]
     if name in _OPS:
         yield _OPS[name], value
+    elif is_literal(instruction):
+        yield "constant", value
+    elif name == "GET_ITER":  # From Python 3.15 a loop keeps an index on the stack, beside its iterator.
+        yield "iterate", 1 + dis.stack_effect(instruction.opcode, instruction.arg)
+    elif name == "POP_ITER":
+        yield from [("pop", None)] * -dis.stack_effect(instruction.opcode)
     elif name.count("FAST") == 2:
         yield from zip([part.lower() for part in name.split("_") if part in ("LOAD", "STORE")], value, strict=True)
     elif name in _UNARY:

@@ -223,7 +223,7 @@ class _Machine:
             case "iterate":
                 path, (self._iterables[step.next[0]],) = self._take(step, path, 1)
                 # The statement keeps this loop apart from a `while True` that starts with it.
-                return replace(self._write(path, at(line, ast.Pass())), stack=(*path.stack, None))
+                return replace(self._write(path, at(line, ast.Pass())), stack=path.stack + (None,) * arg)
             case "store":
                 return self._store(step, path, at(line, ast.Name(arg, ast.Store())))
             case "store_subscript":

@@ -145,7 +145,7 @@ class Executable:
         inputs = dict(plan.inputs)
         self.blocks, self.launches = len(sizes), sum(prepared.launches for prepared in self.prepared)
         self.in_order = picker(range(self.blocks))
-        self.capturable = all(prepared.capturable for prepared in self.prepared)
+        self.capturable = not config.debug and all(prepared.capturable for prepared in self.prepared)
         self.fresh = [(block, size_class(size)) for block, size in enumerate(sizes) if block not in inputs]
         self.temporary_bytes = sum(size for block, size in self.fresh if block not in plan.lasting)
         self.footprint = sum(map(size_class, sizes))

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from fuseline.backends.disk_cache import DiskCache, kernels_on_disk
 from fuseline.backends.protocol import Backend, Program
+from fuseline.codegen.bounds import with_bounds_checks
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates import choice as templates
@@ -29,6 +30,7 @@ from fuseline.profiling.counters import counters
 from fuseline.profiling.figures import COMPILE
 from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site, running_site
+from fuseline.runtime.launch.checked import CheckedProgram
 
 if TYPE_CHECKING:
     from fuseline.backends.raw import Function
@@ -93,6 +95,8 @@ class KernelCache:
         kernel = templates.build(key)
         if config.fast_math:
             kernel = replace(kernel, functions=[replace(function, exact=False) for function in kernel.functions])
+        if config.debug:
+            kernel = with_bounds_checks(kernel)
         return kernel, self.backend.compiler.source(kernel)
 
     def programs(
@@ -124,13 +128,17 @@ class KernelCache:
         try:
             owners = {source: key for key, (_, source) in printed.items()}
             binaries = self.binaries(owners, config, lambda source: blame(owners[source]))
-            return {key: self.backend.load(kernel, binaries[source]) for key, (kernel, source) in printed.items()}
+            return {key: self._load(kernel, binaries[source], config) for key, (kernel, source) in printed.items()}
         except CompileError as error:
             if self.backend.host_memory:
                 raise
             if len(printed) == 1:
                 return dict.fromkeys(printed, UnsupportedByDevice(f"{REFUSED} ({str(error)[:1000]})"))
         return {key: self._loaded_from({key: own}, config, blame)[key] for key, own in printed.items()}
+
+    def _load(self, kernel: Kernel, binary: bytes, config: Config) -> Program:
+        program = self.backend.load(kernel, binary)
+        return CheckedProgram(self.backend, kernel, program) if config.debug else program
 
     def binary(self, source: str, config: Config) -> bytes:
         """Of a routine. The last few are kept, since each layer of a network asks again."""

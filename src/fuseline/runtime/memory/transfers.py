@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 
 from fuseline.backends.protocol import Memory, Stream
 from fuseline.config import Config
+from fuseline.config.container import allowed_cores
 from fuseline.profiling.clock import TimingEvents
 from fuseline.profiling.figures import DOWNLOAD, UPLOAD
 from fuseline.runtime.launch.streams import StreamOrder
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
 CHUNK = 4 << 20
-_THREADS = min(8, os.cpu_count() or 1)
+_THREADS = min(8, allowed_cores())
 _STAGED_FROM = 1 << 20  # less is quicker through the driver's own staging
 
 
