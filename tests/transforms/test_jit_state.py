@@ -30,6 +30,20 @@ def check(body, traces, most, **tolerance):
     assert 0 < len(traces) <= most
 
 
+def test_a_class_with_annotations_is_replayed_even_when_its_attributes_are_found_by_name(traces):
+    number = float  # From Python 3.14 the class keeps a function that closes over this, to work out its annotations.
+
+    class Scaled:
+        scale: number = 2.0
+
+    def body(xp, jit):
+        scaled, x = Scaled(), xp.asarray(sample(100))
+        step = jit(lambda x, name: x * getattr(scaled, name))
+        return [step(x, "scale") for _ in range(4)]
+
+    check(body, traces, 1)
+
+
 @dataclasses.dataclass
 class Options:
     scale: float = 2.0

@@ -1,4 +1,4 @@
-"""Launch a kernel that `codegen.bounds` has rewritten. Each launch waits for its error flag, so no graph can hold it."""
+"""Launch a kernel that `codegen.bounds` has rewritten. A launch waits for its error flag, so no graph can hold it."""
 
 from collections.abc import Sequence
 from functools import partial
