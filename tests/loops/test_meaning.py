@@ -1,5 +1,7 @@
 """Code as people write it compiles whole, and what does not compile still means what it does in Python."""
 
+import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -188,6 +190,8 @@ SCRIPTS = [text.split(maxsplit=2) for text in Path(__file__).with_name("scripts.
 )
 @pytest.mark.parametrize("adopted", [0, 2])
 def test_a_script_of_objects_matches_numpy(body, mode, adopted):
+    if sys.version_info >= (3, 14) and re.search(r"^\w+\.resize\(\d+\)", body, re.MULTILINE):
+        pytest.skip("from Python 3.14 NumPy refuses to resize a global array, even if nothing else refers to it")
     assert difference(f"import numpy as np\n{body}\n", functions=mode == "F", adopted=adopted) is None
 
 
