@@ -29,6 +29,15 @@ NATIVE = {
             for j in range(i):
                 A[i, j] -= A[i - 1, j] * a[j - 3]
     """,
+    "casts of floats that the integer cannot hold": """
+        odd = np.repeat([np.nan, np.inf, -np.inf, -1.5, 300, 3e9, -3e9, 1e19], 8)
+        wide, narrow, small = np.zeros(64, np.int64), np.zeros(64, np.int32), np.zeros(64, np.uint8)
+        with np.errstate(invalid="ignore"):
+            for i in range(3):
+                wide[:] = odd.astype(np.int64)
+                narrow[:] = odd.astype(np.int32)
+                small[:] = odd.astype(np.uint8)
+    """,
     "changing slices": """
         for k in range(11):
             A[k + 1 :, k:] -= np.outer(A[k + 1 :, k] / A[k, k], A[k, k:])

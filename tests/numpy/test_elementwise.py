@@ -1,5 +1,6 @@
 import itertools
 import operator
+import platform
 
 import numpy as np
 import pytest
@@ -159,6 +160,11 @@ def test_arithmetic_is_bit_for_bit(device, dtype):
     assert_same(program(fnp.array(a), fnp.array(b)), program(a, b))
 
 
+def with_a_plain_tail(values):
+    """On Arm, NumPy casts an array's last few elements another way, if the integer type cannot hold them."""
+    return np.concatenate([values, np.zeros(32, values.dtype)])
+
+
 @pytest.mark.every_processor
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_casts(device, source):
@@ -169,9 +175,22 @@ def test_casts(device, source):
             # C leaves a float that no int32 holds undefined, and NumPy's loops differ on it.
             safe = target.kind not in "iu" or source.kind in "biu"
             given = values if safe else values[np.abs(values.real.astype(np.float64)) < 2**31]
+            given = with_a_plain_tail(given)
             cases[str(target)] = fnp.array(given).astype(target), reference(lambda x: x.astype(target), [given])
         for name, (got, wanted) in cases.items():
             assert_same(got, wanted, label=name)
+
+
+@pytest.mark.parametrize("source", ["float16", "float32", "float64", "complex128"])
+def test_a_float_that_the_integer_cannot_hold_is_cast_as_on_the_host(device, source):
+    sizes = [np.nan, np.inf, 0.5, 1.5, 300, 7e4, 2.0**31, 3e9, 2.0**32, 2.0**63, 1e19, 2.0**64]
+    with quiet():
+        values = with_a_plain_tail(np.array([*sizes, *(-size for size in sizes)]).astype(source))
+        # On x86-64, NumPy's uint32 and uint64 loops also differ with the width of the processor's vectors.
+        is_x86 = platform.machine() in ("x86_64", "AMD64")
+        targets = [target for target in INTEGERS if not (is_x86 and target in (np.uint32, np.uint64))]
+        ours = fnp.array(values)
+        assert_same({str(t): ours.astype(t) for t in targets}, {str(t): values.astype(t) for t in targets})
 
 
 @pytest.mark.every_processor

@@ -1,7 +1,12 @@
 """Conversions between dtypes, and between a value in a register and its bits in memory.
 
 A 16-bit float lives in a float32 register and is rounded to its own precision after every operation.
+
+C does not define the cast of a float that the integer type cannot hold, so NumPy's result depends on the processor.
+Kernels on every device follow the host's, since NumPy runs the program's small arrays there.
 """
+
+import numpy as np
 
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import FLOAT16, DType
@@ -19,11 +24,15 @@ from fuseline.graph.ops.scalar import (
     Expr,
     Number,
     Type,
+    constant,
     fabs,
     isnan,
     register_type,
     select,
 )
+
+with np.errstate(invalid="ignore"):
+    _HOST_SATURATES = bool(np.array(np.inf).astype(np.int64) > 0)
 
 
 def memory_type(dtype: DType) -> Type:
@@ -78,6 +87,19 @@ def _truncate(value: Expr, type: Type) -> Expr:
     return select(fabs(value) < float(limit), value.to(wide), -limit).to(type)
 
 
+def _saturate(value: Expr, source: DType, type: Type) -> Expr:
+    """Float to integer as NumPy does it on Arm: NaN gives 0, and other values saturate in a register, then wrap.
+
+    NumPy's own loops disagree on that register. This follows the vector loop, which takes all but the last few elements
+    of an array: it converts at the float's width, and as signed if it then narrows. float16 has only a scalar loop.
+    """
+    bits = max(value.type.bits, type.bits)
+    wide = Type("i" if bits > type.bits and source != FLOAT16 else type.kind, bits)
+    low, high = np.iinfo(wide.dtype).min, np.iinfo(wide.dtype).max
+    beyond = select(value > 0, high, select(value < 0, low, constant(0, wide)))
+    return select((value > float(low)) & (value < float(high + 1)), value.to(wide), beyond).to(type)
+
+
 def cast(value: Number, source: DType, target: DType) -> Number:
     """What `astype` does to one element."""
     if source == target:
@@ -89,7 +111,7 @@ def cast(value: Number, source: DType, target: DType) -> Number:
     if target.kind == "c":
         return Complex(real.to(type), value.im.to(type) if isinstance(value, Complex) else real.to(type).like(0))
     if real.type.kind == "f" and type.kind != "f":
-        return _truncate(real, type)
+        return _saturate(real, source, type) if _HOST_SATURATES else _truncate(real, type)
     if dtypes.is_half(target):
         return rounded(_round_to_odd(real) if real.type == F64 else real.to(F32), target)
     return real.to(type)
