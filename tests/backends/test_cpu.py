@@ -4,9 +4,11 @@ import ctypes
 import dataclasses
 import itertools
 import mmap
+import platform
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import llvmlite.binding as llvm
@@ -22,7 +24,9 @@ from fuseline.backends.cpu.compiler import _LINKS_A_SESSION, _WORTH_TIDYING, Llv
 from fuseline.backends.protocol import Memory
 from fuseline.codegen.templates import choice
 from fuseline.codegen.tuning import Tuning
+from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
+from fuseline.graph.passes import products
 from fuseline.graph.plan import Product
 
 from support import assert_same, run_python, sample
@@ -74,20 +78,25 @@ def test_each_task_is_done_once_and_before_the_launch_returns(count, callers):
 @pytest.mark.parametrize("threads", ["usual", "refused", "greenlets", "small stacks"])
 def test_work_is_done_whatever_threads_there_are_and_waiting_helpers_do_not_spoil_the_exit(threads):
     code = """
-        import sys, threading, fuseline.numpy as xp
+        import os, sys, threading, fuseline.numpy as xp
         from fuseline.backends.cpu import thread_pool
         if sys.argv[1] == "refused":
             thread_pool._start_thread = lambda function, argument: None
         elif sys.argv[1] == "greenlets":  # which run on the thread that starts them, until they choose to stop
             threading.Thread.start = threading.Thread.run
         elif sys.argv[1] == "small stacks":
-            threading.stack_size(1 << 16)
+            threading.stack_size(max(1 << 16, os.sysconf("SC_THREAD_STACK_MIN")))  # 128 KiB on Arm
         grown = xp.exp(xp.arange(3_000_000.0).reshape(-1, 1000) % 7)
         print(round(float((grown / grown.sum(1, keepdims=True))[:, 0].sum()), 6))
     """
     grown = np.exp(np.arange(3_000_000.0).reshape(-1, 1000) % 7)
     done = run_python(threads, code=code, FUSELINE_DEVICE="cpu", FUSELINE_MAX_CONCURRENT_COMPILATIONS="1")
     assert (float(done.stdout), done.stderr) == (pytest.approx((grown[:, 0] / grown.sum(1)).sum()), "")
+
+
+def test_a_spinning_thread_pauses():
+    encoding = b"\xf3\x90" if platform.machine() in ("x86_64", "AMD64") else b"\xdf\x3f\x03\xd5"  # pause, or isb
+    assert encoding in LlvmCompiler().tuned(Tuning(level=0)).compile(thread_pool._source())
 
 
 def fenced(values, at_end):
@@ -147,9 +156,36 @@ def test_products_of_every_edge_touch_only_their_arrays(processor, dtype):
     assert len(forms) == 8
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_products_in_neons_four_lanes(dtype):
+    """Any processor can run that schedule. Two float64 lanes are fewer than the lines that are read at a time."""
+    cpu = CpuBackend(platforms.host(), LlvmCompiler())
+    target = dataclasses.replace(cpu.target, lanes=4, registers=32)
+    for rows, inner, columns, turned in [(13, 131, 19, False), (7, 9, 5, True), (7, 19, 1, False), (1, 19, 7, False)]:
+        (left, a), (right, b) = (
+            matrices((1, rows, inner), np.dtype(dtype), False, 0),
+            matrices((1, inner, columns), np.dtype(dtype), turned, 1),
+        )
+        key, arranged = choice.arrange(Product(left, right, False, False), (), target)
+        program = cpu.load(kernel := choice.build(key), cpu.compiler.compile(cpu.compiler.source(kernel)))
+        wanted = left.on(a.view(np.uint8)) @ right.on(b.view(np.uint8))
+        buffers = [fenced(x, True) for x in (a, b, np.full_like(wanted, np.nan))]
+        program.prepare(arranged.groups, arranged.extras)(buffers, (), None)
+        np.testing.assert_array_equal(buffers[2].host.view(dtype), wanted.ravel())
+
+
+@pytest.mark.parametrize(
+    ("system", "registers", "wanted"), [("linux", 32, True), ("darwin", 32, False), ("linux", 16, False)]
+)
+def test_four_lanes_take_the_template_with_neon_but_not_with_sse_or_apples_blas(monkeypatch, system, registers, wanted):
+    monkeypatch.setattr(products, "sys", SimpleNamespace(platform=system))
+    square = View.dense((1, 64, 64), np.dtype("float32"))
+    assert products.is_generated(square, square, Target(False, 4, 2, 0, 0, registers=registers)) == wanted
+
+
 @pytest.fixture
 def generated(need):
-    need(LlvmCompiler().lanes >= 8, "a processor with AVX")
+    need(products.suits_templates(CpuBackend(platforms.host(), LlvmCompiler()).target), "a processor with AVX or NEON")
     fl.configure(device="cpu", min_gpu_elements=0)
 
 

@@ -56,7 +56,9 @@ class CpuBackend(Backend):
         self.info, self.compiler, self._link = info, compiler, compiler.link
         # A row of 2**17 float32 values stays in a core's second-level cache between passes.
         threads = info.multiprocessors or 1
-        self.target = Target(False, compiler.lanes, threads, long_row=1 << 17, many_rows=16, queues=False)
+        self.target = Target(
+            False, compiler.lanes, threads, long_row=1 << 17, many_rows=16, registers=compiler.registers, queues=False
+        )
 
     def active(self) -> AbstractContextManager[object]:
         return _ALWAYS_ACTIVE

@@ -49,7 +49,9 @@ class LlvmCompiler(Compiler):
         present = set(features.split(","))
         self.lanes = 16 if "+avx512f" in present else 8 if "+avx" in present else 4
         self._identity = f"llvm {llvm.llvm_version_info} {triple} {processor} {features}"
-        self._native_half = "+f16c" in present or triple.startswith(("aarch64", "arm64"))
+        is_arm = triple.startswith(("aarch64", "arm64"))
+        self.registers = 32 if is_arm or self.lanes == 16 else 16
+        self._native_half = "+f16c" in present or is_arm
         target = llvm.Target.from_triple(triple)
         self._machine = cache(
             partial(target.create_target_machine, processor, features, reloc="pic", codemodel="small")

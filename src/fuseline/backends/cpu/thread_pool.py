@@ -5,16 +5,23 @@ data stays in its core's cache. A thread that has finished its range steals the 
 
 An idle worker spins on its slot for a while before it sleeps, because waking a thread costs more than a small kernel
 takes. Each thread wakes at most two more, and the caller does not wait for a worker that wakes too late.
+
+Only the tickets order memory, so the pool does not rely on x86's ordering. The caller fills every slot before it stores
+any invitation, which a worker must read before it touches a slot. A worker stores its results before it goes idle,
+which the caller must read before it returns. A counter only hands out numbers, so it needs no ordering. A sleeper
+stores `asleep` and then reads its cell, and a waker does the reverse. Both are sequentially consistent, so at least one
+sees the other's store.
 """
 
 import ctypes
 import os
-import platform
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
+
+import llvmlite.binding as llvm
 
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.backends.disk_cache import DiskCache, support_on_disk
@@ -24,7 +31,14 @@ from fuseline.config import get_config
 _SLOTS = 1024
 _LOOKS, _LOOKS_A_YIELD = 8192, 32  # before a thread sleeps: some tenths of a millisecond
 _IDLE, _INVITED, _WORKING = range(3)  # a slot's ticket
-_X86 = platform.machine() in ("x86_64", "AMD64")
+# By architecture: the declaration and the call of what a spinning thread does between looks. Arm's own hint, `yield`,
+# does nothing on a core with one thread, whereas `isb` stalls it briefly, as `pause` does.
+_PAUSES = {
+    "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
+    **dict.fromkeys(
+        ("aarch64", "arm64"), ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)")
+    ),
+}
 
 
 class Step(ctypes.Structure):
@@ -52,10 +66,11 @@ def _address(function: Any) -> str:
 def _source() -> str:
     """The first slot is the caller's, and its ticket says that the pool is taken."""
     give_way = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    declaration, pause = _PAUSES.get(llvm.get_process_triple().partition("-")[0], ("", ""))
     return f"""
 %WorkerSlot = type [{ctypes.sizeof(_WorkerSlot)} x i8]
 %Step = type [{ctypes.sizeof(Step)} x i8]
-{"declare void @llvm.x86.sse2.pause()" * _X86}
+{declaration}
 
 ; Until the cell no longer holds the value, or the slot is woken.
 define internal void @wait(ptr %slot, ptr %cell, i64 %value) {{
@@ -69,7 +84,7 @@ look:
   %same = icmp eq i64 %now, %value
   br i1 %same, label %pause, label %done
 pause:
-  {"call void @llvm.x86.sse2.pause()" * _X86}
+  {pause}
   %next = add i64 %looks, 1
   %since = urem i64 %next, {_LOOKS_A_YIELD}
   %due = icmp eq i64 %since, 0

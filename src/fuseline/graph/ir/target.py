@@ -15,6 +15,7 @@ class Target:
     long_row: int  # a longer reduction is split up, unless there are `many_rows` of them
     many_rows: int
     max_buffers: int = 48  # arrays that one kernel may name
+    registers: int = 16  # a CPU's vector registers
     blas: bool = True  # a library does matrix products; otherwise the template does them all
     shuffles: bool = True  # a warp's threads can exchange registers; otherwise they meet in shared memory
     group: int = 256  # threads in a group, as a rule; a power of two, and at least `lanes`

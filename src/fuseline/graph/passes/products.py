@@ -2,11 +2,13 @@
 
 On a CPU, the BLAS's threads spin for up to a tenth of a second after a call, which halves the speed of our own threads.
 So the BLAS gets only products that take longer than that, and those that the templates do not cover: other dtypes, and
-processors without AVX.
+x86-64 processors without AVX. Apple's BLAS keeps every product on Arm, since it has a matrix unit that we cannot use.
 
 On a GPU the BLAS gets all products but the small ones. It would split their inner axis over groups, at the cost of a
 second launch.
 """
+
+import sys
 
 from fuseline.graph.ir.target import PACK, Target
 from fuseline.graph.ir.view import View
@@ -39,11 +41,16 @@ def is_small(left: View, right: View, target: Target) -> bool:
     )
 
 
+def suits_templates(target: Target) -> bool:
+    """Whether a CPU's vectors are wide enough, as with AVX, or many enough, as with NEON."""
+    return target.lanes >= 8 or (target.registers >= 32 and sys.platform != "darwin")
+
+
 def is_generated(left: View, right: View, target: Target) -> bool:
     if target.simt or not target.blas:
         return not target.blas or is_small(left, right, target)
     (_, rows, inner), columns = left.shape, right.shape[2]
-    suits = left.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and target.lanes >= 8
+    suits = left.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and suits_templates(target)
     return suits and rows * inner * columns < _HUGE * target.threads
 
 

@@ -50,7 +50,7 @@ def arrange(product: Product, target: Target) -> Arrangement:
     left, right, itemsize = product.left, product.right, product.left.dtype.itemsize
     (batch, rows, inner), columns, layout = left.shape, right.shape[2], matrix_layout(right)
     assert layout is not None
-    lanes, widest = target.lanes * 4 // itemsize, 4 if target.lanes == 16 else 2  # by the registers there are
+    lanes, widest = target.lanes * 4 // itemsize, target.registers // 8  # The sums take 6 registers in 8.
     vectors = next(n for n in (1, 2, widest) if n * lanes >= columns or n == widest)
     panels, down = ceil_div(columns, vectors * lanes), ceil_div(rows, _TALLEST)
     chunk, chunks = cut(inner, min(ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), _DEPTH)

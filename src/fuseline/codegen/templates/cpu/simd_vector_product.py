@@ -81,7 +81,8 @@ class _Task(ProductTask):
     def _some_dots(self, piece: _Piece, column: Expr) -> State:
         """A line past the last repeats the last. If all are past it, the loop is skipped."""
         load, lanes = self.builder.load, self.lanes
-        lines = [piece.matrix + smaller(column + n, self.columns + -1) * self.leading for n in range(_LINES)]
+        count = min(_LINES, lanes)
+        lines = [piece.matrix + smaller(column + n, self.columns + -1) * self.leading for n in range(count)]
 
         def iteration(is_whole: bool, at: Expr, sums: State) -> State:
             mask = None if is_whole else self.within(at, piece.stop)
@@ -92,7 +93,7 @@ class _Task(ProductTask):
 
         stop = select(column < self.columns, piece.stop, piece.first)
         whole = self._whole(piece.first, stop)
-        sums = self.builder.loop(piece.first, whole, lanes, (self.nothing,) * _LINES, partial(iteration, True), lanes)
+        sums = self.builder.loop(piece.first, whole, lanes, (self.nothing,) * count, partial(iteration, True), lanes)
         return self.builder.loop(whole, stop, lanes, sums, partial(iteration, False), lanes)
 
     def _whole(self, first: Expr, stop: Expr) -> Expr:
