@@ -32,7 +32,7 @@ from fuseline.graph.ops.scalar import (
 )
 
 with np.errstate(invalid="ignore"):
-    _HOST_SATURATES = bool(np.array(np.inf).astype(np.int64) > 0)
+    HOST_SATURATES = bool(np.array(np.inf).astype(np.int64) > 0)
 
 
 def memory_type(dtype: DType) -> Type:
@@ -111,7 +111,7 @@ def cast(value: Number, source: DType, target: DType) -> Number:
     if target.kind == "c":
         return Complex(real.to(type), value.im.to(type) if isinstance(value, Complex) else real.to(type).like(0))
     if real.type.kind == "f" and type.kind != "f":
-        return _saturate(real, source, type) if _HOST_SATURATES else _truncate(real, type)
+        return _saturate(real, source, type) if HOST_SATURATES else _truncate(real, type)
     if dtypes.is_half(target):
         return rounded(_round_to_odd(real) if real.type == F64 else real.to(F32), target)
     return real.to(type)

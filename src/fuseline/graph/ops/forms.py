@@ -6,6 +6,7 @@ Each gives NumPy's result for every input: zero divisors, the lowest integer, si
 import math
 from collections.abc import Callable
 
+from fuseline.graph.ops.casts import HOST_SATURATES
 from fuseline.graph.ops.scalar import (
     F32,
     I32,
@@ -78,7 +79,10 @@ def integer_power(base: Expr, exponent: Expr) -> Expr:
 def integer_reciprocal(a: Expr) -> Expr:
     """NumPy divides in floats, so that of 0 is what a cast makes of infinity."""
     signed = a.type.kind == "i"
-    of_zero = -(1 << a.type.bits - 1) if signed and a.type.bits >= 32 else 0
+    if HOST_SATURATES:  # in 64 bits, and then it wraps
+        of_zero = (1 << 64 - signed) - 1
+    else:
+        of_zero = -(1 << a.type.bits - 1) if signed and a.type.bits >= 32 else 0
     return select(a.eq(1) | a.eq(-1) if signed else a.eq(1), a, select(a.eq(0), of_zero, a.like(0)))
 
 
