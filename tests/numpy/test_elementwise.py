@@ -193,6 +193,12 @@ def test_a_float_that_the_integer_cannot_hold_is_cast_as_on_the_host(device, sou
         assert_same({str(t): ours.astype(t) for t in targets}, {str(t): values.astype(t) for t in targets})
 
 
+def test_the_reciprocal_of_an_integer_zero(device):
+    with quiet():
+        hosts = [np.repeat([0, 1], 32).astype(dtype) for dtype in INTEGERS]
+        assert_same([fnp.reciprocal(fnp.array(x)) for x in hosts], [np.reciprocal(x) for x in hosts])
+
+
 @pytest.mark.every_processor
 def test_every_float16_and_the_ties_between_them(device):
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
