@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import itertools
 import mmap
+import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -95,7 +96,11 @@ def fenced(values, at_end):
     page, pages = mmap.PAGESIZE, -(-values.nbytes // mmap.PAGESIZE)
     whole = np.frombuffer(mmap.mmap(-1, (pages + 2) * page), np.uint8)
     for number in (0, pages + 1):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + number * page), page, 0) == 0
+        fence = ctypes.c_void_p(whole.ctypes.data + number * page)
+        if sys.platform == "win32":  # 1 is PAGE_NOACCESS.
+            assert ctypes.windll.kernel32.VirtualProtect(fence, page, 1, ctypes.byref(ctypes.c_ulong()))
+        else:
+            assert ctypes.CDLL(None).mprotect(fence, page, 0) == 0
     host = whole[page + at_end * (pages * page - values.nbytes) :][: values.nbytes]
     host[:] = values.ravel().view(np.uint8)
     return Memory(host.ctypes.data, host.size, host)

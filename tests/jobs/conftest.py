@@ -5,7 +5,6 @@ test_ray.py runs these tests again with JOBS_ENGINE=ray, on a cluster of two nod
 
 import contextlib
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -133,7 +132,7 @@ def disturb(request):
             return remove_a_node(request.getfixturevalue("cluster"), service)
         alive = [worker for worker in service.stats().workers if worker.pid]
         if alive:
-            with contextlib.suppress(ProcessLookupError):  # On Ray, an idle worker's death is not known at once.
-                os.kill(choice.choice([worker for worker in alive if worker.running] or alive).pid, signal.SIGKILL)
+            with contextlib.suppress(psutil.NoSuchProcess):  # On Ray, an idle worker's death is not known at once.
+                psutil.Process(choice.choice([worker for worker in alive if worker.running] or alive).pid).kill()
 
     return disturb

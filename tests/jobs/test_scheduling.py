@@ -4,7 +4,6 @@ import asyncio
 import gc
 import os
 import random
-import signal
 import threading
 import time
 import tracemalloc
@@ -78,7 +77,7 @@ def test_a_hung_worker_is_replaced_and_the_rest_of_its_batch_runs_again(service,
 def test_a_job_that_kills_its_worker_uses_up_only_its_own_retries(service, gate):
     def job(x):
         if (np.asarray(x) == 2).any():
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         return x + 1
 
     service.register("job", job, batched=True)
@@ -96,7 +95,7 @@ def test_a_job_whose_reply_is_lost_is_not_blamed_for_the_one_behind_it(
     def job(n, file):
         while n == 1 and not os.path.exists(file):
             time.sleep(0.002)
-        return os.kill(os.getpid(), signal.SIGKILL) if n == 2 else n
+        return psutil.Process().kill() if n == 2 else n
 
     def heard(self, member, reply, hear=pool.WorkerPool.heard):
         if [len(sent.submissions) for sent in member.sent] != [1, 1]:
@@ -139,7 +138,7 @@ def test_a_resident_is_restored_after_its_worker(service):
     service.register("job", lambda table: (table.sum(), os.getpid()))
     table = service.put(np.arange(9000))
     total, pid = service.submit("job", table).result()
-    os.kill(pid, signal.SIGKILL)
+    psutil.Process(pid).kill()
     again, other = service.submit("job", table).result()
     assert total == again == np.arange(9000).sum() and other != pid
 

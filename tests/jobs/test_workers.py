@@ -1,6 +1,8 @@
 """What happens inside a worker, and on real devices."""
 
 import os
+import subprocess
+import sys
 import time
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -157,7 +159,9 @@ def test_a_kernel_that_spins_times_out(card):
 
 def test_a_jobs_child_does_not_hide_a_death_and_two_threads_may_close(make_service):
     def job():
-        if not os.fork():
+        if sys.platform == "win32":
+            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"], close_fds=False)
+        elif not os.fork():
             time.sleep(60)
         os._exit(3)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -12,15 +11,22 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fuseline.errors import DeviceError
-from fuseline.jobs import _wire
 from fuseline.jobs._engine import Listener, WorkerSlot
 from fuseline.jobs._messages import Compiling, Hello, WorkerReply, WorkerRequest
+
+if sys.platform == "win32":
+    from fuseline.jobs import _windows as system
+else:
+    from fuseline.jobs import _posix as system
+
+__all__ = ["LocalEngine", "system"]
 
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from fuseline.jobs._process import main; main()"
 
 
 def _ending(code: int) -> str:
+    if code >= 1 << 31:  # Windows documents a crash's status in hexadecimal.
+        return f"its process exited with 0x{code:X}"
     if code >= 0:
         return f"its process exited with {code}"
     return f"its process got the signal {next((each.name for each in signal.Signals if each == -code), -code)}"
@@ -30,19 +36,16 @@ class _Link:
     def __init__(self, slot: WorkerSlot, listener: Listener) -> None:
         self._listener, self._lock, self._killed = listener, threading.Lock(), False
         self._process: subprocess.Popen[bytes] | None = None
-        self._channel, self._theirs = _wire.pair()
+        self._channel, self._theirs = system.pair()
         # Linux ends a worker with the thread that started it, so that thread lives as long as the worker should.
         self.thread = threading.Thread(target=self._run, name=f"fuseline-worker-{slot.name}", daemon=True)
         self.thread.start()
 
     def _spawn(self) -> None:
-        path, end = json.dumps([entry for entry in sys.path if isinstance(entry, str)]), self._theirs.fileno()
-        command = [sys.executable, "-P", "-c", _START, path, str(end), str(os.getpid())]
+        path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
         with self._lock, self._theirs:
-            if not self._killed:  # A session of its own keeps Ctrl-C from it, and lets its children be ended too.
-                self._process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, pass_fds=[end], start_new_session=True
-                )
+            if not self._killed:
+                self._process = system.spawn([sys.executable, "-P", "-c", _START, path], self._theirs)
 
     def _pass_on(self, message: Compiling | WorkerReply) -> None:
         if isinstance(message, Compiling):
@@ -55,7 +58,7 @@ class _Link:
         try:
             self._spawn()
             while True:
-                self._pass_on(_wire.receive(self._channel))
+                self._pass_on(self._channel.receive())
         except (EOFError, ConnectionError):
             pass
         except BaseException as error:
@@ -69,22 +72,19 @@ class _Link:
 
     def send(self, message: Hello | WorkerRequest) -> None:
         with contextlib.suppress(ConnectionError):  # Its loss is about to be told.
-            _wire.send(self._channel, message)
+            self._channel.send(message)
 
     def kill(self) -> None:
         with self._lock:
             self._killed = True
             if self._process is not None:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
+                system.kill(self._process)
 
 
 class LocalEngine:
     loses_replies = False
 
     def __init__(self, slots: Sequence[WorkerSlot]) -> None:
-        if os.name != "posix":
-            raise DeviceError('the local engine needs Linux or macOS; use Service(engine="ray")')
         self.slots, self._links = slots, dict[WorkerSlot, _Link]()
 
     def start(self, slot: WorkerSlot, listener: Listener) -> _Link:

@@ -8,6 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
+from fuseline.backends.cpu import windows_symbols
 from fuseline.backends.protocol import Compiler
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.llvm_module import REGION_CODE, SCALAR_CODE, print_llvm
@@ -43,7 +44,13 @@ class LlvmCompiler(Compiler):
         """For this machine, or for an older processor of its family."""
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        triple = llvm.get_process_triple()
+        triple, reloc, codemodel = llvm.get_process_triple(), "pic", "small"
+        self._linker = _Linker(jit_link=not triple.endswith("msvc"))
+        self._elf_on_windows = triple == "x86_64-pc-windows-msvc"
+        if self._elf_on_windows:
+            # LLVM's COFF loader reads a negative addend as unsigned, and aborts. Its ELF loader may put code and
+            # constants any distance apart. The calling convention and the stack probes are still those of Windows.
+            triple, reloc, codemodel = f"{triple}-elf", "static", "large"
         processor = processor or llvm.get_host_cpu_name()
         features = llvm.get_host_cpu_features().flatten() if features is None else features
         present = set(features.split(","))
@@ -52,10 +59,9 @@ class LlvmCompiler(Compiler):
         self._native_half = "+f16c" in present or triple.startswith(("aarch64", "arm64"))
         target = llvm.Target.from_triple(triple)
         self._machine = cache(
-            partial(target.create_target_machine, processor, features, reloc="pic", codemodel="small")
+            partial(target.create_target_machine, processor, features, reloc=reloc, codemodel=codemodel)
         )
         self._lock = threading.Lock()  # a target machine serves one module at a time
-        self._linker = _Linker(jit_link=not triple.endswith("msvc"))
 
     @property
     def fingerprint(self) -> str:
@@ -103,10 +109,15 @@ class LlvmCompiler(Compiler):
 
     def link(self, binary: bytes, names: Sequence[str]) -> Any:
         """A mapping from the names to addresses, which are valid for as long as it lives."""
-        builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_object_img(binary)
         for name in names:
             builder.export_symbol(name)
         try:
+            if self._elf_on_windows:
+                for name, address in windows_symbols.imports(binary).items():
+                    builder.import_symbol(name, address)
+            else:
+                builder.add_current_process()
             return self._linker.link(builder)
         except RuntimeError as error:
             raise CompileError(f"LLVM could not load a kernel: {error}") from None
