@@ -4,9 +4,10 @@ Messages cross a pipe, since a socket pair would open a port there. Job objects 
 job's children with their worker, however either goes.
 """
 
+# ruff: noqa: E402
 import sys
 
-assert sys.platform == "win32"
+assert sys.platform == "win32"  # so that mypy reads the rest only for that platform
 
 import _winapi
 import contextlib
