@@ -180,6 +180,10 @@ def test_a_draw_in_one_branch_survives_a_branch_that_is_pythons():
     """)
 
 
+def test_the_bounds_of_a_legacy_draw_must_fit_a_c_long():
+    assert agrees("total = 0\nfor i in range(12):\n    total += np.random.randint(2**31 - 8 + i)")
+
+
 SCRIPTS = [text.split(maxsplit=2) for text in Path(__file__).with_name("scripts.txt").read_text().split("\n#--- ")[1:]]
 
 

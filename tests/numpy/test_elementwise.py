@@ -1,5 +1,6 @@
 import itertools
 import operator
+import sys
 
 import numpy as np
 import pytest
@@ -65,6 +66,12 @@ def edge_values(dtype):
     return np.array([*map(float, sizes), *(-float(size) for size in sizes), np.nan], dtype)
 
 
+def edges_of_complex_functions(dtype):
+    """NumPy's Windows build has functions of its own, which differ from its others at infinities and NaN."""
+    values = edge_values(dtype)
+    return values[np.isfinite(values)] if sys.platform == "win32" else values
+
+
 def reference(function, operands):
     """bfloat16 is float32, rounded. ml_dtypes' own loops differ from NumPy's on a few special values."""
     result = function(*operands)
@@ -110,7 +117,7 @@ def test_unary_ufuncs_on_edge_values(device, dtype):
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
 @pytest.mark.parametrize("name", complex_forms.FUNCTIONS)
 def test_complex_functions_on_edge_values_cuts_and_extremes(device, name, dtype):
-    draw, edges = np.random.default_rng(0), edge_values(dtype)
+    draw, edges = np.random.default_rng(0), edges_of_complex_functions(dtype)
     sizes = [1e-30, 1e-5, 0.999, 1, 1.001, 20, 85, 1e30, -1, -3]
     others = [*(draw.normal(size=(500, 2)) @ [2, 2j]), *(complex(*pair) for pair in itertools.product(sizes, sizes))]
     others = np.array(others, dtype)
@@ -129,7 +136,7 @@ def test_complex_functions_on_edge_values_cuts_and_extremes(device, name, dtype)
 @pytest.mark.parametrize("name", ["power", "float_power"])
 def test_complex_powers_of_all_pairs_of_edge_values(device, name, dtype):
     """In NumPy too, the rounding of `b * log(a)` is the relative error of its exponential."""
-    values = edge_values(dtype)
+    values = edges_of_complex_functions(dtype)
     a, b = np.repeat(values, values.size), np.tile(values, values.size)
     with quiet(), counted() as grown:
         got, wanted = np.asarray(getattr(fnp, name)(fnp.array(a), fnp.array(b))), getattr(np, name)(a, b)

@@ -378,6 +378,15 @@ def test_the_bit_generator_is_all_the_state(device, kind):
     assert len({float(child.random(LARGE)[0]) for child in [rng, *rng.spawn(2)]}) == 3
 
 
+def test_legacy_whole_numbers_have_the_dtype_of_a_c_long(rng):
+    def dtypes(state):
+        counts = state.poisson(3, LARGE), state.binomial(9, 0.5, LARGE), state.geometric(0.5, LARGE)
+        chosen = state.choice(3, LARGE, p=[0.5, 0.25, 0.25]), state.choice(2 * LARGE, LARGE, replace=False)
+        return [x.dtype for x in (*counts, *chosen, state.permutation(LARGE), state.randint(5, size=LARGE))]
+
+    assert dtypes(xp.random.RandomState(0)) == dtypes(np.random.RandomState(0))
+
+
 def test_the_legacy_functions_share_numpys_global_state(rng):
     xp.random.seed(7)
     assert np.random.rand() == np.random.RandomState(7).rand()

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from time import monotonic
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from fuseline.config import Config
@@ -42,7 +42,7 @@ class _Listener:
             member = self._member
             if (more := notice.seconds - member.compiled) > 0:
                 member.compiled = notice.seconds
-                if member.sent and (late := monotonic() - member.sent[0].due) > 0:
+                if member.sent and (late := perf_counter() - member.sent[0].due) > 0:
                     member.sent[0].excused += min(more, late)
 
     def lost(self, cause: str) -> None:
@@ -56,7 +56,7 @@ class WorkerPool:
 
     def __init__(self, engine: Engine, config: Config) -> None:
         self.engine, self._config, self.lock = engine, config, threading.RLock()
-        self.members = [Member(slot, since=monotonic()) for slot in engine.slots]
+        self.members = [Member(slot, since=perf_counter()) for slot in engine.slots]
         self.dropped: deque[int] = deque()  # Finalisers add to it.
         self._changed, self._due, self._ending = threading.Condition(self.lock), 0.0, False
         self._alarm = threading.Condition(self.lock)
@@ -86,11 +86,11 @@ class WorkerPool:
         _own.thread = True
         while not self._ending:
             with self.scheduler.changing():
-                now = monotonic()
+                now = perf_counter()
                 self._look_after(now)
                 self._due = min(self.scheduler.tick(now), now + _TICK)
             with self.lock:
-                while not self._ending and (left := self._due - monotonic()) > 0:
+                while not self._ending and (left := self._due - perf_counter()) > 0:
                     self._alarm.wait(left)
 
     def _look_after(self, now: float) -> None:
@@ -147,7 +147,7 @@ class WorkerPool:
     def heard(self, member: Member, reply: WorkerReply) -> None:
         if reply.fault is not None:
             return self._kill(member, reply.fault)
-        sent, member.heard = member.sent.popleft(), monotonic()
+        sent, member.heard = member.sent.popleft(), perf_counter()
         member.condition = reply.condition or member.condition
         if member.sent:
             member.sent[0].began = member.heard
@@ -160,7 +160,7 @@ class WorkerPool:
             self.scheduler.replied(member, sent.submissions, reply.parts)
 
     def bury(self, member: Member, cause: str) -> None:
-        now, started = monotonic(), member.heard > member.since
+        now, started = perf_counter(), member.heard > member.since
         cause = member.cause = (member.cause if member.state == DYING else None) or cause
         running, *behind = [sent.submissions for sent in member.sent] or [()]
         member.state, member.since = DOWN, now if started else member.since
@@ -180,7 +180,7 @@ class WorkerPool:
         found = []
         for member in self.members:
             running, told = sum(len(sent.submissions) for sent in member.sent), member.condition
-            state = "resting" if monotonic() < member.rests_until else "starting"
+            state = "resting" if perf_counter() < member.rests_until else "starting"
             state = ("busy" if running else "idle") if member.state == READY else state
             health, free = (told.status, told.free_bytes) if told else (None, None)
             pid = told.pid if told and member.state == READY else None

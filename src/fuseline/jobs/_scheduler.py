@@ -14,7 +14,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -178,7 +178,7 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         ordinary, urgent = self._waiting
-        now, self._batch_due = monotonic(), math.inf
+        now, self._batch_due = perf_counter(), math.inf
         while (
             urgent.count and (self._serve(ordinary, now, _URGENT_IN_A_ROW) or self._serve(urgent, now))
         ) or self._serve(ordinary, now):
@@ -258,7 +258,7 @@ class Scheduler:
         )
 
     def replied(self, member: Member, submissions: Sequence[Submission], parts: Sequence[Part]) -> None:
-        now, latest = monotonic(), self.tally.latest
+        now, latest = perf_counter(), self.tally.latest
         self._takes[submissions[0].job.key] = sum(part.seconds for part in parts)
         for part in parts:
             own = [submissions[item] for item in part.items]
@@ -302,7 +302,7 @@ class Scheduler:
         in_doubt = behind and self.pool.engine.loses_replies
         if len(running) == 1 and not member.hung and not in_doubt:
             (submission,), running = running, ()
-            if submission in self._open and not self._retry(submission, monotonic()):
+            if submission in self._open and not self._retry(submission, perf_counter()):
                 tries = f"{submission.attempts} attempt{'s' * (submission.attempts > 1)}"
                 told = f"the job {submission.job.name!r} lost its worker on {member.device}, after {tries}: {cause}"
                 self._end(submission, None, WorkerLostError(told))
@@ -320,7 +320,7 @@ class Scheduler:
             self._waiting[submission.hints.high_priority].add(submission, first=True)
         if now >= self._first_deadline:
             first = self._sweep(now)
-            self._first_deadline = max(first, now + max(_SWEEP_EVERY, _SWEEP_SPACING * (monotonic() - now)))
+            self._first_deadline = max(first, now + max(_SWEEP_EVERY, _SWEEP_SPACING * (perf_counter() - now)))
         self._dispatch()
         return min(self._first_deadline, self._batch_due, *self._backing_off.values())
 
@@ -361,7 +361,7 @@ class Scheduler:
 
 
 def _wait_until(deadline: float) -> float:
-    return min(max(deadline - monotonic(), 0), threading.TIMEOUT_MAX)
+    return min(max(deadline - perf_counter(), 0), threading.TIMEOUT_MAX)
 
 
 def _result(part: Part, row: int | None) -> tuple[Any, Exception | None]:

@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
@@ -201,7 +201,7 @@ class Service:
             if any(version.dropped is not self._pool.dropped for version in residents):
                 raise ArgumentError("that resident array belongs to another service")
             route = Route(hints.preferred_device, hints.prefer_gpu, tuple(residents))
-        submission = Submission(definition, held, hints, form, arrays, route, monotonic())
+        submission = Submission(definition, held, hints, form, arrays, route, perf_counter())
         self._scheduler.submit(submission, awaitable)
         return submission.future
 
@@ -251,7 +251,7 @@ class Service:
         version = Version(next(_keys), self._pool.engine.keep(values), self._pool.dropped)
         form = ("tuple", (("resident", version.key),)), _NO_OPTIONS
         route = Route(hints.preferred_device, hints.prefer_gpu, (version,))
-        self._scheduler.submit(submission := Submission(*self._touch, hints, form, (), route, monotonic()))
+        self._scheduler.submit(submission := Submission(*self._touch, hints, form, (), route, perf_counter()))
         submission.future.result()
         return version
 

@@ -58,18 +58,18 @@ class Worker:
 
     def condition(self) -> Condition:
         health, pool = examine(self._device.backend.info), self._device.residency.pool
-        self._examined = time.monotonic()
+        self._examined = time.perf_counter()
         return Condition(self._name, health.status, health.score, pool.budget - pool.used, os.getpid())
 
     def handle(self, request: WorkerRequest, arrived: float) -> WorkerReply:
-        """`arrived` is by `time.monotonic`."""
+        """`arrived` is by `time.perf_counter`, since `monotonic` ticks every 16 ms on Windows before Python 3.13."""
         self._jobs.update((job.key, job) for job in request.jobs)
         for key in request.dropped:
             for table in (self._jobs, self._callables, self._residents, self._room):
                 table.pop(key, None)
         self._residents.update(request.residents)
         parts = [] if request.batch is None else self._batch(request.batch, arrived)
-        due = request.batch is None or time.monotonic() - self._examined > _EXAMINED_EVERY
+        due = request.batch is None or time.perf_counter() - self._examined > _EXAMINED_EVERY
         return WorkerReply(parts, self.condition() if due else None)
 
     def _resident(self, key: int) -> Any:
@@ -109,7 +109,7 @@ class Worker:
 
     def _parts(self, batch: Batch, items: Sequence[int], arrived: float) -> Iterator[Part]:
         """A batch that fails is halved until the items at fault are alone."""
-        start, job = time.monotonic(), self._jobs[batch.job]
+        start, job = time.perf_counter(), self._jobs[batch.job]
         if min(batch.time_left) <= (waited := start - arrived):
             yield Part([item for item in items if batch.time_left[item] <= waited], 0, expired=True)
             items = [item for item in items if batch.time_left[item] > waited]
@@ -134,11 +134,11 @@ class Worker:
                 return
         else:
             if not job.batched:
-                yield Part(items, time.monotonic() - start, form, arrays)
+                yield Part(items, time.perf_counter() - start, form, arrays)
             elif misfit := _misfit(job, form, arrays, size):  # Not halved: a smaller size may fit by chance.
                 yield self._failure(job, items, start, misfit)
             else:
-                yield Part(items, time.monotonic() - start, form, [array[: len(items)] for array in arrays])
+                yield Part(items, time.perf_counter() - start, form, [array[: len(items)] for array in arrays])
             return
         half = 1 << (len(items) - 1).bit_length() - 1
         if short:
@@ -148,7 +148,7 @@ class Worker:
 
     def _failure(self, job: Definition, items: Sequence[int], start: float, error: BaseException) -> Part:
         told = pickled_error(error, f"the job {job.name!r} on {self._name}")
-        return Part(items, time.monotonic() - start, error=told, retry=isinstance(error, MemoryError))
+        return Part(items, time.perf_counter() - start, error=told, retry=isinstance(error, MemoryError))
 
     def _run(self, job: Definition, batch: Batch, items: Sequence[int], size: int) -> tuple[Hashable, list[Any]]:
         given = batch.arrays
@@ -200,7 +200,7 @@ class Desk:
         self._fault, self._began = "its process was started again, and has lost what it held", 0.0
 
     def answer(self, message: Hello | WorkerRequest) -> WorkerReply:
-        before, self._began = self._began, time.monotonic()
+        before, self._began = self._began, time.perf_counter()
         try:
             if isinstance(message, Hello):
                 self._worker = Worker(message)

@@ -6,6 +6,8 @@ Each gives NumPy's result for every input: zero divisors, the lowest integer, si
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from fuseline.graph.ops.scalar import (
     F32,
     I32,
@@ -76,9 +78,10 @@ def integer_power(base: Expr, exponent: Expr) -> Expr:
 
 
 def integer_reciprocal(a: Expr) -> Expr:
-    """NumPy divides in floats, so that of 0 is what a cast makes of infinity."""
+    """NumPy divides in floats, so that of 0 is what a cast makes of infinity, which depends on its C compiler."""
     signed = a.type.kind == "i"
-    of_zero = -(1 << a.type.bits - 1) if signed and a.type.bits >= 32 else 0
+    with np.errstate(all="ignore"):
+        of_zero = int(np.reciprocal(a.type.dtype.type(0)))
     return select(a.eq(1) | a.eq(-1) if signed else a.eq(1), a, select(a.eq(0), of_zero, a.like(0)))
 
 

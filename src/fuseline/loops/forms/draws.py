@@ -20,6 +20,7 @@ from fuseline.loops.model.poly import LARGEST, LONGEST, Poly
 from fuseline.loops.model.values import Elements, Number, Selected, Unsupported, Value, floating, integer
 
 _DRAW_NS = 300
+_C_LONG = np.iinfo("long")
 _Accept = Callable[[Expr, Expr], tuple[Expr, Expr]]
 _ZERO, _ONE = Number.of(0.0), Number.of(1.0)
 
@@ -62,6 +63,8 @@ def _bounded(bits: Bits, low: Value, high: Value | None, accept: _Accept) -> Pol
     start, stop = (
         (Poly.of(0), scalars.index(code, low)) if high is None else (scalars.index(code, x) for x in (low, high))
     )
+    if accept is _masked and _C_LONG.bits == 32:  # On Windows the legacy functions refuse wider bounds.
+        code.check((start.expr >= _C_LONG.min) & (stop.expr <= _C_LONG.max + 1))
     count, result, done = code.require_within(stop - start, 1, (1 << 32) - 1), ir.Variable(I64), ir.Block()
     code.add(ir.Assign(result, count.expr.like(0)))
     with code.when(count.expr > 1), code.block(done.body):  # One value takes no bits.

@@ -65,9 +65,9 @@ def _reordered(draw: Draw, array: Lazy, axis: Any) -> Any:
 def permutation(draw: Draw, x: Any, axis: Any = 0) -> Any:
     if not isinstance(x, int | np.integer):
         return _reordered(draw, _array(x), axis)
-    if not draw.is_large(count := int(x)):
+    if not draw.is_large(count := int(x)) or count > np.iinfo(draw.integer).max:
         raise NeedsHost
-    return _orders(draw, (count,))
+    return xp.asarray(_orders(draw, (count,)), draw.integer)
 
 
 def shuffle(draw: Draw, x: Any, axis: Any = 0) -> None:
@@ -135,7 +135,7 @@ def choice(
     if population is not None and draw.legacy and population.ndim != 1:
         raise NeedsHost
     count = operator.index(a) if population is None else population.shape[axis := _axis(population, axis)]
-    if not 0 < count < 1 << 63 or (not replace and wanted > count):
+    if not 0 < count <= np.iinfo(draw.integer).max or (not replace and wanted > count):
         raise NeedsHost
     if p is not None:
         indices = _weighted(draw, p, count, shape, bool(replace))
@@ -151,7 +151,7 @@ def choice(
         indices = _orders(draw, (count,))[:wanted].reshape(shape).copy()
     indices = draw.checked(indices)
     if population is None:
-        return indices if shape else int(indices)
+        return xp.asarray(indices, draw.integer) if shape else int(indices)
     return xp.take(population, indices if shape else indices[()], axis)
 
 

@@ -42,6 +42,7 @@ from fuseline.runtime.memory import placement
 
 LARGE = 16_384  # It is a part of the stream's definition. On a CPU, NumPy drew fewer in under half our time.
 GLOBAL: Any = np.random.mtrand._rand  # behind the legacy functions, ours and NumPy's alike
+_C_LONG = np.dtype("long")  # 32 bits on Windows
 _UINT32 = np.dtype(np.uint32)
 LEFT = object()
 # NumPy's own value is the first parameter, if there are two, plus the last times the standard distribution's.
@@ -89,6 +90,7 @@ class Draw:
 
     def __init__(self, generator: Any, name: str) -> None:
         self.generator, self.name, self.legacy = generator, name, isinstance(generator, np.random.RandomState)
+        self.integer = _C_LONG if self.legacy else dtypes.INT64  # the dtype of whole numbers, unless one is given
         self._trace, self._faults = recording(), list[tuple[Lazy, str]]()
 
     def is_large(self, count: int) -> bool:
@@ -232,6 +234,8 @@ def _in_float64(bad: Callable[..., Any], *values: Any) -> Any:
 def from_distribution(draw: Draw, size: Any = None, *, name: str = "", **given: Any) -> Any:
     name = name or draw.name
     row = LEGACY_UNIFORM if draw.legacy and name == "uniform" else DISTRIBUTIONS[name]
+    if row.dtype == dtypes.INT64 != draw.integer:  # NumPy then has narrower limits for the parameters too.
+        raise NeedsHost
     raw = row.defaults | given
     waits = any(type(x) is TracedFloat or (isinstance(x, Lazy) and on_host(x) is None) for x in given.values())
     values = [_parameter(x, "biu" if parameter == "n" else "biuf") for parameter, x in raw.items()]
@@ -317,7 +321,7 @@ def _below(bits: Bits, count: Expr) -> Expr:
 
 
 def integers(draw: Draw, low: Any, high: Any = None, size: Any = None, dtype: Any = int, endpoint: Any = False) -> Any:
-    dtype = np.dtype("long" if draw.legacy else np.int64) if dtype is int else np.dtype(dtype)
+    dtype = draw.integer if dtype is int else np.dtype(dtype)
     bounds = map(pinned, (0, low) if high is None else (low, high))
     low, high = (_parameter(int(x) if type(x) is float and math.isfinite(x) else x, "iu") for x in bounds)
     shape, extra = shape_of(size, low, high), int(bool(endpoint))
