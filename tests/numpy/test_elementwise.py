@@ -129,7 +129,8 @@ def test_complex_functions_on_edge_values_cuts_and_extremes(device, name, dtype)
         wanted = np.concatenate([getattr(np, name)(edges), precise[np.isfinite(precise)]])
         got = getattr(fnp, name)(fnp.array(np.concatenate([edges, others[np.isfinite(precise)]])))
         assert_same(got[: edges.size], wanted[: edges.size], ulp=4)
-        assert ulps(np.asarray(got), wanted)[edges.size :].max() <= 4
+        is_rough = np.finfo(np.longdouble).eps == np.finfo(dtype).eps  # as on Windows, where tan is 3 ULP off
+        assert ulps(np.asarray(got), wanted)[edges.size :].max() <= 4 + is_rough
 
 
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
