@@ -1,15 +1,21 @@
 """Generated code reaches its constants and the C library, and follows the system's calling convention."""
 
 import ctypes
+import dataclasses
 import math
+import platform
+import re
 
 import numpy as np
 import pytest
 
 import fuseline as fl
 import fuseline.numpy as fnp
+from fuseline.backends import platforms
+from fuseline.backends.cpu.backend import CpuBackend
 from fuseline.backends.cpu.compiler import LlvmCompiler
 from fuseline.errors import CompileError
+from fuseline.runtime import device as devices
 
 # What the printers call by name, and what LLVM calls where the processor has no instruction.
 UNARY = """sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf
@@ -64,13 +70,23 @@ def test_a_function_that_no_library_has_is_a_compile_error(compiler):
 
 
 @pytest.mark.large
-@pytest.mark.every_processor
-@pytest.mark.parametrize(
-    ("name", "dtype"), [("log", "float64"), ("power", "float32"), ("hypot", "float32"), ("abs", "complex64")]
-)
-def test_kernels_with_tables_and_calls_load(device, name, dtype):
-    """With AVX-512 the first two have relocations with negative addends. The others call `hypotf`."""
+@pytest.mark.parametrize(("name", "dtype"), [("hypot", "float32"), ("abs", "complex64")])
+def test_kernels_that_call_hypotf(device, name, dtype):
     fl.configure(host_fallback="raise")
     operands = [np.linspace(0.5, 9, 1001).astype(dtype)] * getattr(np, name).nin
     found = getattr(fnp, name)(*map(fnp.array, operands))
     np.testing.assert_allclose(found, getattr(np, name)(*operands), rtol=4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86-64 processor")
+@pytest.mark.parametrize(("name", "dtype"), [("log", "float64"), ("power", "float32")])
+def test_kernels_for_avx512_load(monkeypatch, one_graph, name, dtype):
+    """They have relocations with negative addends. They are not run, so the processor need not have AVX-512."""
+    compiler = LlvmCompiler("skylake-avx512", "+avx,+avx2,+fma,+f16c,+avx512f,+avx512dq,+avx512vl,+avx512bw")
+    backend = CpuBackend(dataclasses.replace(platforms.host(), index=110), compiler)
+    monkeypatch.setitem(devices.opened, "cpu:110", devices.Device(backend, fl.get_config()))
+    fl.configure(device="cpu:110", min_gpu_elements=0)
+    operands = [fnp.array(np.linspace(0.5, 9, 1001, dtype=dtype)) for _ in range(getattr(np, name).nin)]
+    (kernel,) = fl.explain(getattr(fnp, name)(*operands)).kernels
+    functions = re.findall(r"define void @(\w+)", kernel.source)
+    assert functions and compiler.link(compiler.compile(kernel.source), functions)[functions[0]]
