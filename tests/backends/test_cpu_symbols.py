@@ -81,7 +81,7 @@ def test_kernels_that_call_hypotf(device, name, dtype):
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86-64 processor")
 @pytest.mark.parametrize(("name", "dtype"), [("log", "float64"), ("power", "float32")])
 def test_kernels_for_avx512_load(monkeypatch, one_graph, name, dtype):
-    """They have relocations with negative addends. They are not run, so the processor need not have AVX-512."""
+    """The power has a relocation with a negative addend. Nothing is run, so the processor need not have AVX-512."""
     compiler = LlvmCompiler("skylake-avx512", "+avx,+avx2,+fma,+f16c,+avx512f,+avx512dq,+avx512vl,+avx512bw")
     backend = CpuBackend(dataclasses.replace(platforms.host(), index=110), compiler)
     monkeypatch.setitem(devices.opened, "cpu:110", devices.Device(backend, fl.get_config()))
