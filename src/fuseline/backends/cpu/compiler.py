@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 from llvmlite.binding.newpassmanagers import NewPassManager
 
+from fuseline.backends.cpu import windows_symbols
 from fuseline.backends.protocol import Compiler
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.llvm_module import REGION_CODE, SCALAR_CODE, print_llvm
@@ -62,7 +63,13 @@ class LlvmCompiler(Compiler):
         """For this machine, or for an older processor of its family."""
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        triple = llvm.get_process_triple()
+        triple, reloc, codemodel = llvm.get_process_triple(), "pic", "small"
+        self._linker = _Linker(jit_link=not triple.endswith("msvc"))
+        self._elf_on_windows = triple == "x86_64-pc-windows-msvc"
+        if self._elf_on_windows:
+            # LLVM's COFF loader reads a negative addend as unsigned, and aborts. Its ELF loader may put code and
+            # constants any distance apart. The calling convention and the stack probes are still those of Windows.
+            triple, reloc, codemodel = f"{triple}-elf", "static", "large"
         processor = processor or llvm.get_host_cpu_name()
         features = llvm.get_host_cpu_features().flatten() if features is None else features
         present = set(features.split(","))
@@ -72,9 +79,8 @@ class LlvmCompiler(Compiler):
         self.registers = 32 if is_arm or self.lanes == 16 else 16
         self._native_half = "+f16c" in present or is_arm
         target = llvm.Target.from_triple(triple)
-        self._new_machine = partial(target.create_target_machine, processor, features, reloc="pic", codemodel="small")
+        self._new_machine = partial(target.create_target_machine, processor, features, reloc=reloc, codemodel=codemodel)
         self._idle_machines: dict[int, list[Any]] = defaultdict(list)  # by level
-        self._linker = _Linker(jit_link=not triple.endswith("msvc"))
 
     @property
     def fingerprint(self) -> str:
@@ -134,10 +140,15 @@ class LlvmCompiler(Compiler):
 
     def link(self, binary: bytes, names: Sequence[str]) -> Any:
         """A mapping from the names to addresses, which are valid for as long as it lives."""
-        builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_object_img(binary)
         for name in names:
             builder.export_symbol(name)
         try:
+            if self._elf_on_windows:
+                for name, address in windows_symbols.imports(binary).items():
+                    builder.import_symbol(name, address)
+            else:
+                builder.add_current_process()
             return self._linker.link(builder)
         except RuntimeError as error:
             raise CompileError(f"LLVM could not load a kernel: {error}") from None
