@@ -201,7 +201,8 @@ def loop_of(op: Op, kinds: tuple[Any, ...]) -> tuple[tuple[DType, ...], DType]:
         loop = [INT64, INT64]  # A Python int need not fit.
     if not DTYPES.issuperset([*loop, dtype]):
         raise Unsupported(f"{op.name} in {dtype}")
-    return tuple(loop), dtype
+    # Two C types may have one size, as `intc` and `int32` do on Windows, and only the sized one is in NUMBERS.
+    return tuple(np.dtype(each.str) for each in loop), np.dtype(dtype.str)
 
 
 def form_of(op: Op, loop: tuple[DType, ...]) -> Callable[..., Register]:
