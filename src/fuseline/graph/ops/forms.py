@@ -81,7 +81,7 @@ def integer_reciprocal(a: Expr) -> Expr:
     """NumPy divides in floats, so that of 0 is what a cast makes of infinity, which depends on its C compiler."""
     signed = a.type.kind == "i"
     with np.errstate(all="ignore"):
-        of_zero = int(np.reciprocal(a.type.dtype.type(0)))
+        of_zero = int(np.reciprocal(np.zeros(64, a.type.dtype))[0])  # On Arm a short array gives another.
     return select(a.eq(1) | a.eq(-1) if signed else a.eq(1), a, select(a.eq(0), of_zero, a.like(0)))
 
 
