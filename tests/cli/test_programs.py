@@ -101,7 +101,7 @@ def work(n):
     return total, hasattr(np.ones(1 << 20), "_storage"), helper.is_ours(), np.__name__, any(x.entries for x in loops)
 if __name__ == "__main__":
     found = joblib.Parallel(2)([joblib.delayed(work)(7_000_000)])
-    for method in multiprocessing.get_all_start_methods():
+    for method in {"spawn", "fork", "forkserver"}.intersection(multiprocessing.get_all_start_methods()):
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
             found += pool.map(work, [7_000_000])
     print(set(found) == {work(7_000_000)}, found[0])

@@ -128,6 +128,7 @@ def enter_folder(folder: str) -> None:
 
 def redirect_numpy(own: OwnModules) -> None:
     real_import = builtins.__import__
+    is_installed(__file__)  # Its first call imports a module, about which the finder would ask it again.
     sys.meta_path.insert(sys.meta_path.index(PathFinder), own)
 
     def redirecting_import(
