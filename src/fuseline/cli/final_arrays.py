@@ -76,8 +76,7 @@ def _main(folder: str, packages: str, *argv: str) -> int | str:
         from fuseline.interop.running import run_script
 
         return run_script(argv, accelerate)
-    if (program := Program.named_by(argv)).is_on_the_path:
-        sys.path[: not sys.flags.safe_path] = [program.first_on_the_path]
+    (program := Program.named_by(argv)).put_on_the_path()
     program.run(program.text(), lambda text, path: compile(text, path, "exec", dont_inherit=True))
     return 0
 

@@ -34,9 +34,7 @@ class Extension:
 
     def __init__(self, shell: Any) -> None:
         self._shell, self._parse = shell, shell.compile.ast_parse
-        self._timing: tuple[
-            bool, ...
-        ] = ()  # while a magic that times code is preparing it: whether it has globals only
+        self._times_globals: bool | None = None  # None unless a magic that times code is running
         self._magics = {
             (kind, name): shell.find_magic(name, kind) for kind in ("line", "cell") for name in ("time", "timeit")
         }
@@ -79,8 +77,8 @@ class Extension:
             start_recording()
         if path != "<unknown>":
             rewrite_cell(module, source, path, self._shell.user_global_ns, with_loops=True)
-        elif self._timing:
-            rewrite_cell(module, source, _TIMED_FILE, self._shell.user_global_ns, with_loops=self._timing[0])
+        elif self._times_globals is not None:
+            rewrite_cell(module, source, _TIMED_FILE, self._shell.user_global_ns, with_loops=self._times_globals)
             _finish_at_the_end(module)
         return module
 
@@ -89,12 +87,12 @@ class Extension:
 
         @functools.wraps(magic)
         def timed(*args: Any, **options: Any) -> Any:
-            own = options.get("local_ns")
-            outer, self._timing = self._timing, (name == "time" and (own is None or own is self._shell.user_global_ns),)
+            own, outer = options.get("local_ns"), self._times_globals
+            self._times_globals = name == "time" and (own is None or own is self._shell.user_global_ns)
             try:
                 return finished(magic)(*args, **options)
             finally:
-                self._timing = outer
+                self._times_globals = outer
 
         return timed
 
@@ -103,11 +101,10 @@ class Extension:
         if report := fallback_report(tally):
             print(report, end="", file=sys.stderr)
             tally.clear()
-        if tier.has_arrays:
-            try:
-                importlib.import_module("fuseline.runtime.log.recorder").raise_deferred_errors()
-            except Exception:
-                self._shell.showtraceback(exception_only=True)
+        try:
+            tier.raise_deferred_errors()
+        except Exception:
+            self._shell.showtraceback(exception_only=True)
 
     def fuseline_profile(self, line: str, cell: str) -> None:
         """Run the cell, and show where fuseline's time went."""

@@ -44,6 +44,11 @@ class Program(NamedTuple):
     def is_on_the_path(self) -> bool:
         return self.kind == "folder" or not sys.flags.safe_path
 
+    def put_on_the_path(self) -> None:
+        """In place of the folder that Python has put there for us."""
+        if self.is_on_the_path:
+            sys.path[: not sys.flags.safe_path] = [self.first_on_the_path]
+
     def text(self) -> bytes:
         """It is empty if a module has it."""
         if self.script:

@@ -113,8 +113,8 @@ class OwnModules:
         return spec
 
 
-def enter_folder(folder: str) -> None:
-    """Put the script's folder on the path. A module there that has a standard one's name is the script's alone."""
+def yield_names_to(folder: str) -> None:
+    """Before the script's folder is on the path. A module there with a standard one's name is the script's alone."""
     entries = os.listdir(folder or ".") if os.path.isdir(folder or ".") else ()
     names = sys.stdlib_module_names.intersection(name.removesuffix(".py") for name in entries)
     if shadowed := [name for name in names if getattr(PathFinder.find_spec(name, [folder]), "has_location", False)]:
@@ -123,7 +123,6 @@ def enter_folder(folder: str) -> None:
         for name in shadowed:
             if name != "encodings" and getattr(getattr(sys.modules.get(name), "__spec__", None), "has_location", False):
                 del sys.modules[name]
-    sys.path[: not sys.flags.safe_path] = [folder]
 
 
 def redirect_numpy(own: OwnModules) -> None:

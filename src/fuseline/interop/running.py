@@ -18,7 +18,7 @@ from fuseline.config import get_config
 from fuseline.interop import hot_loops
 from fuseline.interop.activation import Activation, activate, paths_of
 from fuseline.interop.programs import Program
-from fuseline.interop.redirection import OUR_FOLDER, enter_folder
+from fuseline.interop.redirection import OUR_FOLDER, yield_names_to
 from fuseline.interop.rewriting import compile_rewritten
 from fuseline.interop.tiers import speaks_to_us, tier
 from fuseline.profiling.fallbacks import tally
@@ -114,7 +114,8 @@ def run_script(argv: Sequence[str], accelerate: Sequence[str] = (), records: boo
     program = Program.named_by(argv)
     text, folder = program.text(), os.path.realpath(program.first_on_the_path)
     if program.is_on_the_path:
-        enter_folder(program.first_on_the_path)
+        yield_names_to(program.first_on_the_path)
+    program.put_on_the_path()
     paths = [path for name in accelerate for path in paths_of(name, folder)]
     activate(Activation(folder, program.script, paths, records or speaks_to_us(text), get_config().device))
     gc.freeze()  # What has been imported stays, and looking through it takes 20 ms at exit alone.
@@ -125,10 +126,7 @@ def run_script(argv: Sequence[str], accelerate: Sequence[str] = (), records: boo
         except SystemExit as exit:
             if not (exit.code is None or (isinstance(exit.code, int) and exit.code == 0)):
                 return exit.code
-        if tier.has_arrays:
-            from fuseline.runtime.log import recorder
-
-            recorder.raise_deferred_errors()
+        tier.raise_deferred_errors()
     except BaseException as error:
         return _report(error)
     return 0

@@ -72,6 +72,10 @@ class Tier:
             finally:
                 sys.setrecursionlimit(sys.getrecursionlimit() - _IMPORT_DEPTH)
 
+    def raise_deferred_errors(self) -> None:
+        if self.has_arrays:
+            importlib.import_module("fuseline.runtime.log.recorder").raise_deferred_errors()
+
     def once_loaded(self, action: Callable[[], None]) -> None:
         if self.has_arrays:
             action()

@@ -158,13 +158,9 @@ def _in_turn(nest: _Nest, kernel: Threads, group: Expr) -> _Thread:
 def _at_once(nest: _Nest, kernel: Threads) -> int:
     """Elements that a thread of a team loads together, so that it waits for memory only once."""
     passes = -(-nest.size.example // kernel.filling)
-    return (
-        1
-        if kernel.threads == 1 or passes < 2 or nest.cost > 4 * _CHEAP
-        else 2
-        if passes < 3 or nest.cost > _CHEAP
-        else 4
-    )
+    if kernel.threads == 1 or passes < 2 or nest.cost > 4 * _CHEAP:
+        return 1
+    return 2 if passes < 3 or nest.cost > _CHEAP else 4
 
 
 def write(nest: _Nest) -> None:

@@ -143,7 +143,6 @@ def getitem(self: Lazy, key: Any) -> Any:
         if (memory := reading.host_memory(self._storage)) is not None:
             return region.on(memory)[()]
         if steps.worth_fetching(0) and reading.is_computed(self._storage):  # A kernel for each would cost more.
-            log.unrepeatable += 1
             return reading.read(self._storage, region)[()]
         element = record_map(COPY, [viewed(self, region)], (self.dtype,), (), self.dtype)
         return real_on_the_cpu(wrap(element._storage, element._view, scalar=True))
