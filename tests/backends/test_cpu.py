@@ -88,7 +88,7 @@ def test_work_is_done_whatever_threads_there_are_and_waiting_helpers_do_not_spoi
         elif sys.argv[1] == "greenlets":  # which run on the thread that starts them, until they choose to stop
             threading.Thread.start = threading.Thread.run
         elif sys.argv[1] == "small stacks":
-            threading.stack_size(max(1 << 16, os.sysconf("SC_THREAD_STACK_MIN")))  # 128 KiB on Arm
+            threading.stack_size(max(1 << 16, os.name == "posix" and os.sysconf("SC_THREAD_STACK_MIN")))  # Arm: 2**17
         grown = xp.exp(xp.arange(3_000_000.0).reshape(-1, 1000) % 7)
         print(round(float((grown / grown.sum(1, keepdims=True))[:, 0].sum()), 6))
     """

@@ -307,6 +307,7 @@ def test_a_forked_child_is_told_to_spawn(mock, monkeypatch):
 def test_advice_says_what_is_missing(mock, monkeypatch):
     rocm, mock.cards = libraries.find(), []
     assert hip.discover() == [] and "HIP_VISIBLE_DEVICES" in hip.advice()
+    monkeypatch.setattr(libraries, "WINDOWS", False)  # There the SDK is one download, and needs no permission.
     monkeypatch.setattr(os, "access", lambda *args: False)
     assert "usermod -aG render" in hip.advice()
     monkeypatch.setattr(os, "access", lambda *args: True)

@@ -353,8 +353,8 @@ def _rewritten(module: ast.Module, source: bytes, path: str, is_script: bool, fi
     if (start := next((each for each in module.body if not _is_preamble(each)), None)) is not None:
         names: tuple[Any, ...] = rewriter.declarations()
         call = ast.Call(_load(f"{HELPER_PREFIX}declare__"), [ast.Constant(part) for part in names], [])
-        module.body.insert(module.body.index(start), ast.copy_location(ast.Expr(call), start))
-    return ast.fix_missing_locations(module)
+        module.body.insert(module.body.index(start), ast.fix_missing_locations(ast.copy_location(ast.Expr(call), start)))
+    return module
 
 
 def note_module(source: bytes, path: str, is_script: bool = False, first: Rewrite | None = None) -> Any:
@@ -377,7 +377,6 @@ def _rewritten_cell(module: ast.Module, source: str, path: str, with_loops: bool
     hooks, tree = hooks_for(module, path, source) if with_loops else {}, ast.Interactive(module.body)
     (rewriter := _Rewriter(tree, is_script=False, cell=f"_{checksum_of(source)}")).visit(tree)
     hook_loops(module, hooks)
-    ast.fix_missing_locations(module)
     return rewriter.declarations()
 
 
