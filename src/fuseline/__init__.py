@@ -21,6 +21,7 @@ from fuseline.errors import (
     LostValueError,
     MixedDevicesError,
     OutOfMemoryError,
+    VmapWarning,
     WeightsError,
 )
 
@@ -42,14 +43,19 @@ if _typing.TYPE_CHECKING:
     from fuseline.runtime.profiling import profile
     from fuseline.runtime.reports import stats
     from fuseline.runtime.reset import ResetResult
+    from fuseline.transforms.checkpoint import checkpoint
     from fuseline.transforms.grad import custom_gradient, grad, stop_gradient, value_and_grad
+    from fuseline.transforms.jacobians import hessian, jacobian, jvp, vjp
     from fuseline.transforms.jit import jit
+    from fuseline.transforms.vmap import vmap
 
 # Each comes in when it is first used, so that `fuseline run` starts at once.
 _LATER = {"Accelerator": "accelerator", "RawKernel": "kernels.raw", "lang": "frontend.lang"}
 _LATER |= {"kernel": "kernels.kernel", "vectorize": "kernels.vectorize", "nn": "nn", "optim": "optim"}
 _LATER |= {"Profile": "profiling.profile", "profile": "runtime.profiling", "ResetResult": "runtime.reset"}
 _LATER |= dict.fromkeys(("custom_gradient", "grad", "stop_gradient", "value_and_grad"), "transforms.grad")
+_LATER |= dict.fromkeys(("hessian", "jacobian", "jvp", "vjp"), "transforms.jacobians")
+_LATER |= {"checkpoint": "transforms.checkpoint", "vmap": "transforms.vmap"}
 _LATER |= {"Health": "profiling.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
 _LATER |= {"jit": "transforms.jit", "stats": "runtime.reports", "prefetch": "numpy._prefetch", "numpy": "numpy"}
 _LATER |= {"devices": "backends.platforms", "DeviceInfo": "backends.protocol"}
@@ -83,7 +89,9 @@ __all__ = [
     "Reading",
     "ResetResult",
     "Sensors",
+    "VmapWarning",
     "WeightsError",
+    "checkpoint",
     "configure",
     "custom_gradient",
     "deferred",
@@ -92,7 +100,10 @@ __all__ = [
     "explain",
     "get_config",
     "grad",
+    "hessian",
+    "jacobian",
     "jit",
+    "jvp",
     "kernel",
     "lang",
     "nn",
@@ -106,6 +117,8 @@ __all__ = [
     "synchronize",
     "value_and_grad",
     "vectorize",
+    "vjp",
+    "vmap",
 ]
 
 

@@ -45,6 +45,10 @@ class JitWarning(UserWarning):
     """A function under ``jit`` runs as plain Python."""
 
 
+class VmapWarning(UserWarning):
+    """A function under ``vmap`` runs on its examples one by one."""
+
+
 class GradientError(FuselineError, RuntimeError):
     """A gradient cannot be taken through an operation."""
 

@@ -138,7 +138,7 @@ def attributes_used_by(cls: type) -> frozenset[str]:
     """The attributes of an instance that the methods of a library's class may use."""
     module = cls.__module__
     if module.partition(".")[0] == "fuseline" and not module.startswith(OUR_MODELS):
-        return frozenset(("__wrapped__",) if module.startswith(OUR_WRAPPERS) else ())
+        return frozenset(("__wrapped__", "_options") if module.startswith(OUR_WRAPPERS) else ())
     names = set(vars(cls)) if module.startswith("fuseline.") else set()
     for member in vars(cls).values():
         for part in (member, *(getattr(member, name, None) for name in ("fget", "__func__", "__wrapped__"))):

@@ -24,7 +24,7 @@ def _storages(values: Iterable[Any]) -> list[Storage]:
 def followers(*values: Any) -> list[LogObserver]:
     """The tapes, of any thread, on whose inputs one of these depends."""
     storages = _storages(values) if log.observers else ()
-    return [tape for tape in log.observers if any(map(tape.node_of, storages))]
+    return [tape for tape in log.observers if any(map(tape.node_of, storages)) and tape not in log.transcripts]
 
 
 def is_tracked(*values: Any) -> bool:
@@ -39,8 +39,10 @@ def differentiators(*values: Any) -> list[LogObserver]:
 
 
 def holds_tracked(items: Any) -> bool:
-    """The same, of nested lists and tuples."""
-    return any(map(holds_tracked, items)) if isinstance(items, list | tuple) else is_tracked(items)
+    """Whether a gradient or a transcript follows this, or anything in these nested lists and tuples."""
+    if isinstance(items, list | tuple):
+        return any(map(holds_tracked, items))
+    return bool(log.observers) and any(map(log.followers, _storages([items])))
 
 
 def alias(array: Lazy) -> Any:
@@ -61,13 +63,8 @@ def untracked(value: Any, copy: Callable[[Lazy], Any] = alias) -> Any:
     """The same values, as a constant."""
     if not is_tracked(value):
         return value
-    with lock:
-        before = log.unobserved
-        try:
-            log.unobserved = True
-            return copy(value)
-        finally:
-            log.unobserved = before
+    with log.unobserving():
+        return copy(value)
 
 
 def _lazy(value: Any) -> Any:

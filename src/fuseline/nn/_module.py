@@ -19,12 +19,12 @@ from fuseline.nn._arrays import floating
 from fuseline.nn._state import restore
 from fuseline.runtime.memory.weights import weights
 from fuseline.transforms.containers import HasParameters, of_models
-from fuseline.transforms.jit import Jitted
 from fuseline.transforms.tape import differentiating
+from fuseline.transforms.wrappers import Wrapper
 
 _twins: dict[int, Any] = {}
 _reported: dict[int, set[str]] = {}  # by a module's id, the attributes whose scalars have had their warning
-_WRAPPERS: dict[type, str] = {functools.partial: "func", MethodType: "__self__", Jitted: "__wrapped__"}
+_WRAPPERS: dict[type, str] = {functools.partial: "func", MethodType: "__self__"}
 
 
 def _is_float_scalar(value: Any) -> bool:
@@ -38,7 +38,7 @@ def _found(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _found(item, f"{path}.{key}")
-    elif inside := _WRAPPERS.get(type(value)):
+    elif inside := "__wrapped__" if isinstance(value, Wrapper) else _WRAPPERS.get(type(value)):
         yield from _found(getattr(value, inside), path)
 
 

@@ -13,7 +13,7 @@ from fuseline.arrays.array import Lazy, on_host, to_numpy
 from fuseline.arrays.host import cannot_be_lent, is_held_on_a_gpu, lend, real_scalar
 from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.passing import wants_a_copy
-from fuseline.arrays.tracking import is_tracked, untracked
+from fuseline.arrays.tracking import holds_tracked, untracked
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
 from fuseline.interop import exports
@@ -117,7 +117,7 @@ def _iterate(self: Lazy) -> Iterator[Any]:
 def _elements(array: Lazy) -> Iterator[Any]:
     """Read once, and again only if the loop writes to the array."""
     facts = values = None
-    if is_tracked(array):
+    if holds_tracked(array):
         yield from (array[place] for place in range(len(array)))
         return
     for place in range(len(array)):

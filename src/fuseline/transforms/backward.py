@@ -3,13 +3,13 @@
 Each rule records ordinary operations, so a gradient can be fused, replayed and differentiated again.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, as_array, viewed
+from fuseline.arrays.array import as_array, viewed
 from fuseline.arrays.tracking import alias
 from fuseline.arrays.writing import assign, copied, record_map
 from fuseline.errors import GradientError
@@ -178,10 +178,11 @@ def _passable(node: Node) -> None:
         raise GradientError(f"{node.refusal}. {node.advice}")
 
 
-def run_backward(tape: Tape, loss: Lazy, node: Node) -> Sums:
-    """The tape is used up on the way, so that what it saved can be freed."""
-    sums, refusing = Sums(), [node]
-    sums.add(node, loss._view, record_map(COPY, [1], (loss.dtype,), (), loss.dtype))
+def run_backward(tape: Tape, seeds: Sequence[tuple[Node, View, Any]]) -> Sums:
+    """Start from the gradients of these views. The tape is used up on the way, so that what it saved can be freed."""
+    sums, refusing = Sums(), [node for node, _, _ in seeds]
+    for seed in seeds:
+        sums.add(*seed)
     while tape.steps:
         step = tape.steps.pop()
         if type(step) is Custom:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from fuseline.arrays.symbolic import TRACED, TracedNumber, same_number
 from fuseline.arrays.writing import empty_result
 from fuseline.guards import PLAIN, Slot
 from fuseline.runtime.memory.storage import Storage
+from fuseline.transforms.containers import fields_of, is_dataclass, record_of
 from fuseline.transforms.snapshot import Leaf, Snapshot
 
 # What a replay has: this call's snapshot, the storages that it made, the tape's cells, and the arrays made so far.
@@ -28,16 +30,33 @@ def plain(value: Any) -> Any:
     """A result without traced numbers in it."""
     if type(value) in TRACED:
         return value.concrete
-    if type(value) not in (list, dict) and not isinstance(value, tuple):
+    if type(value) not in (list, dict) and not isinstance(value, tuple) and not _is_only_fields(value):
         return value
     if type(value) is dict and not TRACED.isdisjoint(map(type, value)):
         return {plain(name): plain(item) for name, item in value.items()}
-    old = list(value.values()) if type(value) is dict else value
+    old = _contents(value)
     new = [plain(item) for item in old]
     return value if all(a is b for a, b in zip(old, new, strict=True)) else _like(value)(new)
 
 
+def _is_only_fields(value: Any) -> bool:
+    """Whether it is a dataclass that its fields make up, so that one with the same fields is as good."""
+    if not is_dataclass(type(value)):
+        return False
+    names = {field.name for field in dataclasses.fields(value)}
+    return names.issuperset(getattr(value, "__dict__", ())) and all(hasattr(value, name) for name in names)
+
+
+def _contents(container: Any) -> Sequence[Any]:
+    if isinstance(container, list | tuple):
+        return container
+    return list((container if type(container) is dict else fields_of(container)).values())
+
+
 def _like(container: Any) -> Callable[[list[Any]], Any]:
+    if _is_only_fields(container):
+        record, fields = type(container), tuple(fields_of(container))
+        return lambda items: record_of(record, dict(zip(fields, items, strict=True)))
     kind, names = type(container), tuple(container) if type(container) is dict else ()
     if kind is dict:
         return lambda items: dict(zip(names, items, strict=True))
@@ -103,15 +122,15 @@ class Effects:
         place = next((number for number, container in enumerate(before.containers) if container is value), None)
         if place is not None:
             return lambda call: call[0].containers[place]
-        if type(value) not in (list, dict, tuple) and not (isinstance(value, tuple) and hasattr(value, "_make")):
+        is_named = (isinstance(value, tuple) and hasattr(value, "_make")) or _is_only_fields(value)
+        if type(value) not in (list, dict, tuple) and not is_named:
             raise UnsupportedInTrace(
                 f"it returns a {type(value).__name__}, and only arrays, numbers and plain containers can be"
             )
         if id(value) in self._returned or (type(value) is dict and not PLAIN.issuperset(map(type, value))):
             raise UnsupportedInTrace("it returns one container twice, or a dict whose keys are not constants")
-        self._returned.update([id(value)] * isinstance(value, list | dict))
-        items = value.values() if type(value) is dict else value
-        build, makers = _like(value), [self._maker(item, before) for item in items]
+        self._returned.update([id(value)] * (not isinstance(value, tuple)))
+        build, makers = _like(value), [self._maker(item, before) for item in _contents(value)]
         return lambda call: build([make(call) for make in makers])
 
     def _array_maker(self, array: Lazy, before: Snapshot) -> _Maker:

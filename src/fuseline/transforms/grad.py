@@ -4,6 +4,7 @@ An operation that cannot be differentiated raises an error that names its line, 
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import threading
@@ -20,13 +21,14 @@ from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.tracking import alias, differentiators, is_tracked, untracked, with_gradient
 from fuseline.arrays.writing import copied, record_map, zeros
 from fuseline.errors import ArgumentError, ArgumentTypeError, GradientError
+from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import COPY
 from fuseline.runtime.log.records import SourceLine, caller, lock, log
 from fuseline.runtime.memory.storage import Storage, Tracked
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.backward import run_backward
-from fuseline.transforms.containers import HasParameters, leaves, map_leaves, of_models
+from fuseline.transforms.containers import HasParameters, array_at, leaves, map_leaves, of_models, place_of
 from fuseline.transforms.sums import Sums, through
 from fuseline.transforms.tape import Node, Tape
 
@@ -35,7 +37,7 @@ _TRIES, _PAUSE = 1000, 0.001  # at following a parameter that is on loan, and th
 
 def _floats(value: Any, what: str) -> Lazy:
     if type(value) is TracedFloat:
-        value = record_map(COPY, [value.placeholder()], (dtypes.FLOAT64,), (), dtypes.FLOAT64)[()]
+        value = array_at(value, what)
     with contextlib.suppress(NeedsHost, ValueError):
         if dtypes.kind((array := as_array(value)).dtype) == "f":
             found: Lazy = wrap(array._storage, array._view, type(value) in SCALARS or np.isscalar(value))
@@ -62,39 +64,51 @@ class _Input:
         return wrap(total._storage, total._view, self.scalar)
 
 
-def _differentiated(
-    function: Callable[..., Any], places: Sequence[int], has_aux: bool, args: list[Any], options: dict[str, Any]
-) -> tuple[Any, list[Any]]:
-    tape, originals = Tape(), [args[place] for place in places]
+class Inputs:
+    """The arguments of a call, of which a tape follows those in some places. The function is to get `args`."""
 
-    def enter(argument: int, path: str, leaf: Any) -> Any:
+    def __init__(self, tape: Tape, args: Sequence[Any], places: Sequence[int]) -> None:
+        self._tape, self._originals, self.args = tape, {place: args[place] for place in places}, list(args)
+        self._trees = {place: map_leaves(functools.partial(self._enter, place), args[place]) for place in places}
+        for place, tree in self._trees.items():
+            self.args[place] = map_leaves(lambda _, leaf: leaf.given, tree)
+
+    def _enter(self, argument: int, path: str, leaf: Any) -> Any:
         if isinstance(leaf, HasParameters):
-            return _Model(tape, leaf)
+            return _Model(self._tape, leaf)
         # A copy is told apart from the same array in another argument or in a closure.
-        return _Input(tape, alias(_floats(leaf, f"argument {argument}" + (f" at {path!r}" if path else ""))))
+        return _Input(self._tape, alias(_floats(leaf, place_of(f"argument {argument}", path))))
 
-    with steps.held(), contextlib.ExitStack() as ending:
+    def end(self, results: Sequence[Node | None]) -> None:
         with lock:
-            log.observers = [*log.observers, tape]
-        ending.callback(_end, tape)
-        inputs = [map_leaves(functools.partial(enter, place), args[place]) for place in places]
-        for place, tree in zip(places, inputs, strict=True):
-            args[place] = map_leaves(lambda _, leaf: leaf.given, tree)
-        result = function(*args, **options)
-        loss = _loss(result, has_aux)
-        with lock:
-            node = tape.node_of(loss._storage)
-            tape.stop()
-        if node is None and tape.read_elsewhere:
+            self._tape.stop()
+        if not any(results) and self._tape.read_elsewhere:
             raise GradientError(
                 "the result depends on no argument, but another thread read numbers that come from the model's "
                 "parameters, and those have no gradient. Compute them in the thread that takes the gradient"
             )
+
+    def gradients(self, seeds: Sequence[tuple[Node, View, Any]], again: bool = False) -> list[Any]:
+        """One for each place. With `again` the tape is left as it is, for another backward pass."""
+        tape = copy.copy(self._tape)
+        tape.steps = tape.steps.copy() if again else tape.steps
         with np.errstate(all="ignore"):  # NumPy may be given the slopes of small constants.
-            sums = Sums() if node is None else run_backward(tape, loss, node)
-        for place, original, tree in zip(places, originals, inputs, strict=True):
-            _require_use(place, original, tree, sums)
-        return result, [map_leaves(lambda _, leaf: leaf.gradient(sums), tree) for tree in inputs]
+            sums = run_backward(tape, seeds)
+        for place, tree in self._trees.items():
+            _require_use(place, self._originals[place], tree, sums)
+        return [map_leaves(lambda _, leaf: leaf.gradient(sums), tree) for tree in self._trees.values()]
+
+
+def _differentiated(
+    function: Callable[..., Any], places: Sequence[int], has_aux: bool, args: Sequence[Any], options: dict[str, Any]
+) -> tuple[Any, list[Any]]:
+    with steps.held(), Tape().observing() as tape:
+        inputs = Inputs(tape, args, places)
+        result = function(*inputs.args, **options)
+        loss = _loss(result, has_aux)
+        inputs.end([node := tape.node_of(loss._storage)])
+        one = record_map(COPY, [1], (loss.dtype,), (), loss.dtype)
+        return result, inputs.gradients([] if node is None else [(node, loss._view, one)])
 
 
 def _require_use(place: int, original: Any, inputs: Any, sums: Sums) -> None:
@@ -138,12 +152,6 @@ class _Model:
         return {name: entered.gradient(sums) for name, entered in self._inputs.items()}
 
 
-def _end(tape: Tape) -> None:
-    with lock:
-        tape.stop()
-        log.observers = [other for other in log.observers if other is not tape]
-
-
 def _loss(result: Any, has_aux: bool) -> Lazy:
     if has_aux and (type(result) not in (tuple, list) or len(result) != 2):
         raise ArgumentTypeError("with has_aux, the function must give a pair: the loss, and anything else")
@@ -155,25 +163,34 @@ def _loss(result: Any, has_aux: bool) -> Lazy:
     return loss
 
 
+def places_in(argnums: int | Sequence[int]) -> Callable[[Sequence[Any]], list[int]]:
+    """A function from the arguments of a call to the places that these numbers name."""
+    numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
+    if not numbers or not all(type(number) is int for number in numbers):
+        raise ArgumentTypeError(f"argnums is {argnums!r}, but must be an int or a sequence of them")
+
+    def find_places(args: Sequence[Any]) -> list[int]:
+        places = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
+        if len(set(places)) != len(numbers):
+            raise ArgumentError(f"argnums is {argnums}, which must name different ones of {len(args)} arguments")
+        return places
+
+    return find_places
+
+
 def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """A function that gives this one's result, and the gradient of that number in the arguments `argnums`.
 
-    An argument may be an array or a float, nested tuples, lists and dicts of those, or a model. Its gradient has the
-    same structure, with a dict by name for a model. With `has_aux` the result is a pair, whose first is the number.
+    An argument may be an array or a float, containers of those, or a model. Its gradient has the same
+    structure, with a dict by name for a model. With `has_aux` the result is a pair, whose first is the number.
     """
-    several = isinstance(argnums, Sequence)
-    numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
-    if not numbers or not all(type(number) is int for number in numbers):
-        raise ArgumentTypeError(f"argnums is {argnums!r}, but must be an int or a sequence of them")
+    several, find_places = isinstance(argnums, Sequence), places_in(argnums)
 
     @functools.wraps(function, updated=())
     def with_gradients(*args: Any, **options: Any) -> tuple[Any, Any]:
-        places = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
-        if len(set(places)) != len(numbers):
-            raise ArgumentError(f"argnums is {argnums}, which must name different ones of {len(args)} arguments")
-        result, gradients = _differentiated(function, places, has_aux, list(args), options)
+        result, gradients = _differentiated(function, find_places(args), has_aux, args, options)
         return result, tuple(gradients) if several else gradients[0]
 
     return with_gradients
@@ -204,7 +221,7 @@ def _constant(_: str, leaf: Any) -> Any:
 
 
 def stop_gradient(value: Any) -> Any:
-    """Copies that are constants of any gradient that is being taken. Tuples, lists and dicts are searched."""
+    """Copies that are constants of any gradient that is being taken. Containers are searched."""
     return map_leaves(_constant, value)
 
 

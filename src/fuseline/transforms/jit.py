@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +30,7 @@ from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.placement import on_device
 from fuseline.transforms.snapshot import Snapshot, Watch
 from fuseline.transforms.trace import Refusal, Trace, record_call
+from fuseline.transforms.wrappers import Wrapper
 
 if TYPE_CHECKING:
     from fuseline.loops.jitted import JittedSite
@@ -51,9 +51,9 @@ def _definition(function: Any) -> str:
     return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 
 
-class Jitted:
+class Jitted(Wrapper):
     def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function, updated=())
+        super().__init__(function)
         self._function, self._warned = function, False
         self._watches: tuple[Watch, ...] = ()  # the latest first
         self._varying: set[str] | None = set()  # the paths of numbers and slices that have been seen to change
@@ -63,16 +63,6 @@ class Jitted:
         self._latest: Trace | None = None
         self._site: JittedSite | None = None
         self._may_compile = type(function) is FunctionType  # as one region
-
-    def __reduce__(self) -> tuple[Any, ...] | str:
-        """By name where that finds it, since the name no longer finds its function. The traces stay behind."""
-        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
-        if self.__module__ != "__main__" and name and getattr(found, name, None) is self:
-            return name
-        return type(self), (self._function,)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if log.tapes or (log.tracer is not None and log.tracer.is_mine()) or reports_float_errors():

@@ -11,24 +11,22 @@ case the function does use it.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary
 
-from fuseline.arrays.array import Lazy, wrap
+from fuseline.arrays.array import Lazy
 from fuseline.arrays.kinds import SCALARS
-from fuseline.arrays.tracking import alias
 from fuseline.errors import GradientError
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.runtime.log import facts
 from fuseline.runtime.log.records import Site, SourceLine, caller, log
 from fuseline.runtime.memory.sharing import change_kind
-from fuseline.runtime.memory.storage import Data, Storage, Tracked, epochs
+from fuseline.runtime.memory.storage import Storage, Tracked, epochs
 from fuseline.transforms.derivatives import needs_values
+from fuseline.transforms.observer import Observer, Saved
 
 _ELSEWHERE = (
     "the result depends on what another thread made from a model's parameters, which has no gradient",
@@ -42,18 +40,6 @@ class Node:
     refusal: str = ""  # why no gradient can pass it
     advice: str = "Wrap it with custom_gradient, or put stop_gradient around it"
     public: bool = False  # Other threads may read it.
-
-
-class Saved:
-    __slots__ = ("__weakref__", "storage")
-
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
-
-    def seen(self, view: View, scalar: bool = False) -> Any:
-        array = wrap(self.storage, view, scalar)
-        array._writeable = False
-        return array
 
 
 class Operation(NamedTuple):
@@ -88,22 +74,19 @@ def _is_float(view: View) -> bool:
 
 
 def differentiating() -> bool:
-    """Whether this thread is taking a gradient."""
+    """Whether this thread is taking a gradient, or mapping over a batch."""
     return bool(log.tapes)
 
 
-class Tape:
+class Tape(Observer):
     """Its callers hold the lock."""
 
     def __init__(self) -> None:
-        self._thread, self._stopped = threading.get_ident(), False
+        super().__init__()
+        self._stopped = False
         self.read_elsewhere = False  # whether another thread has read a public value
         self.steps: list[Operation | Custom] = []
         self._nodes: WeakKeyDictionary[Storage, Node] = WeakKeyDictionary()
-        self._saved: WeakValueDictionary[Storage, Saved] = WeakValueDictionary()
-
-    def is_mine(self) -> bool:
-        return threading.get_ident() == self._thread
 
     def node_of(self, storage: Storage) -> Node | None:
         return self._nodes.get(storage)
@@ -119,10 +102,7 @@ class Tape:
         """Whether a gradient may pass it, so that no library may share its memory."""
         return (node := self.node_of(storage)) is not None and not node.refusal
 
-    def has_saved(self, storage: Storage) -> bool:
-        return storage in self._saved
-
-    def note_read(self) -> None:
+    def note_read(self, storage: Storage) -> None:
         self.read_elsewhere = True
 
     def note_elsewhere(self, made: Storage) -> None:
@@ -149,32 +129,12 @@ class Tape:
             if not log.followers(storage):
                 change_kind(storage, Tracked, Storage)
 
-    def _save(self, storage: Storage) -> Saved:
-        if type(storage) not in (Storage, Tracked):  # Others may write to it unseen.
-            return Saved(alias(wrap(storage, log.whole(storage)))._storage)
-        facts.watched(storage)
-        return self._saved.setdefault(storage, Saved(storage))
-
-    def watch(self, storage: Storage) -> Callable[[], bool]:
-        """A function that tells whether it has been written to since."""
-        saved = self._save(storage) if type(storage) in (Storage, Tracked) else Saved(storage)
-        return lambda: saved.storage is not storage
-
-    def keep(self, storage: Storage) -> None:
-        if (saved := self._saved.pop(storage, None)) is None:
-            return
-        if (data := storage.data) is not None and data.error is not None:
-            saved.storage = Storage(Data.failed(data.whole, data.error))
-        else:
-            saved.storage = alias(wrap(storage, log.whole(storage)))._storage
-
     def note(self, signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...], made: Storage) -> None:
         """An operation has just been recorded. `made` is its result, or a target of its writes."""
         sources = tuple(map(self._nodes.get, operands))
         if not any(sources) or signature.kind is Kind.BLANK:
             return
-        views = [arg.view for arg in signature.args if arg.source is Kind.INPUT]
-        views = [signature.out, *views] if signature.kind is Kind.WRITE else views
+        views = signature.views()
         site, pairs = caller(), [(node, view) for node, view in zip(sources, views, strict=True) if node]
         whole, as_bits = log.whole(made), any(node.whole.dtype != view.dtype for node, view in pairs)
         as_bits |= signature.kind is Kind.WRITE and signature.out.dtype != whole.dtype

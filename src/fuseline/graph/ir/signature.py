@@ -69,6 +69,12 @@ class Signature:
     axes: Shape = ()  # REDUCE: the operand's reduced axes
     boxes: tuple[Box, ...] = ()  # JOIN
     call: Call | None = None
+    apart: bool = False  # A plan must compute it, even where it has computed the same before.
+
+    def views(self) -> list[View]:
+        """Of each storage that it takes. The first of a WRITE's is its target."""
+        views = [arg.view for arg in self.args if arg.source is Kind.INPUT]
+        return [self.out, *views] if self.kind is Kind.WRITE else views
 
 
 @lru_cache(maxsize=4096)

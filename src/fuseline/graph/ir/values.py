@@ -40,6 +40,7 @@ class Value:
     boxes: tuple[Box, ...] = ()
     region: View | None = None  # None for a WRITE by a CALL, whose operands are that and the old value
     call: Call | None = None
+    apart: bool = False
     results: Sequence[Value] = ()  # of a CALL: its writes
     absorbed: tuple[int, ...] = ()  # of a PRODUCT with an epilogue: the earlier entries whose work it does
     staged: str = ""  # why it is computed as a step of its own and not inside each reader
@@ -158,7 +159,7 @@ def build_graph(entries: Sequence[Entry]) -> Graph:
             value = _written(graph, signature, graph.latest[slot], operands, entry)
         else:
             details = signature.op, signature.loop, signature.axes, signature.boxes
-            value = Value(kind, signature.out, entry, operands, *details)
+            value = Value(kind, signature.out, entry, operands, *details, apart=signature.apart)
             if kind is Kind.MAP:
                 graph.recorded[value] = recorded
         graph.latest[slot] = graph.add(value)

@@ -37,7 +37,11 @@ def share_repeats(values: Sequence[Value]) -> None:
     for value in values:
         value.operands = [Operand(same.get(operand, operand), view) for operand, view in value.operands]
         plain_copy = value.kind is Kind.MAP and value.op is COPY and value.operands[0].view.dtype == value.view.dtype
-        if value.kind in COMPUTED - {Kind.WRITE, Kind.CALL} and value not in replaced and not plain_copy:
+        if (
+            value.kind in COMPUTED - {Kind.WRITE, Kind.CALL}
+            and value not in replaced
+            and not (plain_copy or value.apart)
+        ):
             operands = tuple((None if o.kind is Kind.POSITION else o, view) for o, view in value.operands)
             original = first.setdefault(
                 (value.kind, value.view, value.op, value.loop, value.axes, value.boxes, operands), value

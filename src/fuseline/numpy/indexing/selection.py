@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed, wrap
+from fuseline.arrays.batchable import is_batched
 from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.memo import memoise
 from fuseline.arrays.trace_cache import CONSTANTS, trace_cached
@@ -107,7 +108,7 @@ class _Selection(NamedTuple):
         for index, (axis, extent, _) in compress(zip(self.indices, self.layout.axes, strict=True), self.unchecked):
             if bounds.within(index, -extent, extent - 1):
                 continue
-            if on_host(index) is not None or not recorder.may_raise_later([index._storage]):
+            if on_host(index) is not None or not (recorder.may_raise_later([index._storage]) or is_batched(index)):
                 recorder.evaluate([index._storage])
                 bounds.check_whole_in_time(index)
                 for value in bounds.extremes(index)[::-1]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fuseline.arrays.access import SOLE
 from fuseline.arrays.array import Lazy, NeedsHost, ndarray, viewed, wrap
+from fuseline.arrays.batchable import is_batched
 from fuseline.arrays.costs import is_small, reports_float_errors, small_limit
 from fuseline.arrays.direct import UNBROKEN, from_one, hosts_of, may_be_small, opened
 from fuseline.arrays.host import is_shared, real_on_the_cpu, real_scalar
@@ -96,12 +97,22 @@ def _with_arrays(array: Lazy, key: Any) -> tuple[Any, ...] | None:
 
 def _holds_no_array(key: Any) -> bool:
     """Of ours. NumPy would read one on the host, however large, and take a 0-d one for an integer."""
-    if type(key) is ndarray:
+    if type(key) is ndarray or log.transcripts:
         return False
     for item in key if isinstance(key, tuple) else ():  # noqa: SIM110  # A generator would double a read's cost.
         if type(item) is ndarray:
             return False
     return True
+
+
+def _with_batched_scalars(array: Lazy, key: Any, writes: bool) -> Any:
+    """Under `vmap` a scalar index need not be read where an array acts alike. One that gives a view does not."""
+    items = items_of(key)
+    if not any(type(item) in SCALARS and is_batched(item) for item in items):
+        return key
+    if not (writes or any(map(is_array, items)) or (len(items) == array.ndim and all(map(indexes, items)))):
+        return key
+    return tuple(viewed(item, item._view) if type(item) in SCALARS and indexes(item) else item for item in items)
 
 
 def getitem(self: Lazy, key: Any) -> Any:
@@ -126,6 +137,8 @@ def getitem(self: Lazy, key: Any) -> Any:
             return other
         if host.size < steps.unwatched or not np.may_share_memory(host, self._host):
             return from_one(self, host)
+    if log.transcripts:
+        key = _with_batched_scalars(self, key, writes=False)
     if access is not None and (direct := _with_arrays(self, key)) is not None:
         return from_one(self, self._host[direct])
     found = None if type(key) is ndarray else _basic(self, self._its_view or self._view, key)
@@ -156,9 +169,11 @@ def getitem(self: Lazy, key: Any) -> Any:
 
 def checked_for(array: Lazy, value: Any) -> Any:
     """A single number that is to be stored. Among integers, NumPy refuses a NaN and a number that is out of range."""
-    if type(value) not in SCALARS or array.dtype.kind not in "iu" or np.can_cast(value.dtype, array.dtype) or log.tapes:
+    if type(value) not in SCALARS or array.dtype.kind not in "iu" or np.can_cast(value.dtype, array.dtype):
         return value
-    if not recorder.may_raise_later([value._storage]):
+    if any(tape not in log.transcripts for tape in log.tapes):
+        return value
+    if not (recorder.may_raise_later([value._storage]) or is_batched(value)):
         return real_scalar(value)
     kind, wanted, flag, kept = value.dtype.type, array.dtype, copied(value), copied(value)
 
@@ -200,6 +215,8 @@ def setitem(self: Lazy, key: Any, value: Any) -> None:
                         return
         except ValueError:
             pass  # It may be read-only for now. Any other fault comes again below.
+    if log.transcripts:
+        key = _with_batched_scalars(self, key, writes=True)
     if type(value) is TracedFloat:
         value = value.placeholder()
     elif type(value) is TracedInt:

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
+from fuseline.arrays.batchable import batchable
 from fuseline.arrays.direct import own
 from fuseline.arrays.kinds import NUMBERS
 from fuseline.arrays.writing import assign, blank, copied, deliver, warn
@@ -110,6 +111,11 @@ def _by_library(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
     return laid_out(array, order)
 
 
+def _of_a_batch(transformed: Any, array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
+    return transformed(array, [each._replace(axis=each.axis + 1) for each in passes], norm)
+
+
+@batchable(_of_a_batch)
 def _transformed(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
     lack = _routines.NO_LIBRARY
     if _routines.has_library([array]):

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy
+from fuseline.arrays.array import Lazy, NeedsHost
+from fuseline.arrays.batchable import batchable
 from fuseline.arrays.writing import blank, broadcast_shape
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ir.orders import batch_order
@@ -69,6 +70,24 @@ def _in_batch_order(results: Sequence[Lazy], arrays: Sequence[Lazy]) -> list[Any
     return [laid_out(result, batch_order(operands, batch, result.ndim)) for result in results]
 
 
+def _of_a_batch(factored: Any, name: str, arrays: Sequence[Any], layouts: Any, *rest: Any, **options: Any) -> Any:
+    layouts = [((len(arrays[0]), *shape), dtype) for shape, dtype in layouts]
+    if name == "lstsq":  # It takes no stack.
+        raise NeedsHost
+    if name != "solve":
+        return factored(name, arrays, layouts, *rest, **options)
+    (a, b), ((shape, dtype),) = arrays, layouts
+    b = b[..., None] if b.ndim == 2 else b
+    if a.ndim == b.ndim == 3 and not a.strides[0]:  # One matrix is factored once, for all the examples' columns.
+        columns = b.transpose(1, 0, 2).reshape(b.shape[1], -1)
+        (found,) = factored(name, [a[0], columns], [(columns.shape, dtype)], *rest)
+        return [found.reshape(len(found), len(b), -1).transpose(1, 0, 2).reshape(shape)]
+    a, b = (x[(slice(None), *[None] * (max(a.ndim, b.ndim) - x.ndim))] for x in (a, b))
+    layout = (*broadcast_shape([a.shape[:-2], b.shape[:-2]]), *b.shape[-2:]), dtype
+    return [factored(name, [a, b], [layout], *rest)[0].reshape(shape)]
+
+
+@batchable(_of_a_batch)
 def factored(
     name: str,
     arrays: Sequence[Lazy],

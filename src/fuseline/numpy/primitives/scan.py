@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, viewed
+from fuseline.arrays.batchable import along_axis, batchable
 from fuseline.arrays.costs import cpu_values
 from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, with_gradient
@@ -221,6 +222,7 @@ def _of_a_running_sum(g: Lazy, y: Lazy, op: np.ufunc, array: Lazy, axis: int, dt
     return None, viewed(backward, backward._view.flipped([axis])), None, None
 
 
+@batchable(along_axis)
 def scan(op: np.ufunc, array: Lazy, axis: int, dtype: DType) -> Any:
     """`op.accumulate` of an array that has elements, and whose dtype converts safely. It keeps the layout."""
     if op is np.add and is_tracked(array):

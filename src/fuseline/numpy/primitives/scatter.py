@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost
+from fuseline.arrays.batchable import batchable, is_batched
 from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import assign, copied, zeros
@@ -18,7 +19,9 @@ from fuseline.graph.ir.target import Target
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.kernels.threads import Constant
+from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.joining import concatenate
+from fuseline.numpy.core.ufuncs import where
 from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.launching import TASK, group_of, line, parts, primitive, target_of
 from fuseline.numpy.primitives.scan import joinable, scan_segments
@@ -147,6 +150,14 @@ def _on_a_gpu(op: np.ufunc, out: Lazy, places: Lazy, values: Any, enabled: Any, 
     return _apply_runs(parts(places.size, threads), threads, op, out, keys, totals, enabled)
 
 
+def _totals_of_a_batch(totals: Any, places: Any, values: Any, count: int, enabled: Any) -> Any:
+    """Each example gets places of its own."""
+    values = where(enabled[:, None] if isinstance(enabled, Lazy) else enabled, values, 0)
+    places = places + positions(places.shape, (count, 0))
+    return totals(line(places), line(values), len(values) * count, True).reshape(-1, count)
+
+
+@batchable(_totals_of_a_batch)
 def _totals(places: Lazy, values: Lazy, count: int, enabled: Any) -> Any:
     combine_at(np.add, totals := zeros((count,), values.dtype), places, values, enabled)
     return totals
@@ -156,10 +167,16 @@ def _of_totals(g: Lazy, totals: Lazy, places: Lazy, *_: Any) -> tuple[Any, ...]:
     return None, picked(g, places), None, None
 
 
+def _adds_a_batch(out: Lazy, places: Lazy, values: Lazy) -> bool:
+    return (
+        is_batched(out, places, values) and out.dtype == values.dtype and out.dtype.kind in "iuf" and out.itemsize > 2
+    )
+
+
 def combine_at(op: np.ufunc, out: Lazy, places: Lazy, values: Lazy, enabled: Any = True) -> None:
     """`op.at` on arrays of one axis, where every place is in range. The values have the dtype that op computes in."""
     places, values = (copied(x) if x._storage is out._storage else x for x in (places, values))
-    if op in (np.add, np.subtract) and is_tracked(out, values):
+    if op in (np.add, np.subtract) and (is_tracked(out, values) or _adds_a_batch(out, places, values)):
         totals = with_gradient("add.at", _totals, _of_totals, (places, values, out.size, enabled))
         assign(out, op(out, totals))
     elif (target := target_of(out, places, values)).simt:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, adopt, viewed
+from fuseline.arrays.batchable import along_axis, batchable
 from fuseline.arrays.costs import Below, cpu_values
 from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, untracked
@@ -186,12 +187,14 @@ def _row_order(keys: Sequence[Lazy], stable: bool = True) -> Any:
     return order
 
 
+@batchable(along_axis)
 def order_of(keys: Sequence[Lazy], axis: int, stable: bool = True) -> Any:
     """`lexsort` of arrays that have one shape and some elements, so `argsort` of one."""
     order = _row_order([_last(untracked(key), axis) for key in keys], stable)
     return bounded(_back(order, axis, dtypes.INT64, range(order.ndim)), 0, keys[0].shape[axis] - 1)
 
 
+@batchable(along_axis)
 def sorted_values(array: Lazy, axis: int, stable: bool = False) -> Any:
     if is_tracked(array):
         rows = _last(array, axis)
@@ -212,6 +215,7 @@ def sorted_with_order(line: Lazy, bits: int | None = None) -> tuple[Any, Any]:
     return picked(line, order), order
 
 
+@batchable(along_axis)
 def partitioned(array: Lazy, axis: int, kth: tuple[int, ...], values: bool) -> Any:
     """`partition`, or else `argpartition`. A GPU sorts."""
     if (_has_library(array) or is_left_to_cpu(array)) and not is_tracked(array):

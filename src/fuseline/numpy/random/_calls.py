@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.arrays.array import NeedsHost, ndarray
+from fuseline.arrays.containers import ours_in
 from fuseline.arrays.direct import own
 from fuseline.numpy.dispatch.redraws import refuse
 from fuseline.numpy.random._draws import LARGE, LEFT, Draw, directly
 from fuseline.packages import is_installed
-from fuseline.runtime.log.records import log
+from fuseline.runtime.log.records import lock, log
 
 
 class Method(NamedTuple):
@@ -74,7 +75,8 @@ def _maker(parameters: str, is_method: bool) -> Any:
     items = [item.partition("=")[0] for item in parameters.split(", ")]
     names, in_parts = [item for item in items if item[0] != "*"], items == ["*size"]
     last = items.index("*") if "*" in items else len(items)
-    checks = ["log.tracer is None", *(f"type({name}) in SCALARS" for name in names if name != "size")]
+    checks = ["log.tracer is None and not log.transcripts"]
+    checks += [f"type({name}) in SCALARS" for name in names if name != "size"]
     source = _TEMPLATE.format(
         self="self, " * is_method,
         parameters=parameters,
@@ -118,6 +120,9 @@ def drawing(owner: Any, name: str, method: Method | None) -> Any:
     unbound = getattr(owner if is_method else type(owner), name)
 
     def general(generator: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        for transcript in log.transcripts:
+            with lock:
+                transcript.note_draw([array._storage for array in ours_in([args, options])])
         if not is_method:
             generator = owner
         elif _outsiders[(caller := sys._getframe(2)).f_code.co_filename]:

@@ -109,7 +109,7 @@ def checked_data(storage: Storage) -> Data:
                 f"a value that is being differentiated leaves fuseline at {SourceLine.at(caller())}, so its gradient "
                 "would be lost. If that is meant, pass it through stop_gradient first"
             )
-        tape.note_read()
+        tape.note_read(storage)
     if storage.data is None:
         flush([storage])
     elif log.checks:

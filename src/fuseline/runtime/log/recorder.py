@@ -104,6 +104,8 @@ def record(
         for target in targets:
             if target.facts is not None:
                 forget(target)
+        for transcript in log.transcripts if targets else ():
+            transcript.before_write(operands, targets)
         placed, committed = room_for(operands), False
         try:
             log.busy = True
@@ -125,8 +127,8 @@ def record(
         finally:
             log.busy = False
         results = targets or [made]
-        for tape in () if log.unobserved else log.observers:
-            for result in results:
+        for tape in log.transcripts if log.unobserved else log.observers:
+            for result in dict.fromkeys(results):
                 tape.note(signature, operands, scalars, result)
         if log.eager:
             evaluate(results)
@@ -226,7 +228,10 @@ def watch(
         slot = None if poisoned is None else log.last_write(poisoned) if poisoned.slot >= 0 else log.enter(poisoned)
         if error_flag.slot < 0:
             log.enter(error_flag)
-        log.checks.append(Check(error_flag, lambda value: handler(value, line), slot, threading.current_thread()))
+        check = Check(error_flag, lambda value: handler(value, line), slot, threading.current_thread())
+        log.checks.append(check)
+        for transcript in log.transcripts:
+            transcript.note_check(check, poisoned)
         if log.eager or not may_raise_later((error_flag,)):
             raise_deferred_errors()
 

@@ -12,7 +12,7 @@ import linecache
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -127,8 +127,19 @@ class LogObserver(Protocol):
     def needs_in_log(self, storage: Storage) -> bool: ...
     def has_saved(self, storage: Storage) -> bool: ...
     def keep(self, storage: Storage) -> None: ...
-    def note_read(self) -> None: ...
+    def note_read(self, storage: Storage) -> None: ...
     def note_elsewhere(self, made: Storage) -> None: ...
+
+
+class Transcriber(LogObserver, Protocol):
+    """An observer that takes no gradient, but will record a call's work again, so it is told of more."""
+
+    def before_write(self, operands: Sequence[Storage], targets: Sequence[Storage]) -> None: ...
+    def note_check(self, check: Check, poisoned: Storage | None) -> None: ...
+    def note_draw(self, operands: Sequence[Storage]) -> None: ...
+    def scope(self, context: Callable[[], Any]) -> contextlib.AbstractContextManager[None]: ...
+    def batches(self, storage: Storage) -> bool: ...
+    def as_one_step(self, call: Any, function: Any, rule: Any, /, *args: Any, **options: Any) -> Any: ...
 
 
 class Log:
@@ -141,6 +152,7 @@ class Log:
         self.busy = self.eager = False
         self.tracer: Tracer | None = None
         self.observers: list[LogObserver] = []  # the tapes of all threads; replaced whole, so reading needs no lock
+        self.transcripts: list[Transcriber] = []  # those of them that `vmap` and `checkpoint` keep
         self.unobserved = False  # while the lock's holder makes a constant
         self.unrepeatable = 0  # counts what no entry stands for: reads of values or facts, checks and warnings
         self.program: CodeType | None = None  # the code of the last site, which saves the next a look
@@ -149,8 +161,19 @@ class Log:
 
     @property
     def tapes(self) -> list[LogObserver]:
-        """Of the gradients that this thread is taking."""
+        """Of the gradients that this thread is taking, and the batches that it is mapping over."""
         return (tapes := self.observers) and [tape for tape in tapes if tape.is_mine()]
+
+    @contextlib.contextmanager
+    def unobserving(self, unobserved: bool = True) -> Iterator[None]:
+        """What is recorded meanwhile is a constant of every gradient."""
+        with lock:
+            before = self.unobserved
+            try:
+                self.unobserved = unobserved
+                yield
+            finally:
+                self.unobserved = before
 
     def followers(self, storage: Storage) -> list[LogObserver]:
         """The tapes, of any thread, on whose inputs the storage depends."""

@@ -6,6 +6,8 @@ looks attributes up by computed names may use them all. Whatever is read there e
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import pathlib
 from collections import Counter, deque
@@ -18,10 +20,11 @@ import numpy as np
 from fuseline import trust
 from fuseline.arrays.array import ndarray
 from fuseline.guards import CONTAINERS, PLAIN, Opaque, Place, is_c_attribute, is_leaf, is_written_in_c
-from fuseline.transforms.containers import HasParameters
+from fuseline.transforms.containers import HasParameters, is_dataclass, map_leaves
 from fuseline.transforms.reach import names
-from fuseline.transforms.reach.exact import Changes, ExactReads, code_of, is_wrapper, library_names
+from fuseline.transforms.reach.exact import Changes, ExactReads, code_of, library_names
 from fuseline.transforms.reach.flow import Flow, Value
+from fuseline.transforms.wrappers import Wrapper
 
 _MAX_STEPS = 200_000
 _VALUES = (int, float, complex, str, bytes, np.generic, np.ndarray)  # whose subclasses `snapshot` takes by value
@@ -36,6 +39,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     BuiltinFunctionType: ("__name__", "__self__"),
 }
 _UNDERSTOOD = (*CONTAINERS, *_VALUES, *_PARTS, type, ModuleType, FunctionType, SimpleNamespace)
+_SEARCHERS = ("fuseline.transforms.", "fuseline.optim.")
 _STATELESS = ("object", "Generic", "defaultdict")  # apart from members, which are read by name
 _FILE_METHODS = frozenset(dir(pathlib.Path)) - frozenset(dir(pathlib.PurePath)) - {"__enter__", "__exit__"}
 
@@ -48,7 +52,7 @@ def has_members(value: Any) -> bool:
         return any(kind is ndarray or not is_leaf(kind) for kind in set(map(type, items))) and any(
             map(has_members, items)
         )
-    inside = "__wrapped__" if is_wrapper(kind) else {functools.partial: "func", MethodType: "__self__"}.get(kind)
+    inside = {functools.partial: "func", MethodType: "__self__"}.get(kind, "__wrapped__" * issubclass(kind, Wrapper))
     return has_members(getattr(value, inside)) if inside else kind in (ndarray, np.ndarray) or _is_model(kind)
 
 
@@ -63,6 +67,7 @@ class Reach(ExactReads):
         self.opaque: str | None = None
         self._objects: dict[Place, set[str]] = {}  # that have escaped, with the names that have been read
         self._steps = 0
+        self._searches = False  # whether it uses a function of ours that looks for the arrays in containers
 
     @staticmethod
     def of(function: Any, values: Sequence[Any], keywords: Sequence[str]) -> Reach:
@@ -121,6 +126,8 @@ class Reach(ExactReads):
     def _open(self, place: Place) -> None:
         """Read what an escaped object holds other than by name."""
         value, kind, reads = place.value, type(place.value), self.reads
+        home = trust.home_of(value) if kind is FunctionType else str(kind.__module__)
+        self._searches |= home.startswith(_SEARCHERS) and not home.endswith(".jit")
         if kind is MethodType:
             return self.escape(self._unbound(place))
         if kind is FunctionType:
@@ -206,6 +213,7 @@ class Reach(ExactReads):
         usable |= names.CONSTRUCTION if is_class or reflective or issubclass(kind, CONTAINERS) else set()
         # The comparisons of a dataclass look at its fields only when they are given another of its kind.
         usable |= names.COMPARISON if compared or reflective or not _compares_as_a_record(kind) else set()
+        usable |= _fields_with_numbers(value) if self._searches and is_dataclass(kind) else set()
         own = None if is_class else reads.own_dict(place)
         is_record = any(base is SimpleNamespace or base.__module__ == "argparse" for base in kind.__mro__)
         if reflective or (is_record and (compared or self._formats)):
@@ -256,6 +264,19 @@ class Reach(ExactReads):
         return [
             (name, found) for name in sorted(present) if (found := self.reads.item(attributes, name, f"{path}.{name}"))
         ]
+
+
+def _fields_with_numbers(record: Any) -> set[str]:
+    """A transform that searched any other field would refuse what it found there."""
+    found = set()
+
+    def note(path: str, leaf: Any) -> None:
+        if is_leaf(type(leaf)) or isinstance(leaf, (*_VALUES, HasParameters)):
+            found.add(path.partition(".")[0])
+
+    with contextlib.suppress(AttributeError):  # A field may have no value yet.
+        map_leaves(note, record)
+    return found | {field.name for field in dataclasses.fields(record) if field.metadata.get("static")}
 
 
 def _is_programs(cls: type) -> bool:
