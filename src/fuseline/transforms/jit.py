@@ -45,8 +45,8 @@ _OTHER_CHANGES = "the `id` of an object, the memory that an array is a view of, 
 
 
 def _definition(function: Any) -> str:
-    while not hasattr(function, "__code__") and hasattr(function, "func"):
-        function = function.func
+    while not hasattr(function, "__code__") and (hasattr(function, "func") or isinstance(function, Wrapper)):
+        function = function.__wrapped__ if isinstance(function, Wrapper) else function.func
     code = getattr(function, "__code__", None)
     return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 

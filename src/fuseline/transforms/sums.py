@@ -98,6 +98,9 @@ class Sums:
 
     def add_at(self, node: Node, places: Any, gradient: Any) -> None:
         whole, wide = node.whole, dtypes.widened(node.whole.dtype)
+        if places.size == 1:  # A comparison fuses, where a scatter takes launches of its own.
+            is_chosen = positions((whole.size,), (1,)) == places.reshape(1)
+            return self.add_whole(node, xp.where(is_chosen, gradient.astype(whole.dtype, copy=False).reshape(1), 0))
         total = zeros((whole.size,), wide)
         xp.add.at(total, bounded(places, 0, whole.size - 1), gradient.astype(wide, copy=False))
-        self.add_whole(node, total.astype(whole.dtype, copy=False))
+        return self.add_whole(node, total.astype(whole.dtype, copy=False))

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy
+from fuseline.arrays.array import Lazy, wrap
+from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.writing import copied, warn, zeros
 from fuseline.errors import ArgumentError, ArgumentTypeError, VmapWarning
 from fuseline.numpy.core.composing import require
@@ -80,7 +81,9 @@ def _as_arrays(result: Any) -> tuple[Any, dict[Any, Lazy]]:
     arrays: dict[Any, Lazy] = {}
 
     def take(path: str, leaf: Any) -> Any:
-        arrays[key := f"{len(arrays)} {path}"] = array_at(leaf, place_of(_RESULT, path))
+        array = array_at(leaf, place_of(_RESULT, path))
+        # A selection by a mask is put off until its view is asked for, and then reads its count.
+        arrays[key := f"{len(arrays)} {path}"] = wrap(array._storage, array._view, type(array) in SCALARS)
         return key
 
     return map_leaves(take, result), arrays
