@@ -3,7 +3,7 @@
 
     python benchmarks/per_sample.py --scale gpu
 
-A figure is milliseconds a call with inputs on the device: the median of five batches of calls, which the two systems take
+A figure is milliseconds a call with inputs on the device: the median of five batches of calls, which the systems take
 in turn. float32 uses no TF32. Every gradient is checked against JAX's. `norms` gives only each gradient's length, as
 differentially private training needs it.
 """

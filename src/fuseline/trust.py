@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.bytecode import inner_code
+from fuseline.graph.ops.table import row_of
 from fuseline.guards import is_written_in_c
 from fuseline.packages import OUR_PACKAGES, is_installed
 
@@ -125,7 +126,8 @@ def origin(value: Any) -> tuple[str, str]:
         return str(owner.__module__ if isinstance(owner, type) else value.__module__ or "builtins"), value.__name__
     name = str(getattr(value, "__name__", kind.__name__))
     if isinstance(value, np.ufunc) or kind.__name__ == "ufunc":
-        return "numpy" if getattr(np, name, None) == value else "ufunc", name  # Another may call anything.
+        is_known = getattr(np, name, None) == value or row_of(value) is not None  # Another may call anything.
+        return "numpy" if is_known else "ufunc", name
     return str(kind.__module__), name
 
 

@@ -238,6 +238,13 @@ def test_a_replay_sees_the_fields_that_only_a_transform_reads(device):
         assert (got.slope.sum(), got.offset, got.unit) == (2 * number, number, unit)
 
 
+def test_an_attribute_that_is_no_field_is_refused():
+    line = Line(1.0, 2.0)
+    line.length = 3.0
+    with pytest.raises(TypeError, match=r"Line\.length is no field"):
+        fl.grad(lambda line: line.slope)(line)
+
+
 def test_an_optimiser_trains_a_dataclass(device):
     line = Line(fnp.ones(2), fnp.ones(1))
     optim.SGD(line, 0.25).step(fl.grad(lambda line: (line.slope**2).sum())(line))

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from scipy import special
 
 import fuseline as fl
 import fuseline.numpy as fnp
@@ -102,6 +103,8 @@ BODIES = {
     "fourier": lambda xp, a, b: xp.fft.irfft(xp.fft.rfft(a) * b[:, :3]) + xp.fft.fft2(b).imag,
     "solve": lambda xp, a, b: xp.linalg.solve(spd(xp, a), b) + xp.linalg.solve(spd(xp, a), b[:, 0])[:, None],
     "factors": lambda xp, a, b: xp.linalg.cholesky(spd(xp, a)) * xp.linalg.det(spd(xp, b)) + xp.linalg.svdvals(a),
+    "lstsq": lambda xp, a, b: xp.linalg.lstsq(spd(xp, a), b[:, 0])[0],
+    "special": lambda xp, a, b: special.erf(a) * b,
     "search": lambda xp, a, b: xp.searchsorted(xp.sort(a[0]), b),
     "bits": lambda xp, a, b: (a + 1j * b).view(np.float64) + a.view(np.uint8)[0, 6],
     "constant": lambda xp, a, b: xp.arange(3.0),
@@ -386,6 +389,16 @@ def test_every_example_is_checked(device, wrap):
             np.asarray(function(bad))
 
 
+def test_a_number_that_an_integer_cannot_hold_is_refused_in_any_example(device):
+    def function(x):
+        out = fnp.zeros(1, np.int8)
+        out[0] = x.sum()
+        return out
+
+    with pytest.raises(OverflowError):
+        np.asarray(fl.vmap(function)(fnp.array([[1], [-300], [2]])))
+
+
 def test_a_function_that_catches_an_error_catches_it_for_each_example(device):
     table = fnp.arange(4.0)
 
@@ -418,10 +431,25 @@ def test_a_kernel_is_launched_for_each_example(device):
         reverse.launch(3, x * 2, out)
         return out
 
-    close(fl.vmap(function)(X), X[:, ::-1] * 2 + 1)
+    close(fl.vmap(function)(x := values(20, 3)), x[:, ::-1] * 2 + 1)
 
 
-def test_work_that_another_thread_does_is_batched_or_takes_turns(device):
+@fl.kernel
+def look_up(table, index, out):
+    out[0] = table[index[0]]
+
+
+def test_a_kernel_checks_the_indices_of_each_example(device):
+    def function(index):
+        look_up.launch(1, fnp.arange(3.0), index, out := fnp.zeros(1))
+        return out
+
+    fl.configure(debug=True)
+    with pytest.raises(IndexError, match="look_up"):
+        np.asarray(fl.vmap(fl.vmap(function))(fnp.array([[[0], [1]], [[2], [5]]])))
+
+
+def test_examples_that_are_handed_to_another_thread_take_turns(device):
     with ThreadPoolExecutor(1) as pool, in_turn("it uses"):
         close(fl.vmap(lambda x: pool.submit(fnp.sin, x).result())(X), np.sin(X))
 

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, wrap
 from fuseline.arrays.containers import mapped, ours_in
@@ -54,9 +52,8 @@ def _products(a: Any, b: Any) -> Any:
     return product(a, b)
 
 
-def _first_error(handler: Callable[..., Any], flag: View, values: Any, line: object) -> Any:
-    rows = np.array(values, flag.dtype).reshape(-1, *(flag.shape if flag.size > 1 else ())).tolist()
-    return next(filter(None, map(handler, rows if flag.size > 1 else dict.fromkeys(rows))), None)
+def _first_error(handler: Callable[[Any], Any], values: Any, line: object) -> Any:
+    return next(filter(None, map(handler, values)), None)
 
 
 class Batch(Repeat):
@@ -133,8 +130,15 @@ class Batch(Repeat):
             self.values[result.operand] = dense(batch.transpose(order))
 
     def check(self, flag: Operand, handler: Callable[[Any], Any], poisoned: Variable | None) -> None:
+        """The values that pass a test lie in one range, so the host need only see the extremes."""
         storage = None if poisoned is None else self.values.get(poisoned)
-        recorder.watch(self.storage(flag), functools.partial(_first_error, handler, flag.whole), storage)
+        flags = self.seen(flag, flag.whole)
+        flags = (
+            xp.stack([flags.max(), flags.min()])
+            if flag.whole.size == 1
+            else copied(flags, order=tuple(range(flags.ndim)), recorded=True)
+        )
+        recorder.watch(flags._storage, functools.partial(_first_error, handler), storage)
 
     def custom(
         self, name: str, backward: Callable[..., Any], args: Sequence[Any], results: Sequence[Seen], several: bool

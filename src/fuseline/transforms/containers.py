@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from weakref import WeakSet
 
@@ -30,7 +31,18 @@ def is_dataclass(kind: type) -> bool:
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    """Those that have a value."""
+    return {x.name: getattr(record, x.name) for x in dataclasses.fields(record) if hasattr(record, x.name)}
+
+
+def other_attributes(record: Any) -> list[str]:
+    """Of a dataclass: those that it would lack if it were made again from its fields."""
+    names = getattr(record, "__dict__", {}).keys() - fields_of(record).keys()
+    return sorted(x for x in names if not isinstance(getattr(type(record), x, None), functools.cached_property))
+
+
+def static_fields(record: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(record) if field.metadata.get("static")}
 
 
 def record_of(kind: type, fields: Mapping[str, Any]) -> Any:
@@ -48,7 +60,8 @@ def _items(tree: Any) -> dict[Any, Any] | None:
     if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
         return dict(enumerate(tree))
     if is_dataclass(type(tree)):
-        return {x.name: getattr(tree, x.name) for x in dataclasses.fields(tree) if not x.metadata.get("static")}
+        static = static_fields(tree)
+        return {name: value for name, value in fields_of(tree).items() if name not in static}
     return None
 
 
@@ -58,6 +71,11 @@ def _with_items(tree: Any, items: dict[Any, Any]) -> Any:
         return twin
     if isinstance(tree, list | tuple):
         return getattr(tree, "_make", type(tree))(items.values())
+    if others := other_attributes(tree):
+        raise ArgumentTypeError(
+            f"{type(tree).__name__}.{others[0]} is no field, so a copy with other arrays would lack it; make it "
+            "a field or a property"
+        )
     return record_of(type(tree), fields_of(tree) | items)
 
 
@@ -70,8 +88,17 @@ def place_of(name: str, path: str) -> str:
     return f"{name} at {path!r}" if path else name
 
 
+def each_leaf(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """With its path, which is the keys, places and names that lead to it, with dots between them."""
+    if (items := _items(tree)) is not None:
+        for key, item in items.items():
+            yield from each_leaf(item, _within(path, key))
+    elif tree is not None:
+        yield path, tree
+
+
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
-    """The same containers around `function(path, leaf)`. A path is the keys and places, with dots between them."""
+    """The same containers around `function(path, leaf)`."""
     if (items := _items(tree)) is None:
         return None if tree is None else function(path, tree)
     return _with_items(tree, {key: map_leaves(function, item, _within(path, key)) for key, item in items.items()})
@@ -105,12 +132,9 @@ def array_at(leaf: Any, where: str) -> Any:
 def leaves(tree: Any, path: str = "") -> dict[str, Any]:
     """By path, with a model's parameters in its place."""
     found: dict[str, Any] = {}
-
-    def visit(name: str, leaf: Any) -> None:
+    for name, leaf in each_leaf(tree, path):
         more = leaves(leaf.parameters(), name) if isinstance(leaf, HasParameters) else {name: leaf}
         if twice := more.keys() & found.keys():
             raise ArgumentError(f"two values have the path {min(twice)!r}; change one of their keys")
         found.update(more)
-
-    map_leaves(visit, tree, path)
     return found

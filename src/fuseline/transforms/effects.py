@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from fuseline.arrays.symbolic import TRACED, TracedNumber, same_number
 from fuseline.arrays.writing import empty_result
 from fuseline.guards import PLAIN, Slot
 from fuseline.runtime.memory.storage import Storage
-from fuseline.transforms.containers import fields_of, is_dataclass, record_of
+from fuseline.transforms.containers import fields_of, is_dataclass, other_attributes, record_of
 from fuseline.transforms.snapshot import Leaf, Snapshot
 
 # What a replay has: this call's snapshot, the storages that it made, the tape's cells, and the arrays made so far.
@@ -41,10 +40,7 @@ def plain(value: Any) -> Any:
 
 def _is_only_fields(value: Any) -> bool:
     """Whether it is a dataclass that its fields make up, so that one with the same fields is as good."""
-    if not is_dataclass(type(value)):
-        return False
-    names = {field.name for field in dataclasses.fields(value)}
-    return names.issuperset(getattr(value, "__dict__", ())) and all(hasattr(value, name) for name in names)
+    return is_dataclass(type(value)) and not other_attributes(value)
 
 
 def _contents(container: Any) -> Sequence[Any]:

@@ -4,6 +4,7 @@ They would if the call reads no value of the example, draws nothing, and changes
 can reach is found as `jit` finds it.
 """
 
+import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -120,7 +121,8 @@ class Example(Transcript):
 
     def _takes_whole(self, operands: Sequence[Storage]) -> bool:
         """Not if a gradient inside the call follows it, since its backward pass would use what was left out."""
-        inner = [x for x in log.observers[log.observers.index(self) :] if x not in log.transcripts]
+        later = itertools.dropwhile(lambda observer: observer is not self, log.observers)
+        inner = [observer for observer in later if observer not in log.transcripts]
         return super()._takes_whole(operands) and not any(tape.node_of(x) for tape in inner for x in operands)
 
     def as_one_step(self, call: Any, function: Any, rule: Any, /, *args: Any, **options: Any) -> Any:

@@ -19,7 +19,7 @@ from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.runtime.log.records import lock
 from fuseline.runtime.stepping import steps
-from fuseline.transforms.containers import array_at, map_leaves, map_outline, place_of
+from fuseline.transforms.containers import array_at, each_leaf, map_leaves, map_outline, place_of
 from fuseline.transforms.grad import Inputs, places_in
 from fuseline.transforms.observer import whole_of
 from fuseline.transforms.tape import Custom, Node, Tape
@@ -56,7 +56,7 @@ class _Backward:
             self._inputs = Inputs(tape, args, places)
             self.result = function(*self._inputs.args)
             self.outputs = map_leaves(functools.partial(_Output, tape), self.result)
-            self._inputs.end([x.node for x in _listed(self.outputs)])
+            self._inputs.end([x.node for _, x in each_leaf(self.outputs)])
             with lock:  # Nothing watches for writes from now on.
                 for saved in tape.saved():
                     tape.keep(saved.storage)
@@ -78,12 +78,6 @@ class _Backward:
         return found
 
 
-def _listed(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(lambda _, leaf: found.append(leaf), tree)
-    return found
-
-
 def _pulled_back(backward: _Backward, used: object, cotangents: Any) -> tuple[Any, ...]:
     """`used` shows `jit` and `vmap` the arrays and functions of the backward pass."""
     return tuple(backward.gradients(backward.seeds(cotangents, "the cotangent", "the function's result")))
@@ -101,7 +95,7 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
         raise ArgumentTypeError("jvp takes its primals and tangents in tuples, with an item for each argument")
     with Tape().observing():  # The call is differentiated twice, and layers choose their kernels by that.
         first = _Backward(function, primals, range(len(primals)))
-    outputs = [y for y in _listed(first.outputs) if y.node]
+    outputs = [y for _, y in each_leaf(first.outputs) if y.node]
     zeros = [xp.zeros(y.view.shape, y.view.dtype) for y in outputs]
     second = _Backward(lambda *seeds: first.gradients(zip(outputs, seeds, strict=True)), zeros, range(len(zeros)))
     found = dict(zip(outputs, second.gradients(second.seeds(tangents, "the tangent", "the primal")), strict=True))

@@ -18,7 +18,7 @@ from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.storage import Storage
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.batching import Batch, example_of
-from fuseline.transforms.containers import array_at, map_leaves, map_outline, place_of
+from fuseline.transforms.containers import array_at, each_leaf, map_leaves, map_outline, place_of
 from fuseline.transforms.example import Example
 from fuseline.transforms.transcript import Constant, needed
 from fuseline.transforms.wrappers import Wrapper
@@ -89,6 +89,16 @@ def _as_arrays(result: Any) -> tuple[Any, dict[Any, Lazy]]:
     return map_leaves(take, result), arrays
 
 
+def _axes_by_key(out_axes: Any, outline: Any) -> dict[str, int | None]:
+    axes = {}
+
+    def note(path: str, axis: Any, part: Any) -> None:
+        axes.update({key: axis for _, key in each_leaf(part)})
+
+    map_outline(note, out_axes, outline, "vmap's out_axes", "the result")
+    return axes
+
+
 def _where(key: str) -> str:
     return place_of(_RESULT, key.partition(" ")[2])
 
@@ -156,12 +166,7 @@ class Mapped(Wrapper):
                     order = tuple(range(x.batch.ndim))
                     batch.values[example.follow(firsts[x]._storage)] = copied(x.batch, None, order, True)._storage
             outline, results = _as_arrays(example.call(function, *arguments.with_arrays(firsts)))
-            axes: dict[str, Any] = {}
-
-            def note(path: str, axis: Any, part: Any) -> None:
-                map_leaves(lambda _, key: axes.setdefault(key, axis), part)
-
-            map_outline(note, out_axes, outline, "vmap's out_axes", "the result")
+            axes = _axes_by_key(out_axes, outline)
             shared = {key for key, axis in axes.items() if axis is None}
             if arguments.count > 1 and not example.obstacle:
                 found = _at_once(example, batch, results, shared)
@@ -174,11 +179,9 @@ class Mapped(Wrapper):
 
 
 def _check_axes(name: str, axes: Any) -> None:
-    def check(path: str, axis: Any) -> None:
+    for _, axis in each_leaf(axes):
         if type(axis) is not int:
             raise ArgumentTypeError(f"vmap's {name} must hold ints and None, and not {axis!r}")
-
-    map_leaves(check, axes)
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:

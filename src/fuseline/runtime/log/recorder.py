@@ -221,7 +221,10 @@ def may_raise_later(operands: Iterable[Storage]) -> bool:
 def watch(
     error_flag: Storage, handler: Callable[[Any, SourceLine], Exception | None], poisoned: Storage | None
 ) -> None:
-    """Test a one-element storage, now or once it is computed. If that fails, `poisoned` has no right value."""
+    """Test a one-element storage, now or once it is computed. If that fails, `poisoned` has no right value.
+
+    The values that pass must lie in one range, since `vmap` tests only the least and the greatest of a batch.
+    """
     line = SourceLine.at(caller())
     with lock:
         log.unrepeatable += 1

@@ -6,8 +6,6 @@ looks attributes up by computed names may use them all. Whatever is read there e
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
 import pathlib
 from collections import Counter, deque
@@ -20,7 +18,7 @@ import numpy as np
 from fuseline import trust
 from fuseline.arrays.array import ndarray
 from fuseline.guards import CONTAINERS, PLAIN, Opaque, Place, is_c_attribute, is_leaf, is_written_in_c
-from fuseline.transforms.containers import HasParameters, is_dataclass, map_leaves
+from fuseline.transforms.containers import HasParameters, each_leaf, fields_of, is_dataclass, static_fields
 from fuseline.transforms.reach import names
 from fuseline.transforms.reach.exact import Changes, ExactReads, code_of, library_names
 from fuseline.transforms.reach.flow import Flow, Value
@@ -40,6 +38,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 _UNDERSTOOD = (*CONTAINERS, *_VALUES, *_PARTS, type, ModuleType, FunctionType, SimpleNamespace)
 _SEARCHERS = ("fuseline.transforms.", "fuseline.optim.")
+_SEARCHED_FOR = (*_VALUES, HasParameters)
 _STATELESS = ("object", "Generic", "defaultdict")  # apart from members, which are read by name
 _FILE_METHODS = frozenset(dir(pathlib.Path)) - frozenset(dir(pathlib.PurePath)) - {"__enter__", "__exit__"}
 
@@ -267,16 +266,12 @@ class Reach(ExactReads):
 
 
 def _fields_with_numbers(record: Any) -> set[str]:
-    """A transform that searched any other field would refuse what it found there."""
-    found = set()
-
-    def note(path: str, leaf: Any) -> None:
-        if is_leaf(type(leaf)) or isinstance(leaf, (*_VALUES, HasParameters)):
-            found.add(path.partition(".")[0])
-
-    with contextlib.suppress(AttributeError):  # A field may have no value yet.
-        map_leaves(note, record)
-    return found | {field.name for field in dataclasses.fields(record) if field.metadata.get("static")}
+    """Those that a transform can take or give back. It would refuse any other that it searched."""
+    found = static_fields(record)
+    for name, value in fields_of(record).items():
+        if all(is_leaf(type(leaf)) or isinstance(leaf, _SEARCHED_FOR) for _, leaf in each_leaf(value)):
+            found.add(name)
+    return found
 
 
 def _is_programs(cls: type) -> bool:
