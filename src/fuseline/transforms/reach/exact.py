@@ -75,6 +75,12 @@ def code_of(function: Place) -> Any:
     return as_written(function.value.__code__) or function.value.__code__
 
 
+def _keeps_a_dataclass_frozen(code: Any) -> bool:
+    """Such a method raises or passes the call on, and its use of `type` cannot tell a traced number from a real one."""
+    is_generated = code.co_filename == "<string>" and code.co_name in names.STORING
+    return is_generated and "FrozenInstanceError" in (*code.co_names, *code.co_freevars)
+
+
 def _is_informative(value: Value) -> bool:
     """An array leads nowhere, so calls that differ only in their arrays are read once."""
     return value is not None and not (isinstance(value, Place) and type(value.value) in OURS)
@@ -342,7 +348,8 @@ class ExactReads:
 
     def _enter(self, function: Place, args: Sequence[Value], options: Mapping[str, Value], complete: bool) -> None:
         """Unless the call is `complete`, it may have more arguments than these."""
-        code = code_of(function)
+        if _keeps_a_dataclass_frozen(code := code_of(function)):
+            return
         self.sees_types |= code.co_name in names.GIVE_REAL_NUMBERS and code.co_name.strip("_") not in code.co_names
         positional = code.co_varnames[: code.co_argcount]
         named = parameters_of(code)[: code.co_argcount + code.co_kwonlyargcount]
