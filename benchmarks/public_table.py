@@ -55,6 +55,15 @@ def cavity(**settings):
 STEPS = "for frame in range({}): update(frame)"
 # Numba has a generator of its own, which only compiled code can seed.
 SEED_NUMBA = "import numba\n@numba.njit\ndef seed_numba(): numpy.random.seed(1)\nseed_numba()"
+# The positions and velocities of 216 atoms, in the file that the script starts from.
+WRITE_LATTICE = (
+    "atoms = numpy.c_[numpy.indices((6, 6, 6)).reshape(3, -1).T * 1.1, numpy.random.randn(216, 3)]\n"
+    "numpy.savetxt('cnf.inp', atoms, header='216\\n6.6', comments='')"
+)
+ALIGN = (
+    "genes = [''.join(bases) for bases in numpy.random.choice(list('ACGT'), (2, 1000))]\n"
+    "pair = SmithWatermanLinear(*genes, 1, -2, 2)\npair.sequence_alignment()"
+)
 SEABORN = ("import seaborn", "sns.")
 COOKBOOK, HANDBOOK = "ipython-books+cookbook-2nd-code/", "jakevdp+PythonDataScienceHandbook/notebooks/"
 
@@ -352,10 +361,83 @@ SCRIPTS = {
         within="figure_2_6",
         replace={"runs=2000": "runs=4", "../images/": "", "np.float": "float"},  # NumPy has dropped that alias.
     ),
+    # Scripts that spend most of their time in their own array work and loops, with no solver from a library.
+    "ray_tracer": Script(
+        "James Bowman; ray tracing",
+        "jamesbowman+raytrace/rt3.py",
+        "color.x, color.y, color.z",
+        replace={"(400, 300)": "(2560, 1440)"},
+        skip=("Image",),  # It only writes the picture to a file.
+    ),
+    "erosion": Script(
+        "Daniel Andrino; geomorphology",
+        "dandrino+terrain-erosion-3-ways/simulation.py",
+        "terrain, water, sediment, velocity",
+        within="main",
+        replace={"int(1.4 * dim)": "16"},
+        beside=("util.py",),
+    ),
+    "tomography": Script(
+        "csheaff; medical imaging; scipy.fftpack, Pillow",
+        "csheaff+filt-back-proj/py/filtbackproj.py",
+        "mySino, filtSino, recon",
+        settings={"dTheta": 2},
+        skip=(".canvas.", ".set_data("),  # These draw each angle in a window.
+        beside=("py/SheppLogan.png",),
+    ),
+    "cyclic_spectrum": Script(
+        "Sam Brown; signal processing",
+        "777arc+PySDR/figure-generating-scripts/caf_demo.py",
+        "signal, caf, scf",
+        settings={"num_samples": 3000},
+    ),
+    "spiking": Script(
+        "Fabrizio Musacchio; neuroscience",
+        "FabrizioMusacchio+izhikevich_model/izhikevich_neuron_network_model.py",
+        "firings, I_array[:, :100], v_array[:, :100], u_array[:, :100]",
+        settings={"T": 8000},
+        skip=("plt.",),  # Drawing would take most of the time.
+    ),
+    "changepoints": Script(
+        "Gregory Gundersen; time series; scipy.stats",
+        "gwgundersen+bocd/bocd.py",
+        "R[::10], pmean, pvar",
+        settings={"T": 2000},
+    ),
+    "lennard_jones": Script(
+        "Michael Allen and Dominic Tildesley; molecular dynamics",
+        "Allen-Tildesley+examples/python_examples/md_nve_lj.py",
+        "r, v, f, total.pot, total.vir",
+        replace={"json.load(sys.stdin)": "{'nblock': 2, 'nstep': 50}"},
+        first=WRITE_LATTICE,
+        beside=tuple(f"python_examples/{name}_module.py" for name in ("averages", "config_io", "lrc", "md_lj")),
+    ),
+    "fresnel": Script(
+        "Konstantin Ladutenko; optics",
+        "kostyfisik+fdtd-1d/fdtd-step4-Fresnel.py",
+        "a1, a2, a3",
+        settings={"size": 4000, "isOutput": False},
+        replace={"xrange": "range"},  # Python 3 has dropped this name.
+    ),
+    "alignment": Script(
+        "Robin Anwyl; bioinformatics",
+        "robinanwyl+smith_waterman/smith_waterman.py",
+        "pair.scores, pair.disp_alignments",
+        skip=("import pandas",),  # Only printing needs it.
+        then=ALIGN,
+    ),
+    "topics": Script(
+        "Agustinus Kristiadi; topic models",
+        "wiseodd+probabilistic-models/models/bayesian/lda_collapsed_gibbs.py",
+        "Z, c_ik, c_vk, p_z_iv",
+        replace={"range(1000)": "range(5000)"},
+    ),
 }
 
 # The commit of each checkout that its entries were written for.
 COMMITS = {
+    "777arc+PySDR": "43a420126121",
+    "Allen-Tildesley+examples": "4818bc821a5a",
     "arjendeetman+TopOpt-MMA-Python": "051491ae257d",
     "artmenlope+double-slit-2d-schrodinger": "62a5261ec6e9",
     "astroML+astroML_figures": "742df9181f73",
@@ -364,14 +446,20 @@ COMMITS = {
     "Ceyron+machine-learning-and-simulation": "b8ee2b117939",
     "chris1610+pbpython": "8a3206ccb06a",
     "coding-for-reproducible-research+CfRR_Courses": "5269d7d4067d",
+    "csheaff+filt-back-proj": "633687a4a81c",
+    "dandrino+terrain-erosion-3-ways": "58cdebf74bf9",
     "dynamicslab+databook_python": "318eeb1f0ae1",
     "fabridamicelli+kuramoto": "9f838bd6d731",
+    "FabrizioMusacchio+izhikevich_model": "98280cafeee9",
+    "gwgundersen+bocd": "c48ac42c8a07",
     "heinerigel+coursera": "04cc3be6dacc",
     "igem-waterloo+uwaterloo-igem-2020": "14e00cd2057e",
     "ipython-books+cookbook-2nd-code": "56bb11462b8d",
     "jakevdp+PythonDataScienceHandbook": "d66231454ef7",
+    "jamesbowman+raytrace": "1b919d2573ec",
     "jostbr+shallow-water": "a4a1ad5e29d3",
     "kofujii1812+PythonCFD": "f67851f378ef",
+    "kostyfisik+fdtd-1d": "7baa7e56a339",
     "kumarripan+wireless_sim_py": "362b9537f6b8",
     "lazyprogrammer+machine_learning_examples": "9c35878543c9",
     "LechGrzelak+Computational-Finance-Course": "f2c192d64a93",
@@ -385,12 +473,14 @@ COMMITS = {
     "pmocz+latticeboltzmann-python": "4dbe2ed9e7ae",
     "pmocz+mcmc-python": "c0caf4370f8f",
     "pmocz+nbody-python": "980b2ab41e67",
+    "robinanwyl+smith_waterman": "bd7fc7fcd1db",
     "rougier+from-python-to-numpy": "8a5f0d9973fe",
     "scipy-lectures+scientific-python-lectures": "817a97d8d9a2",
     "scipython+scipython-maths": "bc4bd5e7f307",
     "ShangtongZhang+reinforcement-learning-an-introduction": "96bc203617a7",
     "soanagno+ising-model-numba": "fdd92534f5cd",
     "williamgilpin+cphy": "18a218742c5a",
+    "wiseodd+probabilistic-models": "cb5d5d833188",
     "yhilpisch+dawp": "f05f35843538",
     "zingale+hydro_examples": "55b7750a7644",
 }
