@@ -128,6 +128,18 @@ def test_few_wait_at_once_and_one_in_much_use_is_made(device):
     assert_same(totals[-1], 19 * np.asarray(a)[np.asarray(a) == 4].sum())
 
 
+def test_a_cpu_makes_the_many_that_a_program_keeps_by_one_mask_before_it_works_on_them(device):
+    def work(xp):
+        a, b = arrays(xp)
+        mask = a < b
+        kept = [(a + part)[mask] for part in range(6)]
+        return [*kept, kept[0] * kept[1]]
+
+    results = work(fnp)
+    assert [x._its_storage is None for x in results] == [device != "cpu"] * 7
+    assert_same(results, work(np))
+
+
 def test_one_from_a_failed_array_raises_only_when_it_is_used(device, one_graph):
     a = pending(fnp, sample(5000))
     lost = a[pending(fnp, np.arange(5000) + 1)]

@@ -28,6 +28,9 @@ from fuseline.runtime.memory.storage import Data, Storage
 
 # Beyond these, work on the elements that are masked off may cost more than the wait.
 _MOST_USES, _MOST_COST = 8, 64
+# One expression seldom has so many selections by a mask at once. A program that has will go on with the selected
+# elements, and each value that it keeps would be computed whole, stored and only then picked from.
+_MANY = 6
 _REDUCTIONS = frozenset(("sum", "mean", "var", "std", "any", "all"))
 _new: Callable[[type], Any] = object.__new__
 
@@ -53,6 +56,7 @@ class Picker(NamedTuple):
 
     count: Callable[[Lazy], int]  # of a mask's true elements
     pick: Callable[[Lazy, Lazy], Any]  # the elements of an array where a mask is true
+    waits: bool  # whether the count takes a wait for a GPU
 
 
 class Selection:
@@ -165,6 +169,14 @@ def selection_by(mask: Lazy, value: Any) -> Any:
     return selection if selection is not None and selection.is_by((mask._storage.facts, mask._view)) else None
 
 
+def _resolved_if_many(version: tuple[object, View]) -> bool:
+    with lock:
+        alike = [reader for reader in facts.readers if isinstance(reader, Selection) and reader.is_by(version)]
+        for selection in alike if len(alike) >= _MANY else ():
+            selection.resolve()
+    return len(alike) >= _MANY
+
+
 def combined(operate: Callable[..., Any], cost: int, *operands: Any) -> Any:
     """An elementwise operation with a selection among its operands, or None if that must be made first."""
     selections = [selection for selection in map(selection_of, operands) if selection is not None]
@@ -183,6 +195,8 @@ def combined(operate: Callable[..., Any], cost: int, *operands: Any) -> Any:
             return None
         wholes.append(operand)
     if cost > _MOST_COST or any(selection.uses >= _MOST_USES for selection in selections):
+        return None
+    if not first.picker.waits and _resolved_if_many(first.version):
         return None
     for selection in selections:
         selection.uses += 1

@@ -105,7 +105,7 @@ def put_off(array: Lazy, mask: Any, pick: Callable[[Lazy, Lazy], Any]) -> Any:
         few = array.size < max(small_limit(), 0 if simt else Below.SEARCH) and on_host(array) is not None
         if few or (not simt and count_true(mask) * _THIN < host.size):
             return None
-    return selections.deferred(array, mask, selections.Picker(count_true, pick))
+    return selections.deferred(array, mask, selections.Picker(count_true, pick, simt))
 
 
 def host_items(array: Lazy, items: tuple[Any, ...], *values: Lazy, waits: bool) -> tuple[Any, ...] | None:
