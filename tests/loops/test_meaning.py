@@ -96,6 +96,18 @@ NATIVE = {
             model.step()
     """,
     "operators": VECTOR + "place = Vector(1.0)\nfor i in range(6):\n    place = place + 0.5 * Vector(i * 1.0, 2.0)",
+    "attributes whose numbers change type": VECTOR
+    + """
+place, others = Vector(0, False), [Vector(x) for x in (1, 0.5, a[1], np.float32(3))]
+for i in range(6):
+    place = place + Vector(a[i], b[i] > 2)
+    others[3].x = i
+    others[2].x = np.float32(others[3].x)
+    others[1].x = 0.25
+    others[0].x = a[i]
+    for other in others:
+        other.y = other.x * 3
+""",
     "fields": """
         cells = np.ones(12, [("u", "f8"), ("v", "f8")])
         u, v = cells["u"], cells["v"]

@@ -17,7 +17,7 @@ from fuseline.codegen.printers import llvm_objects as fields
 from fuseline.graph.ops.casts import from_memory, memory_type
 from fuseline.graph.ops.scalar import I32, I64, Expr, constant, from_parts, parts, select
 from fuseline.loops.forms import driver, scalars, views
-from fuseline.loops.model.code import Code, all_hold
+from fuseline.loops.model.code import Code, all_hold, any_holds
 from fuseline.loops.model.offload import phantom
 from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, ZERO, Poly
 from fuseline.loops.model.values import (
@@ -39,6 +39,7 @@ from fuseline.loops.model.values import (
 
 LONGEST_GROUP = 16
 _SMALL_INT = 1 << 31
+_ONES = {kind: kind(1) for kind in NUMBERS}
 _LENGTHS: dict[Any, str] = {list: "PyList_Size", tuple: "PyTuple_Size", str: "PyUnicode_GetLength"}
 
 
@@ -164,6 +165,18 @@ def _number(code: Code, address: Expr, example: Any, expected: Expectation) -> N
     number = scalars.number(code, kind, register, int(example) if kind is np.int64 else 1)
     _require_no_nan(code, number)
     return number
+
+
+def one_of_numbers(code: Code, address: Expr, examples: Sequence[Any]) -> Value:
+    """A number with the type of one of the examples. For each other type a 1 is read in its place, which is safe."""
+    tests = [type_of(code, address).eq(code.object(type(example))) for example in examples]
+    code.check(any_holds(tests))
+    code.charge(0, 3 * len(examples))
+    cases = [
+        (test, _number(code, select(test, address, code.object(_ONES[type(example)])), example, Expectation()))
+        for test, example in zip(tests, examples, strict=True)
+    ]
+    return scalars.chosen(code, cases)
 
 
 def _require_no_nan(code: Code, number: Number) -> None:

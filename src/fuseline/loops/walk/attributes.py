@@ -19,8 +19,8 @@ from fuseline.guards import Place, Slot, is_c_attribute
 from fuseline.loops.forms import objects, views
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import Poly
-from fuseline.loops.model.values import MISSING, Group, Method, Missing, Object, Static, Unsupported, Value
-from fuseline.loops.model.variables import Key
+from fuseline.loops.model.values import MISSING, Group, Method, Missing, Number, Object, Static, Unsupported, Value
+from fuseline.loops.model.variables import Key, choices_of
 from fuseline.loops.walk.boxing import example_of
 from fuseline.loops.walk.callouts import CallOuts
 from fuseline.loops.walk.context import Fetch
@@ -39,6 +39,7 @@ class Attributes(CallOuts, ABC):
         self._at_run_time: set[str] = set()  # the attributes that are read from some object that is found then
         self._as_variables: set[str] = set()
         self._stored: set[str] = set()
+        self._numbers: dict[tuple[type, str], dict[type, Any]] = {}  # by class and attribute: one of each type seen
         self.has_items_as_variables = False
 
     @abstractmethod
@@ -121,7 +122,18 @@ class Attributes(CallOuts, ABC):
             if hasattr(type(member.value), "__get__"):
                 return self._method(node, member, owner, kind, name)
             own = member.value
-        return objects.unboxed(code, Object(self._looked_up(owner, name), None, own))
+        address = self._looked_up(owner, name)
+        if objects.is_native_number(own) and own == own and len(seen := self._note_number(kind, name, own)) > 1:
+            return objects.one_of_numbers(code, address.expr, seen)
+        return objects.unboxed(code, Object(address, None, own))
+
+    def _note_number(self, kind: type, name: str, example: Any) -> list[Any]:
+        """An attribute often starts as one of Python's numbers and becomes one of NumPy's, so a read allows for all."""
+        seen = self._numbers.setdefault((kind, name), {})
+        if type(example) not in seen:
+            seen[type(example)] = example
+            self.variables.is_settled &= len(seen) == 1 or name not in self._at_run_time
+        return list(seen.values())
 
     def _looked_up(self, owner: Value, name: str) -> Poly:
         code = self.code
@@ -193,6 +205,9 @@ class Attributes(CallOuts, ABC):
                 self._variable(_place(owner), name, member if is_slot else None)[0], self.kept(node, value)
             )
         value = self.kept(node, value)
+        for choice in choices_of(value):
+            if isinstance(choice, Number) and (example := example_of(choice)) == example:
+                self._note_number(kind, name, example)
         if isinstance(owner, Object) and any(owner.example is made for made in self.examples.values()):
             self._show(owner.example, name, value)
         args = self._reference(owner).address.expr, code.object(name), self.boxed(node, value).address.expr
