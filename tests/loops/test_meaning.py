@@ -108,6 +108,14 @@ for i in range(6):
     for other in others:
         other.y = other.x * 3
 """,
+    "elements of arrays of strings": """
+        arrows, bases = np.full((12, 3), "-", "U2"), np.array(list("ACGTACGTAACC"))
+        for i in range(12):
+            if bases[i] == "A" or bases[i - 1] != bases[i - 5]:
+                arrows[i, 0] = "↖↑←"
+            last = arrows[i, -1] = bases[-i]
+            arrows[i, 1] = max(np.int64(a[i] * 70), 0)
+    """,
     "fields": """
         cells = np.ones(12, [("u", "f8"), ("v", "f8")])
         u, v = cells["u"], cells["v"]
@@ -145,6 +153,7 @@ PYTHONS = {
 LEAVING = {
     "an int that outgrows 64 bits": "n = 3\nfor i in range(90):\n    n = n * 7 + i\n    a[i % 12] += 1",
     "an index out of range": "for i in range(20):\n    b[i % 12] = i\n    a[i] = -i",
+    "a string beyond its array": "names = np.array(list('abcd'))\nfor i in range(9):\n    names[i] = names[0]",
     "a missing key": "table = {0: 1, 1: 2.5}\nfor i in range(9):\n    a[i] = table[i]",
     "a division by zero": "for i in range(9):\n    a[i] = i\n    b[i] = 1 / (4 - i)",
     "an error in a helper": "def f(i):\n    a[i] = 0\n    return math.sqrt(3 - i)\nfor i in range(9):\n    b[i] = f(i)",

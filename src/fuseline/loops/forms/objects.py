@@ -41,6 +41,7 @@ LONGEST_GROUP = 16
 _SMALL_INT = 1 << 31
 _ONES = {kind: kind(1) for kind in NUMBERS}
 _LENGTHS: dict[Any, str] = {list: "PyList_Size", tuple: "PyTuple_Size", str: "PyUnicode_GetLength"}
+_LENGTHS[np.str_] = _LENGTHS[str]
 
 
 def as_real(value: Any) -> Any:
@@ -264,7 +265,7 @@ def _array(code: Code, address: Expr, example: Any, expected: Expectation) -> Ar
 def as_text(code: Code, value: Value) -> Object | None:
     if isinstance(value, Static) and type(value.value) is str:
         return Object(code.atom(code.object(value.value)), str, value.value)
-    return value if isinstance(value, Object) and value.type is str else None
+    return value if isinstance(value, Object) and value.type in (str, np.str_) else None
 
 
 def character(code: Code, text: Object, key: Value) -> Object:

@@ -16,7 +16,7 @@ from typing import Any
 from fuseline import trust
 from fuseline.graph.ops.scalar import I32, I64
 from fuseline.guards import Place, Slot, is_c_attribute
-from fuseline.loops.forms import objects, views
+from fuseline.loops.forms import objects, text_arrays, views
 from fuseline.loops.model.code import Code
 from fuseline.loops.model.poly import Poly
 from fuseline.loops.model.values import MISSING, Group, Method, Missing, Number, Object, Static, Unsupported, Value
@@ -238,6 +238,8 @@ class Attributes(CallOuts, ABC):
             return self.read(*variable)
         if isinstance(holder, Object) and objects.has_whole_key(holder, key):
             return objects.dict_item(code, holder, key)
+        if text_arrays.is_element(code, holder, key):
+            return text_arrays.read(code, holder, key)
         if isinstance(holder, Group) and holder.cls in (tuple, list):
             return objects.group_item(code, holder, key)
         if (text := objects.as_text(code, holder)) and not views.is_slice(key):
@@ -256,6 +258,8 @@ class Attributes(CallOuts, ABC):
         if isinstance(holder, Object) and objects.has_whole_key(holder, key):
             pair = (self.boxed(node, each).address.expr for each in (key, value))
             return objects.succeeded(code, code.call("PyDict_SetItem", I32, holder.address.expr, *pair).eq(0))
+        if text_arrays.is_element(code, holder, key):
+            return text_arrays.write(code, holder, key, value)
         if not isinstance(holder, Object) or holder.type is not list or views.is_slice(key):
             raise Unsupported("a store in this object")
         place, new = views.position(code, key, objects.length(code, holder)), self.boxed(node, value).address.expr

@@ -17,7 +17,7 @@ from fuseline.codegen.regions import STATE
 from fuseline.config import TINY
 from fuseline.graph.ops.scalar import I64, constant
 from fuseline.guards import Place, Reads, Slot, is_written_in_c
-from fuseline.loops.forms import driver, objects, scalars
+from fuseline.loops.forms import driver, objects, scalars, text_arrays
 from fuseline.loops.forms.objects import LONGEST_GROUP, Expectation, layout_of
 from fuseline.loops.model.code import Code, Elsewhere, Given
 from fuseline.loops.model.poly import Poly
@@ -149,7 +149,9 @@ class Entry:
             return Method(self.value(receiver), value.__name__, Static(function.value, function), place)
         if kind is FunctionType or (kind not in (BuiltinFunctionType, ModuleType) and is_programs(kind)):
             return Static(value, place)
-        return self.as_object(place) if kind not in _ARRAYS else Object(self.address(place.variable))
+        if kind in _ARRAYS:
+            return Object(self.address(place.variable), None, text_arrays.stand_in(value))
+        return self.as_object(place)
 
     def _mixed(self, place: Place) -> Value:
         name, code, whole = place.variable, self.code, self.reads.name_of(int)
