@@ -9,6 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline import prometheus
+from fuseline.profiling.figures import Bottleneck
+from fuseline.profiling.profile import Profile
 from fuseline.runtime.device import opened
 from fuseline.runtime.log.records import lock
 
@@ -36,6 +38,14 @@ def test_a_scrape_has_every_counter_and_the_open_device(device):
         gauge = name in ("device_bytes", "pooled_bytes", "peak_device_bytes")
         assert plain[f"fuseline_{name}{'' if gauge else '_total'}"] == value
     assert str(backend().info) in [one.labels["device"] for one in samples if one.name == "fuseline_health_score"]
+
+
+def test_no_two_series_are_alike_when_a_bottleneck_has_two_causes(device, monkeypatch):
+    fl.evaluate(xp.arange(1000) * 2)
+    causes = [Bottleneck("recompiling", verb, "", None) for verb in ("compiled", "planned")]
+    monkeypatch.setattr(Profile, "bottlenecks", causes)
+    series = [(sample.name, *sample.labels.items()) for sample in scrape()]
+    assert len(set(series)) == len(series) and any(name == "fuseline_bottleneck" for name, *_ in series)
 
 
 def test_a_watched_card_is_not_opened_and_its_name_stays_text(library):

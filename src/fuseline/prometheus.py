@@ -98,8 +98,8 @@ def _work(_: Sequence[DeviceInfo]) -> Iterator[_Sample]:
                 if seconds is not None:
                     own = labels | {"kernel": kernel.name, "quantile": quantile}
                     yield _Sample("kernel_seconds", "The times of a kernel's latest launches", seconds, own)
-        for bottleneck in latest.bottlenecks:
-            yield _Sample("bottleneck", "1 for each in the latest work", 1, labels | {"kind": bottleneck.name})
+        for kind in dict.fromkeys(each.name for each in latest.bottlenecks):  # No two series may have the same labels.
+            yield _Sample("bottleneck", "1 for each in the latest work", 1, labels | {"kind": kind})
 
 
 def _jobs(_: Sequence[DeviceInfo]) -> Iterator[_Sample]:

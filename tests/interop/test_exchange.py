@@ -216,7 +216,7 @@ def test_after_the_last_export_the_array_is_lazy_again_and_its_memory_is_freed(o
     fl.synchronize()
     fl.release_memory()
     before, ours = fl.stats().device_bytes, fnp.arange(5000.0)
-    held = [other.take(ours), other.take(ours[1:]), ours.__dlpack__(stream=-1)]
+    held = [other.take(ours), other.take(ours[1:]), ours.__dlpack__()]
     held[0].write(lambda values: values.fill(4))
     (thread := threading.Thread(target=held.clear)).start()
     thread.join()
@@ -333,8 +333,9 @@ def test_flags_copies_and_refusals_are_numpys():
 
     fl.configure(device="cpu")
     assert outcomes(fnp) == outcomes(np)
-    with pytest.raises(ValueError, match="stream"):
-        fnp.ones(3).__dlpack__(stream=5)
+    for stream in -1, 5:  # The standard allows only None on the CPU.
+        with pytest.raises(ValueError, match="stream"):
+            fnp.ones(3).__dlpack__(stream=stream)
 
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)

@@ -77,7 +77,7 @@ def _consumers_stream(stream: Any, peers: Peers | None) -> int:
     if stream is None:
         return -1 if peers is None else DEFAULT_STREAMS[peers.kind]
     number = operator.index(stream)
-    if number < -1 or (number != -1 if peers is None else number in peers.refused_streams):
+    if peers is None or number < -1 or number in peers.refused_streams:
         raise ArgumentError(f"{number} names no stream of the device that this array is exported to")
     return number
 
