@@ -57,6 +57,7 @@ PROGRAM = """
     with fl.Accelerator("cpu") as cpu:
         threads = [threads_used(cpu_threads=1), threads_used(), threads_used(cpu_threads=5)]
         memory = cpu.info.total_memory, cpu.info.free_memory, cpu.metrics()["budget_bytes"]
+        memory += tuple(cpu.sensors().readings[f"memory_{name}"].value for name in ("total", "used"))
         print(json.dumps([threads, fl.get_config().max_concurrent_compilations, memory]))
 """
 
@@ -73,7 +74,7 @@ def test_threads_and_the_budget_follow_the_container(tmp_path, name):
     simulate(tmp_path, LIMITED[name])
     threads, compilers, memory = json.loads(run_python(tmp_path, code=PROGRAM).stdout)
     assert (threads, compilers) == ([1, 2, 5], 2)
-    assert memory == [500 * MIB, 300 * MIB, 400 * MIB]
+    assert memory == [500 * MIB, 300 * MIB, 400 * MIB, 500 * MIB, 200 * MIB]
 
 
 @pytest.mark.parametrize("name", UNLIMITED)

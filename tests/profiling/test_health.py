@@ -235,7 +235,7 @@ def test_the_cpu_gives_what_it_has(monkeypatch):
     chips.clear()
     health = examine(platforms.host(), patient=True)
     assert health.status == "healthy" and "temperature" not in health.readings
-    assert health.readings["memory_total"].value == psutil.virtual_memory().total
+    assert health.readings["memory_total"].value == platforms.host().total_memory
     assert 0 <= health.readings["utilization"].value <= 100
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from fuseline.backends.cpu.system import memory
 from fuseline.backends.sensors.readings import Sensors, with_units
 from fuseline.backends.sensors.slow import SlowSensors
 
@@ -35,8 +36,6 @@ _slow = SlowSensors(_temperature_and_clock, _utilization)
 
 
 def read(patient: bool) -> Sensors:
-    import psutil
-
-    memory = psutil.virtual_memory()
-    fresh = {"memory_used": memory.total - memory.available, "memory_total": memory.total}
+    total, available = memory()
+    fresh = {"memory_used": total - available, "memory_total": total}
     return Sensors(readings=with_units(fresh, *_slow.latest(patient)))
