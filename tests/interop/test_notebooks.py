@@ -76,10 +76,21 @@ def test_timings_include_the_work(cell, timed):
     assert "s" in cell(timed) and int(cell("launches()")) == before + 1
 
 
-def test_a_loop_under_timeit_has_its_own_variables(cell):
-    cell("seen = []; total = 'mine'")
-    cell("%%timeit -n 1 -r 1\ntotal = 0\nfor i in range(700_000):\n    total += i % 7\nseen.append(total)")
-    assert cell("seen, total") == "([2100000], 'mine')"
+@pytest.mark.parametrize(
+    "timed",
+    [
+        "%%timeit -n 2 -r 1 total = 0\nfor i in range(7_000_000):\n    total += i % 7\nseen.append(total)",
+        "%%timeit -n 2 -r 1 t = 0; get = lambda: t\nfor i in range(7_000_000): t += i % 7\nseen.append(get())",
+        "%timeit -n 2 -r 1 for i in range(7_000_000): kept[0] += i % 7",
+    ],
+    ids=["a variable", "a cell", "one line"],
+)
+def test_a_loop_under_timeit_is_compiled_and_has_its_own_variables(cell, timed):
+    cell("seen = []; total = i = 'mine'; kept = np.zeros(1, int)\nfor k in range(9_000_000): pass")
+    before = int(cell("compiled()"))
+    assert "per loop" in cell(timed)
+    assert cell("int(max(seen + [kept[0]])), total, i") == "(42000000, 'mine', 'mine')"
+    assert int(cell("compiled()")) > before
 
 
 def test_the_profile_of_a_cell(cell):

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from fuseline.interop.activation import Activation, activate
@@ -17,7 +18,17 @@ from fuseline.interop.tiers import speaks_to_us, tier
 from fuseline.profiling.fallbacks import tally
 from fuseline.profiling.reports.fallbacks import fallback_report
 
-_TIMED_FILE = "<timed exec>"  # as IPython names the code of `%time`
+_TIMED_FILE, _TIMEIT_FILE = "<timed exec>", "<magic-timeit>"  # as IPython names the code of `%time` and `%timeit`
+_TIMEIT_FUNCTION = "def inner(_it, _timer):\n    for _i in _it: pass"
+
+
+@dataclass
+class _Timing:
+    """A magic that times code, while it runs."""
+
+    name: str
+    has_globals: bool  # whether the variables of `%time` are the notebook's, as a loop's hook would take them to be
+    setup: str | None = None  # of `%timeit`, which has that transformed first
 
 
 def _finish_at_the_end(module: ast.Module) -> None:
@@ -29,12 +40,22 @@ def _finish_at_the_end(module: ast.Module) -> None:
     ast.fix_missing_locations(module)
 
 
+def _rewrite_timed(module: ast.Module, setup: str, namespace: dict[str, Any]) -> None:
+    """`%timeit` puts its setup and a loop around this code in one function, so it is rewritten as a part of that."""
+    function: Any = ast.parse(_TIMEIT_FUNCTION).body[0]
+    function.body[0].body = module.body
+    function.body[:0] = ast.parse(setup).body
+    whole: Any = ast.parse(source := ast.unparse(function))
+    rewrite_cell(whole, source, _TIMEIT_FILE, namespace, with_loops=True)
+    module.body = whole.body[0].body[-1].body
+
+
 class Extension:
     """IPython takes it for a transformer of syntax trees."""
 
     def __init__(self, shell: Any) -> None:
         self._shell, self._parse = shell, shell.compile.ast_parse
-        self._times_globals: bool | None = None  # None unless a magic that times code is running
+        self._timing: _Timing | None = None
         self._magics = {
             (kind, name): shell.find_magic(name, kind) for kind in ("line", "cell") for name in ("time", "timeit")
         }
@@ -77,22 +98,24 @@ class Extension:
             start_recording()
         if path != "<unknown>":
             rewrite_cell(module, source, path, self._shell.user_global_ns, with_loops=True)
-        elif self._times_globals is not None:
-            rewrite_cell(module, source, _TIMED_FILE, self._shell.user_global_ns, with_loops=self._times_globals)
+        elif (timing := self._timing) is not None:
+            if timing.setup is not None and module.body:
+                _rewrite_timed(module, timing.setup, self._shell.user_global_ns)
+            else:
+                rewrite_cell(module, source, _TIMED_FILE, self._shell.user_global_ns, with_loops=timing.has_globals)
+            timing.setup = source if timing.name == "timeit" and timing.setup is None else None
             _finish_at_the_end(module)
         return module
 
     def _including_work(self, magic: Callable[..., Any], name: str) -> Callable[..., Any]:
-        """`%timeit` puts the code in a function, whose variables a loop's hook would take for globals."""
-
         @functools.wraps(magic)
         def timed(*args: Any, **options: Any) -> Any:
-            own, outer = options.get("local_ns"), self._times_globals
-            self._times_globals = name == "time" and (own is None or own is self._shell.user_global_ns)
+            own, outer = options.get("local_ns"), self._timing
+            self._timing = _Timing(name, name == "time" and (own is None or own is self._shell.user_global_ns))
             try:
                 return finished(magic)(*args, **options)
             finally:
-                self._times_globals = outer
+                self._timing = outer
 
         return timed
 
