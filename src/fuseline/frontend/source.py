@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FunctionType
+from typing import Any
 
 from fuseline.errors import CompileError
 
@@ -100,15 +101,19 @@ def _texts(code: CodeType) -> Iterator[tuple[str | bytes, _Rewrite | None]]:
     yield from rewritings(path)
     if typed := getattr(linecache, "_getlines_from_code", None):  # The prompt and -c, from Python 3.13.
         yield "".join(typed(code)), None
-    rewrite = _rewrite_asserts if "@pytest_ar" in code.co_names else None
+    rewrite = rewrite_asserts if "@pytest_ar" in code.co_names else None
     yield "".join(linecache.getlines(path)), rewrite
     linecache.checkcache(path)
     yield "".join(linecache.getlines(path)), rewrite
 
 
-def _rewrite_asserts(module: ast.Module) -> None:
+def rewrite_asserts(module: ast.Module, source: bytes = b"", path: str | None = None, config: Any = None) -> None:
+    """As pytest does, if that has been imported."""
     if rewrite := getattr(sys.modules.get("_pytest.assertion.rewrite"), "rewrite_asserts", None):
-        rewrite(module, b"")
+        rewrite(module, source, path, config)
+    for node in ast.walk(module):
+        if isinstance(node, ast.stmt | ast.alias) and node.end_lineno is None:  # as in the imports that it adds
+            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
 
 
 def _matches(code: CodeType, text: str | bytes, rewrite: _Rewrite | None) -> Iterator[_Definition]:

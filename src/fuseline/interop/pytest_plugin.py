@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from fuseline.frontend.source import rewrite_asserts
 from fuseline.interop.activation import FOR_PYTEST, Activation, activate
 from fuseline.interop.redirection import FileLoader, OwnModules
 
 
 class _Asserts:
-    """pytest's rewriting."""
+    """pytest's rewriting, with a `repr` for the disk cache."""
 
     def __init__(self, config: Any) -> None:
         self._config = config
@@ -25,10 +26,7 @@ class _Asserts:
         return f"pytest {sys.modules['_pytest'].__version__} {self._config.getini('enable_assertion_pass_hook')}"
 
     def __call__(self, module: ast.Module, source: bytes, path: str) -> None:
-        sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(module, source, path, self._config)
-        for node in ast.walk(module):
-            if isinstance(node, ast.stmt | ast.alias) and node.end_lineno is None:  # as in the imports that it adds
-                node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
+        rewrite_asserts(module, source, path, self._config)
 
 
 class _Tests:
