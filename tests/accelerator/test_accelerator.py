@@ -77,6 +77,11 @@ def test_its_logger_hears_it_open_reset_and_close(caplog, given):
     assert heard[-3:] == ["opened", "reset", "closed"]
 
 
+def test_a_name_is_no_logger():
+    with pytest.raises(TypeError, match="getLogger"):
+        Accelerator("cpu", logger="mine")
+
+
 def test_sensors_profile_and_metrics_have_twins_for_asyncio(accelerator):
     fl.configure(profiling=True)
     fl.evaluate(xp.array(sample(10_000)) + 1)

@@ -24,7 +24,7 @@ from fuseline.backends import platforms
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.backends.sensors.readings import Sensors
 from fuseline.config import get_config
-from fuseline.errors import ArgumentError, DeviceError, DeviceLostError, DeviceTimeoutError
+from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError, DeviceLostError, DeviceTimeoutError
 from fuseline.profiling.health import Health
 from fuseline.profiling.profile import Profile
 from fuseline.runtime import profiling
@@ -72,6 +72,8 @@ class Accelerator:
     _blocks: int
 
     def __new__(cls, name: str | int | DeviceInfo = "auto", *, logger: logging.Logger | None = None) -> Accelerator:
+        if not isinstance(logger, logging.Logger | logging.LoggerAdapter | None):
+            raise ArgumentTypeError(f"logger is {logger!r}, but must be one such as logging.getLogger gives")
         with lock:
             device = _device(name)
             if not (device.backend.loss() and device.backend.can_reopen()):  # That takes an accelerator's reset.
