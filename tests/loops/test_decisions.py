@@ -2,10 +2,12 @@
 
 import gc
 import linecache
+import math
 import signal
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,12 +16,13 @@ from scipy.integrate import odeint
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.arrays.host import is_shared
+from fuseline.backends.descriptions import dtype_names
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.rewriting import compile_rewritten
-from fuseline.loops import variants
+from fuseline.loops import places, variants
 from fuseline.profiling.loops import reports
 
-from support import run_python
+from support import backend, run_python
 
 SMOOTHING = """
 a = np.arange(64.0) % 9
@@ -47,6 +50,23 @@ def run(source, **names):
 
 def compiled():
     return [report for report in reports.values() if report.variants]
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("f8", "0.5"), ("f4", "np.float64(0.5)")], ids=["arrays", "arithmetic"])
+def test_float64_loops_are_the_cpus_on_a_gpu_that_lacks_it(device_name, monkeypatch, dtype, factor):
+    source = f"""
+        y = np.sqrt(np.arange(4e4)).astype("{dtype}")
+        for t in range(8000):
+            y[1:] = y[:-1] * {factor} + y[1:] * {factor}
+            if y.max() > 1e9:
+                break
+    """
+    monkeypatch.setattr(places, "on_the_cpu", lambda *_: math.inf)  # The GPU seems far quicker.
+    with fl.settings(device=device_name("modest"), host_fallback="allow"):
+        monkeypatch.setattr(backend(), "info", replace(backend().info, dtypes=dtype_names(True, False)))
+        ours, theirs = run(source)
+    assert [(report.device, report.entries) for report in compiled()] == [("", 1)]
+    assert np.array_equal(ours["y"], theirs["y"])
 
 
 def test_only_a_loop_with_enough_work_is_compiled():

@@ -98,6 +98,12 @@ def lower(source: Source, start: Start, options: Options) -> Lowered:
         del refusal
 
 
+def _leave_float64_to_the_cpu(code: Code, entry: Entry) -> None:
+    """If the GPU lacks it. Plans would go to the CPU too, so the CPU's own costs are to decide."""
+    if code.offload and code.offload.lacks_float64(example for _, _, example in entry.arrays):
+        raise Elsewhere(code.costs)
+
+
 def _lower(source: Source, start: Start, options: Options) -> Lowered:
     code = Code(options.target.lanes, 1 if options.offload else options.target.threads, options.offload)
     entry = Entry(code, options.is_general, options.types)
@@ -111,7 +117,12 @@ def _lower(source: Source, start: Start, options: Options) -> Lowered:
         cells: dict[str, Fetch] = {name: partial(entry.reads.item, closure, name, name) for name in own_cells}
         lowering.begin(Scope(source, (), names, cells, result=Local((), RESULT)), dry)
         code.costs.bytes_on_host = entry.nbytes[0]
-        lowering.region()
+        try:
+            lowering.region()
+        except Unsupported:
+            _leave_float64_to_the_cpu(code, entry)
+            raise
+        _leave_float64_to_the_cpu(code, entry)
         code.costs.bytes_on_host, code.costs.bytes_on_device = entry.nbytes
         if offload := code.offload:
             stale = set(offload.on_host) if ANYWHERE in code.written else code.written & offload.on_host.keys()
@@ -121,7 +132,13 @@ def _lower(source: Source, start: Start, options: Options) -> Lowered:
             given = [example.size for _, _, example in entry.arrays]
             is_made_here = code.costs.largest >= max(tier.least, 4 * max(given, default=0))
             code.costs.stays_real = not (code.takes_ours or is_made_here)
-            if options.approve(code.costs, lowering.notes) and not lowering.shares and code.threads > 1:
+            may_lack = dry and offload is not None and not offload.has_float64  # Only its kernels will show that.
+            if (
+                not may_lack
+                and options.approve(code.costs, lowering.notes)
+                and not lowering.shares
+                and code.threads > 1
+            ):
                 lowering.shares, lowering.variables.is_settled = True, False
         elif lowering.variables.is_settled:
             left = (f"line {line} {text}" for (_, line), text in lowering.notes.items() if "left" in text)

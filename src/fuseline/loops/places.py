@@ -55,7 +55,8 @@ def offload_to(device: Device, config: Config, threads: int, trips: float, may_s
     bandwidth = (backend.info.bandwidth or 0) * 0.8e-9 or _USUAL_BANDWIDTH
     is_native = bool(backend.native_calls())
     cooperating = min(backend.cooperating_groups, backend.target.largest_group, PARTIALS // 4) * is_native
-    return Offload(str(device), backend.target, compilers, bandwidth, is_native, trips, may_spread, cooperating)
+    facts = compilers, bandwidth, is_native, trips, may_spread, cooperating, backend.info.computes("float64")
+    return Offload(str(device), backend.target, *facts)
 
 
 def entry_ns(costs: Costs, arrays: int = 4) -> float:

@@ -4,7 +4,7 @@ Its control flow, scalars and checks are still native code on the host, and each
 launches. It knows an array by a *phantom*: a real array whose address is the device's, which no Python code may see.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from fuseline.codegen import ir
+from fuseline.config import TINY
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
+from fuseline.graph.ops.scalar import F64
 from fuseline.loops.model.poly import Poly
 
 REQUEST = "request", 3  # the name and the number of the words in which native code asks its session for something
@@ -57,12 +59,20 @@ class Offload:
     trips: float  # that an entry of the region is expected to have
     may_spread: bool  # whether independent iterations may be one kernel
     cooperating: int  # groups of a persistent kernel at most, or 0 if the device runs none
+    has_float64: bool
     # Those of this pass, each with the scalars that say where each buffer's address lies in its block of memory.
     kernels: list[tuple[ir.Kernel, list[int]]] = field(default_factory=list)
     # By origin: how far an array that the host has too lies from its phantom. Its elements can be read with no wait.
     on_host: dict[Hashable, Poly] = field(default_factory=dict)
     read_on_host: set[Hashable] = field(default_factory=set)
     beginnings: set[Poly] = field(default_factory=set)  # addresses at which a whole array starts, and not a view of one
+
+    def lacks_float64(self, arrays: Iterable[Any]) -> bool:
+        """Whether the device has none, and a large array or a kernel of this pass needs it."""
+        return not self.has_float64 and (
+            any(array.size >= TINY and array.dtype.char in "dD" for array in arrays)
+            or any(F64 in ir.types_in(kernel) for kernel, _ in self.kernels)
+        )
 
     @property
     def group(self) -> int:
