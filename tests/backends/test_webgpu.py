@@ -120,7 +120,27 @@ def _sorted(xp, x):
     return xp.cumsum(xp.sort(xp.abs(x)), axis=0)
 
 
-@pytest.mark.parametrize("program", [_relaxed, _masked, _jitted, _sorted])
+def _scattered(xp, x):
+    places = (xp.abs(x).reshape(-1) * 1000).astype(int) % 50
+    totals, last = xp.zeros(50), xp.zeros(50)
+    xp.add.at(totals, places, xp.abs(x).reshape(-1))
+    last[places] = x.reshape(-1)
+    return totals, last
+
+
+def _searched(xp, x):
+    return xp.searchsorted(xp.sort(x[0]), x), xp.interp(x, xp.sort(x[0]), x[1] * 0 + 1)
+
+
+def _counted(xp, x):
+    return xp.histogram(x, 20, (-1, 1))[0], xp.histogram(x, np.array([-1, 0, 0.5, 2]))[0]
+
+
+def _compacted(xp, x):
+    return x[x > 0] + 0, xp.flatnonzero((x > 0) & (x < 1))
+
+
+@pytest.mark.parametrize("program", [_relaxed, _masked, _jitted, _sorted, _scattered, _searched, _counted, _compacted])
 def test_without_float64_its_programs_cost_what_they_do_on_the_cpu(adapter, program):
     def costs():
         devices.host(fl.get_config()).drop_plans()
@@ -151,6 +171,16 @@ def test_without_float64_a_jitted_loop_over_it_is_native_code(adapter):
     assert (grown["compiled_loops"], grown["launches"]) == (1, 0)
 
 
+def test_a_mask_beside_refused_float64_work_is_still_counted(adapter):
+    adapter(without=("shader-f64",))
+    fl.configure(host_fallback="raise")
+    x = fnp.array(host := sample(5000))
+    wide = x.astype("f8") * 2
+    assert_same(fnp.flatnonzero(x > 0), np.flatnonzero(host > 0))
+    with pytest.raises(fl.HostFallbackError):
+        np.asarray(wide)
+
+
 def test_a_little_float64_leaves_the_rest_on_the_device(adapter):
     queue = adapter(without=("shader-f64",)).active()
     before = queue.submitted
@@ -167,6 +197,28 @@ def test_a_pipeline_that_the_driver_refuses_runs_on_the_cpu(adapter, monkeypatch
     monkeypatch.setattr(adapter().active().device, "create_compute_pipeline", refuse)
     with pytest.warns(fl.HostFallbackWarning, match="too many registers"):
         assert fallbacks(lambda xp, x: x * 3 - 1, sample(500)) == 1
+    no_kernel_is_refused.clear()
+
+
+def test_a_pipeline_that_is_refused_only_for_aliased_buffers_runs_on_the_cpu(
+    adapter, monkeypatch, no_kernel_is_refused
+):
+    def compiled(self, layout, source):
+        if len(set(layout)) < len(layout):
+            raise fl.CompileError("buffers coincide")
+        return real(self, layout, source)
+
+    def program(xp, x):
+        x *= 3
+        return x
+
+    adapter()
+    from fuseline.backends.webgpu.launching import Program
+
+    real = Program._compiled
+    monkeypatch.setattr(Program, "_compiled", compiled)
+    with pytest.warns(fl.HostFallbackWarning, match="buffers coincide"):
+        assert fallbacks(program, sample(500))
     no_kernel_is_refused.clear()
 
 

@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host
+from fuseline.arrays.kinds import running
 from fuseline.config import get_config
+from fuseline.graph.ir.target import Target
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import log
 from fuseline.runtime.stepping import steps
@@ -44,6 +46,21 @@ def small_limit() -> int:
     return threshold and max(threshold, steps.limit)
 
 
+def is_float64(array: Lazy) -> bool:
+    return array.dtype.char in "dD"
+
+
+def target_of(*arrays: Lazy) -> Target:
+    """Of the device that would run work on these, so that each algorithm is chosen for the one that runs it."""
+    return recorder.target([array._storage for array in arrays], any(map(is_float64, arrays)))
+
+
+def target_to_count(marks: Lazy, *arrays: Lazy) -> Target:
+    """The same, for a mask or for places, which may come from float64 work."""
+    in_float64 = recorder.awaits_the_cpu(marks._storage) or any(map(is_float64, arrays))
+    return recorder.target([marks._storage], in_float64)
+
+
 def cpu_values(*arrays: Lazy, below: int = Below.SEVERAL_STEPS, waits: bool = False) -> list[Any] | None:
     """Their values, to read and not to keep, if the work is the CPU's and NumPy would be quicker at it.
 
@@ -53,11 +70,10 @@ def cpu_values(*arrays: Lazy, below: int = Below.SEVERAL_STEPS, waits: bool = Fa
         return None
     if any(x.size >= below or x.dtype.kind == "V" for x in arrays):
         return None
-    storages = [array._storage for array in arrays]
-    if recorder.target(storages).simt:
+    if target_of(*arrays).simt:
         return None
     if waits:
-        recorder.evaluate(storages)
+        recorder.evaluate([array._storage for array in arrays])
     hosts = [on_host(array) for array in arrays]
     return None if any(host is None for host in hosts) else hosts
 
@@ -76,7 +92,7 @@ def _listens() -> bool:
         return True
     for action, message, category, module, line in warnings.filters:
         if issubclass(RuntimeWarning, category):
-            if action == "error" or (action in ("always", "all") and category is RuntimeWarning):
+            if action == "error" or (action in ("always", "all") and (category is RuntimeWarning or running.script)):
                 return True
             if not (message or module or line):
                 break
@@ -91,6 +107,7 @@ def reports_float_errors() -> bool:
     """Whether the program has asked to hear of floating-point errors, which kernels do not report.
 
     It does so through `np.errstate` or `np.seterr`, or with a filter that raises a RuntimeWarning or asks for each one.
+    Under `fuseline run`, a filter that asks for each warning of any class counts too, as that of `pytest.warns` does.
     A gradient can be taken only of recorded work, so that is exempt.
     """
     global _last

@@ -194,6 +194,9 @@ class Backend(ABC):
     @abstractmethod
     def load(self, kernel: Kernel, binary: bytes) -> Program: ...
 
+    def compile_for(self, launch: Launch, blocks: Sequence[int], nbytes: Sequence[int]) -> None:  # noqa: B027
+        """If the code depends on which of a launch's buffers are one block, and on their sizes. Raises CompileError."""
+
     def native_calls(self) -> Sequence[int] | None:
         """For native code that launches kernels itself, if it can, with the arguments that CUDA's functions take.
 

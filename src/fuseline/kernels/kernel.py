@@ -135,6 +135,7 @@ def _error_handler(
 
 class Kernel:
     _follows_debug = True
+    _cpus_group: tuple[int, ...] | None = None  # that marks a launch as the form for a CPU
 
     def __init__(self, function: FunctionType) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -219,11 +220,12 @@ class Kernel:
             return _Ready(lowered, None, written)
         sizes = (*shape, *counts, *(size for view in views for size in (view.offset, *view.shape, *view.strides)))
         code = _Code(lowered.given, math.prod(counts))
-        with lock, device.backend.active():
-            device.residency.configure(config)
-            code.prepare(sizes, device.kernels, config)  # so that a compiler's error is raised here
+        if not (for_cpu := group == self._cpus_group and not device.backend.info.computes("float64")):
+            with lock, device.backend.active():
+                device.residency.configure(config)
+                code.prepare(sizes, device.kernels, config)  # so that a compiler's error is raised here
         views += [View.dense((ERROR_FLAG_WORDS,), np.dtype(np.uint32))] * bool(lowered.index_checks)
-        call = Call(name, lowered.written, sizes, code)
+        call = Call(name, lowered.written, sizes, code, for_cpu=for_cpu)
         return _Ready(lowered, signature.launch(call, views, [slot.dtype for slot in lowered.slots]), written)
 
 

@@ -10,10 +10,10 @@ import wgpu
 from numpy.typing import NDArray
 
 from fuseline.backends.descriptions import dtype_names
-from fuseline.backends.protocol import Backend, Compiler, DeviceInfo, Memory
+from fuseline.backends.protocol import Backend, Compiler, DeviceInfo, Launch, Memory
 from fuseline.backends.webgpu import probe
 from fuseline.backends.webgpu.adapters import adapters, forks
-from fuseline.backends.webgpu.launching import Block, Program
+from fuseline.backends.webgpu.launching import Block, KernelLaunch, Program
 from fuseline.backends.webgpu.queue import Queue
 from fuseline.backends.webgpu.timing_events import INSIDE_PASSES, TIMESTAMPS, TimestampQueries, TimingEvent
 from fuseline.codegen.ir import Kernel
@@ -153,6 +153,10 @@ class WebGpuBackend(Backend):
 
     def load(self, kernel: Kernel, binary: bytes) -> Program:
         return Program(kernel, binary.decode(), self._abilities, self._queue, self.target.largest_block)
+
+    def compile_for(self, launch: Launch, blocks: Sequence[int], nbytes: Sequence[int]) -> None:
+        if isinstance(launch, KernelLaunch):
+            launch.variant(blocks, [-(-each // self.target.largest_block) for each in nbytes])
 
     def stream(self) -> None:
         return None

@@ -92,10 +92,10 @@ class Program:
             return _Variant(group, [device.create_compute_pipeline(layout=whole, compute=stage) for stage in stages])
 
     def prepare(self, groups: Sequence[int], sizes: Sequence[int]) -> Launch:
-        return _Launch(self, groups, sizes)
+        return KernelLaunch(self, groups, sizes)
 
 
-class _Launch:
+class KernelLaunch:
     def __init__(self, program: Program, groups: Sequence[int], sizes: Sequence[int]) -> None:
         self._program, self._block = program, ArgumentBlock(program.arguments, (*sizes, 0, *groups))
         self._nbytes = program.arguments.sizes.size + program.arguments.changing.size
@@ -104,9 +104,13 @@ class _Launch:
         self._grids = [(-(-count // down), down) for count, down in zip(groups, rows, strict=True)]
         self._bound: dict[tuple[int, ...], tuple[Any, list[tuple[Any, int, int]]]] = {}
 
+    def variant(self, blocks: Sequence[int], pieces: Sequence[int]) -> _Variant:
+        """Buffers that are one block have the same number."""
+        return self._program.variant(tuple(Binding(first, pieces[first]) for first in map(blocks.index, blocks)))
+
     def _bind(self, buffers: Sequence[Any], handles: tuple[int, ...]) -> tuple[Any, list[tuple[Any, int, int]]]:
         program, spans = self._program, {handles.index(x.handle): list(x.spans(x.nbytes)) for x in buffers}
-        variant = program.variant(tuple(Binding(first, len(spans[first])) for first in map(handles.index, handles)))
+        variant = self.variant(handles, [len(spans[handles.index(handle)]) for handle in handles])
         ranges = [(program.queue.arguments, 0, program.argument_bytes)]
         ranges += [(buffer, start, size) for own in spans.values() for buffer, start, _, size in own]
         entries = [

@@ -14,3 +14,4 @@ class Call:
     code: Any  # a `runtime.launch.executable.Code`
     sized: bool = False  # whether small operands mean little work, which a user's kernel does not promise
     portable: bool = True  # the CPU can run it, whichever device it was recorded for
+    for_cpu: bool = False  # it is a part of float64 work that a GPU lacks, in the form that suits a CPU

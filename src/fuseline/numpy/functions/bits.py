@@ -7,10 +7,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost
+from fuseline.arrays.costs import target_of
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.dispatch.sizing import composed
-from fuseline.numpy.primitives.launching import blank, record_library_step, target_of
+from fuseline.numpy.primitives.launching import blank, record_library_step
 
 _UINT8 = np.dtype(np.uint8)
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray
+from fuseline.arrays.costs import target_of
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir.view import dense_strides
 from fuseline.numpy.core import creation
 from fuseline.numpy.core.composing import along, looked_up, require, sizeable
 from fuseline.numpy.dispatch.sizing import composed
-from fuseline.numpy.primitives.launching import target_of
 from fuseline.numpy.primitives.scatter import count_at, sum_at
 
 

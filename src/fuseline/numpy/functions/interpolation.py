@@ -9,12 +9,13 @@ import numpy as np
 
 from fuseline import numpy as ours
 from fuseline.arrays.array import NeedsHost, as_array, wrap
+from fuseline.arrays.costs import target_of
 from fuseline.frontend import lang
 from fuseline.frontend.internal import index
 from fuseline.graph.ir.view import View
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.dispatch.sizing import composed
-from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, parts, primitive, target_of
+from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, parts, primitive
 
 _NEAR = 8  # intervals after the last one that are searched before all are
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, ndarray, on_host, viewed
-from fuseline.arrays.costs import Below, cpu_values, small_limit
+from fuseline.arrays.costs import Below, cpu_values, small_limit, target_of
 from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import assign, empty_result, fitted, warn_if_imaginary_part_is_lost
@@ -19,7 +19,7 @@ from fuseline.numpy.core.ufuncs import where
 from fuseline.numpy.dispatch import selections
 from fuseline.numpy.dispatch.fallback import small_and_on_host
 from fuseline.numpy.indexing.keys import BASIC, indexes, is_array, items_of, region_of
-from fuseline.runtime.log import reading, recorder
+from fuseline.runtime.log import reading
 from fuseline.runtime.log.facts import facts_of, note
 
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ _ROW = 8  # Rows of more elements are worth skipping,
 _IN_A_WAIT = 1 << 27  # unless a GPU reads all of their bytes in the time that a wait takes.
 
 
-def compaction(mask: Lazy) -> "Compaction":
+def compaction(mask: Lazy, *arrays: Lazy) -> "Compaction":
     from fuseline.numpy.primitives.compaction import Compaction
 
-    return Compaction(mask)
+    return Compaction(mask, *arrays)
 
 
 def count_true(mask: Lazy) -> int:
@@ -98,7 +98,7 @@ def put_off(array: Lazy, mask: Any, pick: Callable[[Lazy, Lazy], Any]) -> Any:
     """`array[mask]` with no wait, or None if that does not apply or is not worth it."""
     if not _is_mask(mask) or not mask.ndim or mask.shape != array.shape[: mask.ndim]:
         return None
-    threshold, simt = get_config().min_gpu_elements, recorder.target([array._storage, mask._storage]).simt
+    threshold, simt = get_config().min_gpu_elements, target_of(array, mask).simt
     if not array.size or (array.size > _ROW * mask.size and array.nbytes > simt * _IN_A_WAIT):
         return None
     if threshold and (host := on_host(mask)) is not None:
@@ -232,7 +232,7 @@ def written(array: Lazy, items: tuple[Any, ...], value: Any) -> bool:
         return False
     if is_tracked(array, value):
         return False
-    found = compaction(items[0])
+    found = compaction(items[0], array)
     if found.count != value.size:
         raise ArgumentError(
             f"NumPy boolean array indexing assignment cannot assign {value.size} input values to the {found.count} "

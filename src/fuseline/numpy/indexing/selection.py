@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, on_host, viewed, wrap
+from fuseline.arrays.costs import is_float64
 from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.memo import memoise
 from fuseline.arrays.trace_cache import CONSTANTS, trace_cached
@@ -212,7 +213,7 @@ def gathered(array: Lazy, key: Any, may_defer: bool = True, c_order: bool = Fals
     if host_key := masks.host_items(array, items, waits=True):
         return _host_copy(on_host(array), host_key)
     if masks.covers(items, array) and not is_tracked(array):
-        return masks.compaction(items[0]).taken(array)
+        return masks.compaction(items[0], array).taken(array)
     selection = select(array._view, items)
     region = selection.layout.region
     if region.size < threshold and host is not None and (host_key := _host_key(key)) is not None:
@@ -296,7 +297,8 @@ def scattered(array: Lazy, key: Any, value: Any) -> None:
 
     def record(allowed: Any) -> None:
         enabled = as_array(allowed)
-        if may_repeat and not recorder.target(x._storage for x in (array, value, *indices)).ordered_stores:
+        storages = (x._storage for x in (array, value, *indices))
+        if may_repeat and not recorder.target(storages, is_float64(array)).ordered_stores:
             enabled = enabled & _last_claims(layout, as_array(True), *indices)
         placed = [(x, layout.placed(x)) for x in (layout.offsets(indices), enabled)]
         _record_scatter(array, layout.region, value, placed, COPY)

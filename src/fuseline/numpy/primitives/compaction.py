@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host, to_numpy, viewed
+from fuseline.arrays.costs import target_to_count
 from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.writing import copied, empty_result
 from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, smaller_index, unrolled
+from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.numpy.primitives.launching import blank, flat, group_of, line, parts, primitive, sum_before, target_of
+from fuseline.numpy.primitives.launching import blank, flat, group_of, line, parts, primitive, sum_before
 from fuseline.numpy.primitives.scan import scan
 from fuseline.runtime.log import reading
 from fuseline.runtime.log.facts import facts_of, note
@@ -117,9 +119,8 @@ def _to_place(number: int, place: int) -> int:
     return place
 
 
-def _tiling(mask: Lazy) -> tuple[int, int, bool]:
+def _tiling(mask: Lazy, target: Target) -> tuple[int, int, bool]:
     """The tiles, the threads of each, and whether it is for a GPU."""
-    target = target_of(mask)
     threads = group_of(target) if target.simt else 1
     return parts(mask.size, threads * _ITEMS if target.simt else _CHUNK), threads, target.simt
 
@@ -135,8 +136,9 @@ def _tile_ends(mask: Lazy, tiles: int, threads: int, simt: bool) -> Any:
 class Compaction:
     """Of a mask that has elements, in C order. Making one waits for the count, unless that is known."""
 
-    def __init__(self, mask: Lazy) -> None:
-        self._mask, self._tiling = flat(mask), _tiling(mask)
+    def __init__(self, mask: Lazy, *arrays: Lazy) -> None:
+        """`arrays` are those whose elements it will move."""
+        self._mask, self._tiling = flat(mask), _tiling(mask, target_to_count(mask, *arrays))
         if not self._tiling[2] and log.tracer is None:
             with lock:
                 reading.checked_data(mask._storage)

@@ -11,7 +11,6 @@ import numpy as np
 from fuseline.arrays import writing
 from fuseline.arrays.array import Lazy, NeedsHost, viewed, wrap
 from fuseline.arrays.writing import in_c_order
-from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.frontend import lang
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.calls import Call
@@ -19,9 +18,7 @@ from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import Shape, View
 from fuseline.kernels.kernel import Kernel
 from fuseline.numpy.dispatch.room import require_room
-from fuseline.runtime import routines
 from fuseline.runtime.launch.executable import Prepared
-from fuseline.runtime.launch.kernels import KernelCache
 from fuseline.runtime.log import recorder
 
 TASK = 1 << 16  # elements that are worth handing to another of a CPU's threads
@@ -30,7 +27,7 @@ TASK = 1 << 16  # elements that are worth handing to another of a CPU's threads
 class primitive(Kernel):
     """A kernel of ours, called as `function(groups, threads in each, *args)`."""
 
-    _follows_debug = False
+    _follows_debug, _cpus_group = False, (1,)
 
     def __init__(self, function: Callable[..., None]) -> None:
         super().__init__(cast(FunctionType, function))
@@ -38,15 +35,6 @@ class primitive(Kernel):
     def __call__(self, groups: int, threads: int, *args: Any) -> None:
         require_room(*[arg for arg in args if isinstance(arg, Lazy)])
         self._launch(groups * threads, threads, args)
-
-
-def target_of(*arrays: Lazy) -> Target:
-    return recorder.target([array._storage for array in arrays])
-
-
-def is_left_to_cpu(array: Lazy) -> bool:
-    """Whether its device lacks float64 and so gives work on it to the CPU, where a GPU's algorithm would be slow."""
-    return array.dtype == np.float64 and not routines.backend_of([array._storage]).info.computes("float64")
 
 
 def group_of(target: Target) -> int:
@@ -109,10 +97,7 @@ class _Library(NamedTuple):
     views: tuple[View, ...]
     options: tuple[Any, ...]
 
-    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, *_: Any) -> Prepared | UnsupportedByDevice:
-        if not kernels.backend.host_memory:
-            return UnsupportedByDevice(self.views[1].dtype.name)
-
+    def prepare(self, sizes: tuple[int, ...], *_: Any) -> Prepared:
         def launch(buffers: Any, scalars: Any, stream: Any) -> None:
             self.function(
                 *[view.on(block.host) for view, block in zip(self.views, buffers, strict=True)], *self.options
@@ -126,7 +111,7 @@ class _Library(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _library_step(code: _Library) -> signature.Signature:
-    return signature.launch(Call(code.function.__name__.strip("_"), (0,), (), code), code.views, ())
+    return signature.launch(Call(code.function.__name__.strip("_"), (0,), (), code, for_cpu=True), code.views, ())
 
 
 def record_library_step(function: Callable[..., None], out: Lazy, source: Lazy, *options: Any) -> None:

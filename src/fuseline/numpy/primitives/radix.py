@@ -13,7 +13,7 @@ from fuseline.frontend import lang
 from fuseline.frontend.internal import bit_field, index, unrolled, warp_barrier, warp_count, warp_peers
 from fuseline.graph.ir.target import Target
 from fuseline.kernels.threads import Constant
-from fuseline.numpy.primitives.launching import TASK, blank, group_of, parts, primitive, sum_before, target_of
+from fuseline.numpy.primitives.launching import TASK, blank, group_of, parts, primitive, sum_before
 from fuseline.numpy.primitives.scan import scan
 
 _TEAM = 32  # threads that rank their keys together: a warp, where there are warps
@@ -249,7 +249,7 @@ def tuning_for(target: Target, size: int, pair_bytes: int) -> Tuning:
 
 
 def _passes(
-    keys: Lazy, length: int, order: KeyOrder, bits: int, tagged: bool, tuning: Tuning | None
+    keys: Lazy, length: int, order: KeyOrder, bits: int, tagged: bool, target: Target, tuning: Tuning | None
 ) -> tuple[Any, Any]:
     """With no tuning, on a CPU."""
     rows, counter, tags = keys.size // length, np.dtype(np.int32 if keys.size < 1 << 30 else np.int64), None
@@ -257,7 +257,7 @@ def _passes(
         out, moved = blank(keys.size, keys.dtype, keys), blank(keys.size, counter, keys) if tagged else None
         tags, given = moved if tags is None else tags, (length, shift, Constant(order))  # The first pass reads no tags.
         if tuning is None:
-            chunks = min(parts(length, TASK), parts(4 * target_of(keys).threads, rows))
+            chunks = min(parts(length, TASK), parts(4 * target.threads, rows))
             totals = blank(rows * 256 * chunks, counter, keys)
             _count_chunks(rows * chunks, 1, keys, totals, *given, chunks)
             _move_chunks(rows * chunks, 1, keys, tags, scan(np.add, totals, 0, counter), out, moved, *given, chunks)
@@ -275,16 +275,16 @@ def _passes(
     return keys, tags
 
 
-def sorted_rows(keys: Lazy, length: int, order: KeyOrder, bits: int, tagged: bool) -> tuple[Any, Any]:
+def sorted_rows(keys: Lazy, length: int, order: KeyOrder, bits: int, tagged: bool, target: Target) -> tuple[Any, Any]:
     """The flat keys, in order of their low bits within each row, and if `tagged` where in its row each one was."""
-    target, width = target_of(keys), max(keys.itemsize, 4)
+    width = max(keys.itemsize, 4)
     if not target.simt:
-        return _passes(keys, length, order, bits, tagged, None)
+        return _passes(keys, length, order, bits, tagged, target, None)
     threads = group_of(target)
     tile = min(8 * threads, 1 << (target.shared_bytes // (width + 4)).bit_length() - 1)
     if length > tile:
         pair_bytes = width + tagged * (4 if keys.size < 1 << 30 else 8)
-        return _passes(keys, length, order, bits, tagged, tuning_for(target, keys.size, pair_bytes))
+        return _passes(keys, length, order, bits, tagged, target, tuning_for(target, keys.size, pair_bytes))
     out, moved = blank(keys.size, keys.dtype, keys), blank(keys.size, np.int32, keys) if tagged else None
     levels = (length - 1).bit_length()
     groups = parts(keys.size // length, tile >> levels)

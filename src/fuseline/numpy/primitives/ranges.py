@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy
+from fuseline.arrays.costs import target_of
 from fuseline.frontend import lang
 from fuseline.frontend.internal import index, smaller_index
 from fuseline.graph.ir.view import View
@@ -12,17 +13,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import Op
 from fuseline.numpy.core.reductions import reduce
-from fuseline.numpy.primitives.launching import (
-    around,
-    blank,
-    flat,
-    group_of,
-    owning,
-    parts,
-    primitive,
-    seen_as,
-    target_of,
-)
+from fuseline.numpy.primitives.launching import around, blank, flat, group_of, owning, parts, primitive, seen_as
 
 _BLOCK = 256
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, viewed
-from fuseline.arrays.costs import cpu_values
+from fuseline.arrays.costs import cpu_values, target_of
 from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.frontend import lang
@@ -21,18 +21,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import IDENTITIES
 from fuseline.kernels.threads import Constant
-from fuseline.numpy.primitives.launching import (
-    TASK,
-    around,
-    blank,
-    flat,
-    group_of,
-    is_left_to_cpu,
-    owning,
-    parts,
-    primitive,
-    target_of,
-)
+from fuseline.numpy.primitives.launching import TASK, around, blank, flat, group_of, owning, parts, primitive
 
 ASSOCIATIVE = frozenset((*IDENTITIES, "logaddexp", "logaddexp2"))
 _LONGEST_WALK = 1 << 14  # of a GPU's thread; lavapipe ends a loop after 65,535 turns
@@ -194,7 +183,7 @@ def joinable(op: np.ufunc, dtype: DType) -> bool:
 
 def _scanned(op: np.ufunc, x: Lazy, dtype: DType, length: int, inner: int, heads: Lazy | None = None) -> Any:
     target = target_of(x)
-    if not target.simt or (heads is None and is_left_to_cpu(x)):
+    if not target.simt:
         out, each = blank(x.size, dtype, x), parts(TASK, length * inner) * length * inner
         if inner == 1:
             _in_order(parts(x.size, each), 1, op, x, out, length, each)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost
+from fuseline.arrays.costs import target_of, target_to_count
 from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import assign, copied, zeros
@@ -20,7 +21,7 @@ from fuseline.graph.ops.dtypes import DType
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.joining import concatenate
 from fuseline.numpy.primitives.gather import picked
-from fuseline.numpy.primitives.launching import TASK, group_of, line, parts, primitive, target_of
+from fuseline.numpy.primitives.launching import TASK, group_of, line, parts, primitive
 from fuseline.numpy.primitives.scan import joinable, scan_segments
 from fuseline.numpy.primitives.sort import sorted_with_order
 
@@ -190,18 +191,24 @@ def _count_in_chunks(counts: Any, places: Any, each: int) -> None:
         own[index(places[turn])] += 1
 
 
-@trace_cached
 def count_at(places: Lazy, bins: int) -> Any:
     """How often each place occurs. All of them are in range."""
-    places, target = line(places), target_of(places)
-    if not target.simt:
-        chunks = max(min(places.size // max(TASK, 8 * bins), target.threads), 1)
+    target = target_to_count(places)
+    return _counted(places, bins, target.threads, group_of(target) if target.simt else 1)
+
+
+@trace_cached
+def _counted(places: Lazy, bins: int, at_once: int, threads: int) -> Any:
+    """On a device that runs so many threads at once, in groups of so many. A CPU's groups have one."""
+    places = line(places)
+    if threads == 1:
+        chunks = max(min(places.size // max(TASK, 8 * bins), at_once), 1)
         counts = zeros((chunks, bins + 8), np.intp)[:, :bins] if chunks > 1 else zeros((bins,), np.intp)
         _count_in_chunks(chunks, 1, counts if chunks > 1 else counts[None], places, parts(places.size, chunks))
         return counts.sum(0) if chunks > 1 else counts
-    counts, threads = zeros((bins,), np.intp), group_of(target)
+    counts = zeros((bins,), np.intp)
     if bins <= _SHARED_BINS:
-        each = threads * min(max(places.size // target.threads, 16), 1024)
+        each = threads * min(max(places.size // at_once, 16), 1024)
         _count_in_groups(parts(places.size, each), threads, counts, places, each)
     else:
         _atomically(parts(places.size, threads), threads, lang.atomic_add, counts, places, None, True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost, adopt
-from fuseline.arrays.costs import Below, cpu_values
+from fuseline.arrays.costs import Below, cpu_values, target_of
 from fuseline.arrays.writing import empty_result
 from fuseline.errors import ArgumentError
 from fuseline.frontend import lang
@@ -15,7 +15,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.kernels.threads import Constant
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.primitives.gather import picked
-from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, owning, parts, primitive, target_of
+from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, owning, parts, primitive
 from fuseline.numpy.primitives.scan import scan
 
 _FEW = 1 << 15  # searches, which NumPy does sooner

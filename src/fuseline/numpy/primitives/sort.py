@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, adopt, viewed
-from fuseline.arrays.costs import Below, cpu_values
+from fuseline.arrays.costs import Below, cpu_values, target_of
 from fuseline.arrays.trace_cache import trace_cached
 from fuseline.arrays.tracking import is_tracked, untracked
 from fuseline.arrays.writing import copied
@@ -31,13 +31,11 @@ from fuseline.numpy.primitives.launching import (
     TASK,
     blank,
     flat,
-    is_left_to_cpu,
     owning,
     parts,
     primitive,
     record_library_step,
     seen_as,
-    target_of,
 )
 from fuseline.numpy.primitives.radix import KeyOrder, rank, sorted_rows
 
@@ -68,7 +66,8 @@ def _back(rows: Lazy, axis: int, dtype: DType, order: Sequence[int]) -> Any:
 @trace_cached
 def _radix(rows: Lazy, tagged: bool, bits: int | None = None) -> tuple[Any, Any]:
     words = seen_as(flat(rows), (rows.size,), f"u{rows.itemsize}")
-    keys, tags = sorted_rows(words, rows.shape[-1], _order(rows.dtype), bits or 8 * rows.itemsize, tagged)
+    bits, target = bits or 8 * rows.itemsize, target_of(rows)
+    keys, tags = sorted_rows(words, rows.shape[-1], _order(rows.dtype), bits, tagged, target)
     return owning(keys, View.dense(rows.shape, rows.dtype)), owning(
         tags, View.dense(rows.shape, tags.dtype)
     ) if tagged else None
@@ -168,8 +167,6 @@ def _is_for_radix(array: Lazy, length: int) -> bool:
 
 def _key_order(rows: Lazy, stable: bool) -> Any:
     length = rows.shape[-1]
-    if is_left_to_cpu(rows):
-        return _by_library(_argsort, rows, stable)
     if _is_for_radix(rows, length):
         return _radix(rows, True)[1]
     by_numpy = length < _SHORT or (rows.itemsize <= 2 and stable and rows.dtype.kind != "f")
@@ -196,8 +193,7 @@ def sorted_values(array: Lazy, axis: int, stable: bool = False) -> Any:
     if is_tracked(array):
         rows = _last(array, axis)
         return _back(_along_rows(rows, _row_order([untracked(rows)])), axis, array.dtype, copy_order(array._view))
-    by_numpy = _has_library(array) and not (array.itemsize <= 2 and _is_for_radix(array, array.shape[axis]))
-    if by_numpy or is_left_to_cpu(array):
+    if _has_library(array) and not (array.itemsize <= 2 and _is_for_radix(array, array.shape[axis])):
         return _by_library(_sort, array, axis, stable)
     rows = _last(array, axis)
     values = _along_rows(rows, _row_order([rows])) if array.dtype.kind == "c" else _radix(rows, False)[0]
@@ -206,7 +202,7 @@ def sorted_values(array: Lazy, axis: int, stable: bool = False) -> Any:
 
 def sorted_with_order(line: Lazy, bits: int | None = None) -> tuple[Any, Any]:
     """Of one axis. The order has any dtype that holds it. Of unsigned keys, only the low `bits` may be set."""
-    if line.dtype.kind != "c" and not is_left_to_cpu(line) and _is_for_radix(line, line.size):
+    if line.dtype.kind != "c" and _is_for_radix(line, line.size):
         return _radix(line, True, bits)
     order = _row_order([line])
     return picked(line, order), order
@@ -214,6 +210,6 @@ def sorted_with_order(line: Lazy, bits: int | None = None) -> tuple[Any, Any]:
 
 def partitioned(array: Lazy, axis: int, kth: tuple[int, ...], values: bool) -> Any:
     """`partition`, or else `argpartition`. A GPU sorts."""
-    if (_has_library(array) or is_left_to_cpu(array)) and not is_tracked(array):
+    if _has_library(array) and not is_tracked(array):
         return _by_library(_partition if values else _argpartition, array, axis, kth)
     return sorted_values(array, axis) if values else order_of([array], axis)

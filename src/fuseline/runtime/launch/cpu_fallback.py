@@ -47,7 +47,12 @@ def report(device: str, lack: str, sites: Sequence[Site | None], config: Config)
 @lru_cache(maxsize=4096)
 def _float64_work(signature: Signature) -> int:
     used = signature.out.dtype, *signature.loop, *(arg.view.dtype for arg in signature.args)
-    return work_of(signature) * (dtypes.FLOAT64 in map(dtypes.component, used))
+    is_for_cpu = signature.call is not None and signature.call.for_cpu
+    return work_of(signature) * (is_for_cpu or dtypes.FLOAT64 in map(dtypes.component, used))
+
+
+def is_much_float64(signatures: Sequence[Signature]) -> bool:
+    return sum(map(_float64_work, signatures)) > _WHOLE_FROM * sum(map(work_of, signatures))
 
 
 def device_to_run(entries: Sequence[Entry], sites: Sequence[Site | None], device: Device, config: Config) -> Device:
@@ -55,12 +60,10 @@ def device_to_run(entries: Sequence[Entry], sites: Sequence[Site | None], device
     if device.backend.info.computes("float64") or device.residency.mapped_blocks:
         return device
     signatures = [entry[0] for entry in entries]
-    wide = list(map(_float64_work, signatures))
-    if sum(wide) <= _WHOLE_FROM * sum(map(work_of, signatures)):
+    if not is_much_float64(signatures) or not all(each.call.portable for each in signatures if each.call):
         return device
-    if not all(each.call.portable for each in signatures if each.call):
-        return device
-    if report(str(device), "float64", [site for site, work in zip(sites, wide, strict=True) if work], config):
+    wide = [site for site, signature in zip(sites, signatures, strict=True) if _float64_work(signature)]
+    if report(str(device), "float64", wide, config):
         return device  # Step by step, only the arrays that need float64 get the error.
     counters.host_fallbacks += 1
     return host(config)

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
-from fuseline.backends.protocol import Event, Launch, Memory
+from fuseline.backends.protocol import Backend, Event, Launch, Memory
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.config import Config
-from fuseline.errors import DeviceError
+from fuseline.errors import CompileError, DeviceError
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.passes.products import is_generated
 from fuseline.graph.passes.spec import Spec
 from fuseline.graph.passes.streams import place_steps
 from fuseline.graph.plan import Plan, Product, Step
-from fuseline.runtime.launch.kernels import Blame, KernelCache, here
+from fuseline.runtime.launch.kernels import Blame, KernelCache, here, refusal
 from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.pool import size_class
 
@@ -70,7 +70,8 @@ def prepare_all(
     found: dict[int, Prepared | UnsupportedByDevice] = {}
     for number, (what, sizes) in enumerate(work):
         if isinstance(what, Call):
-            found[number] = what.code.prepare(sizes, kernels, config)
+            is_left = what.for_cpu and not backend.host_memory
+            found[number] = UnsupportedByDevice("float64") if is_left else what.code.prepare(sizes, kernels, config)
         elif isinstance(what, Product) and not is_generated(what.left, what.right, backend.target):
             with contextlib.suppress(UnsupportedByDevice):  # The template has every dtype.
                 launch, workspace = backend.prepare_product(what)
@@ -101,6 +102,19 @@ def prepare_each(
     return prepared
 
 
+def _lack_for_blocks(plan: Plan, step: Step, prepared: Prepared, backend: Backend) -> UnsupportedByDevice | None:
+    """This is found before the first launch, while the CPU can still take the step."""
+    scratch = dict(enumerate(prepared.scratch, len(plan.block_sizes)))
+    sizes = {block: size_class(plan.block_sizes[block]) for block in step.blocks} | scratch
+    if not backend.target.takes(list(sizes.values())):
+        return UnsupportedByDevice("room in one kernel for arrays this large")
+    try:
+        backend.compile_for(prepared.launch, blocks := [*step.blocks, *scratch], [sizes[block] for block in blocks])
+    except CompileError as error:
+        return refusal(error)
+    return None
+
+
 class Executable:
     def __init__(
         self,
@@ -111,15 +125,14 @@ class Executable:
         streams: int,
         blame: Blame,
     ) -> None:
-        self.plan, target = plan, kernels.backend.target
+        self.plan = plan
         work = [(step.work, step.sizes) for step in plan.steps]
         found = dict(enumerate(prepare_all(work, kernels, config, blame)))
         self.lacks: dict[int, str] = {}  # by step: why the CPU takes it over
         for number, (step, own) in enumerate(zip(plan.steps, found.values(), strict=True)):
-            if isinstance(own, UnsupportedByDevice):
-                self.lacks[number] = str(own)
-            elif not target.takes([*(size_class(plan.block_sizes[b]) for b in set(step.blocks)), *own.scratch]):
-                self.lacks[number] = "room in one kernel for arrays this large"
+            lack = own if isinstance(own, UnsupportedByDevice) else _lack_for_blocks(plan, step, own, kernels.backend)
+            if lack is not None:
+                self.lacks[number] = str(lack)
         if self.lacks:
             found.update(zip(self.lacks, prepare_each([work[n] for n in self.lacks], host(), config), strict=True))
         self.prepared = [own for own in found.values() if isinstance(own, Prepared)]

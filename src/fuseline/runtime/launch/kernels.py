@@ -48,6 +48,10 @@ def here(_: object) -> Site | None:
     return running_site()
 
 
+def refusal(error: CompileError) -> UnsupportedByDevice:
+    return UnsupportedByDevice(f"{REFUSED} ({str(error)[:1000]})")
+
+
 class KernelCache:
     def __init__(self, backend: Backend, clock: Clock) -> None:
         self.backend, self.clock = backend, clock
@@ -133,7 +137,7 @@ class KernelCache:
             if self.backend.host_memory:
                 raise
             if len(printed) == 1:
-                return dict.fromkeys(printed, UnsupportedByDevice(f"{REFUSED} ({str(error)[:1000]})"))
+                return dict.fromkeys(printed, refusal(error))
         return {key: self._loaded_from({key: own}, config, blame)[key] for key, own in printed.items()}
 
     def _load(self, kernel: Kernel, binary: bytes, config: Config) -> Program:

@@ -19,7 +19,8 @@ from fuseline.graph.ir.signature import Arg, Signature, elementwise
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
-from fuseline.runtime.device import Device, device_for, opened
+from fuseline.runtime.device import Device, device_for, host, opened
+from fuseline.runtime.launch.cpu_fallback import is_much_float64
 from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.facts import forget, readers, resolve_readers
@@ -305,10 +306,20 @@ def raise_deferred_errors() -> None:
         pending.raise_first()
 
 
-def target(operands: Iterable[Storage]) -> Target:
-    """Of the device that would run an operation on these."""
+def target(operands: Iterable[Storage], in_float64: bool = False) -> Target:
+    """Of the device that would run an operation on these. A GPU with no float64 leaves work in that to the CPU."""
     with lock:
-        return device_of(common_device(operands), get_config()).backend.target
+        device = device_of(common_device(operands), config := get_config())
+        return (host(config) if in_float64 and not device.backend.info.computes("float64") else device).backend.target
+
+
+def awaits_the_cpu(storage: Storage) -> bool:
+    """Whether it is still to be computed, in a GPU's log that the CPU would take over as it stands."""
+    with lock:
+        if storage.data is not None or log.device is None or log.device.backend.info.computes("float64"):
+            return False
+        log.unrepeatable += 1  # The answer is not in a cached trace's key.
+        return get_config().host_fallback != "raise" and is_much_float64([record[0][0] for record in log.records])
 
 
 def has_ample_room(storage: Storage) -> bool:
