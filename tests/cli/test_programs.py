@@ -37,10 +37,26 @@ def test_each_form_runs_as_under_python(write, tmp_path, program, flags):
     assert (ours.stdout, ours.stderr) == (run_python(*arguments, cwd=tmp_path).stdout, "True\n")
 
 
+@pytest.mark.parametrize("program", ["-mtool", f"-c{FACTS}", "bundle", "plain.zip"], ids=lambda x: x[:2])
+def test_a_value_may_join_its_flag_and_a_zip_file_is_known_by_its_contents(write, tmp_path, program):
+    for name in "tool.py", "plain.zip":
+        write(name, FACTS)
+    with zipfile.ZipFile(tmp_path / "bundle", "w") as archive:
+        archive.writestr("__main__.py", FACTS)
+    ours = run(program, "x", cwd=tmp_path)
+    assert (ours.stdout, ours.stderr) == (run_python(program, "x", cwd=tmp_path).stdout, "True\n")
+
+
+def test_compare_refuses_a_missing_package_before_it_runs_anything(tmp_path):
+    done = run("--compare", "--accelerate", "absent", "-c", "open('ran', 'w')", cwd=tmp_path, check=False)
+    assert done.stderr.startswith("fuseline: there is no package") and not (tmp_path / "ran").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["-m", "absent"], "No module named absent"),
+        (["old.pyc"], "needs a program's source"),
         (["-m"], "-m needs the name of a module"),
         (["."], "can't find '__main__' module"),
         (["--acelerate", "x"], "there is no option --acelerate"),
@@ -51,6 +67,7 @@ def test_each_form_runs_as_under_python(write, tmp_path, program, flags):
     ],
 )
 def test_mistakes_are_named(tmp_path, arguments, message):
+    (tmp_path / "old.pyc").write_bytes(bytes(16))
     done = run(*arguments, cwd=tmp_path, check=False)
     assert done.returncode and not done.stdout and re.search(message, done.stderr), done.stderr
 
@@ -76,10 +93,12 @@ def test_a_projects_tests_run_on_fuseline(write, tmp_path, options):
     write("model.py", LIBRARY)
     write("conftest.py", "import numpy as np, pytest\n@pytest.fixture\ndef big(): return np.ones(1 << 20)")
     source = """
-        import numpy as np, model
+        import numpy as np, model, pytest
         def test_right(big):
             assert model.is_ours() and hasattr(big, "_storage") and isinstance(big, np.ndarray)
             np.testing.assert_array_equal(model.doubled(big), 2)
+            with pytest.warns(RuntimeWarning, match="divide by zero"):
+                np.ones(1 << 23) / 0
         def test_wrong(big):
             assert int(model.doubled(big).sum()) == 7
     """

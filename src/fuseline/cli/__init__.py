@@ -10,7 +10,7 @@ def _is_plain_run(arguments: list[str]) -> bool:
     """`run SCRIPT ...` has no flag of ours, and the parser would take longer to import than all that a script needs."""
     if len(arguments) < 2 or arguments[0] != "run":
         return False
-    return arguments[1] in ("-m", "-c") if arguments[1].startswith("-") else os.access(arguments[1], os.R_OK)
+    return arguments[1][:2] in ("-m", "-c") if arguments[1].startswith("-") else os.access(arguments[1], os.R_OK)
 
 
 def main() -> None:

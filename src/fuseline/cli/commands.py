@@ -14,7 +14,7 @@ from fuseline.backends.disk_cache import SUPPORT, DiskCache
 from fuseline.cli import compare as comparing
 from fuseline.errors import ArgumentError
 from fuseline.interop.programs import Program
-from fuseline.interop.running import check_device, profile_script, run_script
+from fuseline.interop.running import accelerated_paths, check_device, profile_script, run_script
 from fuseline.profiling.units import readable_size
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -65,12 +65,16 @@ def run(
         raise typer.BadParameter("profiling would distort its times; run the two apart", param_hint="--compare")
     argv, packages = [script, *(arguments or ())], accelerate or []
     try:
-        Program.named_by(argv)
+        program = Program.named_by(argv)
     except ArgumentError as error:
         raise typer.BadParameter(str(error)) from None
     if device is not None:
         fl.configure(device=device)
     check_device()
+    if compare:  # A wrong name is found before the run on NumPy.
+        path = sys.path.copy()
+        accelerated_paths(program, packages)
+        sys.path[:] = path
     if profile or profile_to:
         sys.exit(profile_script(argv, packages, profile, profile_to or ()))
     sys.exit(comparing.compare(argv, packages) if compare else run_script(argv, packages))

@@ -6,8 +6,18 @@ import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+from zipimport import ZipImportError, zipimporter
 
 from fuseline.errors import ArgumentError
+
+
+def _is_a_zip_file(path: str) -> bool:
+    """Whatever its name, as Python decides it."""
+    try:
+        zipimporter(path)
+    except ZipImportError:
+        return False
+    return True
 
 
 class Program(NamedTuple):
@@ -18,7 +28,8 @@ class Program(NamedTuple):
     @staticmethod
     def named_by(argv: Sequence[str]) -> "Program":
         first, *rest = argv
-        if first in ("-m", "-c"):
+        if first[:2] in ("-m", "-c"):
+            first, rest = first[:2], [first[2:], *rest] if first[2:] else rest
             if not rest:
                 raise ArgumentError(
                     f"{first} needs {'the name of a module' if first == '-m' else 'some code'} after it"
@@ -28,7 +39,9 @@ class Program(NamedTuple):
             raise ArgumentError(f"there is no option {first}" if first[:1] == "-" else f"{first!r} does not exist")
         if not os.access(first, os.R_OK):
             raise ArgumentError(f"{first!r} is not readable")
-        return Program("folder" if os.path.isdir(first) or first.endswith((".zip", ".pyz")) else "script", first, rest)
+        if first.endswith(".pyc"):
+            raise ArgumentError(f"{first!r} is compiled, and fuseline needs a program's source")
+        return Program("folder" if os.path.isdir(first) or _is_a_zip_file(first) else "script", first, rest)
 
     @property
     def script(self) -> str | None:

@@ -109,14 +109,19 @@ def profile_script(argv: Sequence[str], accelerate: Sequence[str], show: bool, p
     return status or 1
 
 
+def accelerated_paths(program: Program, names: Sequence[str]) -> list[str]:
+    """It puts the program on the path, since a package may be found from there."""
+    program.put_on_the_path()
+    return [path for name in names for path in paths_of(name, os.path.realpath(program.first_on_the_path))]
+
+
 def run_script(argv: Sequence[str], accelerate: Sequence[str] = (), records: bool = False) -> int | str:
     """`argv` is what would follow `python`. Returns what `sys.exit` takes."""
     program = Program.named_by(argv)
     text, folder = program.text(), os.path.realpath(program.first_on_the_path)
     if program.is_on_the_path:
         yield_names_to(program.first_on_the_path)
-    program.put_on_the_path()
-    paths = [path for name in accelerate for path in paths_of(name, folder)]
+    paths = accelerated_paths(program, accelerate)
     activate(Activation(folder, program.script, paths, records or speaks_to_us(text), get_config().device))
     gc.freeze()  # What has been imported stays, and looking through it takes 20 ms at exit alone.
     atexit.register(_report_fallbacks, os.getpid())  # The script's threads and exit handlers come first.
