@@ -50,10 +50,14 @@ def steps_of(code: CodeType) -> tuple[Step, ...]:
     return tuple(steps)
 
 
+def jumps_back(code: CodeType) -> bool:
+    return any("BACKWARD" in step.opname for step in dis.get_instructions(code))
+
+
 def has_loops(function: FunctionType, depth: int = 3) -> bool:
     """Whether it has one, or a function of its module that it names has."""
     codes = [function.__code__, *inner_code(function.__code__)]
-    if any("BACKWARD" in step.opname for code in codes for step in dis.get_instructions(code)):
+    if any(map(jumps_back, codes)):
         return True
     named = [function.__globals__.get(name) for code in codes for name in code.co_names] if depth else []
     return any(

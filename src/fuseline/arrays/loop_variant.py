@@ -8,6 +8,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+from fuseline.graph.ops import dtypes
 from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.memo import remember
 from fuseline.graph.ir import signature
@@ -15,9 +16,11 @@ from fuseline.graph.ir.signature import Arg
 from fuseline.graph.ir.view import LoopVariant, Shape, View
 from fuseline.profiling.lines import outside
 from fuseline.runtime.log import recorder
-from fuseline.runtime.log.records import log
+from fuseline.runtime.log.records import fill, log
+from fuseline.runtime.memory.storage import Storage
 
 _STENCIL = 16  # regions that one expression may take from one array before it counts as a loop over it
+_FLAG = View.dense((), dtypes.BOOL)
 _seen: dict[object, tuple[int, View, Shape]] = {}  # by place and array: a count, the last region, the shape before
 _moved, _moved_write = lru_cache(maxsize=1024)(signature.moved), lru_cache(maxsize=1024)(signature.moved_write)
 
@@ -67,3 +70,18 @@ def write_at_scalar_offset(array: Lazy, region: View, source: Arg, value: Any) -
     storages = (array._storage, value._storage) if lazy else (array._storage,)
     recorder.record_write(_moved_write(found[0], source), storages, (*([] if lazy else [value]), found[1], True))
     return True
+
+
+def read_at(storage: Storage, view: View, offset: Lazy) -> Any:
+    """A copy of the view, shifted by a number that the device holds."""
+    order = view.memory_order()
+    read = signature.gather(view, offset._view.broadcast(view.shape), tuple(order))
+    return wrap(recorder.record(read, (storage, offset._storage)), read.result)
+
+
+def write_at(storage: Storage, region: View, offset: Lazy, value: Lazy, enabled: Lazy | None = None) -> None:
+    """Assignment to the region, shifted by a number that the device holds."""
+    if enabled is None:
+        enabled = wrap(recorder.record(fill(_FLAG), (), (True,)), _FLAG)
+    write = signature.scatter(region, Arg.array(value._view), offset._view, enabled._view)
+    recorder.record_write(write, (storage, value._storage, offset._storage, enabled._storage))

@@ -1,6 +1,7 @@
 """Support for functions that define their own gradient, or that must read values which a gradient tape is tracking."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -61,13 +62,22 @@ def untracked(value: Any, copy: Callable[[Lazy], Any] = alias) -> Any:
     """The same values, as a constant."""
     if not is_tracked(value):
         return value
+    with unobserved():
+        return copy(value)
+
+
+@contextmanager
+def unobserved(is_wanted: bool = True) -> Iterator[None]:
+    """No tape hears of what is recorded meanwhile."""
     with lock:
-        before = log.unobserved
+        before, start = log.unobserved, len(log.records)
         try:
-            log.unobserved = True
-            return copy(value)
+            log.unobserved = before or is_wanted
+            yield
         finally:
             log.unobserved = before
+            if is_wanted and log.tracer is not None:
+                log.tracer.stopped.update(range(start, len(log.records)))
 
 
 def _lazy(value: Any) -> Any:

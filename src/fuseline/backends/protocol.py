@@ -281,6 +281,15 @@ class Backend(ABC):
         """What `issue` puts on the stream, and on those that fork from it, as a graph. None if that fails."""
         return None
 
+    def chain(self, calls: Sequence[tuple[Launch, Sequence[Memory], Sequence[Any]]]) -> Any:
+        """For `repeat`: these launches in order, with their buffers and scalars. None where that takes a capture."""
+        return None
+
+    def repeat(self, graph: Any, times: int, stream: Stream) -> None:
+        """Launch a graph or a chain so many times."""
+        for _ in range(times):
+            graph.launch(stream)
+
     def record_timed_in_graph(self, stream: Stream) -> Event:
         """With `timing_in_graphs`, during a capture. Each launch of the graph sets its time."""
         raise NotImplementedError

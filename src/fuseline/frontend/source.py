@@ -17,6 +17,7 @@ from functools import lru_cache
 from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from fuseline.errors import CompileError
 
@@ -24,6 +25,7 @@ _Definition = ast.FunctionDef | ast.Lambda
 _Rewrite = Callable[[ast.Module], object]
 
 _rewritten: dict[str, dict[str | bytes, _Rewrite]] = {}
+stand_ins = WeakKeyDictionary[CodeType, CodeType]()  # code that a function has for a while, and its own
 
 # `math.sin(x)` compiles to a method call or a plain one, according to whether the module imports `math`.
 _IGNORED = frozenset(("PUSH_NULL", "EXTENDED_ARG", "NOP"))
@@ -45,7 +47,7 @@ def is_rewritten(path: str) -> bool:
 
 def definition_of(function: FunctionType) -> ast.FunctionDef:
     """The parameters and body, with the lines of `co_filename`. The tree is shared, so it must not be changed."""
-    code = function.__code__
+    code = stand_ins.get(function.__code__, function.__code__)
     return _definition(code, id(code))
 
 
@@ -122,7 +124,7 @@ def _matches(code: CodeType, text: str | bytes, rewrite: _Rewrite | None) -> Ite
     written = _definitions(text, None).get(key, {})
     compiled = _definitions(text, rewrite).get(key, {})
     for column, node in written.items():
-        if column in compiled and (twin := _compiled(compiled[column], code)) and _behaviour(twin) == _behaviour(code):
+        if column in compiled and (twin := compiled_like(compiled[column], code)) and _behaviour(twin) == _behaviour(code):
             yield node
 
 
@@ -151,7 +153,7 @@ def _template(text: str) -> ast.FunctionDef:
     return definition
 
 
-def _compiled(node: _Definition, like: CodeType) -> CodeType | None:
+def compiled_like(node: _Definition, like: CodeType) -> CodeType | None:
     """The code of `node` in a scope that holds the free variables of `like`."""
     scope = _template(f"def scope({', '.join(like.co_freevars)}): pass")
     if isinstance(node, ast.Lambda):
@@ -163,7 +165,7 @@ def _compiled(node: _Definition, like: CodeType) -> CodeType | None:
     flags = like.co_flags & __future__.annotations.compiler_flag
     module = ast.fix_missing_locations(ast.Module([scope], []))
     try:
-        code: CodeType = compile(module, "", "exec", flags, dont_inherit=True)
+        code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     except SyntaxError:
         return None
     for _ in range(2):  # Lambdas among the defaults come earlier.

@@ -99,21 +99,21 @@ def _breaks(loop: ast.For | ast.While) -> bool:
     return any(isinstance(node, ast.Break) for node in inside(loop.body))
 
 
-def _returns(loop: ast.For | ast.While) -> bool:
+def returns(loop: ast.For | ast.While) -> bool:
     return any(isinstance(node, ast.Return) for node in own_nodes(ast.Module(loop.body, [])))
 
 
 def jumps_out(loop: ast.For | ast.While) -> bool:
-    return _returns(loop) or _breaks(loop)
+    return returns(loop) or _breaks(loop)
 
 
 def has_ending(loop: ast.For | ast.While) -> bool:
     """Whether the code after the loop may be told how native code ended it. A hook cannot raise StopIteration."""
     may_stop = any(isinstance(node, ast.Call | ast.Raise | ast.Attribute) for node in own_nodes(loop))
-    return may_stop or _returns(loop) or (bool(loop.orelse) and _breaks(loop))
+    return may_stop or returns(loop) or (bool(loop.orelse) and _breaks(loop))
 
 
-def _parsed(text: str, at: ast.AST) -> Any:
+def parsed_at(text: str, at: ast.AST) -> Any:
     statement = ast.parse(text).body[0]
     for node in ast.walk(statement):
         ast.copy_location(node, at)
@@ -180,7 +180,7 @@ class _Survey:
                 self.scope(each, is_nested or not isinstance(node, ast.Module | ast.ClassDef))
         if isinstance(node, ast.FunctionDef) and _can_hook_function(node, nodes):
             self._function(node, is_nested)
-        loops = [each for each in nodes if isinstance(each, _LOOPS) and _can_hook(each)]
+        loops = [each for each in nodes if isinstance(each, _LOOPS) and can_hook(each)]
         stored = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
         if isinstance(node, ast.FunctionDef):  # A handler unbinds its name, which nothing can do to a frame.
             stored |= {*parameters_of(node.args)}
@@ -198,7 +198,7 @@ class _Survey:
             cells = sorted(name for name in names_in(loop) if (name in captured if name in own else is_nested))
             (weight, is_leaf), place = self._weighed(loop), (loop.lineno, loop.col_offset)
             key = LoopKey("", weight, _reach(loop), int(is_leaf), *place, self._checksum, self._path)
-            self.hooks[place] = Hook(key, cells, _returns(loop), has_ending(loop))
+            self.hooks[place] = Hook(key, cells, returns(loop), has_ending(loop))
 
 
 def _can_hook_function(function: ast.FunctionDef, nodes: list[ast.AST]) -> bool:
@@ -226,7 +226,7 @@ def parameters_of(arguments: ast.arguments) -> list[str]:
     return [each.arg for each in found if each is not None]
 
 
-def _can_hook(loop: ast.For | ast.While) -> bool:
+def can_hook(loop: ast.For | ast.While) -> bool:
     for node in own_nodes(loop):
         if isinstance(node, NOT_RESUMABLE) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)):
             return False
@@ -271,13 +271,13 @@ def _offer(hook: Hook, args: Sequence[str]) -> str:
 def _offering_call(function: ast.FunctionDef, hook: Hook) -> ast.FunctionDef:
     body, first = function.body, int(ast.get_docstring(function, clean=False) is not None)
     test = _offer(hook, parameters_of(function.args))
-    body.insert(first, _parsed(f"if {test}: return __fuseline_return__({_OFFER}.pop())", body[first]))
+    body.insert(first, parsed_at(f"if {test}: return __fuseline_return__({_OFFER}.pop())", body[first]))
     return function
 
 
 def _offering_value(statement: Any, hook: Hook) -> Any:
     result = f"{'__fuseline_return__' * isinstance(statement, ast.Return)}({_OFFER}.pop())"
-    choice = _parsed(f"{result} if {_offer(hook, hook.sizes)} else None", statement.value).value
+    choice = parsed_at(f"{result} if {_offer(hook, hook.sizes)} else None", statement.value).value
     choice.orelse, statement.value = statement.value, choice
     return statement
 
@@ -288,18 +288,20 @@ def _hooked(loop: Any, hook: Hook) -> ast.For:
         test, form = ast.copy_location(ast.If(loop.test, [ast.Pass()], [ast.Break()]), at), "while"
         loop = ast.copy_location(ast.For(ast.Name(TURN, ast.Store()), ast.Constant(None), [test, *loop.body], []), loop)
     else:
-        form = "unwrapped" if isinstance(at, ast.Call) and _can_unwrap(at) else "plain"
+        form = "unwrapped" if is_unwrapped(at) else "plain"
     key, closure = hook.key._replace(form=form + "+" * bool(hook.cells)), _closure(hook)
     args = [at.func, *at.args] if form == "unwrapped" else [loop.iter]
-    loop.iter = ast.copy_location(ast.Call(_parsed(f"{HOOKS}[{str(key)!r}]{closure}", at).value, args, []), at)
+    loop.iter = ast.copy_location(ast.Call(parsed_at(f"{HOOKS}[{str(key)!r}]{closure}", at).value, args, []), at)
     if hook.has_ending:
-        ending = _parsed(f"if {HOOKS}.endings and {HOOKS}.has_ended(): {HOOKS}.ending()", at)
-        ending.body[:0] = [_parsed(f"if {HOOKS}.returns(): return {HOOKS}.ending()", at)] * hook.returns
+        ending = parsed_at(f"if {HOOKS}.endings and {HOOKS}.has_ended(): {HOOKS}.ending()", at)
+        ending.body[:0] = [parsed_at(f"if {HOOKS}.returns(): return {HOOKS}.ending()", at)] * hook.returns
         ending.orelse, loop.orelse = loop.orelse, [ending]
     return loop  # type: ignore[no-any-return]
 
 
-def _can_unwrap(call: ast.Call) -> bool:
+def is_unwrapped(call: ast.expr) -> bool:
+    if not isinstance(call, ast.Call):
+        return False
     plain = not call.keywords and not any(isinstance(arg, ast.Starred) for arg in call.args)
     return getattr(call.func, "id", "") in UNWRAPPED and plain
 

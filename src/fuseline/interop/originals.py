@@ -14,15 +14,15 @@ def note_original(module: CodeType, source: bytes) -> None:
     _unread.setdefault(module.co_filename, []).append((module, source))
 
 
-def _pair(rewritten: CodeType, written: CodeType) -> None:
+def pair(rewritten: CodeType, written: CodeType) -> None:
     """Rewriting neither adds a function nor moves one."""
     _originals[id(rewritten)] = rewritten, written
-    for pair in zip([x for x in inner_code(rewritten) if x.co_varnames != (CELLS,)], inner_code(written), strict=True):
-        _pair(*pair)
+    for inner in zip([x for x in inner_code(rewritten) if x.co_varnames != (CELLS,)], inner_code(written), strict=True):
+        pair(*inner)
 
 
 def as_written(code: CodeType) -> CodeType | None:
     for module, source in _unread.pop(code.co_filename, ()):
         with warnings.catch_warnings(action="ignore"):  # They were given when it was first compiled.
-            _pair(module, compile(source, module.co_filename, "exec", dont_inherit=True))
+            pair(module, compile(source, module.co_filename, "exec", dont_inherit=True))
     return _originals[id(code)][1] if id(code) in _originals else None

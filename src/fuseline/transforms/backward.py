@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.arrays.loop_variant import read_at, write_at
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, as_array, viewed
 from fuseline.arrays.tracking import alias
-from fuseline.arrays.writing import assign, copied, record_map
+from fuseline.arrays.writing import assign, copied, record_map, zeros
 from fuseline.errors import GradientError
 from fuseline.graph.ir.signature import Arg, Kind
 from fuseline.graph.ir.view import View
@@ -23,7 +24,7 @@ from fuseline.numpy.core.products import product
 from fuseline.runtime.log.records import SourceLine
 from fuseline.transforms.derivatives import REDUCTIONS, rules_of
 from fuseline.transforms.sums import Sums, places_of, through
-from fuseline.transforms.tape import Argument, Custom, Node, Operation, Tape
+from fuseline.transforms.tape import Argument, Custom, Node, Operation, Repeated, Tape
 
 
 def _operands(step: Operation) -> Iterator[tuple[Arg, Node | None, Any]]:
@@ -90,11 +91,23 @@ def _shifted(view: View, shift: int) -> View:
     return View.of(view.offset + shift, view.shape, view.strides, view.dtype)
 
 
+def _is_one_shift(region: View, *indices: Arg) -> bool:
+    """Whether a gather or a scatter only moves a region, by a number that the device holds."""
+    return region.injective() and all(each.source is Kind.INPUT and not any(each.view.strides) for each in indices)
+
+
+def _first(array: Any) -> Any:
+    return viewed(array, View.of(array._view.offset, (), (), array.dtype))
+
+
 def _gather(step: Operation, g: Any, sums: Sums) -> None:
     (source, node, _), (index, _, offsets) = _operands(step)
     assert node is not None
     if index.source is Kind.SCALAR:
         sums.add(node, _shifted(source.view, step.scalars[0]), g)
+    elif _is_one_shift(source.view, index):
+        total, shift = sums.writable(node)._storage, _first(offsets)
+        write_at(total, source.view, shift, as_array(read_at(total, source.view, shift) + g))
     else:
         sums.add_at(node, places_of(source.view, offsets), g)
 
@@ -127,7 +140,14 @@ def _scattered(region: View, whole: View, offsets: Any, enabled: Any, g: Any) ->
 def _write(step: Operation, g: Any, sums: Sums) -> None:
     (arg, source, _), *indices = _operands(step)
     region, old, whole = step.signature.out, step.sources[0], step.node.whole
-    if indices and indices[0][0].source is Kind.INPUT:
+    if indices and _is_one_shift(region, indices[0][0], indices[1][0]):
+        enabled, g = _first(indices[1][2]), sums.as_own(step.node, g)
+        shift = as_array(xp.where(enabled, _first(indices[0][2]), 0))
+        part = xp.where(enabled, read_at(g._storage, region, shift), 0)
+        if old is not None:
+            write_at(g._storage, region, shift, zeros((), g.dtype), enabled)
+            sums.add_whole(old, g, own=True)
+    elif indices and indices[0][0].source is Kind.INPUT:
         part, rest = _scattered(region, whole, indices[0][2], indices[1][2], g)
         if old is not None:
             sums.add_whole(old, rest)
@@ -179,13 +199,19 @@ def _passable(node: Node) -> None:
 
 
 def run_backward(tape: Tape, loss: Lazy, node: Node) -> Sums:
+    (sums := Sums()).add(node, loss._view, record_map(COPY, [1], (loss.dtype,), (), loss.dtype))
+    return propagate(tape, sums, node)
+
+
+def propagate(tape: Tape, sums: Sums, *results: Node) -> Sums:
     """The tape is used up on the way, so that what it saved can be freed."""
-    sums, refusing = Sums(), [node]
-    sums.add(node, loss._view, record_map(COPY, [1], (loss.dtype,), (), loss.dtype))
+    refusing = list(results)
     while tape.steps:
         step = tape.steps.pop()
         if type(step) is Custom:
             _custom(step, sums)
+        elif type(step) is Repeated:
+            step.backward(sums)
         elif type(step) is Operation and (g := sums.pop(step.node)) is not None:
             if step.node.whole.dtype.kind == "c" or any(x and x.whole.dtype.kind == "c" for x in step.sources):
                 raise _refusal(step, "works on complex numbers, which have no gradient")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,6 +53,13 @@ def _flagged(array: Any, writeable: bool) -> Any:
     return array
 
 
+class Successor(NamedTuple):
+    """A storage that a call leaves: one of those that it made, or one of its snapshot's."""
+
+    is_made: bool
+    number: int
+
+
 class Effects:
     def __init__(
         self,
@@ -91,6 +98,16 @@ class Effects:
             if leaf.kind in PLAIN and not watch.is_assigned_to(leaf):
                 raise UnsupportedInTrace(f"it changes a Python object that outlives the call ({leaf.path})")
             self._updates.append((leaf.slot, self._maker(value, before)))
+        makers = {leaf: make for (leaf, _), (_, make) in zip(updates, self._updates, strict=True)}
+        self._numbers = [makers.get(leaf) for leaf in watch.numbers]
+        places = {storage: Successor(False, number) for number, storage in enumerate(before.storages)}
+        self.successors = [places.get(x) or Successor(True, self.made.get(x.slot, -1)) for x in after.storages]
+        self.can_be_repeated = left.keys().isdisjoint(watch.values) and Successor(True, -1) not in self.successors
+
+    def next_numbers(self, cells: Sequence[Any]) -> list[Any]:
+        """Those that vary, as a call with these cells leaves them."""
+        call: Any = None, None, cells, None
+        return [cells[cell] if make is None else make(call) for cell, make in enumerate(self._numbers)]
 
     def _maker(self, value: Any, before: Snapshot) -> _Maker:
         if isinstance(value, Lazy):

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.transforms.looping.hooks import capturing_loops
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, wrap
 from fuseline.arrays.host import is_shared
 from fuseline.arrays.kinds import SCALARS
@@ -80,7 +81,8 @@ def _differentiated(
         inputs = [map_leaves(functools.partial(enter, place), args[place]) for place in places]
         for place, tree in zip(places, inputs, strict=True):
             args[place] = map_leaves(lambda _, leaf: leaf.given, tree)
-        result = function(*args, **options)
+        with capturing_loops(tape, [function, *args, *options.values()]):
+            result = function(*args, **options)
         loss = _loss(result, has_aux)
         with lock:
             node = tape.node_of(loss._storage)

@@ -30,7 +30,7 @@ from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.placement import on_device
 from fuseline.transforms.snapshot import Snapshot, Watch
-from fuseline.transforms.trace import Refusal, Trace, record_call
+from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, Trace, record_call
 
 if TYPE_CHECKING:
     from fuseline.loops.jitted import JittedSite
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 _KEPT = 32  # traces, and guards
 # A recording costs about as much as twenty replays. It adds 1 to a debt, of which each later call pays back a part.
 _PAID_BACK = 1 / 20
-_DEBT_TO_MOVE_VIEWS = 2.5  # A program that takes turns with two slices is best served by a trace for each.
 _DEBT_TO_WARN = 10
 _DEBT_TO_WAIT = _KEPT
 _OTHER_CHANGES = "the `id` of an object, the memory that an array is a view of, or a setting"
@@ -52,6 +51,8 @@ def _definition(function: Any) -> str:
 
 
 class Jitted:
+    _debt_to_move_views = 2.5  # A program that takes turns with two slices is best served by a trace for each.
+
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._warned = function, False
@@ -118,7 +119,8 @@ class Jitted:
             warn(f"jit {message}", JitWarning)
 
     def _refuse(self, reason: str) -> None:
-        self._warn(f"runs {_definition(self._function)} as plain Python, because {reason}")
+        if reason != RUNS_A_LOOP:
+            self._warn(f"runs {_definition(self._function)} as plain Python, because {reason}")
 
     def _refuse_recording(self, refusal: Refusal) -> None:
         """One that may pass is reported only when it applies to another call."""
@@ -167,7 +169,7 @@ class Jitted:
             return self._unrecorded(given, names)
         config, refusal = get_config(), None
         with lock:
-            key = _key(snapshot, config)
+            key = self._key_of(snapshot, config)
             refused = bool(log.observers) and log.observes(snapshot.storages)  # Another thread is taking a gradient.
             for found in () if refused else self._traces.get(key, ()):
                 if isinstance(found, Refusal):
@@ -202,7 +204,7 @@ class Jitted:
 
     def _record(self, snapshot: Snapshot, values: Sequence[Any], names: tuple[str, ...], config: Config) -> Any:
         with lock:
-            key = _key(snapshot, config)
+            key = self._key_of(snapshot, config)
         self._debt += 1
         call = functools.partial(self._plainly, names=names)
         result, outcome = record_call(self._function, call, values, snapshot, _beside(snapshot, config))
@@ -220,7 +222,7 @@ class Jitted:
 
     def _keep(self, key: object, outcome: Trace | Refusal, snapshot: Snapshot) -> None:
         others = self._traces.setdefault(key, [])
-        if isinstance(outcome, Trace) and self._debt > _DEBT_TO_MOVE_VIEWS:
+        if isinstance(outcome, Trace) and self._debt > self._debt_to_move_views:
             any(isinstance(other, Trace) and outcome.let_views_move(other, snapshot) for other in others[:2])
         others.insert(0, outcome)
         self._oldest_first.append((key, outcome))
@@ -230,18 +232,17 @@ class Jitted:
                 return
             self._traces[key] = rest
 
-
-def _key(snapshot: Snapshot, config: Config) -> object:
-    """The caller holds the lock. Afterwards none of the snapshot's storages is in the log."""
-    if facts.readers:  # The function may write to what they read.
-        facts.resolve_readers()
-    if log.records and any(storage.slot >= 0 for storage in snapshot.storages):
-        flush(snapshot.storages)
-        if any(storage.slot >= 0 for storage in snapshot.storages):  # A rematerialised value reads it.
-            flush(log.reachable().values())
-    if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a poisoned write.
-        pending.settle(config)
-    return config, *snapshot.key()
+    def _key_of(self, snapshot: Snapshot, config: Config) -> object:
+        """The caller holds the lock. Afterwards none of the snapshot's storages is in the log."""
+        if facts.readers:  # The function may write to what they read.
+            facts.resolve_readers()
+        if log.records and any(storage.slot >= 0 for storage in snapshot.storages):
+            flush(snapshot.storages)
+            if any(storage.slot >= 0 for storage in snapshot.storages):  # A rematerialised value reads it.
+                flush(log.reachable().values())
+        if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a poisoned write.
+            pending.settle(config)
+        return config, *snapshot.key()
 
 
 def _beside(snapshot: Snapshot, config: Config) -> Config:

@@ -39,7 +39,7 @@ def _shifted(view: View, by: int) -> View:
     return View.of(view.offset + by, view.shape, view.strides, view.dtype)
 
 
-def _core(view: View) -> tuple[View, View]:
+def core_of(view: View) -> tuple[View, View]:
     """The elements that a view reads, once each and in the order of memory, and the same view of a copy of those."""
     forward = view.flipped(backward := [axis for axis, stride in enumerate(view.strides) if stride < 0])
     axes = [axis for axis in forward.memory_order() if forward.strides[axis]]
@@ -83,7 +83,7 @@ class _Rewriting:
         return _shifted(view, -shift), Cell(self._tape.add(operator.add, [cell, self._tape.add(None, shift)]))
 
     def _gathered(self, operation: Operation, slot: int, view: View, cell: int) -> tuple[int, View]:
-        core, copy = _core(view)
+        core, copy = core_of(view)
         if (slot, core, cell) not in self._copies:
             start, shift = self._at_the_start(core, cell)
             self._copies[slot, core, cell] = len(self.operations)

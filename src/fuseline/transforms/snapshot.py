@@ -135,6 +135,10 @@ class Watch:
         """Whether the code has a statement that could do so. Otherwise a change may be another thread's."""
         return leaf.slot is not None and (leaf.slot.key in self._stored or leaf.path.rpartition(".")[2] in self._stored)
 
+    def numbers_that_it_changes(self) -> list[str]:
+        """The paths of its numeric arguments, and of the numbers that it may assign to."""
+        return [x.path for x in self._plain if self._may_vary(x) and (x.is_argument or self.is_assigned_to(x))]
+
     def _may_vary(self, leaf: Leaf) -> bool:
         if leaf.kind in OURS:
             return not self.sees_offsets

@@ -69,6 +69,10 @@ class Sums:
         self._sums[node] = viewed(gradient, gradient._view)
         (self._own.add if own and total is None else self._own.discard)(node)
 
+    def as_own(self, node: Node, gradient: Any) -> Any:
+        """A node's sum, which has been popped, as a dense array that nothing else views."""
+        return gradient if node in self._own else copied(gradient, order=tuple(range(gradient.ndim)), recorded=True)
+
     def is_own(self, node: Node) -> bool:
         return node in self._own
 

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.kinds import SCALARS
@@ -83,6 +83,12 @@ class Custom(NamedTuple):
     site: Site
 
 
+class Repeated(NamedTuple):
+    """Iterations of a loop. Their backward pass takes the gradients so far."""
+
+    backward: Callable[[Any], None]
+
+
 def _is_float(view: View) -> bool:
     return dtypes.kind(view.dtype) in "fc"
 
@@ -98,9 +104,10 @@ class Tape:
     def __init__(self) -> None:
         self._thread, self._stopped = threading.get_ident(), False
         self.read_elsewhere = False  # whether another thread has read a public value
-        self.steps: list[Operation | Custom] = []
+        self.steps: list[Operation | Custom | Repeated] = []
         self._nodes: WeakKeyDictionary[Storage, Node] = WeakKeyDictionary()
         self._saved: WeakValueDictionary[Storage, Saved] = WeakValueDictionary()
+        self._copies = WeakSet[Storage]()  # of saved values that might change
 
     def is_mine(self) -> bool:
         return threading.get_ident() == self._thread
@@ -120,7 +127,11 @@ class Tape:
         return (node := self.node_of(storage)) is not None and not node.refusal
 
     def has_saved(self, storage: Storage) -> bool:
-        return storage in self._saved
+        return storage in self._saved or storage in self._copies
+
+    def _copy_of(self, storage: Storage) -> Storage:
+        self._copies.add(copy := alias(wrap(storage, log.whole(storage)))._storage)
+        return copy  # type: ignore[no-any-return]
 
     def note_read(self) -> None:
         self.read_elsewhere = True
@@ -149,15 +160,15 @@ class Tape:
             if not log.followers(storage):
                 change_kind(storage, Tracked, Storage)
 
-    def _save(self, storage: Storage) -> Saved:
+    def save(self, storage: Storage) -> Saved:
         if type(storage) not in (Storage, Tracked):  # Others may write to it unseen.
-            return Saved(alias(wrap(storage, log.whole(storage)))._storage)
+            return Saved(self._copy_of(storage))
         facts.watched(storage)
         return self._saved.setdefault(storage, Saved(storage))
 
     def watch(self, storage: Storage) -> Callable[[], bool]:
         """A function that tells whether it has been written to since."""
-        saved = self._save(storage) if type(storage) in (Storage, Tracked) else Saved(storage)
+        saved = self.save(storage) if type(storage) in (Storage, Tracked) else Saved(storage)
         return lambda: saved.storage is not storage
 
     def keep(self, storage: Storage) -> None:
@@ -166,7 +177,7 @@ class Tape:
         if (data := storage.data) is not None and data.error is not None:
             saved.storage = Storage(Data.failed(data.whole, data.error))
         else:
-            saved.storage = alias(wrap(storage, log.whole(storage)))._storage
+            saved.storage = self._copy_of(storage)
 
     def note(self, signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...], made: Storage) -> None:
         """An operation has just been recorded. `made` is its result, or a target of its writes."""
@@ -195,14 +206,14 @@ class Tape:
             sources = tuple(node if node and _is_float(node.whole) else None for node in sources)
             wanted = needs_values(signature, len(operands))
             node = self.track(made)
-            saved = tuple(self._save(x) if want else None for x, want in zip([*operands, made], wanted, strict=True))
+            saved = tuple(self.save(x) if want else None for x, want in zip([*operands, made], wanted, strict=True))
             self.steps.append(Operation(signature, sources, saved, scalars, node, site))
 
     def note_custom(
         self, name: str, backward: Callable[..., Any], args: Sequence[Any], results: Sequence[Lazy], several: bool
     ) -> None:
         def argument(array: Lazy, node: Node | None) -> Argument:
-            return Argument(self._save(array._storage), array._view, type(array) in SCALARS, node)
+            return Argument(self.save(array._storage), array._view, type(array) in SCALARS, node)
 
         nodes = [self.node_of(x._storage) if isinstance(x, Lazy) and _is_float(x._view) else None for x in args]
         if any(nodes) and not self._is_own_work(nodes):

@@ -25,10 +25,13 @@ from fuseline.transforms.snapshot import Leaf, Snapshot
 from fuseline.transforms.work import Cell, Operation, Test, Work
 
 
-def _played(tape: ScalarTape, snapshot: Snapshot) -> list[Any] | None:
+RUNS_A_LOOP = "it differentiates a long loop, which runs faster as a loop"
+
+
+def _played(tape: ScalarTape, numbers: Sequence[Any]) -> list[Any] | None:
     """None also if the function's arithmetic on these numbers raises, which is for its own Python to handle."""
     try:
-        return tape.play(snapshot.contents.numbers)
+        return tape.play(numbers)
     except ArithmeticError:
         return None
 
@@ -41,7 +44,7 @@ class Refusal(NamedTuple):
     may_pass: bool = False  # whether only a first call is likely to be like this
 
     def applies_to(self, snapshot: Snapshot) -> bool:
-        return _played(self.tape, snapshot) is not None
+        return _played(self.tape, snapshot.contents.numbers) is not None
 
 
 def _operations(tracer: Recording) -> list[Operation]:
@@ -83,14 +86,16 @@ class Trace:
         if log.inputs.keys() - given.keys() - constants.keys():
             raise UnsupportedInTrace("it reads an array that it reaches in a way that cannot be followed")
         known = {*given, *constants, *made}
+        known.update(slot for slot, storage in log.reachable().items() for tape in log.tapes if tape.has_saved(storage))
         if log.reachable().keys() - known and (gc.collect(), escaped := log.reachable().keys() - known)[1]:
             raise UnsupportedInTrace(
                 f"the array made at {log.line(min(escaped))} outlives the call without being returned"
             )
         reachable = log.reachable()
         placements = {slot: (reachable[slot].device, reachable[slot].committed) for slot in made}
-        self.work = Work(log.device, _operations(tracer), given, constants, tracer.arrays, placements, tests)
-        self._effects, self._tape, self._sources = effects, tracer.tape, _sources(before, effects, tracer)
+        stopped = dict.fromkeys(tracer.stopped)
+        self.work = Work(log.device, _operations(tracer), given, constants, tracer.arrays, placements, tests, stopped)
+        self.effects, self._tape, self._sources = effects, tracer.tape, _sources(before, effects, tracer)
         self._keep_draws(tracer, before)
 
     def _keep_draws(self, tracer: Recording, before: Snapshot) -> None:
@@ -110,27 +115,39 @@ class Trace:
 
     def let_views_move(self, earlier: Trace, snapshot: Snapshot) -> bool:
         """If only the offsets of its slices kept the earlier trace from this call, serve any offsets from now on."""
-        if not (self._sources and earlier._sources) or _played(earlier._tape, snapshot) is None:
+        if not (self._sources and earlier._sources) or _played(earlier._tape, snapshot.contents.numbers) is None:
             return False
         if work := with_moving_views(earlier.work, earlier._sources, self.work, self._sources, self._tape):
             self.work, self._sources = work, []
         return work is not None
 
+    @property
+    def has_arithmetic(self) -> bool:
+        return bool(self._tape.steps)
+
+    def played(self, numbers: Sequence[Any]) -> list[Any] | None:
+        """The cells for a call with these numbers, without its draws. None if the trace does not serve it."""
+        if (cells := _played(self._tape, numbers)) is None:
+            return None
+        return None if self._sources and any(cells[each.cell] != each.offset for each in self._sources) else cells
+
+    def applies_to(self, snapshot: Snapshot) -> bool:
+        return self.played(snapshot.contents.numbers) is not None
+
     def cells(self, snapshot: Snapshot) -> Sequence[Any] | None:
         """None if the trace does not serve this call. That is tried before any generator advances."""
-        if (cells := _played(tape := self._tape, snapshot)) is None:
-            return None
-        if self._sources and any(cells[source.cell] != source.offset for source in self._sources):
+        tape, numbers = self._tape, snapshot.contents.numbers
+        if (cells := self.played(numbers)) is None:
             return None
         for place, cell, draw, drawn in self._redraws:
             generator = snapshot.containers[place] if place is not None else None if cell is None else cells[cell]
             for own, value in zip(drawn, draw(generator), strict=True):
                 cells[own], tape.steps[own - tape.arguments] = value, (None, value)
-        return _played(tape, snapshot) if self._redraws else cells
+        return _played(tape, numbers) if self._redraws else cells
 
     def replay(self, snapshot: Snapshot, cells: Sequence[Any], config: Config) -> Any:
         """The caller holds the lock, and none of the snapshot's storages is in the log."""
-        return self._effects.apply(snapshot, self.work.run(snapshot.storages, cells, config), cells)
+        return self.effects.apply(snapshot, self.work.run(snapshot.storages, cells, config), cells)
 
     def raise_errors(self, snapshot: Snapshot) -> None:
         """Raise what the call's checks found, unless that may wait. It has made later writes too, so those raise."""
@@ -178,7 +195,7 @@ def _change_of_type(before: Snapshot) -> str | None:
     return None
 
 
-def _start(tracing: Config, tape: ScalarTape, config: Config) -> Recording:
+def start_recording(tracing: Config, tape: ScalarTape, config: Config) -> Recording:
     tracer = Recording(tracing, tape)
     with lock:
         if log.tracer is not None:
@@ -194,6 +211,14 @@ def _start(tracing: Config, tape: ScalarTape, config: Config) -> Recording:
     return tracer
 
 
+def abandon(tracer: Recording) -> None:
+    """Let the rest of a call that is being recorded run as usual. A later call may be recorded again."""
+    with lock:
+        tracer.disturbed, tracer.tape.thread = True, None
+        tracer.tape.release()
+        log.trace(None)
+
+
 def record_call(
     function: Any, call: Callable[[Sequence[Any]], Any], values: Sequence[Any], before: Snapshot, config: Config
 ) -> tuple[Any, Trace | Refusal | None]:
@@ -201,7 +226,7 @@ def record_call(
     layouts, tape = list(map(layout, before.arrays)), ScalarTape(before.contents.numbers)
     outcome: Trace | Refusal | None = None
     with settings(config, min_gpu_elements=0, execution_mode="deferred") as tracing:
-        tracer = _start(tracing, tape, config)
+        tracer = start_recording(tracing, tape, config)
         try:
             tracer.frame = sys._getframe()
             try:

@@ -57,6 +57,7 @@ class Work:
         int, tuple[Device | None, bool]
     ]  # what outlives the call, with its device and whether it is committed
     tests: Sequence[Test]
+    stopped: Mapping[int, None]  # the operations that no gradient passes
 
     def __post_init__(self) -> None:
         self._entries = entries = tuple(operation.entry for operation in self.operations)
@@ -70,7 +71,7 @@ class Work:
 
     def renumbered(self, operations: Sequence[Operation], slots: Sequence[int]) -> Work:
         """With other operations, among which each of the present ones has this slot."""
-        tables = {name: getattr(self, name) for name in ("given", "constants", "drawn", "made")}
+        tables = {name: getattr(self, name) for name in ("given", "constants", "drawn", "made", "stopped")}
         moved: Any = {name: {slots[slot]: value for slot, value in table.items()} for name, table in tables.items()}
         tests = [
             test._replace(error_flag=slots[test.error_flag], poisoned=test.poisoned and slots[test.poisoned])

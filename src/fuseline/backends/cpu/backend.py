@@ -25,6 +25,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.plan import Product
 
 _ALIGNMENT = 256  # as a GPU's driver gives
+_CHAINED_TASKS = 512  # in one call of native code, between which Ctrl-C gets its turn
 _ALWAYS_ACTIVE = contextlib.nullcontext()
 
 
@@ -35,21 +36,44 @@ def _bytes(memory: Memory) -> NDArray[Any]:
 
 class _Program:
     def __init__(self, kernel: Kernel, library: Any, backend: Backend) -> None:
-        self._library, self._layout, self._backend = library, ArgumentLayout(kernel), backend
-        self._functions = [library[function.name] for function in kernel.functions]
+        self._library, self.layout, self._backend = library, ArgumentLayout(kernel), backend
+        self.functions = [library[function.name] for function in kernel.functions]
 
     def prepare(self, groups: Sequence[int], sizes: Sequence[int]) -> Launch:
-        block, pairs = ArgumentBlock(self._layout, sizes), zip(self._functions, groups, strict=True)
-        threads = self._backend.target.threads  # One program serves every value of `cpu_threads`.
-        steps = [thread_pool.step(function, block.address, tasks, threads) for function, tasks in pairs]
-        return partial(self._launch, block, thread_pool.prepare(steps))
+        return _KernelLaunch(self, groups, sizes, self._backend.target.threads)  # One program serves any `cpu_threads`.
 
-    def _launch(
-        self, block: ArgumentBlock, run: Callable[[], None], buffers: Sequence[Memory], scalars: Sequence[Any], _: None
-    ) -> None:
-        """A method, so that a launch keeps its program's code loaded."""
-        block.fill(buffers, scalars)
-        run()
+
+class _KernelLaunch:
+    """It keeps its program's code loaded."""
+
+    def __init__(self, program: _Program, groups: Sequence[int], sizes: Sequence[int], threads: int) -> None:
+        self._program, self._groups, self._sizes, self._threads = program, groups, sizes, threads
+        self._block, steps = self.new_steps()
+        self._run = thread_pool.prepare(steps)
+
+    def new_steps(self) -> tuple[ArgumentBlock, list[thread_pool.Step]]:
+        block, pairs = ArgumentBlock(self._program.layout, self._sizes), zip(self._program.functions, self._groups, strict=True)
+        return block, [thread_pool.step(function, block.address, tasks, self._threads) for function, tasks in pairs]
+
+    def __call__(self, buffers: Sequence[Memory], scalars: Sequence[Any], _: None) -> None:
+        self._block.fill(buffers, scalars)
+        self._run()
+
+
+class _Chain:
+    def __init__(self, calls: Sequence[tuple[Any, Sequence[Memory], Sequence[Any]]]) -> None:
+        self._kept, steps = list[object](), list[thread_pool.Step]()
+        for launch, buffers, scalars in calls:
+            block, its = launch.new_steps()
+            block.fill(buffers, scalars)
+            self._kept += launch, block
+            steps += its
+        self._many = max(_CHAINED_TASKS // sum(step.tasks for step in steps), 1)
+        self._run_once, self._run_many = thread_pool.prepare(steps), thread_pool.prepare(steps * self._many)
+
+    def repeat(self, times: int) -> None:
+        for run in [self._run_many] * (times // self._many) + [self._run_once] * (times % self._many):
+            run()
 
 
 class CpuBackend(Backend):
@@ -121,6 +145,12 @@ class CpuBackend(Backend):
 
     def prepare_routine(self, routine: Routine) -> LibraryCall:
         return LibraryCall(routines.prepare(routine, self.target.threads), 0, capturable=False)
+
+    def chain(self, calls: Sequence[tuple[Launch, Sequence[Memory], Sequence[Any]]]) -> _Chain | None:
+        return _Chain(calls) if all(type(launch) is _KernelLaunch for launch, _, _ in calls) else None
+
+    def repeat(self, graph: _Chain, times: int, stream: None) -> None:
+        graph.repeat(times)
 
     def stream(self) -> None:
         return None

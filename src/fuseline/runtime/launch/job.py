@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 from weakref import ref
 
+from fuseline.runtime.launch.repetition import Repetition
 from fuseline.config import Config
 from fuseline.errors import DeviceError, DeviceLostError, LostValueError
 from fuseline.graph.ir.entries import Entry, slots_of, tainted, without
@@ -50,6 +51,7 @@ class Job:
     stream_set: StreamSet | None = None
     shared: dict[int, sharing.Pin] | None = None  # by slot
     logged: bool = True  # its storages have slots in the log
+    repetition: Repetition | None = None
 
 
 def _blame(job: Job, replay: Replay, device: Device, data: object) -> Site | None:
@@ -156,6 +158,8 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
         order = device.residency.order
         memory.run(pages, job.scalars, replay.work_at(job.sites, order) if order.clock.on else replay.work)
     else:
+        if job.repetition and not failed:
+            memory = job.repetition.run_ahead(replay, memory, job.scalars, job.sites, device.residency)
         counters.launches += replay.executable.launches
         replay.launch(list(map(_memory, memory)), job.scalars, job.sites, device.residency)
         pages = {}
@@ -169,6 +173,8 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
         storages[slot].data = Data.failed(whole, failed[slot]) if slot in failed else job.inputs.get(slot)
     for slot, block, _ in plan.outputs:
         storages[slot].data = pages[block]
+    if job.repetition:
+        _pass_on_inputs(job, plan, memory)
     remat_inputs = []
     for entry, holder, place, whole in plan.remat_inputs:
         kept = job.inputs.get(entry)
@@ -176,6 +182,16 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
             kept = pages[place] if isinstance(memory, Paging) else Data.computed(whole, memory[place])
         remat_inputs.append(Storage(kept) if holder is None else storages[holder])
     return remat_inputs
+
+
+def _pass_on_inputs(job: Job, plan: Plan, memory: Any) -> None:
+    """An input that is itself the next value of another has moved to another buffer, if the plan ran more than once."""
+    assert job.repetition is not None
+    blocks = {slot: block for block, slot in plan.inputs} if job.repetition.done > 1 else {}
+    for _, slot in job.repetition.feedback:
+        if (storage := job.storages[slot]).data is None:
+            given = job.inputs[slot]
+            storage.data = Data.computed(given.whole, memory[blocks[slot]]) if blocks else given
 
 
 def _abandon(job: Job, cause: BaseException, commit: Callable[[], None]) -> None:
@@ -217,7 +233,7 @@ def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) ->
     job.shared = shared = sharing.among(job.storages) if sharing.pins else None
     if not shared:
         job.replay = replay = job.replay or device.known_plan(job.entries, tuple(job.storages), job.wanted, config)
-        is_steady = replay and replay.steady and not (job.checks or pending.batch)
+        is_steady = replay and replay.steady and not (job.checks or pending.batch or job.repetition)
         if replay and is_steady and _ran_steadily(job, replay, config, commit):
             return replay.executable.plan, []
         return _run(job, device, config, commit)

@@ -9,6 +9,7 @@ operation is poisoned, and raises the error whenever it is used.
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fuseline.config import Config, get_config
 from fuseline.errors import DeviceLostError
@@ -49,8 +50,11 @@ def _verdict(check: Check, config: Config) -> Exception | None:
     assert data is not None
     if data.error is not None:  # A check's own flag is lost with its result, but a shared one may hide a fault.
         return None if check.place is None else data.error
-    host = to_host(data, config)
-    return check.handler(host.item(check.place or 0) if check.place is not None or host.size == 1 else host.tolist())
+    return verdict_on(to_host(data, config), check.handler, check.place)
+
+
+def verdict_on(flags: Any, handler: Callable[[Any], Exception | None], place: int | None) -> Exception | None:
+    return handler(flags.item(place or 0) if place is not None or flags.size == 1 else flags.tolist())
 
 
 class Pending:

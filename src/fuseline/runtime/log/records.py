@@ -99,6 +99,7 @@ class Tracer:
     def __init__(self, config: Config) -> None:
         self.config, self._thread = config, threading.get_ident()
         self.constants: list[Storage] = []  # host data that the function brought in
+        self.stopped: set[int] = set()  # the entries that no gradient tape was told of
         self.frame: FrameType | None = None  # which calls the function, while it runs
         self.refusal: str | None = None
         self.disturbed = False  # by another thread, so a later try may succeed

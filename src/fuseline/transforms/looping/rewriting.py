@@ -1,0 +1,169 @@
+"""Rewrite a function so that the body of each of its loops is a function of its own, which can be recorded.
+
+    for k, row in enumerate(rows):      def body(item, source0=None, key0=None, source1=None, key1=None):
+        ...                                 nonlocal u, total
+    else:                                   k, row = item if key0 is None else (key0, source1[key1])
+        ...                                 ...
+                                        if not __fuseline_repeat__(body, (), enumerate, rows):
+                                            ...
+
+A body returns True for `break` and False for `continue`. A `while` loop has its test at the start of its body. A test
+that reads an array cannot be recorded, so a body is also given in parts, cut around each `if` that ends in `break`.
+"""
+
+import ast
+import copy
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from fuseline.interop.loop_hooks import (
+    COMPREHENSIONS,
+    SCOPES,
+    SEE_THE_FRAME,
+    can_hook,
+    is_unwrapped,
+    local_names,
+    names_in,
+    own_nodes,
+    parsed_at,
+    returns,
+    word_of,
+)
+
+HOOK = "__fuseline_repeat__"
+_ITEM, _SOURCE, _KEY, _BODY = (f"__fuseline_{word}{{}}__" for word in ("next", "source", "key", "body"))
+
+
+def _mentions(node: ast.AST) -> Counter[str]:
+    words = (getattr(each, field, None) for each in ast.walk(node) for field in ("id", "arg", "name", "asname"))
+    declared = (name for each in ast.walk(node) if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names)
+    return Counter([*(word for word in words if isinstance(word, str)), *declared])
+
+
+def _binds(target: ast.expr, name: str) -> bool:
+    return name in names_in(target) and all(
+        isinstance(each, ast.Name | ast.Tuple | ast.List | ast.expr_context) for each in ast.walk(target)
+    )
+
+
+def _is_assigned_first(name: str, block: Sequence[ast.stmt]) -> bool:
+    """Whether these statements never see a value that it had before them."""
+    for statement in (each for each in block if name in names_in(each)):
+        if isinstance(statement, ast.Assign):
+            uses = [target for target in statement.targets if name in names_in(target)]
+            return name not in names_in(statement.value) and all(_binds(target, name) for target in uses)
+        if isinstance(statement, ast.If | ast.While):
+            head, inner = [statement.test], [statement.body, statement.orelse]
+        elif isinstance(statement, ast.For) and _binds(statement.target, name):
+            head, inner = [statement.iter], [statement.orelse]
+        elif isinstance(statement, ast.For):
+            head, inner = [statement.iter, statement.target], [statement.body, statement.orelse]
+        else:
+            return False
+        if any(name in names_in(each) for each in head) or not all(_is_assigned_first(name, each) for each in inner):
+            return False
+    return True
+
+
+class _Jumps(ast.NodeTransformer):
+    """Turns those of one loop into returns."""
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Break | ast.Continue):
+            return parsed_at(f"return {isinstance(node, ast.Break)}", node)
+        if isinstance(node, ast.For | ast.While):
+            node.orelse = list(map(self.visit, node.orelse))
+        return node if isinstance(node, (ast.For, ast.While, ast.expr, *SCOPES)) else self.generic_visit(node)
+
+
+def _is_exit(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Break)
+
+
+def _first_statement(loop: ast.For | ast.While) -> tuple[ast.stmt, list[ast.expr], int]:
+    """Of the body. With it come the hook's last arguments, and the number of sequences that an item is made from."""
+    if isinstance(loop, ast.While):
+        test = parsed_at("if not ...: break", loop.test)
+        test.test.operand = loop.test
+        return test, [ast.Constant(None)], 0
+    call: Any = loop.iter
+    given = [call.func, *call.args] if is_unwrapped(call) and call.args else [ast.Constant(None), call]
+    name = word_of(given[0])
+    count = {"enumerate": 2, "zip": len(given) - 1}.get(name, 1)
+    pairs = [(_SOURCE.format(number), _KEY.format(number)) for number in range(count)]
+    items = ", ".join(f"{key} if {source} is None else {source}[{key}]" for source, key in pairs)
+    item = f"({items}{',' * (name == 'zip')})"
+    first = parsed_at(f"_ = {_ITEM.format('')} if {pairs[0][1]} is None else {item}", loop.target)
+    first.targets = [loop.target]
+    return first, given, count
+
+
+class _Scope(ast.NodeTransformer):
+    """Hooks the outermost loops of one function."""
+
+    def __init__(self, function: ast.FunctionDef) -> None:
+        nodes = list(own_nodes(function))
+        self._mentions, self._own = _mentions(function), local_names(function)
+        self._globals = {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
+        self._captured = {name for each in nodes if isinstance(each, SCOPES + COMPREHENSIONS) for name in names_in(each)}
+        self._sees_its_frame = any(word_of(each) in SEE_THE_FRAME for each in nodes)
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.FunctionDef):
+            return _hooked(node)
+        if isinstance(node, (ast.expr, *SCOPES)):
+            return node
+        if not isinstance(node, ast.For | ast.While) or self._sees_its_frame or not can_hook(node) or returns(node):
+            return self.generic_visit(node)
+        return list(self._statements(node))
+
+    def _body(self, number: int, block: list[ast.stmt], sequences: int, at: ast.stmt) -> tuple[Any, Collection[str]]:
+        """With the variables that it shares. Any other holds nothing from one iteration to the next."""
+        parameters = (f"{each.format(n)}=None" for n in range(sequences) for each in (_SOURCE, _KEY))
+        body = parsed_at(f"def {_BODY.format(number)}({_ITEM.format('')}, {', '.join(parameters)}): pass", at)
+        inside, given = _mentions(ast.Module(block, [])), local_names(body)
+        body.body = [_Jumps().visit(statement) for statement in copy.deepcopy(block)]
+        shared = [
+            name
+            for name in sorted(local_names(body) - given)
+            if name in self._captured or inside[name] < self._mentions[name] or not _is_assigned_first(name, block)
+        ]
+        body.body[:0] = [parsed_at(f"{'global' if x in self._globals else 'nonlocal'} {x}", at) for x in shared]
+        return _hooked(body), shared
+
+    def _statements(self, loop: ast.For | ast.While) -> Iterator[ast.stmt]:
+        first, given, sequences = _first_statement(loop)
+        whole = [first, *loop.body]
+        parts = [(is_exit, list(block)) for is_exit, block in groupby(whole, _is_exit)]
+        parts, shared = parts if len(parts) > 1 else [], set[str]()
+        for number, block in enumerate([whole, *(block for _, block in parts)]):
+            body, its = self._body(number, block, sequences, loop)
+            shared.update(its)
+            yield body
+        for name in sorted(shared & self._own):  # It stays a variable of this function.
+            yield parsed_at(f"if False: {name} = None", loop)
+        listed = "".join(f"({_BODY.format(n)}, {is_exit}), " for n, (is_exit, _) in enumerate(parts, 1))
+        call = parsed_at(f"if not {HOOK}({_BODY.format(0)}, ({listed})): pass", getattr(loop, "iter", loop))
+        call.test.operand.args += given
+        call.body = self.generic_visit(ast.Module(loop.orelse, [])).body or call.body  # type: ignore[attr-defined]
+        yield call
+
+
+def _hooked(function: ast.FunctionDef) -> ast.FunctionDef:
+    function.body = _Scope(function).generic_visit(ast.Module(function.body, [])).body  # type: ignore[attr-defined]
+    return function
+
+
+def with_hooked_loops(definition: ast.FunctionDef) -> ast.FunctionDef | None:
+    """A copy. None if no loop can be hooked, or if it has private names, which only its class could mangle."""
+    words = map(word_of, ast.walk(definition))
+    if any(word.startswith("__") and not word.endswith("__") for word in words):
+        return None
+    hooked = ast.fix_missing_locations(_hooked(copy.deepcopy(definition)))
+    return hooked if HOOK in names_in(hooked) else None
+
+
+def is_body(name: str) -> bool:
+    return name.startswith(_BODY.partition("{")[0])

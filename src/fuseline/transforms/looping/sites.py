@@ -1,0 +1,217 @@
+"""Run a hooked loop. Iterations that are like a recorded one run with no Python, and any other runs as it is written."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from types import CodeType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from fuseline.arrays.costs import reports_float_errors
+from fuseline.config import Config, get_config
+from fuseline.numpy.dispatch.redraws import recording
+from fuseline.profiling.loops import report_for
+from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.memory import sharing
+from fuseline.transforms.jit import Jitted
+from fuseline.transforms.looping.items import Items
+from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
+from fuseline.transforms.looping.runs import Capture as Capture
+from fuseline.transforms.looping.runs import run
+from fuseline.transforms.snapshot import Snapshot, Watch
+from fuseline.transforms.tape import Operation
+from fuseline.transforms.trace import RUNS_A_LOOP, abandon
+
+_LONG = 24  # iterations. Recording a loop and planning it costs about as much as differentiating a dozen.
+_TOO_LONG_TO_UNROLL = 256  # into the recording of a function or a loop around it, which fuses more
+_PATIENCE = 8  # iterations in a row that Python runs, after which it runs the rest
+capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
+
+
+@functools.lru_cache(maxsize=16)
+def _as_recorded(config: Config) -> Config:
+    return config.replace(min_gpu_elements=0, execution_mode="deferred")
+
+
+class _Site(Jitted):
+    """The body of one loop, or a part of it."""
+
+    _debt_to_move_views = 0
+
+    def __init__(self, body: Any) -> None:
+        super().__init__(body)
+        vars(self).pop("__wrapped__")
+        self.report = report_for(body.__code__.co_filename, body.__code__.co_firstlineno, -2)
+        self._iterations = dict[object, Iteration]()
+        self._entries = self._in_python = self._alike = 0  # The last are those that Python ran with one trace.
+        self.has_run = False
+
+    def enter(self) -> None:
+        """A loop that has never gained is tried again ever more seldom."""
+        self._entries += 1
+        self._alike = 0
+        if self.has_run or not self._entries & (self._entries - 1):
+            self._in_python, self._debt = 0, 0
+
+    @property
+    def is_live(self) -> bool:
+        return self._in_python < _PATIENCE
+
+    def _warn(self, message: str) -> None:
+        return None
+
+    def _refuse(self, reason: str) -> None:
+        self.report.reason = "" if self.has_run else reason
+
+    def _start_watching(self, watch: Watch, values: Sequence[Any]) -> Snapshot | None:
+        assert self._varying is not None
+        self._varying.update(watch.numbers_that_it_changes())
+        return super()._start_watching(watch.with_varying(self._varying), values)
+
+    def _key_of(self, snapshot: Snapshot, config: Config) -> object:
+        """What a function records may depend on which of its arrays have a gradient."""
+        key, nodes = super()._key_of(snapshot, _as_recorded(config)), map(log.observers[0].node_of, snapshot.storages)
+        return key, *[node and bool(node.refusal) for node in nodes]  # type: ignore[attr-defined]
+
+    def take(self, current: Capture, body: Any, items: Items, position: int, most: int) -> tuple[int, bool | None]:
+        """Run at least one iteration. Gives their number, and what the last returned."""
+        self._function, values, config = body, items.arguments(position), get_config()
+        self._in_python += 1
+        try:
+            if (snapshot := self._usable_snapshot(values)) is None:
+                self._in_python = _PATIENCE
+                return 1, body(*values)
+            with lock:
+                known = self._traces.get(self._key_of(snapshot, config), ())
+                found = next((each for each in known if each.applies_to(snapshot)), None)
+                iteration = self._iterations.get(found)
+                self._alike, self._latest = self._alike * (found is self._latest), found if iteration else None  # type: ignore[assignment]
+                is_ready = iteration and self._alike >= iteration.lead
+                try:
+                    done = iteration and is_ready and run(current, iteration, body, snapshot, items, position, most)
+                except NotRepeatable as reason:
+                    done, self._iterations = 0, {x: each for x, each in self._iterations.items() if x is not found}
+                    self._refuse(str(reason))
+            if done:
+                self._in_python, self._debt, self.has_run = 0, 0, True
+                self.report.entries, self.report.reason = self.report.entries + 1, ""
+                return done, iteration and iteration.result
+            self._alike += 1
+            if found is None and (to_record := self._for_recording(snapshot, values)) is not None:
+                return 1, self._learn(current, to_record, values, config)
+            return 1, body(*values)
+        finally:
+            del self._function  # which holds the program's variables
+
+    def _usable_snapshot(self, values: Sequence[Any]) -> Snapshot | None:
+        if (snapshot := self._look(values, ())) is not None and (opaque := snapshot.watch.opaque):
+            self._refuse(f"it uses {opaque}, which may give another answer next time")
+            return None
+        if snapshot is None or not sharing.pins:
+            return snapshot
+        reals = (each for each in snapshot.containers if type(each) is np.ndarray)
+        return None if sharing.alias(snapshot.storages, reals) else snapshot
+
+    def _learn(self, current: Capture, before: Snapshot, values: Sequence[Any], config: Config) -> Any:
+        """Record one iteration. It goes on the tape as any other work does."""
+        steps, body, self._latest = current.tape.steps, self._function, None
+        with lock:
+            key, start = self._key_of(before, config), len(steps)
+            wholes = [log.whole(storage) for storage in before.storages]
+        result = self._record(before, values, (), config)
+        if (trace := self._latest) is None:
+            self._in_python += _PATIENCE // 4
+            return result
+        try:
+            with lock:
+                after = before.watch.look(body, values)
+                if result is True or isinstance(after, str) or self._key_of(after, config) != key:
+                    raise NotRepeatable("its variables change from one iteration to the next, other than in their values")
+                if any(type(step) is not Operation for step in steps[start:]):
+                    raise NotRepeatable("it calls a function that has a gradient of its own")
+                nodes = list(map(current.tape.node_of, after.storages))
+                self._iterations = {x: self._iterations[x] for _, x in self._oldest_first if x in self._iterations}
+                self._iterations[trace] = Iteration(trace, before, wholes, nodes, result, _as_recorded(config))
+                self._alike, self.report.variants = 1, self.report.variants + 1
+        except NotRepeatable as reason:
+            self._refuse(str(reason))
+        return result
+
+
+_sites: WeakKeyDictionary[CodeType, _Site] = WeakKeyDictionary()
+
+
+def _site_of(body: Any) -> _Site:
+    if (site := _sites.get(body.__code__)) is None:
+        site = _sites[body.__code__] = _Site(body)
+    return site
+
+
+def _may_capture(current: Capture | None) -> bool:
+    config = get_config()
+    if current is None or log.observers != [current.tape] or not current.tape.is_mine() or reports_float_errors():
+        return False
+    is_lazy = config.graph_compilation and not config.debug and config.execution_mode in ("auto", "deferred")
+    return config.compile_loops and is_lazy
+
+
+def _part_by_part(current: Capture, parts: Sequence[tuple[Any, bool]], items: Items, position: int) -> bool | None:
+    for body, is_exit in parts:
+        if not is_exit and (site := _site_of(body)).is_live and log.tracer is None and _may_capture(current):
+            result = site.take(current, body, items, position, 1)[1]
+        else:
+            result = body(*items.arguments(position))
+        if result is not None:
+            return result
+    return None
+
+
+def _run_long(current: Capture, body: Any, parts: Sequence[tuple[Any, bool]], items: Items, position: int) -> bool:
+    whole = _site_of(body)
+    while position < (count := items.count()):
+        if whole.is_live and log.tracer is None and _may_capture(current):
+            done, result = whole.take(current, body, items, position, count - position)
+        else:
+            done, result = 1, _part_by_part(current, parts or [(body, True)], items, position)
+        if result:
+            return True
+        position += done
+    return False
+
+
+def repeat(body: Callable[..., bool | None], parts: Sequence[tuple[Any, bool]], function: Any, *args: Any) -> bool:
+    """Run a loop over `function(*args)`, over the one argument, or else for ever. Gives whether it ended in a break."""
+    current = capture.get()
+    if (items := Items.of(function, args) if _may_capture(current) or not args else None) is None:
+        for item in function(*args) if function is not None else args[0]:  # `any` would swallow a StopIteration.
+            if body(item):
+                return True
+        return False
+    sites = [_site_of(body), *(_site_of(part) for part, is_exit in parts if not is_exit)]
+    long, position = _LONG if log.tracer is None else _TOO_LONG_TO_UNROLL, 0
+    is_long = items.count() >= long if args else any(site.has_run for site in sites)
+    while not is_long and position < min(items.count(), long):
+        if body(*items.arguments(position)):
+            return True
+        position += 1
+    if position >= items.count():
+        return False
+    return _run_outside_recordings(current, sites, functools.partial(_run_long, current, body, parts, items, position))
+
+
+def _run_outside_recordings(current: Capture | None, sites: Sequence[_Site], loop: Callable[[], bool]) -> bool:
+    """A recording that is under way is given up, for good if this loop gains by that."""
+    for site in sites:
+        site.enter()
+    tracer = recording() if _may_capture(current) and any(site.is_live for site in sites) else None
+    if tracer is not None:
+        abandon(tracer)
+    try:
+        return loop()
+    finally:
+        if tracer is not None and any(site.has_run for site in sites):
+            tracer.refusal = RUNS_A_LOOP
