@@ -83,9 +83,9 @@ def test_kernels_that_call_hypotf(device, name, dtype):
 def test_kernels_for_avx512_load(monkeypatch, one_graph, name, dtype):
     """The power has a relocation with a negative addend. Nothing is run, so the processor need not have AVX-512."""
     compiler = LlvmCompiler("skylake-avx512", "+avx,+avx2,+fma,+f16c,+avx512f,+avx512dq,+avx512vl,+avx512bw")
-    backend = CpuBackend(dataclasses.replace(platforms.host(), index=110), compiler)
-    monkeypatch.setitem(devices.opened, "cpu:110", devices.Device(backend, fl.get_config()))
-    fl.configure(device="cpu:110", min_gpu_elements=0)
+    backend = CpuBackend(dataclasses.replace(platforms.host(), index=130), compiler)
+    monkeypatch.setitem(devices.opened, "cpu:130", devices.Device(backend, fl.get_config()))
+    fl.configure(device="cpu:130", min_gpu_elements=0)
     operands = [fnp.array(np.linspace(0.5, 9, 1001, dtype=dtype)) for _ in range(getattr(np, name).nin)]
     (kernel,) = fl.explain(getattr(fnp, name)(*operands)).kernels
     functions = re.findall(r"define void @(\w+)", kernel.source)

@@ -5,6 +5,7 @@ import functools
 import gc
 import multiprocessing
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -93,6 +94,8 @@ def test_quotients_and_roots_are_not_the_bare_estimates(rocm, function, step):
 
 
 def test_the_float32_root_is_right_from_an_estimate_one_place_off(cxx, tmp_path):
+    if not subprocess.check_output(["c++", "-dumpmachine"], text=True).startswith(platform.machine()):
+        pytest.skip("the compiler is for another processor, as under emulation")
     host = """
         #include <math.h>
         #define __device__

@@ -8,12 +8,12 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from fuseline.graph.ops import dtypes
 from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.memo import remember
 from fuseline.graph.ir import signature
 from fuseline.graph.ir.signature import Arg
 from fuseline.graph.ir.view import LoopVariant, Shape, View
+from fuseline.graph.ops import dtypes
 from fuseline.profiling.lines import outside
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import fill, log

@@ -124,7 +124,11 @@ def _matches(code: CodeType, text: str | bytes, rewrite: _Rewrite | None) -> Ite
     written = _definitions(text, None).get(key, {})
     compiled = _definitions(text, rewrite).get(key, {})
     for column, node in written.items():
-        if column in compiled and (twin := compiled_like(compiled[column], code)) and _behaviour(twin) == _behaviour(code):
+        if (
+            column in compiled
+            and (twin := compiled_like(compiled[column], code))
+            and _behaviour(twin) == _behaviour(code)
+        ):
             yield node
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.transforms.looping.hooks import capturing_loops
 from fuseline.arrays.array import Lazy, NeedsHost, as_array, ndarray, wrap
 from fuseline.arrays.host import is_shared
 from fuseline.arrays.kinds import SCALARS
@@ -28,6 +27,7 @@ from fuseline.runtime.memory.storage import Storage, Tracked
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.backward import run_backward
 from fuseline.transforms.containers import HasParameters, leaves, map_leaves, of_models
+from fuseline.transforms.looping.hooks import capturing_loops
 from fuseline.transforms.sums import Sums, through
 from fuseline.transforms.tape import Node, Tape
 

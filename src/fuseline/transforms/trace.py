@@ -24,7 +24,6 @@ from fuseline.transforms.moving import Source, with_moving_views
 from fuseline.transforms.snapshot import Leaf, Snapshot
 from fuseline.transforms.work import Cell, Operation, Test, Work
 
-
 RUNS_A_LOOP = "it differentiates a long loop, which runs faster as a loop"
 
 

@@ -3,10 +3,9 @@
 import contextlib
 import ctypes
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,7 +51,10 @@ class _KernelLaunch:
         self._run = thread_pool.prepare(steps)
 
     def new_steps(self) -> tuple[ArgumentBlock, list[thread_pool.Step]]:
-        block, pairs = ArgumentBlock(self._program.layout, self._sizes), zip(self._program.functions, self._groups, strict=True)
+        block, pairs = (
+            ArgumentBlock(self._program.layout, self._sizes),
+            zip(self._program.functions, self._groups, strict=True),
+        )
         return block, [thread_pool.step(function, block.address, tasks, self._threads) for function, tasks in pairs]
 
     def __call__(self, buffers: Sequence[Memory], scalars: Sequence[Any], _: None) -> None:

@@ -13,7 +13,6 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 from weakref import ref
 
-from fuseline.runtime.launch.repetition import Repetition
 from fuseline.config import Config
 from fuseline.errors import DeviceError, DeviceLostError, LostValueError
 from fuseline.graph.ir.entries import Entry, slots_of, tainted, without
@@ -25,6 +24,7 @@ from fuseline.runtime.device import Device
 from fuseline.runtime.launch import cpu_fallback
 from fuseline.runtime.launch.binding import bind
 from fuseline.runtime.launch.paging import Paging, footprint
+from fuseline.runtime.launch.repetition import Repetition
 from fuseline.runtime.launch.replay import Replay
 from fuseline.runtime.launch.streams import StreamSet
 from fuseline.runtime.log.checks import Batch, pending

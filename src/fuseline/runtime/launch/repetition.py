@@ -46,7 +46,12 @@ class Repetition:
         return [cycle for cycle in cycles if len(cycle) > 1]
 
     def run_ahead(
-        self, replay: Replay, buffers: Sequence[Buffer], scalars: Sequence[Any], sites: Sequence[Site | None], on: Residency
+        self,
+        replay: Replay,
+        buffers: Sequence[Buffer],
+        scalars: Sequence[Any],
+        sites: Sequence[Site | None],
+        on: Residency,
     ) -> Sequence[Buffer]:
         """Make every run but the last, and give the buffers for that one."""
         plan = replay.executable.plan

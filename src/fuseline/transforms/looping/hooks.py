@@ -16,8 +16,8 @@ from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from fuseline.arrays.memo import remember
 from fuseline import trust
+from fuseline.arrays.memo import remember
 from fuseline.bytecode import inner_code, jumps_back
 from fuseline.config import get_config
 from fuseline.errors import CompileError

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.config import Config, get_config
+from fuseline.graph.ir.entries import tainted
 from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.view import View
 from fuseline.runtime.device import device_for, host
@@ -58,8 +59,10 @@ class Iteration:
         self._counts = trace.has_arithmetic or any(leaf.slot for leaf in self._numbers)
         operations = self.work.operations
         self.cells = sorted({x.number for each in operations for x in each.scalars if type(x) is Cell})
-        if trace.draws or before.watch.moving or not self.effects.can_be_repeated:
-            raise NotRepeatable("it draws random numbers, or keeps a view or a number that cannot be followed")
+        if trace.draws:
+            raise NotRepeatable("it draws random numbers")
+        if not self.effects.can_be_repeated:
+            raise NotRepeatable("it leaves a number or an empty array that cannot be followed")
         if any(node.refusal for node in nodes if node):
             raise NotRepeatable("one of its arrays has no gradient")
         if any(each.entry[0].call and Cell in map(type, each.scalars) for each in operations):
@@ -130,3 +133,18 @@ class Iteration:
             if (place := self.effects.successors[place].number) in self.written:
                 return True
         return False
+
+    def serves(self, is_tracked: Sequence[bool]) -> bool:
+        """Whether it is right where only these places have a gradient yet, since that spreads to all of its own."""
+        reached, work = {place for place, each in enumerate(is_tracked) if each}, self.work
+        entries, made = [each.entry for each in work.operations], list(work.made)
+        for _ in self.state:
+            slots = tainted(entries, [slot for slot, place in work.given.items() if place in reached])
+            reached |= {place for slot, place in work.given.items() if slot in slots}
+            reached |= {
+                n
+                for n, (is_made, x) in enumerate(self.effects.successors)
+                if (made[x] in slots if is_made else x in reached)
+            }
+        pairs = enumerate(zip(is_tracked, self.is_tracked, strict=True))
+        return all(now == later or (later and place in reached) for place, (now, later) in pairs)

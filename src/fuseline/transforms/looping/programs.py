@@ -7,14 +7,13 @@ are read. The backward one does the iteration's work again from those, under a t
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any, TypeAlias
 
-from fuseline.graph.ops.table import COPY
-from fuseline.transforms.moving import core_of
 from fuseline.arrays.array import wrap
 from fuseline.arrays.loop_variant import read_at, write_at
 from fuseline.arrays.symbolic import ScalarTape
@@ -27,16 +26,17 @@ from fuseline.graph.ir.signature import Arg, Kind, Signature
 from fuseline.graph.ir.values import build_graph
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import COPY
 from fuseline.runtime.device import Device
 from fuseline.runtime.launch.job import Job, run
 from fuseline.runtime.launch.repetition import Repetition
-from fuseline.runtime.launch.replay import Replay
 from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import Site, log
 from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.transforms.backward import propagate
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
+from fuseline.transforms.moving import core_of
 from fuseline.transforms.sums import Sums
 from fuseline.transforms.tape import Tape
 from fuseline.transforms.trace import start_recording
@@ -74,7 +74,15 @@ class Program:
             inputs |= {self.inputs[name]: each.data for name, each in changing.items()}
             changing = {name: Storage(None) for name in self.successors}
             made = {slot: changing[name] for name, slot in self.successors.items()}
-            job = Job(self.entries, self.sites, self.scalars, inputs, dict(sorted((fixed | made).items())), frozenset(made), ())
+            job = Job(
+                self.entries,
+                self.sites,
+                self.scalars,
+                inputs,
+                dict(sorted((fixed | made).items())),
+                frozenset(made),
+                (),
+            )
             job.stream_set, job.logged, job.replay = chosen_stream_set.get(), False, device.replays.get(self)
             job.repetition = repetition = Repetition(self._feedback, times)
             try:
@@ -124,7 +132,11 @@ class _Builder:
             return signature, operation.scalars
         args, kept, at = list(signature.args), [], int(signature.kind is Kind.WRITE)
         for number, arg in enumerate(args):
-            if arg.source is Kind.SCALAR and type(scalar := scalars.pop(0)) is not Cell and (number, at) != (2, at or -1):
+            if (
+                arg.source is Kind.SCALAR
+                and type(scalar := scalars.pop(0)) is not Cell
+                and (number, at) != (2, at or -1)
+            ):
                 kept.append(scalar)
             elif arg.source is Kind.SCALAR:
                 array = self._cell(scalar, arg.view.dtype)
@@ -141,18 +153,27 @@ class _Builder:
         return self._cells[name]
 
     def _with_parts(
-        self, signature: Signature, operands: list[Storage], large: Collection[Storage], saved: Callable[[Storage], None]
+        self,
+        signature: Signature,
+        operands: list[Storage],
+        large: Collection[Storage],
+        saved: Callable[[Storage], None],
     ) -> Signature:
         """What it reads of a large array is copied first, so that only that need be saved."""
         args, arrays = list(signature.args), [n for n, arg in enumerate(signature.args) if arg.source is Kind.INPUT]
         for place, number in enumerate(arrays, signature.kind is Kind.WRITE):
             if operands[place] in large and (signature.kind is not Kind.GATHER or number):
                 core, seen = core_of(args[number].view)
-                operands[place], args[number] = copied(wrap(operands[place], core), recorded=True)._storage, Arg.array(seen)
+                operands[place], args[number] = (
+                    copied(wrap(operands[place], core), recorded=True)._storage,
+                    Arg.array(seen),
+                )
                 saved(operands[place])
         return signature if args == list(signature.args) else replace(signature, args=tuple(args))
 
-    def iterate(self, places: Sequence[Storage], saved: Callable[[Storage], None]) -> tuple[list[Storage], list[Storage]]:
+    def iterate(
+        self, places: Sequence[Storage], saved: Callable[[Storage], None]
+    ) -> tuple[list[Storage], list[Storage]]:
         """Gives the storage of each slot, and the next one of each place. `saved` hears of each part that is read."""
         iteration, storages = self.iteration, list[Any]()
         work, large = iteration.work, {places[place] for place in iteration.large}
@@ -175,11 +196,11 @@ class _Builder:
         return storages, [storages[made[n]] if is_made else places[n] for is_made, n in iteration.effects.successors]
 
     def finished(self, successors: dict[Name, Storage], step: int) -> Program:
-        """Without the operations and the inputs that those do not need."""
+        """Without the operations and the inputs that those do not need. The forward pass has checked every index."""
         successors[COUNTER] = (self.counter + step)._storage
         assert log.tracer is not None and log.device is not None
-        if log.tracer.refusal or log.checks:
-            raise NotRepeatable(log.tracer.refusal or "its gradient checks a value")
+        if log.tracer.refusal:
+            raise NotRepeatable(log.tracer.refusal)
         entries, _, tables, sites = zip(*log.records, strict=True)
         graph = build_graph(entries)
         needed = graph.needed_by(graph.latest[storage.slot] for storage in successors.values())
@@ -204,6 +225,7 @@ def _building(iteration: Iteration, lengths: Mapping[str, int]) -> Iterator[_Bui
     with settings(iteration.config) as config:
         tracer = start_recording(config, ScalarTape(()), config)
         tracer.flushed = _refuse_to_run  # type: ignore[method-assign]
+        tracer.frame = sys._getframe(2)  # No handler of the program's is around this work.
         try:
             yield _Builder(iteration, lengths)
         finally:

@@ -7,14 +7,17 @@
                                         if not __fuseline_repeat__(body, (), enumerate, rows):
                                             ...
 
-A body returns True for `break` and False for `continue`. A `while` loop has its test at the start of its body. A test
-that reads an array cannot be recorded, so a body is also given in parts, cut around each `if` that ends in `break`.
+A body returns True for `break` and False for `continue`. A `while` loop has its test at the start of its body.
+
+A test that reads an array cannot be recorded, and nor can printing or appending to a list. So a body is also given in
+parts, cut around each statement that may do so. Where the whole body comes to print or append, it returns the number of
+that part, and the iteration goes on from there.
 """
 
 import ast
 import copy
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -33,6 +36,7 @@ from fuseline.interop.loop_hooks import (
 )
 
 HOOK = "__fuseline_repeat__"
+_OUTPUTS = ("append", "extend", "print")
 _ITEM, _SOURCE, _KEY, _BODY = (f"__fuseline_{word}{{}}__" for word in ("next", "source", "key", "body"))
 
 
@@ -78,8 +82,28 @@ class _Jumps(ast.NodeTransformer):
         return node if isinstance(node, (ast.For, ast.While, ast.expr, *SCOPES)) else self.generic_visit(node)
 
 
-def _is_exit(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Break)
+def _has_output(statement: ast.stmt) -> bool:
+    calls = (each.value for each in ast.walk(statement) if isinstance(each, ast.Expr))
+    return any(isinstance(call, ast.Call) and word_of(call.func) in _OUTPUTS for call in calls)
+
+
+def _is_pythons(statement: ast.stmt) -> bool:
+    return _has_output(statement) or (isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Break))
+
+
+def _in_parts(block: Sequence[ast.stmt]) -> Iterator[tuple[bool, list[ast.stmt]]]:
+    """Each says whether it is left to Python."""
+    for is_pythons, group in groupby(block, _is_pythons):
+        yield from [(True, [each]) for each in group] if is_pythons else [(False, list(group))]
+
+
+def _handing_over(statement: ast.stmt, part: int) -> ast.stmt:
+    """What the whole body has in place of a statement with output. A test that calls nothing can be made twice."""
+    leave: ast.stmt = parsed_at(f"return {part}", statement)
+    if not isinstance(statement, ast.If) or statement.orelse:
+        return leave
+    is_plain = not any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(statement.test))
+    return ast.copy_location(ast.If(statement.test, [leave], []), statement) if is_plain else leave
 
 
 def _first_statement(loop: ast.For | ast.While) -> tuple[ast.stmt, list[ast.expr], int]:
@@ -107,7 +131,17 @@ class _Scope(ast.NodeTransformer):
         nodes = list(own_nodes(function))
         self._mentions, self._own = _mentions(function), local_names(function)
         self._globals = {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
-        self._captured = {name for each in nodes if isinstance(each, SCOPES + COMPREHENSIONS) for name in names_in(each)}
+        self._captured = {
+            name for each in nodes if isinstance(each, SCOPES + COMPREHENSIONS) for name in names_in(each)
+        }
+        loops = [each for each in nodes if isinstance(each, ast.For | ast.While)]
+        fresh = {x: Counter({n: k for n, k in _mentions(x).items() if _is_assigned_first(n, [x])}) for x in loops}
+        inner = {loop: set(ast.walk(loop)) for loop in loops}
+        self._apart: dict[ast.AST, Counter[str]] = {}  # by loop: the mentions in other loops that cannot see its values
+        for loop in loops:
+            others = [each for each in loops if loop not in inner[each] and each not in inner[loop]]
+            outermost = [each for each in others if not any(each in inner[x] for x in others if x is not each)]
+            self._apart[loop] = sum((fresh[each] for each in outermost), Counter[str]())
         self._sees_its_frame = any(word_of(each) in SEE_THE_FRAME for each in nodes)
 
     def visit(self, node: ast.AST) -> Any:
@@ -119,32 +153,35 @@ class _Scope(ast.NodeTransformer):
             return self.generic_visit(node)
         return list(self._statements(node))
 
-    def _body(self, number: int, block: list[ast.stmt], sequences: int, at: ast.stmt) -> tuple[Any, Collection[str]]:
-        """With the variables that it shares. Any other holds nothing from one iteration to the next."""
+    def _body(self, number: int, block: list[ast.stmt], sequences: int, at: ast.stmt, shared: set[str]) -> Any:
+        """It adds to the variables that are shared. Any other holds nothing from one iteration to the next."""
         parameters = (f"{each.format(n)}=None" for n in range(sequences) for each in (_SOURCE, _KEY))
         body = parsed_at(f"def {_BODY.format(number)}({_ITEM.format('')}, {', '.join(parameters)}): pass", at)
-        inside, given = _mentions(ast.Module(block, [])), local_names(body)
+        inside, given = _mentions(ast.Module(block, [])) + self._apart[at], local_names(body)
         body.body = [_Jumps().visit(statement) for statement in copy.deepcopy(block)]
-        shared = [
+        shared.update(
             name
-            for name in sorted(local_names(body) - given)
+            for name in local_names(body) - given
             if name in self._captured or inside[name] < self._mentions[name] or not _is_assigned_first(name, block)
-        ]
-        body.body[:0] = [parsed_at(f"{'global' if x in self._globals else 'nonlocal'} {x}", at) for x in shared]
-        return _hooked(body), shared
+        )
+        declared = sorted(shared & local_names(body))
+        body.body[:0] = [parsed_at(f"{'global' if x in self._globals else 'nonlocal'} {x}", at) for x in declared]
+        return _hooked(body)
 
     def _statements(self, loop: ast.For | ast.While) -> Iterator[ast.stmt]:
         first, given, sequences = _first_statement(loop)
-        whole = [first, *loop.body]
-        parts = [(is_exit, list(block)) for is_exit, block in groupby(whole, _is_exit)]
-        parts, shared = parts if len(parts) > 1 else [], set[str]()
-        for number, block in enumerate([whole, *(block for _, block in parts)]):
-            body, its = self._body(number, block, sequences, loop)
-            shared.update(its)
-            yield body
+        parts, shared, whole = list(_in_parts([first, *loop.body])), set[str](), list[ast.stmt]()
+        for number, (_, block) in enumerate(parts):
+            whole += [_handing_over(block[0], number)] if _has_output(block[0]) else block
+        parts = parts if any(is_pythons for is_pythons, _ in parts) else []
+        for number, (_, block) in enumerate(parts, 1):
+            yield self._body(number, block, sequences, loop, shared)
+        own = shared if any(map(_has_output, loop.body)) else set()  # It may hand over to a part.
+        yield self._body(0, whole, sequences, loop, own)
+        shared |= own
         for name in sorted(shared & self._own):  # It stays a variable of this function.
             yield parsed_at(f"if False: {name} = None", loop)
-        listed = "".join(f"({_BODY.format(n)}, {is_exit}), " for n, (is_exit, _) in enumerate(parts, 1))
+        listed = "".join(f"({_BODY.format(n)}, {is_pythons}), " for n, (is_pythons, _) in enumerate(parts, 1))
         call = parsed_at(f"if not {HOOK}({_BODY.format(0)}, ({listed})): pass", getattr(loop, "iter", loop))
         call.test.operand.args += given
         call.body = self.generic_visit(ast.Module(loop.orelse, [])).body or call.body  # type: ignore[attr-defined]

@@ -99,7 +99,9 @@ def _program(iteration: Iteration, kind: str, count: int, rows: int = 0) -> Prog
     return iteration.programs[key]  # type: ignore[no-any-return]
 
 
-def _launch(program: Program, given: Mapping[Name, Storage], tables: Tables, start: int, count: int, on: Iteration) -> Any:
+def _launch(
+    program: Program, given: Mapping[Name, Storage], tables: Tables, start: int, count: int, on: Iteration
+) -> Any:
     """An input that is not given has no values yet."""
     inputs = dict(given)
     for name in program.inputs.keys() - given.keys():
@@ -208,7 +210,10 @@ def _backward(pieces: list[_Piece], starts: Mapping[int, Node], ends: Mapping[in
                 segment.checkpoint, segment.stacks = None, _only("saved", results)
                 del results, state
             program, given = _program(iteration, "backward", segment.length, segment.rows), fixed | segment.stacks
-            gradients = _only("gradient", _launch(program, given | gradients, segment.tables[0], start + length - 1, length, iteration))
+            gradients = _only(
+                "gradient",
+                _launch(program, given | gradients, segment.tables[0], start + length - 1, length, iteration),
+            )
             segment.stacks, given = segment.stacks if start else None, {}
         for place, node in starts.items():
             sums.add_whole(node, wrap(gradients["gradient", place], node.whole), own=True)
@@ -233,10 +238,13 @@ def run(
     numbers = iteration.numbers(before.contents.numbers, items.keys_from(position, most), most)
     if sum(iteration.wholes[place].nbytes for place in iteration.large) >= _COPIED_FOR_EACH * numbers.iterations:
         return 0
+    nodes = list(map(tape.node_of, before.storages))
+    if numbers.iterations < len(iteration.state) and list(map(bool, nodes)) != iteration.is_tracked:
+        return 0
     _settle(before.storages)
     if (found := _forward(current, iteration, before, numbers.tables, numbers.iterations)) is None:
         return 0
-    (state, pieces), nodes = found, list(map(tape.node_of, before.storages))
+    state, pieces = found
     after = _advance(iteration, body, before, items.arguments(position), numbers)
     for place in iteration.state:
         storage, result, whole = after.storages[place], state["place", place], iteration.wholes[place]
@@ -255,7 +263,7 @@ def run(
             segment.tables.append(tables)
             segment.length, current.iterations = segment.length + length, current.iterations + length
         starts = {place: node for place, node in enumerate(nodes) if node}
-        ends: Any = {place: tape.node_of(after.storages[place]) for place in starts}
+        ends: Any = {place: tape.node_of(after.storages[place]) for place, x in enumerate(iteration.is_tracked) if x}
         tape.steps.append(Repeated(partial(_backward, [piece for piece, _ in pieces], starts, ends)))
         current.last, current.left = segment if segment.checkpoint is not None else None, _marks(after)
     counters.loop_entries += 1

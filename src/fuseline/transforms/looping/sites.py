@@ -24,11 +24,12 @@ from fuseline.transforms.looping.runs import Capture as Capture
 from fuseline.transforms.looping.runs import run
 from fuseline.transforms.snapshot import Snapshot, Watch
 from fuseline.transforms.tape import Operation
-from fuseline.transforms.trace import RUNS_A_LOOP, abandon
+from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, Trace, abandon
 
 _LONG = 24  # iterations. Recording a loop and planning it costs about as much as differentiating a dozen.
 _TOO_LONG_TO_UNROLL = 256  # into the recording of a function or a loop around it, which fuses more
 _PATIENCE = 8  # iterations in a row that Python runs, after which it runs the rest
+Parts = Sequence[tuple[Any, bool]]  # of a body, and whether each is left to Python
 capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
 
 
@@ -69,15 +70,25 @@ class _Site(Jitted):
 
     def _start_watching(self, watch: Watch, values: Sequence[Any]) -> Snapshot | None:
         assert self._varying is not None
-        self._varying.update(watch.numbers_that_it_changes())
+        self._varying = self._varying.union(watch.numbers_that_it_changes()) - {leaf.path for leaf in watch.arrays}
         return super()._start_watching(watch.with_varying(self._varying), values)
 
-    def _key_of(self, snapshot: Snapshot, config: Config) -> object:
+    def _key_of(self, snapshot: Snapshot, config: Config) -> Any:
         """What a function records may depend on which of its arrays have a gradient."""
         key, nodes = super()._key_of(snapshot, _as_recorded(config)), map(log.observers[0].node_of, snapshot.storages)
-        return key, *[node and bool(node.refusal) for node in nodes]  # type: ignore[attr-defined]
+        return key, tuple([node and bool(node.refusal) for node in nodes])  # type: ignore[attr-defined]
 
-    def take(self, current: Capture, body: Any, items: Items, position: int, most: int) -> tuple[int, bool | None]:
+    def _known_for(self, snapshot: Snapshot, config: Config) -> Trace | Refusal | None:
+        """A state often starts as a constant, which need not cost an iteration in Python on every call."""
+        key, refusals = whole = self._key_of(snapshot, config)
+        is_tracked = [each is not None for each in refusals]
+        for (other, its), known in self._oldest_first if True not in refusals else ():  # type: ignore[misc]
+            if other == key and its != refusals and known in self._iterations:
+                if known.applies_to(snapshot) and self._iterations[known].serves(is_tracked):
+                    return known
+        return next((each for each in self._traces.get(whole, ()) if each.applies_to(snapshot)), None)
+
+    def take(self, current: Capture, body: Any, items: Items, position: int, most: int) -> tuple[int, Any]:
         """Run at least one iteration. Gives their number, and what the last returned."""
         self._function, values, config = body, items.arguments(position), get_config()
         self._in_python += 1
@@ -86,8 +97,7 @@ class _Site(Jitted):
                 self._in_python = _PATIENCE
                 return 1, body(*values)
             with lock:
-                known = self._traces.get(self._key_of(snapshot, config), ())
-                found = next((each for each in known if each.applies_to(snapshot)), None)
+                found = self._known_for(snapshot, config)
                 iteration = self._iterations.get(found)
                 self._alike, self._latest = self._alike * (found is self._latest), found if iteration else None  # type: ignore[assignment]
                 is_ready = iteration and self._alike >= iteration.lead
@@ -129,8 +139,12 @@ class _Site(Jitted):
         try:
             with lock:
                 after = before.watch.look(body, values)
-                if result is True or isinstance(after, str) or self._key_of(after, config) != key:
-                    raise NotRepeatable("its variables change from one iteration to the next, other than in their values")
+                if result is not None and result is not False:
+                    return result  # It has left the loop, or handed over to a part.
+                if isinstance(after, str) or self._key_of(after, config) != key:
+                    raise NotRepeatable(
+                        "its variables change from one iteration to the next, other than in their values"
+                    )
                 if any(type(step) is not Operation for step in steps[start:]):
                     raise NotRepeatable("it calls a function that has a gradient of its own")
                 nodes = list(map(current.tape.node_of, after.storages))
@@ -159,43 +173,50 @@ def _may_capture(current: Capture | None) -> bool:
     return config.compile_loops and is_lazy
 
 
-def _part_by_part(current: Capture, parts: Sequence[tuple[Any, bool]], items: Items, position: int) -> bool | None:
-    for body, is_exit in parts:
-        if not is_exit and (site := _site_of(body)).is_live and log.tracer is None and _may_capture(current):
-            result = site.take(current, body, items, position, 1)[1]
-        else:
-            result = body(*items.arguments(position))
-        if result is not None:
-            return result
+def _in_parts(parts: Parts, values: Sequence[Any]) -> bool | None:
+    for body, _ in parts:  # A generator would turn the program's StopIteration into another error.
+        if (result := body(*values)) is not None:
+            return result  # type: ignore[no-any-return]
     return None
 
 
-def _run_long(current: Capture, body: Any, parts: Sequence[tuple[Any, bool]], items: Items, position: int) -> bool:
-    whole = _site_of(body)
+def _plainly(body: Any, parts: Parts, values: Sequence[Any]) -> bool | None:
+    """One iteration. Gives True if it ends the loop."""
+    result = body(*values)
+    return _in_parts(parts[result:], values) if type(result) is int else result
+
+
+def _run_long(current: Capture | None, body: Any, parts: Parts, items: Items, position: int) -> bool:
+    def take(part: Any, most: int) -> tuple[int, Any] | None:
+        site = _site_of(part)
+        is_possible = current is not None and site.is_live and log.tracer is None and _may_capture(current)
+        return site.take(current, part, items, position, most) if current and is_possible else None
+
     while position < (count := items.count()):
-        if whole.is_live and log.tracer is None and _may_capture(current):
-            done, result = whole.take(current, body, items, position, count - position)
-        else:
-            done, result = 1, _part_by_part(current, parts or [(body, True)], items, position)
+        done, result = take(body, count - position) or (1, 0 if parts else body(*items.arguments(position)))
+        for part, is_pythons in parts[result:] if type(result) is int else ():
+            taken = None if is_pythons else take(part, 1)
+            if (result := part(*items.arguments(position)) if taken is None else taken[1]) is not None:
+                break
         if result:
             return True
         position += done
     return False
 
 
-def repeat(body: Callable[..., bool | None], parts: Sequence[tuple[Any, bool]], function: Any, *args: Any) -> bool:
+def repeat(body: Any, parts: Parts, function: Any, *args: Any) -> bool:
     """Run a loop over `function(*args)`, over the one argument, or else for ever. Gives whether it ended in a break."""
     current = capture.get()
     if (items := Items.of(function, args) if _may_capture(current) or not args else None) is None:
-        for item in function(*args) if function is not None else args[0]:  # `any` would swallow a StopIteration.
-            if body(item):
+        for item in function(*args) if function is not None else args[0]:
+            if _plainly(body, parts, [item]):
                 return True
         return False
-    sites = [_site_of(body), *(_site_of(part) for part, is_exit in parts if not is_exit)]
+    sites = [_site_of(body), *(_site_of(part) for part, is_pythons in parts if not is_pythons)]
     long, position = _LONG if log.tracer is None else _TOO_LONG_TO_UNROLL, 0
     is_long = items.count() >= long if args else any(site.has_run for site in sites)
     while not is_long and position < min(items.count(), long):
-        if body(*items.arguments(position)):
+        if _plainly(body, parts, items.arguments(position)):
             return True
         position += 1
     if position >= items.count():

@@ -74,8 +74,8 @@ def _tasks(work: int) -> int:
 
 
 def _only_shifts(spec: Spec, scatter: Output) -> bool:
-    """Whether its offset is one scalar, so that no two indices meet."""
-    return spec.instructions[scatter.args[1]].kind == "scalar" and len(scatter.address.strides) == spec.outer
+    """Whether its offset is the same everywhere, so that no two indices meet."""
+    return not spec.free_axes()[scatter.args[1]] and len(scatter.address.strides) == spec.outer
 
 
 def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:

@@ -1,0 +1,437 @@
+"""Gradients of long loops, against finite differences under NumPy and against the same loops run step by step."""
+
+import traceback
+import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fuseline as fl
+import fuseline.numpy as fnp
+from fuseline import nn
+from fuseline.transforms.looping import runs, sites
+from fuseline.transforms.trace import Trace
+
+from support import assert_same, counted, run_python
+
+STEPS = 45
+
+
+def values(*shape, seed=0):
+    return np.random.default_rng(seed).uniform(0.2, 0.9, shape)
+
+
+def pendulum(xp, y, p):
+    return xp.stack([y[1], -p[0] * xp.sin(y[0]) - p[1] * y[1], y[2] * p[2]])
+
+
+def runge_kutta(xp, y, p):
+    for _ in range(STEPS):
+        k1 = pendulum(xp, y, p)
+        k2 = pendulum(xp, y + 0.05 * k1, p)
+        y = y + 0.05 * (k1 + k2)
+    return y
+
+
+def trajectory(xp, y, p):
+    path = xp.zeros((STEPS * 3, 3))
+    path[0] = y
+    for k in range(len(path) - 1):
+        path[k + 1] = path[k] + 0.02 * pendulum(xp, path[k], p)
+    return path
+
+
+def wave_with_a_source_and_receivers(xp, u, p):
+    before, signal, heard = xp.zeros(3), xp.sin(xp.arange(STEPS) * p[1]), xp.zeros((STEPS, 2))
+    receivers = xp.array([2, 0])
+    for k in range(STEPS):
+        new = 2 * u - before + 0.3 * p * (xp.roll(u, 1) - u)
+        new[1] += signal[k]
+        before, u = u, new
+        heard[k] = u[receivers]
+    return heard
+
+
+def buffers_that_go_round(xp, u, p):
+    held = [u.copy(), u * 2, xp.ones(3)]
+    a, b, c = held
+    for _ in range(STEPS + 1):
+        c[1:] = xp.tanh(a[:-1] * p[1:] + b[1:])
+        a, b, c = b, c, a
+    return held[0] + 2 * held[1] + 3 * a
+
+
+def written_and_then_dropped(xp, u, p):
+    first = u = u * 1
+    for _ in range(STEPS):
+        u[0] *= p[0]
+        u = xp.cos(u + p)
+    return u + first
+
+
+def numbers_that_change(xp, u, p):
+    t, total, count = 0, 0.0, 0
+    for k in range(3, 3 * STEPS, 2):
+        t += 0.1
+        u = xp.tanh(u * p + t / k)
+        total += u.sum() * t
+        count += k % 3
+    return total * count + k
+
+
+def branches_on_the_index(xp, u, p):
+    kept = u
+    for k in range(3 * STEPS):
+        if k % 40 == 7:
+            kept = kept + u * p
+            continue
+        if k == 125:
+            break
+        u = xp.sin(u + p)
+    else:
+        u = u * 0
+    return u * kept
+
+
+def rows_and_lists(xp, u, p):
+    rows, weights = xp.cos(xp.arange(STEPS)[:, None] * p), [0.5 + k / 100 for k in range(STEPS)]
+    for k, row in enumerate(rows):
+        u = xp.tanh(u * row + 1 / (k + 1))
+    for row, weight in zip(rows, weights):  # noqa: B905
+        u = xp.tanh(u * weight + row)
+    for row in reversed(rows):
+        u = u * 0.9 + row
+    return u
+
+
+def until_a_time(xp, u, p):
+    t = 0.0
+    while t < 7:
+        u, t = u + 0.1 * xp.cos(u * p + t), t + 0.1
+    return u
+
+
+def until_it_converges(xp, u, p):
+    change = xp.ones(())
+    while change > 1e-3:
+        new = 0.93 * u + 0.1 * xp.cos(p * u)
+        change, u = abs(new - u).max(), new
+    return u
+
+
+def breaks_on_a_value_and_keeps_states(xp, u, p):
+    kept = []
+    for k in range(1000):
+        u = u + 0.02 * p * xp.cos(0.1 * u) + 0.001 * k
+        if k % 20 == 3:
+            kept.append(u)
+        if u[0] > 3:
+            break
+    return sum(kept) + u
+
+
+def appends(xp, u, p):
+    path = [u]
+    for _ in range(STEPS):
+        half = xp.sin(u * p)
+        u = u + 0.1 * half
+        path.append(u + half)
+    return xp.stack(path)
+
+
+def appends_now_and_then(xp, u, p):
+    path = []
+    for k in range(4 * STEPS):
+        half = xp.sin(u * p)
+        if k % 50 == 49:
+            path.append(u)
+        u = u + 0.01 * half
+    return xp.stack([*path, u])
+
+
+class Model:
+    def __init__(self, xp, u, p):
+        self.xp, self.u, self.p, self.t = xp, u * 1, p, 0.0
+
+    def step(self):
+        self.u += 0.1 * self.xp.cos(self.u * self.p + self.t)
+        self.t += 0.25
+
+    def run(self):
+        for _ in range(STEPS):
+            self.step()
+        return self.u * self.t
+
+
+def in_a_method(xp, u, p):
+    return Model(xp, u, p).run()
+
+
+def loops_inside_loops(xp, u, p):
+    def force(x):
+        return xp.cos(x * p + shot)
+
+    for shot in range(2):  # noqa: B007
+        for _ in range(STEPS):
+            u = u.copy()
+            for j in range(1, 3):
+                u[j] = 0.5 * u[j - 1] + 0.3 * force(u)[j]
+    return u
+
+
+def elements_one_by_one(xp, u, p):
+    x = xp.linspace(0, 1, 400) * u[0]
+    for k in range(1, len(x)):
+        x[k] += p[0] * xp.sin(x[k - 1])
+    return x
+
+
+def products(xp, u, p):
+    weights = xp.outer(p, u) - 0.3
+    for _ in range(STEPS):
+        u = xp.tanh(weights @ u + p)
+    return u
+
+
+def indices_that_change(xp, u, p):
+    table = xp.concatenate([p, p * p])
+    for _ in range(STEPS):
+        u = (u + table[(u * 4).astype(int)]) % 1.37
+    return u
+
+
+LOOPS = [
+    runge_kutta,
+    trajectory,
+    wave_with_a_source_and_receivers,
+    buffers_that_go_round,
+    written_and_then_dropped,
+    numbers_that_change,
+    branches_on_the_index,
+    rows_and_lists,
+    until_a_time,
+    until_it_converges,
+    breaks_on_a_value_and_keeps_states,
+    appends,
+    appends_now_and_then,
+    in_a_method,
+    loops_inside_loops,
+    elements_one_by_one,
+    products,
+    indices_that_change,
+]
+
+
+def loss_of(loop, xp):
+    def loss(u, p):
+        result = xp.array(loop(xp, u, p))
+        return (result * xp.array(values(result.size, seed=9).reshape(result.shape))).sum()
+
+    return loss
+
+
+def check(loop, transform=lambda function: function, calls=2):
+    """Later calls find the loop recorded, and have other values."""
+    ours, theirs = transform(fl.value_and_grad(loss_of(loop, fnp), (0, 1))), loss_of(loop, np)
+    for seed in range(calls):
+        point, direction = values(2, 3, seed=seed), values(2, 3, seed=seed + 5) - 0.5
+        with counted() as count:
+            value, gradients = ours(*map(fnp.array, point))
+        assert count["loop_entries"], fl.explain().loops
+        np.testing.assert_allclose(value, theirs(*point.copy()), rtol=1e-10)
+        slope = (theirs(*point + 1e-6 * direction) - theirs(*point - 1e-6 * direction)) / 2e-6
+        np.testing.assert_allclose((np.array(gradients) * direction).sum(), slope, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("loop", LOOPS)
+def test_against_finite_differences(device, threshold, loop):
+    check(loop)
+
+
+@pytest.mark.every_platform
+@pytest.mark.parametrize("loop", [wave_with_a_source_and_receivers, buffers_that_go_round])
+def test_on_every_platform(device, loop):
+    check(loop, calls=1)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("loop", [trajectory, wave_with_a_source_and_receivers, numbers_that_change, rows_and_lists])
+def test_with_checkpoints_in_place_of_stacks(device, monkeypatch, loop):
+    monkeypatch.setattr(runs, "_STACKS_SHARE", 1 << 60)
+    check(loop)
+
+
+def diffusion(rate, u, steps):
+    for _ in range(steps):
+        u = u + rate * fnp.tanh(fnp.roll(u, 1) - u)
+    return (u * u).sum()
+
+
+@pytest.mark.large
+def test_a_longer_loop_takes_no_more_plans_or_recorded_work(device):
+    gradient, u = fl.grad(diffusion), fnp.array(values(50))
+    for _ in range(2):
+        gradient(0.1, u, 100)
+    with counted() as count:
+        found = gradient(0.1, u, 5000)
+    assert count["plans"] <= 3 and not count["compiles"] and count["loop_entries"] == 1
+    slope = (diffusion(0.1 + 1e-6, u, 5000) - diffusion(0.1 - 1e-6, u, 5000)) / 2e-6
+    np.testing.assert_allclose(found, slope, rtol=1e-4)
+
+
+def test_memory_grows_as_the_root_of_the_steps_once_the_budget_binds():
+    code = """
+        import sys, fuseline as fl, fuseline.numpy as np
+        def loss(rate, u):
+            for _ in range(int(sys.argv[1])):
+                u = u + rate * np.sin(np.roll(u, 1) - u)
+            return (u * u).sum()
+        print(fl.grad(loss)(0.1, np.linspace(0, 1, 4096)), fl.stats().peak_device_bytes)
+    """
+    found = [
+        run_python(steps, code=code, FUSELINE_DEVICE="cpu", FUSELINE_MEMORY_LIMIT=limit).stdout.split()
+        for steps, limit in (("1000", "1GiB"), ("1000", "32MiB"), ("16000", "32MiB"))
+    ]
+    (stacked, _), (again, few), (_, many) = found
+    assert float(again) == pytest.approx(float(stacked), rel=1e-12)
+    assert int(few) < 100 * 4096 * 8 and int(many) < 4.5 * int(few)
+
+
+def test_jit_leaves_a_long_loop_a_loop_and_does_not_warn():
+    def long(xp, u, p):
+        for _ in range(300):
+            u = u + 0.01 * xp.cos(u * p)
+        return u
+
+    with warnings.catch_warnings(action="error"):
+        check(long, fl.jit, calls=3)
+
+
+def test_jit_still_records_a_loop_that_cannot_be_repeated(monkeypatch):
+    def loss(u):
+        for _ in range(12):
+            u = fnp.concatenate([u, u[-1:] * 2])
+        return u[-1]
+
+    monkeypatch.setattr(sites, "_TOO_LONG_TO_UNROLL", 10)
+    gradient = fl.jit(fl.grad(loss))
+    for _ in range(5):
+        assert_same(gradient(fnp.ones(1)), np.full(1, 2.0**12))
+    assert any(type(each) is Trace for _, each in gradient._oldest_first)
+
+
+def test_stop_gradient_holds_inside_a_loop():
+    def loss(p):
+        u = p
+        for _ in range(STEPS):
+            u = 0.5 * u + fl.stop_gradient(u) * 0.25 + p
+        return u.sum()
+
+    assert_same(fl.grad(loss)(fnp.ones(2)), np.full(2, 2 - 0.5**STEPS), ulp=2)
+
+
+def test_a_custom_gradient_holds_inside_a_loop():
+    halved = fl.custom_gradient(lambda gradient, result, x: gradient / 2)(lambda x: x + 0)
+
+    def loss(u):
+        for _ in range(STEPS):
+            u = halved(u)
+        return u.sum()
+
+    assert_same(fl.grad(loss)(fnp.ones(2)), np.full(2, 0.5**STEPS))
+
+
+def test_a_second_derivative_through_a_loop():
+    def power(x):
+        y = 1.0
+        for _ in range(STEPS):
+            y = y * x
+        return y
+
+    assert_same(fl.grad(fl.grad(power))(1.0), np.float64(STEPS * (STEPS - 1)))
+
+
+def test_a_models_parameters_are_followed_through_a_loop():
+    def loss(layer):
+        u = fnp.ones((2, 3), "f4")
+        for _ in range(STEPS):
+            u = fnp.tanh(layer(u))
+        return u.sum()
+
+    layer = nn.Linear(3, 3)
+    with counted() as count:
+        found = fl.grad(loss)(layer)
+    with fl.settings(compile_loops=False), counted() as without:
+        wanted = fl.grad(loss)(layer)
+    assert count["loop_entries"] and not without["loop_entries"]
+    assert_same(list(found.values()), list(map(np.array, wanted.values())), rtol=1e-4)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("by_an_array", [False, True])
+def test_a_bad_index_raises_in_its_own_iteration(device, by_an_array):
+    def loss(p):
+        total, place = p[0] * 0, fnp.zeros(1, int)
+        try:
+            for k in range(STEPS + 20):
+                total = total + p[place if by_an_array else k].sum()
+                place = place + 1
+        except IndexError:
+            total = total * k
+        return total
+
+    assert_same(fl.grad(loss)(fnp.ones(STEPS)), np.full(STEPS, float(STEPS)))
+
+
+def test_a_function_has_its_own_code_back_and_errors_show_its_lines():
+    def loss(u):
+        for k in range(STEPS):
+            u = u * (1 / (k - 40))
+        return u.sum()
+
+    code = loss.__code__
+    with pytest.raises(ZeroDivisionError) as caught:
+        fl.grad(loss)(fnp.ones(2))
+    last = [frame for frame in traceback.extract_tb(caught.tb) if frame.filename == __file__][-1]
+    assert loss.__code__ is code and (last.name, last.line) == ("loss", "u = u * (1 / (k - 40))")
+
+
+def test_what_a_loop_reads_may_change_between_calls():
+    options = types.SimpleNamespace(rate=0.5, function=fnp.negative)
+
+    def loss(u):
+        for _ in range(STEPS):
+            u = options.function(u) * options.rate
+        return u.sum()
+
+    for rate, function, sign in ((0.5, fnp.negative, -1), (2.0, fnp.negative, -1), (0.25, fnp.positive, 1)):
+        options.rate, options.function = rate, function
+        assert_same(fl.grad(loss)(fnp.ones(2)), np.full(2, (sign * rate) ** STEPS))
+
+
+def test_threads_take_gradients_of_one_loop():
+    u = fnp.array(values(20))
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda rate: fl.grad(diffusion)(rate, u, STEPS), [0.1, 0.2, 0.3] * 2))
+    with fl.settings(compile_loops=False):
+        assert_same(found, [fl.grad(diffusion)(rate, u, STEPS) for rate in [0.1, 0.2, 0.3] * 2], rtol=1e-10)
+
+
+def test_under_fuseline_run(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import numpy as np
+import fuseline as fl
+def simulate(rate, steps):
+    u, out = np.ones(3), np.zeros(steps)
+    for k in range(steps):
+        u = u * rate
+        out[k] = u[0]
+    return out
+simulate(1.0, 2000)
+before = fl.stats().loop_entries
+print(fl.grad(lambda rate: simulate(rate, 2000).sum())(1.0), fl.stats().loop_entries - before)
+""")
+    assert run_python("-m", "fuseline", "run", "script.py", cwd=tmp_path).stdout.split() == ["2001000.0", "1"]
