@@ -12,6 +12,7 @@ from typing import Any
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, wrap
 from fuseline.arrays.containers import mapped, ours_in
+from fuseline.arrays.tracking import unobserved
 from fuseline.arrays.writing import assign, blank, copied
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import View
@@ -82,7 +83,7 @@ class Batch(Repeat):
         reads: Sequence[Operand],
         scalars: tuple[Any, ...],
         gives: Sequence[Variable],
-        unobserved: bool,
+        is_constant: bool,
     ) -> None:
         operands, views = list(map(self.storage, reads)), signature.views()
         if signature.kind is Kind.BLANK:
@@ -95,7 +96,7 @@ class Batch(Repeat):
             self.values[gives[0]] = dense(_products(*map(self.seen, reads, views)))
         else:
             found = _for_batch(signature, self._count, tuple(map(_stride, reads, views)))
-            with log.unobserving(unobserved):
+            with unobserved(is_constant):
                 self.values[gives[0]] = recorder.record(found, operands, scalars, written_by(signature))
         return self._blank.difference_update(gives)
 

@@ -49,7 +49,7 @@ class _Differentiated(Transcript):
         dropped = {saved: x for saved, x in found.items() if saved.storage not in held and not _is_lost(saved.storage)}
         steps = needed(self.steps, dropped.values())
         constants = {x for step, _ in steps for x in step.reads if isinstance(x, Constant)}
-        again = _Recomputation(steps, {x: tape.take_over(x.saved) for x in constants})
+        again = _Recomputation(steps, {x: tape.save(x.saved.storage) for x in constants})
         for saved, variable in dropped.items():
             tape.drop(saved, functools.partial(again.value_of, variable))
 

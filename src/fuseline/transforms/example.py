@@ -64,7 +64,7 @@ class Example(Transcript):
             else:
                 pairs = zip(before.watch.arrays, before.arrays, strict=True)
                 paths = {x._storage: leaf.path for leaf, x in pairs if not self.node_of(x._storage)}
-                self._outside = {storage: (path, self._save(storage)) for storage, path in paths.items()}
+                self._outside = {storage: (path, self.save(storage)) for storage, path in paths.items()}
         try:
             self._frame = sys._getframe()
             result = function(*args, **options)

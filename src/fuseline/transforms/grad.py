@@ -29,6 +29,7 @@ from fuseline.runtime.memory.storage import Storage, Tracked
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.backward import run_backward
 from fuseline.transforms.containers import HasParameters, array_at, leaves, map_leaves, of_models, place_of
+from fuseline.transforms.looping.hooks import capturing_loops
 from fuseline.transforms.sums import Sums, through
 from fuseline.transforms.tape import Node, Tape
 
@@ -104,7 +105,8 @@ def _differentiated(
 ) -> tuple[Any, list[Any]]:
     with steps.held(), Tape().observing() as tape:
         inputs = Inputs(tape, args, places)
-        result = function(*inputs.args, **options)
+        with capturing_loops(tape, [function, *inputs.args, *options.values()]):
+            result = function(*inputs.args, **options)
         loss = _loss(result, has_aux)
         inputs.end([node := tape.node_of(loss._storage)])
         one = record_map(COPY, [1], (loss.dtype,), (), loss.dtype)

@@ -66,7 +66,7 @@ class Observer(ABC):
     def has_saved(self, storage: Storage) -> bool:
         return storage in self._saved
 
-    def _save(self, storage: Storage) -> Saved:
+    def save(self, storage: Storage) -> Saved:
         if type(storage) not in (Storage, Tracked):  # Others may write to it unseen.
             storage = alias(whole_of(storage))._storage
         facts.watched(storage)
@@ -74,7 +74,7 @@ class Observer(ABC):
 
     def watch(self, storage: Storage) -> Callable[[], bool]:
         """A function that tells whether it has been written to since."""
-        saved = self._save(storage) if type(storage) in (Storage, Tracked) else Saved(storage)
+        saved = self.save(storage) if type(storage) in (Storage, Tracked) else Saved(storage)
         return lambda: saved.storage is not storage
 
     def keep(self, storage: Storage) -> None:
@@ -88,10 +88,6 @@ class Observer(ABC):
 
     def saved(self) -> list[Saved]:
         return list(self._saved.values())
-
-    def take_over(self, saved: Saved) -> Saved:
-        """Look after what another observer has saved, which is about to end."""
-        return self._save(saved.storage)
 
     def drop(self, saved: Saved, remake: Callable[[], Storage]) -> None:
         del self._saved[saved.storage]

@@ -69,6 +69,10 @@ class Sums:
         self._sums[node] = viewed(gradient, gradient._view)
         (self._own.add if own and total is None else self._own.discard)(node)
 
+    def as_own(self, node: Node, gradient: Any) -> Any:
+        """A node's sum, which has been popped, as a dense array that nothing else views."""
+        return gradient if node in self._own else copied(gradient, order=tuple(range(gradient.ndim)), recorded=True)
+
     def is_own(self, node: Node) -> bool:
         return node in self._own
 
@@ -98,9 +102,6 @@ class Sums:
 
     def add_at(self, node: Node, places: Any, gradient: Any) -> None:
         whole, wide = node.whole, dtypes.widened(node.whole.dtype)
-        if places.size == 1:  # A comparison fuses, where a scatter takes launches of its own.
-            is_chosen = positions((whole.size,), (1,)) == places.reshape(1)
-            return self.add_whole(node, xp.where(is_chosen, gradient.astype(whole.dtype, copy=False).reshape(1), 0))
         total = zeros((whole.size,), wide)
         xp.add.at(total, bounded(places, 0, whole.size - 1), gradient.astype(wide, copy=False))
-        return self.add_whole(node, total.astype(whole.dtype, copy=False))
+        self.add_whole(node, total.astype(whole.dtype, copy=False))

@@ -69,6 +69,12 @@ class Custom(NamedTuple):
     site: Site
 
 
+class Repeated(NamedTuple):
+    """Iterations of a loop. Their backward pass takes the gradients so far."""
+
+    backward: Callable[[Any], None]
+
+
 def _is_float(view: View) -> bool:
     return dtypes.kind(view.dtype) in "fc"
 
@@ -85,7 +91,7 @@ class Tape(Observer):
         super().__init__()
         self._stopped = False
         self.read_elsewhere = False  # whether another thread has read a public value
-        self.steps: list[Operation | Custom] = []
+        self.steps: list[Operation | Custom | Repeated] = []
         self._nodes: WeakKeyDictionary[Storage, Node] = WeakKeyDictionary()
 
     def node_of(self, storage: Storage) -> Node | None:
@@ -155,14 +161,14 @@ class Tape(Observer):
             sources = tuple(node if node and _is_float(node.whole) else None for node in sources)
             wanted = needs_values(signature, len(operands))
             node = self.track(made)
-            saved = tuple(self._save(x) if want else None for x, want in zip([*operands, made], wanted, strict=True))
+            saved = tuple(self.save(x) if want else None for x, want in zip([*operands, made], wanted, strict=True))
             self.steps.append(Operation(signature, sources, saved, scalars, node, site))
 
     def note_custom(
         self, name: str, backward: Callable[..., Any], args: Sequence[Any], results: Sequence[Lazy], several: bool
     ) -> None:
         def argument(array: Lazy, node: Node | None) -> Argument:
-            return Argument(self._save(array._storage), array._view, type(array) in SCALARS, node)
+            return Argument(self.save(array._storage), array._view, type(array) in SCALARS, node)
 
         nodes = [self.node_of(x._storage) if isinstance(x, Lazy) and _is_float(x._view) else None for x in args]
         if any(nodes) and not self._is_own_work(nodes):

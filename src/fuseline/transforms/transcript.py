@@ -21,7 +21,7 @@ from weakref import WeakKeyDictionary
 from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.kinds import SCALARS
-from fuseline.arrays.tracking import alias
+from fuseline.arrays.tracking import alias, unobserved
 from fuseline.arrays.writing import copied
 from fuseline.config import get_config
 from fuseline.graph.ir.signature import Kind, Signature
@@ -129,7 +129,7 @@ class Transcript(Observer):
 
     def operand(self, storage: Storage) -> Operand:
         with self.leaving_out():
-            return self._variables.get(storage) or Constant(log.whole(storage), self._save(storage))
+            return self._variables.get(storage) or Constant(log.whole(storage), self.save(storage))
 
     def seen(self, value: Any) -> Any:
         if not isinstance(value, Lazy):
@@ -164,9 +164,9 @@ class Transcript(Observer):
             return
         if log.config is not self._config and log.config != self._config:
             return self.give_up("it changes a setting")
-        reads, unobserved = list(map(self.operand, operands)), log.unobserved
+        reads, is_constant = list(map(self.operand, operands)), log.unobserved
         gives = [self._variables[target] for target in targets] or [self.follow(made)]
-        repeat = lambda repeat: repeat.operation(signature, reads, scalars, gives, unobserved)  # noqa: E731
+        repeat = lambda repeat: repeat.operation(signature, reads, scalars, gives, is_constant)  # noqa: E731
         return self.steps.append(Step(reads, gives, repeat))
 
     def note_custom(
@@ -289,10 +289,10 @@ class Repeat:
         reads: Sequence[Operand],
         scalars: tuple[Any, ...],
         gives: Sequence[Variable],
-        unobserved: bool,
+        is_constant: bool,
     ) -> None:
         operands = list(map(self.storage, reads))
-        with log.unobserving(unobserved):
+        with unobserved(is_constant):
             self.values[gives[0]] = recorder.record(signature, operands, scalars, written_by(signature))
 
     def call(self, function: Any, rule: Any, args: Any, options: Mapping[str, Any], results: Sequence[Seen]) -> None:

@@ -99,6 +99,7 @@ class Tracer:
     def __init__(self, config: Config) -> None:
         self.config, self._thread = config, threading.get_ident()
         self.constants: list[Storage] = []  # host data that the function brought in
+        self.stopped: set[int] = set()  # the entries that no gradient tape was told of
         self.frame: FrameType | None = None  # which calls the function, while it runs
         self.refusal: str | None = None
         self.disturbed = False  # by another thread, so a later try may succeed
@@ -163,17 +164,6 @@ class Log:
     def tapes(self) -> list[LogObserver]:
         """Of the gradients that this thread is taking, and the batches that it is mapping over."""
         return (tapes := self.observers) and [tape for tape in tapes if tape.is_mine()]
-
-    @contextlib.contextmanager
-    def unobserving(self, unobserved: bool = True) -> Iterator[None]:
-        """What is recorded meanwhile is a constant of every gradient."""
-        with lock:
-            before = self.unobserved
-            try:
-                self.unobserved = unobserved
-                yield
-            finally:
-                self.unobserved = before
 
     def followers(self, storage: Storage) -> list[LogObserver]:
         """The tapes, of any thread, on whose inputs the storage depends."""
