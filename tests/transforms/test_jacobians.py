@@ -222,19 +222,22 @@ def test_dataclasses_and_named_tuples_go_into_and_out_of_jit(device, traces):
         return Fit(line, fit.pair), gradient, Pair(rate * 2, None)
 
     fit = Fit(Line(fnp.ones(2), fnp.zeros(1), "km"), Pair(fnp.ones(2), fnp.ones(3)))
-    for rate in (0.25, 0.125, 0.0625):
+    for rate in (0.25, 0.125, 0.0625, 0.03125):
         wanted = np.array(fit.line.slope) * (1 - 2 * rate)
         fit, gradient, pair = step(fit, rate)
         close(fit.line.slope, wanted)
         close(gradient.pair.y, np.zeros(3))
         assert (type(gradient), fit.line.unit, pair, type(pair.x)) == (Fit, "km", (rate * 2, None), float)
-    assert len(traces) == 1
+    assert len(traces) <= 2  # The first search of a class shows that all its fields are read.
 
 
 def test_a_replay_sees_the_fields_that_only_a_transform_reads(device):
+    class Unsearched(Line):
+        pass
+
     constant = fl.jit(lambda line: fl.stop_gradient(line))
-    for number, unit in enumerate("aab"):
-        got = constant(Line(fnp.full(2, number), float(number), unit))
+    for number, unit in enumerate("aaab"):
+        got = constant(Unsearched(fnp.full(2, number), float(number), unit))
         assert (got.slope.sum(), got.offset, got.unit) == (2 * number, number, unit)
 
 

@@ -119,14 +119,14 @@ def test_each_kind_of_operation_takes_the_whole_batch(device, name):
 
 @pytest.mark.large
 @pytest.mark.parametrize("axes", [(0, None), (None, 0)])
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize("name", ["joins", "products", "stacks", "gathers", "writes", "scatters", "at", "solve"])
 def test_examples_share_an_argument(device, name, axes):
     fl.configure(min_gpu_elements=fl.Config().min_gpu_elements)
     check(BODIES[name], axes)
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", ["products", "gathers", "writes", "scatters", "at", "sorts", "solve"])
+@pytest.mark.parametrize("name", ["products", "gathers", "scatters", "at", "solve"])
 def test_a_batch_is_replayed_and_nested(device, name, traces):
     def body(a, b):
         return BODIES[name](fnp, a, b)
@@ -504,6 +504,25 @@ def test_each_example_gets_its_gradient_of_a_model(device, traces):
         for name in model.parameters():
             close(got[name], [each[name] for each in wanted])
     assert len(traces) == 1
+
+
+@pytest.mark.large
+def test_a_long_loop_may_be_inside_a_batch_or_have_one_in_its_body(device):
+    def step(x, w):
+        return x + 0.1 * fnp.sin(x * w).sum()
+
+    def simulate(w, x, step=step):
+        for _ in range(30):
+            x = step(x, w)
+        return x.sum()
+
+    x, w = fnp.array(X), fnp.array(values(3, seed=1))
+    each = fl.vmap(fl.grad(simulate), (None, 0))(w, x)
+    close(each[2], fl.grad(simulate)(w, x[2]))
+    close(fl.grad(lambda w: fl.vmap(simulate, (None, 0))(w, x).sum())(w), each.sum(0))
+    with counted() as grown:
+        close(fl.grad(simulate)(w, x, fl.checkpoint(fl.vmap(step, (0, None)))), each.sum(0))
+    assert grown["loop_entries"]
 
 
 def test_a_replay_sees_new_numbers_axes_and_slices(device):

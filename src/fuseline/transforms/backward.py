@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, as_array, viewed
+from fuseline.arrays.array import as_array, viewed
 from fuseline.arrays.loop_variant import read_at, write_at
 from fuseline.arrays.tracking import alias
 from fuseline.arrays.writing import assign, copied, record_map, zeros

@@ -18,7 +18,6 @@ from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import View
 from fuseline.numpy.core.products import product
 from fuseline.runtime.log import recorder
-from fuseline.runtime.log.records import log
 from fuseline.transforms.transcript import Constant, Operand, Repeat, Seen, Variable, dense, written_by
 
 

@@ -15,9 +15,11 @@ from fuseline.arrays.writing import record_map
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import COPY
+from fuseline.runtime.log.records import log
 from fuseline.runtime.memory.storage import Storage
 
 of_models: WeakSet[Storage] = WeakSet()
+searched: WeakSet[type] = WeakSet()  # dataclasses whose fields have been read here, where `jit` sees no mention of them
 
 
 class HasParameters(ABC):
@@ -41,10 +43,6 @@ def other_attributes(record: Any) -> list[str]:
     return sorted(x for x in names if not isinstance(getattr(type(record), x, None), functools.cached_property))
 
 
-def static_fields(record: Any) -> set[str]:
-    return {field.name for field in dataclasses.fields(record) if field.metadata.get("static")}
-
-
 def record_of(kind: type, fields: Mapping[str, Any]) -> Any:
     """It has these fields and nothing else. Its `__post_init__` does not run, since that may expect other values."""
     record: Any = object.__new__(kind)
@@ -60,7 +58,11 @@ def _items(tree: Any) -> dict[Any, Any] | None:
     if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
         return dict(enumerate(tree))
     if is_dataclass(type(tree)):
-        static = static_fields(tree)
+        if type(tree) not in searched:
+            searched.add(type(tree))
+            if (tracer := log.tracer) is not None:
+                tracer.disturbed = True  # The next recording will watch those fields.
+        static = {field.name for field in dataclasses.fields(tree) if field.metadata.get("static")}
         return {name: value for name, value in fields_of(tree).items() if name not in static}
     return None
 

@@ -28,7 +28,7 @@ _CAUGHT = "it could catch an error that depends on an example's values"
 
 def _snapshot(function: Any, values: Sequence[Any], names: tuple[str, ...]) -> Snapshot | str:
     for watch in list(_watches):
-        if watch.signature == (len(values), names) and not isinstance(found := watch.look(function, values), str):
+        if watch.serves(values, names) and not isinstance(found := watch.look(function, values), str):
             return found
     _watches.appendleft(watch := Watch(function, values, names, None))
     return watch.look(function, values)

@@ -129,7 +129,7 @@ class Jitted(Wrapper):
         """None if reading the function again is not worth its time."""
         change = None
         for watch in self._watches:
-            if watch.signature == (len(values), names):
+            if watch.serves(values, names):
                 if not isinstance(found := watch.look(self._function, values), str):
                     if watch is not self._watches[0]:
                         self._watches = (watch, *(other for other in self._watches if other is not watch))

@@ -22,6 +22,7 @@ from fuseline.arrays.symbolic import same_number
 from fuseline.graph.ir.view import View
 from fuseline.guards import PLAIN, Place, Slot, is_leaf
 from fuseline.runtime.memory.storage import Storage
+from fuseline.transforms.containers import searched
 from fuseline.transforms.reach.escaped import Reach
 
 _SEE_OFFSETS = frozenset(("shares_memory", "may_share_memory", "byte_bounds"))
@@ -127,9 +128,14 @@ class Watch:
         others = (leaf for leaf in leaves if leaf.kind not in PLAIN and leaf.kind not in OURS)
         self.words = [leaf for leaf in others if is_leaf(leaf.kind) or issubclass(leaf.kind, by_value)]
         self.words += map(Leaf.at, reach.reads.plain_sequences)
-        self._stored = reach.changes.stored
+        self._stored, self._unsearched = reach.changes.stored, reach.unsearched
         self.last: Contents | None = None  # of the last call that was not replayed
         self._compile(varying)
+
+    def serves(self, values: Sequence[Any], keywords: tuple[str, ...]) -> bool:
+        """Whether it is for such a call, and no transform has since read fields that it passes over."""
+        is_whole = not self._unsearched or searched.isdisjoint(self._unsearched)
+        return is_whole and self.signature == (len(values), keywords)
 
     def is_assigned_to(self, leaf: Leaf) -> bool:
         """Whether the code has a statement that could do so. Otherwise a change may be another thread's."""

@@ -6,6 +6,7 @@ looks attributes up by computed names may use them all. Whatever is read there e
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pathlib
 from collections import Counter, deque
@@ -18,7 +19,7 @@ import numpy as np
 from fuseline import trust
 from fuseline.arrays.array import ndarray
 from fuseline.guards import CONTAINERS, PLAIN, Opaque, Place, is_c_attribute, is_leaf, is_written_in_c
-from fuseline.transforms.containers import HasParameters, each_leaf, fields_of, is_dataclass, static_fields
+from fuseline.transforms.containers import HasParameters, is_dataclass, searched
 from fuseline.transforms.reach import names
 from fuseline.transforms.reach.exact import Changes, ExactReads, code_of, library_names
 from fuseline.transforms.reach.flow import Flow, Value
@@ -37,8 +38,6 @@ _PARTS: dict[type, tuple[str, ...]] = {
     BuiltinFunctionType: ("__name__", "__self__"),
 }
 _UNDERSTOOD = (*CONTAINERS, *_VALUES, *_PARTS, type, ModuleType, FunctionType, SimpleNamespace)
-_SEARCHERS = ("fuseline.transforms.", "fuseline.optim.")
-_SEARCHED_FOR = (*_VALUES, HasParameters)
 _STATELESS = ("object", "Generic", "defaultdict")  # apart from members, which are read by name
 _FILE_METHODS = frozenset(dir(pathlib.Path)) - frozenset(dir(pathlib.PurePath)) - {"__enter__", "__exit__"}
 
@@ -66,7 +65,7 @@ class Reach(ExactReads):
         self.opaque: str | None = None
         self._objects: dict[Place, set[str]] = {}  # that have escaped, with the names that have been read
         self._steps = 0
-        self._searches = False  # whether it uses a function of ours that looks for the arrays in containers
+        self.unsearched: set[type] = set()  # dataclasses whose fields are read only where the code names them
 
     @staticmethod
     def of(function: Any, values: Sequence[Any], keywords: Sequence[str]) -> Reach:
@@ -125,8 +124,6 @@ class Reach(ExactReads):
     def _open(self, place: Place) -> None:
         """Read what an escaped object holds other than by name."""
         value, kind, reads = place.value, type(place.value), self.reads
-        home = trust.home_of(value) if kind is FunctionType else str(kind.__module__)
-        self._searches |= home.startswith(_SEARCHERS) and not home.endswith(".jit")
         if kind is MethodType:
             return self.escape(self._unbound(place))
         if kind is FunctionType:
@@ -212,7 +209,10 @@ class Reach(ExactReads):
         usable |= names.CONSTRUCTION if is_class or reflective or issubclass(kind, CONTAINERS) else set()
         # The comparisons of a dataclass look at its fields only when they are given another of its kind.
         usable |= names.COMPARISON if compared or reflective or not _compares_as_a_record(kind) else set()
-        usable |= _fields_with_numbers(value) if self._searches and is_dataclass(kind) else set()
+        if kind in searched:
+            usable |= {field.name for field in dataclasses.fields(kind)}
+        elif is_dataclass(kind):
+            self.unsearched.add(kind)
         own = None if is_class else reads.own_dict(place)
         is_record = any(base is SimpleNamespace or base.__module__ == "argparse" for base in kind.__mro__)
         if reflective or (is_record and (compared or self._formats)):
@@ -263,15 +263,6 @@ class Reach(ExactReads):
         return [
             (name, found) for name in sorted(present) if (found := self.reads.item(attributes, name, f"{path}.{name}"))
         ]
-
-
-def _fields_with_numbers(record: Any) -> set[str]:
-    """Those that a transform can take or give back. It would refuse any other that it searched."""
-    found = static_fields(record)
-    for name, value in fields_of(record).items():
-        if all(is_leaf(type(leaf)) or isinstance(leaf, _SEARCHED_FOR) for _, leaf in each_leaf(value)):
-            found.add(name)
-    return found
 
 
 def _is_programs(cls: type) -> bool:
