@@ -50,3 +50,9 @@ def test_the_kernel_examples_run_and_print(name, text):
 def test_serve():
     answers, _, _, batches, _, right, *_ = run_python(EXAMPLES / "serve.py").stdout.split()
     assert int(answers) == 898 and int(batches) < 400 and float(right.rstrip("%")) > 90
+
+
+def test_recover_wave_speed():
+    lines = run_python(EXAMPLES / "recover_wave_speed.py", "--size", 32, "--updates", 40).stdout.splitlines()
+    first, *_, last = (int(line.split()[-1].rstrip("%")) for line in lines)
+    assert first == 100 and last < 35

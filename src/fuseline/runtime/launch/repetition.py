@@ -1,7 +1,7 @@
 """Run a plan many times in a row, with the results of each run as inputs of the next.
 
-Nothing is copied in between. The blocks exchange their buffers, and that comes round after a few runs, so a whole number
-of rounds can be one graph.
+Nothing is copied in between. The blocks exchange their buffers, and that comes round after a few runs, so a whole
+number of rounds can be one graph.
 """
 
 import math

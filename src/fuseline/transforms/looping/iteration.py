@@ -55,7 +55,8 @@ class Iteration:
     ) -> None:
         self.work, self.effects, self._played = trace.work, trace.effects, trace.played
         self.wholes, self.result, self.is_tracked = wholes, result, [node is not None for node in nodes]
-        self._numbers, self._known = before.watch.numbers, (None, Numbers(0, {}, ()))
+        self._numbers = before.watch.numbers
+        self._known: tuple[object, Numbers] = None, Numbers(0, {}, ())  # the last question, and its answer
         self._counts = trace.has_arithmetic or any(leaf.slot for leaf in self._numbers)
         operations = self.work.operations
         self.cells = sorted({x.number for each in operations for x in each.scalars if type(x) is Cell})
@@ -110,7 +111,7 @@ class Iteration:
             return Numbers(most, {}, first)
         if self._known[0] == (question := (repr(first), keys, most)):
             return self._known[1]
-        given = [(cell, keys[leaf.root - 1], leaf.kind) for cell, leaf in enumerate(self._numbers) if not leaf.slot]
+        given = [(cell, keys[(x.root or 0) - 1], x.kind) for cell, x in enumerate(self._numbers) if not x.slot]
         numbers, rows, last, cells = list(first), [], first, self.cells
         for position in range(most):
             for cell, column, _ in given:

@@ -1,8 +1,8 @@
 """Record the work of an iteration, and its backward pass, in a form that a device can repeat on its own.
 
 Such a program counts its iterations in an array, and looks up the numbers that change in tables. The forward one pushes
-what the backward one needs onto stacks: the state at the start of the iteration, or of a large array only the parts that
-are read. The backward one does the iteration's work again from those, under a tape, so it needs no rules of its own.
+what the backward one needs onto stacks: the state at the start of the iteration, or of a large array only the parts
+that are read. The backward one does the iteration's work again from those under a tape, and has no rules of its own.
 """
 
 from __future__ import annotations

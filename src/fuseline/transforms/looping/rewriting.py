@@ -94,7 +94,8 @@ def _is_pythons(statement: ast.stmt) -> bool:
 def _in_parts(block: Sequence[ast.stmt]) -> Iterator[tuple[bool, list[ast.stmt]]]:
     """Each says whether it is left to Python."""
     for is_pythons, group in groupby(block, _is_pythons):
-        yield from [(True, [each]) for each in group] if is_pythons else [(False, list(group))]
+        statements = list(group)
+        yield from [(True, [each]) for each in statements] if is_pythons else [(False, statements)]
 
 
 def _handing_over(statement: ast.stmt, part: int) -> ast.stmt:

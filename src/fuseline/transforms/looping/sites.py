@@ -1,4 +1,4 @@
-"""Run a hooked loop. Iterations that are like a recorded one run with no Python, and any other runs as it is written."""
+"""Run a hooked loop. Iterations that are like a recorded one need no Python, and any other runs as it is written."""
 
 from __future__ import annotations
 
@@ -82,10 +82,11 @@ class _Site(Jitted):
         """A state often starts as a constant, which need not cost an iteration in Python on every call."""
         key, refusals = whole = self._key_of(snapshot, config)
         is_tracked = [each is not None for each in refusals]
-        for (other, its), known in self._oldest_first if True not in refusals else ():  # type: ignore[misc]
-            if other == key and its != refusals and known in self._iterations:
-                if known.applies_to(snapshot) and self._iterations[known].serves(is_tracked):
-                    return known
+        recorded: Any = self._oldest_first if True not in refusals else ()
+        for (other, its), known in recorded:
+            iteration = self._iterations.get(known) if other == key and its != refusals else None
+            if iteration is not None and known.applies_to(snapshot) and iteration.serves(is_tracked):
+                return known  # type: ignore[no-any-return]
         return next((each for each in self._traces.get(whole, ()) if each.applies_to(snapshot)), None)
 
     def take(self, current: Capture, body: Any, items: Items, position: int, most: int) -> tuple[int, Any]:
@@ -208,7 +209,7 @@ def repeat(body: Any, parts: Parts, function: Any, *args: Any) -> bool:
     """Run a loop over `function(*args)`, over the one argument, or else for ever. Gives whether it ended in a break."""
     current = capture.get()
     if (items := Items.of(function, args) if _may_capture(current) or not args else None) is None:
-        for item in function(*args) if function is not None else args[0]:
+        for item in function(*args) if function is not None else args[0]:  # noqa: SIM110
             if _plainly(body, parts, [item]):
                 return True
         return False
