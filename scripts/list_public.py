@@ -14,6 +14,7 @@ import numpy
 import typer
 
 import fuseline as fl
+import fuseline.distributed
 import fuseline.jobs
 import fuseline.numpy
 import fuseline.prometheus
@@ -25,6 +26,7 @@ from fuseline.runtime import reports
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "public.md"
 MODULES = {"fuseline": fl, "fuseline.lang": fl.lang, "fuseline.nn": fl.nn, "fuseline.optim": fl.optim}
+MODULES |= {"fuseline.distributed": fuseline.distributed}
 MODULES |= {"fuseline.jobs": fuseline.jobs, "fuseline.prometheus": fuseline.prometheus}
 MADE_BY_FUSELINE = (
     *(fl.DeviceInfo, fl.Health, fl.Profile, fl.Reading, fl.ResetResult, fl.Sensors, fl.nn.KeyValueCache),

@@ -44,7 +44,8 @@ def test_public_names_and_signatures_are_those_listed():
 
 
 def test_the_package_shows_no_private_module():
-    assert {name for name in dir(fl) if name[0] != "_"} - {"jobs", "numpy", "prometheus"} == set(fl.__all__)
+    submodules = {"distributed", "jobs", "numpy", "prometheus"}
+    assert {name for name in dir(fl) if name[0] != "_"} - submodules == set(fl.__all__)
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)

@@ -120,7 +120,8 @@ def _later(name: str) -> object:
 
 
 def _public() -> list[str]:
-    return [*__all__, "numpy", *(name for name in globals() if name[:2] == "__" or name in ("jobs", "prometheus"))]
+    imported = ("distributed", "jobs", "prometheus")
+    return [*__all__, "numpy", *(name for name in globals() if name[:2] == "__" or name in imported)]
 
 
 globals().update(__getattr__=_later, __dir__=_public)  # unseen by type checkers

@@ -20,6 +20,7 @@ _PURE_PACKAGES = frozenset(_PURE.split())
 _RECORDS = frozenset((("argparse", "Namespace"), ("argparse", "_AttributeHolder")))
 # These tell the tracer when they run, and it then refuses the call and names the line.
 _REFUSE_BY_THEMSELVES = frozenset((("fuseline.runtime.profiling", "profile"),))
+_CONSTANT = frozenset((("fuseline.distributed._group", "rank"), ("fuseline.distributed._group", "size")))
 # Our random draws are recorded, so a replay makes them again.
 _OUR_PURE_PARTS = ("arrays", "config", "errors", "frontend", "interop", "jobs._callables", "kernels", "nn", "numpy")
 _OUR_PURE_PARTS += ("optim", "transforms")  # type: ignore[assignment]
@@ -56,7 +57,7 @@ def is_library(module: str) -> bool:
 def is_pure(module: str, name: str = "") -> bool:
     """Of a function or class, or with no name of a module."""
     package, _, rest = module.partition(".")
-    if (module, name) in _RECORDS or (module, name) in _REFUSE_BY_THEMSELVES:
+    if (module, name) in _RECORDS or (module, name) in _REFUSE_BY_THEMSELVES or (module, name) in _CONSTANT:
         return True
     if not is_library(module) or _within(module, _IMPURE_PARTS) or (module, name) in _IMPURE_FUNCTIONS:
         return False

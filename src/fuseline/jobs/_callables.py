@@ -1,12 +1,11 @@
 """Call a job in a worker, whether it is a function, a model or a kernel."""
 
-import pickle
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from fuseline.arrays.array import ndarray
-from fuseline.jobs._errors import JobError
 from fuseline.jobs._messages import Definition
+from fuseline.jobs._packing import loaded_job
 from fuseline.transforms.jit import Jitted
 
 _LAYOUTS = 64
@@ -34,15 +33,7 @@ def _launcher(kernel: Any, batched: bool) -> Callable[..., Any]:
 
 class _Loaded:
     def __init__(self, job: Definition) -> None:
-        try:
-            found = pickle.loads(job.pickled)
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise JobError(
-                f"the worker could not load the job {job.name!r}: {error!r}. A function from a module goes by its "
-                "name, so the worker must be able to import that module"
-            ) from error
+        found = loaded_job(job.pickled, f"the job {job.name!r}")
         self.plain = _launcher(found, job.batched) if is_kernel(found) else found
         self.jitted, self.seen = _Quiet(self.plain), dict[int, None]()
 

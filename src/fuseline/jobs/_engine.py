@@ -3,12 +3,14 @@
 A worker is a `_worker.Worker` in a process of its own.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from fuseline.jobs._messages import Compiling, Hello, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import Compiling, Message, WorkerReply
+
+Choice: TypeAlias = Callable[[Sequence[str]], Sequence[str]]  # from the devices on offer to one for each worker
 
 
 class WorkerSlot(NamedTuple):
@@ -34,7 +36,7 @@ class Listener(Protocol):
 class Link(Protocol):
     """To one life of a worker. Neither method raises or waits for the worker."""
 
-    def send(self, message: Hello | WorkerRequest) -> None: ...
+    def send(self, message: Message) -> None: ...
     def kill(self) -> None: ...
 
 
@@ -43,6 +45,9 @@ class Engine(Protocol):
 
     @property
     def slots(self) -> Sequence[WorkerSlot]: ...
+
+    def sharers(self, slot: WorkerSlot) -> int:
+        """How many slots have its device, itself included."""
 
     def start(self, slot: WorkerSlot, listener: Listener) -> Link:
         """A worker with no state. The slot's earlier link, if any, has been lost."""

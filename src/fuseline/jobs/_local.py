@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fuseline.jobs._engine import Listener, WorkerSlot
-from fuseline.jobs._messages import Compiling, Hello, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import Compiling, Message, WorkerReply
 
 if sys.platform == "win32":
     from fuseline.jobs import _windows as system
@@ -70,7 +70,7 @@ class _Link:
         self._listener.lost(cause or _ending(code))
         self._channel.close()
 
-    def send(self, message: Hello | WorkerRequest) -> None:
+    def send(self, message: Message) -> None:
         with contextlib.suppress(ConnectionError):  # Its loss is about to be told.
             self._channel.send(message)
 
@@ -86,6 +86,9 @@ class LocalEngine:
 
     def __init__(self, slots: Sequence[WorkerSlot]) -> None:
         self.slots, self._links = slots, dict[WorkerSlot, _Link]()
+
+    def sharers(self, slot: WorkerSlot) -> int:
+        return sum(other.device == slot.device for other in self.slots)
 
     def start(self, slot: WorkerSlot, listener: Listener) -> _Link:
         link = self._links[slot] = _Link(slot, listener)

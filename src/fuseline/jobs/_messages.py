@@ -1,7 +1,7 @@
 """The service sends requests to a worker, which sends one reply to each, in the order in which they were sent."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.config import Config
 
@@ -17,6 +17,12 @@ class Hello(NamedTuple):
     """A worker's first request."""
 
     config: Config  # with the worker's device
+
+    @staticmethod
+    def to(device: str, config: Config) -> "Hello":
+        """The program's settings have chosen the device, so the worker's must not choose again."""
+        placed = config.replace(device=device, device_filter=None, usage_level="default")
+        return Hello(placed.replace(min_gpu_elements=config.min_gpu_elements))
 
 
 class Batch(NamedTuple):
@@ -37,6 +43,16 @@ class WorkerRequest(NamedTuple):
     residents: Mapping[int, Any] = {}  # the same, by key, as the engine keeps them
     dropped: Sequence[int] = ()  # keys of jobs and residents
     behind: bool = False  # It was sent as the last request began, and has waited since.
+
+
+class Call(NamedTuple):
+    """A request to call one of our own functions. If that raises, the worker is of no more use."""
+
+    function: Callable[[Any], Any]
+    argument: Any
+
+
+Message: TypeAlias = Hello | WorkerRequest | Call
 
 
 class Part(NamedTuple):
@@ -69,3 +85,4 @@ class WorkerReply(NamedTuple):
     parts: Sequence[Part] = ()
     condition: Condition | None = None  # at most once a second, unless it was asked for
     fault: str | None = None  # The worker is of no more use, and the batch has no other result.
+    result: Any = None  # of a `Call`

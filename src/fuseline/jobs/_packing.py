@@ -53,6 +53,18 @@ def pickled_job(function: Any) -> bytes:
     return file.getvalue()
 
 
+def loaded_job(pickled: bytes, what: str) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise JobError(
+            f"the worker could not load {what}: {error!r}. A function from a module goes by its "
+            "name, so the worker must be able to import that module"
+        ) from error
+
+
 def taken_apart(value: Any, arrays: list[Any], residents: list[Version], stacked: bool) -> Hashable:
     """The arrays are copies. In what is `stacked`, numbers and lists of them are arrays too."""
     kind = type(value)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _GRACE = 1.0  # seconds past a job's timeout, since replacing a worker costs about as much
 _MOST_EXCUSED = 120.0  # seconds of compiling that add to the grace; a compiler can hang too
 _ASKED_EVERY = 2.0  # seconds, of an idle worker
-_STARTS_IN, _ANSWERS_IN = 120.0, 15.0  # seconds
+STARTS_IN, _ANSWERS_IN = 120.0, 15.0  # seconds
 _TICK = 0.25
 _own = threading.local()
 
@@ -111,15 +111,14 @@ class WorkerPool:
                 self.send(member, (), lambda: None, now)
 
     def _start(self, member: Member, now: float) -> None:
-        config = self._config.replace(device=member.slot.device, device_filter=None, usage_level="default")
         member.state, member.hung, member.restarts = STARTING, False, member.restarts + (member.link is not None)
         member.compiled = 0.0
-        member.sent.append(Sent((), now + _STARTS_IN, now))
+        member.sent.append(Sent((), now + STARTS_IN, now))
         try:
             member.link = self.engine.start(member.slot, _Listener(self, member))
         except Exception as error:  # Such as too many open files.
             return self.bury(member, f"starting it raised {error!r}")
-        member.link.send(Hello(config.replace(min_gpu_elements=self._config.min_gpu_elements)))
+        member.link.send(Hello.to(member.slot.device, self._config))
 
     def _kill(self, member: Member, cause: str) -> None:
         if member.link is not None and member.state in (STARTING, READY):

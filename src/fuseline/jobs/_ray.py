@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 
 from fuseline.config import Config
 from fuseline.errors import ArgumentError, DeviceError, LostValueError, OutOfMemoryError
-from fuseline.jobs._engine import Listener, WorkerSlot
+from fuseline.jobs._engine import Choice, Listener, WorkerSlot
 from fuseline.jobs._errors import ServiceClosedError
-from fuseline.jobs._messages import Hello, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import Hello, Message, WorkerReply
 from fuseline.jobs._ray_actor import Notices, actor_class, stored
 from fuseline.jobs._ray_connection import connected, identity, ray
 
@@ -47,9 +47,8 @@ def _usual_devices(config: Config, nodes: int, gpus: int) -> list[str]:
 
 
 def _slots(names: Sequence[str]) -> list[WorkerSlot]:
-    """The CPU always has a worker."""
     slots, counts = list[WorkerSlot](), Counter[str]()
-    for name in [*names, *["cpu"] * all(name.partition(":")[0] != "cpu" for name in names)]:
+    for name in names:
         platform, _, index = name.partition(":")
         if int(index or 0):
             raise ArgumentError(f"Ray chooses each worker's device, so give {platform!r} and not {name!r}")
@@ -68,7 +67,7 @@ def _writable(reply: WorkerReply) -> WorkerReply:
 class _Link:
     def __init__(self, engine: RayEngine, slot: WorkerSlot, listener: Listener) -> None:
         self._engine, self._slot, self._listener, self._killed = engine, slot, listener, False
-        self._unsent, self._awaited = SimpleQueue[Hello | WorkerRequest | None](), SimpleQueue[Any]()
+        self._unsent, self._awaited = SimpleQueue[Message | None](), SimpleQueue[Any]()
         self.thread = threading.Thread(target=self._run, name=f"fuseline-worker-{slot.name}", daemon=True)
         self.thread.start()
 
@@ -155,7 +154,7 @@ class _Link:
         self.kill()
         self._listener.lost(cause)
 
-    def send(self, message: Hello | WorkerRequest) -> None:
+    def send(self, message: Message) -> None:
         self._unsent.put(message)
 
     def kill(self) -> None:
@@ -167,17 +166,18 @@ class _Link:
 class RayEngine:
     loses_replies = True  # An actor sends a reply while it runs the next call.
 
-    def __init__(self, address: str | None, names: Sequence[str] | None, config: Config) -> None:
+    def __init__(self, address: str | None, devices: Sequence[str] | Choice, config: Config) -> None:
         from fuseline import __version__
 
-        named = None if names is None else _slots(names)
+        self.slots = [] if callable(devices) else _slots(devices)  # A bad name starts no Ray.
         with contextlib.ExitStack() as scope:
             scope.enter_context(connected(address))
             self._identity, home = identity(), ray.get_runtime_context().get_node_id()
             alive = [node for node in ray.nodes() if node["Alive"]]
             nodes = [node["NodeID"] for node in alive if node["Resources"].get("CPU")] or [home]
             gpus = sum(int(node["Resources"].get("GPU", 0)) for node in alive)
-            self.slots = named or _slots(_usual_devices(config, len(nodes), gpus))
+            if callable(devices):
+                self.slots = _slots(devices(_usual_devices(config, len(nodes), gpus)))
             rotation = itertools.cycle(sorted(nodes, key=lambda node: node != home))
             self._nodes = {slot: next(rotation) for slot in self.slots if not slot.gpu}
             self._class, self._arguments = actor_class(), (__version__, home, list(map(str, sys.path)))
@@ -196,6 +196,9 @@ class RayEngine:
                 options = {"scheduling_strategy": near, "memory": 1 << 20}  # Ray puts one with no claim anywhere.
             self.actors[slot] = self._class.options(**options).remote(*self._arguments)
         return self.actors[slot]
+
+    def sharers(self, slot: WorkerSlot) -> int:
+        return 1 if slot.gpu else list(self._nodes.values()).count(self._nodes[slot])
 
     def start(self, slot: WorkerSlot, listener: Listener) -> _Link:
         link = self._links[slot] = _Link(self, slot, listener)

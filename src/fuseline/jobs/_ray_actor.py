@@ -10,7 +10,7 @@ from typing import Any
 
 from fuseline.backends import platforms
 from fuseline.errors import DeviceError, LostValueError
-from fuseline.jobs._messages import Compiling, Hello, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import Call, Compiling, Message, WorkerReply, WorkerRequest
 from fuseline.jobs._ray_connection import ray
 from fuseline.jobs._worker import Desk
 
@@ -46,7 +46,9 @@ class RayDesk(Desk):
         if (given := os.environ.get("HIP_VISIBLE_DEVICES")) is not None:  # This is how Ray gives an AMD card.
             os.environ["GPU_DEVICE_ORDINAL"] = given  # ROCm's OpenCL reads this one instead.
 
-    def answer(self, message: Hello | WorkerRequest) -> WorkerReply:
+    def answer(self, message: Message) -> WorkerReply:
+        if isinstance(message, Call):
+            return super().answer(message)
         if isinstance(message, WorkerRequest):
             residents = {key: stored(kept) for key, kept in message.residents.items()}
             return super().answer(message._replace(residents=residents))

@@ -16,18 +16,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fuseline.backends import platforms
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
 from fuseline.graph.ops import dtypes
 from fuseline.jobs._callables import is_kernel
-from fuseline.jobs._engine import Engine, WorkerSlot
+from fuseline.jobs._engine import Engine
 from fuseline.jobs._errors import ServiceClosedError, UnknownJobError
 from fuseline.jobs._futures import JobFuture, Route, Submission, plain_route
 from fuseline.jobs._hints import Hints, device_name, seconds, whole
-from fuseline.jobs._local import LocalEngine
 from fuseline.jobs._messages import Definition
+from fuseline.jobs._opening import open_engine
 from fuseline.jobs._packing import ONE_ARRAY, pickled_job, taken_apart
 from fuseline.jobs._pool import WorkerPool
 from fuseline.jobs._residents import Resident, Version
@@ -41,27 +40,9 @@ _keys, _numbers = itertools.count(), itertools.count()
 services: dict[Service, None] = {}  # that are open
 
 
-def _slots(names: Sequence[str]) -> list[WorkerSlot]:
+def _with_cpu(names: Sequence[str]) -> list[str]:
     """The CPU always has a worker."""
-    infos = [platforms.named(name) for name in names]
-    for name, info in zip(names, infos, strict=True):
-        if ":" in name and str(info) != name:
-            raise DeviceError(f"there is no device {name}")
-    infos += [platforms.host()] * all(info.platform != "cpu" for info in infos)
-    twins = [infos[:place].count(info) for place, info in enumerate(infos)]
-    return [
-        WorkerSlot(f"{info}{f'/{n + 1}' * bool(n)}", str(info), info.platform != "cpu")
-        for info, n in zip(infos, twins, strict=True)
-    ]
-
-
-def _usual_devices(config: Config) -> list[str]:
-    first = platforms.choose(config, lambda info: info)
-    if config.device != "auto" or not platforms.is_gpu(first):
-        return [str(first)]
-    allowed = config.device_filter or (lambda info: True)
-    found = [info for info in platforms.devices() if platforms.is_gpu(info) and allowed(info)]
-    return [str(info) for info in found if info.platform in config.preferred_platforms]
+    return [*names, *["cpu"] * all(name.partition(":")[0] != "cpu" for name in names)]
 
 
 def _or_default(hints: Hints | None) -> Hints:
@@ -115,19 +96,11 @@ class Service:
 
     @staticmethod
     def _engine(engine: str, address: str | None, names: Sequence[str] | None, config: Config) -> Engine:
-        if engine == "ray":
-            from fuseline.jobs._ray import RayEngine
-
-            on_ray = RayEngine(address, names, config)
-            # The last handler to be registered runs first, and services must end before Ray does.
-            atexit.unregister(_close_all)
-            atexit.register(_close_all)
-            return on_ray
-        if engine != "local":
-            raise ArgumentError(f"engine is {engine!r}, but must be 'local' or 'ray'")
-        if address is not None:
-            raise ArgumentError('an address is for a cluster; give engine="ray" too')
-        return LocalEngine(_slots(_usual_devices(config) if names is None else names))
+        opened = open_engine(engine, address, _with_cpu if names is None else _with_cpu(names), config)
+        # The last handler to be registered runs first, and services must end before Ray does.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+        return opened
 
     def _require_workers(self) -> None:
         failed = self._pool.begin(self._scheduler)
@@ -288,7 +261,6 @@ class Service:
                         services.pop(self, None)
 
 
-@atexit.register
 def _close_all() -> None:
     for service in list(services):
         service.close(cancel=True)

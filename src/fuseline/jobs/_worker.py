@@ -18,7 +18,18 @@ from fuseline.arrays.array import as_array, supported
 from fuseline.config import configure, get_config, settings
 from fuseline.errors import ArgumentError, DeviceTimeoutError, FuselineError
 from fuseline.jobs._callables import Callables
-from fuseline.jobs._messages import Batch, Compiling, Condition, Definition, Hello, Part, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import (
+    Batch,
+    Call,
+    Compiling,
+    Condition,
+    Definition,
+    Hello,
+    Message,
+    Part,
+    WorkerReply,
+    WorkerRequest,
+)
 from fuseline.jobs._packing import pickled_error, put_together, taken_apart, without_rows
 from fuseline.numpy._devices import to_device
 from fuseline.profiling import compiling
@@ -199,13 +210,15 @@ class Desk:
         self._worker: Worker | None = None
         self._fault, self._began = "its process was started again, and has lost what it held", 0.0
 
-    def answer(self, message: Hello | WorkerRequest) -> WorkerReply:
+    def answer(self, message: Message) -> WorkerReply:
         before, self._began = self._began, time.perf_counter()
         try:
             if isinstance(message, Hello):
                 self._worker = Worker(message)
                 return WorkerReply(condition=self._worker.condition())
             if self._worker is not None:
+                if isinstance(message, Call):
+                    return WorkerReply(result=message.function(message.argument))
                 return self._worker.handle(message, before if message.behind else self._began)
         except BaseException as error:
             self._worker, self._fault = None, str(error) if isinstance(error, _Fault | FuselineError) else repr(error)

@@ -15,6 +15,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.scalar import Expr
 from fuseline.nn._arrays import array_of
 from fuseline.nn._module import Module
+from fuseline.nn._shards import elements_before
 from fuseline.numpy.random._bits import KEY_WORDS, Bits, random_op
 from fuseline.numpy.random._forms import UNIFORM_COST
 
@@ -62,9 +63,10 @@ class Dropout(Module):
             return x
         if self.p == 1:
             return xp.where(False, x, 0)
-        key, counter = alias(self.random_state), _WORD if x.size <= 1 << 32 else dtypes.UINT64
+        first = elements_before(x.size)
+        key, counter = alias(self.random_state), _WORD if first + x.size <= 1 << 32 else dtypes.UINT64
         place, (threshold, boost) = (
-            Arg(Kind.POSITION, View.of(0, x.shape, dense_strides(x.shape), counter)),
+            Arg(Kind.POSITION, View.of(first, x.shape, dense_strides(x.shape), counter)),
             self._rule(),
         )
         operands = [*(key[n, ...] for n in range(KEY_WORDS)), place, threshold]

@@ -14,6 +14,7 @@ from fuseline.graph.ir.routines import ALIGNMENT, FEATURES, MOST_PARTS, Routine
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.nn._dropout import Dropout
+from fuseline.nn._shards import elements_before
 from fuseline.numpy.linalg._routines import on_device
 from fuseline.runtime import routines
 from fuseline.runtime.log.records import log
@@ -107,6 +108,7 @@ def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float,
     if dropout is not None:
         state, (threshold, boost) = alias(dropout.random_state), dropout._rule()
         options |= {"dropped": True, "threshold": threshold, "boost": float(boost)}
+        options["skipped"] = elements_before(math.prod(batch) * q.shape[-2] * k.shape[-2])
     args: tuple[Any, ...] = (*arrays, bias, start if options["shifted"] else None, state, options)
     try:
         if decoding:

@@ -10,6 +10,7 @@ from fuseline.arrays.tracking import untracked
 from fuseline.errors import ArgumentError
 from fuseline.nn._arrays import counts, floating, require_extent, widened
 from fuseline.nn._module import Module
+from fuseline.nn._shards import elements_in_all, pooled
 from fuseline.optim._optimizers import require_range
 
 
@@ -105,10 +106,10 @@ class BatchNorm(Module):
         require_extent("BatchNorm", x, 1, features := len(self.running_mean))
         axes, column, count = (0, *range(2, x.ndim)), (features, *[1] * (x.ndim - 2)), x.size // features
         if self.training:
-            if count < 2:
+            if (count := elements_in_all(count)) < 2:
                 raise ArgumentError(f"BatchNorm needs two values of each feature to train on, but has shape {x.shape}")
             mean = x.mean(axes)
-            variance = xp.square(x - mean.reshape(column)).mean(axes)
+            mean, variance = pooled(mean, xp.square(x - mean.reshape(column)).mean(axes))
             for kept, now in ((self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))):
                 kept[...] = kept + self.momentum * (untracked(now) - kept)
         else:

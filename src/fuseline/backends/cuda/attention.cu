@@ -137,7 +137,7 @@ struct Work {
         _Pragma("unroll 1") for (int n = 0; DROPPED && n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
             const int own = first + row_of(i), other = from + column_of(n, i);
             const unsigned long long position = (earlier + (transposed ? other : own)) * given.keys + (transposed ? own : other);
-            kept |= unsigned(random_word(state, position) >= given.threshold) << (4 * n + i);
+            kept |= unsigned(random_word(state, given.skipped + position) >= given.threshold) << (4 * n + i);
         }
         return kept;
     }

@@ -87,8 +87,8 @@ class Arguments:
             layouts[5 * slot : 5 * slot + len(steps)] = steps
         keys = routine.views[self._slots.index(names.index("keys" if options.get("cached") else "key"))]
         sizes = *routine.views[0].shape[1:3], keys.shape[2], options.get("parts", 1)
-        numbers = options["scale"], options.get("boost", 1), options.get("threshold", 0)
-        packed = struct.pack(f"={8 * len(names)}x{len(layouts)}q4i2fQ", *layouts, *sizes, *numbers)
+        numbers = options["scale"], options.get("boost", 1), options.get("threshold", 0), options.get("skipped", 0)
+        packed = struct.pack(f"={8 * len(names)}x{len(layouts)}q4i2f2Q", *layouts, *sizes, *numbers)
         self._words = (ctypes.c_uint64 * (len(packed) // 8)).from_buffer_copy(packed)
         self.address = ctypes.addressof(self._words)
 

@@ -11,7 +11,7 @@ struct Arguments {
     Layout layout[OPERANDS];
     int heads, queries, keys, parts;
     float scale, boost;
-    unsigned long long threshold;
+    unsigned long long threshold, skipped;
 
     template <class T> __device__ T* at(int operand, int batch = 0, int head = 0, int row = 0) const {
         const Layout& steps = layout[operand];

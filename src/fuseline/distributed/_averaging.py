@@ -1,0 +1,94 @@
+"""Average arrays over the workers. The terms are added in rank order on every path, so each run gives the same bits."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fuseline import numpy as xp
+from fuseline.arrays.array import NeedsHost, as_array, to_numpy
+from fuseline.distributed import _nccl
+from fuseline.distributed._group import group
+from fuseline.distributed._messages import Purpose
+from fuseline.errors import ArgumentTypeError
+from fuseline.graph.ops import dtypes
+from fuseline.runtime.log import recorder
+from fuseline.runtime.stepping import steps
+from fuseline.transforms.containers import map_leaves
+from fuseline.transforms.grad import custom_gradient
+
+_ALIGNED = 4  # elements, so that each piece starts at a multiple of 16 bytes
+
+
+def in_rank_order(parts: Sequence[Any]) -> Any:
+    """The mean of NumPy's arrays, or of ours."""
+    with np.errstate(all="ignore"):
+        return functools.reduce(operator.add, parts) / len(parts)
+
+
+def between_cards(flat: Any, cards: _nccl.Cards, purpose: Purpose) -> Any:
+    """Each worker averages one piece, since NCCL's own reduction adds in an order that depends on the hardware."""
+    length = (flat.size // (cards.size * _ALIGNED) + 1) * _ALIGNED
+    pieces = xp.zeros(cards.size * length, flat.dtype, device=cards.device)
+    pieces[: flat.size] = flat.to_device(cards.device)
+    recorder.evaluate([pieces._storage])  # The card works during the meeting.
+    group.meet(purpose)  # NCCL would hang, or mix up arrays, if the workers disagreed.
+    recorder.raise_deferred_errors()  # The others must not get the gradient of a step that has failed.
+    own = in_rank_order(list(cards.all_to_all(pieces).reshape(cards.size, length)))
+    return cards.all_gather(own)[: flat.size]
+
+
+def _backward(gradient: Any, result: Any, flat: Any, purpose: Purpose) -> Any:
+    return _averaged(gradient, purpose=purpose._replace(name=f"the gradient of {purpose.name}"))
+
+
+@custom_gradient(_backward)
+def _averaged(flat: Any, purpose: Purpose) -> Any:
+    if group.size == 1:
+        return flat
+    if cards := _nccl.connection(purpose):
+        return between_cards(flat, cards, purpose).to_device(flat.device)
+    return as_array(group.meet(purpose, to_numpy(flat), in_rank_order)).to_device(flat.device)
+
+
+def _checked(path: str, leaf: Any) -> Any:
+    with contextlib.suppress(NeedsHost, ValueError):
+        if dtypes.kind((array := as_array(leaf)).dtype) in "fc":
+            return array
+    kind = f"{leaf.dtype} array" if hasattr(leaf, "dtype") else type(leaf).__name__
+    where = f"the value at {path!r}" if path else "its argument"
+    raise ArgumentTypeError(f"mean needs floating-point values, but {where} is of type {kind}")
+
+
+def described(path: str, array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}" + f" at {path!r}" * bool(path)
+
+
+def averaged(tree: Any, name: str) -> Any:
+    """`name` is what the program called. The arrays of each dtype cross as one."""
+    found: list[tuple[str, Any]] = []
+    map_leaves(lambda path, leaf: found.append((path, _checked(path, leaf))), tree)
+    order = sorted(range(len(found)), key=lambda place: found[place][0])  # A dict's order may differ between workers.
+    purpose, arrays = Purpose(name, tuple(described(*found[place]) for place in order)), [array for _, array in found]
+    by_dtype: dict[Any, list[int]] = {}
+    for place in order:
+        by_dtype.setdefault(dtypes.widened(arrays[place].dtype), []).append(place)
+    with steps.held():
+        for dtype, places in by_dtype.items():
+            rest = _averaged(xp.concatenate([arrays[place].ravel() for place in places], dtype=dtype), purpose=purpose)
+            for place in places:  # Each is a copy, since a loss that is kept must not keep all the gradients.
+                own = arrays[place]
+                arrays[place], rest = rest[: own.size].reshape(own.shape).astype(own.dtype), rest[own.size :]
+    results = iter(arrays)
+    return map_leaves(lambda _, leaf: next(results)[()] if np.isscalar(leaf) else next(results), tree)
+
+
+def mean(gradients: Any) -> Any:
+    """The mean over the workers of each array or float, in containers of the same structure.
+
+    Every worker must make the same calls, and each gets the same bits. Outside a worker the result is a copy.
+    """
+    return averaged(gradients, "mean")
