@@ -44,9 +44,13 @@ def cluster(loopback_only):
 
 
 @pytest.fixture(scope="session")
-def make_service(request):
-    engine = {"engine": "ray", "address": request.getfixturevalue("cluster").address} if ON_RAY else {}
+def engine(request):
+    """The arguments that choose it."""
+    return {"engine": "ray", "address": request.getfixturevalue("cluster").address} if ON_RAY else {}
 
+
+@pytest.fixture(scope="session")
+def make_service(engine):
     def make_service(devices=("cpu",), device="cpu", **options):
         with fl.settings(device=device):
             return Service(devices=devices, **engine | options)

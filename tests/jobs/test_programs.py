@@ -9,7 +9,7 @@ import pytest
 
 from fuseline.jobs import Hints, Service, WorkerLostError, _local
 
-from support import run_python
+from support import is_gone, run_python
 
 PROGRAM = """
 import ctypes, os, pathlib, sys, time, numpy as np, psutil, fuseline as fl
@@ -45,13 +45,6 @@ else:
     if sys.argv[1] == "kill":
         os.kill(os.getpid(), 9)
 """
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not end a worker that holds its interpreter")

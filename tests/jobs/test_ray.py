@@ -17,7 +17,8 @@ def test_the_service_on_ray(need):
     need(importlib.util.find_spec("ray"), "Ray")
     alone = shutil.which("unshare") and not subprocess.run([*LOOPBACK_ONLY, "true"], capture_output=True).returncode
     need(alone, "Linux, root, unshare and iproute2, to start Ray with no network")
-    files = [f"tests/jobs/{name}.py" for name in ("on_ray", "test_service", "test_scheduling")]
+    names = "on_ray", "test_training", "test_service", "test_scheduling"  # The last of these removes a node.
+    files = [f"tests/jobs/{name}.py" for name in names]
     command = [*LOOPBACK_ONLY, sys.executable, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", *files]
     variables = os.environ | {"JOBS_ENGINE": "ray", "RAY_ENABLE_AUTO_CONNECT": "0"}
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=900)

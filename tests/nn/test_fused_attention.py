@@ -19,6 +19,7 @@ from fuseline.backends.installation import installed
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import View
 from fuseline.nn._fused_attention import fused_attention
+from fuseline.nn._shards import Shard
 from fuseline.runtime import device as devices
 from fuseline.runtime.launch.kernels import KernelCache
 
@@ -150,6 +151,14 @@ def test_dropout_draws_the_mask_of_the_stored_scores_at_each_replay(ran, p, dtyp
     assert_same(found[0][0], found[1][0], rtol=1e-5 if dtype == "f4" else 3e-2)
     assert_same(found[0][1], found[1][1])
     assert np.array_equal(found[0][0][3], found[0][0][6]) == (p == 1)
+
+
+def test_dropout_in_a_workers_shard_draws_its_part_of_the_batchs_mask(ran):
+    (layer, twin), x = twins(64, 2, dropout=0.3), normal(3, 9, 64, seed=0, dtype="f4")
+    with Shard(3, 1, 2).in_force():
+        got = layer(x[1:], causal=True)
+    assert_same(got, np.asarray(twin(x, causal=True), "f4")[1:], rtol=1e-5)
+    assert ran == ["attention"]
 
 
 def test_dropout_of_nothing_draws_nothing(ran):

@@ -10,6 +10,7 @@ import warnings
 from contextlib import contextmanager
 
 import numpy as np
+import psutil
 import pytest
 from ml_dtypes import bfloat16, finfo
 
@@ -141,6 +142,13 @@ def run_python(*args, code=None, cwd=None, check=True, **variables):
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300, check=False)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def backend():

@@ -1,0 +1,116 @@
+"""`nn.fit` inside workers, and the layers that see a whole batch through its shards."""
+
+import copy
+import warnings
+
+import numpy as np
+import psutil
+import pytest
+
+import fuseline as fl
+import fuseline.numpy as fnp
+from fuseline import distributed, nn, optim
+from fuseline.nn._shards import Shard
+
+from support import assert_same
+
+X = np.random.default_rng(0).normal(size=(9, 3, 4))  # Batches of 7 and 2 rows leave one of three workers with none.
+Y = X.sum((1, 2))
+THREE = ["cpu"] * 3
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    fl.configure(device="cpu")
+
+
+def built(kind, seed=0):
+    np.random.seed(seed)
+    first = nn.MultiheadAttention(4, 2, 0.25, dtype="f8") if kind == "attention" else nn.BatchNorm(3, dtype="f8")
+    model = nn.Sequential(first, nn.tanh, nn.Dropout(0.25), nn.Flatten(), nn.Linear(12, 1, dtype="f8"))
+    return model, optim.SGD(model, 0.02, momentum=0.5)
+
+
+def loss(model, x, y):
+    return nn.mse_loss(model(x)[:, 0], y)
+
+
+def fitted(model, optimizer, **options):
+    means = nn.fit(model, loss, optimizer, (X, Y), **{"epochs": 3, "batch_size": 7, "progress": False} | options)
+    return {"means": np.array(means)} | model.state_dict() | optimizer.state_dict()
+
+
+def assert_close(got, wanted):
+    assert got.keys() == wanted.keys()
+    for name in wanted:
+        np.testing.assert_allclose(got[name], np.asarray(wanted[name]), rtol=1e-11, atol=1e-13, err_msg=name)
+
+
+def test_workers_start_from_the_firsts_state_and_one_may_have_no_row():
+    def train():
+        warnings.simplefilter("error", fl.JitWarning)
+        return {kind: fitted(*built(kind, distributed.rank())) for kind in ("attention", "norm")}
+
+    wanted = {kind: fitted(*built(kind)) for kind in ("attention", "norm")}
+    first, *others = distributed.run(train, THREE)
+    assert_same(others, [first] * 2)
+    for kind in wanted:
+        assert_close(first[kind], wanted[kind])
+
+
+def test_a_function_that_loads_its_checkpoint_goes_on_after_a_killed_worker(tmp_path):
+    path, killed = tmp_path / "run.safetensors", tmp_path / "killed"
+
+    def train():
+        model, optimizer = built("norm")
+        if path.exists():
+            nn.load(path, model, optimizer)
+        for epoch in range(start := int(optimizer.state_dict()["steps"]) // 2, 3):
+            outcome = fitted(model, optimizer, first_epoch=epoch, epochs=epoch + 1)
+            if distributed.rank() == 0:
+                nn.save(path, model, optimizer)
+                if not killed.exists():
+                    killed.touch()
+                    psutil.Process().kill()
+        return start, outcome
+
+    wanted = fitted(*built("norm"))
+    for start, outcome in distributed.run(train, THREE[:2]):
+        assert start == 1
+        assert_close(outcome, wanted | {"means": wanted["means"][2:]})
+
+
+def test_workers_with_different_data_get_a_named_error():
+    def train():
+        model, optimizer = built("norm")
+        nn.fit(model, loss, optimizer, (X[distributed.rank() :], Y[distributed.rank() :]), progress=False)
+
+    with pytest.raises(distributed.WorkerMismatchError, match=r"in fit: worker 0 .* has 9 rows, but .* has 8 rows"):
+        distributed.run(train, THREE[:2])
+
+
+@pytest.mark.parametrize(("total", "size"), [(7, 3), (2, 5), (8, 4), (1, 2)])
+def test_shards_with_a_weight_hold_each_row_once(total, size):
+    shards = [Shard(total, rank, size) for rank in range(size)]
+    counted = [shard for shard in shards if shard.weights[shard.rank]]
+    assert [row for shard in counted for row in shard.rows] == list(range(total))
+    assert [shard.weights[shard.rank] for shard in counted] == [len(shard.rows) / total for shard in counted]
+    assert all(0 <= shard.rows.start < shard.rows.stop <= total for shard in shards)
+
+
+@pytest.mark.every_platform
+@pytest.mark.parametrize("total", [7, 3 << 22, 1 << 24], ids=["small", "beyond 31 bits", "beyond 32 bits"])
+def test_dropout_in_a_shard_draws_its_part_of_the_batchs_mask(device, total):
+    dropout, last = nn.Dropout(0.5), Shard(total, total - 1, total)
+    twin = copy.deepcopy(dropout)
+    twin.load_state_dict(dropout.state_dict())
+    wanted = twin(fnp.broadcast_to(fnp.ones((), "f4"), (total, 300)))[-1:].copy()
+    with last.in_force():
+        got = dropout(fnp.ones((1, 300), "f4"))
+    assert_same([got, dropout.random_state], [np.asarray(wanted), np.asarray(twin.random_state)])
+
+
+def test_workers_that_share_a_gpu_give_the_curve_of_one(nvidia_gpu):
+    fl.configure(device="cuda", min_gpu_elements=0)
+    for kind in ("attention", "norm"):
+        assert_close(fitted(*built(kind), workers=2), fitted(*built(kind)))
