@@ -23,7 +23,7 @@ _REFUSE_BY_THEMSELVES = frozenset((("fuseline.runtime.profiling", "profile"),))
 _CONSTANT = frozenset((("fuseline.distributed._group", "rank"), ("fuseline.distributed._group", "size")))
 # Our random draws are recorded, so a replay makes them again.
 _OUR_PURE_PARTS = ("arrays", "config", "errors", "frontend", "interop", "jobs._callables", "kernels", "nn", "numpy")
-_OUR_PURE_PARTS += ("optim", "transforms")  # type: ignore[assignment]
+_OUR_PURE_PARTS += ("optim", "transforms", "distributed._joining")  # type: ignore[assignment]
 _IMPURE_PARTS = ("numpy.random", "numpy.testing", "numpy.ctypeslib", "numpy.matlib", "fuseline.numpy._prefetch")
 _IMPURE_PARTS += ("fuseline.nn._files",)  # type: ignore[assignment]
 _IMPURE_FUNCTIONS = frozenset((("fuseline.nn._training", "fit"), ("fuseline.nn._training", "batches")))

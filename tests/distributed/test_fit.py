@@ -80,6 +80,20 @@ def test_a_function_that_loads_its_checkpoint_goes_on_after_a_killed_worker(tmp_
         assert_close(outcome, wanted | {"means": wanted["means"][2:]})
 
 
+def test_after_an_error_the_model_is_as_the_last_whole_epoch_left_it(capsys):
+    (model, optimizer), calls = built("norm"), []
+
+    def failing(model, x, y):
+        calls.append(len(x))
+        return loss(model, x, y) if len(calls) < 4 else None
+
+    with pytest.raises(TypeError, match="the result of fit's loss must be floats"):
+        nn.fit(model.eval(), failing, optimizer, (X, Y), epochs=3, batch_size=7, workers=2)
+    wanted = fitted(*built("norm"), epochs=1)
+    assert f"loss {wanted.pop('means')[0]:.4g}" in capsys.readouterr().err and not model.training
+    assert_close(model.state_dict() | optimizer.state_dict(), wanted)
+
+
 def test_workers_with_different_data_get_a_named_error():
     def train():
         model, optimizer = built("norm")

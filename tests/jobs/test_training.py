@@ -38,9 +38,9 @@ def fitted(loss, **options):
 
 
 def logged_loss(folder, fatal_step, model, x, labels):
-    """Each worker notes its process and that one's parent at each step. The second is killed once."""
+    """Each worker notes its process, that one's parent and a draw at each step. The second is killed once."""
     with open(log := Path(folder, str(distributed.rank())), "a") as file:
-        print(os.getpid(), os.getppid(), file=file)
+        print(os.getpid(), os.getppid(), np.random.randint(1 << 30), file=file)
     if distributed.rank() == 1 and len(log.read_text().splitlines()) == fatal_step:
         psutil.Process().kill()
     return loss(model, x, labels)
@@ -71,6 +71,8 @@ def test_after_a_killed_worker_fit_goes_on_from_the_last_epoch_with_the_same_bit
     got, logs = two_workers(5)
     assert_same(got, two_workers(None)[0])
     assert sorted(np.unique(logs[1][:, 0], return_counts=True)[1]) == [5, 6]
+    draws = [list(dict.fromkeys(log[:, 2])) for log in (*logs, *two_workers(None)[1])]
+    assert draws[:2] == draws[2:] and len({*draws[0], *draws[1]}) == 18
     assert "worker 1 on cpu:0 was lost" in caplog.text
     eventually(lambda: all(is_gone(int(pid)) for log in logs for pid in log[:, 0]))
 

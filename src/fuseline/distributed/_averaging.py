@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array, to_numpy
 from fuseline.distributed import _nccl
 from fuseline.distributed._group import group
+from fuseline.distributed._joining import cut, joined
 from fuseline.distributed._messages import Purpose
 from fuseline.errors import ArgumentTypeError
 from fuseline.graph.ops import dtypes
@@ -63,25 +65,26 @@ def _checked(path: str, leaf: Any) -> Any:
     raise ArgumentTypeError(f"mean needs floating-point values, but {where} is of type {kind}")
 
 
-def described(path: str, array: Any) -> str:
-    return f"{array.dtype}{list(array.shape)}" + f" at {path!r}" * bool(path)
+@functools.lru_cache(maxsize=4096)  # Spelling a dtype takes several microseconds.
+def described(path: str, dtype: Any, shape: tuple[int, ...]) -> str:
+    return f"{dtype}{list(shape)}" + f" at {path!r}" * bool(path)
 
 
 def averaged(tree: Any, name: str) -> Any:
     """`name` is what the program called. The arrays of each dtype cross as one."""
     found: list[tuple[str, Any]] = []
-    map_leaves(lambda path, leaf: found.append((path, _checked(path, leaf))), tree)
-    order = sorted(range(len(found)), key=lambda place: found[place][0])  # A dict's order may differ between workers.
-    purpose, arrays = Purpose(name, tuple(described(*found[place]) for place in order)), [array for _, array in found]
-    by_dtype: dict[Any, list[int]] = {}
-    for place in order:
+    map_leaves(lambda path, leaf: found.append((path, leaf)), tree)
+    paths, arrays = [path for path, _ in found], list(itertools.starmap(_checked, found))
+    facts, by_dtype = [], dict[Any, list[int]]()
+    for place in sorted(range(len(paths)), key=paths.__getitem__):  # A dict's order may differ between workers.
+        facts.append(described(paths[place], arrays[place].dtype, arrays[place].shape))
         by_dtype.setdefault(dtypes.widened(arrays[place].dtype), []).append(place)
     with steps.held():
-        for dtype, places in by_dtype.items():
-            rest = _averaged(xp.concatenate([arrays[place].ravel() for place in places], dtype=dtype), purpose=purpose)
-            for place in places:  # Each is a copy, since a loss that is kept must not keep all the gradients.
-                own = arrays[place]
-                arrays[place], rest = rest[: own.size].reshape(own.shape).astype(own.dtype), rest[own.size :]
+        for places in by_dtype.values():
+            own = [arrays[place] for place in places]
+            flat = _averaged(joined(own), purpose=Purpose(name, tuple(facts)))
+            for place, part in zip(places, cut(flat, own), strict=True):
+                arrays[place] = part
     results = iter(arrays)
     return map_leaves(lambda _, leaf: next(results)[()] if np.isscalar(leaf) else next(results), tree)
 

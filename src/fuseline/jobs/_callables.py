@@ -11,8 +11,8 @@ from fuseline.transforms.jit import Jitted
 _LAYOUTS = 64
 
 
-class _Quiet(Jitted):
-    """The job's author did not ask for `jit`, so what it cannot capture is no surprise."""
+class Quiet(Jitted):
+    """The program did not ask for `jit`, so what it cannot capture is no surprise."""
 
     def _warn(self, message: str) -> None:
         pass
@@ -35,7 +35,7 @@ class _Loaded:
     def __init__(self, job: Definition) -> None:
         found = loaded_job(job.pickled, f"the job {job.name!r}")
         self.plain = _launcher(found, job.batched) if is_kernel(found) else found
-        self.jitted, self.seen = _Quiet(self.plain), dict[int, None]()
+        self.jitted, self.seen = Quiet(self.plain), dict[int, None]()
 
 
 class Callables(dict[int, _Loaded]):

@@ -167,8 +167,7 @@ class RayEngine:
     loses_replies = True  # An actor sends a reply while it runs the next call.
 
     def __init__(self, address: str | None, devices: Sequence[str] | Choice, config: Config) -> None:
-        from fuseline import __version__
-
+        version = sys.modules["fuseline"].__version__
         self.slots = [] if callable(devices) else _slots(devices)  # A bad name starts no Ray.
         with contextlib.ExitStack() as scope:
             scope.enter_context(connected(address))
@@ -180,7 +179,7 @@ class RayEngine:
                 self.slots = _slots(devices(_usual_devices(config, len(nodes), gpus)))
             rotation = itertools.cycle(sorted(nodes, key=lambda node: node != home))
             self._nodes = {slot: next(rotation) for slot in self.slots if not slot.gpu}
-            self._class, self._arguments = actor_class(), (__version__, home, list(map(str, sys.path)))
+            self._class, self._arguments = actor_class(), (version, home, list(map(str, sys.path)))
             self._connection = scope.pop_all()
         self.device_filter, self.closing = config.device_filter, False
         self.actors, self._links = dict[WorkerSlot, Any](), dict[WorkerSlot, _Link]()

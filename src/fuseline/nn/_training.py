@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
@@ -16,7 +15,7 @@ from fuseline.distributed._group import group
 from fuseline.distributed._messages import Checkpoint, Purpose
 from fuseline.distributed._supervisor import supervised
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.nn._arrays import counts
+from fuseline.nn._arrays import array_of, counts
 from fuseline.nn._files import _tensors
 from fuseline.nn._module import Module
 from fuseline.nn._norms import BatchNorm
@@ -53,6 +52,7 @@ def batches(
 
 
 def _scaled(loss: Any, factor: float) -> Any:
+    loss = array_of(loss, "f", "the result of fit's loss")
     return loss.astype(np.promote_types(loss.dtype, np.float32)) * factor
 
 
@@ -80,7 +80,8 @@ class _Training:
     def _start_alike(self) -> None:
         """Every worker takes the state of the first."""
         options = f"{len(self.columns[0])} rows", f"batch_size={self.batch_size}", f"seed={self.seed}"
-        facts = *options, f"the epochs {self.epochs}", *starmap(described, sorted(self.state().items()))
+        arrays = [described(name, x.dtype, x.shape) for name, x in self.state().items()]
+        facts = *options, f"epochs {self.epochs.start} to {self.epochs.stop}", *sorted(arrays)
         self.load(group.meet(Purpose("fit", facts), None if group.rank else self.saved(), itemgetter(0)))
 
     def _whole_step(self) -> Any:
