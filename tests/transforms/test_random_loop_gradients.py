@@ -17,7 +17,7 @@ VALUES = """{v}; {v}[::-1]; p; big[k]; big[k + 1]; data[k]; s; t; {v}[2]; big[n 
     np.roll({v}, 1); fl.stop_gradient({v}); held[0]; box.x; np.where({v} > 0.3, {v}, p); {v} @ data[:5]"""
 STATEMENTS = """{v} = np.tanh({w} + {e}); {v} = {w}; {v}, {w} = {w}, {v}; a, b, c = b, c, a; {v} = {w}.copy();
     {v}[1:] = np.sin({w}[:-1] + {v}[1:]); {v}[k % 5] = s * 0.5; {v} *= 0.8; {v} += 0.1 * np.cos({e}); t += 0.125;
-    big[k + 1] = np.sin({e}); big[k] += 0.1 * {w}; big[k + 2, 1:3] = {w}[:2]; s = 0.5 * s + np.mean({e}); n += 2;
+    big[k + 1] = np.sin({e}); big[k] += 0.1 * {w}; big[k + 2, 1:3] = {w}[:2]; s = 0.5 * s + np.mean(p * {e}); n += 2;
     box.x = np.cos(box.x + {e}); held[0][2:4] = {w}[:2] * 0.5; kept.append({w} * 1); {v}[picks[:2]] = p[:2];
     if k % 13 == 5: {v} = {w} * p; if k == 9: continue; if s > 1.5: break; if k > 47: break; {v} = p * 1;
     if k % 17 == 3: kept.append({w})"""
