@@ -419,6 +419,14 @@ def test_a_function_that_catches_an_error_catches_it_for_each_example(device):
             close(fl.vmap(function)(fnp.array([1, 9])), wanted)
 
 
+def test_a_floating_point_error_that_is_asked_for_is_raised_for_any_example(device):
+    x = fnp.array([1.0, 0.0])
+    with np.errstate(divide="raise"):
+        close(fl.vmap(fl.grad(fnp.log))(x), [1, np.inf])  # A gradient is exempt.
+        with in_turn("it reads"), pytest.raises(FloatingPointError):
+            fl.vmap(fnp.log)(x)
+
+
 @fl.kernel
 def reverse(source, target):
     place = fl.lang.global_id()

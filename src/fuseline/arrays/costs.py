@@ -114,4 +114,4 @@ def reports_float_errors() -> bool:
     state, filters, listens = _last
     if _errstate() is not state or warnings.filters != filters:
         _last = _errstate(), list(warnings.filters), (listens := _listens())
-    return listens and not steps.is_held_here()
+    return listens and not steps.is_quiet_here()

@@ -65,6 +65,7 @@ class Steps:
         self._short = 0  # flushes in a row
         self._credit = 0  # elements that are left of the warm-up
         self.is_held: list[int] = []  # the thread of each block of `held` that is running
+        self._quiet: list[int | None] = []  # the same, or None for a block that is not quiet
 
     def look_at(self, records: Sequence[Any]) -> None:
         for record in reversed(records[self._seen :]) if self.count else ():
@@ -104,17 +105,22 @@ class Steps:
         return not self.is_held and self.count >= _PATIENCE + nbytes // _BYTES_A_STEP
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """For work that is one graph, however small its steps are."""
+    def held(self, is_quiet: bool = True) -> Iterator[None]:
+        """For work that is one graph, however small its steps are. Quiet work reports no floating-point errors."""
         self.is_held.append(thread := get_ident())
+        self._quiet.append(mark := thread if is_quiet else None)
         try:
             yield
         finally:
             self.count = 0
             self.is_held.remove(thread)
+            self._quiet.remove(mark)
 
     def is_held_here(self) -> bool:
         return get_ident() in self.is_held
+
+    def is_quiet_here(self) -> bool:
+        return get_ident() in self._quiet
 
     def nanoseconds(self) -> int:
         """An estimate of the host's time on our arrays so far, by which a loop can be seen to be hot."""

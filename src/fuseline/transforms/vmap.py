@@ -109,7 +109,8 @@ def _at_once(example: Example, batch: Batch, results: Mapping[str, Lazy], shared
         example.discard()
     if varying := [key for key in results if key in shared and not isinstance(seen[key].operand, Constant)]:
         raise ArgumentError(f"out_axes is None for {_where(varying[0])}, but that differs between examples")
-    batch.run(needed(example.steps, [x.operand for x in seen.values()]))
+    with steps.held():
+        batch.run(needed(example.steps, [x.operand for x in seen.values()]))
     found, given_out = {key: results[key] for key in shared}, set[Storage]()
     for key in [key for key in results if key not in shared]:
         array = batch.seen(seen[key].operand, seen[key].view)
@@ -158,7 +159,7 @@ def _placed(batch: Any, axis: int | None, key: str) -> Any:
 class Mapped(Wrapper):
     def __call__(self, *args: Any, **options: Any) -> Any:
         function, (in_axes, out_axes) = self.__wrapped__, self._options
-        with steps.held(), contextlib.ExitStack() as ending:
+        with steps.held(is_quiet=False), contextlib.ExitStack() as ending:
             arguments, example = _Arguments(in_axes, args, options), ending.enter_context(Example().observing())
             batch, firsts = Batch(arguments.count, vmap), {x: x.example(0, recorded=True) for x in arguments.mapped}
             with lock:
