@@ -47,7 +47,7 @@ def custom(x):
 BODIES = {
     "in place": in_place,
     "reading": reading,
-    "launches": lambda x, w: fnp.cumsum(fnp.sort(x * w) ** 2) ** 2 * x[fnp.argsort(w * x)],
+    "launches": lambda x, w: fnp.cumsum(fnp.sort(x * w) ** 2) ** 2 * x[fnp.argsort(w * x)] * fnp.cumsum(x),
     "custom": lambda x, w: fnp.sin(custom(x * w) * w),
     "nested": lambda x, w: fnp.sin(fl.checkpoint(in_place)(fnp.cos(x), w * x)),
 }

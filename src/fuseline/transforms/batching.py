@@ -144,7 +144,9 @@ class Batch(Repeat):
         self, name: str, backward: Callable[..., Any], args: Sequence[Any], results: Sequence[Seen], several: bool
     ) -> None:
         axes = [0 if type(x) is Seen and isinstance(x.operand, Variable) else None for x in args]
-        rule = functools.partial(_gradients, self._mapping(backward, (0, 0, *axes)), axes)
+        # A subclass of `partial` may say how it is to be called.
+        kind = type(backward) if isinstance(backward, functools.partial) else functools.partial
+        rule = kind(_gradients, self._mapping(backward, (0, 0, *axes)), axes)
         super().custom(name, rule, args, results, several)
 
 

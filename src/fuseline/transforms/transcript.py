@@ -192,7 +192,8 @@ class Transcript(Observer):
             result = mapped(call(*args, **options), lambda x: alias(x) if isinstance(x, Lazy) else x)
         with lock:
             if self._is_listening():
-                reads, given = [self.operand(x._storage) for x in ours_in(args)], mapped(args, self.seen)
+                seen = {id(x): self.seen(x) for x in ours_in(args)}
+                reads, given = [x.operand for x in seen.values()], mapped(args, lambda x: seen.get(id(x), x))
                 gives = [self.follow(x._storage) for x in ours_in([result])]
                 made = list(map(self.seen, ours_in([result])))
                 self.steps.append(Step(reads, gives, lambda repeat: repeat.call(function, rule, given, options, made)))
