@@ -39,9 +39,15 @@ def reading(x, w):
     return fnp.sin(y * constant) if y.sum() > 0 else y
 
 
+@fl.kernel
+def square(x, out):
+    out[fl.lang.global_id()] += x[fl.lang.global_id()] ** 2
+
+
 @fl.custom_gradient(lambda g, y, x: g * y * x)
 def custom(x):
-    return fnp.exp(x)
+    square.launch(len(x), x, out := fnp.ones(len(x)))
+    return out
 
 
 BODIES = {

@@ -269,6 +269,7 @@ READERS = {
     "loop": looping,
     "view": through_a_view,
     "lent": lent,
+    "exported": lambda xp, a, b: b * np.from_dlpack(a, device="cpu").sum(),
 }
 
 
@@ -531,6 +532,16 @@ def test_a_long_loop_may_be_inside_a_batch_or_have_one_in_its_body(device):
     with counted() as grown:
         close(fl.grad(simulate)(w, x, fl.checkpoint(fl.vmap(step, (0, None)))), each.sum(0))
     assert grown["loop_entries"]
+
+
+@pytest.mark.large
+def test_threads_map_over_batches_with_one_model(device):
+    model = nn.Linear(3, 2, dtype=float)
+    function = fl.vmap(fl.grad(lambda model, x: model(x).sum()), (None, 0))
+    with ThreadPoolExecutor(3) as pool:
+        found = pool.map(lambda scale: np.array(function(model, X * scale)["weight"]), range(12))
+        for scale, got in enumerate(found):
+            close(got, np.stack([X, X], 1) * scale)
 
 
 def test_a_replay_sees_new_numbers_axes_and_slices(device):

@@ -13,7 +13,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, wrap
 from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.tracking import unobserved
-from fuseline.arrays.writing import assign, blank, copied
+from fuseline.arrays.writing import assign, blank, copied, in_c_order
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import View
 from fuseline.numpy.core.products import product
@@ -59,8 +59,9 @@ def _first_error(handler: Callable[[Any], Any], values: Any, line: object) -> An
 class Batch(Repeat):
     """`mapping(function, axes)` is `vmap`, for the gradient functions of the program."""
 
-    def __init__(self, count: int, mapping: Callable[..., Any]) -> None:
+    def __init__(self, count: int, inputs: Mapping[Variable, Lazy], mapping: Callable[..., Any]) -> None:
         super().__init__()
+        self.values = {variable: in_c_order(batch)._storage for variable, batch in inputs.items()}
         self._count, self._mapping = count, mapping
         self._blank: set[Variable] = set()  # that nothing has written to yet
 
@@ -133,11 +134,7 @@ class Batch(Repeat):
         """The values that pass a test lie in one range, so the host need only see the extremes."""
         storage = None if poisoned is None else self.values.get(poisoned)
         flags = self.seen(flag, flag.whole)
-        flags = (
-            xp.stack([flags.max(), flags.min()])
-            if flag.whole.size == 1
-            else copied(flags, order=tuple(range(flags.ndim)), recorded=True)
-        )
+        flags = xp.stack([flags.max(), flags.min()]) if flag.whole.size == 1 else in_c_order(flags)
         recorder.watch(flags._storage, functools.partial(_first_error, handler), storage)
 
     def custom(

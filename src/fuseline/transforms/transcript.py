@@ -166,8 +166,8 @@ class Transcript(Observer):
             return self.give_up("it changes a setting")
         reads, is_constant = list(map(self.operand, operands)), log.unobserved
         gives = [self._variables[target] for target in targets] or [self.follow(made)]
-        repeat = lambda repeat: repeat.operation(signature, reads, scalars, gives, is_constant)  # noqa: E731
-        return self.steps.append(Step(reads, gives, repeat))
+        operation = signature, reads, scalars, gives, is_constant
+        return self.steps.append(Step(reads, gives, lambda repeat: repeat.operation(*operation)))
 
     def note_custom(
         self, name: str, backward: Callable[..., Any], args: Sequence[Any], results: Sequence[Lazy], several: bool

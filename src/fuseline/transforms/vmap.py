@@ -161,16 +161,14 @@ class Mapped(Wrapper):
         function, (in_axes, out_axes) = self.__wrapped__, self._options
         with steps.held(is_quiet=False), contextlib.ExitStack() as ending:
             arguments, example = _Arguments(in_axes, args, options), ending.enter_context(Example().observing())
-            batch, firsts = Batch(arguments.count, vmap), {x: x.example(0, recorded=True) for x in arguments.mapped}
+            firsts = {x: x.example(0, recorded=True) for x in arguments.mapped}
             with lock:
-                for x in [x for x in arguments.mapped if x.batch.size]:
-                    order = tuple(range(x.batch.ndim))
-                    batch.values[example.follow(firsts[x]._storage)] = copied(x.batch, None, order, True)._storage
+                inputs = {example.follow(first._storage): x.batch for x, first in firsts.items() if first.size}
             outline, results = _as_arrays(example.call(function, *arguments.with_arrays(firsts)))
             axes = _axes_by_key(out_axes, outline)
             shared = {key for key, axis in axes.items() if axis is None}
             if arguments.count > 1 and not example.obstacle:
-                found = _at_once(example, batch, results, shared)
+                found = _at_once(example, Batch(arguments.count, inputs, vmap), results, shared)
             else:
                 ending.close()
                 if arguments.count > 1:
