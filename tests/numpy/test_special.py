@@ -39,7 +39,7 @@ def test_values(device, name, dtype):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in SPECIAL if not name.startswith("gamma")])
+@pytest.mark.parametrize("name", SPECIAL)
 def test_gradients(device, name):
     function, x = getattr(scipy.special, name), np.linspace(0.1, 0.9, 9)
     total = lambda x: function(*[x, x + 1][: function.nin])  # noqa: E731

@@ -1,6 +1,7 @@
 """Support for functions that define their own gradient, or that must read values which a gradient tape is tracking."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import numpy as np
 from fuseline.arrays.array import Lazy, adopt, known_storage, supported, wrap
 from fuseline.arrays.containers import mapped, ours_in
 from fuseline.arrays.kinds import SCALARS
-from fuseline.arrays.writing import copied
+from fuseline.arrays.writing import copied, record_map
 from fuseline.errors import GradientError
 from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import CHAINED
 from fuseline.runtime.log.records import LogObserver, lock, log
 from fuseline.runtime.memory.storage import Storage
 
@@ -89,6 +91,15 @@ def made_outside_log(result: Any, given: Sequence[Lazy], written: Sequence[Any] 
                 if dtypes.kind(array.dtype) in "fc" and not tape.node_of(array._storage):
                     tape.note_elsewhere(array._storage)
     return result
+
+
+def chained(g: Any, slope: Any) -> Any:
+    """`g * slope`, but 0 where `g` is. So a branch that `where` did not take may have any slope, even NaN."""
+    return record_map(CHAINED, [g, slope], (g.dtype,) * 2, g.shape, g.dtype)
+
+
+class SkipsUnused(partial[Any]):
+    """A `backward` that gets None, and not zeros, as the gradient of a result on which nothing depends."""
 
 
 def with_gradient(name: str, forward: Callable[..., Any], backward: Callable[..., Any], args: Sequence[Any]) -> Any:

@@ -28,7 +28,7 @@ from fuseline.frontend.values import (
 )
 from fuseline.graph.ops import casts, dtypes
 from fuseline.graph.ops.dtypes import DType
-from fuseline.graph.ops.scalar import I32, I64, INDEX32, Complex, Expr, Number, larger, parts, select
+from fuseline.graph.ops.scalar import I32, I64, INDEX32, Complex, Expr, Number, Origin, larger, parts, select
 from fuseline.graph.ops.table import CUBE, FOURTH_POWER, OPS
 
 _PYTHON: dict[str, Callable[..., Any]] = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
@@ -61,7 +61,16 @@ def _complex_product(a: Number, b: Number) -> Number:
     return Complex(a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re)
 
 
-def _computed(name: str, operands: Sequence[Any], loop: Sequence[DType], dtype: DType) -> Number:
+def _noted(name: str, args: Sequence[Number], result: Number) -> Number:
+    given = [part for arg in args for part in parts(arg)]
+    for part in parts(result):
+        if part.type.kind == "f" and part not in given:
+            part.origin = Origin(name, tuple(args), result)
+    return result
+
+
+def computed(name: str, operands: Sequence[Any], loop: Sequence[DType], dtype: DType) -> Number:
+    """A row of the op table, on operands that are converted to the loop's dtypes."""
     args, op = [converted(x, to) for x, to in zip(operands, loop, strict=True)], OPS[name]
     if name == "power" and is_constant(operands[1]) and operands[1] in _SMALL_POWERS:
         if dtype.kind == "c":
@@ -71,7 +80,7 @@ def _computed(name: str, operands: Sequence[Any], loop: Sequence[DType], dtype: 
     form = _complex_product if (name, dtype.kind) == ("multiply", "c") else op.form(tuple(loop))
     if form is None:
         raise UnsupportedPython(f"a kernel has no {name} of {loop[-1]}")
-    return casts.rounded(form(*args), dtype)
+    return _noted(op.name, args, casts.rounded(form(*args), dtype))
 
 
 def ufunc(name: str, *operands: Any) -> Any:
@@ -91,7 +100,7 @@ def ufunc(name: str, *operands: Any) -> Any:
         if dtypes.UINT64 not in map(dtype_of, operands):  # A Python int is compared by its value, whatever its size.
             return replace(lifted(_on_ints(name, *map(as_int, operands))), weak=False)
         loop = [dtypes.UINT64 if type(x) is int and x >= 0 else dtype_of(x) for x in operands]
-    return Num(_computed(name, operands, loop, dtype), dtype, False, is_uniform(*operands))
+    return Num(computed(name, operands, loop, dtype), dtype, False, is_uniform(*operands))
 
 
 def _clamped(low: int, high: int) -> Bounds:
@@ -169,7 +178,7 @@ def _on_python_numbers(name: str, operands: Sequence[Any]) -> Any:
     if wide.kind == "c" and name in _COMPARISONS and "equal" not in (name, name.removeprefix("not_")):
         raise UnsupportedPython("complex numbers have no order")
     dtype = dtypes.BOOL if name in _COMPARISONS else dtypes.FLOAT64 if name == "absolute" else wide
-    return Num(_computed(name, operands, [wide] * len(operands), dtype), dtype, True, is_uniform(*operands))
+    return Num(computed(name, operands, [wide] * len(operands), dtype), dtype, True, is_uniform(*operands))
 
 
 def all_true(conditions: Sequence[Any]) -> Any:

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.arrays.tracking import chained
 from fuseline.codegen.ir import WarpBarrier
 from fuseline.codegen.math.approximations import patched
+from fuseline.frontend.arithmetic import computed
 from fuseline.frontend.context import Context
 from fuseline.frontend.lang import _outside
 from fuseline.frontend.values import SMALL, WHOLE, Num, as_int, is_uniform, lifted, python_int
@@ -92,6 +94,7 @@ def _peers(context: Context, value: Num, bits: int) -> Num:
 
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {
+    chained: lambda context, g, slope: Num(computed("chained", (g, slope), (g.dtype,) * 2, g.dtype), g.dtype),
     index: _index,
     smaller_index: _smaller_index,
     bit_field: _bit_field,

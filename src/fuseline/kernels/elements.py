@@ -7,6 +7,7 @@ row of the op table. With loops it becomes a routine that the templates call.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -24,6 +25,22 @@ from fuseline.graph.ops.table import MATH, Op
 from fuseline.kernels.threads import Constant
 
 _LOOP_COST = 400  # enough that a thread takes one element, and that nothing computes it twice
+
+
+class Definition(NamedTuple):
+    """One result of a lowered function."""
+
+    name: str
+    parameters: Sequence[Number]  # the arrays, then the slots
+    arrays: Sequence[ir.Memory]
+    body: Sequence[ir.Statement]
+    result: Number
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class FunctionOp(Op):
+    definition: Definition
+    slopes: dict[Expr, FunctionOp] = field(default_factory=dict)  # by parameter, as gradients have needed them
 
 
 class Result(NamedTuple):
@@ -83,6 +100,16 @@ def _invocation(routines: Sequence[ir.Routine], wanted: Expr, *args: Number) -> 
     return from_parts(tuple(Expr("invoke", own.result.type, wanted, *flat, detail=own) for own in routines))
 
 
+def as_op(definition: Definition) -> FunctionOp:
+    name, numbers, arrays, body, result = definition
+    parameters, used = [part for x in numbers for part in parts(x)], ir.expressions_in(body, *parts(result))
+    loops = any(isinstance(step, ir.Repeat) and not step.once for step in ir.statements_in(body))
+    routines = [ir.Routine(parameters, arrays, body, part) for part in parts(result)]
+    form = partial(_invocation, routines) if loops else partial(_expression, parameters, body, result)
+    cost = _LOOP_COST if loops else sum(MATH if expr.op == "call" else bool(expr.args) for expr in used)
+    return FunctionOp(name, None, cost, dict.fromkeys("biufc", form), exact=True, loops=loops, definition=definition)
+
+
 def _numbers(result: Any) -> Any:
     for value in result if type(result) is tuple and result else (result,):
         if not is_number(value):
@@ -93,28 +120,24 @@ def _numbers(result: Any) -> Any:
 
 def lower(function: FunctionType, variant: tuple[Any, ...]) -> Lowered:
     """The variant has each argument's kind, which for an array is its dtype, and the `debug` setting."""
-    context, slots, leaves, args, scalars = Context(INDEX32, variant[1]), list[Slot](), list[Expr](), [], 0
+    context, slots, leaves, args, scalars = Context(INDEX32, variant[1]), list[Slot](), list[Number](), [], 0
     for kind in variant[0]:
         if isinstance(kind, np.dtype):
             own = [Expr("variable", register_type(kind)) for _ in range(1 + (kind.kind == "c"))]
-            leaves += own
-            args.append(Num(from_parts(tuple(own)), kind))
+            leaves.append(from_parts(tuple(own)))
+            args.append(Num(leaves[-1], kind))
         elif isinstance(kind, Constant):
             args.append(kind.value)
         else:
             args.append(scalar_parameter(kind, scalars, slots))
             scalars += 1
     returned, body = Lowering(context).run(function, args, _numbers), context.builder.blocks[0]
-    loops = any(isinstance(step, ir.Repeat) and not step.once for step in ir.statements_in(body))
     results = []
     for value in returned if type(returned) is tuple else (returned,):
         result = converted(value, dtype_of(value))
         used = ir.expressions_in(body, *parts(result))
         taken = [slot for slot in slots if slot.expr in used]
         parameters = [*leaves, *(slot.expr for slot in taken)]
-        routines = [ir.Routine(parameters, context.builder.shared, body, part) for part in parts(result)]
-        form = partial(_invocation, routines) if loops else partial(_expression, parameters, body, result)
-        cost = _LOOP_COST if loops else sum(MATH if expr.op == "call" else bool(expr.args) for expr in used)
-        op = Op(function.__name__, None, cost, dict.fromkeys("biufc", form), exact=True, loops=loops)
+        op = as_op(Definition(function.__name__, parameters, context.builder.shared, body, result))
         results.append(Result(op, dtype_of(value), taken))
     return Lowered(results, type(returned) is tuple, list(context.guards.values()))

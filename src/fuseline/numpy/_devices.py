@@ -8,7 +8,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, ndarray, wrap
 from fuseline.arrays.kinds import SCALARS
-from fuseline.arrays.tracking import made_outside_log
+from fuseline.arrays.tracking import differentiators, made_outside_log, with_gradient
 from fuseline.arrays.writing import copied
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import get_config, settings
@@ -51,6 +51,19 @@ def to_device(array: Lazy, device: Any, /, *, stream: None = None) -> Any:
     ):
         array._storage.device, array._storage.committed = target, True
         return array
+    if differentiators(array):
+        return with_gradient("to_device", _moved, _moved_back, (array, target, opened(device_of(array))))
+    return _moved(array, target)
+
+
+def _moved_back(g: Lazy, result: Lazy, array: Lazy, target: Device, source: Device) -> tuple[Any, ...]:
+    """It is committed only if the array was, since it must mix with whatever the array did."""
+    moved = to_device(g, str(source))
+    moved._storage.committed = array._storage.committed
+    return moved, None, None
+
+
+def _moved(array: Lazy, target: Device, *_: Any) -> Any:
     if log.tracer is not None and log.tracer.is_mine():
         log.tracer.refuse("it moves an array to a device")
     recorder.evaluate([array._storage])

@@ -10,19 +10,21 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, as_array, viewed
-from fuseline.arrays.tracking import alias
+from fuseline.arrays.tracking import SkipsUnused, alias
 from fuseline.arrays.writing import assign, copied, record_map
 from fuseline.errors import GradientError
 from fuseline.graph.ir.signature import Arg, Kind
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import COPY
+from fuseline.kernels.elements import FunctionOp
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.products import product
 from fuseline.runtime.log.records import SourceLine
 from fuseline.transforms.derivatives import REDUCTIONS, rules_of
-from fuseline.transforms.sums import Sums, places_of, through
+from fuseline.transforms.scalar_functions import NoSlope, function_rules
+from fuseline.transforms.sums import Sums, in_units_of, places_of, through
 from fuseline.transforms.tape import Argument, Custom, Node, Operation, Tape
 
 
@@ -51,13 +53,18 @@ def _refusal(step: Operation, why: str) -> GradientError:
 
 def _map(step: Operation, g: Any, sums: Sums) -> None:
     signature, operands = step.signature, list(_operands(step))
-    if (rules := rules_of(signature)) is None:
-        raise _refusal(step, "has no gradient; give it one with custom_gradient, or use stop_gradient")
+    try:
+        if isinstance(signature.op, FunctionOp):
+            rules = function_rules(signature.op, [node is not None for _, node, _ in operands])
+        elif (rules := rules_of(signature.op, signature.loop)) is None:
+            raise NoSlope("has no gradient")
+    except NoSlope as why:
+        raise _refusal(step, f"{why}; give it one with custom_gradient, or use stop_gradient") from None
     y = step.saved[-1] and step.saved[-1].seen(signature.out)
     pairs = zip(operands, signature.loop, strict=True)
     values = [x if x is None else x.astype(dtype, copy=False) for (_, _, x), dtype in pairs]
     for (arg, node, _), rule, dtype in zip(operands, rules, signature.loop, strict=True):
-        if node and rule and dtypes.kind(dtype) == "f":
+        if node and rule and dtypes.kind(dtype) in "fc":
             sums.add(node, arg.view, rule(g, y, *values))
 
 
@@ -108,9 +115,9 @@ def _matrix_product(a: Any, b: Any, like: View) -> Any:
 
 def _product(step: Operation, g: Any, sums: Sums) -> None:
     (left, first, a), (right, second, b) = _operands(step)
-    for node, view, factors in ((first, left.view, (g, b.mT)), (second, right.view, (a.mT, g))):
+    for node, view, is_left in ((first, left.view, True), (second, right.view, False)):
         if node is not None:
-            found = _matrix_product(*factors, view)
+            found = _matrix_product(g, b.conj().mT, view) if is_left else _matrix_product(a.conj().mT, g, view)
             sums.add(node, View.of(view.offset, found.shape, view.strides, view.dtype), found)
 
 
@@ -127,6 +134,8 @@ def _scattered(region: View, whole: View, offsets: Any, enabled: Any, g: Any) ->
 def _write(step: Operation, g: Any, sums: Sums) -> None:
     (arg, source, _), *indices = _operands(step)
     region, old, whole = step.signature.out, step.sources[0], step.node.whole
+    if region.dtype != whole.dtype:
+        g = through(g, whole := in_units_of(region.dtype, whole))
     if indices and indices[0][0].source is Kind.INPUT:
         part, rest = _scattered(region, whole, indices[0][2], indices[1][2], g)
         if old is not None:
@@ -156,8 +165,9 @@ def _custom(step: Custom, sums: Sums) -> None:
     found, results = [sums.pop(result.node) for result in step.results], tuple(map(_restored, step.results))
     if all(g is None for g in found):
         return
+    unused = (lambda _: None) if isinstance(step.backward, SkipsUnused) else xp.zeros_like
     gradients = [
-        xp.zeros_like(y) if g is None else copied(through(g, y._view), recorded=True)
+        unused(y) if g is None else copied(through(g, y._view), recorded=True)
         for g, y in zip(found, results, strict=True)
     ]
     given = (tuple(gradients), results) if step.several else (gradients[0], results[0])
@@ -187,8 +197,6 @@ def run_backward(tape: Tape, loss: Lazy, node: Node) -> Sums:
         if type(step) is Custom:
             _custom(step, sums)
         elif type(step) is Operation and (g := sums.pop(step.node)) is not None:
-            if step.node.whole.dtype.kind == "c" or any(x and x.whole.dtype.kind == "c" for x in step.sources):
-                raise _refusal(step, "works on complex numbers, which have no gradient")
             _RULES[step.signature.kind](step, as_array(g), sums)
             refusing += [source for source in step.sources if source and source.refusal]
     for source in refusing:

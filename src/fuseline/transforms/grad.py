@@ -33,15 +33,16 @@ from fuseline.transforms.tape import Node, Tape
 _TRIES, _PAUSE = 1000, 0.001  # at following a parameter that is on loan, and the seconds between them
 
 
-def _floats(value: Any, what: str) -> Lazy:
+def _floats(value: Any, what: str, kinds: str = "fc") -> Lazy:
     if type(value) is TracedFloat:
         value = record_map(COPY, [value.placeholder()], (dtypes.FLOAT64,), (), dtypes.FLOAT64)[()]
     with contextlib.suppress(NeedsHost, ValueError):
-        if dtypes.kind((array := as_array(value)).dtype) == "f":
+        if dtypes.kind((array := as_array(value)).dtype) in kinds:
             found: Lazy = wrap(array._storage, array._view, type(value) in SCALARS or np.isscalar(value))
             return found
     kind = f"{value.dtype} array" if hasattr(value, "dtype") else type(value).__name__
-    raise ArgumentTypeError(f"grad needs real floating-point values, but {what} is of type {kind}")
+    real = "" if "c" in kinds else "real "
+    raise ArgumentTypeError(f"grad needs {real}floating-point values, but {what} is of type {kind}")
 
 
 class _Input:
@@ -149,7 +150,7 @@ def _loss(result: Any, has_aux: bool) -> Lazy:
         raise ArgumentTypeError("with has_aux, the function must give a pair: the loss, and anything else")
     if not has_aux and type(result) in (tuple, list):
         raise ArgumentTypeError("the function must give one number; to give more with it, pass has_aux=True")
-    loss = _floats(result[0] if has_aux else result, "the function's result")
+    loss = _floats(result[0] if has_aux else result, "the function's result", "f")
     if loss.shape:
         raise ArgumentError(f"the function must give one number, and not an array of shape {loss.shape}; sum it")
     return loss

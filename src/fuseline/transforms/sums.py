@@ -1,4 +1,8 @@
-"""Accumulate the gradient of each node, including the contributions that arrive through views."""
+"""Accumulate the gradient of each node, including the contributions that arrive through views.
+
+The gradient of a complex number has that of each part in the same part. So a view of a storage's real parts, or of its
+pairs of floats as complex numbers, is the same view of the storage's gradient.
+"""
 
 import itertools
 import math
@@ -6,9 +10,11 @@ from typing import Any
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import as_array, viewed
-from fuseline.arrays.writing import assign, copied, zeros
+from fuseline.arrays.writing import assign, copied, record_map, zeros
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.graph.ops.table import REAL
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
 from fuseline.runtime.memory.storage import Storage
@@ -21,7 +27,26 @@ def through(dense: Any, view: View) -> Any:
     """An array that has a whole storage's shape, seen as that storage is through the view."""
     if not dense._view.contiguous or dense._view.offset:
         dense = copied(dense, order=tuple(range(dense.ndim)), recorded=True)
-    return viewed(dense, View.of(view.offset, view.shape, view.strides, dense.dtype))
+    dtype = dense.dtype if _is_complex(dense.dtype) == _is_complex(view.dtype) else view.dtype
+    return viewed(dense, View.of(view.offset, view.shape, view.strides, dtype))
+
+
+def _is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def in_units_of(dtype: DType, whole: View) -> View:
+    """All of a storage, as complex numbers or as their parts if the dtype is the other of the two."""
+    if _is_complex(dtype) == _is_complex(whole.dtype):
+        return whole
+    return View.dense((whole.nbytes // dtype.itemsize,), dtype)
+
+
+def real_part(gradient: Any) -> Any:
+    """Unlike the view `.real`, it fuses with the work before it."""
+    if not _is_complex(gradient.dtype):
+        return gradient
+    return record_map(REAL, [gradient], (gradient.dtype,), gradient.shape, dtypes.component(gradient.dtype))
 
 
 def places_of(view: View, offsets: Any = 0) -> Any:
@@ -64,6 +89,8 @@ class Sums:
 
     def add_whole(self, node: Node, gradient: Any, own: bool = False) -> None:
         """With `own`, the gradient is dense and is given away."""
+        if _is_complex(gradient.dtype) != _is_complex(node.whole.dtype):
+            gradient = through(as_array(gradient), node.whole)
         gradient, total = gradient.reshape(node.whole.shape), self._sums.get(node)
         gradient = as_array(gradient if total is None else total + gradient)
         self._sums[node] = viewed(gradient, gradient._view)
@@ -74,7 +101,8 @@ class Sums:
 
     def add(self, node: Node, view: View, gradient: Any) -> None:
         """`gradient` broadcasts to the view's shape."""
-        gradient, dtype = xp.broadcast_to(as_array(gradient), view.shape), node.whole.dtype
+        gradient, dtype = as_array(gradient), view.dtype
+        gradient = xp.broadcast_to(gradient if _is_complex(dtype) else real_part(gradient), view.shape)
         if repeated := tuple(axis for axis, stride in enumerate(view.strides) if not stride and view.shape[axis] > 1):
             gradient = gradient.sum(repeated, dtypes.widened(dtype), keepdims=True)
         moving = [axis for axis in view.memory_order() if view.strides[axis]]
@@ -82,7 +110,7 @@ class Sums:
         gradient = as_array(gradient).astype(dtype, copy=False)
         gradient = viewed(gradient, gradient._view.flipped(backward).transposed(moving))
         view = view.flipped(backward).transposed(moving)
-        if view.contiguous and view.size == node.whole.size:
+        if view.contiguous and view.nbytes == node.whole.nbytes:
             return self.add_whole(node, gradient)
         windows = _repeating_axes(view)
         if math.prod(view.shape[axis] for axis in windows) > _MOST_WINDOWS:
@@ -97,7 +125,7 @@ class Sums:
         return None
 
     def add_at(self, node: Node, places: Any, gradient: Any) -> None:
-        whole, wide = node.whole, dtypes.widened(node.whole.dtype)
-        total = zeros((whole.size,), wide)
+        whole = in_units_of(gradient.dtype, node.whole)
+        total = zeros((whole.size,), wide := dtypes.widened(whole.dtype))
         xp.add.at(total, bounded(places, 0, whole.size - 1), gradient.astype(wide, copy=False))
         self.add_whole(node, total.astype(whole.dtype, copy=False))

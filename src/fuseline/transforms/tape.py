@@ -87,6 +87,13 @@ def _is_float(view: View) -> bool:
     return dtypes.kind(view.dtype) in "fc"
 
 
+def _is_bits(view: View, whole: View) -> bool:
+    """Whether the view reinterprets a storage, other than between complex numbers and their parts."""
+    if view.dtype == whole.dtype:
+        return False
+    return dtypes.component(view.dtype) != dtypes.component(whole.dtype) or whole.nbytes % view.dtype.itemsize != 0
+
+
 def differentiating() -> bool:
     """Whether this thread is taking a gradient."""
     return bool(log.tapes)
@@ -176,8 +183,8 @@ class Tape:
         views = [arg.view for arg in signature.args if arg.source is Kind.INPUT]
         views = [signature.out, *views] if signature.kind is Kind.WRITE else views
         site, pairs = caller(), [(node, view) for node, view in zip(sources, views, strict=True) if node]
-        whole, as_bits = log.whole(made), any(node.whole.dtype != view.dtype for node, view in pairs)
-        as_bits |= signature.kind is Kind.WRITE and signature.out.dtype != whole.dtype
+        whole, as_bits = log.whole(made), any(_is_bits(view, node.whole) for node, view in pairs)
+        as_bits |= signature.kind is Kind.WRITE and _is_bits(signature.out, whole)
         # An integer has a node only if it may hold a float's bits, which could become a float again.
         bits = [node.refusal for node, _ in pairs if not _is_float(node.whole)]
         if whole.dtype == bool or not (as_bits or bits or _is_float(whole)):
@@ -187,8 +194,8 @@ class Tape:
         elif signature.call is not None:
             self.track(made, f"{signature.call.name.strip('_')} at {SourceLine.at(site)} has no gradient")
         elif as_bits:
-            what = "complex numbers" if any(node.whole.dtype.kind == "c" for node, _ in pairs) else "reinterpreted bits"
-            self.track(made, f"{signature.op.name} at {SourceLine.at(site)} works on {what}, which have no gradient")
+            where = f"{signature.op.name} at {SourceLine.at(site)}"
+            self.track(made, f"{where} works on reinterpreted bits, which have no gradient")
         elif not _is_float(whole):
             self.track(made, bits[0])
         elif len(bits) < len(pairs):

@@ -50,7 +50,8 @@ _serials = itertools.count()
 class Expr:
     """A value, or a vector of `lanes` values. `depth` is the deepest loop on which it depends."""
 
-    __slots__ = ("args", "depth", "detail", "lanes", "op", "serial", "type")
+    __slots__ = ("args", "depth", "detail", "lanes", "op", "origin", "serial", "type")
+    origin: Origin  # Only a result of an operation in a user's function has one.
 
     def __init__(self, op: str, type: Type, *args: Expr, detail: Any = None, lanes: int = 0, depth: int = 0) -> None:
         self.op, self.type, self.args, self.detail = op, type, args, detail
@@ -181,6 +182,14 @@ class Complex(NamedTuple):
 
 
 Number: TypeAlias = Expr | Complex
+
+
+class Origin(NamedTuple):
+    """The row of the op table that gave a number. A gradient goes by this, since a form's special cases hide slopes."""
+
+    name: str
+    operands: tuple[Number, ...]
+    result: Number
 
 
 def parts(number: Number) -> tuple[Expr, ...]:

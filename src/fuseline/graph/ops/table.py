@@ -91,7 +91,11 @@ INDEX_RANK = _row("index_rank", i=forms.index_rank)
 RELU = _row("relu", CHEAP, True, f=lambda a: select(a <= 0, 0, a))
 CUBE = _row("cube", iuf=lambda a: a * a * a)
 FOURTH_POWER = _row("fourth_power", iuf=lambda a: (square := a * a) * square)
-CHAINED = _row("chained", f=lambda g, slope: select(g.eq(0), 0, g * slope))
+CHAINED = _row(
+    "chained",
+    f=lambda g, slope: select(g.eq(0), 0, g * slope),
+    c=lambda g, slope: select_number(truth(g), forms.complex_multiply(g, slope), g),
+)
 NORMAL_CDF = _row("normal_cdf", 2 * MATH, f=special_forms.normal_cdf)
 PLAIN_PRODUCT = _row("plain_product", c=forms.plain_complex_multiply)
 FRACTION = _row("fraction", CHEAP, True, f=forms.fractional_part)

@@ -3,18 +3,25 @@
 Points are often in rising order, so a thread first tries the interval in which it found its last point.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fuseline import numpy as ours
 from fuseline.arrays.array import NeedsHost, as_array, wrap
+from fuseline.arrays.tracking import chained, is_tracked, with_gradient
+from fuseline.arrays.writing import zeros
+from fuseline.errors import GradientError
 from fuseline.frontend import lang
 from fuseline.frontend.internal import index
 from fuseline.graph.ir.view import View
-from fuseline.numpy.core.composing import sizeable
+from fuseline.numpy.core.composing import require, sizeable
 from fuseline.numpy.dispatch.sizing import composed
+from fuseline.numpy.primitives.gather import picked
 from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, parts, primitive, target_of
+from fuseline.numpy.primitives.scatter import combine_at
+from fuseline.runtime.log.records import SourceLine, caller
 
 _NEAR = 8  # intervals after the last one that are searched before all are
 
@@ -77,6 +84,33 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         x, (knots, values), ends = as_array(x % abs(period)), _periodic(knots, values, abs(period)), [None, None]
     left = values[:1] if ends[0] is None else ends[0][None].astype(float)
     right = values[-1:] if ends[1] is None else ends[1][None].astype(float)
+    if not is_tracked(*(operands := (x, knots, values, left, right))):
+        return _interpolated(*operands)
+    return with_gradient("interp", _interpolated, partial(_gradients, SourceLine.at(caller())), operands)
+
+
+def _gradients(where: SourceLine, g: Any, y: Any, x: Any, knots: Any, values: Any, *_: Any) -> tuple[Any, ...]:
+    """A point on a knot belongs to the interval that starts there, and one on the last knot to the last interval."""
+    points, g = x.reshape(-1), g.reshape(-1)
+    is_left, is_right = points < knots[0], points > knots[-1]
+    inside = as_array(ours.where(is_left | is_right, 0, g))
+    low = as_array(ours.clip(ours.searchsorted(knots, points, "right") - 1, 0, len(knots) - 2))
+    x0, x1, y0, y1 = (picked(table, as_array(at)) for table in (knots, values) for at in (low, low + 1))
+    share, slope = ours.where(x0 == x1, 1, (points - x0) / (x1 - x0)), ours.where(x0 == x1, 0, (y1 - y0) / (x1 - x0))
+
+    def shared_out(amounts: Any) -> Any:
+        totals = zeros(knots.shape, knots.dtype)
+        for at, part in ((low, 1 - share), (low + 1, share)):
+            combine_at(np.add, totals, as_array(at), chained(amounts, part))
+        return totals
+
+    of_points = chained(inside, slope)
+    found = of_points.reshape(x.shape), -shared_out(of_points), shared_out(inside)
+    require(~(knots[1:] < knots[:-1]), GradientError, f"interp at {where} has no gradient unless xp rises", *found)
+    return *found, *(ours.where(beyond, g, 0).sum(keepdims=True) for beyond in (is_left, is_right))
+
+
+def _interpolated(x: Any, knots: Any, values: Any, left: Any, right: Any) -> Any:
     target, out = (
         target_of(x, knots, values),
         blank(x.size, float, next((a for a in (knots, values) if a._storage.committed), x)),

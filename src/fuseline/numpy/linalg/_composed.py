@@ -2,20 +2,21 @@
 
 import math
 import operator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import NeedsHost, as_array
+from fuseline.arrays.array import Lazy, NeedsHost, as_array
+from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.errors import ArgumentError
 from fuseline.numpy.core import creation, products
 from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
 from fuseline.numpy.dispatch.sizing import composed, library_call
-from fuseline.numpy.linalg import _lapack
+from fuseline.numpy.linalg import _gradients, _lapack, _matrices
 from fuseline.numpy.linalg._lapack import operands, refuse_infinities, size_if_finite
 from fuseline.numpy.linalg._norms import matrix_norm
 from fuseline.runtime.log.records import log
@@ -43,6 +44,21 @@ def pinv(a: Any, rcond: Any = None, hermitian: Any = False, *, rtol: Any = _NOT_
     (a,) = operands(a)
     if rcond is None:
         rcond = 1e-15 if rtol is _NOT_GIVEN else _usual_tolerance(a) if rtol is None else rtol
+    if is_tracked(a) and not is_tracked(rcond) and _cuts_only_zeros(rcond, a):
+        whole = _matrices.hermitian(a, lower=True) if hermitian else a
+        return with_gradient("pinv", partial(_inverted, rcond, hermitian), _gradients.of_pinv, [whole])
+    return _inverted(rcond, hermitian, a)
+
+
+def _cuts_only_zeros(rcond: Any, a: Any) -> bool:
+    return (
+        isinstance(rcond, int | float | np.floating)
+        and not isinstance(rcond, Lazy)
+        and bool(rcond <= max(_usual_tolerance(a), 1e-15))
+    )
+
+
+def _inverted(rcond: Any, hermitian: Any, a: Any) -> Any:
     if hermitian:
         values, v = _lapack.eigh(a)
         u = v

@@ -16,6 +16,7 @@ from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.creation import positions
+from fuseline.numpy.linalg._matrices import adjoint, depth, hermitian
 from fuseline.numpy.linalg._routines import Outcome, on_device
 from fuseline.numpy.primitives.launching import seen_as
 
@@ -38,22 +39,6 @@ def _by_columns(a: Any, dtype: DType, batch: Shape | None = None) -> Any:
     shape = (*(a.shape[:-2] if batch is None else batch), m, n)
     copy = copied(viewed(a, a._view.broadcast(shape)).mT, dtype, tuple(range(len(shape))))
     return seen_as(copy, (math.prod(shape[:-2]), n, m))
-
-
-def _adjoint(a: Any) -> Any:
-    return a.mT.conj()
-
-
-def _depth(m: int, n: int) -> Any:
-    """How far below the diagonal each place in a matrix lies."""
-    return positions((m, n), (1, -1))
-
-
-def _hermitian(a: Any, lower: bool) -> Any:
-    """The matrix that one triangle stands for."""
-    depth = _depth(*a.shape[-2:])
-    whole = xp.where(depth > 0 if lower else depth < 0, a, _adjoint(a))
-    return xp.where(depth == 0, a.real, whole) if a.dtype.kind == "c" else whole
 
 
 def _tamed(a: Any) -> tuple[Any, Any, Any]:
@@ -84,7 +69,7 @@ def solve(a: Any, b: Any) -> Outcome:
 
 
 def inv(a: Any) -> Outcome:
-    return solve(a, (_depth(*a.shape[-2:]) == 0)[(None,) * (a.ndim - 2)])
+    return solve(a, (depth(*a.shape[-2:]) == 0)[(None,) * (a.ndim - 2)])
 
 
 def slogdet(a: Any) -> Outcome:
@@ -105,10 +90,10 @@ def det(a: Any) -> Outcome:
 
 
 def cholesky(a: Any, upper: bool) -> Outcome:
-    stack = _by_columns(_hermitian(a, not upper), _double(a))
+    stack = _by_columns(hermitian(a, not upper), _double(a))
     on_device("cholesky", (), (stack, info := blank([stack], stack.shape[:1], dtypes.INT32)))
-    depth = _depth(*a.shape[-2:])
-    return [xp.where(depth <= 0, stack.conj(), 0) if upper else xp.where(depth >= 0, stack.mT, 0)], info
+    below = depth(*a.shape[-2:])
+    return [xp.where(below <= 0, stack.conj(), 0) if upper else xp.where(below >= 0, stack.mT, 0)], info
 
 
 def _reflected(stack: Any, tau: Any, columns: int) -> Any:
@@ -119,10 +104,10 @@ def _reflected(stack: Any, tau: Any, columns: int) -> Any:
         on_device("form_q", [tau], [q])
         return q.mT
     # The product is I - V T V*, where the inverse of T is 1 / tau on the diagonal and V* V above it.
-    depth, inner, tau = _depth(m, k), _depth(k, k), tau[:, :, None]
-    v = xp.where(depth > 0, stack[:, :k].mT, depth == 0)
-    (weighted,), _ = solve(xp.where(inner < 0, tau * (_adjoint(v) @ v), inner == 0), tau * _adjoint(v[:, :columns]))
-    return (_depth(m, columns) == 0) - v @ weighted
+    below, inner, tau = depth(m, k), depth(k, k), tau[:, :, None]
+    v = xp.where(below > 0, stack[:, :k].mT, below == 0)
+    (weighted,), _ = solve(xp.where(inner < 0, tau * (adjoint(v) @ v), inner == 0), tau * adjoint(v[:, :columns]))
+    return (depth(m, columns) == 0) - v @ weighted
 
 
 def qr(a: Any, mode: str) -> Outcome:
@@ -131,12 +116,12 @@ def qr(a: Any, mode: str) -> Outcome:
     if mode == "raw":
         return [stack, tau], None
     rows = m if mode == "complete" else min(m, n)
-    r = xp.where(_depth(rows, n) <= 0, stack.mT[:, :rows], 0)
+    r = xp.where(depth(rows, n) <= 0, stack.mT[:, :rows], 0)
     return [r] if mode == "r" else [_reflected(stack, tau, rows), r], None
 
 
 def _eigh(a: Any, lower: bool, vectors: bool) -> Outcome:
-    tame, scale, wild = _tamed(_hermitian(_stacked(a), lower))
+    tame, scale, wild = _tamed(hermitian(_stacked(a), lower))
     stack = _by_columns(tame, tame.dtype)
     values, info = blank([stack], stack.shape[:2], dtypes.FLOAT64), blank([stack], stack.shape[:1], dtypes.INT32)
     on_device("eigh", (), (stack, values, info), vectors=vectors)
@@ -179,10 +164,15 @@ def svd(a: Any, full_matrices: bool, compute_uv: bool) -> Outcome:
     return [values] if not compute_uv else [vh.mT, values, u.mT] if wide else [u, values, vh], failed
 
 
+def cutoff(rcond: float) -> float:
+    """As LAPACK reads that option of `lstsq`."""
+    return rcond if 0 < rcond < 1 else 2.0**-53
+
+
 def lstsq(a: Any, b: Any, rcond: float) -> Outcome:
     factors, failed = svd(a, False, True)
     (u, values, vh), b = (factor[0] for factor in factors), xp.asarray(b, _double(a, b))
-    kept = values > values[0] * (rcond if 0 < rcond < 1 else 2.0**-53)  # as LAPACK reads it
-    parts = _adjoint(u) @ b
-    x, gap = _adjoint(vh) @ xp.where(kept[:, None], parts / values[:, None], 0), b - u @ parts
+    kept = values > values[0] * cutoff(rcond)
+    parts = adjoint(u) @ b
+    x, gap = adjoint(vh) @ xp.where(kept[:, None], parts / values[:, None], 0), b - u @ parts
     return [x, (gap * gap.conj()).real.sum(0), kept.sum(), values], failed

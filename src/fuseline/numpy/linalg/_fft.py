@@ -12,6 +12,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.arrays.direct import own
 from fuseline.arrays.kinds import NUMBERS
+from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import assign, blank, copied, deliver, warn
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.errors import ArgumentError
@@ -19,7 +20,8 @@ from fuseline.graph.ir.orders import copy_order, iteration_order
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
-from fuseline.numpy.core.composing import declare, sizeable
+from fuseline.numpy.core.composing import along, declare, sizeable
+from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.core.outputs import require_plain
 from fuseline.numpy.dispatch.fallback import device, leave_small_work
@@ -30,6 +32,7 @@ from fuseline.numpy.primitives.launching import seen_as
 SUBMODULE = "fft"
 
 _SWAPPED = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
+_INVERSES = {"fft": "ifft", "ifft": "fft", "rfft": "irfft", "irfft": "rfft"}
 _MOST_AXES = 3
 
 
@@ -110,7 +113,31 @@ def _by_library(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
     return laid_out(array, order)
 
 
+def _bins_in_each(spectrum: Any, halved: _Pass) -> Any:
+    """For how many bins of the whole spectrum each one of the half stands."""
+    bins = positions((spectrum.shape[halved.axis],), (1,))
+    counts = 2 - ((bins == 0) | (bins * 2 == halved.n)).astype(dtypes.component(spectrum.dtype))
+    return along(counts, halved.axis, spectrum.ndim)
+
+
+def _adjoint(g: Any, result: Any, array: Any, passes: Sequence[_Pass], norm: Any) -> tuple[Any, ...]:
+    """Of passes on different axes: their inverses, with the scale of the passes themselves."""
+    if passes[0].name == "rfft":
+        g = g / _bins_in_each(g, passes[0])
+    g = _transformed(as_array(g), [each._replace(name=_INVERSES[each.name]) for each in passes[::-1]], _SWAPPED[norm])
+    if passes[-1].name == "irfft":
+        g = g * _bins_in_each(g, passes[-1])
+    for each in passes:
+        g = _resized(g, each.axis, array.shape[each.axis])
+    return g, None, None
+
+
 def _transformed(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
+    if is_tracked(array):
+        is_apart = len({each.axis for each in passes}) == len(passes)
+        for group in [passes] if is_apart else [[each] for each in passes]:
+            array = with_gradient("an FFT", _transformed, _adjoint, (array, group, norm))
+        return array
     lack = _routines.NO_LIBRARY
     if _routines.has_library([array]):
         try:

@@ -7,6 +7,7 @@ from numpy.linalg import LinAlgError
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, on_host
+from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.orders import copy_order, inverse, iteration_order
@@ -169,6 +170,14 @@ def svdvals(x: Any, /) -> Any:
     return svd(operands(x)[0], compute_uv=False)
 
 
+def _fitted(a: Any, b: Any, rcond: float) -> tuple[Any, ...]:
+    """The results of `lstsq`, from functions that have gradients."""
+    a, rcond = a.astype(np.result_type(a.dtype, float), copy=False), _factoring.cutoff(rcond)
+    x, values = xp.linalg.pinv(a, rcond) @ b, svdvals(a)
+    gap = b - a @ x
+    return x, (gap * gap.conj()).real.sum(0), (values > values[0] * rcond).sum(), values
+
+
 @library_call(np.linalg.lstsq, size_if_finite)
 def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     refuse_infinities(a, failure := f"{_NO_SVD} in Linear Least Squares")
@@ -181,7 +190,11 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     k, real = columns.shape[1], dtypes.component(dtype)
     layouts = [((n, k), dtype), ((k,), real), ((), dtypes.INT32), ((min(m, n),), real)]
     rcond = 2.0**-52 * max(m, n) if rcond is None else float(rcond)
-    x, residuals, rank, values = factored("lstsq", [a, columns], layouts, _factoring.lstsq, failure, rcond=rcond)
+    if is_tracked(a, b):
+        found = _fitted(a, columns, rcond)
+        x, residuals, rank, values = (xp.asarray(each, layout[1]) for each, layout in zip(found, layouts, strict=True))
+    else:
+        x, residuals, rank, values = factored("lstsq", [a, columns], layouts, _factoring.lstsq, failure, rcond=rcond)
     has_residuals = m > n and int(rank) == n
     return x[:, 0] if b.ndim == 1 else x, residuals if has_residuals else adopt(np.empty(0, real)), rank[()], values
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy
+from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import blank, broadcast_shape
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ir.orders import batch_order
@@ -15,7 +16,7 @@ from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
 from fuseline.numpy.core.layouts import laid_out
-from fuseline.numpy.linalg import _small
+from fuseline.numpy.linalg import _gradients, _small
 from fuseline.runtime import routines
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import SourceLine, log
@@ -81,6 +82,10 @@ def factored(
 
     `compose` makes them from a device's routines, in any precision and layout. `failure` is LinAlgError's message.
     """
+    if is_tracked(*arrays) and _gradients.has_rule(name, options):
+        return _gradients.with_rule(
+            name, lambda given: factored(name, given, layouts, compose, failure, **options), arrays, options
+        )
     if _small.takes(name, arrays):
         is_traced = log.tracer is not None and log.tracer.is_mine()
         if is_traced or not (failure and _small.status(arrays[0], can_ask_again=True)):

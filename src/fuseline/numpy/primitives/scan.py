@@ -33,6 +33,7 @@ from fuseline.numpy.primitives.launching import (
     primitive,
     target_of,
 )
+from fuseline.numpy.primitives.running_products import of_a_running_product
 
 ASSOCIATIVE = frozenset((*IDENTITIES, "logaddexp", "logaddexp2"))
 _LONGEST_WALK = 1 << 14  # of a GPU's thread; lavapipe ends a loop after 65,535 turns
@@ -225,6 +226,8 @@ def scan(op: np.ufunc, array: Lazy, axis: int, dtype: DType) -> Any:
     """`op.accumulate` of an array that has elements, and whose dtype converts safely. It keeps the layout."""
     if op is np.add and is_tracked(array):
         return with_gradient("cumsum", scan, _of_a_running_sum, (op, array, axis, dtype))
+    if op is np.multiply and is_tracked(array):
+        return with_gradient("cumprod", scan, of_a_running_product, (op, array, axis, dtype))
     if hosts := cpu_values(array):
         with np.errstate(all="ignore"):
             return adopt(op.accumulate(hosts[0], axis, dtype))
