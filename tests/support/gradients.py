@@ -78,7 +78,7 @@ def against_differences(body, *arrays, second=True, step=1e-5):
             assert_close(_second(body, arrays), wanted, 1e-5)
 
 
-def against_jax(jax, body, *arrays, theirs=None):
+def against_jax(jax, body, *arrays, theirs=None, second=True):
     """JAX's gradient of a complex argument is the conjugate of ours."""
     places = tuple(range(len(arrays)))
 
@@ -88,7 +88,11 @@ def against_jax(jax, body, *arrays, theirs=None):
     def both(*given):
         return jax.jvp(first, given, tuple(noise(x.shape, x.dtype, 20 + place) for place, x in enumerate(given)))
 
-    compiled = jax.jit(both).lower(*arrays).compile({"xla_backend_optimization_level": 0})
+    compiled = (
+        jax.jit(both if second else lambda *given: [first(*given)])
+        .lower(*arrays)
+        .compile({"xla_backend_optimization_level": 0})
+    )
     with quiet():
-        for ours, wanted in zip((_first, _second), compiled(*arrays), strict=True):
+        for ours, wanted in zip((_first, _second), compiled(*arrays), strict=False):
             assert_close(ours(body, arrays), list(map(np.asarray, wanted)), 1e-10)

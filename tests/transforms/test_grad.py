@@ -280,6 +280,7 @@ REFUSED = {
     "i0 at test_grad": lambda x: fnp.i0(x).sum(),
     "(sum|add).* at test_grad": lambda x: fnp.sum(x, initial=x[0]),
     "bits": lambda x: (x.view("i8") + 0).view("f8").sum(),
+    "cumsum at test_grad.* bits": lambda x: x.view("c8").cumsum().real.sum(),
     "has no gradient": lambda x: fnp.maximum.accumulate(x).sum(),
     "no argument": lambda x: fl.custom_gradient(lambda g, y, v: g)(lambda v: v * x)(x).sum(),
     "has shape": lambda x: fl.custom_gradient(lambda g, y, v: g[1:])(lambda v: v * 2)(x).sum(),

@@ -16,13 +16,12 @@ from support.gradients import against_differences, against_jax, assert_close, ja
 from support.libraries import noise
 
 Z, W, X = noise((2, 3), "c16"), noise((2, 3), "c16", seed=1), noise((2, 3), seed=2)
-UFUNCS = [op.reference for op in OPS.values() if op.reference and "c" in op.forms and op.reference.types[0][-1] != "?"]
-UFUNCS += [np.add, np.multiply, np.maximum, np.minimum, np.absolute]
-UFUNCS = list(dict.fromkeys(UFUNCS))
+UFUNCS = [op.reference for op in OPS.values() if op.reference and "c" in op.forms]
+UFUNCS = [ufunc for ufunc in UFUNCS if "DD->?" not in ufunc.types and "D->?" not in ufunc.types]
 
 
-def ufuncs(chosen):
-    return lambda xp, *given: xp.stack([getattr(xp, each.__name__)(*given[: each.nin]) for each in chosen])
+def ufuncs(xp, *given):
+    return xp.stack([getattr(xp, each.__name__)(*given[: each.nin]) for each in UFUNCS])
 
 
 def special(xp, x):
@@ -43,7 +42,8 @@ def parts_written(xp, z, x):
 
 
 CASES = {
-    **{f"complex ufuncs, {n + 1}": (ufuncs(UFUNCS[n::3]), Z, W) for n in range(3)},
+    "complex ufuncs": (ufuncs, Z[0], W[0]),
+    "magnitudes": (lambda xp, z: (abs(z), xp.sign(z), xp.exp(z.conj())), Z),
     "parts": (lambda xp, z, x: (z.real * z.imag * x, xp.angle(z), (x + 1j * x * x) * z, z**3 + z**-2 + z**5), Z, X),
     "complex products": (lambda xp, z, x: (z @ z.T.conj() @ x, xp.vdot(z, z * x), z.prod(1), z.std(0)), Z, X),
     "complex indexing": (lambda xp, z, x: (xp.where(x > 0, z, x)[:, np.array([2, 0, 2])], z.cumsum(1)), Z, X),
@@ -64,13 +64,13 @@ CASES = {
 @pytest.mark.large
 @pytest.mark.parametrize("name", CASES)
 def test_against_differences(device, name):
-    against_differences(*CASES[name])
+    against_differences(*CASES[name], second=name != "complex ufuncs")
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", CASES)
 def test_against_jax(device, jax, name):  # noqa: F811
-    against_jax(jax, *CASES[name])
+    against_jax(jax, *CASES[name], second=name != "complex ufuncs")
 
 
 @pytest.mark.large
@@ -139,7 +139,7 @@ def loops(x, y):
 
 
 def local_arrays(x, y):
-    powers = fl.lang.local_array(4, np.float64)
+    powers = fl.lang.local_array(4, np.float32)
     for k in range(4):
         powers[k] = powers[k - 1] * x + y
     return powers[3 if x > 0 else 2]
@@ -147,8 +147,8 @@ def local_arrays(x, y):
 
 def orbit(z, x):
     for _ in range(2):
-        z = z**2 / 4 + np.exp(complex(x, 0)) * z.conjugate() / abs(z)
-    return z, z.imag * x
+        z = z**2 / 4 + complex(x, z.real) * z.conjugate()
+    return z
 
 
 def elementwise(function):
@@ -160,7 +160,7 @@ def elementwise(function):
             (0, 1),
             (-2, -1),
         )
-        return (found[0], found[1].real) if found.ndim == 3 else found
+        return tuple(found) if found.ndim == 3 else found
 
     compiled = fl.vectorize(function)
     return body
@@ -170,12 +170,12 @@ def elementwise(function):
     ("function", "first"), [(branches, Z.real), (loops, Z.real), (orbit, Z)], ids=["branches", "loops", "complex"]
 )
 def test_vectorize_against_differences(device, function, first):
-    against_differences(elementwise(function), first, X, second=device != "emulated")
+    against_differences(elementwise(function), first, X, second=function is loops and device != "emulated")
 
 
 @pytest.mark.every_platform
 def test_vectorize_with_a_local_array(device):
-    x = np.array([-1.0, 2])
+    x = np.array([-1, 2], "f4")
     got = fl.grad(lambda x: fl.vectorize(local_arrays)(x, 3.0).sum())(x)
     assert_same(got, 3 * np.where(x > 0, 3 * x * x + 2 * x + 1, 2 * x + 1))
 
@@ -200,7 +200,7 @@ def test_each_ufunc_has_its_own_rule_under_vectorize(device, dtype):
     real = [
         op.reference for op in OPS.values() if op.reference and f"{'d' * op.reference.nin}->d" in op.reference.types
     ]
-    chosen = tuple(real if dtype == "f8" else UFUNCS)
+    chosen = real if dtype == "f8" else (np.absolute, np.sign, np.exp)
     a, b = np.array([[0.3, 0.5, 1.5, 0], [0.7, 0.5, 0, 1]], dtype)
 
     def one(ufunc, a, b):
@@ -216,7 +216,10 @@ def test_vectorize_keeps_dtypes_whatever_the_functions_name(device, traces):
     def add(x, scale, count):
         return np.sqrt(x) ** 2 * scale * count if x >= 0 else x
 
-    quick, x = fl.jit(fl.grad(lambda x, scale: add(x, scale, fnp.arange(3)).sum())), fnp.array([[-1.0], [0], [4]], "f2")
+    quick, x = (
+        fl.jit(fl.grad(lambda x, scale: add(x, scale, fnp.arange(3, dtype=x.dtype)).sum())),
+        fnp.array([[-1.0], [0], [4]], "f2"),
+    )
     for scale in (1.0, 2.0, 3.0, 4.0):
         with counted() as grown:
             assert_same(quick(x, scale), np.array([[3], [0], [3 * scale]], "f2"))

@@ -8,9 +8,7 @@ import fuseline.numpy as fnp
 
 from support import counted
 from support.gradients import against_differences, against_jax, assert_close, jax  # noqa: F401
-from support.libraries import noise
-
-pytestmark = pytest.mark.large
+from support.libraries import library, noise  # noqa: F401
 
 
 def dominant(shape, dtype="f8"):
@@ -94,12 +92,14 @@ for names, dtype, options in [
     )
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", CASES)
 def test_against_differences(device, name):
     body, arrays, _ = CASES[name]
     against_differences(body, *arrays)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", CASES)
 def test_against_jax(device, jax, name):  # noqa: F811
     body, arrays, theirs = CASES[name]
@@ -131,23 +131,27 @@ FIRST_ORDER = {
 }
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", AT_THE_EDGE | FIRST_ORDER)
 def test_special_cases(device, name):
     against_differences(*(AT_THE_EDGE | FIRST_ORDER)[name], second=name in AT_THE_EDGE)
 
 
+@pytest.mark.large
 def test_tied_values_share_their_gradient_and_a_zero_has_none(device):
     turn = np.linalg.qr(noise((3, 3)))[0]
     assert_close([fl.grad(lambda a: fnp.linalg.norm(a, 2))(turn)], [turn / 3], 1e-12)
     assert_close([fl.grad(lambda a: fnp.linalg.norm(a, "nuc"))(RANK_2)], [with_values([1.0, 1, 0, 0, 0])], 1e-12)
 
 
+@pytest.mark.large
 def test_the_cofactors_of_rows_and_columns_of_very_different_sizes(device):
     a, scales = dominant((5, 5)), 10.0 ** np.arange(-16, 17, 8)
     got = fl.grad(fnp.linalg.det)(a * scales * scales[:, None]) * scales * scales[:, None]
     assert_close([got], [np.linalg.det(a) * np.linalg.inv(a).T], 1e-12)
 
 
+@pytest.mark.large
 def test_a_singular_matrix_that_the_result_leaves_out(device):
     stack = np.stack([np.zeros((2, 2)), 2 * np.eye(2)])
     assert_close([fl.grad(lambda a: fnp.linalg.slogdet(a)[1][1])(stack)], [stack / 4], 1e-15)
@@ -169,6 +173,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("words", REFUSED)
 def test_where_there_is_no_derivative_it_is_refused(device, words):
     function, a = REFUSED[words]
@@ -182,6 +187,7 @@ def mixture(xp, a):
     return (matrices * a).sum() + xp.linalg.svdvals(a)[0] + xp.linalg.det(a / 3)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("side", "dtype", "tolerance"), [(5, "f4", 1e-4), (260, "f8", 1e-6)])
 def test_the_same_at_any_size_and_under_jit(device, traces, side, dtype, tolerance):
     fl.configure(min_gpu_elements=None)
@@ -194,6 +200,7 @@ def test_the_same_at_any_size_and_under_jit(device, traces, side, dtype, toleran
     assert got.dtype == dtype and len(traces) == 1 and not grown["plans"]
 
 
+@pytest.mark.large
 def test_a_replay_refuses_too(device, traces):
     quick = fl.jit(fl.grad(lambda a: fnp.linalg.eigh(a)[1][0, 0]))
     for _ in range(2):
@@ -201,3 +208,10 @@ def test_a_replay_refuses_too(device, traces):
     with pytest.raises(fl.GradientError, match="repeated"):
         np.asarray(quick(fnp.eye(2)))
     assert len(traces) == 1
+
+
+def test_through_a_gpus_library(library):  # noqa: F811
+    def body(xp, a):
+        return xp.fft.irfft(xp.linalg.solve(xp.linalg.cholesky(a), a[0])), abs(xp.linalg.eigh(a)[1])
+
+    against_differences(body, dominant((2, 2)), second=False)

@@ -25,7 +25,7 @@ from fuseline.runtime.log.records import SourceLine
 from fuseline.transforms.derivatives import REDUCTIONS, rules_of
 from fuseline.transforms.scalar_functions import NoSlope, function_rules
 from fuseline.transforms.sums import Sums, in_units_of, places_of, through
-from fuseline.transforms.tape import Argument, Custom, Node, Operation, Tape
+from fuseline.transforms.tape import Argument, Custom, Node, Operation, Tape, is_bits
 
 
 def _operands(step: Operation) -> Iterator[tuple[Arg, Node | None, Any]]:
@@ -180,6 +180,8 @@ def _custom(step: Custom, sums: Sums) -> None:
             if (shape := xp.shape(gradient)) != arg.view.shape:
                 raise GradientError(f"argument {number} of {name} has shape {arg.view.shape}, but its gradient {shape}")
             _passable(arg.node)
+            if is_bits(arg.view, arg.node.whole):
+                raise GradientError(f"{name} works on reinterpreted bits, which have no gradient")
             sums.add(arg.node, arg.view, alias(as_array(gradient)))
 
 

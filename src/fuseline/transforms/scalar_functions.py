@@ -5,6 +5,7 @@ and loops. So it saves nothing, whatever the count of iterations, and it has slo
 comes from its rule in `derivatives`, compiled as a kernel's helper is.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -37,18 +38,20 @@ class NoSlope(Exception):
 
 def _varying(definition: Definition, parameter: Expr) -> set[object]:
     """The expressions, variables and local arrays whose values may follow the parameter's, other than in steps."""
-    flows: list[tuple[object, object]] = []
-    for expr in sorted(ir.expressions_in(definition.body, *parts(definition.result)), key=lambda expr: expr.serial):
-        if expr.type != BOOL and not (expr.op == "convert" and (expr.args[0].type.kind, expr.type.kind) == ("f", "i")):
-            flows += [(arg, expr) for arg in expr.args]
+    flows = defaultdict[object, list[object]](list)
+    for expr in ir.expressions_in(definition.body, *parts(definition.result)):
+        if expr.type != BOOL and not (expr.op == "convert" and expr.args[0].type.kind == "f" != expr.type.kind):
+            for arg in expr.args:
+                flows[arg].append(expr)
     for step in ir.statements_in(definition.body):
         if isinstance(step, ir.Assign | ir.Store):
-            flows.append((step.value, step.variable if isinstance(step, ir.Assign) else step.memory))
+            flows[step.value].append(step.variable if isinstance(step, ir.Assign) else step.memory)
         elif isinstance(step, ir.Read | ir.Load):
-            flows.append((step.variable if isinstance(step, ir.Read) else step.memory, step.result))
-    found: set[object] = {parameter}
-    while more := {target for source, target in flows if source in found} - found:
-        found |= more
+            flows[step.variable if isinstance(step, ir.Read) else step.memory].append(step.result)
+    found, waiting = set[object](), list[object]([parameter])
+    while waiting:
+        found.add(holder := waiting.pop())
+        waiting += flows.pop(holder, ())
     return found
 
 

@@ -87,7 +87,7 @@ def _is_float(view: View) -> bool:
     return dtypes.kind(view.dtype) in "fc"
 
 
-def _is_bits(view: View, whole: View) -> bool:
+def is_bits(view: View, whole: View) -> bool:
     """Whether the view reinterprets a storage, other than between complex numbers and their parts."""
     if view.dtype == whole.dtype:
         return False
@@ -183,8 +183,8 @@ class Tape:
         views = [arg.view for arg in signature.args if arg.source is Kind.INPUT]
         views = [signature.out, *views] if signature.kind is Kind.WRITE else views
         site, pairs = caller(), [(node, view) for node, view in zip(sources, views, strict=True) if node]
-        whole, as_bits = log.whole(made), any(_is_bits(view, node.whole) for node, view in pairs)
-        as_bits |= signature.kind is Kind.WRITE and _is_bits(signature.out, whole)
+        whole, as_bits = log.whole(made), any(is_bits(view, node.whole) for node, view in pairs)
+        as_bits |= signature.kind is Kind.WRITE and is_bits(signature.out, whole)
         # An integer has a node only if it may hold a float's bits, which could become a float again.
         bits = [node.refusal for node, _ in pairs if not _is_float(node.whole)]
         if whole.dtype == bool or not (as_bits or bits or _is_float(whole)):

@@ -44,18 +44,15 @@ def pinv(a: Any, rcond: Any = None, hermitian: Any = False, *, rtol: Any = _NOT_
     (a,) = operands(a)
     if rcond is None:
         rcond = 1e-15 if rtol is _NOT_GIVEN else _usual_tolerance(a) if rtol is None else rtol
-    if is_tracked(a) and not is_tracked(rcond) and _cuts_only_zeros(rcond, a):
+    if is_tracked(a) and _cuts_only_zeros(rcond, a):
         whole = _matrices.hermitian(a, lower=True) if hermitian else a
         return with_gradient("pinv", partial(_inverted, rcond, hermitian), _gradients.of_pinv, [whole])
     return _inverted(rcond, hermitian, a)
 
 
 def _cuts_only_zeros(rcond: Any, a: Any) -> bool:
-    return (
-        isinstance(rcond, int | float | np.floating)
-        and not isinstance(rcond, Lazy)
-        and bool(rcond <= max(_usual_tolerance(a), 1e-15))
-    )
+    is_number = isinstance(rcond, int | float | np.floating) and not isinstance(rcond, Lazy)
+    return is_number and bool(rcond <= max(_usual_tolerance(a), 1e-15))
 
 
 def _inverted(rcond: Any, hermitian: Any, a: Any) -> Any:
