@@ -21,7 +21,12 @@ UFUNCS = [ufunc for ufunc in UFUNCS if "DD->?" not in ufunc.types and "D->?" not
 
 
 def ufuncs(xp, *given):
-    return xp.stack([getattr(xp, each.__name__)(*given[: each.nin]) for each in UFUNCS])
+    return xp.stack([getattr(xp, each.__name__)(*given[: each.nin]) for each in UFUNCS if each is not np.sign])
+
+
+def magnitudes(xp, z):
+    """JAX takes the sign of a complex number for a constant."""
+    return abs(z), xp.sign(z) if xp in (np, fnp) else z / abs(z), xp.exp(z.conj())
 
 
 def special(xp, x):
@@ -43,7 +48,7 @@ def parts_written(xp, z, x):
 
 CASES = {
     "complex ufuncs": (ufuncs, Z[0], W[0]),
-    "magnitudes": (lambda xp, z: (abs(z), xp.sign(z), xp.exp(z.conj())), Z),
+    "magnitudes": (magnitudes, Z),
     "parts": (lambda xp, z, x: (z.real * z.imag * x, xp.angle(z), (x + 1j * x * x) * z, z**3 + z**-2 + z**5), Z, X),
     "complex products": (lambda xp, z, x: (z @ z.T.conj() @ x, xp.vdot(z, z * x), z.prod(1), z.std(0)), Z, X),
     "complex indexing": (lambda xp, z, x: (xp.where(x > 0, z, x)[:, np.array([2, 0, 2])], z.cumsum(1)), Z, X),
@@ -217,7 +222,7 @@ def test_vectorize_keeps_dtypes_whatever_the_functions_name(device, traces):
         return np.sqrt(x) ** 2 * scale * count if x >= 0 else x
 
     quick, x = (
-        fl.jit(fl.grad(lambda x, scale: add(x, scale, fnp.arange(3, dtype=x.dtype)).sum())),
+        fl.jit(fl.grad(lambda x, scale: add(x, scale, fnp.arange(3).astype(x.dtype)).sum())),
         fnp.array([[-1.0], [0], [4]], "f2"),
     )
     for scale in (1.0, 2.0, 3.0, 4.0):

@@ -163,6 +163,10 @@ REFUSED = {
     "eigh at .* repeated": (lambda a: fl.grad(lambda a: (fnp.linalg.eigvalsh(a) ** 2).sum())(a)[1, 0], np.eye(2)),
     "svd at .* repeated or 0": (lambda a: triplets(fnp, a)[1][0, 1], np.eye(3)),
     "svd at .* or 0": (lambda a: fnp.linalg.svd(a)[0][0, 2], with_values([3.0, 2, 0], rows=4)),
+    "svd at .* second order": (
+        lambda a: fl.grad(lambda a: (fnp.linalg.svdvals(a) ** 2).sum())(a)[1, 1],
+        np.diag([1.0, 0]),
+    ),
     "svd at .* phases": (lambda a: fnp.linalg.svd(a)[0][1, 0].real, noise((3, 3), "c16")),
     "svd at .* full_matrices=False": (lambda a: fnp.linalg.svd(a)[2][2, 0], noise((2, 3))),
     "qr at .* mode='reduced'": (lambda a: fnp.linalg.qr(a, "complete")[0][0, 2], noise((3, 2))),

@@ -244,7 +244,8 @@ def _svd(where: str, g: Any, results: Any, a: Any, full_matrices: bool, compute_
     u, values, v = results[0][..., :k], results[1], adjoint(results[2][..., :k, :])
     ties, is_zero = _ties(values, a)
     if g[0] is None and g[2] is None:
-        return (u * _row(xp.where(is_zero, 0, _shared(g[1], ties)))) @ adjoint(v)
+        shares = xp.where(is_zero, 0, _shared(g[1], ties))
+        return (u * _row(_outside(is_zero, shares, where, "of the second order at a singular value of 0"))) @ adjoint(v)
     is_repeated, why = ties.sum(-1, dtypes.INT32) > 1, "in the vectors of singular values that are repeated or 0"
 
     def defined(g: Any, vectors: Any, is_free_at_zero: bool) -> Any:
