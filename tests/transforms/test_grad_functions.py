@@ -20,13 +20,14 @@ UFUNCS = [op.reference for op in OPS.values() if op.reference and "c" in op.form
 UFUNCS = [ufunc for ufunc in UFUNCS if "DD->?" not in ufunc.types and "D->?" not in ufunc.types]
 
 
+def ufunc_of(xp, name):
+    """JAX takes the sign of a complex number for a constant, and negates the slope of arccosh left of 0."""
+    mended = {"sign": lambda z: z / abs(z), "arccosh": lambda z: xp.log(z + xp.sqrt(z + 1) * xp.sqrt(z - 1))}
+    return getattr(xp, name) if xp in (np, fnp) or name not in mended else mended[name]
+
+
 def ufuncs(xp, *given):
-    return xp.stack([getattr(xp, each.__name__)(*given[: each.nin]) for each in UFUNCS if each is not np.sign])
-
-
-def magnitudes(xp, z):
-    """JAX takes the sign of a complex number for a constant."""
-    return abs(z), xp.sign(z) if xp in (np, fnp) else z / abs(z), xp.exp(z.conj())
+    return xp.stack([ufunc_of(xp, each.__name__)(*given[: each.nin]) for each in UFUNCS])
 
 
 def special(xp, x):
@@ -48,7 +49,7 @@ def parts_written(xp, z, x):
 
 CASES = {
     "complex ufuncs": (ufuncs, Z[0], W[0]),
-    "magnitudes": (magnitudes, Z),
+    "magnitudes": (lambda xp, z: (abs(z), ufunc_of(xp, "sign")(z), xp.exp(z.conj())), Z),
     "parts": (lambda xp, z, x: (z.real * z.imag * x, xp.angle(z), (x + 1j * x * x) * z, z**3 + z**-2 + z**5), Z, X),
     "complex products": (lambda xp, z, x: (z @ z.T.conj() @ x, xp.vdot(z, z * x), z.prod(1), z.std(0)), Z, X),
     "complex indexing": (lambda xp, z, x: (xp.where(x > 0, z, x)[:, np.array([2, 0, 2])], z.cumsum(1)), Z, X),
@@ -228,7 +229,7 @@ def test_vectorize_keeps_dtypes_whatever_the_functions_name(device, traces):
     for scale in (1.0, 2.0, 3.0, 4.0):
         with counted() as grown:
             assert_same(quick(x, scale), np.array([[3], [0], [3 * scale]], "f2"))
-    assert len(traces) == 2 and not grown["plans"]
+    assert len(traces) == 1 and not grown["plans"]
 
 
 def test_a_gradient_goes_back_to_the_device_that_the_array_came_from(device_name):
