@@ -10,6 +10,7 @@ import numpy as np
 
 from fuseline import numpy as ours
 from fuseline.arrays.array import NeedsHost, as_array, wrap
+from fuseline.arrays.costs import target_of
 from fuseline.arrays.tracking import chained, is_tracked, with_gradient
 from fuseline.arrays.writing import zeros
 from fuseline.errors import GradientError
@@ -19,7 +20,7 @@ from fuseline.graph.ir.view import View
 from fuseline.numpy.core.composing import require, sizeable
 from fuseline.numpy.dispatch.sizing import composed
 from fuseline.numpy.primitives.gather import picked
-from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, parts, primitive, target_of
+from fuseline.numpy.primitives.launching import TASK, blank, group_of, line, parts, primitive
 from fuseline.numpy.primitives.scatter import combine_at
 from fuseline.runtime.log.records import SourceLine, caller
 
