@@ -245,3 +245,33 @@ def test_a_gradient_goes_back_to_the_device_that_the_array_came_from(device_name
     got = fl.grad(loss)(x), fl.grad(lambda x: fl.grad(loss)(x).sum())(x)
     assert_close(got, [3 * X * X * weights + 2 * X, 6 * X * weights + 2], 1e-14)
     assert [str(gradient.device) for gradient in got] == [first, first]
+
+
+@fl.vectorize
+def _saturated(x):
+    return x / (1 + x) if x > 0 else x
+
+
+def waves(z, rate):
+    history = fnp.zeros(300, z.dtype)
+    for k in range(30):
+        z = z * fnp.exp(1j * rate * _saturated(z.real))
+        history.imag[k] = history.real[k] + z[0].real
+        history[k + 1] += z[1]
+    return (history * history).real.sum()
+
+
+def split_steps(z, rate):
+    for _ in range(30):
+        z = fnp.fft.fft(z * fnp.exp(1j * rate * z.real), norm="ortho")
+    return z.real.sum()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("function", "is_repeated"), [(waves, True), (split_steps, False)])
+def test_in_a_long_loop(device, function, is_repeated):
+    with counted() as grown:
+        got = fl.grad(function, (0, 1))(Z[0], 0.1)
+    assert bool(grown["loop_entries"]) == is_repeated
+    with fl.settings(compile_loops=False):
+        assert_close(got, list(map(np.asarray, fl.grad(function, (0, 1))(Z[0], 0.1))), 1e-12)
