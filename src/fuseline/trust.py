@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.bytecode import inner_code
+from fuseline.graph.ops.table import row_of
 from fuseline.guards import is_written_in_c
 from fuseline.packages import OUR_PACKAGES, is_installed
 
@@ -125,7 +126,8 @@ def origin(value: Any) -> tuple[str, str]:
         return str(owner.__module__ if isinstance(owner, type) else value.__module__ or "builtins"), value.__name__
     name = str(getattr(value, "__name__", kind.__name__))
     if isinstance(value, np.ufunc) or kind.__name__ == "ufunc":
-        return "numpy" if getattr(np, name, None) == value else "ufunc", name  # Another may call anything.
+        is_known = getattr(np, name, None) == value or row_of(value) is not None  # Another may call anything.
+        return "numpy" if is_known else "ufunc", name
     return str(kind.__module__), name
 
 
@@ -138,7 +140,7 @@ def attributes_used_by(cls: type) -> frozenset[str]:
     """The attributes of an instance that the methods of a library's class may use."""
     module = cls.__module__
     if module.partition(".")[0] == "fuseline" and not module.startswith(OUR_MODELS):
-        return frozenset(("__wrapped__",) if module.startswith(OUR_WRAPPERS) else ())
+        return frozenset(("__wrapped__", "_options") if module.startswith(OUR_WRAPPERS) else ())
     names = set(vars(cls)) if module.startswith("fuseline.") else set()
     for member in vars(cls).values():
         for part in (member, *(getattr(member, name, None) for name in ("fget", "__func__", "__wrapped__"))):

@@ -3,7 +3,7 @@
 Each rule records ordinary operations, so a gradient can be fused, replayed and differentiated again.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -210,9 +210,12 @@ def _passable(node: Node) -> None:
         raise GradientError(f"{node.refusal}. {node.advice}")
 
 
-def run_backward(tape: Tape, loss: Lazy, node: Node) -> Sums:
-    (sums := Sums()).add(node, loss._view, record_map(COPY, [1], (loss.dtype,), (), loss.dtype))
-    return propagate(tape, sums, node)
+def run_backward(tape: Tape, seeds: Sequence[tuple[Node, View, Any]]) -> Sums:
+    """Start from the gradients of these views."""
+    sums = Sums()
+    for seed in seeds:
+        sums.add(*seed)
+    return propagate(tape, sums, *(node for node, _, _ in seeds))
 
 
 def propagate(tape: Tape, sums: Sums, *results: Node) -> Sums:

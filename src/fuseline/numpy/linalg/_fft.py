@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
+from fuseline.arrays.batchable import batchable
 from fuseline.arrays.direct import own
 from fuseline.arrays.kinds import NUMBERS
 from fuseline.arrays.tracking import is_tracked, with_gradient
@@ -132,6 +133,11 @@ def _adjoint(g: Any, result: Any, array: Any, passes: Sequence[_Pass], norm: Any
     return g, None, None
 
 
+def _of_a_batch(transformed: Any, array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
+    return transformed(array, [each._replace(axis=each.axis + 1) for each in passes], norm)
+
+
+@batchable(_of_a_batch)
 def _transformed(array: Any, passes: Sequence[_Pass], norm: Any) -> Any:
     if is_tracked(array):
         is_apart = len({each.axis for each in passes}) == len(passes)

@@ -38,9 +38,10 @@ from fuseline.transforms.looping.programs import (
     dense_storage,
     forward_program,
 )
+from fuseline.transforms.observer import Saved
 from fuseline.transforms.snapshot import Snapshot
 from fuseline.transforms.sums import Sums
-from fuseline.transforms.tape import Node, Repeated, Saved, Tape
+from fuseline.transforms.tape import Node, Repeated, Tape
 
 _LONGEST_RUN, _SHORTEST_SEGMENT, _SHORTEST_TABLE = 1 << 20, 16, 256  # iterations
 _STACKS_SHARE = 4  # Stacks may take one part in so many of the budget.
@@ -200,7 +201,7 @@ def _backward(pieces: list[_Piece], starts: Mapping[int, Node], ends: Mapping[in
             sums.pop(node)
         while pieces:
             segment, start, length = pieces.pop()
-            fixed = {("place", place): saved.storage for place, saved in segment.fixed.items()}
+            fixed = {("place", place): saved.current() for place, saved in segment.fixed.items()}
             _settle([*gradients.values(), *fixed.values()])
             if len(segment.tables) > 1:
                 segment.tables = [{n: np.concatenate([x[n] for x in segment.tables]) for n in iteration.cells}]
