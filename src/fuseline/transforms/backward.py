@@ -54,10 +54,10 @@ def _refusal(step: Operation, why: str) -> GradientError:
 
 def _map(step: Operation, g: Any, sums: Sums) -> None:
     signature, operands = step.signature, list(_operands(step))
+    op, wanted = signature.op, [node is not None for _, node, _ in operands]
     try:
-        if isinstance(signature.op, FunctionOp):
-            rules = function_rules(signature.op, [node is not None for _, node, _ in operands])
-        elif (rules := rules_of(signature.op, signature.loop)) is None:
+        rules = function_rules(op, wanted) if isinstance(op, FunctionOp) else rules_of(op, signature.loop)
+        if rules is None:
             raise NoSlope("has no gradient")
     except NoSlope as why:
         raise _refusal(step, f"{why}; give it one with custom_gradient, or use stop_gradient") from None

@@ -87,10 +87,10 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     right = values[-1:] if ends[1] is None else ends[1][None].astype(float)
     if not is_tracked(*(operands := (x, knots, values, left, right))):
         return _interpolated(*operands)
-    return with_gradient("interp", _interpolated, partial(_gradients, SourceLine.at(caller())), operands)
+    return with_gradient("interp", _interpolated, partial(_gradients, str(SourceLine.at(caller()))), operands)
 
 
-def _gradients(where: SourceLine, g: Any, y: Any, x: Any, knots: Any, values: Any, *_: Any) -> tuple[Any, ...]:
+def _gradients(where: str, g: Any, y: Any, x: Any, knots: Any, values: Any, *_: Any) -> tuple[Any, ...]:
     """A point on a knot belongs to the interval that starts there, and one on the last knot to the last interval."""
     points, g = x.reshape(-1), g.reshape(-1)
     is_left, is_right = points < knots[0], points > knots[-1]

@@ -22,6 +22,8 @@ from fuseline.numpy.core.composing import require
 from fuseline.numpy.linalg._matrices import adjoint, depth, hermitian
 from fuseline.runtime.log.records import SourceLine, caller
 
+linalg: Any = xp.linalg  # Its functions import this module, and it finds them at their first use.
+
 _LARGEST_EXPANSION = 4  # rows; a cofactor of these has six terms, which fuse
 _SLACK = 8  # in roundings, for each row
 
@@ -84,7 +86,7 @@ def _summed_to(g: Any, like: Any) -> Any:
 
 def _solve(where: str, g: Any, results: Any, a: Any, b: Any) -> Any:
     g, x = (each[0][..., None] if b.ndim == 1 else each[0] for each in (g, results))
-    of_b = xp.linalg.solve(adjoint(a), g)
+    of_b = linalg.solve(adjoint(a), g)
     return _summed_to(-(of_b @ adjoint(x)), a), _summed_to(of_b[..., 0] if b.ndim == 1 else of_b, b)
 
 
@@ -111,8 +113,8 @@ def _products_of_others(values: Any) -> Any:
 
 def _oriented_svd(a: Any) -> tuple[Any, Any, Any, Any]:
     """With the determinant of the two unitary factors, for each matrix."""
-    u, values, vh = xp.linalg.svd(a)
-    return u, values, vh, xp.linalg.slogdet(u @ vh)[0][..., None, None]
+    u, values, vh = linalg.svd(a)
+    return u, values, vh, linalg.slogdet(u @ vh)[0][..., None, None]
 
 
 def _svd_cofactors(a: Any) -> Any:
@@ -158,13 +160,13 @@ def _slogdet(where: str, g: Any, results: Any, a: Any) -> Any:
         total = total + 1j * (sign.conj() * of_sign).imag
     total = _outside(is_singular := sign == 0, total, where, "at a singular matrix")
     regular = xp.where(is_singular[..., None, None], depth(*a.shape[-2:]) == 0, a)
-    return _times(total[..., None, None], adjoint(xp.linalg.inv(regular)))
+    return _times(total[..., None, None], adjoint(linalg.inv(regular)))
 
 
 def _cholesky(where: str, g: Any, results: Any, a: Any, upper: bool) -> Any:
     g, factor = (adjoint(g[0]), results[0]) if upper else (g[0], adjoint(results[0]))
     inner = _lower_half(factor @ xp.where(depth(*a.shape[-2:]) >= 0, g, 0))
-    return xp.linalg.solve(factor, adjoint(xp.linalg.solve(factor, inner)))
+    return linalg.solve(factor, adjoint(linalg.solve(factor, inner)))
 
 
 def _leading_columns(g: Any, count: int, where: str, option: str) -> Any:
@@ -178,7 +180,7 @@ def _leading_columns(g: Any, count: int, where: str, option: str) -> Any:
 def _qr(where: str, g: Any, results: Any, a: Any, mode: str) -> Any:
     (m, n), k = a.shape[-2:], min(a.shape[-2:])
     if mode == "r":
-        g, results = (None, *g), xp.linalg.qr(a)
+        g, results = (None, *g), linalg.qr(a)
     of_q, of_r = _or_zeros(g, results)
     of_q = of_q[..., :k] if g[0] is None else _leading_columns(of_q, k, where, "mode='reduced'")
     q, r, of_r = results[0][..., :k], results[1][..., :k, :], xp.where(depth(k, n) <= 0, of_r[..., :k, :], 0)
@@ -188,13 +190,13 @@ def _qr(where: str, g: Any, results: Any, a: Any, mode: str) -> Any:
     turn = adjoint(q) @ of_q
     part = q @ _lower_half(_skew(turn - of_r @ adjoint(r)))
     part = part + (of_q - q @ turn) if m > n else part
-    part = adjoint(xp.linalg.solve(xp.where(is_deficient, depth(k, k) == 0, r[..., :k]), adjoint(part)))
+    part = adjoint(linalg.solve(xp.where(is_deficient, depth(k, k) == 0, r[..., :k]), adjoint(part)))
     return q @ of_r + xp.pad(part, [(0, 0)] * (a.ndim - 1) + [(0, n - k)])
 
 
 def _rounding(a: Any) -> float:
     """A factorisation's error, as a share of the largest value. It works in double precision whatever the dtype."""
-    return _SLACK * max(a.shape[-2:]) * 2.0**-52
+    return _SLACK * int(max(a.shape[-2:])) * 2.0**-52
 
 
 def _ties(values: Any, a: Any) -> tuple[Any, Any]:
@@ -225,7 +227,7 @@ def _require_any_phase(turns: Sequence[Any], where: str, result: Any) -> None:
 
 
 def _eigh(where: str, g: Any, results: Any, a: Any, UPLO: str) -> Any:
-    (values, vectors), (of_values, of_vectors) = (results, g) if len(g) == 2 else (xp.linalg.eigh(a), (*g, None))
+    (values, vectors), (of_values, of_vectors) = (results, g) if len(g) == 2 else (linalg.eigh(a), (*g, None))
     ties = _ties(values, a)[0]
     if of_vectors is None:
         return (vectors * _row(_shared(of_values, ties))) @ adjoint(vectors)
@@ -240,7 +242,7 @@ def _eigh(where: str, g: Any, results: Any, a: Any, UPLO: str) -> Any:
 def _svd(where: str, g: Any, results: Any, a: Any, full_matrices: bool, compute_uv: bool) -> Any:
     (m, n), k, is_complex = a.shape[-2:], min(a.shape[-2:]), a.dtype.kind == "c"
     if not compute_uv:
-        g, results = (None, *g, None), xp.linalg.svd(a, full_matrices=False)
+        g, results = (None, *g, None), linalg.svd(a, full_matrices=False)
     u, values, v = results[0][..., :k], results[1], adjoint(results[2][..., :k, :])
     ties, is_zero = _ties(values, a)
     if g[0] is None and g[2] is None:
@@ -271,6 +273,14 @@ def of_pinv(g: Any, inverse: Any, a: Any) -> Any:
     back, flipped = adjoint(inverse), adjoint(g)
     left, right = flipped @ inverse @ back, back @ inverse @ flipped
     return (left - a @ (inverse @ left)) + (right - right @ inverse @ a) - back @ g @ back
+
+
+def lstsq(a: Any, b: Any, cutoff: float) -> tuple[Any, ...]:
+    """Its results in double precision, from functions that have gradients."""
+    a = a.astype(np.result_type(a.dtype, float), copy=False)
+    x, values = linalg.pinv(a, cutoff) @ b, linalg.svdvals(a)
+    gap = b - a @ x
+    return x, (gap * gap.conj()).real.sum(0), (values > values[0] * cutoff).sum(), values
 
 
 _RULES: dict[str, Callable[..., Any]] = {"solve": _solve, "inv": _inv, "det": _det, "slogdet": _slogdet, "qr": _qr}

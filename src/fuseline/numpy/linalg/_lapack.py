@@ -18,7 +18,7 @@ from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import call_numpy
 from fuseline.numpy.dispatch.sizing import library_call
-from fuseline.numpy.linalg import _factoring
+from fuseline.numpy.linalg import _factoring, _gradients
 from fuseline.numpy.linalg._routines import factored
 from fuseline.runtime import routines
 
@@ -170,14 +170,6 @@ def svdvals(x: Any, /) -> Any:
     return svd(operands(x)[0], compute_uv=False)
 
 
-def _fitted(a: Any, b: Any, rcond: float) -> tuple[Any, ...]:
-    """The results of `lstsq`, from functions that have gradients."""
-    a, rcond = a.astype(np.result_type(a.dtype, float), copy=False), _factoring.cutoff(rcond)
-    x, values = xp.linalg.pinv(a, rcond) @ b, svdvals(a)
-    gap = b - a @ x
-    return x, (gap * gap.conj()).real.sum(0), (values > values[0] * rcond).sum(), values
-
-
 @library_call(np.linalg.lstsq, size_if_finite)
 def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     refuse_infinities(a, failure := f"{_NO_SVD} in Linear Least Squares")
@@ -191,7 +183,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     layouts = [((n, k), dtype), ((k,), real), ((), dtypes.INT32), ((min(m, n),), real)]
     rcond = 2.0**-52 * max(m, n) if rcond is None else float(rcond)
     if is_tracked(a, b):
-        found = _fitted(a, columns, rcond)
+        found = _gradients.lstsq(a, columns, _factoring.cutoff(rcond))
         x, residuals, rank, values = (xp.asarray(each, layout[1]) for each, layout in zip(found, layouts, strict=True))
     else:
         x, residuals, rank, values = factored("lstsq", [a, columns], layouts, _factoring.lstsq, failure, rcond=rcond)
