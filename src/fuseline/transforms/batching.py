@@ -18,7 +18,6 @@ from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import View
 from fuseline.numpy.core.products import product
 from fuseline.runtime.log import recorder
-from fuseline.runtime.log.records import log
 from fuseline.transforms.transcript import Constant, Operand, Repeat, Seen, Variable, dense, written_by
 
 
@@ -145,7 +144,9 @@ class Batch(Repeat):
         self, name: str, backward: Callable[..., Any], args: Sequence[Any], results: Sequence[Seen], several: bool
     ) -> None:
         axes = [0 if type(x) is Seen and isinstance(x.operand, Variable) else None for x in args]
-        rule = functools.partial(_gradients, self._mapping(backward, (0, 0, *axes)), axes)
+        # A subclass of `partial` may say how it is to be called.
+        kind = type(backward) if isinstance(backward, functools.partial) else functools.partial
+        rule = kind(_gradients, self._mapping(backward, (0, 0, *axes)), axes)
         super().custom(name, rule, args, results, several)
 
 
