@@ -158,6 +158,11 @@ def test_rows_of_a_large_array_in_a_loop(device, threshold):
     assert_same(fl.grad(lambda a: body(fnp, a))(a), 2 * a * (np.arange(40) > 0)[:, None], ulp=1)
 
 
+def test_statistics_of_a_scalar():
+    for function, slope in ((fnp.mean, 1.0), (fnp.average, 1.0), (fnp.var, 0.0)):
+        assert_same(fl.grad(function)(2.0), np.float64(slope))
+
+
 def test_containers_floats_and_shared_arguments(device, threshold):
     a = fnp.array(values(3).astype("f4"))
     function = fl.value_and_grad(lambda p, q, k: ((p["x"][0] * q * a).sum() * p["x"][1], k), (0, -2), has_aux=True)

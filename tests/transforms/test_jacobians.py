@@ -252,3 +252,8 @@ def test_an_optimiser_trains_a_dataclass(device):
     line = Line(fnp.ones(2), fnp.ones(1))
     optim.SGD(line, 0.25).step(fl.grad(lambda line: (line.slope**2).sum())(line))
     close(line.slope, [0.5, 0.5])
+
+
+def test_a_result_that_is_a_view_as_another_dtype_is_refused():
+    with pytest.raises(fl.GradientError, match="reinterpreted bits"):
+        fl.vjp(lambda x: (x * 2).view("f4"), fnp.ones(2))

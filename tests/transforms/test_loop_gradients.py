@@ -202,7 +202,24 @@ def indices_that_change(xp, u, p):
     return u
 
 
+def spectral_steps(xp, u, p):
+    damping = xp.exp(-0.1 * p[0] * xp.arange(4) ** 2)
+    u = xp.concatenate([u, u * u])
+    for k in range(STEPS):
+        u = xp.fft.irfft(xp.fft.rfft(u + 0.1 * xp.sin(u + p[k % 3])) * damping)
+    return u
+
+
+def implicit_steps_and_running_sums(xp, u, p):
+    matrix, path = 2 * xp.eye(3) + 0.2 * xp.outer(p, p), xp.ones((STEPS + 1, 3)) * u
+    for k in range(STEPS):
+        path[k + 1] = xp.linalg.solve(matrix, xp.cos(xp.cumsum(path[k])))
+    return path
+
+
 LOOPS = [
+    spectral_steps,
+    implicit_steps_and_running_sums,
     runge_kutta,
     trajectory,
     wave_with_a_source_and_receivers,
@@ -342,6 +359,18 @@ def test_a_custom_gradient_holds_inside_a_loop():
         return u.sum()
 
     assert_same(fl.grad(loss)(fnp.ones(2)), np.full(2, 0.5**STEPS))
+
+
+def test_a_rule_that_refuses_its_values_does_so_inside_a_loop():
+    def loss(x):
+        total = x.sum()
+        for k in range(STEPS):
+            total = total + fnp.linalg.eigh(fnp.diag(x + fnp.arange(2) * (k - 30.0)) + 0 * total)[1][0, 0]
+        return total
+
+    with counted() as count, pytest.raises(fl.GradientError, match="repeated"):
+        fl.evaluate(fl.grad(loss)(fnp.ones(2)))
+    assert count["loop_entries"]
 
 
 def test_a_second_derivative_through_a_loop():

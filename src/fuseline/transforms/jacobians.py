@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.transforms.tape import is_bits
+from fuseline.errors import GradientError
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.kinds import SCALARS
@@ -37,6 +39,8 @@ class _Output:
         array = array_at(leaf, place_of("the function's result", path))
         self.path, self.view = path, array._view
         self.node: Node | None = tape.node_of(array._storage) if array.size and _is_inexact(array) else None
+        if self.node is not None and is_bits(self.view, self.node.whole):
+            raise GradientError(f"{place_of('the result', path)} has reinterpreted bits, which have no gradient")
 
 
 def _fitted(value: Any, like: View, where: str) -> Any:

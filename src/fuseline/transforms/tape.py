@@ -98,6 +98,7 @@ class Tape(Observer):
         super().__init__()
         self._stopped = False
         self.read_elsewhere = False  # whether another thread has read a public value
+        self.on_custom: Callable[..., None] | None = None  # while a loop's iteration is recorded
         self.steps: list[Operation | Custom | Repeated] = []
         self._nodes: WeakKeyDictionary[Storage, Node] = WeakKeyDictionary()
 
@@ -185,3 +186,5 @@ class Tape(Observer):
             given = tuple(argument(x, node) if isinstance(x, Lazy) else x for x, node in zip(args, nodes, strict=True))
             made = tuple(argument(x, self.track(x._storage) if _is_float(x._view) else None) for x in results)
             self.steps.append(Custom(name, backward, given, made, several, caller()))
+            if self.on_custom is not None:
+                self.on_custom(name, backward, args, results, several)

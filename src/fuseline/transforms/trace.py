@@ -124,6 +124,11 @@ class Trace:
     def has_arithmetic(self) -> bool:
         return bool(self._tape.steps)
 
+    @property
+    def has_numbers_at_large(self) -> bool:
+        """Whether something still holds a traced number, which now stands for the value of that one call."""
+        return any(number() is not None for number in self._tape.numbers)
+
     def played(self, numbers: Sequence[Any]) -> list[Any] | None:
         """The cells for a call with these numbers, without its draws. None if the trace does not serve it."""
         if (cells := _played(self._tape, numbers)) is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -58,6 +58,7 @@ class Work:
     ]  # what outlives the call, with its device and whether it is committed
     tests: Sequence[Test]
     stopped: Mapping[int, None]  # the operations that no gradient passes
+    marks: Mapping[int, Any] = field(default_factory=dict)  # see `looping/rules`
 
     def __post_init__(self) -> None:
         self._entries = entries = tuple(operation.entry for operation in self.operations)
@@ -71,7 +72,7 @@ class Work:
 
     def renumbered(self, operations: Sequence[Operation], slots: Sequence[int]) -> Work:
         """With other operations, among which each of the present ones has this slot."""
-        tables = {name: getattr(self, name) for name in ("given", "constants", "drawn", "made", "stopped")}
+        tables = {name: getattr(self, name) for name in ("given", "constants", "drawn", "made", "stopped", "marks")}
         moved: Any = {name: {slots[slot]: value for slot, value in table.items()} for name, table in tables.items()}
         tests = [
             test._replace(error_flag=slots[test.error_flag], poisoned=test.poisoned and slots[test.poisoned])

@@ -139,13 +139,10 @@ class Iteration:
         """Whether it is right where only these places have a gradient yet, since that spreads to all of its own."""
         reached, work = {place for place, each in enumerate(is_tracked) if each}, self.work
         entries, made = [each.entry for each in work.operations], list(work.made)
-        for _ in self.state:
+        wanted = {place for place, each in enumerate(self.is_tracked) if each}
+        for _ in self.state if reached <= wanted else ():
             slots = tainted(entries, [slot for slot, place in work.given.items() if place in reached])
-            reached |= {place for slot, place in work.given.items() if slot in slots}
-            reached |= {
-                n
-                for n, (is_made, x) in enumerate(self.effects.successors)
-                if (made[x] in slots if is_made else x in reached)
-            }
-        pairs = enumerate(zip(is_tracked, self.is_tracked, strict=True))
-        return all(now == later or (later and place in reached) for place, (now, later) in pairs)
+            kept = reached | {place for slot, place in work.given.items() if slot in slots}
+            following = enumerate(self.effects.successors)
+            reached = wanted & {n for n, (is_made, x) in following if (made[x] in slots if is_made else x in kept)}
+        return reached == wanted

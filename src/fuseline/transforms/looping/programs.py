@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any, TypeAlias
 
+from fuseline.transforms.looping.rules import Calls
+from fuseline.transforms.transcript import written_by
 from fuseline.arrays.array import wrap
 from fuseline.arrays.loop_variant import read_at, write_at
 from fuseline.arrays.symbolic import ScalarTape
@@ -40,7 +42,7 @@ from fuseline.transforms.moving import core_of
 from fuseline.transforms.sums import Sums
 from fuseline.transforms.tape import Tape
 from fuseline.transforms.trace import start_recording
-from fuseline.transforms.work import Cell, Operation
+from fuseline.transforms.work import Cell, Operation, Test
 
 # A kind of input and its number: a place, a gradient, a table, a stack of saved values or of error flags, the counter.
 Name: TypeAlias = tuple[str, Any]
@@ -57,6 +59,7 @@ class Program:
     successors: Mapping[Name, int]  # of the inputs that an iteration changes
     constants: Mapping[int, Storage]
     shapes: Mapping[Name, View]
+    tests: Sequence[Test]  # with the number of a stack of error flags in place of a slot
 
     def __post_init__(self) -> None:
         self._feedback = tuple((self.inputs[name], slot) for name, slot in self.successors.items())
@@ -175,7 +178,7 @@ class _Builder:
         self, places: Sequence[Storage], saved: Callable[[Storage], None]
     ) -> tuple[list[Storage], list[Storage]]:
         """Gives the storage of each slot, and the next one of each place. `saved` hears of each part that is read."""
-        iteration, storages = self.iteration, list[Any]()
+        iteration, storages, calls = self.iteration, list[Any](), Calls()
         work, large = iteration.work, {places[place] for place in iteration.large}
         for slot, operation in enumerate(work.operations):
             signature, *slots = operation.entry
@@ -186,17 +189,23 @@ class _Builder:
             start, operands = len(log.records), [storages[each] for each in slots]
             signature, scalars = self._with_tables(operation, operands)
             signature = self._with_parts(signature, operands, large, saved)
-            written = signature.call.written if signature.call else (0,) * (signature.kind is Kind.WRITE)
             with unobserved(slot in work.stopped):
-                storages.append(recorder.record(signature, operands, scalars, written))
+                storages.append(recorder.record(signature, operands, scalars, written_by(signature)))
             if signature.kind is Kind.GATHER and operands[0] in large:
                 saved(storages[-1])
+            if slot in work.marks:
+                calls.add(work.marks[slot], storages[-1])
             log.records[start:] = [(*each[:3], operation.site) for each in log.records[start:]]
         made = list(work.made)
         return storages, [storages[made[n]] if is_made else places[n] for is_made, n in iteration.effects.successors]
 
-    def finished(self, successors: dict[Name, Storage], step: int) -> Program:
-        """Without the operations and the inputs that those do not need. The forward pass has checked every index."""
+    def finished(self, successors: dict[Name, Storage], step: int, checks: Sequence[tuple[Storage, Test]]) -> Program:
+        """Without the inputs that those do not need. Each check comes with its error flag."""
+        flags = list(dict.fromkeys(flag for flag, _ in checks))
+        for number, flag in enumerate(flags):
+            self.push(name := ("flags", number), flag)
+            successors[name] = self.inputs[name]
+        tests = [test._replace(error_flag=flags.index(flag)) for flag, test in checks]
         successors[COUNTER] = (self.counter + step)._storage
         assert log.tracer is not None and log.device is not None
         if log.tracer.refusal:
@@ -207,6 +216,8 @@ class _Builder:
         read = {value.entry for value in needed if value.kind is Kind.INPUT}
         inputs = {name: each.slot for name, each in self.inputs.items() if each.slot in read or name in successors}
         held = [*self.constants, *log.tracer.constants]
+        if read.difference(inputs.values(), (storage.slot for storage in held)):
+            raise NotRepeatable("its gradient reads an array that cannot be followed")
         return Program(
             log.device,
             entries,
@@ -216,6 +227,7 @@ class _Builder:
             {name: storage.slot for name, storage in successors.items()},
             {storage.slot: Storage(storage.data) for storage in held if storage.slot in read},
             {name: entries[slot][0].out for name, slot in inputs.items()},
+            tests,
         )
 
 
@@ -229,6 +241,8 @@ def _building(iteration: Iteration, lengths: Mapping[str, int]) -> Iterator[_Bui
         try:
             yield _Builder(iteration, lengths)
         finally:
+            for storage in log.reachable().values():
+                storage.slot = -1
             log.clear()
             log.trace(None)
 
@@ -250,10 +264,9 @@ def forward_program(iteration: Iteration, lengths: Mapping[str, int], wanted: Co
         for place in iteration.state:
             save(("saved", place), places[place])
         storages, following = builder.iterate(places, lambda part: save(next(parts), part))
-        for slot in {test.error_flag for test in iteration.work.tests} if "flags" in lengths else ():
-            builder.push(("flags", slot), storages[slot])
-        stacks = {name: storage for name, storage in builder.inputs.items() if name[0] in ("saved", "flags")}
-        return builder.finished(stacks | {("place", place): following[place] for place in iteration.state}, 1)
+        checks = [(storages[test.error_flag], test) for test in iteration.work.tests if "flags" in lengths]
+        stacks = {name: storage for name, storage in builder.inputs.items() if name[0] == "saved"}
+        return builder.finished(stacks | {("place", place): following[place] for place in iteration.state}, 1, checks)
 
 
 def dense_storage(total: Any, whole: View, taken: set[Storage]) -> Storage:
@@ -294,7 +307,9 @@ def backward_program(iteration: Iteration, lengths: Mapping[str, int]) -> Progra
             log.observers = log.observers[:-1]
         taken = set[Storage]()
         gradients = {("gradient", n): dense_storage(sums.get(starts[n]), wholes[n], taken) for n in tracked}
-        return builder.finished(gradients, -1)
+        # The forward pass has checked every index, but a function's own rule may check more.
+        checks = [(x.error_flag, Test(0, x.handler, None, x.place)) for x in log.checks if iteration.work.marks]
+        return builder.finished(gradients, -1, checks)
 
 
 def _restore(builder: _Builder, name: Name, part: Storage) -> None:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fuseline.config import Config
 from fuseline.arrays.array import wrap
 from fuseline.arrays.memo import remember
 from fuseline.arrays.tracking import unobserved
@@ -92,7 +93,7 @@ def _program(iteration: Iteration, kind: str, count: int, rows: int = 0) -> Prog
     if (key := (kind, length := max(1 << (count - 1).bit_length(), _SHORTEST_TABLE), rows)) not in iteration.programs:
         lengths = {"table": length, "saved": rows} | ({"flags": length} if "checks" in kind else {})
         if kind == "backward":
-            program = backward_program(iteration, lengths)
+            program = backward_program(iteration, lengths | {"flags": rows})
         else:
             wanted = _program(iteration, "backward", count, rows).inputs if "saves" in kind else ()
             program = forward_program(iteration, lengths, wanted)
@@ -130,14 +131,14 @@ def _settle(storages: Iterable[Storage]) -> None:
     flush_all()
 
 
-def _has_failed(iteration: Iteration, results: Mapping[Name, Storage], count: int) -> bool:
-    for test in iteration.work.tests:
+def _first_error(program: Program, results: Mapping[Name, Storage], rows: slice, config: Config) -> Exception | None:
+    for test in program.tests:
         data = results["flags", test.error_flag].data
         assert data is not None
-        rows = np.unique(to_host(data, iteration.config).reshape(data.whole.shape)[:count], axis=0)
-        if any(verdict_on(row, test.handler, test.place) for row in rows):
-            return True
-    return False
+        for row in np.unique(to_host(data, config).reshape(data.whole.shape)[rows], axis=0):
+            if (error := verdict_on(row, test.handler, test.place)) is not None:
+                return error
+    return None
 
 
 def _only(kind: str, storages: Mapping[Name, Storage]) -> dict[Name, Storage]:
@@ -181,7 +182,7 @@ def _forward(
         own = {cell: values[done : done + length] for cell, values in tables.items()}
         program = _program(iteration, "checks saves" if is_stacked else "checks", length, rows * is_stacked)
         results = _launch(program, given | state, own, 0, length, iteration)
-        if _has_failed(iteration, results, length):
+        if _first_error(program, results, slice(length), iteration.config):
             return None
         if segment is not None:
             pieces.append((_Piece(segment, start, length), own))
@@ -211,10 +212,10 @@ def _backward(pieces: list[_Piece], starts: Mapping[int, Node], ends: Mapping[in
                 segment.checkpoint, segment.stacks = None, _only("saved", results)
                 del results, state
             program, given = _program(iteration, "backward", segment.length, segment.rows), fixed | segment.stacks
-            gradients = _only(
-                "gradient",
-                _launch(program, given | gradients, segment.tables[0], start + length - 1, length, iteration),
-            )
+            results = _launch(program, given | gradients, segment.tables[0], start + length - 1, length, iteration)
+            if error := _first_error(program, results, slice(start, start + length), iteration.config):
+                raise error
+            gradients = _only("gradient", results)
             segment.stacks, given = segment.stacks if start else None, {}
         for place, node in starts.items():
             sums.add_whole(node, wrap(gradients["gradient", place], node.whole), own=True)
@@ -264,7 +265,11 @@ def run(
             segment.tables.append(tables)
             segment.length, current.iterations = segment.length + length, current.iterations + length
         starts = {place: node for place, node in enumerate(nodes) if node}
-        ends: Any = {place: tape.node_of(after.storages[place]) for place, x in enumerate(iteration.is_tracked) if x}
+        ends = {
+            place: tape.node_of(after.storages[place]) or Node(whole)
+            for place, whole in enumerate(iteration.wholes)
+            if iteration.is_tracked[place]
+        }
         tape.steps.append(Repeated(partial(_backward, [piece for piece, _ in pieces], starts, ends)))
         current.last, current.left = segment if segment.checkpoint is not None else None, _marks(after)
     counters.loop_entries += 1

@@ -23,7 +23,7 @@ from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
 from fuseline.transforms.looping.runs import Capture as Capture
 from fuseline.transforms.looping.runs import run
 from fuseline.transforms.snapshot import Snapshot, Watch
-from fuseline.transforms.tape import Operation
+from fuseline.transforms.looping.rules import Marks
 from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, Trace, abandon
 
 _LONG = 24  # iterations. Recording a loop and planning it costs about as much as differentiating a dozen.
@@ -49,7 +49,7 @@ class _Site(Jitted):
         self.report = report_for(body.__code__.co_filename, body.__code__.co_firstlineno, -2)
         self._iterations = dict[object, Iteration]()
         self._entries = self._in_python = self._alike = 0  # The last are those that Python ran with one trace.
-        self.has_run = False
+        self.has_run, self._marks = False, Marks()
 
     def enter(self) -> None:
         """A loop that has never gained is tried again ever more seldom."""
@@ -77,6 +77,11 @@ class _Site(Jitted):
         """What a function records may depend on which of its arrays have a gradient."""
         key, nodes = super()._key_of(snapshot, _as_recorded(config)), map(log.observers[0].node_of, snapshot.storages)
         return key, tuple([node and bool(node.refusal) for node in nodes])  # type: ignore[attr-defined]
+
+    def _keep(self, key: object, outcome: Trace | Refusal, snapshot: Snapshot) -> None:
+        if isinstance(outcome, Trace):
+            outcome.work.marks = self._marks
+        super()._keep(key, outcome, snapshot)
 
     def _known_for(self, snapshot: Snapshot, config: Config) -> Trace | Refusal | None:
         """A state often starts as a constant, which need not cost an iteration in Python on every call."""
@@ -129,11 +134,15 @@ class _Site(Jitted):
 
     def _learn(self, current: Capture, before: Snapshot, values: Sequence[Any], config: Config) -> Any:
         """Record one iteration. It goes on the tape as any other work does."""
-        steps, body, self._latest = current.tape.steps, self._function, None
+        body, self._latest, self._marks = self._function, None, Marks()
         with lock:
-            key, start = self._key_of(before, config), len(steps)
+            key = self._key_of(before, config)
             wholes = [log.whole(storage) for storage in before.storages]
-        result = self._record(before, values, (), config)
+        try:
+            current.tape.on_custom = self._marks.add
+            result = self._record(before, values, (), config)
+        finally:
+            current.tape.on_custom = None
         if (trace := self._latest) is None:
             self._in_python += _PATIENCE // 4
             return result
@@ -146,7 +155,7 @@ class _Site(Jitted):
                     raise NotRepeatable(
                         "its variables change from one iteration to the next, other than in their values"
                     )
-                if any(type(step) is not Operation for step in steps[start:]):
+                if not self._marks.are_complete or (self._marks and trace.has_numbers_at_large):
                     raise NotRepeatable("it calls a function that has a gradient of its own")
                 nodes = list(map(current.tape.node_of, after.storages))
                 self._iterations = {x: self._iterations[x] for _, x in self._oldest_first if x in self._iterations}
@@ -232,6 +241,7 @@ def _run_outside_recordings(current: Capture | None, sites: Sequence[_Site], loo
     tracer = recording() if _may_capture(current) and any(site.is_live for site in sites) else None
     if tracer is not None:
         abandon(tracer)
+        current.tape.on_custom = None  # type: ignore[union-attr]
     try:
         return loop()
     finally:
