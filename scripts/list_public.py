@@ -42,6 +42,8 @@ UNNAMED = {
     "profile.bottlenecks[0]": figures.Bottleneck,
     "profile.devices[0]": figures.DeviceFigures,
     "profile.kernels[0]": figures.KernelStats,
+    "profile.layers[0]": figures.LayerCost,
+    "profile.layers[0].layer": figures.Layer,
     "profile.lines[0]": figures.LineCost,
     "profile.memory[0]": figures.MemorySample,
     "profile.spans[0]": figures.Span,

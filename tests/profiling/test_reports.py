@@ -17,6 +17,8 @@ from fuseline.profiling.figures import (
     Bottleneck,
     DeviceFigures,
     KernelStats,
+    Layer,
+    LayerCost,
     Line,
     LineCost,
     MemorySample,
@@ -41,7 +43,7 @@ AS_TEXT = MARKUP + r"\n\x1b[2J\x9b\x07\x00\u202e\u2028\ud800"
 
 
 def figures(**given):
-    nothing = dict.fromkeys(("devices", "lines", "kernels", "bottlenecks", "spans", "memory", "notes"), ())
+    nothing = dict.fromkeys(("devices", "lines", "layers", "kernels", "bottlenecks", "spans", "memory", "notes"), ())
     return SimpleNamespace(
         **nothing | {"seconds": 0.0, "transfers": {}, "compiles": 0, "compile_seconds": 0.0, "trend": None} | given
     )
@@ -84,9 +86,10 @@ def named(text):
         seconds=1.0,
         devices=[DeviceFigures(text, text, 10**12, 0.5), DeviceFigures("cpu:0", "A processor", None, None)],
         lines=[LineCost(line._replace(number=7 + n), 1.0, {"kernel": 1.0}, {"kernel": 2}, False) for n in range(12)],
+        layers=[LayerCost(layer := Layer(text, text, text, (text,)), 1.0, 0.5, True)] * 12,
         kernels=[dataclasses.replace(kernel(text, line, 1.0, text, text), failures=10**9)] * 12,
         bottlenecks=[Bottleneck(text, text, text, line)],
-        spans=[Span("kernel", text, text, text, 0.0, 1.0, 8, (line,))],
+        spans=[Span("kernel", text, text, text, 0.0, 1.0, 8, (line,), layer, True, (text,))],
         memory=[MemorySample(text, 0.0, 8, 8)],
         notes=[text],
     )
@@ -281,7 +284,7 @@ def test_names_stay_text_in_the_page(browser):
     browser.open(page(named(HOSTILE)))
     assert browser.value(count) == elements
     browser.mouse("Moved", *point(browser, 0.5))
-    assert set(texts(browser, "#tip > b, .card code, li, .finding p")) == {AS_TEXT}
+    assert set(texts(browser, "#tip > b, .card code, li, .finding p")) == {AS_TEXT, f"{AS_TEXT}({AS_TEXT})"}
     assert browser.value("document.querySelector('.kernel code').title") == AS_TEXT
     assert set(texts(browser, "pre")) == {AS_TEXT.replace(r"\n", "\n")}
 

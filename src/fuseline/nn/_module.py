@@ -16,7 +16,9 @@ from fuseline.config import get_config, settings
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
 from fuseline.nn._arrays import floating
+from fuseline.nn._paths import forward_in_scope
 from fuseline.nn._state import restore
+from fuseline.runtime.log.scopes import may_be_profiled
 from fuseline.runtime.memory.weights import weights
 from fuseline.transforms.containers import HasParameters, of_models
 from fuseline.transforms.jit import Jitted
@@ -40,6 +42,10 @@ def _found(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from _found(item, f"{path}.{key}")
     elif inside := _WRAPPERS.get(type(value)):
         yield from _found(getattr(value, inside), path)
+
+
+def _children(module: "Module") -> Iterator[tuple[str, Any]]:
+    return (pair for name, value in vars(module).items() for pair in _found(value, name) if isinstance(pair[1], Module))
 
 
 def _needs_warning(module: "Module", attribute: str) -> bool:
@@ -110,10 +116,11 @@ class Module(HasParameters):
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         config = get_config()
+        forward = functools.partial(forward_in_scope, self, _children) if may_be_profiled(config) else self.forward
         if self.training or config.gpu_for_inference or config.usage_level == "always_cpu" or differentiating():
-            return self.forward(*args, **options)
+            return forward(*args, **options)
         with settings(device="auto", usage_level="always_cpu", min_gpu_elements=config.min_gpu_elements):
-            return self.forward(*args, **options)
+            return forward(*args, **options)
 
     def register_buffer(self, name: str, array: Any) -> None:
         """Set an attribute that is saved with the parameters, and gets no gradient."""

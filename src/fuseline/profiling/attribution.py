@@ -13,9 +13,9 @@ from fuseline.graph.ir.entries import Entry
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.plan import Plan, Product, Step
 from fuseline.profiling import figures
-from fuseline.profiling.figures import Line
+from fuseline.profiling.figures import Line, described
 from fuseline.profiling.history import HOST, Command, Work, kernel_for
-from fuseline.profiling.lines import Site, line_at
+from fuseline.profiling.lines import Origin, Site, line_at, origin_of
 
 
 def template_of(step: Step) -> str:
@@ -23,7 +23,7 @@ def template_of(step: Step) -> str:
     return "matmul" if isinstance(work, Product) else work.name if isinstance(work, Call) else work.template
 
 
-def _cost(signature: Signature) -> float:
+def _cost(signature: Signature) -> int:
     """Roughly, its instructions."""
     if signature.kind is Kind.PRODUCT:
         return math.prod(signature.args[0].view.shape) * signature.out.shape[-1]
@@ -35,6 +35,14 @@ def _traffic(step: Step) -> int:
     """A write in place reads no more of its old value than it writes."""
     in_place = {write.block: write.nbytes for write in step.writes if write.nbytes < write.whole.nbytes}
     return sum(in_place.get(each.block, each.nbytes) for each in (*step.reads, *step.writes))
+
+
+def _by_line(parts: Sequence[tuple[Line, Origin, float]]) -> tuple[tuple[Line, float], ...]:
+    sums: dict[Line, float] = defaultdict(float)
+    for line, _, share in parts:
+        sums[line] += share
+    total = sum(sums.values())  # so that a line which has it all has exactly 1
+    return tuple((line, sums[line] / total) for line in sorted(sums, key=lambda line: -sums[line]))
 
 
 class PlanWork(Work):
@@ -54,15 +62,15 @@ class PlanWork(Work):
         """`tracks` is by step."""
         self.plan, self.sites, self.tracks, self.size = plan, sites, tracks, len(tracks)
         self._entries, self._device, self._code_of = entries, device, code_of
-        self._parts: dict[int, PlanWork] = {}
+        self._alone: dict[int, PlanWork] = {}
 
     def like(self, sites: Sequence[Site | None], tracks: Mapping[int, str]) -> PlanWork:
         return PlanWork(self.plan, self._entries, sites, tracks, self._device, self._code_of)
 
     def part(self, step: int) -> PlanWork:
-        if step not in self._parts:
-            self._parts[step] = self.like(self.sites, {step: self.tracks[step]})
-        return self._parts[step]
+        if step not in self._alone:
+            self._alone[step] = self.like(self.sites, {step: self.tracks[step]})
+        return self._alone[step]
 
     @cached_property
     def main_site(self) -> Site | None:
@@ -70,20 +78,27 @@ class PlanWork(Work):
         sizes = [sum(write.nbytes for write in step.writes) for step in self.plan.steps]
         return self.site_of(sizes.index(max(sizes))) if sizes else None
 
-    def _weights(self, step: Step) -> dict[Line, float]:
-        weights: dict[Line, float] = defaultdict(float)
+    def _parts(self, step: Step) -> tuple[tuple[Line, Origin, float], ...]:
+        weights = Counter[tuple[Line, Origin]]()
         for entry in step.entries:
             if (site := self.sites[entry]) is not None:
-                weights[line_at(site)] += _cost(self._entries[entry][0])
-        return weights
+                weights[line_at(site), origin_of(site)] += _cost(self._entries[entry][0])
+        return tuple((line, origin, weight / weights.total()) for (line, origin), weight in weights.most_common())
+
+    def _costliest(self, step: Step) -> int | None:
+        entries = (entry for entry in step.entries if self.sites[entry])
+        return max(entries, key=lambda entry: _cost(self._entries[entry][0]), default=None)
+
+    def _shapes(self, step: Step) -> tuple[str, ...]:
+        args = () if (entry := self._costliest(step)) is None else self._entries[entry][0].args
+        return tuple(described(view.dtype, view.shape) for source, view in args if source is Kind.INPUT)
 
     @cached_property
     def label(self) -> str:
         return "plan" if self.main_site is None else f"plan at {line_at(self.main_site)}"
 
     def site_of(self, step: int) -> Site | None:
-        entries = [entry for entry in self.plan.steps[step].entries if self.sites[entry]]
-        return self.sites[max(entries, key=lambda entry: _cost(self._entries[entry][0]))] if entries else None
+        return None if (entry := self._costliest(self.plan.steps[step])) is None else self.sites[entry]
 
     def site_that_reads(self, slot: int) -> Site | None:
         return next((site for entry, site in zip(self._entries, self.sites, strict=True) if slot in entry[1:]), None)
@@ -96,13 +111,15 @@ class PlanWork(Work):
     def commands(self) -> Sequence[Command]:
         found, device = [], self._device
         for number, track in self.tracks.items():
-            weights = self._weights(step := self.plan.steps[number])
-            lines, total = tuple(sorted(weights, key=lambda line: -weights[line])), sum(weights.values())
-            name = template_of(step) + "".join(f" at {line}" for line in lines[:1])
+            parts = self._parts(step := self.plan.steps[number])
+            shares = _by_line(parts)
+            lines, (layer, backward) = tuple(line for line, _ in shares), parts[0][1] if parts else Origin()
+            name = "backward " * backward + template_of(step) + (f" in {layer}" if layer else "")
+            name += "".join(f" at {line}" for line in lines[:1])
             identity = None if isinstance(step.work, Call) else step.work
             kernel = kernel_for(identity, name, device, lines, self._code_of(step))
-            shares = tuple((line, weights[line] / total) for line in lines)
-            found.append(Command(figures.KERNEL, name, device, track, shares, kernel, _traffic(step)))
+            facts = kernel, _traffic(step), parts, self._shapes(step)
+            found.append(Command(figures.KERNEL, name, device, track, shares, *facts))
         return found
 
 

@@ -24,6 +24,22 @@ class Line(NamedTuple):
         return f"{self.file.replace(chr(92), '/').rpartition('/')[2]}:{self.number}"
 
 
+def described(dtype: object, shape: Sequence[int]) -> str:
+    return f"{dtype}{list(shape)}"
+
+
+class Layer(NamedTuple):
+    """A module, as it was called."""
+
+    model: str  # the class of the outermost module that was running
+    path: str  # from that one, such as blocks.2.attention; empty for itself
+    kind: str  # its own class
+    shapes: tuple[str, ...]  # of its array arguments, such as float32[64, 256]
+
+    def __str__(self) -> str:
+        return self.path or self.model
+
+
 class Code(Protocol):
     def source(self) -> str: ...
 
@@ -37,6 +53,17 @@ class LineCost:
     by_kind: Mapping[str, float]  # seconds of each kind that it had
     counts: Mapping[str, int]  # how many of each kind it took part in
     shared: bool  # some of `seconds` is such a share
+    backward: float = 0.0  # of `seconds`, in the kernels of its gradient
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    """Of its own kernels, without those of the layers inside it."""
+
+    layer: Layer
+    seconds: float
+    backward: float  # of `seconds`, in the kernels of its gradient
+    shared: bool  # some of `seconds` is a share of a fused kernel
 
 
 @dataclass(frozen=True)
@@ -88,6 +115,9 @@ class Span(NamedTuple):
     seconds: float
     nbytes: int | None
     lines: tuple[Line, ...]  # the costliest first
+    layer: Layer | None = None  # that has the largest share of a kernel
+    backward: bool = False  # whether that share is a gradient's
+    shapes: tuple[str, ...] = ()  # of the arrays that a kernel's costliest operation takes
 
 
 class MemorySample(NamedTuple):
@@ -113,6 +143,10 @@ class Figures(Protocol):
     def devices(self) -> Sequence[DeviceFigures]: ...
     @property
     def lines(self) -> Sequence[LineCost]:
+        """The costliest first."""
+
+    @property
+    def layers(self) -> Sequence[LayerCost]:
         """The costliest first."""
 
     @property

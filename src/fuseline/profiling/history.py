@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 from fuseline.profiling import figures
 from fuseline.profiling.figures import Code, Line
+from fuseline.profiling.lines import Origin
 
 HOST = "host"
 WINDOW = 128  # records that a device keeps
@@ -48,6 +49,8 @@ class Command(NamedTuple):
     shares: tuple[tuple[Line, float], ...]  # the largest first; they add up to 1
     kernel: Kernel | None = None
     nbytes: int = 0  # of a kernel
+    parts: tuple[tuple[Line, Origin, float], ...] = ()  # a kernel's shares in more detail, also the largest first
+    shapes: tuple[str, ...] = ()
 
 
 class Work:

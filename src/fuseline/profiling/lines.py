@@ -5,12 +5,45 @@ import sys
 from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fuseline.packages import OUR_PACKAGES
-from fuseline.profiling.figures import Line
+from fuseline.profiling.figures import Layer, Line
 
-Site: TypeAlias = tuple[CodeType, int]  # the user's code, and the offset of the instruction in it
+
+class Origin(NamedTuple):
+    """What a line does not say of an operation."""
+
+    layer: Layer | None = None
+    backward: bool = False
+
+
+# The user's code, and the offset of the instruction in it.
+Site: TypeAlias = tuple[CodeType, int] | tuple[CodeType, int, Origin]
+
+
+def origin_of(site: Site) -> Origin:
+    return site[2] if len(site) == 3 else Origin()
+
+
+class Scope(NamedTuple):
+    """Gives operations their origin. In a backward pass, what `frame` would get goes to the site `forward`."""
+
+    origin: Origin = Origin()
+    frame: FrameType | None = None
+    forward: Site | None = None
+
+    def inside(self, layer: Layer) -> "Scope":
+        return self._replace(origin=self.origin._replace(layer=layer))
+
+    def site_in(self, frame: FrameType) -> Site:
+        if self.forward is not None and frame is self.frame:
+            return self.forward[0], self.forward[1], self.origin
+        return frame.f_code, frame.f_lasti, self.origin
+
+
+NO_SCOPE = Scope()
+scope: ContextVar[Scope] = ContextVar("fuseline.scope", default=NO_SCOPE)
 
 _NOT_THE_PROGRAM = sys.stdlib_module_names | {"fuseline", "numpy"}
 
@@ -26,7 +59,7 @@ def outside(frame: FrameType) -> FrameType:
 
 
 def number_at(site: Site) -> int:
-    code, offset = site
+    code, offset = site[:2]
     lines = (line for start, stop, line in code.co_lines() if start <= offset < stop and line)
     return next(lines, code.co_firstlineno)
 
@@ -38,7 +71,7 @@ def _line(site: Site, file: str) -> Line:
 
 
 def line_at(site: Site) -> Line:
-    return _line(site, site[0].co_filename)
+    return _line(site[:2], site[0].co_filename)
 
 
 def running_site() -> Site | None:

@@ -12,16 +12,18 @@ from fuseline.profiling.figures import (
     Bottleneck,
     DeviceFigures,
     KernelStats,
+    LayerCost,
     LineCost,
     MemorySample,
     Span,
     TransferStats,
 )
 from fuseline.profiling.history import Record
+from fuseline.profiling.lines import Origin
 from fuseline.profiling.loops import LoopReport
-from fuseline.profiling.statistics import Launches, line_costs, transfer_stats
+from fuseline.profiling.statistics import Launches, layer_costs, line_costs, transfer_stats
 
-_KEPT = 200_000  # commands; when there are more, the older half stays only in the lines' totals
+_KEPT = 200_000  # commands; when there are more, the older half stays only in the totals of lines and layers
 
 
 class Profile:
@@ -33,6 +35,7 @@ class Profile:
         self._infos: Sequence[DeviceInfo] = ()
         self._commands = self._dropped = 0
         self._older: Sequence[LineCost] = ()
+        self._older_layers: Sequence[LayerCost] = ()
         self._loops_before = loops.copies()
         self.loops: Sequence[LoopReport] = ()
 
@@ -44,6 +47,7 @@ class Profile:
         if self._commands > _KEPT:
             older, self._added = self._added[: (half := len(self._added) // 2)], self._added[half:]
             count, self._older = sum(record.work.size for record in older), line_costs(older, self._older)
+            self._older_layers = layer_costs(older, self._older_layers)
             self._commands, self._dropped, self._began = (
                 self._commands - count,
                 self._dropped + count,
@@ -98,6 +102,11 @@ class Profile:
         return line_costs(self._records, self._older)
 
     @cached_property
+    def layers(self) -> Sequence[LayerCost]:
+        """The costliest first."""
+        return layer_costs(self._records, self._older_layers)
+
+    @cached_property
     def kernels(self) -> Sequence[KernelStats]:
         """The costliest first."""
         return self._launches.stats()
@@ -136,10 +145,11 @@ class Profile:
         found, names = [], self._launches.names
         for record in self._records:
             timed = zip(record.work.commands, record.offsets or (), record.seconds or (), strict=False)
-            for (kind, name, device, track, shares, kernel, nbytes), offset, seconds in timed:
+            for (kind, name, device, track, shares, kernel, nbytes, parts, shapes), offset, seconds in timed:
                 start, lines = max(record.start + offset - self._began, 0), tuple([line for line, _ in shares])
                 name = names[kernel.number] if kernel else name
-                found.append(Span(kind, name, device, track, start, seconds, nbytes or record.nbytes or None, lines))
+                moved, origin = nbytes or record.nbytes or None, parts[0][1] if parts else Origin()
+                found.append(Span(kind, name, device, track, start, seconds, moved, lines, *origin, shapes))
         return sorted(found, key=lambda span: span.start)
 
     @cached_property

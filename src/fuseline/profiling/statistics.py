@@ -4,7 +4,7 @@ A snapshot must cover thousands of launches in a millisecond, so the kernels' fi
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.profiling import figures
-from fuseline.profiling.figures import KernelStats, Line, LineCost, TransferStats
-from fuseline.profiling.history import Kernel, Record, Work
+from fuseline.profiling.figures import KernelStats, Layer, LayerCost, Line, LineCost, TransferStats
+from fuseline.profiling.history import Command, Kernel, Record, Work
 
 _COSTS = (*figures.ON_DEVICE, figures.FALLBACK)
 _NANOSECOND_BITS = 42  # over an hour
@@ -121,24 +121,50 @@ def transfer_stats(records: Iterable[Record]) -> dict[str, TransferStats]:
     return found
 
 
-def line_costs(records: Iterable[Record], earlier: Iterable[LineCost] = ()) -> list[LineCost]:
-    """Of the records that were timed, added to some earlier ones."""
+def _timed(records: Iterable[Record]) -> Iterator[tuple[Command, int, float]]:
+    """Each command that was timed, with how often, and its seconds in all."""
     by_work: dict[Work, list[Sequence[float]]] = defaultdict(list)
     for record in records:
         if record.seconds is not None:
             by_work[record.work].append(record.seconds)
+    for work, runs in by_work.items():
+        totals = np.fromiter(chain(*runs), float).reshape(len(runs), -1).sum(0).tolist()
+        yield from ((command, len(runs), total) for command, total in zip(work.commands, totals, strict=True))
+
+
+def line_costs(records: Iterable[Record], earlier: Sequence[LineCost] = ()) -> list[LineCost]:
+    """Of the records that were timed, added to some earlier ones."""
+    backward = defaultdict(float, {cost.line: cost.backward for cost in earlier})
     seconds: dict[Line, dict[str, float]] = defaultdict(dict, {cost.line: dict(cost.by_kind) for cost in earlier})
     counts: dict[Line, Counter[str]] = defaultdict(Counter, {cost.line: Counter(cost.counts) for cost in earlier})
     shared = {cost.line for cost in earlier if cost.shared}
-    for work, runs in by_work.items():
-        totals = np.fromiter(chain(*runs), float).reshape(len(runs), -1).sum(0).tolist()
-        for command, total in zip(work.commands, totals, strict=True):
-            for line, share in command.shares:
-                seconds[line][command.kind] = seconds[line].get(command.kind, 0) + total * share
-                counts[line][command.kind] += len(runs)
-                shared.update([line] * (share < 1 and command.kind in _COSTS))
+    for command, runs, total in _timed(records):
+        for line, share in command.shares:
+            seconds[line][command.kind] = seconds[line].get(command.kind, 0) + total * share
+            counts[line][command.kind] += runs
+            shared.update([line] * (share < 1 and command.kind in _COSTS))
+        for line, origin, share in command.parts:
+            backward[line] += total * share * origin.backward
     costs = [
-        LineCost(line, sum(own.get(kind, 0.0) for kind in _COSTS), own, dict(counts[line]), line in shared)
+        LineCost(
+            line, sum(own.get(kind, 0.0) for kind in _COSTS), own, dict(counts[line]), line in shared, backward[line]
+        )
         for line, own in seconds.items()
     ]
     return sorted(costs, key=lambda cost: (-cost.seconds, -sum(cost.by_kind.values())))
+
+
+def layer_costs(records: Iterable[Record], earlier: Sequence[LayerCost] = ()) -> list[LayerCost]:
+    """The same, by layer."""
+    seconds: dict[Layer, float] = defaultdict(float, {cost.layer: cost.seconds for cost in earlier})
+    backward = defaultdict(float, {cost.layer: cost.backward for cost in earlier})
+    shared = {cost.layer for cost in earlier if cost.shared}
+    for command, _, total in _timed(records):
+        is_shared = len({origin.layer for _, origin, _ in command.parts}) > 1
+        for _, (layer, is_backward), share in command.parts:
+            if layer is not None:
+                seconds[layer] += total * share
+                backward[layer] += total * share * is_backward
+                shared.update([layer] * is_shared)
+    costs = [LayerCost(layer, own, backward[layer], layer in shared) for layer, own in seconds.items()]
+    return sorted(costs, key=lambda cost: -cost.seconds)

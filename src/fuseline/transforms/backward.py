@@ -21,6 +21,7 @@ from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.products import product
 from fuseline.runtime.log.records import SourceLine
+from fuseline.runtime.log.scopes import backward_pass, gradient_of
 from fuseline.transforms.derivatives import REDUCTIONS, rules_of
 from fuseline.transforms.sums import Sums, places_of, through
 from fuseline.transforms.tape import Argument, Custom, Node, Operation, Tape
@@ -178,12 +179,14 @@ def _passable(node: Node) -> None:
         raise GradientError(f"{node.refusal}. {node.advice}")
 
 
+@backward_pass
 def run_backward(tape: Tape, loss: Lazy, node: Node) -> Sums:
     """The tape is used up on the way, so that what it saved can be freed."""
     sums, refusing = Sums(), [node]
     sums.add(node, loss._view, record_map(COPY, [1], (loss.dtype,), (), loss.dtype))
     while tape.steps:
         step = tape.steps.pop()
+        gradient_of(step.site)
         if type(step) is Custom:
             _custom(step, sums)
         elif type(step) is Operation and (g := sums.pop(step.node)) is not None:

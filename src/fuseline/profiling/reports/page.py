@@ -19,6 +19,9 @@ from fuseline.profiling.reports.wording import (
     caption,
     counted,
     duration,
+    layer_call,
+    layer_names,
+    layer_times,
     line_time,
     line_work,
     percent,
@@ -145,6 +148,23 @@ def _lines(costs: Sequence[LineCost]) -> str:
     return _section("Costliest lines", hint, _listing("lines", ("Line", "Source", "", "Time", "Share"), rows, "line"))
 
 
+def _layers(figures: Figures) -> str:
+    costs, total = figures.layers, sum(kernel.seconds or 0 for kernel in figures.kernels)
+    rows = [
+        _tag(
+            "div.row",
+            _tag("span.place", name, title=name),
+            _tag("code", layer_call(cost.layer), title=layer_call(cost.layer)),
+            _bar([(KERNEL, share(cost.seconds, costs[0].seconds))]),
+            *(_tag("span", cell) for cell in (*layer_times(cost), percent(share(cost.seconds, total)))),
+        )
+        for name, cost in zip(layer_names(costs), costs, strict=True)
+    ]
+    hint = "Time in each layer's own kernels, without those of the layers inside it."
+    heading = ("Layer", "Call", "", "Time", "Backward", "Share")
+    return _section("Costliest layers", hint, _listing("layers", heading, rows, "layer"))
+
+
 def _kernel(kernel: KernelStats, peak: int | None) -> _Markup:
     reached = share(kernel.bandwidth, peak)
     times = {"Mean": kernel.mean, "Min": kernel.min, "Median": kernel.median}
@@ -203,13 +223,13 @@ def _timeline(figures: Figures) -> str:
 def _timeline_data(figures: Figures, costs: Sequence[LineCost]) -> str:
     """Spans that differ only in their times share a label. Starts are given as steps, which are shorter."""
     lines = {cost.line: number for number, cost in enumerate(costs)}
-    labels: dict[tuple[str, str, int | None, tuple[Line, ...]], int] = {}
+    labels: dict[tuple[str, str, int | None, tuple[Line, ...], tuple[str, ...]], int] = {}
     rows = []
     for lane in lanes(figures):
         numbers: list[int] = []
         before = 0
         for start, length, span in lane.spans:
-            label = labels.setdefault((span.kind, span.name, span.nbytes, span.lines), len(labels))
+            label = labels.setdefault((span.kind, span.name, span.nbytes, span.lines, span.shapes), len(labels))
             numbers += start - before, length, label
             before = start
         rows.append([printable(lane.device), printable(lane.track), lane.depth, numbers])
@@ -221,8 +241,14 @@ def _timeline_data(figures: Figures, costs: Sequence[LineCost]) -> str:
         "lanes": rows,
         "memory": [*memory.items()],
         "labels": [
-            [kind, caption(kind, name), nbytes, [lines.setdefault(line, len(lines)) for line in cited]]
-            for kind, name, nbytes, cited in labels
+            [
+                kind,
+                caption(kind, name),
+                nbytes,
+                [lines.setdefault(line, len(lines)) for line in cited],
+                [*map(printable, shapes)],
+            ]
+            for kind, name, nbytes, cited, shapes in labels
         ],
         "lines": [[printable(str(line)), printable(line.text)] for line in lines],
     }
@@ -235,7 +261,7 @@ def _asset(name: str) -> str:
 
 def page(figures: Figures) -> str:
     script, costs = _asset("timeline.js"), figures.lines
-    sections = [_timeline(figures), _lines(costs), _kernels(figures), _transfers(figures), _notes(figures)]
+    sections = [_timeline(figures), _lines(costs), *(each(figures) for each in (_layers, _kernels, _transfers, _notes))]
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script=script,

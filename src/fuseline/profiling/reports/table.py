@@ -10,6 +10,9 @@ from fuseline.profiling.reports.wording import (
     ABSENT,
     counted,
     duration,
+    layer_call,
+    layer_names,
+    layer_times,
     line_time,
     line_work,
     percent,
@@ -85,6 +88,15 @@ def _lines(figures: Figures) -> list[str]:
     return rows
 
 
+def _layers(figures: Figures) -> list[str]:
+    costs, total = figures.layers, sum(kernel.seconds or 0 for kernel in figures.kernels)
+    body = [
+        (name, *layer_times(cost), percent(share(cost.seconds, total)), layer_call(cost.layer))
+        for name, cost in zip(layer_names(costs), costs[:_ROWS], strict=False)
+    ]
+    return _columns("<>>><", ("Layer", "Time", "Backward", "Share", "Call"), body) + _rest(len(costs), "layer")
+
+
 def _kernels(figures: Figures) -> list[str]:
     kernels, peaks = figures.kernels, {device.name: device.bandwidth for device in figures.devices}
     body = [
@@ -125,6 +137,6 @@ def _notes(figures: Figures) -> list[str]:
 
 def table(figures: Figures) -> str:
     """It fits 120 columns, and has no newline at its end."""
-    work = [rows for section in (_lines, _kernels, _transfers) if (rows := section(figures))]
+    work = [rows for section in (_lines, _layers, _kernels, _transfers) if (rows := section(figures))]
     sections = [_summary(figures), *(work or [["No work was recorded."]]), _advice(figures), _notes(figures)]
     return "\n\n".join("\n".join(rows) for rows in sections if rows)

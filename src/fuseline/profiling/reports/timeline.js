@@ -202,11 +202,12 @@ class Timeline {
     const distance = (i) => (i in row.starts ? Math.max(row.starts[i] - time, time - row.ends[i]) : Infinity);
     const after = firstAbove(row.ends, time), i = distance(after - 1) < distance(after) ? after - 1 : after;
     if (distance(i) > 3 * pixel) return [];
-    const [kind, name, bytes, lines] = this.data.labels[row.labels[i]];
+    const [kind, name, bytes, lines, shapes] = this.data.labels[row.labels[i]];
     const facts = [kind, duration(row.ends[i] - row.starts[i]), ...(bytes === null ? [] : [size(bytes)])];
     return [
       element("b", name),
       element("span", `${facts.join(", ")}, at ${at(row.starts[i])}`),
+      ...(shapes.length ? [element("small", shapes.join(", "))] : []),
       ...lines.slice(0, 4).map((line) => element("code", this.data.lines[line].join("  "))),
       ...(lines.length > 4 ? [element("small", `and ${lines.length - 4} more`)] : []),
     ];

@@ -3,9 +3,9 @@
 import json
 import math
 
-from fuseline.profiling.figures import Figures, Line
+from fuseline.profiling.figures import Figures, Line, Span
 from fuseline.profiling.reports.lanes import lanes, nanoseconds
-from fuseline.profiling.reports.wording import caption, printable
+from fuseline.profiling.reports.wording import caption, layer_call, printable
 
 
 def _microseconds(whole: int) -> float:
@@ -16,6 +16,16 @@ def _microseconds(whole: int) -> float:
 
 def _cited(line: Line) -> str:
     return printable(f"{line.file}:{line.number}  {line.text}".rstrip())
+
+
+def _details(span: Span) -> dict[str, object]:
+    """Those that it has."""
+    details: dict[str, object] = {} if span.nbytes is None else {"bytes": span.nbytes}
+    if span.layer is not None:
+        details |= {"layer": printable(str(span.layer)), "call": printable(layer_call(span.layer))}
+    return details | {
+        key: value for key, value in (("backward", span.backward), ("shapes", [*map(printable, span.shapes)])) if value
+    }
 
 
 def chrome_trace(figures: Figures) -> str:
@@ -48,7 +58,7 @@ def chrome_trace(figures: Figures) -> str:
                     "tid": tid,
                     "ts": _microseconds(start),
                     "dur": _microseconds(length),
-                    "args": {"lines": cited[span.lines]} | ({} if span.nbytes is None else {"bytes": span.nbytes}),
+                    "args": {"lines": cited[span.lines]} | _details(span),
                 }
             )
     events += (

@@ -1,6 +1,8 @@
 """How the reports write figures and names. A figure that was not measured is a dash, never a zero."""
 
-from fuseline.profiling.figures import KERNEL, KINDS, LineCost
+from collections.abc import Sequence
+
+from fuseline.profiling.figures import KERNEL, KINDS, Layer, LayerCost, LineCost
 from fuseline.profiling.units import readable_size
 
 ABSENT = "-"
@@ -57,4 +59,20 @@ def line_time(cost: LineCost) -> str:
 
 
 def line_work(cost: LineCost) -> str:
-    return ", ".join(counted(cost.counts[kind], kind) for kind in KINDS if cost.counts.get(kind))
+    work = [counted(cost.counts[kind], kind) for kind in KINDS if cost.counts.get(kind)]
+    return ", ".join([f"{percent(share(cost.backward, cost.seconds))} backward"] * bool(cost.backward) + work)
+
+
+def layer_times(cost: LayerCost) -> tuple[str, str]:
+    """In all, and in its gradient."""
+    return "~" * cost.shared + duration(cost.seconds), duration(cost.backward or None)
+
+
+def layer_names(costs: Sequence[LayerCost]) -> list[str]:
+    """A path starts with its model's class if there are several."""
+    several = len({cost.layer.model for cost in costs}) > 1
+    return [f"{cost.layer.model}." * bool(several and cost.layer.path) + str(cost.layer) for cost in costs]
+
+
+def layer_call(layer: Layer) -> str:
+    return f"{layer.kind}({', '.join(layer.shapes)})"

@@ -25,8 +25,8 @@ from fuseline.graph.ir.signature import Arg, Kind, Signature, elementwise, exist
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import COPY
 from fuseline.packages import OUR_PACKAGES
+from fuseline.profiling.lines import NO_SCOPE, number_at, scope
 from fuseline.profiling.lines import Site as Site
-from fuseline.profiling.lines import number_at
 from fuseline.runtime.launch.streams import StreamSet
 from fuseline.runtime.memory.storage import Data, Storage, Zeros, epochs
 from fuseline.runtime.stepping import steps
@@ -52,7 +52,7 @@ class SourceLine(NamedTuple):
 
     @staticmethod
     def at(site: Site) -> SourceLine:
-        return SourceLine(site[0].co_filename, _number_at(site))
+        return SourceLine(site[0].co_filename, _number_at(site[:2]))
 
     @property
     def text(self) -> str:
@@ -164,6 +164,8 @@ class Log:
         """In the first frame, from this one up, that is not ours."""
         while OUR_PACKAGES[frame.f_globals.get("__package__")] and (outer := frame.f_back):  # `outside`, inlined
             frame = outer
+        if (within := scope.get()) is not NO_SCOPE:
+            return within.site_in(frame)
         self.program = code = frame.f_code
         return code, frame.f_lasti
 
