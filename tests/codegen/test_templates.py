@@ -75,6 +75,24 @@ def test_a_row_result_stored_over_what_the_row_reads(device, shape):
     assert_same(program(fnp, fnp.array(x), fnp.array(total)), program(np, x, total.copy()))
 
 
+@pytest.mark.parametrize(
+    ("shape", "form", "each"),
+    [((200, 36), "row", 1), ((1030, 68), "column", 4), ((1030, 67), "column", 1), ((3, 100, 260), "row", 4)],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_columns_in_packs_and_in_one_launch(device, keys, shape, form, each, dtype):
+    def program(x, total):
+        x *= 2
+        total += x.sum(-2, dtype)
+        return x, total, x.argmax(-2)
+
+    hosts = sample(shape, dtype), sample((*shape[:-2], shape[-1]), dtype, seed=1)
+    assert_same(program(*map(fnp.array, hosts)), program(*map(np.array, hosts)))
+    columns = {(own.form, own.rows) for key, own in keys if key.template == "column"} if device == "emulated" else None
+    assert columns in (None, {(form, each)})
+
+
 def test_64_bit_indices(device, monkeypatch):
     monkeypatch.setattr(spec, "NARROW", 0)
     fl.configure(cache_graphs=False)

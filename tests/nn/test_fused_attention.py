@@ -128,6 +128,28 @@ def twins(width, heads, dtype="f4", **options):
     return layer, twin
 
 
+@pytest.mark.parametrize("dtype", ["f4", bfloat16], ids=["float32", "bfloat16"])
+def test_the_gradients_of_one_projection_are_written_in_place(ran, dtype, one_graph):
+    """Its tiles lie below the diagonal, on it and at the edge."""
+    layers, x = twins(64, 2, dtype), normal(2, 140, 64, seed=0, dtype=dtype)
+    weights = normal(*x.shape, seed=4, dtype="f4")
+    got, wanted = (fl.grad(lambda layer: (layer(x, causal=True) * weights).sum())(layer) for layer in layers)
+    kernels = fl.explain(got["in_proj_weight"]).kernels
+    assert [kernel.template for kernel in kernels[-2:]] == ["attention_backward", "matmul"]
+    got, wanted = ([np.asarray(g, "f8") for g in each.values()] for each in (got, wanted))
+    assert_same(got, wanted, rtol=1e-5 if dtype == "f4" else 3e-2)
+
+
+@pytest.mark.parametrize("starts", [(0, 32, 64), (64, 0, 32), (0, 0, 64), (0, 16, 64)], ids=str)
+def test_gradients_of_parts_of_one_array(ran, starts):
+    def loss(x):
+        return fnp.square(nn.attention(*(x[..., at : at + 32] for at in starts), causal=True)).sum() + x[0].sum()
+
+    x = normal(2, 9, 96, seed=0, dtype="f4")
+    assert_same(fl.grad(loss)(x), np.asarray(fl.grad(loss)(x.astype("f8")), "f4"), rtol=1e-5)
+    assert ran == ["attention", "attention_backward"]
+
+
 @pytest.mark.parametrize(
     ("p", "dtype", "queries"),
     [(0.3, "f4", 70), (0.3, bfloat16, 70), (0.1, "f4", 4), (1, "f4", 4)],

@@ -6,6 +6,7 @@
 #include <ucontext.h>
 
 #define exp2f __builtin_exp2f
+#define power_of_two __builtin_exp2f
 #define log2f __builtin_log2f
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
@@ -40,6 +41,20 @@ static void meet(int place, int count) {
 }
 static void __syncthreads() { meet(LARGEST / 32, threads); }
 static void __syncwarp() { meet(threadIdx.x / 32, 32); }
+
+// A copy spoils its target at once, and arrives only when its thread waits for it.
+static struct { void* to; const void* from; } copies[LARGEST][128];
+static int started[LARGEST];
+static void start_copy(void* to, const void* from, bool inside) {
+    memset(to, 0xff, 16);
+    copies[threadIdx.x][started[threadIdx.x]++] = {to, inside ? from : nullptr};
+}
+static void finish_copies() {
+    for (int& left = started[threadIdx.x]; left;) {
+        const auto [to, from] = copies[threadIdx.x][--left];
+        from ? memcpy(to, from, 16) : memset(to, 0, 16);
+    }
+}
 
 template <class T> static const T* shown(const T& own) {
     static T all[LARGEST];

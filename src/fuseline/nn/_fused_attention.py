@@ -1,17 +1,18 @@
 """Attention as one routine that stores no scores, where the device has it."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, viewed
+from fuseline.arrays.array import Lazy, viewed, wrap
 from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.tracking import alias, is_tracked, with_gradient
 from fuseline.arrays.writing import blank, copied, zeros
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.graph.ir.routines import ALIGNMENT, FEATURES, MOST_PARTS, Routine
-from fuseline.graph.ir.view import View
+from fuseline.graph.ir.view import View, disjoint
 from fuseline.graph.ops import dtypes
 from fuseline.nn._dropout import Dropout
 from fuseline.numpy.linalg._routines import on_device
@@ -23,15 +24,14 @@ _PART, _GROUPS = 128, 128  # A query's keys are shared out in parts of at least 
 _BY_POSITION = (0, 2, 1, 3)  # Heads side by side, so that joining them is a view.
 
 
+def _is_aligned(view: View) -> bool:
+    each = ALIGNMENT // view.dtype.itemsize
+    starts = (view.offset, *view.strides[:3])
+    return view.strides[3] == 1 and not any(step % each for step in starts) and not view.loop_variant
+
+
 def _aligned(x: Lazy) -> Any:
-    view, each = x._view, ALIGNMENT // x.itemsize
-    if (
-        view.strides[3] == 1
-        and not any(step % each for step in (view.offset, *view.strides[:3]))
-        and not view.loop_variant
-    ):
-        return x
-    return copied(x, order=_BY_POSITION, recorded=True)
+    return x if _is_aligned(x._view) else copied(x, order=_BY_POSITION, recorded=True)
 
 
 def _reads(q: Lazy, k: Lazy, v: Lazy, *optional: Any) -> list[Any]:
@@ -45,13 +45,50 @@ def _forward(q: Lazy, k: Lazy, v: Lazy, bias: Any, start: Any, state: Any, optio
     return results
 
 
-def _backward(gradients: Any, results: Any, q: Lazy, k: Lazy, v: Lazy, *rest: Any) -> tuple[Any, ...]:
-    g, (out, logs), (*optional, options) = gradients[0], results, rest
-    delta = xp.ascontiguousarray((g.astype(dtypes.FLOAT32) * out.astype(dtypes.FLOAT32)).sum(-1))
-    reads = [*_reads(q, k, v, *optional), _aligned(g), logs, delta]
-    found = [blank(reads, x.shape, x.dtype, _BY_POSITION) for x in (q, k, v)]
-    on_device("attention_backward", reads, found, **options)
+def _write_gradients(found: Sequence[Lazy], g: Lazy, out: Lazy, logs: Lazy, *args: Any) -> None:
+    reads = [*_reads(*args[:-1]), _aligned(out), logs, _aligned(g)]
+    on_device("attention_backward", reads, [blank(reads, out.shape[:3], dtypes.FLOAT32), *found], **args[-1])
+
+
+def _backward(gradients: Any, results: Any, *args: Any) -> tuple[Any, ...]:
+    found = [blank(results, x.shape, x.dtype, _BY_POSITION) for x in args[:3]]
+    _write_gradients(found, gradients[0], *results, *args)
     return *found, None, None, None, None
+
+
+def _packed(parts: Sequence[Lazy]) -> Any:
+    """All of their storage, if they divide it among them, as a layer's projections do. Otherwise None."""
+    storage, views = parts[0]._storage, [x._view for x in parts]
+    whole = log.whole(storage)
+    divide = (
+        all(x._storage is storage for x in parts)
+        and all(view.dtype == whole.dtype and _is_aligned(view) and view.injective() for view in views)
+        and sum(view.size for view in views) == whole.size
+        and all(itertools.starmap(disjoint, itertools.combinations(views, 2)))
+    )
+    return wrap(storage, whole) if divide else None
+
+
+def _unpacked(packed: Lazy, views: Sequence[View]) -> list[Any]:
+    return [viewed(packed, view) for view in views]
+
+
+def _packed_forward(packed: Lazy, views: Sequence[View], *rest: Any) -> tuple[Any, Any]:
+    return _forward(*_unpacked(packed, views), *rest)
+
+
+def _packed_backward(gradients: Any, results: Any, packed: Lazy, views: Sequence[View], *rest: Any) -> tuple[Any, ...]:
+    """The three gradients go straight to their places in one array."""
+    found = blank(results, packed.shape, packed.dtype)
+    _write_gradients(_unpacked(found, views), gradients[0], *results, *_unpacked(packed, views), *rest)
+    return found, None, None, None, None, None
+
+
+def _differentiable(*args: Any) -> Any:
+    if (packed := _packed(args[:3])) is None:
+        return with_gradient("attention", _forward, _backward, args)
+    views = tuple(x._view for x in args[:3])
+    return with_gradient("attention", _packed_forward, _packed_backward, (packed, views, *args[3:]))
 
 
 def _decoded(reads: Sequence[Lazy], keys: int, cache: Sequence[Lazy], options: dict[str, Any]) -> Any:
@@ -112,7 +149,7 @@ def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float,
         if decoding:
             out = _decoded(_reads(*args[:-1]), k.shape[-2], (), options)
         else:
-            out = (with_gradient(name, _forward, _backward, args) if is_tracked(*arrays) else _forward(*args))[0]
+            out = (_differentiable if is_tracked(*arrays) else _forward)(*args)[0]
     except UnsupportedByDevice:  # It does not fit the budget whole.
         return None
     if dropout is not None:

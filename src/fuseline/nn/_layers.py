@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from fuseline import numpy as xp
+from fuseline.arrays.writing import record_map
 from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.table import ADD_BIAS
 from fuseline.nn._arrays import array_of, counts, floating, require_extent, uniform
 from fuseline.nn._module import Module
 from fuseline.numpy.core.products import product
@@ -17,6 +20,8 @@ def affine(module: Module, x: Any, weight: Any, bias: Any) -> Any:
     require_extent(type(module).__name__, x, -1, weight.shape[1])
     weight, bias, x = module._for_product(weight, bias, x)
     result = product(x, weight.T)
+    if bias is not None and dtypes.is_half(result.dtype):
+        return record_map(ADD_BIAS, [result, bias], (result.dtype,) * 2, result.shape, result.dtype)
     return result if bias is None else result + bias
 
 

@@ -49,7 +49,7 @@ _LINEAR |= {"add": (_passed, _passed), "subtract": (_passed, _negated), "negativ
 _LINEAR |= dict.fromkeys(("deg2rad", "radians"), _times(math.pi / 180))
 _LINEAR |= dict.fromkeys(("rad2deg", "degrees"), _times(180 / math.pi))
 _LINEAR |= dict.fromkeys(("floor", "ceil", "trunc", "rint", "sign", "spacing", "exponent"), (None,))
-_LINEAR |= {"floor_divide": (None, None), "nextafter": (_passed, None)}
+_LINEAR |= {"floor_divide": (None, None), "nextafter": (_passed, None), "add_bias": (_passed, _passed)}
 
 RULES = _LINEAR | {
     "where": (None, lambda g, y, c, a, b: xp.where(c, g, 0), lambda g, y, c, a, b: xp.where(c, 0, g)),

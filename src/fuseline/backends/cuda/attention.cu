@@ -4,6 +4,8 @@
 // each 16 x 8 piece of a product, a lane holds two neighbouring columns of rows `lane / 4` and `lane / 4 + 8`, which
 // is how tensor cores lay it out.
 //
+// A tile is copied to shared memory while the products with another one run.
+//
 // With DROPPED, each kernel draws the mask of its tile again from the random state, so that is not stored either.
 
 constexpr int ROWS = THREADS / 2;
@@ -35,6 +37,32 @@ INLINE unsigned random_word(const unsigned (&state)[3], unsigned long long posit
 }
 
 INLINE float if_kept(unsigned kept, int piece, int i, float x) { return !DROPPED || kept >> (4 * piece + i) & 1 ? x : 0; }
+
+#ifndef EMULATED
+#if ARCHITECTURE >= 80
+// It writes zeros, and reads nothing, unless the pack is `inside`.
+INLINE void start_copy(void* to, const void* from, bool inside) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from), "r"(inside ? 16 : 0) : "memory");
+}
+INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#else
+INLINE void start_copy(void* to, const void* from, bool inside) { *(Pack*)to = inside ? *(const Pack*)from : Pack{}; }
+INLINE void finish_copies() {}
+#endif
+
+// It gives 0 for a subnormal, which is nothing beside a row's largest share. That saves `exp2f` three instructions.
+INLINE float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+#endif
+
+// Afterwards every tile that was asked for is there, and no thread still reads what it read before.
+INLINE void await_tiles() {
+    finish_copies();
+    __syncthreads();
+}
 
 #ifdef HALF
 #ifndef EMULATED
@@ -144,11 +172,13 @@ struct Work {
 
     __device__ float boost() const { return DROPPED ? given.boost : 1; }
 
+    // It is complete after `await_tiles`.
     __device__ void load(Tile& tile, int operand, int from, int length) const {
         constexpr int EACH = WIDTH / PACK;
         UNROLLED for (int iteration = 0; iteration < ROWS * EACH / THREADS; iteration++) {
             const int place = iteration * THREADS + threadIdx.x, r = place / EACH, c = place % EACH * PACK;
-            *(Pack*)&tile.at[r][c] = from + r < length ? *(const Pack*)(row<Element>(operand, from + r) + c) : Pack{};
+            const bool inside = from + r < length;
+            start_copy(&tile.at[r][c], row<Element>(operand, inside ? from + r : 0) + c, inside);
         }
     }
 
@@ -169,12 +199,27 @@ struct Work {
         return bias == -INFINITE ? bias : fmaf(product, given.scale, bias < -2e38f ? -2e38f : bias) * LOG2_E;
     }
 
+    // From the products of the tile whose columns start at `from`. Most tiles have nothing to mask.
+    __device__ void score(Scores& s, int from, bool transposed) const {
+        const int query = transposed ? from : first, key = transposed ? first : from;
+        if (BIASED || query > given.queries - ROWS || key > given.keys - ROWS || (CAUSAL && key + ROWS - 1 - start > query)) {
+            UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
+                const int own = first + row_of(i), other = from + column_of(n, i);
+                s[n][i] = score(s[n][i], transposed ? other : own, transposed ? own : other);
+            }
+        } else {
+            UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) s[n][i] *= given.scale * LOG2_E;
+        }
+    }
+
     __device__ int keys_seen() const { return CAUSAL && start < given.keys - first - ROWS ? start + first + ROWS : given.keys; }
 };
 
+constexpr bool LIGHT = ARCHITECTURE >= 90 && sizeof(Element) == 2 && WIDTH <= 64 && !BIASED;
+
 #if !BACKWARD
 // Blocks on a multiprocessor, or 0 for ptxas's choice, which here just misses four, or with dropout spills to reach it.
-constexpr int RESIDENT = ARCHITECTURE >= 90 && sizeof(Element) == 2 && WIDTH <= 64 && !BIASED ? 4 - DROPPED : DROPPED;
+constexpr int RESIDENT = LIGHT ? 4 - DROPPED : DROPPED;
 
 // LOGS gets the logarithm of each row's total in two terms, since a large bias would swallow the second.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) forward(const Arguments given) {
@@ -183,31 +228,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) forward(const Ar
     Features total = {};
     float top[2] = {-INFINITE, -INFINITE}, sum[2] = {};
     work.load(queries, QUERY, work.first, given.queries);
+    work.load(keys, KEY, 0, given.keys);
+    await_tiles();
     for (int from = 0; from < work.keys_seen(); from += ROWS) {
-        __syncthreads();
-        work.load(keys, KEY, from, given.keys);
         work.load(values, VALUE, from, given.keys);
         const unsigned kept = work.survivors(from, false);
-        __syncthreads();
         Scores s;
         compare(s, queries, keys);
+        await_tiles();
+        if (from + ROWS < work.keys_seen()) work.load(keys, KEY, from + ROWS, given.keys);
+        work.score(s, from, false);
         float peak[2] = {top[0], top[1]}, shrink[2];
-        UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
-            s[n][i] = work.score(s[n][i], work.first + row_of(i), from + column_of(n, i));
-            peak[i / 2] = fmaxf(peak[i / 2], s[n][i]);
-        }
+        UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) peak[i / 2] = fmaxf(peak[i / 2], s[n][i]);
         UNROLLED for (int r = 0; r < 2; r++) {
             UNROLLED for (int gap = 1; gap < 4; gap *= 2) peak[r] = fmaxf(peak[r], __shfl_xor_sync(~0u, peak[r], gap));
             const float before = top[r];
             top[r] = peak[r], peak[r] = peak[r] == -INFINITE ? 0 : peak[r];
-            shrink[r] = exp2f(before - peak[r]), sum[r] *= shrink[r];
+            shrink[r] = power_of_two(before - peak[r]), sum[r] *= shrink[r];
         }
         UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
-            const float power = exp2f(s[n][i] - peak[i / 2]);
+            const float power = power_of_two(s[n][i] - peak[i / 2]);
             sum[i / 2] += power, s[n][i] = if_kept(kept, n, i, power);
         }
         UNROLLED for (int n = 0; n < WIDTH / 8; n++) UNROLLED for (int i = 0; i < 4; i++) total[n][i] *= shrink[i / 2];
         mix(total, s, values);
+        await_tiles();
     }
     UNROLLED for (int r = 0; r < 2; r++) {
         UNROLLED for (int gap = 1; gap < 4; gap *= 2) sum[r] += __shfl_xor_sync(~0u, sum[r], gap);
@@ -220,39 +265,56 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) forward(const Ar
 }
 
 #else
-INLINE float share_of(float score, Logs logs) { return exp2f(score - logs.top - logs.rest); }
+constexpr int RESIDENT = LIGHT && !DROPPED ? 3 : 0;  // ptxas's choice just misses three.
 
-// OUT is the result's gradient here, and DELTA each row's sum of that times the result.
-extern "C" __global__ void __launch_bounds__(THREADS) of_queries(const Arguments given) {
+INLINE float share_of(float score, Logs logs) { return power_of_two(score - logs.top - logs.rest); }
+
+// A row's sum of the result times its gradient, in each of the row's four lanes.
+INLINE float delta_of(const Work& work, int query) {
+    float sum = 0;
+    for (int c = lane() % 4 * PACK; c < WIDTH && query < work.given.queries; c += 4 * PACK) {
+        const Pack a = *(const Pack*)(work.row<Element>(OUT, query) + c), b = *(const Pack*)(work.row<Element>(D_OUT, query) + c);
+        UNROLLED for (int i = 0; i < PACK; i++) sum = fmaf(element(a, i), element(b, i), sum);
+    }
+    UNROLLED for (int gap = 1; gap < 4; gap *= 2) sum += __shfl_xor_sync(~0u, sum, gap);
+    return sum;
+}
+
+// It also leaves those sums in DELTA, for `of_keys`.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) of_queries(const Arguments given) {
     __shared__ Tile queries, gradients, keys, values;
     const Work work(given, given.queries, true);
     Features total = {};
     Logs logs[2] = {};
-    float delta[2] = {};
-    UNROLLED for (int r = 0; r < 2; r++) if (const int query = work.first + row_of(2 * r); query < given.queries)
-        logs[r] = *work.row<Logs>(LOGS, query), delta[r] = *work.row<float>(DELTA, query);
+    float delta[2];
     work.load(queries, QUERY, work.first, given.queries);
-    work.load(gradients, OUT, work.first, given.queries);
+    work.load(gradients, D_OUT, work.first, given.queries);
+    work.load(values, VALUE, 0, given.keys);
+    UNROLLED for (int r = 0; r < 2; r++) delta[r] = delta_of(work, work.first + row_of(2 * r));
+    UNROLLED for (int r = 0; r < 2; r++) if (const int query = work.first + row_of(2 * r); query < given.queries) {
+        logs[r] = *work.row<Logs>(LOGS, query);
+        if (lane() % 4 == 0) *work.row<float>(DELTA, query) = delta[r];
+    }
+    await_tiles();
     for (int from = 0; from < work.keys_seen(); from += ROWS) {
-        __syncthreads();
         work.load(keys, KEY, from, given.keys);
-        work.load(values, VALUE, from, given.keys);
         const unsigned kept = work.survivors(from, false);
-        __syncthreads();
         Scores s, slope;
-        compare(s, queries, keys);
         compare(slope, gradients, values);
-        UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
-            const float share = share_of(work.score(s[n][i], work.first + row_of(i), from + column_of(n, i)), logs[i / 2]);
-            slope[n][i] = share * (if_kept(kept, n, i, slope[n][i] * work.boost()) - delta[i / 2]);
-        }
+        await_tiles();
+        if (from + ROWS < work.keys_seen()) work.load(values, VALUE, from + ROWS, given.keys);
+        compare(s, queries, keys);
+        work.score(s, from, false);
+        UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++)
+            slope[n][i] = share_of(s[n][i], logs[i / 2]) * (if_kept(kept, n, i, slope[n][i] * work.boost()) - delta[i / 2]);
         mix(total, slope, keys);
+        await_tiles();
     }
     work.store(D_QUERY, total, given.queries, given.scale, given.scale);
 }
 
 // Its scores are transposed: a row is a key.
-extern "C" __global__ void __launch_bounds__(THREADS) of_keys(const Arguments given) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) of_keys(const Arguments given) {
     __shared__ Tile queries, gradients, keys, values;
     __shared__ Logs logs[ROWS];
     __shared__ float delta[ROWS];
@@ -260,27 +322,33 @@ extern "C" __global__ void __launch_bounds__(THREADS) of_keys(const Arguments gi
     Features of_key = {}, of_value = {};
     work.load(keys, KEY, work.first, given.keys);
     work.load(values, VALUE, work.first, given.keys);
-    for (int from = CAUSAL && work.first > work.start ? work.first - work.start : 0; from < given.queries; from += ROWS) {
-        __syncthreads();
+    const int earliest = CAUSAL && work.first > work.start ? work.first - work.start : 0;
+    work.load(gradients, D_OUT, earliest, given.queries);
+    await_tiles();
+    for (int from = earliest; from < given.queries; from += ROWS) {
         work.load(queries, QUERY, from, given.queries);
-        work.load(gradients, OUT, from, given.queries);
-        if (const int r = threadIdx.x; r < ROWS) {
-            logs[r] = from + r < given.queries ? *work.row<Logs>(LOGS, from + r) : Logs{};
-            delta[r] = from + r < given.queries ? *work.row<float>(DELTA, from + r) : 0;
-        }
+        const int r = threadIdx.x;
+        const bool inside = r < ROWS && from + r < given.queries;
+        const Logs own_logs = inside ? *work.row<Logs>(LOGS, from + r) : Logs{};
+        const float own_delta = inside ? *work.row<float>(DELTA, from + r) : 0;
         const unsigned kept = work.survivors(from, true);
-        __syncthreads();
         Scores s, slope;
-        compare(s, keys, queries);
         compare(slope, values, gradients);
+        if (r < ROWS) logs[r] = own_logs, delta[r] = own_delta;
+        await_tiles();
+        compare(s, keys, queries);
+        work.score(s, from, true);
         UNROLLED for (int n = 0; n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) {
             const int c = column_of(n, i);
-            const float share = share_of(work.score(s[n][i], from + c, work.first + row_of(i)), logs[c]);
+            const float share = share_of(s[n][i], logs[c]);
             s[n][i] = if_kept(kept, n, i, share);
             slope[n][i] = share * (if_kept(kept, n, i, slope[n][i] * work.boost()) - delta[c]);
         }
         mix(of_value, s, gradients);
+        __syncthreads();
+        if (from + ROWS < given.queries) work.load(gradients, D_OUT, from + ROWS, given.queries);
         mix(of_key, slope, queries);
+        await_tiles();
     }
     work.store(D_KEY, of_key, given.keys, given.scale, given.scale);
     work.store(D_VALUE, of_value, given.keys, work.boost(), work.boost());

@@ -13,7 +13,7 @@ from fuseline.graph.ir.routines import MOST_PARTS, Routine
 
 _DECODING = "attention_decoding"
 _INPUTS = ("query", "key", "value", "bias", "start")
-_TILED_SLOTS = (*_INPUTS, "state", "out", "logs", "delta", "d_query", "d_key", "d_value")
+_TILED_SLOTS = (*_INPUTS, "state", "out", "logs", "d_out", "delta", "d_query", "d_key", "d_value")
 _DECODING_SLOTS = (*_INPUTS, "out", "partials", "tickets", "keys", "values", "length", "fits")
 _FLAGS = ("causal", "biased", "boolean", "shifted", "dropped", "cached")
 _OPTIONAL = {"bias": "biased", "start": "shifted", "state": "dropped"}

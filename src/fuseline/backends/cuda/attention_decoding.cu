@@ -16,20 +16,13 @@ constexpr int EACH = (PACKS + SUBGROUP - 1) / SUBGROUP, DEPTH = 4 / EACH, ROUND 
 struct Partial { float top, sum, total; };
 
 #ifndef HALF
-INLINE float element(const Pack& pack, int i) { return __int_as_float(pack.words[i]); }
 INLINE Element narrowed(float x) { return x; }
 #elif BFLOAT
-INLINE float element(const Pack& pack, int i) { return __int_as_float(pack.words[i / 2] >> i % 2 * 16 << 16); }
 INLINE Element narrowed(float x) {
     const unsigned bits = __float_as_int(x);
     return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 #else
-INLINE float element(const Pack& pack, int i) {
-    float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(Element(pack.words[i / 2] >> i % 2 * 16)));
-    return x;
-}
 INLINE Element narrowed(float x) {
     Element half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));

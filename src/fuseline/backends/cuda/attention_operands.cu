@@ -27,3 +27,15 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 struct __align__(16) Pack { unsigned words[4]; };
 
+#ifndef HALF
+INLINE float element(const Pack& pack, int i) { return __int_as_float(pack.words[i]); }
+#elif BFLOAT
+INLINE float element(const Pack& pack, int i) { return __int_as_float(pack.words[i / 2] >> i % 2 * 16 << 16); }
+#else
+INLINE float element(const Pack& pack, int i) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(Element(pack.words[i / 2] >> i % 2 * 16)));
+    return x;
+}
+#endif
+

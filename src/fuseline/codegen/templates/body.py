@@ -322,7 +322,7 @@ class Body:
         Several rows have their states end to end, and their points too.
         """
         operands = self.values([arg for reducer in sweep.reducers for arg in reducer.args], points)
-        states = _shares(state, rows)
+        states = shares(state, rows)
         for place, (point, numbers) in enumerate(zip(points, operands, strict=True)):
             row, valid = place * rows // len(points), all_of([point[axis].valid for axis in axes])
             states[row] = choose(valid, sweep.add(states[row], numbers), states[row])
@@ -334,6 +334,8 @@ class Body:
         def visit(state: State, places: Sequence[Point]) -> State:
             points = [{**place, **row} for row in rows for place in places]
             state = self.accumulate(sweep, state, points, self.spec.reduced_axes, len(rows))
+            if any(index.lane is not None for index in rows[0].values()):  # A pack's lanes are stored together.
+                points = [{**place, **row} for place in places for row in rows]
             self.store(self.interface.along if storing else (), points)
             return state
 
@@ -369,12 +371,12 @@ class Body:
         for numbers in passes:
             sweep = interface.sweep(numbers, widen)
             states = self.reduce(sweep, walk(sweep), sweep.start * len(rows), numbers is passes[-1], rows)
-            for row, state in zip(rows, _shares(states, len(rows)), strict=True):
+            for row, state in zip(rows, shares(states, len(rows)), strict=True):
                 self.resolve(sweep, gather(sweep, state) if gather and numbers else state, row)
         self.store(interface.across, rows, leader)
 
 
-def _shares(state: State, count: int) -> list[State]:
+def shares(state: State, count: int) -> list[State]:
     each = len(state) // count
     return [state[n * each : (n + 1) * each] for n in range(count)]
 

@@ -89,6 +89,7 @@ IMAG = _row("imag", 0, True, c=lambda a: a.im)
 WRAP_INDEX = _row("wrap_index", i=forms.wrap_index)
 INDEX_RANK = _row("index_rank", i=forms.index_rank)
 RELU = _row("relu", CHEAP, True, f=lambda a: select(a <= 0, 0, a))
+ADD_BIAS = _row("add_bias", f=lambda a, bias: a + bias)  # A product may take it into its sum, before rounding.
 CUBE = _row("cube", iuf=lambda a: a * a * a)
 FOURTH_POWER = _row("fourth_power", iuf=lambda a: (square := a * a) * square)
 CHAINED = _row("chained", f=lambda g, slope: select(g.eq(0), 0, g * slope))

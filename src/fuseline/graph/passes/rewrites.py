@@ -7,7 +7,7 @@ from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.values import COMPUTED, Operand, Value
 from fuseline.graph.ops import dtypes
-from fuseline.graph.ops.table import COPY, OPS, RELU
+from fuseline.graph.ops.table import ADD_BIAS, COPY, OPS, RELU
 from fuseline.graph.passes.products import takes_epilogue
 
 
@@ -52,18 +52,19 @@ def _bias(value: Value, operand: Operand, product: Value) -> bool:
     """Whether the operand adds the same dense row to each row of the product."""
     view, columns = operand.view, product.view.shape[2]
     one_row = view.shape[-1:] == (columns,) and view.strides[-1] == 1 and not any(view.strides[:-1])
-    return one_row and value.op is OPS["add"] and view.offset == 0 and view.dtype == product.view.dtype
+    return one_row and value.op in (OPS["add"], ADD_BIAS) and view.offset == 0 and view.dtype == product.view.dtype
 
 
 def absorb_epilogues(values: Sequence[Value], kept: Collection[Value], target: Target) -> None:
     """Let a product add its bias and apply a ReLU itself. The product then runs where the last of those stood.
 
-    Not for 16-bit floats, whose product must be rounded before the bias is added.
+    NumPy rounds a product of 16-bit floats before it adds to it, so for those only a layer's bias is taken.
     """
     readers = Counter(operand.value for value in values for operand in value.operands)
     replaced_at = {value.old: value.entry for value in values if value.kind is Kind.WRITE}
     for value in values:
-        if value.kind is not Kind.MAP or value.view.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        is_exact = value.view.dtype in (dtypes.FLOAT32, dtypes.FLOAT64)
+        if value.kind is not Kind.MAP or not (is_exact or (value.op is ADD_BIAS and target.simt)):
             continue
         for place, (product, view) in enumerate(value.operands):
             if product.kind is not Kind.PRODUCT or product.op is RELU or readers[product] > 1 or product in kept:

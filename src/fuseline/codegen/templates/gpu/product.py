@@ -18,7 +18,7 @@ from fuseline.graph.ir.target import PACK, Target
 from fuseline.graph.ir.view import View, matrix_layout
 from fuseline.graph.ops.casts import from_memory, memory_type, to_memory
 from fuseline.graph.ops.dtypes import DType
-from fuseline.graph.ops.scalar import INDEX32, INDEX64, Expr, constant, fma, register_type, select
+from fuseline.graph.ops.scalar import INDEX32, INDEX64, Expr, constant, fma, parts, register_type, select
 from fuseline.graph.passes import spec
 from fuseline.graph.plan import Product
 
@@ -102,7 +102,9 @@ class _Product:
             builder.store(self.result, place * self.planes + plane, to_memory(value, self.schedule.dtype), mask)
 
     def bias(self, builder: Builder, column: Expr) -> Expr | None:
-        return builder.load(self.buffers[2], column, column < self.columns) if self.schedule.bias else None
+        if not self.schedule.bias:
+            return None
+        return parts(from_memory(builder.load(self.buffers[2], column, column < self.columns), self.schedule.dtype))[0]
 
     def finish(self) -> ir.Function:
         builder, threads, total = Builder(), self.schedule.side**2, self.batch * self.rows * self.columns

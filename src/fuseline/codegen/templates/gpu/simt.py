@@ -1,7 +1,8 @@
 """The map, row, column and split templates for devices with many threads in groups.
 
 A subgroup is the set of threads that share one row, or one stretch of a map. Its size is chosen for each schedule, from
-one thread to a whole group, so it need not be a warp.
+one thread to a whole group, so it need not be a warp. Where memory runs across the rows, subgroups are interleaved, so
+that neighbouring threads still read neighbouring elements.
 
 Every loop has the same bounds in all threads, and a thread past the end is masked and does not leave, so barriers and
 exchanges are always reached. Partial results are combined in a fixed order by a second function, so a reduction gives
@@ -31,7 +32,7 @@ from fuseline.codegen.templates.arrangement import (
     streams_rows,
     sweeps,
 )
-from fuseline.codegen.templates.body import Body, Index, Interface, Point, Visit, Walk, storable
+from fuseline.codegen.templates.body import Body, Index, Interface, Point, Visit, Walk, shares, storable
 from fuseline.codegen.templates.reducers import Pass, Reducer, choose
 from fuseline.graph.ir.target import PACK, Target
 from fuseline.graph.ops.scalar import Expr, Type, constant
@@ -44,6 +45,7 @@ _HELD_LANES = 32  # of it, in one thread
 _MAX_UNROLLED = 1200  # instructions in a thread's unrolled lanes
 _RADIX = 8  # partial results that a thread takes from shared memory, in each round of a subgroup with no shuffles
 _MAX_SERIAL = 1024  # elements added one after another, so that float32 keeps its digits
+_SECTOR = 8  # float32 elements that memory delivers at once
 # For rows that read the same operands, as in a sum over all pairs.
 _SHARING_FROM = 64  # instructions for each thread of the device; less is bound by the launch
 _MOST_ROWS = 4  # that one thread takes
@@ -64,6 +66,7 @@ class Schedule(NamedTuple):
     rows: int = 1  # that a subgroup takes at once
     peeled: bool = False  # whole iterations of the loop have no masks, and a second loop takes what is left
     contracted: tuple[int, ...] = ()  # sums that use a multiply-add
+    interleaved: bool = False  # neighbouring threads are in different subgroups, and a subgroup's rows are a pack
     packed_axes: tuple[int, ...] = ()  # unrolled inside a thread, and aligned
 
 
@@ -182,7 +185,7 @@ def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
 
 
 def _arrange_rows(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Arrangement:
-    (rows, length), warp = extents(spec, sizes), target.lanes
+    rows, length = extents(spec, sizes)
     filled = rows >= target.threads // 4
     across = spec.template == "column" or runs_across_rows(spec) or (filled and slides(spec))
     longest = (_MAX_SERIAL if filled else SHORT) if across else 256 if filled and not streams_rows(spec) else 12
@@ -191,28 +194,55 @@ def _arrange_rows(spec: Spec, sizes: Sequence[int], target: Target, work: int) -
     if spec.template == "row":
         schedule = _row_schedule(spec, sizes, target, work)
         return Arrangement(schedule, (_groups(rows, schedule.subgroup, target),))
-
-    subgroup = target.group if spec.template == "split" else 1
-    lanes = _lanes(length // subgroup // 64, work)
-    packed = subgroup > 1 and _packable(spec, sizes, spec.outer + spec.reduced - 1)
+    if spec.template == "column":
+        schedule = _column_schedule(spec, sizes, target, work)
+    else:
+        packed = _packable(spec, sizes, spec.outer + spec.reduced - 1)
+        schedule = _schedule("split", target, _lanes(length // target.group // 64, work), packed, target.group)
+    subgroup, subgroups = schedule.subgroup, rows // schedule.rows
     chunks = max(ceil_div(2 * target.threads, rows * subgroup), ceil_div(length, subgroup * _MAX_SERIAL))
-    chunks = min(chunks, ceil_div(length, subgroup * lanes * (1 if subgroup > 1 else 4)))
-    finishers = 1 if chunks <= 4 or filled else warp if chunks <= 256 else target.group
-    schedule = _schedule(spec.template, target, lanes, packed, subgroup)._replace(finishers=finishers)
-    groups = _groups(rows * chunks, subgroup, target), _groups(rows, finishers, target)
-    return Arrangement(schedule, groups, (chunks,), partials(spec, rows * chunks))
+    chunks = min(chunks, ceil_div(length, subgroup * (4 * PACK if schedule.interleaved else schedule.lanes)))
+    if chunks == 1 and schedule.interleaved:
+        return Arrangement(schedule._replace(form="row"), (_groups(subgroups, subgroup, target),))
+    finishers = 1 if chunks <= 4 or filled else target.lanes if chunks <= 256 else target.group
+    groups = _groups(subgroups * chunks, subgroup, target), _groups(rows, finishers, target)
+    return Arrangement(schedule._replace(finishers=finishers), groups, (chunks,), partials(spec, rows * chunks))
+
+
+def _column_schedule(spec: Spec, sizes: Sequence[int], target: Target, work: int) -> Schedule:
+    """A small one is bound by its launches, so more threads share a column, and one launch will often do."""
+    rows, length = extents(spec, sizes)
+    if rows * length < 16 * target.threads:
+        schedule = _schedule("column", target, PACK, subgroup=max(target.group // _SECTOR, 1))
+    else:
+        schedule = _schedule("column", target, _lanes(length // 64, work), subgroup=target.group // target.lanes)
+        if target.unrolls and 2 * PACK * work <= _MAX_UNROLLED and _packable(spec, sizes, spec.outer - 1):
+            schedule = schedule._replace(rows=PACK, lanes=PACK if work <= 48 else 2)
+    return schedule._replace(interleaved=True)
+
+
+def _pack_at(point: Point, axis: int) -> list[Point]:
+    first = point[axis]
+    return [{**point, axis: Index(first.value + lane, first.valid, first.value, lane)} for lane in range(PACK)]
 
 
 class _Threads:
     """One function, whose threads work in subgroups."""
 
-    def __init__(self, interface: Interface, schedule: Schedule, subgroup: int) -> None:
+    def __init__(self, interface: Interface, schedule: Schedule, subgroup: int, interleaved: bool = False) -> None:
         self.interface, self.schedule, self.subgroup = interface, schedule, subgroup
         self.body, self.group_size = Body(interface), max(subgroup, schedule.group)
         self._exchange: dict[tuple[Type, int], ir.Memory] = {}
         self.thread = Expr("thread", interface.index)
-        self.number = Expr("group", interface.index) * (self.group_size // subgroup) + self.thread / subgroup
-        self.member = self.thread % subgroup if subgroup > 1 else constant(0, interface.index)
+        count, self.interleaved = self.group_size // subgroup, interleaved
+        own, member = (
+            (self.thread % count, self.thread / count)
+            if interleaved
+            else (self.thread / subgroup, self.thread % subgroup)
+        )
+        self._apart = count if interleaved else 1  # from one thread of a subgroup to the next
+        self.number = Expr("group", interface.index) * count + own
+        self.member = member if subgroup > 1 else constant(0, interface.index)
         self.leader = self.member.eq(0) if subgroup > 1 else None
 
     def function(self, name: str) -> ir.Function:
@@ -221,11 +251,17 @@ class _Threads:
     def outer(self, row: Expr, valid: Expr) -> Point:
         return self.interface.unravel(row, range(self.interface.spec.outer), valid)
 
+    def neighbours(self, number: Expr, valid: Expr) -> list[Point]:
+        """The row of this number, or where a subgroup takes several the pack of rows."""
+        if self.schedule.rows == 1:
+            return [self.outer(number, valid)]
+        return _pack_at(self.outer(number * PACK, valid), self.interface.spec.outer - 1)
+
     def rows(self) -> list[Point]:
-        """This subgroup's rows. They lie a share of the last outer axis apart, so that neighbours' stores coalesce."""
+        """This subgroup's rows. Unless they are a pack, they lie far apart, so that neighbours' stores coalesce."""
         interface, last, each = self.interface, self.interface.spec.outer - 1, self.schedule.rows
-        if each == 1:
-            return [self.outer(self.number, self.number < interface.count(range(last + 1)))]
+        if each == 1 or self.interleaved:
+            return self.neighbours(self.number, self.number * each < interface.count(range(last + 1)))
         extent = interface.size(last)
         share = (extent + (each - 1)) / each
         line, place = self.number / share, self.number % share
@@ -238,10 +274,8 @@ class _Threads:
         width = PACK if self.schedule.packed else 1
         for unit in range(self.schedule.lanes // width):
             flat = (first + apart * unit) * width
-            at = self.interface.unravel(flat, axes, None if stop is None else flat < stop)
-            last = at[axes[-1]]
-            lanes = [Index(last.value + lane, last.valid, last.value, lane) for lane in range(width)]
-            points += [{**base, **at, axes[-1]: index} for index in (lanes if width > 1 else [last])]
+            at = {**base, **self.interface.unravel(flat, axes, None if stop is None else flat < stop)}
+            points += _pack_at(at, axes[-1]) if width > 1 else [at]
         return points
 
     def along(self, base: Point, place: Expr, peers: Expr) -> Walk:
@@ -279,7 +313,7 @@ class _Threads:
 
     def _through_shared_memory(self, reducer: Reducer, state: State) -> State:
         """In rounds, in each of which a few threads combine what more have left. One reducer's arrays serve all."""
-        builder, width, first = self.body.builder, self.subgroup, self.thread - self.member
+        builder, width, first = self.body.builder, self.subgroup, self.thread - self.member * self._apart
         keys = [(storable(value).type, place) for place, value in enumerate(state)]
         if any(key in self._exchange for key in keys):
             builder.barrier()  # Their last use must be over.
@@ -294,7 +328,8 @@ class _Threads:
             start, working = (self.thread, self.member < width) if width > 1 else (first, None)
             loaded = [
                 tuple(
-                    builder.load(a, start + n * width, working).to(v.type) for a, v in zip(arrays, state, strict=True)
+                    builder.load(a, start + n * width * self._apart, working).to(v.type)
+                    for a, v in zip(arrays, state, strict=True)
                 )
                 for n in range(count)
             ]
@@ -304,7 +339,7 @@ class _Threads:
     def gather(self, sweep: Pass, state: State) -> State:
         """Give every thread of a subgroup the whole subgroup's state."""
         builder, warp = self.body.builder, self.schedule.warp
-        if warp == 1 and self.subgroup > 1:
+        if (warp == 1 or self.interleaved) and self.subgroup > 1:
             states = map(self._through_shared_memory, sweep.reducers, sweep.split(state))
             return tuple(value for own in states for value in own)
         state = self._butterfly(sweep, state, min(self.subgroup, warp))
@@ -338,7 +373,7 @@ def _map(interface: Interface, schedule: Schedule) -> ir.Kernel:
 
 
 def _row(interface: Interface, schedule: Schedule) -> ir.Kernel:
-    threads, spec = _Threads(interface, schedule, schedule.subgroup), interface.spec
+    threads, spec = _Threads(interface, schedule, schedule.subgroup, schedule.interleaved), interface.spec
     if schedule.form == "serial":
         threads.body.rows(threads.rows(), lambda _: threads.body.serially({}, spec.reduced_axes))
     else:
@@ -354,13 +389,15 @@ def _in_chunks(interface: Interface, schedule: Schedule) -> ir.Kernel:
     scratch, chunks = interface.scratch(sweep), interface.extra(0)
     rows = interface.count(range(interface.spec.outer))
 
-    first = _Threads(interface, schedule, schedule.subgroup)
-    valid = first.number < rows * chunks
-    point = first.outer(first.number % rows, valid)
-    walk = first.along(point, first.number / rows * first.subgroup + first.member, chunks * first.subgroup)
-    state = first.gather(sweep, first.body.reduce(sweep, walk, sweep.start, storing=True))
-    for memory, value in zip(scratch, state, strict=True):
-        first.body.builder.store(memory, first.number, storable(value), all_of([valid, first.leader]))
+    first, each = _Threads(interface, schedule, schedule.subgroup, schedule.interleaved), schedule.rows
+    across = rows / each
+    valid, chunk = first.number < across * chunks, first.number / across
+    own = first.neighbours(first.number % across, valid)
+    place = first.member * chunks + chunk if first.interleaved else chunk * first.subgroup + first.member
+    states = first.body.reduce(sweep, first.along({}, place, chunks * first.subgroup), sweep.start * each, True, own)
+    for lane, state in enumerate(shares(states, each)):
+        for memory, value in zip(scratch, first.gather(sweep, state), strict=True):
+            first.body.builder.store(memory, first.number * each + lane, storable(value), all_of([valid, first.leader]))
 
     second = _Threads(interface, schedule, schedule.finishers)
     valid, builder = second.number < rows, second.body.builder
