@@ -24,17 +24,17 @@ from fuseline.graph.ir.view import matrix_layout
 from fuseline.graph.ops.scalar import INDEX32, Expr, fma, smaller
 from fuseline.graph.plan import Product
 
-_DEPTH = 128  # of a stretch
+_PANEL_BYTES, _DEEPEST = 32 << 10, 256  # that a stretch lays out, and its steps
 _ROWS = 6
 _TALLEST = 48 * _ROWS  # of a tile, so that its sums and its part of the left factor stay in the second-level cache
-_PANELS = 4  # of a tile, likewise
+_BROADEST = 1 << 10  # bytes of a tile's row, likewise
 _PAGE_OF_PANELS = 64  # for few rows, whose time goes to reading the right factor
 _LOWEST = 4 * _ROWS  # that is cut off for the sake of a thread, which must lay the right factor out again
 _TASK = 1 << 13  # multiply-adds of vectors
 _PACKED_FROM = 1 << 19  # bytes of a left factor
 _STREAMED_FROM = 1 << 24  # bytes of a right one
 _SLOT = 8  # elements for each step of a packed block, of which _ROWS are used
-_LEAST_CHUNK = 32 * _DEPTH
+_LEAST_CHUNK = 4096
 
 
 class Schedule(NamedTuple):
@@ -42,6 +42,7 @@ class Schedule(NamedTuple):
     vectors: int  # across a panel
     turned: bool  # the right factor is consecutive along the inner axis
     packed: bool  # the left is consecutive down its rows, and each task lays it out in scratch of its own
+    depth: int  # of a stretch
     rows: int  # of a block
     streams: bool  # the right factor comes from memory and meets few rows, so it is fetched while they are multiplied
 
@@ -52,11 +53,13 @@ def arrange(product: Product, target: Target) -> Arrangement:
     assert layout is not None
     lanes, widest = target.lanes * 4 // itemsize, target.registers // 8  # The sums take 6 registers in 8.
     vectors = next(n for n in (1, 2, widest) if n * lanes >= columns or n == widest)
+    panel_bytes = widest * target.lanes * 4  # for each step, whatever the columns, on which no order may depend
+    depth = min(_PANEL_BYTES // panel_bytes, _DEEPEST)
     panels, down = ceil_div(columns, vectors * lanes), ceil_div(rows, _TALLEST)
-    chunk, chunks = cut(inner, min(ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), _DEPTH)
+    chunk, chunks = cut(inner, min(ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), depth)
     packed = left.strides[1] == 1 and min(rows, inner) > _LOWEST and rows * inner * itemsize >= _PACKED_FROM
     wanted = ceil_div((2 if packed else TASKS_EACH) * target.threads, batch * chunks)  # tiles of one matrix
-    most = _PANELS if rows > _LOWEST else _PAGE_OF_PANELS
+    most = _BROADEST // panel_bytes if rows > _LOWEST else _PAGE_OF_PANELS
     group = ceil_div(panels, max(ceil_div(panels, most), min(ceil_div(wanted, down), panels)))
     across = batch * chunks * ceil_div(panels, group)
     down = max(down, min(ceil_div(2 * target.threads, across), rows // _LOWEST))
@@ -67,10 +70,10 @@ def arrange(product: Product, target: Target) -> Arrangement:
     results = Results(left.dtype, lanes, chunks > 1, product.bias, product.relu)
     streams = rows <= _LOWEST and not layout[0] and inner * columns * itemsize >= _STREAMED_FROM
     block = min((_ROWS, 4), key=lambda count: -rows % count) if streams else _ROWS
-    schedule = Schedule(results, vectors, layout[0], packed, block, streams)
+    schedule = Schedule(results, vectors, layout[0], packed, depth, block, streams)
     extents = Extents(batch, rows, columns, inner, chunk, chunks, tasks)
     factors = (left.offset, *left.strides, right.offset, right.strides[0], layout[1])
-    blocks = tasks * height // _ROWS * _SLOT * _DEPTH * itemsize
+    blocks = tasks * height // _ROWS * _SLOT * depth * itemsize
     return extents.arrangement(schedule, results, height, group, *factors, scratch=blocks * packed)
 
 
@@ -129,7 +132,7 @@ class _Task(ProductTask):
             self.builder.each(self.zero, depth, 1, copy)
 
     def _packed_at(self, tile: _Tile, row: Expr) -> Expr:
-        return (self.number * self.height + row - tile.top) / _ROWS * (_SLOT * _DEPTH)
+        return (self.number * self.height + row - tile.top) / _ROWS * (_SLOT * self.schedule.depth)
 
     def _pack(self, tile: _Tile, bottom: Expr, start: Expr, depth: Expr) -> None:
         """It reads a few lines of the factor side by side."""
@@ -177,14 +180,26 @@ class _Task(ProductTask):
             mask = self.within(column + n, self.columns)
             finished = self.early_epilogue(column + n, mask, start + depth >= self.inner)
             earlier = [builder.load(self.sums, place, mask & (start > tile.first), lanes) for place in places[vector]]
-            for place, old, new in zip(places[vector], earlier, sums[vector :: len(starts)], strict=True):
-                builder.store(self.sums, place, finished(old + new), mask)
+            values = [finished(old + new) for old, new in zip(earlier, sums[vector :: len(starts)], strict=True)]
+            builder.compute(values)
+            is_whole = column + (n + lanes) <= self.columns  # Masks on all stores cost a Zen 3 an eighth of its speed.
+            self._store_if(is_whole, places[vector], values, None)
+            self._store_if(~is_whole, places[vector], values, mask)
+
+    def _store_if(self, condition: Expr, places: Sequence[Expr], values: Sequence[Expr], mask: Expr | None) -> None:
+        """A task has no branches, so this is a loop that runs once or never."""
+
+        def store(_: Expr) -> None:
+            for place, value in zip(places, values, strict=True):
+                self.builder.store(self.sums, place, value, mask)
+
+        self.builder.each(self.zero, condition.to(self.zero.type), 1, store)
 
     def _tile(self, laid_out: Memory, tile: _Tile, column: Expr) -> None:
         bottom = smaller(tile.top + self.height, self.rows)
 
         def stretch(start: Expr) -> None:
-            depth = smaller(tile.stop - start, start.like(_DEPTH))
+            depth = smaller(tile.stop - start, start.like(self.schedule.depth))
 
             def panel(column: Expr) -> None:
                 self._lay_out(laid_out, tile.batch, column, start, depth)
@@ -195,10 +210,11 @@ class _Task(ProductTask):
                 self._pack(tile, bottom, start, depth)
             self.builder.each(column, smaller(column + self.group * self.width, self.columns), self.width, panel)
 
-        self.builder.each(tile.first, tile.stop, _DEPTH, stretch)
+        self.builder.each(tile.first, tile.stop, self.schedule.depth, stretch)
 
     def product(self) -> None:
-        laid_out, breadth = self.builder.shared_array(self.type, _DEPTH * self.width, True), self.group * self.width
+        laid_out = self.builder.shared_array(self.type, self.schedule.depth * self.width, True)
+        breadth = self.group * self.width
         across, down = (self.columns + breadth + -1) / breadth, (self.rows + self.height + -1) / self.height
 
         def tile(number: Expr) -> None:
