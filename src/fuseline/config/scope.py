@@ -1,8 +1,10 @@
 """Track the Config in force, which is the process's unless the current thread or task has entered another."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from types import CodeType
 from typing import Any
 
 from fuseline.config.root import Config
@@ -13,6 +15,8 @@ provisional: Config | None = None
 _replaced: Config | None = None  # by `provisional`
 _scoped: ContextVar[Config | None] = ContextVar("fuseline.config", default=None)
 scoped_config = _scoped.get  # With `process`, it is `get_config` for a caller that has no time for the call.
+# Open `with` blocks that catch nothing, by the ids of the frame and its code, and the offset that entered the block.
+transparent_blocks: dict[tuple[int, int, int], CodeType] = {}
 
 
 def _process_config() -> Config:
@@ -57,11 +61,24 @@ def configure(config: Config | None = None, **settings: Any) -> None:
 
 
 @contextlib.contextmanager
+def catching_nothing() -> Iterator[None]:
+    """For the generator of a context manager that lets every error pass, so that no check waits for its sake."""
+    frame = sys._getframe(4)  # This generator and that one each have an `__enter__` above them.
+    transparent_blocks[key := (id(frame), id(frame.f_code), frame.f_lasti)] = frame.f_code
+    del frame
+    try:
+        yield
+    finally:
+        transparent_blocks.pop(key, None)
+
+
+@contextlib.contextmanager
 def settings(config: Config | None = None, **settings: Any) -> Iterator[Config]:
     """Change settings for this thread or task, until the block ends."""
     chosen = _combined(config, get_config, settings)
     token = _scoped.set(chosen)
     try:
-        yield chosen
+        with catching_nothing():
+            yield chosen
     finally:
         _scoped.reset(token)

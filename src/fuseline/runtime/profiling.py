@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from time import perf_counter
 
+from fuseline.config.scope import catching_nothing
 from fuseline.errors import DeviceError
 from fuseline.profiling import figures, history
 from fuseline.profiling.lines import running_site
@@ -43,7 +44,8 @@ def profile() -> Iterator[Profile]:
     found = Profile(perf_counter())
     history.listeners.append(listener := found._add)
     try:
-        yield found
+        with catching_nothing():
+            yield found
     finally:
         try:
             _finish_recorded_work()
