@@ -7,6 +7,7 @@ import operator
 from functools import partial
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from fuseline.codegen import ir
 from fuseline.graph.ops.scalar import Expr, select
@@ -43,6 +44,7 @@ OPERATORS |= {"shr": np.right_shift, "lt": np.less, "le": np.less_equal, "eq": n
 OPERATORS |= {"div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b}
 OPERATORS |= {"from_half": lambda a: a.view(np.float16).astype(np.float32)}
 OPERATORS |= {"to_half": lambda a: a.astype(np.float16).view(np.uint16)}
+OPERATORS |= {"nearest_bfloat": lambda a: a.astype(bfloat16).astype(np.float32)}
 OPERATORS |= {"count_bits": lambda a: np.bitwise_count(a).astype(a.dtype)}
 OPERATORS |= {"pack": lambda *parts: np.hstack(np.broadcast_arrays(*parts))}
 

@@ -35,7 +35,7 @@ def _well_typed(expr: Expr) -> bool:
         return types == [BOOL, *(parameter.type for parameter in expr.detail.parameters)]
     if expr.op == "convert":
         return expr.type != BOOL
-    expected = {"select": [BOOL, expr.type, expr.type], "from_half": [U16], "to_half": [F32]}
+    expected = {"select": [BOOL, expr.type, expr.type], "from_half": [U16], "to_half": [F32], "nearest_bfloat": [F32]}
     expected["patch"] = [BOOL, *[expr.type] * (len(types) - 1)]
     return types == expected.get(expr.op) or expr.op in _LEAVES
 

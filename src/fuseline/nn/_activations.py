@@ -1,6 +1,5 @@
 """Activations. Those of several steps are computed in float32 for 16-bit floats, and rounded once."""
 
-import math
 from typing import Any
 
 from fuseline import numpy as xp
@@ -8,7 +7,7 @@ from fuseline.arrays.array import as_array
 from fuseline.arrays.tracking import untracked
 from fuseline.arrays.writing import record_map
 from fuseline.errors import ArgumentError
-from fuseline.graph.ops.table import NORMAL_CDF, RELU
+from fuseline.graph.ops.table import NORMAL_CDF, NORMAL_CDF_BY_TANH, RELU
 from fuseline.nn._arrays import array_of, widened
 
 
@@ -59,11 +58,10 @@ def softplus(x: Any) -> Any:
 def gelu(x: Any, approximate: str = "none") -> Any:
     """`approximate="tanh"` is GPT-2's form."""
     x, dtype = widened(x, "gelu")
-    if approximate == "tanh":
-        return _as(0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))), dtype)
-    if approximate != "none":
+    if approximate not in ("none", "tanh"):
         raise ArgumentError(f"gelu's approximate is {approximate!r}, but must be 'none' or 'tanh'")
-    return _as(x * record_map(NORMAL_CDF, [x], (x.dtype,), x.shape, x.dtype), dtype)
+    cdf = NORMAL_CDF if approximate == "none" else NORMAL_CDF_BY_TANH
+    return _as(x * record_map(cdf, [x], (x.dtype,), x.shape, x.dtype), dtype)
 
 
 def _shifted(x: Any, axis: int) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from fuseline import numpy as xp
 from fuseline.arrays.writing import record_map
 from fuseline.graph.ir.signature import Kind, Signature
+from fuseline.graph.ops.special_forms import TANH_CUBE, TANH_SCALE
 from fuseline.graph.ops.table import CHAINED, OPS, row_of
 
 Rule: TypeAlias = Callable[..., Any]
@@ -93,6 +94,9 @@ RULES = _LINEAR | {
     "logaddexp": _slopes(lambda y, a, b: 1 / (1 + xp.exp(b - a)), lambda y, a, b: 1 / (1 + xp.exp(a - b))),
     "logaddexp2": _slopes(lambda y, a, b: 1 / (1 + xp.exp2(b - a)), lambda y, a, b: 1 / (1 + xp.exp2(a - b))),
     "normal_cdf": _slopes(lambda y, a: xp.exp(-0.5 * a * a) * (2 * math.pi) ** -0.5),
+    "normal_cdf_by_tanh": _slopes(
+        lambda y, a: chained(y * (1 - y), 2 * TANH_SCALE + 6 * TANH_SCALE * TANH_CUBE * a * a)
+    ),
 }
 RULES |= {  # of `scipy.special`
     "ndtr": RULES["normal_cdf"],

@@ -232,6 +232,12 @@ def from_half(half: Expr) -> Expr:
     ).bits_as(F32)
 
 
+def nearest_bfloat(x: Expr) -> Expr:
+    """A NaN keeps its sign and the top of its payload."""
+    bits = x.bits_as(U32)
+    return (select(isnan(x), bits | 0x40_0000, bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF_0000).bits_as(F32)
+
+
 def to_half(x: Expr) -> Expr:
     """For processors with no instruction for it."""
     size = fabs(x)

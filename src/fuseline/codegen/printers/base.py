@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Compute, Exchange, Load, Loop, Statement, Store
+from fuseline.codegen.math.approximations import nearest_bfloat
 from fuseline.codegen.printers.atomics import as_loop
 from fuseline.graph.ops.scalar import Expr
 
@@ -23,6 +24,8 @@ class UnsupportedByDevice(Exception):
 
 class Namer(ABC):
     """Prints expressions."""
+
+    rounds_bfloats = False  # whether it has an instruction for that
 
     def __init__(self) -> None:
         self.blocks: list[list[str]] = [[]]
@@ -49,7 +52,8 @@ class Namer(ABC):
     def name_in_order(self, exprs: Sequence[Expr]) -> None:
         """Each one's arguments have names, or come before it."""
         for expr in exprs:
-            other = self.substitute(expr)
+            lacks_it = expr.op == "nearest_bfloat" and not self.rounds_bfloats
+            other = nearest_bfloat(*expr.args) if lacks_it else self.substitute(expr)
             self.names[expr] = self.define(expr, self.block_of(expr)) if other is None else self.name(other)
 
     def name(self, expr: Expr) -> str:

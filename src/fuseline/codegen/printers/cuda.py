@@ -95,6 +95,18 @@ __device__ inline void meet_all(unsigned* counter, unsigned until) {
     __syncthreads();
 }
 """
+# The instruction would give every NaN the same bits.
+_NEAREST_BFLOAT = """\
+__device__ inline float nearest_bfloat(float x) {
+    unsigned bits = bitcast<unsigned>(x), nearest;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(nearest) : "f"(x), "f"(0.0f));
+#else
+    nearest = bits + 0x7fff + (bits >> 16 & 1) & 0xffff0000;
+#endif
+    return bitcast<float>(x != x ? (bits | 0x400000) & 0xffff0000 : nearest);
+}
+"""
 _LEAST_BATCH = 4
 _PRELUDE = """\
 template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
@@ -112,12 +124,13 @@ def _batch_of(expr: Expr) -> tuple[str, int] | None:
 
 class CudaPrinter(CPrinter):
     batches = True  # of roots and quotients
-    opening = _WAIT
+    opening, rounds_bfloats = _WAIT, True
     forms: ClassVar[Mapping[str, str]] = {
         **CPrinter.forms,
         "bitcast": "bitcast<{type}>({0})",
         "from_half": "from_half({0})",
         "to_half": "to_half({0})",
+        "nearest_bfloat": "nearest_bfloat({0})",
         "pack": "{{{{{all}}}}}",
         "shuffle": "{0}.at[{lane}]",
         "count_bits": "__popc({0})",
@@ -221,5 +234,6 @@ def print_cuda(kernel: Kernel, dialect: type[CudaPrinter] = CudaPrinter) -> str:
     routines = [f"__device__ inline {dialect().routine(*named)}" for named in printers[0].routines.items()]
     support = _PRELUDE + dialect.support + _ADD_DOUBLE * ("atomic_add_double" in text)
     support += f"__device__ inline {dialect.agreeing}" * ("agreeing" in text)
+    support += _NEAREST_BFLOAT * ("nearest_bfloat" in "".join([text, *routines]))
     support += (SEEDS + BATCHES) * ("batch_of_" in text) + _MEET_ALL * ("meet_all" in text)
     return "\n".join([support, arguments, *routines, text])

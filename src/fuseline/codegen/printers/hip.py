@@ -24,7 +24,7 @@ __device__ inline float rounded_root(float given) {
 
 
 class HipPrinter(CudaPrinter):
-    batches, opening = False, ""
+    batches, opening, rounds_bfloats = False, "", False
     exchange = "__shfl_xor({value}, {distance})"
     agreeing = "unsigned agreeing(unsigned x, unsigned bit) { return __ballot(x & bit) ^ (x & bit ? 0 : ~0u); }\n"
     warp_barrier = '__builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront"); __builtin_amdgcn_wave_barrier();'

@@ -38,7 +38,7 @@ multiplied by `boost`. The words are those that `nn.Dropout` draws for an array 
 | Name | Reads | Writes |
 | --- | --- | --- |
 | attention | query, key, value, [bias], [start], [state] | out, logs: two float32 for each query |
-| attention_backward | the same, out, logs, out's gradient | a float32 of scratch for each query, the gradients of the three |
+| attention_backward | the same, out, logs, out's gradient | a spare float32 for each query, the three gradients |
 | attention_decoding | query, key, value, [bias], [start] | out, partials, tickets, [keys, values, length, fits] |
 
 Decoding is for few queries. Up to `parts` groups share each query's keys, and each has `features + 2` float32 in

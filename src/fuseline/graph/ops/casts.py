@@ -26,7 +26,6 @@ from fuseline.graph.ops.scalar import (
     Type,
     constant,
     fabs,
-    isnan,
     register_type,
     select,
 )
@@ -50,20 +49,22 @@ def from_memory(bits: Expr, dtype: DType) -> Expr:
     return bits.to(register_type(dtype))
 
 
+def _nearest_bfloat(value: Expr) -> Expr:
+    return value if value.op == "nearest_bfloat" else Expr("nearest_bfloat", F32, value)
+
+
 def to_memory(value: Expr, dtype: DType) -> Expr:
     if dtype == FLOAT16:
         return Expr("to_half", U16, value)
     if dtypes.is_bfloat16(dtype):
-        bits = value.bits_as(U32)
-        nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
-        return (select(isnan(value), bits | 0x40_0000, nearest_even) >> 16).to(U16)
+        return (_nearest_bfloat(value).bits_as(U32) >> 16).to(U16)
     return value.to(memory_type(dtype))
 
 
 def rounded(value: Number, dtype: DType) -> Number:
     """Round the result of an operation to its dtype."""
     if dtypes.is_half(dtype) and isinstance(value, Expr):
-        return from_memory(to_memory(value, dtype), dtype)
+        return from_memory(to_memory(value, dtype), dtype) if dtype == FLOAT16 else _nearest_bfloat(value)
     return value
 
 

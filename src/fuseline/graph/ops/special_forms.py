@@ -19,6 +19,7 @@ _TAIL_64 = (
     2.090392349422791e-08, -6.663182406501917e-09, -4.250198964886308e-09, 4.942899415569683e-10,
     4.432109508213546e-10,
 )  # fmt: skip
+TANH_SCALE, TANH_CUBE = math.sqrt(2 / math.pi), 0.044715  # of GELU's approximation
 _ROOT_HALF, _ROOT_PI = math.sqrt(0.5), math.sqrt(math.pi)
 
 
@@ -62,6 +63,10 @@ def erfcx(x: Expr) -> Expr:
 def normal_cdf(x: Expr) -> Expr:
     tail = _half_erfc(fabs(x) * _ROOT_HALF)
     return select(x.eq(0), 0.5, select(x < 0, tail, 1 - tail))
+
+
+def normal_cdf_by_tanh(x: Expr) -> Expr:
+    return (call("tanh", (x + x * x * x * TANH_CUBE) * TANH_SCALE) + 1) * 0.5
 
 
 def log_of_normal_cdf(x: Expr) -> Expr:

@@ -1,7 +1,7 @@
 """Whether the program could catch an exception that was raised now.
 
-Every `try` and `with` on the stack counts, whatever it catches, but for our own blocks that catch nothing. When in doubt
-the answer is yes: that costs a wait for the device, never a result.
+Every `try` and `with` on the stack counts, whatever it catches, except our own blocks that catch nothing. When in
+doubt the answer is yes: that costs a wait for the device, never a result.
 """
 
 import dis

@@ -45,6 +45,7 @@ _HELD_LANES = 32  # of it, in one thread
 _MAX_UNROLLED = 1200  # instructions in a thread's unrolled lanes
 _RADIX = 8  # partial results that a thread takes from shared memory, in each round of a subgroup with no shuffles
 _MAX_SERIAL = 1024  # elements added one after another, so that float32 keeps its digits
+_MOST_PACKED_WORK = 160  # instructions for each element of a column, with those that follow its reduction
 _SECTOR = 8  # float32 elements that memory delivers at once
 # For rows that read the same operands, as in a sum over all pairs.
 _SHARING_FROM = 64  # instructions for each thread of the device; less is bound by the launch
@@ -216,8 +217,8 @@ def _column_schedule(spec: Spec, sizes: Sequence[int], target: Target, work: int
         schedule = _schedule("column", target, PACK, subgroup=max(target.group // _SECTOR, 1))
     else:
         schedule = _schedule("column", target, _lanes(length // 64, work), subgroup=target.group // target.lanes)
-        if target.unrolls and 2 * PACK * work <= _MAX_UNROLLED and _packable(spec, sizes, spec.outer - 1):
-            schedule = schedule._replace(rows=PACK, lanes=PACK if work <= 48 else 2)
+        if target.unrolls and work <= _MOST_PACKED_WORK and _packable(spec, sizes, spec.outer - 1):
+            schedule = schedule._replace(rows=PACK, lanes=PACK)
     return schedule._replace(interleaved=True)
 
 
