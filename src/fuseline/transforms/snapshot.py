@@ -91,8 +91,9 @@ class Snapshot:
         values, words, views, flags, _ = self.contents
         key, arrays = [self.watch, marshal.dumps(values, 2), words, views, flags], self.arrays
         if len(self.storages) < len(arrays):  # A function can tell one array from two equal views.
-            numbers, twins = dict(zip(self.storages, count())), dict(zip(map(id, arrays), count()))
-            key += tuple([numbers[array._storage] for array in arrays]), tuple(map(twins.get, map(id, arrays)))
+            key.append(tuple(map((twins := {}).setdefault, map(id, arrays), count())))
+            if len(self.storages) < len(twins):
+                key.append(tuple(map({}.setdefault, [array._storage for array in arrays], count())))
         if self.watch.sees_ids:
             key += *map(id, arrays), *map(id, self.containers)
         elif self.watch.sees_hashes:
