@@ -17,7 +17,7 @@ from fuseline.codegen.printers import llvm_objects as fields
 from fuseline.graph.ops.casts import from_memory, memory_type
 from fuseline.graph.ops.scalar import I32, I64, Expr, constant, from_parts, parts, select
 from fuseline.loops.forms import driver, scalars, views
-from fuseline.loops.model.code import Code, all_hold
+from fuseline.loops.model.code import Code, all_hold, any_holds
 from fuseline.loops.model.offload import phantom
 from fuseline.loops.model.poly import LARGEST, LONGEST, ONE, ZERO, Poly
 from fuseline.loops.model.values import (
@@ -39,7 +39,9 @@ from fuseline.loops.model.values import (
 
 LONGEST_GROUP = 16
 _SMALL_INT = 1 << 31
+_ONES = {kind: kind(1) for kind in NUMBERS}
 _LENGTHS: dict[Any, str] = {list: "PyList_Size", tuple: "PyTuple_Size", str: "PyUnicode_GetLength"}
+_LENGTHS[np.str_] = _LENGTHS[str]
 
 
 def as_real(value: Any) -> Any:
@@ -166,6 +168,18 @@ def _number(code: Code, address: Expr, example: Any, expected: Expectation) -> N
     return number
 
 
+def one_of_numbers(code: Code, address: Expr, examples: Sequence[Any]) -> Value:
+    """A number with the type of one of the examples. For each other type a 1 is read in its place, which is safe."""
+    tests = [type_of(code, address).eq(code.object(type(example))) for example in examples]
+    code.check(any_holds(tests))
+    code.charge(0, 3 * len(examples))
+    cases = [
+        (test, _number(code, select(test, address, code.object(_ONES[type(example)])), example, Expectation()))
+        for test, example in zip(tests, examples, strict=True)
+    ]
+    return scalars.chosen(code, cases)
+
+
 def _require_no_nan(code: Code, number: Number) -> None:
     for part in parts(number.register) if number.dtype.kind in "fc" else ():
         if not code.is_known(part) and (part.op != "constant" or part.detail != part.detail):
@@ -251,7 +265,7 @@ def _array(code: Code, address: Expr, example: Any, expected: Expectation) -> Ar
 def as_text(code: Code, value: Value) -> Object | None:
     if isinstance(value, Static) and type(value.value) is str:
         return Object(code.atom(code.object(value.value)), str, value.value)
-    return value if isinstance(value, Object) and value.type is str else None
+    return value if isinstance(value, Object) and value.type in (str, np.str_) else None
 
 
 def character(code: Code, text: Object, key: Value) -> Object:
