@@ -98,6 +98,18 @@ def test_a_gradient_function_of_the_programs_keeps_its_line(batch):
     assert (str(span.layer), span.backward) == ("Doubling", True)
 
 
+def test_a_long_loops_gradient_goes_to_the_lines_inside_it(batch):
+    def simulated(x):
+        for _ in range(200):
+            x = x * 0.5
+            x = xp.sin(x)  # inside
+        return x.sum()
+
+    fl.evaluate((step := fl.grad(simulated))(batch))
+    (inside,) = [cost for cost in profiled(step, batch).lines if cost.line.text.endswith("# inside")]
+    assert 0 < inside.backward < inside.seconds
+
+
 def test_work_that_is_not_profiled_has_plain_sites_also_after_an_error(batch):
     model = Model()
     with fl.profile(), pytest.raises(fl.FuselineError, match="Linear"):
@@ -116,6 +128,7 @@ def test_old_commands_stay_in_the_layers_totals(batch, monkeypatch):
                 fl.evaluate(gradients(model, batch))
         return {cost.layer: cost.backward for cost in found.layers}
 
+    fl.configure(compute_streams=1)  # Kernels that run side by side take a part of each other's time.
     whole = seconds()
     monkeypatch.setattr(profile, "_KEPT", 60)
-    assert seconds() == pytest.approx(whole, rel=0.5)
+    assert seconds() == pytest.approx(whole)

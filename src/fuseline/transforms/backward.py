@@ -199,12 +199,12 @@ def _passable(node: Node) -> None:
         raise GradientError(f"{node.refusal}. {node.advice}")
 
 
-@backward_pass
 def run_backward(tape: Tape, loss: Lazy, node: Node) -> Sums:
     (sums := Sums()).add(node, loss._view, record_map(COPY, [1], (loss.dtype,), (), loss.dtype))
     return propagate(tape, sums, node)
 
 
+@backward_pass
 def propagate(tape: Tape, sums: Sums, *results: Node) -> Sums:
     """The tape is used up on the way, so that what it saved can be freed."""
     refusing = list(results)

@@ -87,6 +87,7 @@ class Repeated(NamedTuple):
     """Iterations of a loop. Their backward pass takes the gradients so far."""
 
     backward: Callable[[Any], None]
+    site: Site
 
 
 def _is_float(view: View) -> bool:

@@ -29,6 +29,12 @@ def call_in(within: Scope, function: Callable[_P, _T], /, *args: _P.args, **opti
         scope.reset(token)
 
 
+def call_at(site: Site | None, function: Callable[_P, _T], /, *args: _P.args, **options: _P.kwargs) -> _T:
+    """Record again what was first recorded at this site."""
+    within = scope.get() if site is None else Scope(origin_of(site), outside(sys._getframe()), site)
+    return call_in(within, function, *args, **options)
+
+
 def backward_pass(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """A decorator for a function that calls `gradient_of` before each of its steps."""
 

@@ -34,6 +34,7 @@ from fuseline.runtime.launch.replay import Replay
 from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import Site, log
+from fuseline.runtime.log.scopes import call_at
 from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.transforms.backward import propagate
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
@@ -167,7 +168,7 @@ class _Builder:
             signature = self._with_parts(signature, operands, large, saved)
             written = signature.call.written if signature.call else (0,) * (signature.kind is Kind.WRITE)
             with unobserved(slot in work.stopped):
-                storages.append(recorder.record(signature, operands, scalars, written))
+                storages.append(call_at(operation.site, recorder.record, signature, operands, scalars, written))
             if signature.kind is Kind.GATHER and operands[0] in large:
                 saved(storages[-1])
             log.records[start:] = [(*each[:3], operation.site) for each in log.records[start:]]

@@ -25,7 +25,7 @@ from fuseline.profiling.counters import counters
 from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import verdict_on
 from fuseline.runtime.log.flush import flush_all
-from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.log.records import caller, lock, log
 from fuseline.runtime.memory.residency import to_host
 from fuseline.runtime.memory.storage import Data, Storage, Tracked
 from fuseline.transforms.looping.items import Items
@@ -256,7 +256,7 @@ def run(
             segment.length, current.iterations = segment.length + length, current.iterations + length
         starts = {place: node for place, node in enumerate(nodes) if node}
         ends: Any = {place: tape.node_of(after.storages[place]) for place in starts}
-        tape.steps.append(Repeated(partial(_backward, [piece for piece, _ in pieces], starts, ends)))
+        tape.steps.append(Repeated(partial(_backward, [piece for piece, _ in pieces], starts, ends), caller()))
         current.last, current.left = segment if segment.checkpoint is not None else None, _marks(after)
     counters.loop_entries += 1
     return numbers.iterations
