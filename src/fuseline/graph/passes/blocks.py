@@ -65,7 +65,8 @@ def _donor(value: Value, group: Group, dying: Collection[Value]) -> Value | None
 
 def _own_first(dying: Sequence[Value], own: int | None, taken: Collection[int | None]) -> list[Value]:
     """An array that is updated keeps its address, and leaves the others theirs, so a graph needs no patch."""
-    return sorted(dying, key=lambda v: (v.entry in taken) - 2 * (v.entry == own) if v.kind is Kind.INPUT else 0)
+    offered = (v for v in dying if v.kind is not Kind.INPUT or v.entry == own or v.entry not in taken)
+    return sorted(offered, key=lambda v: v.kind is not Kind.INPUT or v.entry != own)
 
 
 def assign_blocks(
@@ -78,7 +79,7 @@ def assign_blocks(
     blocks = Blocks()
     last_reader = {source: group for group in groups for source in group.sources}
     writes = [value for group in groups for value in group.members if value.kind is Kind.WRITE]
-    outliving = set(kept)
+    outliving, updated = set(kept), {slot for value, slot in slots.items() if value.kind is not Kind.INPUT}
     for write in reversed(writes):
         if write in outliving:
             outliving.add(write.old)
@@ -104,7 +105,9 @@ def assign_blocks(
         for value in (*group.sources, *results):
             blocks.users[blocks.of[value]] = blocks.users.get(blocks.of[value], 0) | 1 << group.number
         for value in dying + [value for value in results if value not in last_reader and value not in kept]:
-            blocks.release(value)
+            # If other arrays took the old blocks of updated ones, a loop's addresses would rotate and never repeat.
+            if blocks.inputs.get(blocks.of[value]) not in updated or value.nbytes > _SMALL:
+                blocks.release(value)
     for value in kept:
         if value.kind is Kind.BLANK and value not in blocks.of:
             blocks.add(value, kept=True)
