@@ -91,9 +91,11 @@ class Snapshot:
         values, words, views, flags, _ = self.contents
         key, arrays = [self.watch, marshal.dumps(values, 2), words, views, flags], self.arrays
         if len(self.storages) < len(arrays):  # A function can tell one array from two equal views.
-            key.append(tuple(map((twins := {}).setdefault, map(id, arrays), count())))
+            twins = dict(zip(ids := list(map(id, arrays)), count()))
+            key.append(tuple(map(twins.get, ids)))
             if len(self.storages) < len(twins):
-                key.append(tuple(map({}.setdefault, [array._storage for array in arrays], count())))
+                numbers = dict(zip(self.storages, count()))
+                key.append(tuple([numbers[array._storage] for array in arrays]))
         if self.watch.sees_ids:
             key += *map(id, arrays), *map(id, self.containers)
         elif self.watch.sees_hashes:

@@ -13,7 +13,8 @@ from fuseline.profiling import history
 from fuseline.profiling.lines import Origin, Scope, Site, origin_of, outside, scope
 from fuseline.runtime.log.records import log
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def may_be_profiled(config: Config) -> bool:
