@@ -1,7 +1,7 @@
 """Run a plan many times in a row, with the results of each run as inputs of the next.
 
-Nothing is copied in between. The blocks exchange their buffers, and that comes round after a few runs, so a whole number
-of rounds can be one graph.
+Nothing is copied in between. The blocks exchange their buffers, and that comes round after a few runs, so a whole
+number of rounds can be one graph.
 """
 
 import math
@@ -46,7 +46,12 @@ class Repetition:
         return [cycle for cycle in cycles if len(cycle) > 1]
 
     def run_ahead(
-        self, replay: Replay, buffers: Sequence[Buffer], scalars: Sequence[Any], sites: Sequence[Site | None], on: Residency
+        self,
+        replay: Replay,
+        buffers: Sequence[Buffer],
+        scalars: Sequence[Any],
+        sites: Sequence[Site | None],
+        on: Residency,
     ) -> Sequence[Buffer]:
         """Make every run but the last, and give the buffers for that one."""
         plan = replay.executable.plan
