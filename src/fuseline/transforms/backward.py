@@ -23,6 +23,7 @@ from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.products import product
 from fuseline.runtime.log.records import SourceLine
+from fuseline.runtime.log.scopes import backward_pass, gradient_of
 from fuseline.transforms.derivatives import REDUCTIONS, rules_of
 from fuseline.transforms.scalar_functions import NoSlope, function_rules
 from fuseline.transforms.sums import Sums, in_units_of, places_of, through
@@ -218,11 +219,13 @@ def run_backward(tape: Tape, seeds: Sequence[tuple[Node, View, Any]]) -> Sums:
     return propagate(tape, sums, *(node for node, _, _ in seeds))
 
 
+@backward_pass
 def propagate(tape: Tape, sums: Sums, *results: Node) -> Sums:
     """The tape is used up on the way, so that what it saved can be freed."""
     refusing = list(results)
     while tape.steps:
         step = tape.steps.pop()
+        gradient_of(step.site)
         if type(step) is Custom:
             _custom(step, sums)
         elif type(step) is Repeated:

@@ -16,6 +16,7 @@ from fuseline.arrays.tracking import chained
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import OPS, WHERE, Op, row_of
+from fuseline.graph.ops.special_forms import TANH_CUBE, TANH_SCALE
 
 Rule: TypeAlias = Callable[..., Any]
 _LOG2, _LOG10 = math.log(2), math.log(10)
@@ -98,7 +99,7 @@ _LINEAR |= {"add": (_passed, _passed), "subtract": (_passed, _negated), "negativ
 _LINEAR |= dict.fromkeys(("deg2rad", "radians"), _times(math.pi / 180))
 _LINEAR |= dict.fromkeys(("rad2deg", "degrees"), _times(180 / math.pi))
 _LINEAR |= dict.fromkeys(("floor", "ceil", "trunc", "rint", "sign", "spacing", "exponent"), (None,))
-_LINEAR |= {"floor_divide": (None, None), "nextafter": (_passed, None)}
+_LINEAR |= {"floor_divide": (None, None), "nextafter": (_passed, None), "add_bias": (_passed, _passed)}
 
 RULES = _LINEAR | {
     "where": (None, lambda g, y, c, a, b: xp.where(c, g, 0), lambda g, y, c, a, b: xp.where(c, 0, g)),
@@ -141,6 +142,9 @@ RULES = _LINEAR | {
     "logaddexp": _slopes(lambda y, a, b: 1 / (1 + xp.exp(b - a)), lambda y, a, b: 1 / (1 + xp.exp(a - b))),
     "logaddexp2": _slopes(lambda y, a, b: 1 / (1 + xp.exp2(b - a)), lambda y, a, b: 1 / (1 + xp.exp2(a - b))),
     "normal_cdf": _slopes(lambda y, a: xp.exp(-0.5 * a * a) * (2 * math.pi) ** -0.5),
+    "normal_cdf_by_tanh": _slopes(
+        lambda y, a: chained(y * (1 - y), 2 * TANH_SCALE + 6 * TANH_SCALE * TANH_CUBE * a * a)
+    ),
 }
 RULES |= {  # of `scipy.special`
     "ndtr": RULES["normal_cdf"],

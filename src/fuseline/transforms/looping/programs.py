@@ -35,6 +35,7 @@ from fuseline.runtime.launch.repetition import Repetition
 from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import Site, log
+from fuseline.runtime.log.scopes import call_at
 from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.transforms.backward import propagate
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
@@ -190,7 +191,7 @@ class _Builder:
             signature, scalars = self._with_tables(operation, operands)
             signature = self._with_parts(signature, operands, large, saved)
             with unobserved(slot in work.stopped):
-                storages.append(recorder.record(signature, operands, scalars, written_by(signature)))
+                storages.append(call_at(operation.site, recorder.record, signature, operands, scalars, written_by(signature)))
             if signature.kind is Kind.GATHER and operands[0] in large:
                 saved(storages[-1])
             if slot in work.marks:

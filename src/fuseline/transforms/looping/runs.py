@@ -26,7 +26,7 @@ from fuseline.profiling.counters import counters
 from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import verdict_on
 from fuseline.runtime.log.flush import flush_all
-from fuseline.runtime.log.records import lock, log
+from fuseline.runtime.log.records import caller, lock, log
 from fuseline.runtime.memory.residency import to_host
 from fuseline.runtime.memory.storage import Data, Storage, Tracked
 from fuseline.transforms.looping.items import Items
@@ -270,7 +270,7 @@ def run(
             for place, whole in enumerate(iteration.wholes)
             if iteration.is_tracked[place]
         }
-        tape.steps.append(Repeated(partial(_backward, [piece for piece, _ in pieces], starts, ends)))
+        tape.steps.append(Repeated(partial(_backward, [piece for piece, _ in pieces], starts, ends), caller()))
         current.last, current.left = segment if segment.checkpoint is not None else None, _marks(after)
     counters.loop_entries += 1
     return numbers.iterations
