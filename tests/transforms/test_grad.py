@@ -158,6 +158,11 @@ def test_rows_of_a_large_array_in_a_loop(device, threshold):
     assert_same(fl.grad(lambda a: body(fnp, a))(a), 2 * a * (np.arange(40) > 0)[:, None], ulp=1)
 
 
+def test_statistics_of_a_scalar():
+    for function, slope in ((fnp.mean, 1.0), (fnp.average, 1.0), (fnp.var, 0.0)):
+        assert_same(fl.grad(function)(2.0), np.float64(slope))
+
+
 def test_containers_floats_and_shared_arguments(device, threshold):
     a = fnp.array(values(3).astype("f4"))
     function = fl.value_and_grad(lambda p, q, k: ((p["x"][0] * q * a).sum() * p["x"][1], k), (0, -2), has_aux=True)
@@ -274,14 +279,14 @@ REFUSED = {
     "cube_into at test_grad.* writes to argument 1": lambda x: cube_into(x, x * 2).sum(),
     "writes to argument 0": lambda x: fl.custom_gradient(lambda g, y, v: g)(lambda v: v.__iadd__(1))(x).sum(),
     "cube at test_grad": lambda x: cube(x).sum(),
-    "custom_gradient, or use stop_gradient": lambda x: fl.vectorize(lambda v: v * v)(x).sum(),
+    "custom_gradient, or use stop_gradient": lambda x: fl.vectorize(lambda v: np.float16(v))(x).sum(),
     "leaves fuseline at test_grad": lambda x: x.sum() * float(x[0]),
     "leaves fuseline": lambda x: x.sum() * np.asarray(x)[0],
     "i0 at test_grad": lambda x: fnp.i0(x).sum(),
     "(sum|add).* at test_grad": lambda x: fnp.sum(x, initial=x[0]),
-    "complex numbers": lambda x: abs(x * 1j).sum(),
     "bits": lambda x: (x.view("i8") + 0).view("f8").sum(),
-    "has no gradient": lambda x: fnp.cumprod(x).sum(),
+    "cumsum at test_grad.* bits": lambda x: x.view("c8").cumsum().real.sum(),
+    "has no gradient": lambda x: fnp.maximum.accumulate(x).sum(),
     "no argument": lambda x: fl.custom_gradient(lambda g, y, v: g)(lambda v: v * x)(x).sum(),
     "has shape": lambda x: fl.custom_gradient(lambda g, y, v: g[1:])(lambda v: v * 2)(x).sum(),
 }

@@ -11,20 +11,23 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import as_array, viewed
 from fuseline.arrays.loop_variant import read_at, write_at
-from fuseline.arrays.tracking import alias
+from fuseline.arrays.tracking import SkipsUnused, alias
 from fuseline.arrays.writing import assign, copied, record_map, zeros
 from fuseline.errors import GradientError
 from fuseline.graph.ir.signature import Arg, Kind
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import COPY
+from fuseline.kernels.elements import FunctionOp
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.products import product
 from fuseline.runtime.log.records import SourceLine
+from fuseline.runtime.log.scopes import backward_pass, gradient_of
 from fuseline.transforms.derivatives import REDUCTIONS, rules_of
-from fuseline.transforms.sums import Sums, places_of, through
-from fuseline.transforms.tape import Argument, Custom, Node, Operation, Repeated, Tape
+from fuseline.transforms.scalar_functions import NoSlope, function_rules
+from fuseline.transforms.sums import Sums, in_units_of, places_of, through
+from fuseline.transforms.tape import Argument, Custom, Node, Operation, Repeated, Tape, is_bits
 
 
 def _operands(step: Operation) -> Iterator[tuple[Arg, Node | None, Any]]:
@@ -52,13 +55,18 @@ def _refusal(step: Operation, why: str) -> GradientError:
 
 def _map(step: Operation, g: Any, sums: Sums) -> None:
     signature, operands = step.signature, list(_operands(step))
-    if (rules := rules_of(signature)) is None:
-        raise _refusal(step, "has no gradient; give it one with custom_gradient, or use stop_gradient")
+    op, wanted = signature.op, [node is not None for _, node, _ in operands]
+    try:
+        rules = function_rules(op, wanted) if isinstance(op, FunctionOp) else rules_of(op, signature.loop)
+        if rules is None:
+            raise NoSlope("has no gradient")
+    except NoSlope as why:
+        raise _refusal(step, f"{why}; give it one with custom_gradient, or use stop_gradient") from None
     y = step.saved[-1] and step.saved[-1].seen(signature.out)
     pairs = zip(operands, signature.loop, strict=True)
     values = [x if x is None else x.astype(dtype, copy=False) for (_, _, x), dtype in pairs]
     for (arg, node, _), rule, dtype in zip(operands, rules, signature.loop, strict=True):
-        if node and rule and dtypes.kind(dtype) == "f":
+        if node and rule and dtypes.kind(dtype) in "fc":
             sums.add(node, arg.view, rule(g, y, *values))
 
 
@@ -121,9 +129,9 @@ def _matrix_product(a: Any, b: Any, like: View) -> Any:
 
 def _product(step: Operation, g: Any, sums: Sums) -> None:
     (left, first, a), (right, second, b) = _operands(step)
-    for node, view, factors in ((first, left.view, (g, b.mT)), (second, right.view, (a.mT, g))):
+    for node, view, is_left in ((first, left.view, True), (second, right.view, False)):
         if node is not None:
-            found = _matrix_product(*factors, view)
+            found = _matrix_product(g, b.conj().mT, view) if is_left else _matrix_product(a.conj().mT, g, view)
             sums.add(node, View.of(view.offset, found.shape, view.strides, view.dtype), found)
 
 
@@ -140,6 +148,8 @@ def _scattered(region: View, whole: View, offsets: Any, enabled: Any, g: Any) ->
 def _write(step: Operation, g: Any, sums: Sums) -> None:
     (arg, source, _), *indices = _operands(step)
     region, old, whole = step.signature.out, step.sources[0], step.node.whole
+    if region.dtype != whole.dtype:
+        g = through(g, whole := in_units_of(region.dtype, whole))
     if indices and _is_one_shift(region, indices[0][0], indices[1][0]):
         enabled, g = _first(indices[1][2]), sums.as_own(step.node, g)
         shift = as_array(xp.where(enabled, _first(indices[0][2]), 0))
@@ -176,8 +186,9 @@ def _custom(step: Custom, sums: Sums) -> None:
     found, results = [sums.pop(result.node) for result in step.results], tuple(map(_restored, step.results))
     if all(g is None for g in found):
         return
+    unused = (lambda _: None) if isinstance(step.backward, SkipsUnused) else xp.zeros_like
     gradients = [
-        xp.zeros_like(y) if g is None else copied(through(g, y._view), recorded=True)
+        unused(y) if g is None else copied(through(g, y._view), recorded=True)
         for g, y in zip(found, results, strict=True)
     ]
     given = (tuple(gradients), results) if step.several else (gradients[0], results[0])
@@ -190,6 +201,8 @@ def _custom(step: Custom, sums: Sums) -> None:
             if (shape := xp.shape(gradient)) != arg.view.shape:
                 raise GradientError(f"argument {number} of {name} has shape {arg.view.shape}, but its gradient {shape}")
             _passable(arg.node)
+            if is_bits(arg.view, arg.node.whole):
+                raise GradientError(f"{name} works on reinterpreted bits, which have no gradient")
             sums.add(arg.node, arg.view, alias(as_array(gradient)))
 
 
@@ -206,18 +219,18 @@ def run_backward(tape: Tape, seeds: Sequence[tuple[Node, View, Any]]) -> Sums:
     return propagate(tape, sums, *(node for node, _, _ in seeds))
 
 
+@backward_pass
 def propagate(tape: Tape, sums: Sums, *results: Node) -> Sums:
     """The tape is used up on the way, so that what it saved can be freed."""
     refusing = list(results)
     while tape.steps:
         step = tape.steps.pop()
+        gradient_of(step.site)
         if type(step) is Custom:
             _custom(step, sums)
         elif type(step) is Repeated:
             step.backward(sums)
         elif type(step) is Operation and (g := sums.pop(step.node)) is not None:
-            if step.node.whole.dtype.kind == "c" or any(x and x.whole.dtype.kind == "c" for x in step.sources):
-                raise _refusal(step, "works on complex numbers, which have no gradient")
             _RULES[step.signature.kind](step, as_array(g), sums)
             refusing += [source for source in step.sources if source and source.refusal]
     for source in refusing:

@@ -92,8 +92,11 @@ class Snapshot:
         values, words, views, flags, _ = self.contents
         key, arrays = [self.watch, marshal.dumps(values, 2), words, views, flags], self.arrays
         if len(self.storages) < len(arrays):  # A function can tell one array from two equal views.
-            numbers, twins = dict(zip(self.storages, count())), dict(zip(map(id, arrays), count()))
-            key += tuple([numbers[array._storage] for array in arrays]), tuple(map(twins.get, map(id, arrays)))
+            twins = dict(zip(ids := list(map(id, arrays)), count()))
+            key.append(tuple(map(twins.get, ids)))
+            if len(self.storages) < len(twins):
+                numbers = dict(zip(self.storages, count()))
+                key.append(tuple([numbers[array._storage] for array in arrays]))
         if self.watch.sees_ids:
             key += *map(id, arrays), *map(id, self.containers)
         elif self.watch.sees_hashes:

@@ -73,10 +73,18 @@ class Repeated(NamedTuple):
     """Iterations of a loop. Their backward pass takes the gradients so far."""
 
     backward: Callable[[Any], None]
+    site: Site
 
 
 def _is_float(view: View) -> bool:
     return dtypes.kind(view.dtype) in "fc"
+
+
+def is_bits(view: View, whole: View) -> bool:
+    """Whether the view reinterprets a storage, other than between complex numbers and their parts."""
+    if view.dtype == whole.dtype:
+        return False
+    return dtypes.component(view.dtype) != dtypes.component(whole.dtype) or whole.nbytes % view.dtype.itemsize != 0
 
 
 def differentiating() -> bool:
@@ -91,6 +99,7 @@ class Tape(Observer):
         super().__init__()
         self._stopped = False
         self.read_elsewhere = False  # whether another thread has read a public value
+        self.on_custom: Callable[..., None] | None = None  # while a loop's iteration is recorded
         self.steps: list[Operation | Custom | Repeated] = []
         self._nodes: WeakKeyDictionary[Storage, Node] = WeakKeyDictionary()
 
@@ -142,8 +151,8 @@ class Tape(Observer):
             return
         views = signature.views()
         site, pairs = caller(), [(node, view) for node, view in zip(sources, views, strict=True) if node]
-        whole, as_bits = log.whole(made), any(node.whole.dtype != view.dtype for node, view in pairs)
-        as_bits |= signature.kind is Kind.WRITE and signature.out.dtype != whole.dtype
+        whole, as_bits = log.whole(made), any(is_bits(view, node.whole) for node, view in pairs)
+        as_bits |= signature.kind is Kind.WRITE and is_bits(signature.out, whole)
         # An integer has a node only if it may hold a float's bits, which could become a float again.
         bits = [node.refusal for node, _ in pairs if not _is_float(node.whole)]
         if whole.dtype == bool or not (as_bits or bits or _is_float(whole)):
@@ -153,8 +162,8 @@ class Tape(Observer):
         elif signature.call is not None:
             self.track(made, f"{signature.call.name.strip('_')} at {SourceLine.at(site)} has no gradient")
         elif as_bits:
-            what = "complex numbers" if any(node.whole.dtype.kind == "c" for node, _ in pairs) else "reinterpreted bits"
-            self.track(made, f"{signature.op.name} at {SourceLine.at(site)} works on {what}, which have no gradient")
+            where = f"{signature.op.name} at {SourceLine.at(site)}"
+            self.track(made, f"{where} works on reinterpreted bits, which have no gradient")
         elif not _is_float(whole):
             self.track(made, bits[0])
         elif len(bits) < len(pairs):
@@ -178,3 +187,5 @@ class Tape(Observer):
             given = tuple(argument(x, node) if isinstance(x, Lazy) else x for x, node in zip(args, nodes, strict=True))
             made = tuple(argument(x, self.track(x._storage) if _is_float(x._view) else None) for x in results)
             self.steps.append(Custom(name, backward, given, made, several, caller()))
+            if self.on_custom is not None:
+                self.on_custom(name, backward, args, results, several)

@@ -7,6 +7,7 @@ from numpy.linalg import LinAlgError
 
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, on_host
+from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.orders import copy_order, inverse, iteration_order
@@ -17,7 +18,7 @@ from fuseline.numpy.core.composing import sizeable
 from fuseline.numpy.core.layouts import laid_out
 from fuseline.numpy.dispatch.fallback import call_numpy
 from fuseline.numpy.dispatch.sizing import library_call
-from fuseline.numpy.linalg import _factoring
+from fuseline.numpy.linalg import _factoring, _gradients
 from fuseline.numpy.linalg._routines import factored
 from fuseline.runtime import routines
 
@@ -181,7 +182,11 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     k, real = columns.shape[1], dtypes.component(dtype)
     layouts = [((n, k), dtype), ((k,), real), ((), dtypes.INT32), ((min(m, n),), real)]
     rcond = 2.0**-52 * max(m, n) if rcond is None else float(rcond)
-    x, residuals, rank, values = factored("lstsq", [a, columns], layouts, _factoring.lstsq, failure, rcond=rcond)
+    if is_tracked(a, b):
+        found = _gradients.lstsq(a, columns, _factoring.cutoff(rcond))
+        x, residuals, rank, values = (xp.asarray(each, layout[1]) for each, layout in zip(found, layouts, strict=True))
+    else:
+        x, residuals, rank, values = factored("lstsq", [a, columns], layouts, _factoring.lstsq, failure, rcond=rcond)
     has_residuals = m > n and int(rank) == n
     return x[:, 0] if b.ndim == 1 else x, residuals if has_residuals else adopt(np.empty(0, real)), rank[()], values
 
