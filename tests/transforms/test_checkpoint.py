@@ -54,6 +54,7 @@ BODIES = {
     "in place": in_place,
     "reading": reading,
     "launches": lambda x, w: fnp.cumsum(fnp.sort(x * w) ** 2) ** 2 * x[fnp.argsort(w * x)] * fnp.cumsum(x),
+    "libraries": lambda x, w: fnp.linalg.solve(fnp.outer(x, w) + fnp.eye(4), x) * abs(fnp.fft.fft(x * w)),
     "custom": lambda x, w: fnp.sin(custom(x * w) * w),
     "nested": lambda x, w: fnp.sin(fl.checkpoint(in_place)(fnp.cos(x), w * x)),
 }

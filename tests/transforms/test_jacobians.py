@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import importlib.util
 import re
 
 import numpy as np
@@ -12,18 +11,12 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import nn, optim
 
+from support.gradients import jax  # noqa: F401
+
 pytestmark = [
     pytest.mark.large,
     pytest.mark.filterwarnings("error::fuseline.VmapWarning", "error::fuseline.JitWarning"),
 ]
-
-
-@pytest.fixture(scope="module")
-def jax(need):
-    need(importlib.util.find_spec("jax"), "JAX, which the extra `peers` installs")
-    import jax
-
-    return jax
 
 
 def values(*shape, seed=0):
@@ -53,6 +46,7 @@ BODIES = {
     "products": lambda xp, x: xp.tanh(x @ x.T) @ x / x.sum(0),
     "writes": stepped,
     "indices": lambda xp, x: xp.cumsum(xp.sort(x, 1) * x[[1, 1]], 1) * x.max(),
+    "libraries": lambda xp, x: xp.linalg.solve(x @ x.T + xp.eye(2), xp.fft.ifft(x * x + 1j * x).imag),
     "kinks": lambda xp, x: xp.where(x > 0.5, xp.sqrt(abs(x - 0.5)), x * x),
 }
 
@@ -111,13 +105,13 @@ def compositions(lib, xp):
 
 
 @pytest.mark.parametrize("name", compositions(fl, np))
-def test_transforms_compose_as_in_jax(device, jax, name):
+def test_transforms_compose_as_in_jax(device, jax, name):  # noqa: F811
     got, structure = jax.tree.flatten(compositions(fl, fnp)[name]())
     with jax.default_device(jax.devices("cpu")[0]):
         wanted, its_structure = jax.tree.flatten(jax.jit(compositions(jax, jax.numpy)[name])())
     assert structure == its_structure
     for ours, theirs in zip(got, wanted, strict=True):
-        close(ours, np.asarray(theirs), 1e-4)  # JAX computes in float32.
+        close(ours, np.asarray(theirs), 1e-9)
 
 
 def test_a_pullback_keeps_the_values_of_its_call(device, traces):
@@ -151,6 +145,12 @@ def test_results_that_are_constant_or_no_floats_have_no_derivative(device):
     close(fl.vjp(function, x)[1]((x, None, 5.0))[0], 2 * x)
     close(fl.jacobian(lambda x: fnp.ones(2))(x), np.zeros((2, 3)))
     close(fl.jacobian(lambda x: x[:0])(x), np.zeros((0, 3)))
+
+
+def test_a_complex_tangent_is_the_derivative_along_it(device):
+    z, t = values(3) + 1j * values(3, seed=1), values(3, seed=2) - 1j
+    close(fl.jvp(lambda z: z * z * z.conj(), (z,), (t,))[1], 2 * z * t * z.conj() + z * z * t.conj())
+    close(fl.vjp(lambda z: z * z, z)[1](t)[0], 2 * z.conj() * t)
 
 
 def test_a_model_has_derivatives_by_name(device):

@@ -443,6 +443,16 @@ def test_a_kernel_is_launched_for_each_example(device):
     close(fl.vmap(function)(x := values(20, 3)), x[:, ::-1] * 2 + 1)
 
 
+def test_a_gradient_through_a_batch_is_refused_at_the_line_of_the_launch(device):
+    def function(x):
+        reverse.launch(3, x, out := fnp.ones(3))
+        return out
+
+    line = function.__code__.co_firstlineno + 1
+    with pytest.raises(fl.GradientError, match=f"reverse at test_vmap.py:{line} has no gradient"):
+        fl.grad(lambda x: fl.vmap(function)(x).sum())(X)
+
+
 @fl.kernel
 def look_up(table, index, out):
     out[0] = table[index[0]]

@@ -146,7 +146,7 @@ class Example(Transcript):
         log.checks[:] = [check for check in log.checks if check not in self._checks]
         for outer in log.transcripts:
             if isinstance(outer, Example) and outer is not self and outer.is_mine():
-                dropped = {id(outer._checks.get(check)) for check in self._checks}
-                outer.steps = [step for step in outer.steps if id(step) not in dropped]
+                dropped = {outer._checks.get(check) for check in self._checks}
+                outer.steps = [step for step in outer.steps if step not in dropped]
         self._outside = {}
         self.stop()

@@ -14,8 +14,8 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeAlias
 from weakref import WeakKeyDictionary
 
 from fuseline.arrays.array import Lazy, wrap
@@ -27,7 +27,8 @@ from fuseline.config import get_config
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.view import View
 from fuseline.runtime.log import recorder
-from fuseline.runtime.log.records import Check, SourceLine, caller, lock, log
+from fuseline.runtime.log.records import Check, Site, SourceLine, caller, lock, log
+from fuseline.runtime.log.scopes import call_at
 from fuseline.runtime.memory.sharing import change_kind
 from fuseline.runtime.memory.storage import Storage, Tracked, epochs
 from fuseline.transforms.observer import Observer, Saved, whole_of
@@ -56,10 +57,12 @@ class Seen:
     scalar: bool
 
 
-class Step(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Step:
     reads: Sequence[Operand]
     gives: Sequence[Variable]  # with none, it is there for its effect
     repeat: Callable[[Any], None]  # takes the Repeat
+    site: Site = field(default_factory=caller)
 
 
 def written_by(signature: Signature) -> Sequence[int]:
@@ -261,7 +264,7 @@ class Repeat:
         """`steps` comes from `needed`. A value is let go after its last use, so that no plan has to store it."""
         try:
             for step, done in steps:
-                step.repeat(self)
+                call_at(step.site, step.repeat, self)
                 for operand in done:
                     self.values.pop(operand, None)
         finally:
