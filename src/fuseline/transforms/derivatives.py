@@ -15,8 +15,8 @@ from fuseline import numpy as xp
 from fuseline.arrays.tracking import chained
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ops.dtypes import DType
-from fuseline.graph.ops.table import OPS, WHERE, Op, row_of
 from fuseline.graph.ops.special_forms import TANH_CUBE, TANH_SCALE
+from fuseline.graph.ops.table import OPS, WHERE, Op, row_of
 
 Rule: TypeAlias = Callable[..., Any]
 _LOG2, _LOG10 = math.log(2), math.log(10)

@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.transforms.tape import is_bits
-from fuseline.errors import GradientError
 from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.writing import copied
-from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.errors import ArgumentError, ArgumentTypeError, GradientError
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
 from fuseline.runtime.log.records import lock
@@ -24,7 +22,7 @@ from fuseline.runtime.stepping import steps
 from fuseline.transforms.containers import array_at, each_leaf, map_leaves, map_outline, place_of
 from fuseline.transforms.grad import Inputs, places_in
 from fuseline.transforms.observer import whole_of
-from fuseline.transforms.tape import Custom, Node, Tape
+from fuseline.transforms.tape import Custom, Node, Tape, is_bits
 from fuseline.transforms.vmap import vmap
 
 

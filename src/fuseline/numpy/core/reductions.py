@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, on_host, viewed, wrap
 from fuseline.arrays.costs import Below, cpu_values
 from fuseline.arrays.loop_variant import with_scalar_offset
@@ -214,7 +213,12 @@ def _statistic(a: Any, axis: Any, dtype: Any, where: Any, skips_nan: bool) -> tu
     if not dtypes.is_bfloat16(array.dtype):
         leave_small_work(array, *[where] * isinstance(where, Lazy))
     result = np.dtype(dtype) if dtype is not None else dtypes.FLOAT64 if array.dtype.kind in "biu" else array.dtype
-    if array.size == 0 or (array.ndim == 0 and not is_tracked(array)) or not dtypes.supported(result) or result.kind == "b":
+    if (
+        array.size == 0
+        or (array.ndim == 0 and not is_tracked(array))
+        or not dtypes.supported(result)
+        or result.kind == "b"
+    ):
         raise NeedsHost
     mask = _mask(where, array)
     if skips_nan and array.dtype.kind in "fc":

@@ -14,8 +14,6 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any, TypeAlias
 
-from fuseline.transforms.looping.rules import Calls
-from fuseline.transforms.transcript import written_by
 from fuseline.arrays.array import wrap
 from fuseline.arrays.loop_variant import read_at, write_at
 from fuseline.arrays.symbolic import ScalarTape
@@ -39,10 +37,12 @@ from fuseline.runtime.log.scopes import call_at
 from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.transforms.backward import propagate
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
+from fuseline.transforms.looping.rules import Calls
 from fuseline.transforms.moving import core_of
 from fuseline.transforms.sums import Sums
 from fuseline.transforms.tape import Tape
 from fuseline.transforms.trace import start_recording
+from fuseline.transforms.transcript import written_by
 from fuseline.transforms.work import Cell, Operation, Test
 
 # A kind of input and its number: a place, a gradient, a table, a stack of saved values or of error flags, the counter.
@@ -191,7 +191,9 @@ class _Builder:
             signature, scalars = self._with_tables(operation, operands)
             signature = self._with_parts(signature, operands, large, saved)
             with unobserved(slot in work.stopped):
-                storages.append(call_at(operation.site, recorder.record, signature, operands, scalars, written_by(signature)))
+                storages.append(
+                    call_at(operation.site, recorder.record, signature, operands, scalars, written_by(signature))
+                )
             if signature.kind is Kind.GATHER and operands[0] in large:
                 saved(storages[-1])
             if slot in work.marks:

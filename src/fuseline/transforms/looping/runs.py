@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.config import Config
 from fuseline.arrays.array import wrap
 from fuseline.arrays.memo import remember
 from fuseline.arrays.tracking import unobserved
 from fuseline.arrays.writing import assign, copied
+from fuseline.config import Config
 from fuseline.profiling.counters import counters
 from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import verdict_on
