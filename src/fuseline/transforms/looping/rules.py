@@ -1,4 +1,4 @@
-"""Mark the calls of functions with a gradient of their own in a recorded iteration, so that a tape can hear of them again.
+"""Mark each call of a function with its own gradient in a recorded iteration, so that a tape can hear of it again.
 
 The marks are on operations: on those that make the results, and on a copy of each argument, which follows the argument
 if its view moves. Only fuseline's own rules are marked. A user's might read what has changed by the backward pass.
