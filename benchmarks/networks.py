@@ -220,11 +220,11 @@ def figures_of(case, system, device):
     return measured(getattr(case, system)(), wait, lambda tensor: tensor.cpu().numpy(), memory)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def main(description=__doc__, cases=CASES, systems="eager,captured,fuseline"):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--scale", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--cases", default=",".join(CASES))
-    parser.add_argument("--systems", default="eager,captured,fuseline")
+    parser.add_argument("--cases", default=",".join(cases))
+    parser.add_argument("--systems", default=systems)
     args = parser.parse_args()
     device, caches = "cuda" if args.scale == "gpu" else "cpu", tempfile.TemporaryDirectory()
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches.name}/inductor", TRITON_CACHE_DIR=f"{caches.name}/triton")
@@ -235,7 +235,7 @@ def main():
 
     print(f"{'':28}{'ms':>10}{'speed':>9}{'first call, s':>15}{'MiB':>8}")
     for name in args.cases.split(","):
-        case, reference = CASES[name](device), None
+        case, reference = cases[name](device), None
         for system in args.systems.split(","):
             if system == "captured" and not (device == "cuda" and isinstance(case, Training)):
                 continue

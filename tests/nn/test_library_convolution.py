@@ -84,7 +84,10 @@ def assert_as_in_pytorch(torch, layer, x, got):
     given = {"x": x, **layer.parameters()}
     given = {name: torch.tensor(np.asarray(a).astype("f8"), requires_grad=True) for name, a in given.items()}
     geometry = layer._stride, layer._padding, layer._dilation, layer._groups
-    y = torch.nn.functional.conv2d(given["x"], given["weight"], given.get("bias"), *geometry)
+    function = getattr(torch.nn.functional, type(layer).__name__.lower().replace("transpose", "_transpose"))
+    if "transpose" in function.__name__:
+        geometry = layer._stride, layer._padding, layer._extra, layer._groups, layer._dilation
+    y = function(given["x"], given["weight"], given.get("bias"), *geometry)
     y.backward(torch.tensor(slopes(y).astype(x.dtype).astype("f8")))
     wanted = {"y": y.detach()} | {name: tensor.grad for name, tensor in given.items()}
     assert got.keys() == wanted.keys()
@@ -128,6 +131,23 @@ def test_values_and_gradients(torch, ran, case, dtype):
     assert_as_in_pytorch(torch, layer, x, got)
     assert set(ran) == expected(case, dtype)
     assert got["y"].transpose(0, 2, 3, 1).flags.c_contiguous and got["weight"].transpose(0, 2, 3, 1).flags.c_contiguous
+
+
+OTHER_LAYERS = {
+    "Conv1d": ((4, 6, 3, 2, 1, 2), (2, 4, 9)),
+    "Conv3d": ((2, 4, (2, 3, 2), (1, 2, 1), (0, 1, 1), 1, 2), (1, 2, 3, 4, 2)),
+    "ConvTranspose1d": ((4, 6, 3, 2, 1, 1, 2), (2, 4, 5)),
+    "ConvTranspose2d": ((3, 2, (4, 2), 2, (1, 0)), (2, 3, 3, 2)),
+    "ConvTranspose3d": ((2, 3, 2, (2, 1, 2), 0, (1, 0, 0)), (1, 2, 2, 3, 2)),
+}
+
+
+@pytest.mark.parametrize(("name", "dtype"), [*((name, "f4") for name in OTHER_LAYERS), ("Conv1d", "f8")])
+def test_other_numbers_of_axes_and_transposed_layers(torch, ran, name, dtype):
+    args, shape = OTHER_LAYERS[name]
+    layer, x = getattr(nn, name)(*args, dtype=dtype), fnp.array(normal(*shape, dtype=dtype))
+    assert_as_in_pytorch(torch, layer, x, outcomes(layer, x))
+    assert set(ran) == ALL
 
 
 def test_views_of_images_and_weights(torch, ran):
@@ -184,7 +204,7 @@ def test_windows_do_what_the_library_refuses(torch, ran, monkeypatch, refused):
     monkeypatch.setattr(backend(), "prepare_routine", choosy)
     layer, x = layer_and_images("groups")
     assert_as_in_pytorch(torch, layer, x, outcomes(layer, x))
-    assert set(ran) == (set() if refused == "convolution" else ALL - {refused})
+    assert set(ran) == ALL - {refused}
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, fl.jit], ids=["plain", "jit"])

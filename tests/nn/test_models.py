@@ -11,6 +11,7 @@ import fuseline as fl
 import digits
 import gpt2
 import resnet
+import train_unet
 from support import assert_same
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("error::fuseline.JitWarning")]
@@ -35,6 +36,10 @@ def defaults(device):
 
 def test_digits(defaults):
     assert digits.train(10, progress=False)[1] >= 0.97
+
+
+def test_unet(defaults):
+    assert min(train_unet.train(8, size=16, progress=False)[1].values()) >= 0.6
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"], indirect=True)

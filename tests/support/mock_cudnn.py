@@ -55,16 +55,17 @@ def _convolve(window, x, w, y, written):
     assert y.shape == (len(x), len(w), *[(n - gap * (size - 1) - 1) // step + 1 for n, size, step, gap in axes])
     grouped = padded.reshape(len(x), groups, -1, *padded.shape[2:])
     filters, result = w.reshape(groups, -1, *w.shape[1:]), y.reshape(len(y), groups, -1, *y.shape[2:])
-    for i, j in np.ndindex(w.shape[2:]):
-        under = grouped[..., i * axes[0][3] :: axes[0][2], j * axes[1][3] :: axes[1][2]]
-        under, tap = under[..., : y.shape[2], : y.shape[3]], filters[..., i, j]
+    assert len(axes) == window.axes and window.axes in (2, 3)
+    for corner in np.ndindex(w.shape[2:]):
+        under = grouped[..., *[slice(at * gap, None, step) for at, (*_, step, gap) in zip(corner, axes, strict=True)]]
+        under, tap = under[..., *map(slice, y.shape[2:])], filters[..., *corner]
         if written == "y":
-            result += np.einsum("ngchw,gkc->ngkhw", under, tap)
+            result += np.einsum("ngc...,gkc->ngk...", under, tap)
         elif written == "dx":
-            under += np.einsum("ngkhw,gkc->ngchw", result, tap)
+            under += np.einsum("ngk...,gkc->ngc...", result, tap)
         else:
-            tap += np.einsum("ngkhw,ngchw->gkc", result, under)
-    inner = padded[:, :, window.before[0] :, window.before[1] :][:, :, : x.shape[2], : x.shape[3]]
+            tap += np.einsum("ngk...,ngc...->gkc...", result, under).reshape(*tap.shape, -1).sum(-1)
+    inner = padded[..., *[slice(at, at + n) for at, n in zip(window.before, x.shape[2:], strict=True)]]
     return {"y": y, "dx": inner, "dw": w}[written]
 
 
@@ -150,7 +151,7 @@ class Cudnn:
             tensors = {name: getattr(operation, name) for name in names}
             arrays = {name: self._array(tensor, addresses[tensor.id]) for name, tensor in tensors.items()}
             double = arrays[written].dtype == np.float64
-            assert (window.mode, window.axes, window.sums) == (1, 2, int(double))
+            assert (window.mode, window.sums) == (1, int(double))
             assert (operation.alpha, operation.beta) == ((1, FLOAT + double), (0, FLOAT + double))
             if plan.config.engine.workspace:
                 self.emulator.bytes_at(workspace, plan.config.engine.workspace)[:] = 0xFF

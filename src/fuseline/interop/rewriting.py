@@ -353,7 +353,9 @@ def _rewritten(module: ast.Module, source: bytes, path: str, is_script: bool, fi
     if (start := next((each for each in module.body if not _is_preamble(each)), None)) is not None:
         names: tuple[Any, ...] = rewriter.declarations()
         call = ast.Call(_load(f"{HELPER_PREFIX}declare__"), [ast.Constant(part) for part in names], [])
-        module.body.insert(module.body.index(start), ast.fix_missing_locations(ast.copy_location(ast.Expr(call), start)))
+        module.body.insert(
+            module.body.index(start), ast.fix_missing_locations(ast.copy_location(ast.Expr(call), start))
+        )
     return module
 
 

@@ -1,136 +1,167 @@
-"""Convolution and pooling of images with the shape (batch, channels, height, width).
-
-Where no library does it, a convolution is a matrix product of the image's windows. Its weight and result have the
-channels last in memory, so that product needs no transpose.
-"""
+"""The layers of convolutions and transposed convolutions. Their weights have the channels last in memory."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import as_array, viewed
+from fuseline.arrays.array import as_array
 from fuseline.errors import ArgumentError
-from fuseline.graph.ir.view import View
-from fuseline.nn._arrays import array_of, counts, require_extent, uniform
-from fuseline.nn._library_convolution import Geometry, library_convolution
-from fuseline.nn._module import Module
-from fuseline.numpy.core.products import product
+from fuseline.graph.ir.view import Shape
+from fuseline.nn._arrays import counts, require_extent, uniform
+from fuseline.nn._convolving import convolution, transposed_convolution
+from fuseline.nn._windows import Size, Windowed, channels_first, channels_last
 
-_Size: TypeAlias = int | Sequence[int]
-_Pair: TypeAlias = tuple[int, ...]
-
-
-def _pair(layer: str, name: str, value: _Size, least: int = 1) -> _Pair:
-    pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
-    if len(pair) != 2:
-        raise ArgumentError(f"{layer}'s {name} is {value!r}, but must be an integer or two")
-    for size in pair:
-        counts(layer, least, **{name: size})
-    return tuple(map(int, pair))
+# NumPy's name for each mode, and by how much an axis must be longer than its margin.
+_PADDING_MODES = {"zeros": ("constant", None), "reflect": ("reflect", 1), "replicate": ("edge", None)}
+_PADDING_MODES |= {"circular": ("wrap", 0)}
 
 
-class _Windowed(Module):
-    def __init__(self, kernel_size: _Size, stride: _Size, padding: _Size, dilation: _Size) -> None:
-        name = type(self).__name__
-        self._kernel, self._stride = _pair(name, "kernel_size", kernel_size), _pair(name, "stride", stride)
-        self._padding, self._dilation = _pair(name, "padding", padding, 0), _pair(name, "dilation", dilation)
+class _Filters(Windowed):
+    def _create(self, inputs: int, outputs: int, groups: int, bias: bool, dtype: Any, transposed: bool) -> None:
+        counts(name := type(self).__name__, in_channels=inputs, out_channels=outputs, groups=groups)
+        if inputs % groups or outputs % groups:
+            raise ArgumentError(f"{name}'s {groups} groups must divide its {inputs} and {outputs} channels")
+        filters, channels = (inputs, outputs) if transposed else (outputs, inputs)
+        self._groups, window = groups, (*self._kernel, channels // groups)
+        self.weight = channels_first(uniform((filters, *window), math.prod(window), dtype))
+        self.bias = uniform((outputs,), math.prod(window), dtype) if bias else None
 
-    def _images(self, x: Any) -> Any:
-        x = array_of(x, "f", f"the input of {type(self).__name__}")
-        if x.ndim != 4:
-            raise ArgumentError(f"{type(self).__name__} takes (batch, channels, height, width), and not {x.shape}")
-        return x
-
-    def _places(self, x: Any) -> list[int]:
-        """The result's height and width."""
-        axes = zip(x.shape[2:], self._padding, self._kernel, self._stride, self._dilation, strict=True)
-        places = [(extent + 2 * margin - gap * (size - 1) - 1) // step + 1 for extent, margin, size, step, gap in axes]
-        if min(places) < 1:
-            raise ArgumentError(
-                f"{type(self).__name__}'s window of {self._kernel} does not fit images of shape {x.shape}"
-            )
-        return places
-
-    def _windows(self, x: Any, fill: float) -> Any:
-        """A view with the axes batch, row, column, the window's row and column, and channel."""
-        places, x = self._places(x), x.transpose(0, 2, 3, 1)
-        if any(self._padding):
-            x = xp.pad(x, [(0, 0), *((each, each) for each in self._padding), (0, 0)], constant_values=fill)
-        view = x._view
-        steps = [
-            stride * n
-            for each in (self._stride, self._dilation)
-            for stride, n in zip(view.strides[1:], each, strict=False)
-        ]
-        extents, strides = (len(x), *places, *self._kernel, x.shape[3]), (view.strides[0], *steps, view.strides[3])
-        return viewed(x, View.of(view.offset, extents, strides, x.dtype), writeable=False)
+    def _operands(self, x: Any) -> list[Any]:
+        """The weight, the bias and the images, in the dtype of the product."""
+        if (shape := self.weight.shape)[2:] != self._kernel:
+            raise ArgumentError(f"{type(self).__name__}'s window is {self._kernel}, but its weight has shape {shape}")
+        return self._for_product(as_array(self.weight), self.bias, x)
 
 
-class Conv2d(_Windowed):
+def _biased(result: Any, bias: Any) -> Any:
+    return result if bias is None else channels_first(channels_last(result) + bias)
+
+
+class _Convolution(_Filters):
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: _Size,
-        stride: _Size = 1,
-        padding: _Size = 0,
-        dilation: _Size = 1,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
+        *,
+        dtype: Any = np.float32,
+    ) -> None:
+        super().__init__(kernel_size, stride, 0 if isinstance(padding, str) else padding, dilation)
+        if padding_mode not in list(_PADDING_MODES):
+            modes = ", ".join(map(repr, _PADDING_MODES))
+            raise ArgumentError(f"{type(self).__name__}'s padding_mode is {padding_mode!r}, but must be one of {modes}")
+        margins = self._named_margins(padding) if isinstance(padding, str) else [(n, n) for n in self._padding]
+        # The convolution itself pads only with zeros, and equally on both sides.
+        itself = padding_mode == "zeros" and all(before == after for before, after in margins)
+        self._padding = tuple(before * itself for before, _ in margins)
+        self._margins, self._mode = () if itself else tuple(margins), padding_mode
+        self._create(in_channels, out_channels, groups, bias, dtype, transposed=False)
+
+    def _named_margins(self, padding: str) -> list[tuple[int, int]]:
+        if padding == "valid":
+            return [(0, 0)] * self._axes
+        if padding != "same" or max(self._stride) > 1:
+            raise ArgumentError(
+                f"{type(self).__name__}'s padding is {padding!r}, but must be integers, 'valid', "
+                "or with a stride of 1 'same'"
+            )
+        return [((span - 1) // 2, span // 2) for span in self._geometry().spans(self._kernel)]
+
+    def _padded(self, x: Any) -> Any:
+        mode, spare = _PADDING_MODES[self._mode]
+        pairs = zip(self._margins, x.shape[2:], strict=True)
+        if spare is not None and any(max(margins) + spare > extent for margins, extent in pairs):
+            raise ArgumentError(
+                f"{type(self).__name__}'s {self._mode} padding of {self._margins} is too wide for shape {x.shape}"
+            )
+        return channels_first(xp.pad(channels_last(x), [(0, 0), *self._margins, (0, 0)], mode))
+
+    def _of_batch(self, x: Any, **options: Any) -> Any:
+        weight, bias, x = self._operands(x)
+        require_extent(type(self).__name__, x, 1, self._groups * weight.shape[1])
+        self._require_a_window(x := self._padded(x) if self._margins else x)
+        return _biased(convolution(x, weight, self._geometry()), bias)
+
+
+class Conv1d(_Convolution):
+    _axes = 1
+
+
+class Conv2d(_Convolution):
+    _axes = 2
+
+
+class Conv3d(_Convolution):
+    _axes = 3
+
+
+class _Transposed(_Filters):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        output_padding: Size = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Size = 1,
         *,
         dtype: Any = np.float32,
     ) -> None:
         super().__init__(kernel_size, stride, padding, dilation)
-        counts("Conv2d", in_channels=in_channels, out_channels=out_channels, groups=groups)
-        if in_channels % groups or out_channels % groups:
-            raise ArgumentError(f"Conv2d's {groups} groups must divide its {in_channels} and {out_channels} channels")
-        self._groups, window = groups, (*self._kernel, in_channels // groups)
-        self.weight = uniform((out_channels, *window), math.prod(window), dtype).transpose(0, 3, 1, 2)
-        self.bias = uniform((out_channels,), math.prod(window), dtype) if bias else None
+        self._extra = self._sizes("output_padding", output_padding, 0)
+        if any(extra >= max(limits) for extra, *limits in zip(self._extra, self._stride, self._dilation, strict=True)):
+            raise ArgumentError(
+                f"{type(self).__name__}'s output_padding {output_padding} must be under its stride or its dilation"
+            )
+        self._create(in_channels, out_channels, groups, bias, dtype, transposed=True)
 
-    def _from_windows(self, x: Any, weight: Any, bias: Any = None) -> Any:
-        (outputs, inputs, *kernel), groups = weight.shape, self._groups
-        windows, inner = self._windows(x, 0), inputs * math.prod(kernel)
-        pixels, filters = windows.shape[:3], weight.transpose(0, 2, 3, 1).reshape(groups, outputs // groups, inner)
-        if groups == 1:
-            result = product(windows.reshape(math.prod(pixels), inner), filters[0].T)
-        else:
-            rows = windows.reshape(*windows.shape[:5], groups, inputs).transpose(5, 0, 1, 2, 3, 4, 6)
-            result = product(rows.reshape(groups, math.prod(pixels), inner), filters.mT).transpose(1, 0, 2)
-        result = result.reshape(math.prod(pixels), outputs)
-        return (result if bias is None else result + bias).reshape(*pixels, outputs).transpose(0, 3, 1, 2)
+    def _extents(self, x: Any, wanted: Sequence[int] | None) -> Shape:
+        """Of the result, after its channels."""
+        name, spans = type(self).__name__, self._geometry().spans(self._kernel)
+        axes = zip(x.shape[2:], self._stride, spans, self._padding, strict=True)
+        least = tuple((extent - 1) * step + span - 2 * margin for extent, step, span, margin in axes)
+        if wanted is None:
+            extents = tuple(extent + extra for extent, extra in zip(least, self._extra, strict=True))
+            if min(extents) < 1:
+                raise ArgumentError(f"{name}'s padding of {self._padding} leaves nothing of images of shape {x.shape}")
+            return extents
+        whole = isinstance(wanted, tuple | list) and len(wanted) - self._axes in (1, 2)
+        extents = self._sizes("output_size", wanted[-self._axes :] if whole else wanted)
+        most = tuple(extent + step - 1 for extent, step in zip(least, self._stride, strict=True))
+        if not all(low <= extent <= high for low, extent, high in zip(least, extents, most, strict=True)):
+            raise ArgumentError(f"{name}'s output_size is {wanted}, but must be from {least} to {most} for {x.shape}")
+        return extents
 
-    def forward(self, x: Any) -> Any:
-        outputs, inputs, *kernel = self.weight.shape
-        require_extent("Conv2d", x := self._images(x), 1, self._groups * inputs)
-        if tuple(kernel) != self._kernel:
-            raise ArgumentError(f"Conv2d's window is {self._kernel}, but its weight has shape {self.weight.shape}")
-        weight, bias, x = self._for_product(as_array(self.weight), self.bias, x)
-        shape, geometry = (len(x), outputs, *self._places(x)), Geometry(self._stride, self._padding, self._dilation)
-        if (result := library_convolution(x, weight, shape, geometry, self._from_windows)) is None:
-            return self._from_windows(x, weight, bias)
-        return result if bias is None else (result.transpose(0, 2, 3, 1) + bias).transpose(0, 3, 1, 2)
+    def _of_batch(self, x: Any, **options: Any) -> Any:
+        weight, bias, x = self._operands(x)
+        require_extent(type(self).__name__, x, 1, len(weight))
+        shape = (len(x), self._groups * weight.shape[1], *self._extents(x, options["output_size"]))
+        return _biased(transposed_convolution(x, weight, shape, self._geometry()), bias)
 
-
-class _Pool(_Windowed):
-    def __init__(self, kernel_size: _Size, stride: _Size | None = None, padding: _Size = 0) -> None:
-        super().__init__(kernel_size, kernel_size if stride is None else stride, padding, 1)
-        if any(2 * margin > size for margin, size in zip(self._padding, self._kernel, strict=True)):
-            raise ArgumentError(f"{type(self).__name__}'s padding {padding} is over half its window, {kernel_size}")
+    def forward(self, x: Any, output_size: Sequence[int] | None = None) -> Any:
+        """A stride leaves a choice of sizes for the result. `output_size` picks one, as `output_padding` does."""
+        return self._applied(x, output_size=output_size)
 
 
-class MaxPool2d(_Pool):
-    """Equal maxima in a window share its gradient."""
-
-    def forward(self, x: Any) -> Any:
-        return self._windows(self._images(x), -math.inf).max((3, 4)).transpose(0, 3, 1, 2)
+class ConvTranspose1d(_Transposed):
+    _axes = 1
 
 
-class AvgPool2d(_Pool):
-    """The padding counts as zeros."""
+class ConvTranspose2d(_Transposed):
+    _axes = 2
 
-    def forward(self, x: Any) -> Any:
-        return self._windows(self._images(x), 0).mean((3, 4)).transpose(0, 3, 1, 2)
+
+class ConvTranspose3d(_Transposed):
+    _axes = 3

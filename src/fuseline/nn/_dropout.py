@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from fuseline import numpy as xp
+from fuseline.arrays.symbolic import pinned
 from fuseline.arrays.tracking import alias
 from fuseline.arrays.writing import record_map
 from fuseline.errors import ArgumentError
@@ -26,6 +27,38 @@ def _survives(bits: Bits, threshold: Expr) -> Expr:
     return bits.words()[0] >= threshold
 
 
+def _require_probability(name: str, p: Any) -> None:
+    if not isinstance(p, int | float | np.integer | np.floating) or not 0 <= p <= 1:
+        raise ArgumentError(f"{name}'s p is {p!r}, but must be from 0 to 1")
+
+
+def _new_state() -> Any:
+    return xp.asarray(xp.random.randint(0, 1 << 32, KEY_WORDS, _WORD))
+
+
+def _rule(p: float) -> tuple[int, float]:
+    """The least random word that keeps an element, and the factor for those that are kept."""
+    return int(p * 2**32), 1 / (1 - p) if p < 1 else 0
+
+
+def _dropped(x: Any, p: float, key: Any) -> Any:
+    if p == 1:
+        return xp.where(False, x, 0)
+    counter, (threshold, boost) = _WORD if x.size <= 1 << 32 else dtypes.UINT64, _rule(p)
+    place = Arg(Kind.POSITION, View.of(0, x.shape, dense_strides(x.shape), counter))
+    operands = [*(key[n, ...] for n in range(KEY_WORDS)), place, threshold]
+    loop, op = (*[_WORD] * KEY_WORDS, counter, _WORD), random_op(_survives, UNIFORM_COST, False)
+    kept = record_map(op, operands, loop, x.shape, dtypes.BOOL, x._view.memory_order())
+    return xp.where(kept, (x.astype(dtypes.widened(x.dtype)) * boost).astype(x.dtype), 0)
+
+
+def dropout(x: Any, p: float = 0.5, training: bool = True) -> Any:
+    """What `Dropout` does, with a mask from the stream that `np.random.seed` seeds, which no checkpoint holds."""
+    _require_probability("dropout", p := pinned(p))
+    x = array_of(x, "f", "the input of dropout")
+    return _dropped(x, p, _new_state()) if training and p else x
+
+
 class Dropout(Module):
     """In training, zeroes each element with probability `p`, and scales the others up to make up for it."""
 
@@ -33,10 +66,8 @@ class Dropout(Module):
     _copies = 0
 
     def __init__(self, p: float = 0.5) -> None:
-        if not 0 <= p <= 1:
-            raise ArgumentError(f"Dropout's p is {p!r}, but must be from 0 to 1")
-        self.p = p
-        self.random_state = xp.asarray(xp.random.randint(0, 1 << 32, KEY_WORDS, _WORD))
+        _require_probability("Dropout", p)
+        self.p, self.random_state = p, _new_state()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Each copy draws masks of its own. Making one changes neither this layer's masks nor NumPy's stream."""
@@ -48,8 +79,7 @@ class Dropout(Module):
         return twin
 
     def _rule(self) -> tuple[int, float]:
-        """The least random word that keeps an element, and the factor for those that are kept."""
-        return int(self.p * 2**32), 1 / (1 - self.p) if self.p < 1 else 0
+        return _rule(self.p)
 
     def _advance(self, key: Any) -> None:
         """After a draw from `key`, which is a copy of the state."""
@@ -60,15 +90,6 @@ class Dropout(Module):
         x = array_of(x, "f", "the input of Dropout")
         if not self.training or not self.p:
             return x
-        if self.p == 1:
-            return xp.where(False, x, 0)
-        key, counter = alias(self.random_state), _WORD if x.size <= 1 << 32 else dtypes.UINT64
-        place, (threshold, boost) = (
-            Arg(Kind.POSITION, View.of(0, x.shape, dense_strides(x.shape), counter)),
-            self._rule(),
-        )
-        operands = [*(key[n, ...] for n in range(KEY_WORDS)), place, threshold]
-        loop, op = (*[_WORD] * KEY_WORDS, counter, _WORD), random_op(_survives, UNIFORM_COST, False)
-        kept = record_map(op, operands, loop, x.shape, dtypes.BOOL, x._view.memory_order())
+        result = _dropped(x, self.p, key := alias(self.random_state))
         self._advance(key)
-        return xp.where(kept, (x.astype(dtypes.widened(x.dtype)) * boost).astype(x.dtype), 0)
+        return result

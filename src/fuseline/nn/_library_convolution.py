@@ -1,60 +1,45 @@
 """Run a convolution and its two gradients in the device's library, if it has one, so that no windows are stored.
 
-The library may reject any of the three. The caller's own function, or its gradient, then computes that one.
+Each function gives None where the library is not asked, or rejects the work.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from fuseline.arrays.array import Lazy
-from fuseline.arrays.tracking import is_tracked, with_gradient
+from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import blank, copied
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.config import get_config
 from fuseline.graph.ir.view import Shape
 from fuseline.graph.ops import dtypes
+from fuseline.graph.ops.dtypes import DType
+from fuseline.nn._windows import Geometry
 from fuseline.numpy.linalg._routines import on_device
 from fuseline.runtime import routines
-from fuseline.runtime.log.records import log
-from fuseline.transforms.grad import grad
 
-_CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 1, 2, 3)
 _LARGEST_WINDOWS = 1 << 30  # bytes
 _TENSOR_CHANNELS, _LONGEST_SUM = 8, 4096
-_Composed: TypeAlias = Callable[[Any, Any], Any]
 
 
-class Geometry(NamedTuple):
-    stride: Shape
-    padding: Shape
-    dilation: Shape
-
-
-def _pays(x: Lazy, weight: Lazy, geometry: Geometry) -> bool:
+def _pays(images: Shape, filters: Shape, dtype: DType, geometry: Geometry) -> bool:
     """Whether to ask the library. Where a window is one pixel, the windows are no larger than the images.
 
     On an H100, ResNet-18 in exact float32 took 18% longer with cuDNN at batch 64, and 140% longer at batch 1. On tensor
     cores its 3 x 3 layers trained up to four times faster, unless they had as few channels as a photo.
     """
-    (_, inputs, *window), config = weight.shape, get_config()
-    grouped, pointwise = inputs != x.shape[1], window == [1, 1]
-    if max(x.size, weight.size) < config.min_gpu_elements or (pointwise and not grouped):
+    (_, inputs, *window), config = filters, get_config()
+    grouped, pointwise = inputs != images[1], max(window) == 1
+    if max(math.prod(images), math.prod(filters)) < config.min_gpu_elements or (pointwise and not grouped):
         return False
-    tensor_cores = x.itemsize == 2 or (config.fast_math and x.dtype == dtypes.FLOAT32)
-    stored = x.nbytes * math.prod(window) // math.prod(geometry.stride)
+    tensor_cores = dtype.itemsize == 2 or (config.fast_math and dtype == dtypes.FLOAT32)
+    stored = math.prod(images) * dtype.itemsize * math.prod(window) // math.prod(geometry.stride)
     return grouped or stored > _LARGEST_WINDOWS or (tensor_cores and inputs % _TENSOR_CHANNELS == 0)
 
 
 def _keeps_its_digits(g: Lazy) -> bool:
     """cuDNN's deterministic engines add the pixels of a filter's gradient one after another, which float32 shows."""
     return g.dtype != dtypes.FLOAT32 or g.size <= _LONGEST_SUM * g.shape[1] or get_config().fast_math
-
-
-def _order(x: Lazy) -> Shape:
-    """In memory, as the library sees it. For float64, cuDNN's tuned engines take the channels first."""
-    return _CHANNELS_FIRST if x.dtype == dtypes.FLOAT64 else _CHANNELS_LAST
 
 
 def _dense(x: Lazy, order: Shape) -> Any:
@@ -64,39 +49,36 @@ def _dense(x: Lazy, order: Shape) -> Any:
     return copied(x, order=order, recorded=True)
 
 
-def _routine(name: str, first: Lazy, second: Lazy, shape: Shape, geometry: Geometry) -> Any:
-    order = _order(first)
+def _routine(name: str, first: Lazy, second: Lazy, made: int, shape: Shape, geometry: Geometry) -> Any:
+    """`made` is which of the images, the filters and the result it gives. The operands are the others, in any order."""
+    given = (second, first) if made == 0 else (first, second)
+    (shapes := [x.shape for x in given]).insert(made, shape)
+    images, filters, results = shapes
+    if not first.size or is_tracked(first, second) or not _pays(images, filters, first.dtype, geometry):
+        return None
+    if geometry.places(images[2:], filters[2:]) != results[2:]:
+        return None
+    if not routines.backend_of([first._storage, second._storage]).has_convolutions:
+        return None
+    # For float64, cuDNN's tuned engines take the channels first.
+    channels_last = (0, *range(2, len(shape)), 1)
+    order = tuple(range(len(shape))) if first.dtype == dtypes.FLOAT64 else channels_last
     reads = _dense(first, order), _dense(second, order)
-    result = blank(reads, shape, first.dtype, order)
-    on_device(name, reads, [result], **geometry._asdict(), order=order, fast_math=get_config().fast_math)
-    return _dense(result, _CHANNELS_LAST)
-
-
-def library_convolution(x: Any, weight: Any, shape: Shape, geometry: Geometry, composed: _Composed) -> Any:
-    """`composed(x, weight)`, which has this shape. None where it does not apply, as for a second derivative."""
-    if not x.size or len(log.tapes) > 1 or not _pays(x, weight, geometry):
-        return None
-    if not routines.backend_of([x._storage, weight._storage]).has_convolutions:
-        return None
-    wanted = is_tracked(x), is_tracked(weight)
-
-    def forward(x: Lazy, weight: Lazy) -> Any:
-        return _routine("convolution", x, weight, shape, geometry)
-
-    def backward(g: Lazy, _: Lazy, x: Lazy, weight: Lazy) -> tuple[Any, ...]:
-        g = _dense(g, _order(g))
-
-        def gradient(place: int, name: str, first: Lazy, second: Lazy) -> Any:
-            if place == 0 or _keeps_its_digits(g):
-                with suppress(UnsupportedByDevice):
-                    return _routine(name, first, second, (x, weight)[place].shape, geometry)
-            return grad(lambda *given: (composed(*given) * g).sum(), place)(x, weight)
-
-        calls = ("convolution_to_images", g, weight), ("convolution_to_filters", x, g)
-        return tuple(gradient(place, *call) if wanted[place] else None for place, call in enumerate(calls))
-
-    args = _dense(x, _order(x)), _dense(weight, _order(x))  # Here, so that the gradients need not copy them again.
+    found = blank(reads, shape, first.dtype, order)
     try:
-        return with_gradient("convolution", forward, backward, args) if any(wanted) else forward(*args)
+        on_device(name, reads, [found], **geometry._asdict(), order=order, fast_math=get_config().fast_math)
     except UnsupportedByDevice:
         return None
+    return _dense(found, channels_last)
+
+
+def to_images(g: Lazy, filters: Lazy, shape: Shape, geometry: Geometry) -> Any:
+    return _routine("convolution_to_images", g, filters, 0, shape, geometry)
+
+
+def to_filters(x: Lazy, g: Lazy, shape: Shape, geometry: Geometry) -> Any:
+    return _routine("convolution_to_filters", x, g, 1, shape, geometry) if _keeps_its_digits(g) else None
+
+
+def result(x: Lazy, filters: Lazy, shape: Shape, geometry: Geometry) -> Any:
+    return _routine("convolution", x, filters, 2, shape, geometry)

@@ -12,11 +12,14 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, as_array, ndarray, supported
 from fuseline.arrays.writing import warn
+from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import get_config, settings
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ops import dtypes
 from fuseline.nn._arrays import floating
 from fuseline.nn._state import restore
+from fuseline.numpy._devices import is_movable, move, opened
+from fuseline.optim._optimizers import follow_parameters
 from fuseline.runtime.memory.weights import weights
 from fuseline.transforms.containers import HasParameters, of_models
 from fuseline.transforms.jit import Jitted
@@ -189,6 +192,25 @@ class Module(HasParameters):
                 f"a state is a dict of arrays, and not a {type(state).__name__}; nn.load takes a path"
             )
         return restore(self.state_dict(), state, *self._allowances(), strict, "the state")
+
+    def to(self, device: Any) -> Self:
+        """Move its parameters and buffers to a device, by name or as a DeviceInfo, with their optimisers' state.
+
+        They stay the same arrays, so ties, optimisers and jitted functions go on working.
+        """
+        if not isinstance(device, str | DeviceInfo):
+            raise ArgumentTypeError(
+                f"to takes a device, such as 'cuda:0', and not {device!r}; compute_in takes a dtype"
+            )
+        target, state = opened(device), self.state_dict()
+        if held := [name for name, array in state.items() if not is_movable(array, target)]:
+            raise ArgumentError(
+                f"{', '.join(held)} cannot move to {target} while a gradient is being taken, or while another library "
+                "or an accelerator holds the memory; nothing was moved"
+            )
+        move(list(state.values()), target)
+        follow_parameters()
+        return self
 
     def _set_everywhere(self, name: str, value: Any) -> Self:
         for module in self.modules():

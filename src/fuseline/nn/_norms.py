@@ -10,7 +10,7 @@ from fuseline.arrays.tracking import untracked
 from fuseline.errors import ArgumentError
 from fuseline.nn._arrays import counts, floating, require_extent, widened
 from fuseline.nn._module import Module
-from fuseline.optim._optimizers import require_range
+from fuseline.optim._rules import require_range
 
 
 def _scaled(x: Any, weight: Any, bias: Any, dtype: Any) -> Any:

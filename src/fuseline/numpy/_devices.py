@@ -1,7 +1,7 @@
 """Where an array lives: `array.device`, `array.to_device` and the `device=` argument."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,11 @@ from fuseline.numpy.dispatch.shortcuts import shortcut_for
 from fuseline.runtime.device import Device, device_for, device_named
 from fuseline.runtime.device import opened as open_devices
 from fuseline.runtime.log import reading, recorder
+from fuseline.runtime.log.flush import flush_all
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import placement
+from fuseline.runtime.memory.sharing import host_pin
+from fuseline.runtime.memory.storage import Storage, epochs
 
 _NOT_FOREIGN = frozenset((ndarray, np.ndarray, list, tuple, float, int))
 
@@ -41,6 +44,11 @@ def device_of(array: Lazy) -> DeviceInfo:
         return (array._storage.device or device_for(get_config())).backend.info
 
 
+def _refuse_a_trace() -> None:
+    if log.tracer is not None and log.tracer.is_mine():
+        log.tracer.refuse("it moves an array to a device")
+
+
 def to_device(array: Lazy, device: Any, /, *, stream: None = None) -> Any:
     """A copy on a device, given by name or as a DeviceInfo; or the array itself if it lives there."""
     if stream is not None:
@@ -51,14 +59,36 @@ def to_device(array: Lazy, device: Any, /, *, stream: None = None) -> Any:
     ):
         array._storage.device, array._storage.committed = target, True
         return array
-    if log.tracer is not None and log.tracer.is_mine():
-        log.tracer.refuse("it moves an array to a device")
+    _refuse_a_trace()
     recorder.evaluate([array._storage])
     if not array._view.footprint == array.size == reading.storage_bytes(array._storage) // array.itemsize:
         array = copied(array) if type(array) is ndarray else array
     with lock:
         storage = placement.copied_to(reading.checked_data(array._storage), target, get_config())
     return made_outside_log(wrap(storage, array._view, type(array) in SCALARS), [array])
+
+
+def is_movable(array: Lazy, target: Device) -> bool:
+    """Not while a gradient follows it, or while another library or an accelerator holds its memory on a device."""
+    storage = array._storage
+    return host_pin(storage) is not None or type(storage) is Storage or storage.device is target
+
+
+def move(arrays: Sequence[Lazy], target: Device, commit: bool = True) -> None:
+    """Make these arrays, and all that view their memory, live on a device. They stay the same objects.
+
+    Memory that a real array shares stays on the host, and only the work on it moves.
+    """
+    for storage in dict.fromkeys(array._storage for array in arrays):
+        if storage.device is target and storage.committed == commit:
+            continue
+        _refuse_a_trace()
+        with lock:
+            flush_all()
+            if storage.device is not target and host_pin(storage) is None and type(storage) is Storage:
+                storage.data = placement.copied_to(reading.checked_data(storage), target, get_config()).data
+            storage.device, storage.committed = target, commit
+            epochs.end()
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:

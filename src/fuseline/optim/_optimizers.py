@@ -1,9 +1,10 @@
-"""Optimisers with PyTorch's update rules. They write to the parameters in place."""
+"""Optimisers hold their parameters and state by name, and write to them in place."""
 
 import itertools
-import math
-from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 
@@ -14,15 +15,15 @@ from fuseline.arrays.tracking import alias
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.view import disjoint
 from fuseline.graph.ops import dtypes
+from fuseline.numpy._devices import move
+from fuseline.optim._groups import members
+from fuseline.optim._rules import AdamRule, Rule, SGDRule, require_range
 from fuseline.runtime.memory.weights import weights
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.containers import leaves
 
-
-def require_range(name: str, value: Any, low: float = 0, below: float = math.inf) -> None:
-    if not isinstance(value, int | float | np.integer | np.floating) or not low <= value < below:
-        bounds = f"at least {low}" + (f" and under {below}" if below < math.inf else "")
-        raise ArgumentError(f"{name} is {value!r}, but must be a number that is {bounds}")
+_Groups: TypeAlias = Sequence[Mapping[str, Any]]
+_optimizers: "WeakSet[Optimizer]" = WeakSet()
 
 
 def _require_apart(parameters: dict[str, Any]) -> None:
@@ -45,15 +46,20 @@ def _rate(lr: Any) -> Any:
     return lr
 
 
-class Optimizer(ABC):
+class Optimizer:
     """`parameters` is a model, or nested tuples, lists and dicts of arrays and models.
 
     `lr` is a number, or a schedule: a function from the count of earlier steps, as an array, to the rate.
+
+    Each of `groups` is a dict. Its "params" picks some of the parameters, as modules, arrays or patterns of names, and
+    its other entries replace the optimiser's options for those. `rates` has each group's `lr`, or None for the usual.
     """
 
-    def __init__(self, parameters: Any, lr: Any, moments: tuple[str, ...]) -> None:
-        if not callable(lr):
-            require_range("lr", lr)
+    def __init__(self, parameters: Any, lr: Any, groups: _Groups, rule: Callable[..., Rule], **options: Any) -> None:
+        if isinstance(parameters, list | tuple) and any(isinstance(x, dict) and "params" in x for x in parameters):
+            raise ArgumentTypeError(
+                "pass the model first, since gradients go by its names, and these dicts as `groups`"
+            )
         self.lr, self._given, self._parameters = lr, parameters, leaves(parameters)
         if not self._parameters:
             raise ArgumentError(f"{type(self).__name__} was given no parameters")
@@ -62,13 +68,36 @@ class Optimizer(ABC):
                 what = f"the parameter {name!r}" if name else f"`parameters`, of type {type(array).__name__},"
                 raise ArgumentTypeError(f"{what} must be a module, or a writeable fuseline array of floats")
         _require_apart(self._parameters)
+        names = members(groups, self._parameters, ["lr", *options])
+        rules = [rule(**{name: group.get(name, usual) for name, usual in options.items()}) for group in (*groups, {})]
+        self._groups, self.rates = list(zip(names, rules, strict=True)), [group.get("lr") for group in groups]
+        for rate in (lr, *(rate for rate in self.rates if rate is not None)):
+            if not callable(rate):
+                require_range("lr", rate)
         self._dtype = np.result_type(*{dtypes.widened(array.dtype) for array in self._parameters.values()})
         self._steps = xp.zeros((), np.int32)
-        self._moments = {
-            moment: {name: xp.zeros_like(x, dtypes.widened(x.dtype)) for name, x in self._parameters.items()}
-            for moment in moments
-        }
+        self._moments: dict[str, dict[str, Any]] = {}
+        for own, its_rule in self._groups:
+            for moment, name in itertools.product(its_rule.moments, own):
+                array = self._parameters[name]
+                self._moments.setdefault(moment, {})[name] = xp.zeros_like(array, dtypes.widened(array.dtype))
         weights.update(array._storage for array in (*self._parameters.values(), *self.state_dict().values()))
+        _optimizers.add(self)
+        self._follow()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        if type(self._steps) is ndarray:
+            _optimizers.add(self)
+
+    def _follow(self) -> None:
+        """The count of steps is committed to no device, since parameters on several may need it."""
+        placed = {name: x._storage.device for name, x in self._parameters.items() if x._storage.committed}
+        for arrays in self._moments.values():
+            for name in arrays.keys() & placed.keys():
+                move([arrays[name]], placed[name])
+        if placed:
+            move([self._steps], next(iter(placed.values())), commit=False)
 
     def state_dict(self) -> dict[str, Any]:
         """Its own arrays by name: `steps`, and each moment of each parameter."""
@@ -103,50 +132,53 @@ class Optimizer(ABC):
         return found
 
     def step(self, gradients: Any, lr: Any = None) -> None:
-        """Update the parameters by what `fl.grad` gave for them. `lr` is the rate for this step alone."""
+        """Update the parameters by what `fl.grad` gave for them. `lr` replaces the usual rate for this step alone."""
         self._require_the_same_arrays()
+        if len(self.rates) != len(self._groups) - 1:
+            raise ArgumentError(
+                f"rates is {self.rates!r}, but must have one entry for each of {len(self._groups) - 1} groups"
+            )
         found, lr = self._checked(gradients), self.lr if lr is None else lr
         with steps.held():  # Through `alias`, small parameters are updated where the large ones are.
             count = alias(self._steps)
             earlier = count.astype(self._dtype)
-            factors = self._factors(_rate(lr(earlier) if callable(lr) else lr), earlier + 1)
+            rates = [lr if own is None else own for own in (*self.rates, None)]
+            rates = [_rate(rate(earlier) if callable(rate) else rate) for rate in rates]
             self._steps[...] = count + 1
-            for name, parameter in self._parameters.items():
-                wide, moments = dtypes.widened(parameter.dtype), [each[name] for each in self._moments.values()]
-                own = [x.astype(wide) if hasattr(x, "astype") else x for x in factors]
-                arrays = [alias(x).astype(wide, copy=False) for x in (parameter, found[name], *moments)]
-                for target, value in zip((parameter, *moments), self._updated(*arrays, *own), strict=True):
-                    target[...] = value
+            for (names, rule), rate in zip(self._groups, rates, strict=True):
+                factors = rule.factors(rate, earlier + 1)
+                for name in names:
+                    self._update(name, found[name], rule, factors)
 
-    @abstractmethod
-    def _factors(self, lr: Any, count: Any) -> tuple[Any, ...]:
-        """What is the same for all parameters. `count` includes this step."""
+    def _update(self, name: str, gradient: Any, rule: Rule, factors: Sequence[Any]) -> None:
+        parameter, moments = self._parameters[name], [self._moments[moment][name] for moment in rule.moments]
+        wide = dtypes.widened(parameter.dtype)
+        own = [x.astype(wide) if hasattr(x, "astype") else x for x in factors]
+        arrays = [alias(x).astype(wide, copy=False) for x in (parameter, gradient, *moments)]
+        for target, value in zip((parameter, *moments), rule.updated(*arrays, *own), strict=True):
+            target[...] = value
 
-    @abstractmethod
-    def _updated(self, parameter: Any, gradient: Any, *moments_and_factors: Any) -> tuple[Any, ...]:
-        """The new parameter and moments."""
+
+def follow_parameters() -> None:
+    """Move the state of each optimiser to where its parameters now live."""
+    for optimizer in list(_optimizers):
+        optimizer._follow()
 
 
 class SGD(Optimizer):
     def __init__(
-        self, parameters: Any, lr: Any, momentum: float = 0.0, *, weight_decay: float = 0.0, nesterov: bool = False
+        self,
+        parameters: Any,
+        lr: Any,
+        momentum: float = 0.0,
+        *,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        groups: _Groups = (),
     ) -> None:
-        require_range("momentum", momentum)
-        require_range("weight_decay", weight_decay)
-        if nesterov and not momentum:
-            raise ArgumentError("nesterov needs a momentum")
-        super().__init__(parameters, lr, ("velocity",) * bool(momentum))
-        self._momentum, self._decay, self._nesterov = float(momentum), float(weight_decay), nesterov
-
-    def _factors(self, lr: Any, count: Any) -> tuple[Any, ...]:
-        return (lr,)
-
-    def _updated(self, parameter: Any, gradient: Any, *rest: Any) -> tuple[Any, ...]:
-        gradient = gradient + self._decay * parameter if self._decay else gradient
-        if not self._momentum:
-            return (parameter - rest[0] * gradient,)
-        velocity = self._momentum * rest[0] + gradient
-        return parameter - rest[1] * (gradient + self._momentum * velocity if self._nesterov else velocity), velocity
+        super().__init__(
+            parameters, lr, groups, SGDRule, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov
+        )
 
 
 class Adam(Optimizer):
@@ -159,27 +191,11 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        *,
+        groups: _Groups = (),
     ) -> None:
-        first, second = betas
-        require_range("the first of betas", first, 0, 1)
-        require_range("the second of betas", second, 0, 1)
-        require_range("eps", eps)
-        require_range("weight_decay", weight_decay)
-        super().__init__(parameters, lr, ("mean", "mean_square"))
-        self._betas, self._eps, self._decay = (float(first), float(second)), float(eps), float(weight_decay)
-
-    def _factors(self, lr: Any, count: Any) -> tuple[Any, ...]:
-        first, second = (-xp.expm1(count * (math.log(beta) if beta else -math.inf)) for beta in self._betas)
-        return lr / first, 1 / xp.sqrt(second), 1 - lr * self._decay
-
-    def _updated(self, parameter: Any, gradient: Any, *rest: Any) -> tuple[Any, ...]:
-        (mean, square, rate, correction, kept), (first, second) = rest, self._betas
-        if self._decay and self._decoupled:
-            parameter = parameter * kept
-        elif self._decay:
-            gradient = gradient + self._decay * parameter
-        mean, square = mean + (1 - first) * (gradient - mean), second * square + (1 - second) * (gradient * gradient)
-        return parameter - rate * (mean / (xp.sqrt(square) * correction + self._eps)), mean, square
+        rule = partial(AdamRule, decoupled=self._decoupled)
+        super().__init__(parameters, lr, groups, rule, betas=betas, eps=eps, weight_decay=weight_decay)
 
 
 class AdamW(Adam):
@@ -194,5 +210,7 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        *,
+        groups: _Groups = (),
     ) -> None:
-        super().__init__(parameters, lr, betas, eps, weight_decay)
+        super().__init__(parameters, lr, betas, eps, weight_decay, groups=groups)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from fuseline import numpy as xp
-from fuseline.optim._optimizers import require_range
+from fuseline.optim._rules import require_range
 
 Schedule: TypeAlias = Callable[[Any], Any]
 

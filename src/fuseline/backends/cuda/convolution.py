@@ -129,11 +129,16 @@ class _Descriptors:
 
 def _operation(made: _Descriptors, routine: Routine) -> int:
     options, dtype = dict(routine.options), routine.views[0].dtype
-    window: _Values = {_SUMS_IN: [_DATA_TYPES[dtypes.widened(dtype).name]], _MODE: [_CROSS_CORRELATION], _AXES: [2]}
-    window |= {_PADDING_BEFORE: options["padding"], _PADDING_AFTER: options["padding"]}
+    shapes = [view.shape for view in routine.views]
+    if len(shapes[0]) == 3:  # cuDNN takes two axes or three, so these become images of one row.
+        shapes = [(*shape[:2], 1, shape[2]) for shape in shapes]
+        options |= {name: (n, *options[name]) for name, n in (("stride", 1), ("padding", 0), ("dilation", 1))}
+        options["order"] = (0, 1, 2, 3) if options["order"] == (0, 1, 2) else (0, 2, 3, 1)
+    window: _Values = {_SUMS_IN: [_DATA_TYPES[dtypes.widened(dtype).name]], _MODE: [_CROSS_CORRELATION]}
+    window |= {_AXES: [len(shapes[0]) - 2], _PADDING_BEFORE: options["padding"], _PADDING_AFTER: options["padding"]}
     parts = [made.make(_CONVOLUTION, window | {_DILATION: options["dilation"], _STRIDE: options["stride"]})]
-    for number, view in zip(_IDS, routine.views, strict=True):
-        layout: _Values = {_SHAPE: view.shape, _STRIDES: _strides(view.shape, options["order"]), _ALIGNMENT: [16]}
+    for number, shape in zip(_IDS, shapes, strict=True):
+        layout: _Values = {_SHAPE: shape, _STRIDES: _strides(shape, options["order"]), _ALIGNMENT: [16]}
         parts.append(made.make(_TENSOR, {_ELEMENTS: [_DATA_TYPES[dtype.name]], _ID: [number]} | layout))
     (kind, alpha, beta, *names), factor = _OPERATIONS[routine.name], _DOUBLE if dtype == dtypes.FLOAT64 else _FLOAT
     operands: _Values = {_Attribute(name, _DESCRIPTOR): [part] for name, part in zip(names, parts, strict=True)}

@@ -19,9 +19,9 @@ the shape (batch, n, m). `info` has an int32 for each matrix, which is 0 on succ
 | svd | | a, values, info, [u, vh] | gesvd, where m >= n |
 | small_svd | | a, values, info, u, v | A full SVD of many matrices with sides up to SMALL_SIDE |
 
-With `has_convolutions` it takes these too. Images are (batch, channels, height, width), and filters are (outputs, the
-channels of one group, height, width). All are dense from their storage's start, with their axes from slowest to fastest
-in the option `order`. The others are the pairs stride, padding and dilation, and the setting `fast_math`.
+With `has_convolutions` it takes these too. Images are (batch, channels, one to three axes), and filters are (outputs,
+the channels of one group, as many axes). All are dense from their storage's start, with their axes from slowest to
+fastest in the option `order`. The others are stride, padding and dilation for each axis, and the setting `fast_math`.
 
 | Name | Reads | Writes |
 | --- | --- | --- |

@@ -91,7 +91,7 @@ class _Tile(NamedTuple):
     place: Expr  # of its matrix among the sums
 
 
-class _Task(ProductTask):
+class Task(ProductTask):
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule.results, 9, scratch=schedule.packed)
         self.schedule, self.width = schedule, schedule.vectors * self.lanes
@@ -149,19 +149,27 @@ class _Task(ProductTask):
 
         self.builder.each(self.zero, depth, 8, lines)
 
+    def _lines(self, batch: Expr, rows: Sequence[Expr], start: Expr) -> list[Expr]:
+        """Where a stretch of these rows lies in the left factor. `_along` gives the way from there to one step."""
+        offset, apart, down, across = self.left
+        return [offset + batch * apart + start * across + row * down for row in rows]
+
+    def _along(self, start: Expr, at: Expr, across: Expr) -> Expr:
+        return at * across
+
     def _block(self, laid_out: Memory, tile: _Tile, row: Expr, column: Expr, start: Expr, depth: Expr) -> None:
         """Rows beyond the last are stored over it, before it is."""
-        builder, schedule, (offset, apart, down, across) = self.builder, self.schedule, self.left
+        builder, schedule, across = self.builder, self.schedule, self.left[3]
         lanes, starts, factor = self.lanes, range(0, self.width, self.lanes), self.buffers[0]
         rows = [smaller(row + n, self.rows + -1) for n in reversed(range(schedule.rows))]
-        lines = [offset + tile.batch * apart + start * across + own * down for own in rows]
+        lines = self._lines(tile.batch, rows, start)
         if schedule.packed:
             first, factor, across = self._packed_at(tile, row), self.buffers[-1], across.like(_SLOT)
             lines = [first + n for n in reversed(range(_ROWS))]
 
         def iteration(at: Expr, sums: State) -> State:
-            rights, along = [builder.load(laid_out, at * self.width + n, None, lanes) for n in starts], at * across
-            following = list[Expr]()
+            rights = [builder.load(laid_out, at * self.width + n, None, lanes) for n in starts]
+            along, following = self._along(start, at, across), list[Expr]()
             if schedule.streams:
                 self._fetch_ahead(tile.batch, column, start + at)
             for line in lines:
@@ -211,5 +219,5 @@ class _Task(ProductTask):
 
 
 def build(schedule: Schedule) -> ir.Kernel:
-    (task := _Task(schedule)).product()
+    (task := Task(schedule)).product()
     return task.kernel()
