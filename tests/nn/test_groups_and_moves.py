@@ -125,7 +125,7 @@ def test_training_goes_on_across_moves(device_name, wrap):
                 fl.synchronize()
             twins_step(fnp.array(X, "f4"))
         assert homes(model, optimizer) == {str(x.device)} == {str(row.device)}
-        assert grown["bytes_uploaded"] < 20 and grown["bytes_downloaded"] == 0
+        assert grown["bytes_to_device"] < 20 and grown["bytes_to_host"] == 0
     assert all(array is arrays[name] for name, array in model.state_dict().items())
     assert_same(model.state_dict(), on_host(twin.state_dict()), rtol=1e-4)
     assert_same(row, np.array(model[0].weight)[1])
@@ -135,7 +135,7 @@ def test_copies_later_optimisers_and_shared_buffers_move_too(device_name):
     fl.configure(device="cpu")
     name, model = device_name("emulated"), network()
     twin, twins_optimizer = copy.deepcopy((model, optimizer := optim.Adam(model)))
-    twin.register_buffer("table", table := np.zeros(3))
+    twin.register_buffer("table", fnp.asarray(table := np.zeros(3)))
     assert homes(twin.to(name), twins_optimizer, optim.Adam(twin)) == {name} != homes(model, optimizer)
     table[1] = 5
     assert (twin.table + 1).tolist() == [1, 6, 1]

@@ -13,7 +13,7 @@ from support.layers import compare, normal
 
 pytestmark = [
     pytest.mark.filterwarnings("error::fuseline.JitWarning"),
-    pytest.mark.filterwarnings("ignore::UserWarning:torch"),
+    pytest.mark.filterwarnings("ignore:enable_nested_tensor"),
 ]
 
 

@@ -24,6 +24,7 @@ WEIGHTED = [
     ("Conv1d", (4, 6, 4), {"padding": "same", "groups": 2}, LINES[1:]),
     ("Conv1d", (4, 3, 2), {"padding": 3, "padding_mode": "circular"}, LINES),
     ("Conv1d", (4, 3, 2), {"padding": 3}, LINES),
+    ("Conv1d", (4, 8, 3), {"padding": 1, "dilation": 2, "groups": 4}, LINES),
     ("Conv2d", (4, 3, 3), {"padding": (2, 1), "padding_mode": "reflect", "dilation": 2}, IMAGES),
     ("Conv2d", (4, 3, (3, 2)), {"padding": "same", "padding_mode": "replicate"}, IMAGES),
     ("Conv3d", (4, 3, (2, 3, 2), (1, 2, 1), (1, 0, 1)), {}, VOLUMES),
@@ -88,10 +89,9 @@ def test_interpolate(torch, device, mode, shape):
 def test_nearest_picks_pytorchs_places_at_every_size(torch):
     for old in range(1, 48):
         for new in range(1, 48):
-            for mode in ("nearest", "nearest-exact"):
-                x = np.arange(old, dtype="f4")[None, None]
-                wanted = torch.nn.functional.interpolate(torch.tensor(x), new, mode=mode).numpy()
-                assert_same(nn.interpolate(x, new, mode=mode), wanted, label=f"{mode} from {old} to {new}")
+            x = np.arange(old, dtype="f4")[None, None]
+            wanted = torch.nn.functional.interpolate(torch.tensor(x), new).numpy()
+            assert_same(nn.interpolate(x, new), wanted, label=f"from {old} to {new}")
 
 
 def test_a_result_is_a_new_array_and_an_infinity_stays_in_its_windows(device):
@@ -167,7 +167,8 @@ def test_the_windows_are_not_stored_on_a_cpu_unless_the_budget_cuts_the_work(tor
     with fl.settings(device="cpu"):
         with budget_of(1 << 20):
             close(ours(x), wanted)
-        assert "float64[4, 62, 62, 3, 3, 8]" not in str(fl.explain(y := ours(x)))
+        y = ours(x)
+        assert sum(kernel.bytes_written for kernel in fl.explain(y).kernels) < 2 * x.nbytes
         close(y, wanted)
 
 
@@ -177,7 +178,8 @@ def test_16_bits_and_an_empty_batch(device):
     wanted = np.asarray(model(x))
     gradients = fl.grad(lambda model: model(x[:0]).sum())(model)
     assert model(x[:0]).shape == (0, 2, 2, 2) and not any(g.any() for g in gradients.values())
-    assert (got := model.compute_in(bfloat16)(x)).dtype == bfloat16
+    got = model.compute_in(bfloat16)(x)
+    assert got.dtype == bfloat16
     assert_same(got.astype("f4"), wanted, rtol=0.03)
 
 

@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 from fuseline.arrays.array import Lazy
-from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import blank, copied
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.config import get_config
@@ -53,10 +52,7 @@ def _routine(name: str, first: Lazy, second: Lazy, made: int, shape: Shape, geom
     """`made` is which of the images, the filters and the result it gives. The operands are the others, in any order."""
     given = (second, first) if made == 0 else (first, second)
     (shapes := [x.shape for x in given]).insert(made, shape)
-    images, filters, results = shapes
-    if not first.size or is_tracked(first, second) or not _pays(images, filters, first.dtype, geometry):
-        return None
-    if geometry.places(images[2:], filters[2:]) != results[2:]:
+    if not first.size or not _pays(shapes[0], shapes[1], first.dtype, geometry):
         return None
     if not routines.backend_of([first._storage, second._storage]).has_convolutions:
         return None

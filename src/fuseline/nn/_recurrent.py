@@ -56,13 +56,13 @@ class _Recurrent(Module):
             raise ArgumentError(f"the state of {name} must have shape {wanted} for this input, and not {got}")
         return state
 
-    def _run(self, suffix: str, x: Any, state: Arrays, reverse: bool = False) -> tuple[Any, ...]:
+    def _run(self, suffix: str, x: Any, state: Arrays, reverse: bool = False) -> Arrays:
         """One layer in one direction, on (steps, batch, features)."""
         of_input, of_hidden, input_bias, *rest = (vars(self).get(name + suffix) for name in _WEIGHTS)
         inputs = affine(self, x.reshape(len(x) * x.shape[1], x.shape[2]), of_input, input_bias)
         weight, bias, projection, *state = self._for_product(of_hidden, *rest, *state)
         inputs = inputs.reshape(*x.shape[:2], len(weight))
-        return recur(self._gates, inputs, weight, bias, state, projection, reverse)
+        return recur(self._gates, inputs, weight, bias, projection, state, reverse)
 
 
 def _as_given(state: Arrays) -> Any:

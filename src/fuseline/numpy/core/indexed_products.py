@@ -5,7 +5,6 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from fuseline.arrays.array import Lazy, viewed
-from fuseline.arrays.tracking import is_tracked
 from fuseline.arrays.writing import blank, in_c_order
 from fuseline.codegen.printers.base import UnsupportedByDevice
 from fuseline.codegen.templates.choice import Given
@@ -61,15 +60,15 @@ def _as_matrix(view: View, rows: int, columns: int) -> View | None:
 
 
 def product_in_place(left: Lazy, leading: int, right: Lazy) -> Any:
-    """`left.reshape(rows, -1) @ right`, where so many leading axes are the rows.
+    """`left.reshape(rows, -1) @ right`, where so many leading axes are the rows. It has no gradient.
 
-    None where the plain product is to be used: it needs no copy, has a gradient, is small, or is not on such a CPU.
+    None where the plain product is to be used: it needs no copy, is small, or is not on such a CPU.
     """
     view, (inner, columns), dtype = left._view, right.shape, left.dtype
     rows, target = math.prod(view.shape[:leading]), recorder.target([left._storage, right._storage])
     if target.simt or not suits_templates(target) or dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
         return None
-    if view.size < max(get_config().min_gpu_elements, 1) or is_tracked(left, right) or _as_matrix(view, rows, inner):
+    if view.size < max(get_config().min_gpu_elements, 1) or _as_matrix(view, rows, inner):
         return None
     if _as_matrix(right._view, inner, columns) is None:
         right = in_c_order(right)
