@@ -72,7 +72,7 @@ def lstm_step(device):
 
 def unet_step(device):
     batch, size, width = (16, 128, 32) if device == "cuda" else (8, 64, 16)
-    images, labels = map(np.array, train_unet.pictures(batch, size, 0))
+    images, labels = train_unet.pictures(batch, size, 0)
     pair = images, labels.astype(np.int64)
     return networks.Training(lambda: train_unet.UNet(width), TheirUNet(width), pair, device)
 

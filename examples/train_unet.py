@@ -1,15 +1,16 @@
-"""Train a small U-Net to tell discs from squares, pixel by pixel, in noisy pictures that it draws itself.
+"""Train a small U-Net to tell discs from frames, pixel by pixel, in noisy pictures that it draws itself.
 
 python examples/train_unet.py --epochs 10 --output unet.safetensors
 """
 
 import argparse
 
-import fuseline as fl
-import fuseline.numpy as np
+import numpy as np
+
+import fuseline.numpy as xp
 from fuseline import nn, optim
 
-CLASSES = ("background", "disc", "square")
+CLASSES = ("background", "disc", "frame")
 BATCH_SIZE = 16
 
 
@@ -41,19 +42,20 @@ class UNet(nn.Module):
             x = self.pool(x)
         x = self.bottom(x)
         for widen, up in zip(self.widen, self.up, strict=True):
-            x = up(np.concatenate([skipped.pop(), widen(x)], axis=1))
+            x = up(xp.concatenate([skipped.pop(), widen(x)], axis=1))
         return self.head(x).transpose(0, 2, 3, 1)
 
 
 def pictures(count, size, seed):
-    """Each has a disc and a square of the same brightness, so only their shapes tell them apart. With their labels."""
+    """Each has a disc and a square frame of one brightness, so only their shapes tell them apart. With labels."""
     random = np.random.default_rng(seed)
     rows, columns = np.ogrid[:size, :size]
     labels = np.zeros((count, size, size), np.int32)
-    for label, distance in ((1, np.hypot), (2, np.maximum)):
+    for label, distance, thickness in ((2, np.maximum, 2), (1, np.hypot, size)):
         top, left = random.uniform(0.15 * size, 0.85 * size, (2, count, 1, 1))
-        radius = random.uniform(0.1 * size, 0.2 * size, (count, 1, 1))
-        labels[distance(abs(rows - top), abs(columns - left)) < radius] = label
+        radius = random.uniform(0.15 * size, 0.3 * size, (count, 1, 1))
+        depth = radius - distance(abs(rows - top), abs(columns - left))
+        labels[(depth > 0) & (depth < thickness)] = label
     images = (labels > 0) + random.normal(0, 0.2, labels.shape)
     return images[:, None].astype(np.float32), labels
 
@@ -72,7 +74,7 @@ def train(epochs, size=32, count=256, progress=True):
     nn.fit(model, loss, optimizer, pictures(count, size, 0), epochs=epochs, batch_size=BATCH_SIZE, progress=progress)
 
     images, truth = pictures(64, size, 1)
-    found = fl.jit(model.eval())(images).argmax(axis=-1)
+    found = np.asarray(model.eval()(images).argmax(axis=-1))
     masks = {name: (found == label, truth == label) for label, name in enumerate(CLASSES)}
     return model, {name: float((ours & true).sum() / (ours | true).sum()) for name, (ours, true) in masks.items()}
 

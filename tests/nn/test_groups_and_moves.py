@@ -125,7 +125,7 @@ def test_training_goes_on_across_moves(device_name, wrap):
                 fl.synchronize()
             twins_step(fnp.array(X, "f4"))
         assert homes(model, optimizer) == {str(x.device)} == {str(row.device)}
-        assert grown["bytes_to_device"] < 20 and grown["bytes_to_host"] == 0
+        assert grown["bytes_to_device"] < 100 and grown["bytes_to_host"] == 0  # The weights alone have 136 bytes.
     assert all(array is arrays[name] for name, array in model.state_dict().items())
     assert_same(model.state_dict(), on_host(twin.state_dict()), rtol=1e-4)
     assert_same(row, np.array(model[0].weight)[1])

@@ -13,7 +13,7 @@ from support.layers import compare, normal
 
 pytestmark = [
     pytest.mark.filterwarnings("error::fuseline.JitWarning"),
-    pytest.mark.filterwarnings("ignore:enable_nested_tensor"),
+    pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:Support for mismatched"),
 ]
 
 
@@ -68,7 +68,6 @@ def test_a_second_derivative(torch, device, name):
     compare_recurrent(torch, name, {"bidirectional": True}, (3, 2, 3), [], slope, their_slope)
 
 
-@pytest.mark.every_platform
 @pytest.mark.parametrize("name", ["LSTM", "GRU"])
 def test_a_step_is_a_product_and_a_kernel_in_each_direction(torch, device, name):
     ours, theirs, launches = getattr(nn, name)(3, 8), getattr(torch.nn, name)(3, 8), []

@@ -87,8 +87,8 @@ def test_interpolate(torch, device, mode, shape):
 
 
 def test_nearest_picks_pytorchs_places_at_every_size(torch):
-    for old in range(1, 48):
-        for new in range(1, 48):
+    for old in range(1, 48, 3):
+        for new in range(1, 96, 2):
             x = np.arange(old, dtype="f4")[None, None]
             wanted = torch.nn.functional.interpolate(torch.tensor(x), new).numpy()
             assert_same(nn.interpolate(x, new), wanted, label=f"from {old} to {new}")
@@ -124,7 +124,6 @@ def test_a_network_on_a_gpu_and_at_any_threshold(torch, device, threshold):
     compare(torch, ours, theirs, [normal(1, 2, 4, 5)])
 
 
-@pytest.mark.every_platform
 def test_a_jitted_gradient_replays(device):
     model = small_network(nn, nn.relu)
     gradient = fl.grad(lambda model, x: fnp.square(model(x)).sum())

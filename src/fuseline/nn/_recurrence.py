@@ -114,7 +114,8 @@ def _backward(cell: Gates, times: range, gradients: Arrays, results: Arrays, *gi
         return _wide(xp.broadcast_to(x[:, None], (batch, _SLOTS, width)))
 
     slots, is_last = xp.stack(slopes.slots, 2), positions((_SLOTS, 1), (1, 0), dtypes.INT32) == _SLOTS - 1
-    found, carried = blank([outputs], slots.shape, outputs.dtype), spread(*of_memory) if of_memory else 0
+    found = blank([outputs], slots.shape, outputs.dtype)
+    carried: Any = spread(*of_memory) if of_memory else 0
     of_hidden = found.reshape(steps, batch, _SLOTS * width)[..., :columns]
     for time in reversed(times):
         output = spread(of_outputs[time]) + spread(through)

@@ -58,7 +58,7 @@ def area_taps(old: int, new: int) -> Taps:
     return Taps(np.minimum(taps, stops - 1), (taps < stops) / (stops - starts), old)
 
 
-def _cubic(distances: NDArray[Any]) -> NDArray[Any]:
+def _cubic(distances: NDArray[Any]) -> Any:
     near = ((_CUBIC + 2) * distances - (_CUBIC + 3)) * distances**2 + 1
     return np.where(distances <= 1, near, _CUBIC * (distances - 1) * (distances - 2) ** 2)
 

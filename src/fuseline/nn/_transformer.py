@@ -5,7 +5,7 @@ Here a bool mask is true where a query may not look. That is PyTorch's meaning, 
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,7 +24,7 @@ _Function: TypeAlias = Callable[[Any], Any]
 _ACTIVATIONS: dict[str, _Function] = {"relu": relu, "gelu": gelu}
 
 
-def _mask(name: str, mask: Any, shapes: dict[tuple[int, ...], tuple[int, ...]]) -> Any:
+def _mask(name: str, mask: Any, shapes: Mapping[Any, tuple[int, ...]]) -> Any:
     """As `attention` takes it. `shapes` has the four axes for each shape that it may have."""
     if (mask := array_of(mask, "bf", f"{name}, unless it is bools,")).shape not in shapes:
         raise ArgumentError(f"{name} must have shape {' or '.join(map(str, shapes))}, and not {mask.shape}")
