@@ -39,7 +39,7 @@ def test_digits(defaults):
 
 
 def test_unet(defaults):
-    assert min(train_unet.train(8, size=16, progress=False)[1].values()) >= 0.6
+    assert min(train_unet.train(4, size=24, progress=False)[1].values()) >= 0.7
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"], indirect=True)
