@@ -194,6 +194,9 @@ class Backend(ABC):
     @abstractmethod
     def load(self, kernel: Kernel, binary: bytes) -> Program: ...
 
+    def compile_for(self, launch: Launch, blocks: Sequence[int], nbytes: Sequence[int]) -> None:  # noqa: B027
+        """If the code depends on which of a launch's buffers are one block, and on their sizes. Raises CompileError."""
+
     def native_calls(self) -> Sequence[int] | None:
         """For native code that launches kernels itself, if it can, with the arguments that CUDA's functions take.
 
@@ -277,6 +280,15 @@ class Backend(ABC):
     def capture(self, stream: Stream, issue: Callable[[], None]) -> Graph | None:
         """What `issue` puts on the stream, and on those that fork from it, as a graph. None if that fails."""
         return None
+
+    def chain(self, calls: Sequence[tuple[Launch, Sequence[Memory], Sequence[Any]]]) -> Any:
+        """For `repeat`: these launches in order, with their buffers and scalars. None where that takes a capture."""
+        return None
+
+    def repeat(self, graph: Any, times: int, stream: Stream) -> None:
+        """Launch a graph or a chain so many times."""
+        for _ in range(times):
+            graph.launch(stream)
 
     def record_timed_in_graph(self, stream: Stream) -> Event:
         """With `timing_in_graphs`, during a capture. Each launch of the graph sets its time."""

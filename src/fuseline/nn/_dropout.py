@@ -16,6 +16,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.scalar import Expr
 from fuseline.nn._arrays import array_of
 from fuseline.nn._module import Module
+from fuseline.nn._shards import elements_before
 from fuseline.numpy.random._bits import KEY_WORDS, Bits, random_op
 from fuseline.numpy.random._forms import UNIFORM_COST
 
@@ -44,8 +45,9 @@ def _rule(p: float) -> tuple[int, float]:
 def _dropped(x: Any, p: float, key: Any) -> Any:
     if p == 1:
         return xp.where(False, x, 0)
-    counter, (threshold, boost) = _WORD if x.size <= 1 << 32 else dtypes.UINT64, _rule(p)
-    place = Arg(Kind.POSITION, View.of(0, x.shape, dense_strides(x.shape), counter))
+    first, (threshold, boost) = elements_before(x.size), _rule(p)
+    counter = _WORD if first + x.size <= 1 << 32 else dtypes.UINT64
+    place = Arg(Kind.POSITION, View.of(first, x.shape, dense_strides(x.shape), counter))
     operands = [*(key[n, ...] for n in range(KEY_WORDS)), place, threshold]
     loop, op = (*[_WORD] * KEY_WORDS, counter, _WORD), random_op(_survives, UNIFORM_COST, False)
     kept = record_map(op, operands, loop, x.shape, dtypes.BOOL, x._view.memory_order())

@@ -107,7 +107,9 @@ class _Layers(_Recurrent):
     def _of_batch(self, x: Any, first: Arrays) -> tuple[Any, Arrays]:
         last = list[Arrays]()
         for layer in range(self.num_layers):
-            x, outputs = self.dropout(x) if layer and self.dropout is not None else x, []
+            if layer and self.dropout is not None:  # With the batch first, workers that share it draw one mask.
+                x = self.dropout(x.swapaxes(0, 1)).swapaxes(0, 1)
+            outputs = []
             for reverse, suffix in enumerate(self._suffixes(layer)):
                 output, *state = self._run(suffix, x, [each[len(last)] for each in first], bool(reverse))
                 outputs.append(output)

@@ -27,6 +27,7 @@ from fuseline.runtime.memory.storage import Storage, Tracked
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.backward import run_backward
 from fuseline.transforms.containers import HasParameters, leaves, map_leaves, of_models
+from fuseline.transforms.looping.hooks import capturing_loops
 from fuseline.transforms.sums import Sums, through
 from fuseline.transforms.tape import Node, Tape
 
@@ -80,7 +81,8 @@ def _differentiated(
         inputs = [map_leaves(functools.partial(enter, place), args[place]) for place in places]
         for place, tree in zip(places, inputs, strict=True):
             args[place] = map_leaves(lambda _, leaf: leaf.given, tree)
-        result = function(*args, **options)
+        with capturing_loops(tape, [function, *args, *options.values()]):
+            result = function(*args, **options)
         loss = _loss(result, has_aux)
         with lock:
             node = tape.node_of(loss._storage)
