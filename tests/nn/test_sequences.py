@@ -86,6 +86,17 @@ def test_a_step_is_a_product_and_a_kernel_in_each_direction(torch, device, name)
 
 
 @pytest.mark.large
+def test_a_cell_in_a_long_loop(torch, device):
+    def last_output(cell, x):
+        state = cell(x[0])
+        for time in range(1, len(x)):
+            state = cell(x[time], state)
+        return state[0]
+
+    compare_recurrent(torch, "LSTMCell", {}, (40, 2, 3), [], last_output)
+
+
+@pytest.mark.large
 def test_dropout_comes_between_layers_and_only_in_training(device):
     layer, x = nn.GRU(3, 4, 2, dropout=1.0), normal(3, 2, 3).astype("f4")
     (outputs, last), (others, other_last) = layer(x), layer(2 * x)

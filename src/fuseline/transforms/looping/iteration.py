@@ -92,7 +92,8 @@ class Iteration:
         reads = dict.fromkeys(self.state, 0)  # the most elements that one operation takes
         for (signature, *slots), _, _ in work.operations:
             views = [arg.view for arg in signature.args if arg.source is Kind.INPUT]
-            for slot, view in zip(slots[signature.kind is Kind.WRITE :], views, strict=True):
+            read = () if signature.kind is Kind.BLANK else slots[signature.kind is Kind.WRITE :]
+            for slot, view in zip(read, views, strict=True):
                 if (place := work.given.get(slot, -1)) in reads:
                     reads[place] = max(reads[place], self.wholes[place].size if signature.call else view.footprint)
                     reads[place] = max(reads[place], signature.out.size * (signature.kind is Kind.GATHER))
