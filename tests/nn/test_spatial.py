@@ -94,6 +94,12 @@ def test_nearest_picks_pytorchs_places_at_every_size(torch):
             assert_same(nn.interpolate(x, new), wanted, label=f"from {old} to {new}")
 
 
+def test_a_size_or_a_factor_may_change_between_jitted_calls():
+    x, resize = fnp.array(normal(*LINES)), fl.jit(lambda x, size, factor: nn.interpolate(x, size, factor, "linear"))
+    for target in [(3, None), (4, None), (5, None), (None, 1.5), (None, 2.5)]:
+        assert_same(resize(x, *target), np.asarray(nn.interpolate(x, *target, "linear")), rtol=1e-14)
+
+
 def test_a_result_is_a_new_array_and_an_infinity_stays_in_its_windows(device):
     x = fnp.arange(5, dtype="f4").reshape(1, 1, 5)
     nn.interpolate(x, 5)[...] = 0

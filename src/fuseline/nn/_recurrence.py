@@ -31,12 +31,12 @@ class Gates(NamedTuple):
     """The arithmetic of a cell.
 
     `step(inputs, hidden, state)` gives the new state, and the values from which `slopes` works. Its first two arguments
-    are each gate's share from the input and from the hidden state. The first slots are the gradients of `hidden`.
+    are the gates' shares from the input and from the hidden state. The first slots are the gradients of `hidden`.
     """
 
     gates: int
     states: int
-    step: Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
+    step: Callable[[Any, Any, Arrays], tuple[Arrays, Arrays]]
     slopes: Callable[..., Slopes]
     of_inputs: tuple[slice, ...]  # the slots that are the gradients of `inputs`
 
@@ -47,8 +47,13 @@ def _gate(x: Any) -> Any:
         return 1 / (1 + xp.exp(-x))
 
 
-def _lstm(inputs: Arrays, hidden: Arrays, state: Arrays) -> tuple[Arrays, Arrays]:
-    sums = [x + h for x, h in zip(inputs, hidden, strict=True)]
+def _split(x: Any, gates: int) -> Arrays:
+    x = x.reshape(len(x), gates, x.shape[1] // gates)
+    return [x[:, gate] for gate in range(gates)]
+
+
+def _lstm(inputs: Any, hidden: Any, state: Arrays) -> tuple[Arrays, Arrays]:
+    sums = _split(inputs + hidden, 4)
     admit, keep, new, show = _gate(sums[0]), _gate(sums[1]), xp.tanh(sums[2]), _gate(sums[3])
     squashed = xp.tanh(memory := (kept := keep * state[1]) + admit * new)
     return (show * squashed, memory), (admit, keep, new, show, kept, squashed)
@@ -59,7 +64,8 @@ def _lstm_slopes(admit: Any, keep: Any, new: Any, show: Any, kept: Any, squashed
     return Slopes(slots, keep, show * (1 - squashed * squashed))
 
 
-def _gru(inputs: Arrays, hidden: Arrays, state: Arrays) -> tuple[Arrays, Arrays]:
+def _gru(inputs: Any, hidden: Any, state: Arrays) -> tuple[Arrays, Arrays]:
+    inputs, hidden = _split(inputs, 3), _split(hidden, 3)
     reset, keep = _gate(inputs[0] + hidden[0]), _gate(inputs[1] + hidden[1])
     new = xp.tanh(inputs[2] + (recalled := reset * hidden[2]))
     kept = keep * (state[0] - new)
@@ -79,11 +85,6 @@ def _wide(x: Any) -> Any:
     return x.astype(dtypes.widened(x.dtype), copy=False)
 
 
-def _each_gate(cell: Gates, x: Any) -> Arrays:
-    x = _wide(x).reshape(len(x), cell.gates, x.shape[1] // cell.gates)
-    return [x[:, gate] for gate in range(cell.gates)]
-
-
 def _forward(cell: Gates, times: range, saving: bool, inputs: Any, weight: Any, bias: Any, *rest: Any) -> Arrays:
     """All outputs, the last state, and with `saving` what `slopes` takes. The state is rounded only for products."""
     projection, *given = rest
@@ -92,7 +93,7 @@ def _forward(cell: Gates, times: range, saving: bool, inputs: Any, weight: Any, 
     for time in times:
         hidden = product(output, weight.T)
         hidden = hidden if bias is None else hidden + bias
-        (*state,), needed = cell.step(_each_gate(cell, inputs[time]), _each_gate(cell, hidden), state)
+        (*state,), needed = cell.step(_wide(inputs[time]), _wide(hidden), state)
         output = state[0].astype(dtype, copy=False)
         output = output if projection is None else product(output, projection.T)
         values = (output, *needed) if saving else (output,)

@@ -80,7 +80,7 @@ def move(arrays: Sequence[Lazy], target: Device, commit: bool = True) -> None:
     Memory that a real array shares stays on the host, and only the work on it moves.
     """
     for storage in dict.fromkeys(array._storage for array in arrays):
-        if storage.device is target and storage.committed == commit:
+        if (storage.device or opened(None)) is target and storage.committed == commit:
             continue
         _refuse_a_trace()
         with lock:
