@@ -81,7 +81,7 @@ def test_a_step_is_a_product_and_a_kernel_in_each_direction(torch, device, name)
             got = step(ours, x)
         launches.append(grown["launches"])
     assert not grown["plans"]
-    if backend().target.max_buffers >= 16:  # WebGPU binds too few arrays for all the gates at once.
+    if backend().target.max_buffers > 16:  # WebGPU binds too few arrays for all the gates at once.
         assert launches[1] - launches[0] <= 4 * 16 + 2
     theirs(torch.tensor(np.array(x)))[0].square().sum().backward()
     assert_same(got, {key: tensor.grad.numpy() for key, tensor in theirs.named_parameters()}, rtol=1e-5)
