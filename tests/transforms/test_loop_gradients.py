@@ -464,3 +464,14 @@ before = fl.stats().loop_entries
 print(fl.grad(lambda rate: simulate(rate, 2000).sum())(1.0), fl.stats().loop_entries - before)
 """)
     assert run_python("-m", "fuseline", "run", "script.py", cwd=tmp_path).stdout.split() == ["2001000.0", "1"]
+
+
+def test_jit_unrolls_a_short_loop_with_no_warning():
+    def loss(u):
+        for _ in range(STEPS):
+            u = u * 2
+        return u.sum()
+
+    with warnings.catch_warnings(action="error"), counted() as count:
+        assert_same(fl.jit(fl.grad(loss))(fnp.ones(3)), np.full(3, 2.0**STEPS))
+    assert not count["loop_entries"]

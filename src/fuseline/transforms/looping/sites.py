@@ -45,7 +45,7 @@ class _Site(Jitted):
 
     def __init__(self, body: Any) -> None:
         super().__init__(body)
-        vars(self).pop("__wrapped__")
+        del self.__wrapped__, self._function  # They would keep the program's variables alive.
         self.report = report_for(body.__code__.co_filename, body.__code__.co_firstlineno, -2)
         self._iterations = dict[object, Iteration]()
         self._entries = self._in_python = self._alike = 0  # The last are those that Python ran with one trace.
