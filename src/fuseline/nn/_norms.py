@@ -11,7 +11,7 @@ from fuseline.errors import ArgumentError
 from fuseline.nn._arrays import counts, floating, require_extent, widened
 from fuseline.nn._module import Module
 from fuseline.nn._shards import elements_in_all, pooled
-from fuseline.optim._optimizers import require_range
+from fuseline.optim._rules import require_range
 
 
 def _scaled(x: Any, weight: Any, bias: Any, dtype: Any) -> Any:

@@ -20,10 +20,10 @@ from fuseline.runtime.memory import sharing
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.looping.items import Items
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
+from fuseline.transforms.looping.rules import Marks
 from fuseline.transforms.looping.runs import Capture as Capture
 from fuseline.transforms.looping.runs import run
 from fuseline.transforms.snapshot import Snapshot, Watch
-from fuseline.transforms.looping.rules import Marks
 from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, Trace, abandon
 
 _LONG = 24  # iterations. Recording a loop and planning it costs about as much as differentiating a dozen.
@@ -45,7 +45,7 @@ class _Site(Jitted):
 
     def __init__(self, body: Any) -> None:
         super().__init__(body)
-        vars(self).pop("__wrapped__")
+        del self.__wrapped__, self._function  # They would keep the program's variables alive.
         self.report = report_for(body.__code__.co_filename, body.__code__.co_firstlineno, -2)
         self._iterations = dict[object, Iteration]()
         self._entries = self._in_python = self._alike = 0  # The last are those that Python ran with one trace.
