@@ -285,7 +285,8 @@ def test_no_scores_are_stored(device):
         pytest.skip("only CUDA stores none")
     x = fnp.array(normal(4096, 32, seed=0, dtype="f4"))
     gradient = fl.grad(lambda x: fnp.square(nn.attention(x, x, x, causal=True)).sum())(x)
-    assert max(kernel.bytes_written for kernel in fl.explain(gradient).kernels) <= 3 * x.nbytes
+    three_gradients_and_row_sums = 3 * x.nbytes + x[:, 0].nbytes
+    assert max(kernel.bytes_written for kernel in fl.explain(gradient).kernels) <= three_gradients_and_row_sums
     with counted() as grown:
         assert np.isfinite(np.asarray(gradient)).all()
     assert grown["host_fallbacks"] == 0

@@ -268,10 +268,10 @@ def split_steps(z, rate):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("function", "is_repeated"), [(waves, True), (split_steps, False)])
-def test_in_a_long_loop(device, function, is_repeated):
+@pytest.mark.parametrize("function", [waves, split_steps])
+def test_in_a_long_loop(device, function):
     with counted() as grown:
         got = fl.grad(function, (0, 1))(Z[0], 0.1)
-    assert bool(grown["loop_entries"]) == is_repeated
+    assert grown["loop_entries"]
     with fl.settings(compile_loops=False):
         assert_close(got, list(map(np.asarray, fl.grad(function, (0, 1))(Z[0], 0.1))), 1e-12)

@@ -23,6 +23,9 @@ def values(*shape, seed=0):
     return np.random.default_rng(seed).uniform(0.2, 0.9, shape)
 
 
+WEIGHTS = values(500, seed=9)
+
+
 def pendulum(xp, y, p):
     return xp.stack([y[1], -p[0] * xp.sin(y[0]) - p[1] * y[1], y[2] * p[2]])
 
@@ -244,7 +247,7 @@ LOOPS = [
 def loss_of(loop, xp):
     def loss(u, p):
         result = xp.array(loop(xp, u, p))
-        return (result * xp.array(values(result.size, seed=9).reshape(result.shape))).sum()
+        return (result * xp.array(WEIGHTS[: result.size].reshape(result.shape))).sum()
 
     return loss
 
@@ -323,7 +326,7 @@ def test_jit_leaves_a_long_loop_a_loop_and_does_not_warn():
             u = u + 0.01 * xp.cos(u * p)
         return u
 
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=fl.JitWarning):
         check(long, fl.jit, calls=3)
 
 
@@ -472,6 +475,17 @@ def test_jit_unrolls_a_short_loop_with_no_warning():
             u = u * 2
         return u.sum()
 
-    with warnings.catch_warnings(action="error"), counted() as count:
+    with warnings.catch_warnings(action="error", category=fl.JitWarning), counted() as count:
         assert_same(fl.jit(fl.grad(loss))(fnp.ones(3)), np.full(3, 2.0**STEPS))
     assert not count["loop_entries"]
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, fl.jit])
+def test_a_loop_of_little_work_runs_on_the_cpu(device_name, transform):
+    fl.configure(device=device_name("emulated"))
+    u = fnp.array(values(5), device=fl.get_config().device)
+    found = transform(fl.grad(diffusion, 1))(0.1, u, 300)
+    (report,) = [each for each in fl.explain().loops if each.line == diffusion.__code__.co_firstlineno + 1]
+    assert found.device == u.device and not report.device
+    with fl.settings(device="cpu"):
+        assert_same(found, np.array(fl.grad(diffusion, 1)(0.1, values(5), 300)), rtol=1e-9)

@@ -52,6 +52,7 @@ def _definition(function: Any) -> str:
 
 class Jitted(Wrapper):
     _debt_to_move_views = 2.5  # A program that takes turns with two slices is best served by a trace for each.
+    _keys_places = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -232,7 +233,7 @@ class Jitted(Wrapper):
                 flush(log.reachable().values())
         if sharing.pins and sharing.Shared in map(type, snapshot.storages):  # Others would see a poisoned write.
             pending.settle(config)
-        return config, *snapshot.key()
+        return config, *snapshot.key(self._keys_places)
 
 
 def _beside(snapshot: Snapshot, config: Config) -> Config:

@@ -88,7 +88,8 @@ class Snapshot:
         self.watch, self.containers, self.arrays, self.contents = watch, containers, arrays, Contents(*rest)
         self.storages = list(dict.fromkeys(storages))
 
-    def key(self) -> list[Any]:
+    def key(self, by_place: bool = True) -> list[Any]:
+        """Without `by_place`, it does not say which storage is on which device."""
         values, words, views, flags, _ = self.contents
         key, arrays = [self.watch, marshal.dumps(values, 2), words, views, flags], self.arrays
         if len(self.storages) < len(arrays):  # A function can tell one array from two equal views.
@@ -103,8 +104,8 @@ class Snapshot:
             key += [id(each) for each in self.containers if getattr(type(each), "__hash__", None) is object.__hash__]
         for storage in self.storages:
             data = storage.data
-            key += data and data.whole, data and data.error, storage.device, storage.committed
-        return key
+            key += data and data.whole, data and data.error, by_place and storage.device, by_place and storage.committed
+        return key if by_place else [*key, frozenset(storage.device for storage in self.storages if storage.committed)]
 
     def holder(self, slot: Slot) -> Any:
         return self.containers[self.watch.container_numbers[slot.holder]]

@@ -200,7 +200,7 @@ def _change_of_type(before: Snapshot) -> str | None:
 
 
 def start_recording(tracing: Config, tape: ScalarTape, config: Config) -> Recording:
-    tracer = Recording(tracing, tape)
+    tracer = Recording(tracing, tape, config)
     with lock:
         if log.tracer is not None:
             tracer.disturbed = True

@@ -93,7 +93,7 @@ class Work:
             scalars = list(scalars)
             for place, cell in self._cells:
                 scalars[place] = cells[cell]
-        storages, made = self._blank.copy(), []
+        storages, made = self._blank.copy(), self.new_storages()
         inputs: dict[int, Any] = {}
         for slot, number in self.given.items():
             storages[slot] = storage = given[number]
@@ -102,13 +102,18 @@ class Work:
             if data is not None and slot in self.drawn:
                 data = Data(data.whole, cells[self.drawn[slot]])
             storages[slot], inputs[slot] = Storage(data), data
-        for slot, placement in self.made.items():
-            storages[slot] = storage = Storage(None)
-            storage.device, storage.committed = placement
-            made.append(storage)
+        storages |= made
         if self._entries:
             checks = self._checks_on(storages) if self.tests else ()
             self._launch(Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks), config)
+        return list(made.values())
+
+    def new_storages(self) -> dict[int, Storage]:
+        """For what a call makes. They have no data yet."""
+        made = {}
+        for slot, placement in self.made.items():
+            made[slot] = storage = Storage(None)
+            storage.device, storage.committed = placement
         return made
 
     def _checks_on(self, storages: dict[int, Storage]) -> list[Check]:

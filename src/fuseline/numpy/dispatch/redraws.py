@@ -20,8 +20,10 @@ class Redraw(NamedTuple):
 
 
 class Recording(Tracer):
-    def __init__(self, config: Config, tape: ScalarTape) -> None:
+    def __init__(self, config: Config, tape: ScalarTape, outside: Config) -> None:
+        """`outside` has the settings that the call would have had if it were not recorded."""
         super().__init__(config)
+        self.outside = outside
         self.tape, self.redraws = tape, list[Redraw]()
         self.keys: dict[int, Sequence[int]] = {}  # by entry of the log: the cells of its first scalars
         self.arrays: dict[int, int] = {}  # by the slot of a constant: its cell

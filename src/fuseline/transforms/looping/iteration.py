@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.config import Config, get_config
+from fuseline.config import Config
 from fuseline.graph.ir.entries import tainted
 from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.view import View
@@ -69,7 +69,8 @@ class Iteration:
         if any(each.entry[0].call and Cell in map(type, each.scalars) for each in operations):
             raise NotRepeatable("it gives a kernel a number that changes")
         self._find_places()
-        self.config = self._settings(before, config)
+        self.config = self._settings(config)
+        self.gpu = "" if (device := device_for(self.config)) is host(config) else str(device)
         self.programs: dict[object, Any] = {}
 
     def _find_places(self) -> None:
@@ -100,11 +101,12 @@ class Iteration:
         self.large = {place for place in self.lasting if max(_PART * reads[place], _SMALL) < self.wholes[place].size}
         self.unread = {place for place in self.lasting if not reads[place] and successors[place].number == place}
 
-    def _settings(self, before: Snapshot, config: Config) -> Config:
+    def _settings(self, config: Config) -> Config:
         signatures = [each.entry[0] for each in self.work.operations]
         device = self.work.device or device_for(config)
         is_small = sum(map(work_of, signatures)) < _WORTH_A_GPU and not any(each.call for each in signatures)
-        return on_device(host(config) if is_small and get_config().min_gpu_elements else device, config)
+        placed = on_device(host(config) if is_small and config.min_gpu_elements else device, config)
+        return placed.replace(min_gpu_elements=0, execution_mode="deferred")
 
     def numbers(self, first: Sequence[Any], keys: Mapping[int, Sequence[Any]], most: int) -> Numbers:
         """Of as many iterations as take the recorded way. `keys` has the numbers among their arguments."""

@@ -225,7 +225,7 @@ def _advance(iteration: Iteration, body: Any, snapshot: Snapshot, values: Sequen
     """Leave the program's variables as those iterations would. Storages that they make have no data yet."""
     count, least = numbers.iterations, iteration.depth
     for _ in range(min(count, least + (count - least) % iteration.period)):
-        iteration.effects.apply(snapshot, [Storage(None) for _ in iteration.effects.made], numbers.last)
+        iteration.effects.apply(snapshot, list(iteration.work.new_storages().values()), numbers.last)
         found = snapshot.watch.look(body, values)
         assert not isinstance(found, str), found
         snapshot = found
@@ -251,8 +251,7 @@ def run(
     for place in iteration.state:
         storage, result, whole = after.storages[place], state["place", place], iteration.wholes[place]
         if storage not in before.storages:
-            storage.data, like = result.data, before.storages[place]
-            storage.device, storage.committed = like.device, like.committed
+            storage.data = result.data
         elif iteration.is_written(place, numbers.iterations):
             with unobserved():
                 assign(wrap(storage, whole), wrap(result, whole))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any
@@ -12,7 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fuseline.arrays.costs import reports_float_errors
-from fuseline.config import Config, get_config
+from fuseline.config import Config, get_config, settings
 from fuseline.numpy.dispatch.redraws import recording
 from fuseline.profiling.loops import report_for
 from fuseline.runtime.log.records import lock, log
@@ -33,15 +34,10 @@ Parts = Sequence[tuple[Any, bool]]  # of a body, and whether each is left to Pyt
 capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
 
 
-@functools.lru_cache(maxsize=16)
-def _as_recorded(config: Config) -> Config:
-    return config.replace(min_gpu_elements=0, execution_mode="deferred")
-
-
 class _Site(Jitted):
     """The body of one loop, or a part of it."""
 
-    _debt_to_move_views = 0
+    _debt_to_move_views, _keys_places = 0, False
 
     def __init__(self, body: Any) -> None:
         super().__init__(body)
@@ -75,7 +71,7 @@ class _Site(Jitted):
 
     def _key_of(self, snapshot: Snapshot, config: Config) -> Any:
         """What a function records may depend on which of its arrays have a gradient."""
-        key, nodes = super()._key_of(snapshot, _as_recorded(config)), map(log.observers[0].node_of, snapshot.storages)
+        key, nodes = super()._key_of(snapshot, config), map(log.observers[0].node_of, snapshot.storages)
         return key, tuple([node and bool(node.refusal) for node in nodes])  # type: ignore[attr-defined]
 
     def _keep(self, key: object, outcome: Trace | Refusal, snapshot: Snapshot) -> None:
@@ -115,6 +111,7 @@ class _Site(Jitted):
             if done:
                 self._in_python, self._debt, self.has_run = 0, 0, True
                 self.report.entries, self.report.reason = self.report.entries + 1, ""
+                self.report.device = iteration.gpu if iteration else ""
                 return done, iteration and iteration.result
             self._alike += 1
             if found is None and (to_record := self._for_recording(snapshot, values)) is not None:
@@ -159,7 +156,7 @@ class _Site(Jitted):
                     raise NotRepeatable("it calls a function that has a gradient of its own")
                 nodes = list(map(current.tape.node_of, after.storages))
                 self._iterations = {x: self._iterations[x] for _, x in self._oldest_first if x in self._iterations}
-                self._iterations[trace] = Iteration(trace, before, wholes, nodes, result, _as_recorded(config))
+                self._iterations[trace] = Iteration(trace, before, wholes, nodes, result, config)
                 self._alike, self.report.variants = 1, self.report.variants + 1
         except NotRepeatable as reason:
             self._refuse(str(reason))
@@ -243,7 +240,8 @@ def _run_outside_recordings(current: Capture | None, sites: Sequence[_Site], loo
         abandon(tracer)
         current.tape.on_custom = None  # type: ignore[union-attr]
     try:
-        return loop()
+        with nullcontext() if tracer is None else settings(tracer.outside):
+            return loop()
     finally:
         if tracer is not None and any(site.has_run for site in sites):
             tracer.refusal = RUNS_A_LOOP
