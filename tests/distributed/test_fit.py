@@ -58,6 +58,44 @@ def test_workers_start_from_the_firsts_state_and_one_may_have_no_row():
         assert_close(first[kind], wanted[kind])
 
 
+TOKENS = np.random.default_rng(1).integers(0, 4, (9, 3))
+PADDED = np.where(np.arange(3) < np.array([3, 0, 1, 3, 0, 0, 2, 3, 1])[:, None], TOKENS, -100)
+LABELLING = {
+    "whole": (TOKENS, nn.cross_entropy),
+    "padded": (PADDED, nn.cross_entropy, True),
+    "two terms": (PADDED, lambda x, y: nn.cross_entropy(x, y) + nn.cross_entropy(x, abs(y) % 4, ignore_index=1)),
+    "by example": (np.where(np.arange(3), PADDED, TOKENS), lambda x, y: fl.vmap(nn.cross_entropy)(x, y).mean()),
+}
+
+
+def labelled(targets, criterion, is_deep=False):
+    """The layers have PyTorch's default order of axes, in which the batch is second."""
+    np.random.seed(0)
+    model = nn.Linear(4, 4, dtype="f8")
+    if is_deep:
+        layer = nn.TransformerEncoderLayer(4, 2, 4, 0.25, dtype="f8")
+        model = nn.Sequential(nn.GRU(4, 4, 2, dropout=0.25, dtype="f8"), lambda pair: pair[0], layer)
+    groups = [{"params": "*bias*", "lr": optim.cosine_decay(0.05, 4)}]
+    optimizer = optim.SGD(model, 0.02, momentum=0.5, groups=groups)
+
+    def loss(model, x, y):
+        return criterion(model(x.swapaxes(0, 1)).swapaxes(0, 1), y)
+
+    means = nn.fit(model, loss, optimizer, (X, targets), epochs=2, batch_size=7, progress=False)
+    return {"means": np.array(means)} | model.state_dict() | optimizer.state_dict()
+
+
+def test_ignored_targets_and_dropout_in_sequences_give_the_curve_of_one_worker():
+    def train():
+        warnings.simplefilter("error", fl.JitWarning)
+        return {name: labelled(*case) for name, case in LABELLING.items()}
+
+    got = distributed.run(train, THREE)[0]
+    for name, wanted in train().items():
+        assert np.isfinite(wanted["means"]).all()
+        assert_close(got[name], wanted)
+
+
 def test_a_function_that_loads_its_checkpoint_goes_on_after_a_killed_worker(tmp_path):
     path, killed = tmp_path / "run.safetensors", tmp_path / "killed"
 

@@ -7,6 +7,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.runtime.memory.transfers import CHUNK
+from fuseline.transforms import trace
 
 from support import assert_same, backend, counted, sample
 
@@ -96,6 +97,36 @@ def test_prefetch_passes_errors_on_and_stops_with_its_loop(device):
         thread.join(60)
         assert not thread.is_alive()
     assert len(pulled) <= 4
+
+
+def test_prefetch_holds_back_an_iterable_whose_work_disturbs_a_recording(device, monkeypatch):
+    data, tracers, start = xp.arange(24.0).reshape(12, 2), [], trace.start_recording
+    allowed, made = threading.Event(), threading.Event()
+
+    def start_and_let_the_thread_work(*args):
+        tracers.append(start(*args))
+        made.clear()
+        allowed.set()
+        made.wait(0.2)
+        return tracers[-1]
+
+    def batches():
+        for number in range(12):
+            allowed.wait(60)
+            item = data[number] * 2
+            made.set()
+            yield item
+
+    monkeypatch.setattr(trace, "start_recording", start_and_let_the_thread_work)
+    step, results = fl.jit(lambda x: x.sum()), []
+    allowed.set()
+    with fl.settings(min_gpu_elements=0):
+        for batch in fl.prefetch(batches()):
+            allowed.clear()
+            results.append(step(batch))
+            allowed.set()
+    assert len(tracers) <= 3
+    assert_same(xp.stack(results), np.arange(2.0, 92, 8))
 
 
 def test_prefetch_copies_what_the_iterable_reuses(device):

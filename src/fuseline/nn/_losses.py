@@ -7,6 +7,7 @@ from fuseline.errors import ArgumentError, BoundsError
 from fuseline.graph.ops import dtypes
 from fuseline.nn._activations import log_softmax
 from fuseline.nn._arrays import array_of, widened
+from fuseline.nn._shards import divisor
 from fuseline.numpy.core.composing import require
 from fuseline.numpy.core.creation import positions
 
@@ -16,7 +17,9 @@ def _reduced(losses: Any, reduction: str, count: Any = None) -> Any:
         raise ArgumentError(f"reduction is {reduction!r}, but must be 'mean', 'sum' or 'none'")
     if reduction == "none":
         return losses
-    return losses.sum() if reduction == "sum" else losses.mean() if count is None else losses.sum() / count
+    if reduction == "sum":
+        return losses.sum()
+    return losses.mean() if count is None else losses.sum() / divisor(count, losses.size)
 
 
 def _pair(name: str, given: Any, target: Any) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ from fuseline.nn._dropout import Dropout
 from fuseline.nn._layers import affine
 from fuseline.nn._module import Module
 from fuseline.nn._recurrence import GRU_GATES, LSTM_GATES, Arrays, Gates, recur
+from fuseline.nn._shards import by_rows
 from fuseline.optim._rules import require_range
 
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
@@ -107,8 +108,8 @@ class _Layers(_Recurrent):
     def _of_batch(self, x: Any, first: Arrays) -> tuple[Any, Arrays]:
         last = list[Arrays]()
         for layer in range(self.num_layers):
-            if layer and self.dropout is not None:  # With the batch first, workers that share it draw one mask.
-                x = self.dropout(x.swapaxes(0, 1)).swapaxes(0, 1)
+            if layer and self.dropout is not None:
+                x = by_rows(self.dropout, x)
             outputs = []
             for reverse, suffix in enumerate(self._suffixes(layer)):
                 output, *state = self._run(suffix, x, [each[len(last)] for each in first], bool(reverse))

@@ -1,12 +1,13 @@
 """While `fit` shares a batch between workers, layers that look across rows see the whole batch through this module."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from fuseline import numpy as xp
 from fuseline.distributed._averaging import averaged
+from fuseline.transforms.vmap import is_mapping
 
 
 class Shard(NamedTuple):
@@ -31,14 +32,43 @@ class Shard(NamedTuple):
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
+        with _holding(_current, self):
             yield
-        finally:
-            _current.reset(token)
 
 
 _current: ContextVar[Shard | None] = ContextVar("fuseline.shard", default=None)
+_uncounted: ContextVar[list[Any] | None] = ContextVar("fuseline.uncounted", default=None)
+
+
+@contextmanager
+def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def assuming_all_count(function: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
+    """Call it with no exchange in `divisor`. It also gives how many terms each mean left out, which must be none."""
+    with _holding(_uncounted, found := list[Any]()):
+        return function(*args), found
+
+
+def divisor(count: Any, terms: int) -> Any:
+    """For a mean over `count` of this worker's terms: what makes the workers' weighted means add up to the batch's."""
+    if (shard := _current.get()) is None or is_mapping():
+        return count
+    if (uncounted := _uncounted.get()) is not None:
+        uncounted.append(terms - count)
+        return count
+    weight = shard.weights[shard.rank]
+    return averaged(count * bool(weight), "cross_entropy") * (shard.size * (weight or 1))
+
+
+def by_rows(dropout: Callable[[Any], Any], x: Any) -> Any:
+    """Dropout of an array whose second axis is the batch. With that first, workers that share it draw one mask."""
+    return dropout(x.swapaxes(0, 1)).swapaxes(0, 1)
 
 
 def elements_before(count: int) -> int:

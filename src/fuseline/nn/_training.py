@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy, to_numpy
 from fuseline.backends.protocol import DeviceInfo
 from fuseline.distributed._averaging import averaged, described
@@ -19,7 +20,7 @@ from fuseline.nn._arrays import array_of, counts
 from fuseline.nn._files import _tensors
 from fuseline.nn._module import Module
 from fuseline.nn._norms import BatchNorm
-from fuseline.nn._shards import Shard
+from fuseline.nn._shards import Shard, assuming_all_count
 from fuseline.nn._state import restore
 from fuseline.numpy._prefetch import prefetch
 from fuseline.optim import Optimizer
@@ -67,6 +68,7 @@ class _Training:
     batch_size: int
     seed: int
     epochs: range  # that are left
+    ignores: bool = False  # whether a loss has left out some targets in this epoch
 
     def state(self) -> dict[str, Any]:
         return {name: x for name, x in _tensors(self.model, self.optimizer).items() if x.flags.writeable}
@@ -98,15 +100,36 @@ class _Training:
         return step
 
     def _shared_step(self, shard: Shard) -> Any:
-        """The same, of this worker's rows. Each shard has recordings of its own, since `jit` does not see it."""
-        loss, weight, update = self.loss, shard.weights[shard.rank] * shard.size, jit(self.optimizer.step)
+        """The same, of this worker's rows. Each shard has recordings of its own, since `jit` does not see it.
+
+        `jit` cannot record a wait for the other workers, which `BatchNorm` needs, and so does a loss that ignores some
+        targets. Only a step's values show the second, so the step that shows it is undone and taken again.
+        """
+        model, loss, weight = self.model, self.loss, shard.weights[shard.rank] * shard.size
         differentiate = value_and_grad(lambda model, *rows: _scaled(loss(model, *rows), weight))
-        if not any(isinstance(module, BatchNorm) for module in self.model.modules()):  # It waits for the others.
-            differentiate = jit(differentiate)
+        update, has_norms = jit(self.optimizer.step), any(isinstance(each, BatchNorm) for each in model.modules())
+        buffers = [x for _, x, frozen in model._arrays() if frozen is None and x.flags.writeable]
+
+        @jit
+        def alone(*rows: Any) -> Any:
+            before = [x.copy() for x in buffers]
+            found, uncounted = assuming_all_count(differentiate, model, *rows)
+            return found, sum(uncounted, xp.zeros_like(found[0])), before
+
+        def over_all(*rows: Any) -> Any:
+            if not (has_norms or self.ignores):
+                *own, before = alone(*rows)
+                found, uncounted = averaged(own, "fit")
+                if not uncounted:
+                    return found
+                self.ignores = True
+                for buffer, earlier in zip(buffers, before, strict=True):
+                    buffer[...] = earlier
+            return averaged(differentiate(model, *rows), "fit")
 
         def step(*rows: Any) -> Any:
             with shard.in_force():
-                value, gradients = averaged(differentiate(self.model, *rows), "fit")
+                value, gradients = over_all(*rows)
             update(gradients)
             return value * shard.total
 
@@ -124,7 +147,7 @@ class _Training:
         if group.size > 1:
             self._start_alike()
         for epoch in self.epochs:
-            total = 0
+            total, self.ignores = 0, False  # An epoch takes the same steps after a restart.
             for length, rows in prefetch(self._own_batches(epoch)):
                 step = shared(Shard(length, group.rank, group.size)) if group.size > 1 else whole
                 total = total + step(*rows)

@@ -6,6 +6,7 @@ Here a bool mask is true where a query may not look. That is PyTorch's meaning, 
 import copy
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +20,7 @@ from fuseline.nn._dropout import Dropout
 from fuseline.nn._layers import Linear
 from fuseline.nn._module import Module
 from fuseline.nn._norms import LayerNorm
+from fuseline.nn._shards import by_rows
 
 _Function: TypeAlias = Callable[[Any], Any]
 _ACTIVATIONS: dict[str, _Function] = {"relu": relu, "gelu": gelu}
@@ -82,6 +84,9 @@ class _Layer(Module):
     def _batch_first(self, x: Any) -> Any:
         return x[None] if x.ndim == 2 else x if self.batch_first else x.swapaxes(0, 1)
 
+    def _dropped(self, dropout: _Function, x: Any) -> Any:
+        return dropout(x) if self.batch_first or x.ndim == 2 else by_rows(dropout, x)
+
     def _attending(
         self, attention: MultiheadAttention, memory: Any, name: str, mask: Any, padding: Any, causal: bool | None
     ) -> _Function:
@@ -104,11 +109,11 @@ class _Layer(Module):
         return attend
 
     def _feed_forward(self, x: Any) -> Any:
-        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+        return self.linear2(self._dropped(self.dropout, self.activation(self.linear1(x))))
 
     def _through(self, x: Any, *attentions: _Function) -> Any:
         for number, block in enumerate((*attentions, self._feed_forward), 1):
-            norm, dropout = vars(self)[f"norm{number}"], vars(self)[f"dropout{number}"]
+            norm, dropout = vars(self)[f"norm{number}"], partial(self._dropped, vars(self)[f"dropout{number}"])
             x = x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
         return x
 

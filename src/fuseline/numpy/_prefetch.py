@@ -12,6 +12,7 @@ import numpy as np
 from fuseline.arrays.array import as_array, ndarray, supported
 from fuseline.config import get_config
 from fuseline.profiling.lines import Site, running_site, started_at
+from fuseline.runtime.log.records import log
 from fuseline.runtime.memory import uploads
 
 _AHEAD = 2
@@ -44,6 +45,7 @@ def prefetch(iterable: Iterable[Any]) -> Iterator[Any]:
 
 
 def _ahead(items: Iterator[Any], site: Site | None) -> Iterator[Any]:
+    """The thread's work disturbs a recording that `jit` makes meanwhile, so it is held back until one is left whole."""
     ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
     room, stopped = threading.Semaphore(_AHEAD), threading.Event()
 
@@ -58,14 +60,20 @@ def _ahead(items: Iterator[Any], site: Site | None) -> Iterator[Any]:
     threading.Thread(
         target=contextvars.copy_context().run, args=(produce,), name="fuseline-prefetch", daemon=True
     ).start()
+    asked, disturbed = _AHEAD, log.disturbed_traces  # The first counts the items that are allowed and not yet taken.
     try:
         while True:
-            item, error = ready.get()
+            if not asked:
+                room.release(asked := 1)
+            (item, error), asked = ready.get(), asked - 1
             if isinstance(error, StopIteration):
                 return
             if error is not None:
                 raise error
-            room.release()
+            if disturbed == log.disturbed_traces:
+                room.release(_AHEAD - asked)
+                asked = _AHEAD
+            disturbed = log.disturbed_traces
             yield item
     finally:
         stopped.set()

@@ -6,6 +6,7 @@ whole batch. Otherwise the function runs on the others too, one by one, and the 
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from fuseline import numpy as xp
@@ -24,6 +25,12 @@ from fuseline.transforms.transcript import Constant, needed
 from fuseline.transforms.wrappers import Wrapper
 
 _RESULT = "vmap's result"
+_mapping = ContextVar("fuseline.mapping", default=False)
+
+
+def is_mapping() -> bool:
+    """Whether this is inside the function of a `vmap`, so that arrays are those of one example."""
+    return _mapping.get()
 
 
 class _Mapped:
@@ -158,6 +165,13 @@ def _placed(batch: Any, axis: int | None, key: str) -> Any:
 
 class Mapped(Wrapper):
     def __call__(self, *args: Any, **options: Any) -> Any:
+        token = _mapping.set(True)
+        try:
+            return self._stacked_results(args, options)
+        finally:
+            _mapping.reset(token)
+
+    def _stacked_results(self, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         function, (in_axes, out_axes) = self.__wrapped__, self._options
         with steps.held(is_quiet=False), contextlib.ExitStack() as ending:
             arguments, example = _Arguments(in_axes, args, options), ending.enter_context(Example().observing())

@@ -152,6 +152,7 @@ class Log:
         self.stream_set: StreamSet | None = None  # in which every record will run
         self.busy = self.eager = False
         self.tracer: Tracer | None = None
+        self.disturbed_traces = 0  # so far
         self.observers: list[LogObserver] = []  # the tapes of all threads; replaced whole, so reading needs no lock
         self.transcripts: list[Transcriber] = []  # those of them that `vmap` and `checkpoint` keep
         self.unobserved = False  # while the lock's holder makes a constant
@@ -184,6 +185,7 @@ class Log:
 
     def trace(self, tracer: Tracer | None) -> None:
         """A tracer must see every use of an array, so none is direct meanwhile."""
+        self.disturbed_traces += self.tracer is not None and self.tracer.disturbed
         self.tracer, epochs.private.open = tracer, tracer is None
         epochs.end()
 
