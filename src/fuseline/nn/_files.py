@@ -16,6 +16,7 @@ from fuseline.errors import ArgumentTypeError, WeightsError
 from fuseline.nn._module import Module
 from fuseline.nn._state import restore
 from fuseline.optim import Optimizer
+from fuseline.transforms.containers import model_in
 
 _VERSION_KEY, _VERSION = "fuseline_format", 1
 _CHECKSUM_KEY = "fuseline_crc32"  # A file need not have it.
@@ -23,7 +24,7 @@ _OPTIMIZER = "optimizer/"  # starts the names of an optimiser's tensors
 
 
 def _tensors(model: Module, optimizer: Optimizer | None) -> dict[str, Any]:
-    if not isinstance(model, Module) or not isinstance(optimizer, Optimizer | None):
+    if not isinstance(model := model_in(model), Module) or not isinstance(optimizer, Optimizer | None):
         given = f"a {type(model).__name__}" + f" and a {type(optimizer).__name__}" * (optimizer is not None)
         raise ArgumentTypeError(f"after the path come a module and perhaps an optimiser, and not {given}")
     state = {} if optimizer is None else optimizer.state_dict()
@@ -107,4 +108,4 @@ def load(
     """
     targets = _tensors(model, optimizer)
     state = {n: x for n, x in read_weights(path).items() if optimizer is not None or not n.startswith(_OPTIMIZER)}
-    return restore(targets, state, *model._allowances(), strict, os.fspath(path))
+    return restore(targets, state, *model_in(model)._allowances(), strict, os.fspath(path))

@@ -24,6 +24,7 @@ from fuseline.nn._shards import Shard, assuming_all_count
 from fuseline.nn._state import restore
 from fuseline.numpy._prefetch import prefetch
 from fuseline.optim import Optimizer
+from fuseline.transforms.containers import model_in
 from fuseline.transforms.grad import value_and_grad
 from fuseline.transforms.jit import jit
 
@@ -107,8 +108,9 @@ class _Training:
         """
         model, loss, weight = self.model, self.loss, shard.weights[shard.rank] * shard.size
         differentiate = value_and_grad(lambda model, *rows: _scaled(loss(model, *rows), weight))
-        update, has_norms = jit(self.optimizer.step), any(isinstance(each, BatchNorm) for each in model.modules())
-        buffers = [x for _, x, frozen in model._arrays() if frozen is None and x.flags.writeable]
+        update, module = jit(self.optimizer.step), model_in(model)
+        has_norms = any(isinstance(each, BatchNorm) for each in module.modules())
+        buffers = [x for _, x, frozen in module._arrays() if frozen is None and x.flags.writeable]
 
         @jit
         def alone(*rows: Any) -> Any:
@@ -187,18 +189,21 @@ def fit(
     from rich.console import Console
     from rich.progress import Progress, TextColumn
 
+    if not (isinstance(module := model_in(model), Module) and callable(loss) and isinstance(optimizer, Optimizer)):
+        given = ", ".join(type(each).__name__ for each in (model, loss, optimizer))
+        raise ArgumentTypeError(f"fit takes a module, a loss function and an optimiser, in that order, and not {given}")
     if type(data) not in (tuple, list):
         raise ArgumentTypeError(f"fit's data is a {type(data).__name__}, but must be a tuple of arrays, such as (x, y)")
     counts("fit", batch_size=batch_size)
     counts("fit", 0, epochs=epochs, first_epoch=first_epoch, seed=seed)
     if not (length := len((columns := _columns(data))[0])):
         raise ArgumentError("fit's data has no rows")
-    own = model.parameters()
+    own = module.parameters()
     if any(own.get(name) is not array for name, array in optimizer._parameters.items()):
         raise ArgumentError("fit's optimiser must be made from its model, and after any of that is frozen or replaced")
 
     training = _Training(model, loss, optimizer, columns, batch_size, seed, range(first_epoch, epochs))
-    modes, means = [(module, module.training) for module in model.modules()], list[float]()
+    modes, means = [(each, each.training) for each in module.modules()], list[float]()
     columns_shown = *Progress.get_default_columns(), TextColumn("{task.fields[loss]}")
     bar = Progress(*columns_shown, console=Console(stderr=True), disable=not progress or group.rank > 0)
     task = bar.add_task(f"epoch {first_epoch + 1} of {epochs}", total=len(training.epochs) * length, loss="")
@@ -214,7 +219,7 @@ def fit(
         finished(checkpoint[0])
 
     try:
-        model.train()
+        module.train()
         with bar:
             if (workers, engine, address) == (None, "local", None):
                 for mean in training.means(functools.partial(bar.advance, task)):
@@ -222,6 +227,6 @@ def fit(
             else:
                 supervised(training.in_a_worker, workers, engine, address, keep=keep)
     finally:
-        for module, mode in modes:
-            module.training = mode
+        for each, mode in modes:
+            each.training = mode
     return means

@@ -21,6 +21,7 @@ from fuseline.nn._layers import Linear
 from fuseline.nn._module import Module
 from fuseline.nn._norms import LayerNorm
 from fuseline.nn._shards import by_rows
+from fuseline.transforms.containers import model_in
 
 _Function: TypeAlias = Callable[[Any], Any]
 _ACTIVATIONS: dict[str, _Function] = {"relu": relu, "gelu": gelu}
@@ -163,7 +164,7 @@ class _Stack(Module):
 
     def __init__(self, layer: Module, num_layers: int, norm: _Function | None) -> None:
         counts(name := type(self).__name__, num_layers=num_layers)
-        if not isinstance(layer, Module):
+        if not isinstance(model_in(layer), Module):
             raise ArgumentTypeError(f"{name} takes a layer to copy, and not {layer!r}")
         self.layers, self.norm = [copy.deepcopy(layer) for _ in range(num_layers)], norm
 

@@ -183,9 +183,10 @@ def _restored(value: Any) -> Any:
 
 
 def _custom(step: Custom, sums: Sums) -> None:
-    found, results = [sums.pop(result.node) for result in step.results], tuple(map(_restored, step.results))
+    found = [sums.pop(result.node) for result in step.results]
     if all(g is None for g in found):
         return
+    results = tuple(map(_restored, step.results))
     unused = (lambda _: None) if isinstance(step.backward, SkipsUnused) else xp.zeros_like
     gradients = [
         unused(y) if g is None else copied(through(g, y._view), recorded=True)

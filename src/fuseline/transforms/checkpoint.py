@@ -44,8 +44,13 @@ class _Differentiated(Transcript):
             self.give_up("it draws random numbers")
 
     def drop_saved(self, tape: Tape, held: Collection[Storage]) -> None:
-        """Apart from what the program holds anyway, and what `vmap` has discarded."""
-        found = {saved: variable for saved in tape.saved() if (variable := self.node_of(saved.storage))}
+        """Apart from what the program holds anyway, and what a `vmap` inside the gradient discards with its example."""
+        inner = [each for each in log.transcripts if log.observers.index(each) > log.observers.index(tape)]
+        found = {
+            saved: variable
+            for saved in tape.saved()
+            if (variable := self.node_of(saved.storage)) and not any(each.batches(saved.storage) for each in inner)
+        }
         dropped = {saved: x for saved, x in found.items() if saved.storage not in held and not _is_lost(saved.storage)}
         steps = needed(self.steps, dropped.values())
         constants = {x for step, _ in steps for x in step.reads if isinstance(x, Constant)}

@@ -17,6 +17,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import COPY
 from fuseline.runtime.log.records import log
 from fuseline.runtime.memory.storage import Storage
+from fuseline.transforms.wrappers import Wrapper
 
 of_models: WeakSet[Storage] = WeakSet()
 searched: WeakSet[type] = WeakSet()  # dataclasses whose fields have been read here, where `jit` sees no mention of them
@@ -25,6 +26,14 @@ searched: WeakSet[type] = WeakSet()  # dataclasses whose fields have been read h
 class HasParameters(ABC):
     @abstractmethod
     def parameters(self) -> dict[str, Any]: ...
+
+
+def model_in(value: Any) -> Any:
+    """The model that `checkpoint`, `jit` or `vmap` was given. Any other value comes back as it is."""
+    inner = value
+    while isinstance(inner, Wrapper):
+        inner = inner.__wrapped__
+    return inner if isinstance(inner, HasParameters) else value
 
 
 def is_dataclass(kind: type) -> bool:
@@ -135,7 +144,7 @@ def leaves(tree: Any, path: str = "") -> dict[str, Any]:
     """By path, with a model's parameters in its place."""
     found: dict[str, Any] = {}
     for name, leaf in each_leaf(tree, path):
-        more = leaves(leaf.parameters(), name) if isinstance(leaf, HasParameters) else {name: leaf}
+        more = leaves(model.parameters(), name) if isinstance(model := model_in(leaf), HasParameters) else {name: leaf}
         if twice := more.keys() & found.keys():
             raise ArgumentError(f"two values have the path {min(twice)!r}; change one of their keys")
         found.update(more)

@@ -28,7 +28,7 @@ from fuseline.runtime.log.records import SourceLine, caller, lock, log
 from fuseline.runtime.memory.storage import Storage, Tracked
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.backward import run_backward
-from fuseline.transforms.containers import HasParameters, array_at, leaves, map_leaves, of_models, place_of
+from fuseline.transforms.containers import HasParameters, array_at, leaves, map_leaves, model_in, of_models, place_of
 from fuseline.transforms.looping.hooks import capturing_loops
 from fuseline.transforms.sums import Sums, through
 from fuseline.transforms.tape import Node, Tape
@@ -76,7 +76,7 @@ class Inputs:
             self.args[place] = map_leaves(lambda _, leaf: leaf.given, tree)
 
     def _enter(self, argument: int, path: str, leaf: Any) -> Any:
-        if isinstance(leaf, HasParameters):
+        if isinstance(model_in(leaf), HasParameters):
             return _Model(self._tape, leaf)
         # A copy is told apart from the same array in another argument or in a closure.
         return _Input(self._tape, alias(_floats(leaf, place_of(f"argument {argument}", path))))
@@ -146,9 +146,9 @@ def _parameter(tape: Tape, name: str, array: Lazy) -> _Input:
 class _Model:
     """Its own arrays are followed, so it does not matter how the function reaches them."""
 
-    def __init__(self, tape: Tape, model: HasParameters) -> None:
+    def __init__(self, tape: Tape, model: Any) -> None:
         self.given, self._inputs = model, dict[str, _Input]()
-        for name, array in model.parameters().items():
+        for name, array in model_in(model).parameters().items():
             self._inputs[name] = _parameter(tape, name, array)
 
     def gradient(self, sums: Sums) -> dict[str, Any]:
