@@ -10,7 +10,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import distributed, nn, optim
-from fuseline.nn._shards import Shard
+from fuseline.nn._shards import Shard, assuming_all_count
 
 from support import assert_same
 
@@ -94,6 +94,20 @@ def test_ignored_targets_and_dropout_in_sequences_give_the_curve_of_one_worker()
     for name, wanted in train().items():
         assert np.isfinite(wanted["means"]).all()
         assert_close(got[name], wanted)
+
+
+def test_no_iteration_of_a_long_loop_hides_its_ignored_targets():
+    targets = fnp.array([[0, 1]] * 29 + [[0, -100]])
+
+    def total(logits):
+        found = fnp.zeros(())
+        for step in range(30):
+            found = found + nn.cross_entropy(logits, targets[step])
+        return found
+
+    with Shard(4, 0, 2).in_force():
+        _, uncounted = assuming_all_count(fl.grad(total), np.eye(2))
+    assert [float(each) for each in uncounted] == [0] * 29 + [1]
 
 
 def test_a_function_that_loads_its_checkpoint_goes_on_after_a_killed_worker(tmp_path):

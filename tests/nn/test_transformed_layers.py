@@ -101,5 +101,5 @@ def test_a_wrapped_module_is_trained_and_saved_as_the_module_is(wrap, tmp_path):
 
 def test_fit_names_arguments_that_are_out_of_order():
     model = nn.Linear(2, 2)
-    with pytest.raises(TypeError, match="a module, a loss function and an optimiser, .* not Linear, SGD, function"):
+    with pytest.raises(TypeError, match=r"a module, a loss function and an optimiser, .* not Linear, SGD, function"):
         nn.fit(model, optim.SGD(model, 0.1), loss, (normal(3, 2),))

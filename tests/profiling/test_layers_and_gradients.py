@@ -9,7 +9,8 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline import nn
-from fuseline.profiling import profile
+from fuseline.backends.cpu.backend import CpuBackend
+from fuseline.profiling import attribution, profile
 from fuseline.runtime.log.records import log
 
 from support import sample
@@ -132,3 +133,19 @@ def test_old_commands_stay_in_the_layers_totals(batch, monkeypatch):
     whole = seconds()
     monkeypatch.setattr(profile, "_KEPT", 60)
     assert seconds() == pytest.approx(whole)
+
+
+def test_finding_the_lines_of_a_plan_counts_for_no_kernel(device, monkeypatch):
+    """On the CPU, whose timing events are the host's time."""
+    fl.configure(device="cpu")
+    now, template_of = [0.0], attribution.template_of
+
+    def slowly(step):
+        now[0] += 1
+        return template_of(step)
+
+    monkeypatch.setattr(CpuBackend, "record_timed", lambda self, stream: now[0])
+    monkeypatch.setattr(attribution, "template_of", slowly)
+    with fl.profile() as p:
+        fl.evaluate(nn.Linear(3, 2)(xp.ones((4, 3), "f4")))
+    assert now[0] and p.kernels and not any(kernel.seconds for kernel in p.kernels)

@@ -17,9 +17,10 @@ from fuseline.distributed._joining import cut, joined
 from fuseline.distributed._messages import Purpose
 from fuseline.errors import ArgumentTypeError
 from fuseline.graph.ops import dtypes
+from fuseline.profiling import figures
 from fuseline.runtime.log import recorder
 from fuseline.runtime.stepping import steps
-from fuseline.transforms.containers import map_leaves
+from fuseline.transforms.containers import map_leaves, place_of
 from fuseline.transforms.grad import custom_gradient
 
 _ALIGNED = 4  # elements, so that each piece starts at a multiple of 16 bytes
@@ -61,13 +62,13 @@ def _checked(path: str, leaf: Any) -> Any:
         if dtypes.kind((array := as_array(leaf)).dtype) in "fc":
             return array
     kind = f"{leaf.dtype} array" if hasattr(leaf, "dtype") else type(leaf).__name__
-    where = f"the value at {path!r}" if path else "its argument"
+    where = place_of("the value", path) if path else "its argument"
     raise ArgumentTypeError(f"mean needs floating-point values, but {where} is of type {kind}")
 
 
 @functools.lru_cache(maxsize=4096)  # Spelling a dtype takes several microseconds.
 def described(path: str, dtype: Any, shape: tuple[int, ...]) -> str:
-    return f"{dtype}{list(shape)}" + f" at {path!r}" * bool(path)
+    return place_of(figures.described(dtype, shape), path)
 
 
 def averaged(tree: Any, name: str) -> Any:

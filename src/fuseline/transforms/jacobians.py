@@ -22,12 +22,8 @@ from fuseline.runtime.stepping import steps
 from fuseline.transforms.containers import array_at, each_leaf, map_leaves, map_outline, place_of
 from fuseline.transforms.grad import Inputs, places_in
 from fuseline.transforms.observer import whole_of
-from fuseline.transforms.tape import Custom, Node, Tape, is_bits
+from fuseline.transforms.tape import Custom, Node, Tape, is_bits, is_inexact
 from fuseline.transforms.vmap import vmap
-
-
-def _is_inexact(view: View | Lazy) -> bool:
-    return dtypes.kind(view.dtype) in "fc"
 
 
 class _Output:
@@ -36,7 +32,7 @@ class _Output:
     def __init__(self, tape: Tape, path: str, leaf: Any) -> None:
         array = array_at(leaf, place_of("the function's result", path))
         self.path, self.view = path, array._view
-        self.node: Node | None = tape.node_of(array._storage) if array.size and _is_inexact(array) else None
+        self.node: Node | None = tape.node_of(array._storage) if array.size and is_inexact(self.view) else None
         if self.node is not None and is_bits(self.view, self.node.whole):
             raise GradientError(f"{place_of('the result', path)} has reinterpreted bits, which have no gradient")
 
@@ -73,7 +69,7 @@ class _Backward:
         found = []
 
         def take(path: str, output: _Output | None, given: Any) -> None:
-            if output is not None and _is_inexact(output.view):
+            if output is not None and is_inexact(output.view):
                 found.append((output, _fitted(given, output.view, place_of(name, path))))
 
         map_outline(take, self.outputs, cotangents, its_name, name)

@@ -76,7 +76,7 @@ class Repeated(NamedTuple):
     site: Site
 
 
-def _is_float(view: View) -> bool:
+def is_inexact(view: View) -> bool:
     return dtypes.kind(view.dtype) in "fc"
 
 
@@ -154,8 +154,8 @@ class Tape(Observer):
         whole, as_bits = log.whole(made), any(is_bits(view, node.whole) for node, view in pairs)
         as_bits |= signature.kind is Kind.WRITE and is_bits(signature.out, whole)
         # An integer has a node only if it may hold a float's bits, which could become a float again.
-        bits = [node.refusal for node, _ in pairs if not _is_float(node.whole)]
-        if whole.dtype == bool or not (as_bits or bits or _is_float(whole)):
+        bits = [node.refusal for node, _ in pairs if not is_inexact(node.whole)]
+        if whole.dtype == bool or not (as_bits or bits or is_inexact(whole)):
             return
         if not self._is_own_work(sources):
             self.note_elsewhere(made)
@@ -164,10 +164,10 @@ class Tape(Observer):
         elif as_bits:
             where = f"{signature.op.name} at {SourceLine.at(site)}"
             self.track(made, f"{where} works on reinterpreted bits, which have no gradient")
-        elif not _is_float(whole):
+        elif not is_inexact(whole):
             self.track(made, bits[0])
         elif len(bits) < len(pairs):
-            sources = tuple(node if node and _is_float(node.whole) else None for node in sources)
+            sources = tuple(node if node and is_inexact(node.whole) else None for node in sources)
             wanted = needs_values(signature, len(operands))
             node = self.track(made)
             saved = tuple(self.save(x) if want else None for x, want in zip([*operands, made], wanted, strict=True))
@@ -179,13 +179,13 @@ class Tape(Observer):
         def argument(array: Lazy, node: Node | None) -> Argument:
             return Argument(self.save(array._storage), array._view, type(array) in SCALARS, node)
 
-        nodes = [self.node_of(x._storage) if isinstance(x, Lazy) and _is_float(x._view) else None for x in args]
+        nodes = [self.node_of(x._storage) if isinstance(x, Lazy) and is_inexact(x._view) else None for x in args]
         if any(nodes) and not self._is_own_work(nodes):
-            for result in [result for result in results if _is_float(result._view)]:
+            for result in [result for result in results if is_inexact(result._view)]:
                 self.note_elsewhere(result._storage)
         elif any(nodes):
             given = tuple(argument(x, node) if isinstance(x, Lazy) else x for x, node in zip(args, nodes, strict=True))
-            made = tuple(argument(x, self.track(x._storage) if _is_float(x._view) else None) for x in results)
+            made = tuple(argument(x, self.track(x._storage) if is_inexact(x._view) else None) for x in results)
             self.steps.append(Custom(name, backward, given, made, several, caller()))
             if self.on_custom is not None:
                 self.on_custom(name, backward, args, results, several)

@@ -19,6 +19,7 @@ def with_timing_events(
     """
     timing, latest = TimingEvents(), dict[int, int]()  # by the stream's number
     record, events = backend.record_timed_in_graph if in_graph else backend.record_timed, timing.events
+    commands = work.commands  # Its first use takes milliseconds, which must not count for a kernel.
 
     def timed(step: int, launch: Launch, buffers: Sequence[Memory], scalars: Sequence[Any], stream: Stream) -> None:
         number, waits = executable.placements[step]
@@ -27,7 +28,7 @@ def with_timing_events(
         else:
             timing.starts.append(len(events))
             events.append(record(stream))
-        with backend.labelled(work.commands[step].name):
+        with backend.labelled(commands[step].name):
             launch(buffers, scalars, stream)
         timing.stops.append(len(events))
         latest[number] = len(events)
