@@ -62,30 +62,25 @@ TOKENS = np.random.default_rng(1).integers(0, 4, (9, 3))
 PADDED = np.where(np.arange(3) < np.array([3, 0, 1, 3, 0, 0, 2, 3, 1])[:, None], TOKENS, -100)
 LABELLING = {
     "whole": (TOKENS, nn.cross_entropy),
-    "padded": (PADDED, nn.cross_entropy, True),
     "two terms": (PADDED, lambda x, y: nn.cross_entropy(x, y) + nn.cross_entropy(x, abs(y) % 4, ignore_index=1)),
     "by example": (np.where(np.arange(3), PADDED, TOKENS), lambda x, y: fl.vmap(nn.cross_entropy)(x, y).mean()),
 }
 
 
-def labelled(targets, criterion, is_deep=False):
-    """The layers have PyTorch's default order of axes, in which the batch is second."""
+def labelled(targets, criterion):
     np.random.seed(0)
-    model = nn.Linear(4, 4, dtype="f8")
-    if is_deep:
-        layer = nn.TransformerEncoderLayer(4, 2, 4, 0.25, dtype="f8")
-        model = nn.Sequential(nn.GRU(4, 4, 2, dropout=0.25, dtype="f8"), lambda pair: pair[0], layer)
+    model = nn.Sequential(nn.Linear(4, 4, dtype="f8"), nn.Dropout(0.25))
     groups = [{"params": "*bias*", "lr": optim.cosine_decay(0.05, 4)}]
     optimizer = optim.SGD(model, 0.02, momentum=0.5, groups=groups)
 
     def loss(model, x, y):
-        return criterion(model(x.swapaxes(0, 1)).swapaxes(0, 1), y)
+        return criterion(model(x), y)
 
     means = nn.fit(model, loss, optimizer, (X, targets), epochs=2, batch_size=7, progress=False)
     return {"means": np.array(means)} | model.state_dict() | optimizer.state_dict()
 
 
-def test_ignored_targets_and_dropout_in_sequences_give_the_curve_of_one_worker():
+def test_ignored_targets_give_the_curve_of_one_worker():
     def train():
         warnings.simplefilter("error", fl.JitWarning)
         return {name: labelled(*case) for name, case in LABELLING.items()}
@@ -174,6 +169,19 @@ def test_dropout_in_a_shard_draws_its_part_of_the_batchs_mask(device, total):
     with last.in_force():
         got = dropout(fnp.ones((1, 300), "f4"))
     assert_same([got, dropout.random_state], [np.asarray(wanted), np.asarray(twin.random_state)])
+
+
+@pytest.mark.parametrize("kind", ["GRU", "Transformer"])
+def test_layers_whose_batch_is_second_draw_their_part_of_its_masks(kind):
+    def outputs(x):
+        np.random.seed(0)
+        if kind == "GRU":
+            return nn.GRU(4, 4, 2, dropout=0.25, dtype="f8")(x)[0]
+        return nn.TransformerEncoderLayer(4, 2, 4, 0.25, dtype="f8")(x)
+
+    wanted = outputs(X)[:, 1:]
+    with Shard(3, 1, 2).in_force():
+        assert_close({"outputs": outputs(X[:, 1:])}, {"outputs": wanted})
 
 
 def test_workers_that_share_a_gpu_give_the_curve_of_one(nvidia_gpu):

@@ -108,4 +108,5 @@ def load(
     """
     targets = _tensors(model, optimizer)
     state = {n: x for n, x in read_weights(path).items() if optimizer is not None or not n.startswith(_OPTIMIZER)}
-    return restore(targets, state, *model_in(model)._allowances(), strict, os.fspath(path))
+    module: Module = model_in(model)
+    return restore(targets, state, *module._allowances(), strict, os.fspath(path))

@@ -189,7 +189,7 @@ def fit(
     from rich.console import Console
     from rich.progress import Progress, TextColumn
 
-    if not (isinstance(module := model_in(model), Module) and callable(loss) and isinstance(optimizer, Optimizer)):
+    if not (isinstance(module := model_in(model), Module) and callable(loss) and hasattr(optimizer, "step")):
         given = ", ".join(type(each).__name__ for each in (model, loss, optimizer))
         raise ArgumentTypeError(f"fit takes a module, a loss function and an optimiser, in that order, and not {given}")
     if type(data) not in (tuple, list):

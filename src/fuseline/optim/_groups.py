@@ -1,6 +1,6 @@
 """Parameter groups: some of an optimiser's parameters, with options of their own."""
 
-from collections.abc import Collection, Iterator, Mapping, MappingView, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set, ValuesView
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,7 +10,7 @@ from fuseline.transforms.containers import leaves
 
 def _named(chosen: Any, parameters: Mapping[str, Any], group: str) -> Iterator[str]:
     names = {id(array): name for name, array in parameters.items()}
-    for path, item in leaves(list(chosen) if isinstance(chosen, Iterator | MappingView | set) else chosen).items():
+    for path, item in leaves(list(chosen) if isinstance(chosen, Iterator | Set | ValuesView) else chosen).items():
         if isinstance(item, str):
             if not (found := [name for name in parameters if name == item or fnmatchcase(name, item)]):
                 raise ArgumentError(f"{group} has the pattern {item!r}, which fits the name of no parameter")
