@@ -11,14 +11,14 @@ from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.symbolic import TRACED, TracedNumber, same_number
 from fuseline.arrays.writing import empty_result
-from fuseline.guards import PLAIN, Slot
+from fuseline.guards import PLAIN
+from fuseline.runtime.generated import generated
 from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.containers import fields_of, is_dataclass, other_attributes, record_of
 from fuseline.transforms.snapshot import Leaf, Snapshot
 
-# What a replay has: this call's snapshot, the storages that it made, the tape's cells, and the arrays made so far.
-_Call = tuple[Snapshot, Sequence[Storage], Sequence[Any], dict[int, Any]]
-_Maker = Callable[[_Call], Any]
+_Apply = Callable[[Snapshot, Sequence[Storage], Sequence[Any]], Any]  # from what a replay has, to its result
+_NextNumbers = Callable[[Sequence[Any]], list[Any]]  # from a call's cells, to the numbers that vary as it leaves them
 
 
 class UnsupportedInTrace(Exception):
@@ -93,7 +93,11 @@ class Effects:
         self.made: dict[int, int] = {}  # by slot: its place among the storages that a replay makes
         self.viewed: set[int] = set()  # the slots of the storages that it gives views of
         self._returned: set[int] = set()
-        self._result = self._maker(result, before)
+        # The generated code sees the snapshot's `arrays` and `containers`, what was `made`, and the tape's `cells`.
+        self._lines: list[str] = []
+        self._names: dict[str, Any] = {"wrap": wrap, "flagged": _flagged, "empty_result": empty_result}
+        self._arrays: dict[int, str] = {}  # by id, so that an array which is returned twice is one object again
+        returned = self._expression(result, before)
         updates: list[tuple[Leaf, Any]] = []
         for leaf, was, now, earlier in zip(watch.arrays, before.arrays, after.arrays, layouts, strict=True):
             if now is not was:
@@ -106,35 +110,41 @@ class Effects:
         for cell, (leaf, now) in enumerate(zip(watch.numbers, new.numbers, strict=False)):
             if leaf.slot is not None and (leaf not in left or left[leaf].cell != cell):
                 updates.append((leaf, left.get(leaf, now)))
-        self._updates: list[tuple[Slot, _Maker]] = []
+        stored: dict[Leaf, str] = {}
         for leaf, value in updates:
             if leaf.slot is None:
                 raise UnsupportedInTrace(f"it replaces {leaf.path}, which is inside a tuple or a class")
             if leaf.kind in PLAIN and not watch.is_assigned_to(leaf):
                 raise UnsupportedInTrace(f"it changes a Python object that outlives the call ({leaf.path})")
-            self._updates.append((leaf.slot, self._maker(value, before)))
-        makers = {leaf: make for (leaf, _), (_, make) in zip(updates, self._updates, strict=True)}
-        self._numbers = [makers.get(leaf) for leaf in watch.numbers]
+            stored[leaf], holder = self._expression(value, before), watch.container_numbers[leaf.slot.holder]
+            self._lines.append(f"{self._named(leaf.slot.set)}(containers[{holder}], {stored[leaf]})")
+        lines = ["arrays, containers = snapshot.arrays, snapshot.containers", *self._lines, f"return {returned}"]
+        self.apply: _Apply = generated("effects", "snapshot, made, cells", lines, self._names)
+        numbers = [stored.get(leaf, f"cells[{cell}]") for cell, leaf in enumerate(watch.numbers)]
+        self.next_numbers: _NextNumbers = generated("numbers", "cells", [f"return [{', '.join(numbers)}]"], self._names)
         places = {storage: Successor(False, number) for number, storage in enumerate(before.storages)}
         self.successors = [places.get(x) or Successor(True, self.made.get(x.slot, -1)) for x in after.storages]
         self.can_be_repeated = left.keys().isdisjoint(watch.values) and Successor(True, -1) not in self.successors
 
-    def next_numbers(self, cells: Sequence[Any]) -> list[Any]:
-        """Those that vary, as a call with these cells leaves them."""
-        call: Any = None, None, cells, None
-        return [cells[cell] if make is None else make(call) for cell, make in enumerate(self._numbers)]
+    def _named(self, constant: Any) -> str:
+        self._names[name := f"c{len(self._names)}"] = constant
+        return name
 
-    def _maker(self, value: Any, before: Snapshot) -> _Maker:
+    def _variable(self, expression: str) -> str:
+        self._lines.append(f"{(name := f'v{len(self._lines)}')} = {expression}")
+        return name
+
+    def _expression(self, value: Any, before: Snapshot) -> str:
+        """That gives its counterpart in a replay."""
         if isinstance(value, Lazy):
-            return self._array_maker(value, before)
+            return self._array_expression(value, before)
         if type(value) in TRACED and value.tape.is_open():
-            cell = value.cell
-            return lambda call: call[2][cell]
+            return f"cells[{value.cell}]"
         if type(value) in PLAIN or (issubclass(type(value), np.generic) and type(value) is not np.void):
-            return lambda call: value
+            return self._named(value)
         place = next((number for number, container in enumerate(before.containers) if container is value), None)
         if place is not None:
-            return lambda call: call[0].containers[place]
+            return f"containers[{place}]"
         is_named = (isinstance(value, tuple) and hasattr(value, "_make")) or _is_only_fields(value)
         if type(value) not in (list, dict, tuple) and not is_named:
             raise UnsupportedInTrace(
@@ -143,28 +153,28 @@ class Effects:
         if id(value) in self._returned or (type(value) is dict and not PLAIN.issuperset(map(type, value))):
             raise UnsupportedInTrace("it returns one container twice, or a dict whose keys are not constants")
         self._returned.update([id(value)] * (not isinstance(value, tuple)))
-        build, makers = _like(value), [self._maker(item, before) for item in _contents(value)]
-        return lambda call: build([make(call) for make in makers])
+        items = "".join(f"{self._expression(item, before)}, " for item in _contents(value))
+        if type(value) is tuple:
+            return self._variable(f"({items})")
+        return self._variable(f"[{items}]" if type(value) is list else f"{self._named(_like(value))}([{items}])")
 
-    def _array_maker(self, array: Lazy, before: Snapshot) -> _Maker:
+    def _array_expression(self, array: Lazy, before: Snapshot) -> str:
         view, slot, scalar, writeable = array._view, array._storage.slot, type(array) in SCALARS, array._writeable
+
+        def wrapped(storage: str) -> str:
+            made = f"wrap({storage}, {self._named(view)}, {scalar})"
+            return made if writeable != scalar else f"flagged({made}, {writeable})"
+
         same = [number for number, other in enumerate(before.arrays) if other._storage is array._storage]
         if (given := next((number for number in same if before.arrays[number] is array), None)) is not None:
-            return lambda call: call[0].arrays[given]
+            return f"arrays[{given}]"
         self.viewed.add(slot)
         if same:
-            return lambda call: _flagged(wrap(call[0].arrays[same[0]]._storage, view, scalar), writeable)
+            return wrapped(f"arrays[{same[0]}]._storage")
         if view.size == 0:
-            return lambda call: empty_result(view.shape, view.dtype)
+            return f"empty_result({self._named(view.shape)}, {self._named(view.dtype)})"
         if slot < 0:
             raise UnsupportedInTrace("it returns an array that it reaches in a way that cannot be followed")
-        place = self.made.setdefault(slot, len(self.made))
-        token = id(array)  # so that an array which is returned twice is one object again
-        return lambda call: call[3].setdefault(token, _flagged(wrap(call[1][place], view, scalar), writeable))
-
-    def apply(self, snapshot: Snapshot, made: Sequence[Storage], cells: Sequence[Any]) -> Any:
-        """Returns the result."""
-        call: _Call = (snapshot, made, cells, {})
-        for slot, make in self._updates:
-            slot.set(snapshot.holder(slot), make(call))
-        return self._result(call)
+        if id(array) not in self._arrays:
+            self._arrays[id(array)] = self._variable(wrapped(f"made[{self.made.setdefault(slot, len(self.made))}]"))
+        return self._arrays[id(array)]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from fuseline.config import Config
 from fuseline.graph.ir.entries import Entry, slots_of
 from fuseline.graph.plan import Plan, make_plan
 from fuseline.runtime.device import Device
+from fuseline.runtime.generated import generated
 from fuseline.runtime.launch.cpu_fallback import device_to_run
 from fuseline.runtime.launch.executable import picker
 from fuseline.runtime.launch.job import Job, run
@@ -19,8 +21,6 @@ from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.records import Check, Site, log, reentered
 from fuseline.runtime.memory.storage import Data, Storage
-
-_NO_STORAGE = Storage(None)
 
 
 class Cell(NamedTuple):
@@ -63,11 +63,9 @@ class Work:
     def __post_init__(self) -> None:
         self._entries = entries = tuple(operation.entry for operation in self.operations)
         self._sites = tuple(operation.site for operation in self.operations)
-        self._scalars = list(chain.from_iterable(operation.scalars for operation in self.operations))
-        self._cells = [(place, x.number) for place, x in enumerate(self._scalars) if type(x) is Cell]
         existing = self.given.keys() | self.constants.keys()
         self.written = existing & {s for n, entry in enumerate(entries) if len(entry) > 1 for s in slots_of(entries, n)}
-        self._blank = dict.fromkeys(sorted(existing | self.made.keys()), _NO_STORAGE)
+        self._reachable = sorted(existing | self.made.keys())
         self._wanted, self._pick_written = frozenset(self.written.union(self.made)), picker(list(self.written))
 
     def renumbered(self, operations: Sequence[Operation], slots: Sequence[int]) -> Work:
@@ -84,29 +82,49 @@ class Work:
         """What a replay runs, and where in the program each entry was recorded."""
         assert self.device is not None
         target, options = self.device.backend.target, self.device.options(config)
-        return make_plan(self._entries, list(self._blank), self._wanted, target, options), self._sites
+        return make_plan(self._entries, self._reachable, self._wanted, target, options), self._sites
 
     def run(self, given: Sequence[Storage], cells: Sequence[Any], config: Config) -> list[Storage]:
         """Gives what it made. The caller holds the lock, and none of the given storages is in the log."""
-        scalars = self._scalars
-        if self._cells:
-            scalars = list(scalars)
-            for place, cell in self._cells:
-                scalars[place] = cells[cell]
-        storages, made = self._blank.copy(), self.new_storages()
-        inputs: dict[int, Any] = {}
-        for slot, number in self.given.items():
-            storages[slot] = storage = given[number]
-            inputs[slot] = storage.data
-        for slot, data in self.constants.items():
-            if data is not None and slot in self.drawn:
-                data = Data(data.whole, cells[self.drawn[slot]])
-            storages[slot], inputs[slot] = Storage(data), data
-        storages |= made
+        job, made = self._job(given, cells)
         if self._entries:
-            checks = self._checks_on(storages) if self.tests else ()
-            self._launch(Job(self._entries, self._sites, scalars, inputs, storages, self._wanted, checks), config)
-        return list(made.values())
+            self._launch(job, config)
+        return made
+
+    @cached_property
+    def _job(self) -> Callable[[Sequence[Storage], Sequence[Any]], tuple[Job, list[Storage]]]:
+        """From the given storages and the cells, to a job and the storages that it will make."""
+        scalars = list(chain.from_iterable(operation.scalars for operation in self.operations))
+        names: dict[str, Any] = {
+            "entries": self._entries,
+            "sites": self._sites,
+            "wanted": self._wanted,
+            "fixed": scalars,
+        }
+        names |= {f"constant{slot}": data for slot, data in self.constants.items()}
+        names |= {f"place{slot}": placement for slot, placement in self.made.items()}
+        names |= {f"handler{number}": test.handler for number, test in enumerate(self.tests)}
+        names |= {each.__name__: each for each in (Job, Check, Data, Storage, threading.current_thread)}
+        return generated("job", "given, cells", self._lines(scalars), names)
+
+    def _lines(self, scalars: Sequence[Any]) -> Iterator[str]:
+        cells = [f"scalars[{place}] = cells[{x.number}]" for place, x in enumerate(scalars) if type(x) is Cell]
+        yield from ["scalars = fixed.copy()", *cells] if cells else ["scalars = fixed"]
+        yield from (f"s{slot} = given[{number}]" for slot, number in self.given.items())
+        for slot, data in self.constants.items():
+            drawn = data is not None and slot in self.drawn
+            value = f"Data(constant{slot}.whole, cells[{self.drawn[slot]}])" if drawn else f"constant{slot}"
+            yield f"s{slot} = Storage({value})"
+        yield f"inputs = {{{', '.join(f'{slot}: s{slot}.data' for slot in (*self.given, *self.constants))}}}"
+        yield from (f"s{n} = Storage(None); s{n}.device, s{n}.committed = place{n}" for n in self.made)
+        yield f"storages = {{{', '.join(f'{slot}: s{slot}' for slot in self._reachable)}}}"
+        yield "thread = current_thread()" * bool(self.tests)
+        checks = (
+            f"Check(s{slot}, handler{number}, {poisoned}, thread, {place}), "
+            for number, (slot, _, poisoned, place) in enumerate(self.tests)
+        )
+        made = ", ".join(f"s{slot}" for slot in self.made)
+        yield f"return Job(entries, sites, scalars, inputs, storages, wanted, ({''.join(checks)})), [{made}]"
 
     def new_storages(self) -> dict[int, Storage]:
         """For what a call makes. They have no data yet."""
@@ -115,12 +133,6 @@ class Work:
             made[slot] = storage = Storage(None)
             storage.device, storage.committed = placement
         return made
-
-    def _checks_on(self, storages: dict[int, Storage]) -> list[Check]:
-        thread = threading.current_thread()
-        return [
-            Check(storages[slot], handler, poisoned, thread, place) for slot, handler, poisoned, place in self.tests
-        ]
 
     def _launch(self, job: Job, config: Config) -> None:
         def commit() -> None:

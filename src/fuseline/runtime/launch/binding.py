@@ -16,7 +16,6 @@ from fuseline.runtime.memory.pool import Buffer
 from fuseline.runtime.memory.residency import Residency
 from fuseline.runtime.memory.storage import Data, Storage
 
-_LARGEST_ARENA = 64 << 20  # a plan with more temporaries than this is not bound by its launches
 _address = attrgetter("memory.handle")
 
 
@@ -47,8 +46,7 @@ def bind(
                 return None
 
     steady = replay.capturable and replay.is_due(residency.backend, config) and config.memory_pool
-    keep = steady and executable.temporary_bytes <= _LARGEST_ARENA
-    arena = residency.arena(replay) if keep else {}
+    arena = residency.arena(replay) if steady and executable.in_arena else {}
     buffers |= arena
     if steady and not unusual and len(replay.recent) == replay.recent.maxlen:
         pool.reclaim(replay.recent[0], buffers)
@@ -61,7 +59,7 @@ def bind(
             buffers[block] = buffer = pool.reuse(size) or residency.obtain(size, needed)
             if buffer is None:
                 return None
-            if keep and block not in plan.lasting:
+            if steady and block in executable.in_arena:
                 arena[block] = buffer
             elif steady:
                 missing.setdefault(size, []).append(block)

@@ -21,6 +21,8 @@ from fuseline.runtime.memory.pool import size_class
 Pick = Callable[[Any], Sequence[Any]]
 PickedLaunch = tuple[Launch, Pick, Pick]  # a step's launch, and what picks its blocks and its scalars
 Calls = Sequence[PickedLaunch]
+_WORTH_A_GRAPH = 4  # launches
+_LARGEST_ARENA = 64 << 20  # a plan with more temporaries than this is not bound by its launches
 
 
 def picker(places: Sequence[int]) -> Pick:
@@ -160,7 +162,9 @@ class Executable:
         self.in_order = picker(range(self.blocks))
         self.capturable = not config.debug and all(prepared.capturable for prepared in self.prepared)
         self.fresh = [(block, size_class(size)) for block, size in enumerate(sizes) if block not in inputs]
-        self.temporary_bytes = sum(size for block, size in self.fresh if block not in plan.lasting)
+        temporaries = {block: size for block, size in self.fresh if block not in plan.lasting}
+        self.in_arena = frozenset(temporaries if sum(temporaries.values()) <= _LARGEST_ARENA else ())  # as a graph
+        self.is_short = self.launches < _WORTH_A_GRAPH
         self.footprint = sum(map(size_class, sizes))
 
     def issue(

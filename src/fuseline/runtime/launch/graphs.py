@@ -69,9 +69,10 @@ class Graphs:
     ) -> TimingEvents | None:
         """The graph's timing events, which it has if it is timed. None if the steps must be launched one by one."""
         self._launches += 1
-        addresses, exact, calls = tuple([block.handle for block in blocks]), _exact(scalars), self.executable.calls
+        addresses, calls = tuple([block.handle for block in blocks]), self.executable.calls
         # While it is out of the table, an interrupted update cannot leave a graph that differs from its record.
-        variant, stale = self._variants.pop(addresses, None), set[int]()
+        variant = self._variants.pop(addresses, None)
+        stale: set[int] = set()
         if variant is None:
             old, moved = self._nearest(addresses)
             variant, users = self._variants.pop(old, None), self.executable.users
@@ -90,10 +91,10 @@ class Graphs:
                 return None
             if len(self._variants) >= _VARIANTS:
                 del self._variants[next(iter(self._variants))]
-            variant = _Variant(graph, scalars, exact, timing)
-        elif exact != variant.exact:
-            was = variant.scalars
-            stale.update([n for n, (_, _, pick) in enumerate(calls) if _exact(pick(scalars)) != _exact(pick(was))])
+            variant = _Variant(graph, scalars, _exact(scalars), timing)
+        elif scalars is not (was := variant.scalars):
+            if (exact := _exact(scalars)) != variant.exact:
+                stale.update([n for n, (_, _, pick) in enumerate(calls) if _exact(pick(scalars)) != _exact(pick(was))])
             variant.scalars, variant.exact = scalars, exact
         for step in stale:
             launch, pick_blocks, pick_scalars = calls[step]

@@ -52,6 +52,7 @@ class Job:
     shared: dict[int, sharing.Pin] | None = None  # by slot
     logged: bool = True  # its storages have slots in the log
     repetition: Repetition | None = None
+    committed: bool = False  # by its steady function
 
 
 def _blame(job: Job, replay: Replay, device: Device, data: object) -> Site | None:
@@ -165,7 +166,7 @@ def _execute(job: Job, ready: _Ready, device: Device, config: Config) -> list[St
         pages = {}
         for _, block, whole in plan.outputs:
             pages[block] = Data.computed(whole, memory[block])
-    replay.note_run(device.residency)
+    replay.runs += 1
     for storage in storages.values() if job.logged else ():
         storage.slot = -1
     for slot in storages.keys() - {output[0] for output in plan.outputs} if failed else ():
@@ -201,6 +202,14 @@ def _abandon(job: Job, cause: BaseException, commit: Callable[[], None]) -> None
     mark_lost(job, cause)
 
 
+def _stop(job: Job, cause: BaseException, commit: Callable[[], None], device: Device) -> None:
+    """Abandon a job that may have launched some work, and left its blocks without a fence."""
+    _abandon(job, cause, commit)
+    if not isinstance(cause, DeviceError):  # A device that has failed or timed out would do so again.
+        with device.backend.active():
+            device.residency.order.drain()
+
+
 def _tally_uploads(job: Job, shared: Mapping[int, sharing.Pin]) -> None:
     for slot, pin in shared.items():
         if type(pin) is sharing.HostPin:
@@ -210,20 +219,22 @@ def _tally_uploads(job: Job, shared: Mapping[int, sharing.Pin]) -> None:
                 tally.add("upload of shared memory", *SourceLine.at(site))
 
 
-def _ran_steadily(job: Job, replay: Replay, config: Config, commit: Callable[[], None]) -> bool:
-    assert replay.steady is not None
+def _ran_steadily(job: Job, replay: Replay, device: Device, config: Config, commit: Callable[[], None]) -> bool:
+    if not config.persistent_weights or (steady := replay.steady or replay.make_steady(device.residency)) is None:
+        return False
     try:
-        if not config.persistent_weights or (made := replay.steady(job.inputs, job.scalars, config, commit)) is None:
+        if not steady(job, config, commit):
             return False
-        storages = job.storages
-        for storage in storages.values() if job.logged else ():
+        for storage in job.storages.values() if job.logged else ():
             storage.slot = -1
-        for (slot, _, _), data in zip(replay.executable.plan.outputs, made, strict=True):
-            storages[slot].data = data
     except BaseException as cause:
-        _abandon(job, cause, commit)
+        if job.committed or isinstance(cause, DeviceLostError):
+            for slot, _, _ in replay.executable.plan.outputs if job.checks or pending.batch else ():
+                job.storages[slot].data = None  # No check would be made on it.
+            _stop(job, cause, commit, device)
         raise
-    counters.graph_replays += 1
+    if job.checks or pending.batch:
+        _follow(job, replay, (), device, config)
     return True
 
 
@@ -233,8 +244,7 @@ def run(job: Job, device: Device, config: Config, commit: Callable[[], None]) ->
     job.shared = shared = sharing.among(job.storages) if sharing.pins else None
     if not shared:
         job.replay = replay = job.replay or device.known_plan(job.entries, tuple(job.storages), job.wanted, config)
-        is_steady = replay and replay.steady and not (job.checks or pending.batch or job.repetition)
-        if replay and is_steady and _ran_steadily(job, replay, config, commit):
+        if replay and not job.repetition and _ran_steadily(job, replay, device, config, commit):
             return replay.executable.plan, []
         return _run(job, device, config, commit)
     if tally.on and not device.backend.host_memory and config.host_fallback == "warn":
@@ -260,9 +270,7 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
                     if storage in weights and type(storage) in (Storage, Tracked) and storage.data is not None:
                         device.residency.spill(storage.data)
             except BaseException as cause:
-                _abandon(job, cause, commit)
-                if not isinstance(cause, DeviceError):  # A device that has failed or timed out would do so again.
-                    device.residency.order.drain()
+                _stop(job, cause, commit, device)
                 raise
     except DeviceLostError as cause:  # Work that waited for it would keep all other devices waiting too.
         _abandon(job, cause, commit)
@@ -271,19 +279,25 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
         if blamed.get():
             blamed.set(None)
     if job.checks or pending.batch:
-        results = _results(job, plan, remat_inputs)  # A shared storage's data lives only as long as this.
-        weakly = dict(zip(results, map(ref, results.values()), strict=True))
-        batch = Batch(job.checks, job.entries, weakly, replay.work, device.kernels.clock)
-        pending.follow(batch, job.inputs, config)
-        if job.shared:
-            pending.settle(config)
+        _follow(job, replay, remat_inputs, device, config)
     return plan, remat_inputs
 
 
-def _results(job: Job, plan: Plan, remat_inputs: Sequence[Storage]) -> dict[int, Any]:
-    """By slot, the data that can turn out wrong: what the job has made, and what a failed check poisons."""
-    others = [(check.poisoned, job.storages[check.poisoned]) for check in job.checks if check.poisoned in job.storages]
-    if remat_inputs:
-        others += zip([slots_of(job.entries, each.entry)[0] for each in plan.remat_inputs], remat_inputs, strict=True)
-    results = {slot: job.storages[slot].data for slot, _, _ in plan.outputs}
-    return results | {slot: data for slot, storage in others if (data := storage.data)}
+def _strongly(data: Data) -> Callable[[], Data]:
+    return lambda: data
+
+
+def _follow(job: Job, replay: Replay, remat_inputs: Sequence[Storage], device: Device, config: Config) -> None:
+    """Leave the job's checks pending, with the data that can turn out wrong: what it made, and what they poison."""
+    plan, storages = replay.executable.plan, job.storages
+    hold: Any = _strongly if job.shared else ref  # A shared storage keeps no data, and its checks are made at once.
+    results: dict[Any, Any] = {slot: hold(storages[slot].data) for slot, _, _ in plan.outputs}
+    for check in job.checks:
+        if check.poisoned in storages and (data := storages[check.poisoned].data):
+            results[check.poisoned] = hold(data)
+    for each, storage in zip(plan.remat_inputs, remat_inputs, strict=True) if remat_inputs else ():
+        if data := storage.data:
+            results[slots_of(job.entries, each.entry)[0]] = hold(data)
+    pending.follow(Batch(job.checks, job.entries, results, replay.work, device.kernels.clock), job.inputs, config)
+    if job.shared:
+        pending.settle(config)

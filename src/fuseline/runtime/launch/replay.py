@@ -14,13 +14,13 @@ from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site
 from fuseline.runtime.launch.executable import Executable
 from fuseline.runtime.launch.graphs import Graphs
-from fuseline.runtime.launch.steady import MOST_BLOCKS, Steady, steady_run
+from fuseline.runtime.launch.steady import Steady, steady_run
 from fuseline.runtime.launch.stopwatch import with_timing_events
 from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.residency import Residency
 
-_WORTH_A_GRAPH = 4  # launches
 _CAPTURE_FROM = 2  # runs before the first capture, which costs several of them
+_BLOCKS_A_RUN = 4  # A plan runs once for so many of its blocks before its steady function is worth compiling.
 _PLACES = 8  # in the program from which one plan is recorded
 
 
@@ -28,7 +28,7 @@ class Replay:
     def __init__(self, executable: Executable, work: PlanWork) -> None:
         """Unless it is timed, each run counts for the lines of `work`, which first recorded it."""
         self.executable, self.work, self.runs = executable, work, 0
-        self.capturable = executable.capturable and executable.launches >= _WORTH_A_GRAPH
+        self.capturable = executable.capturable and not executable.is_short
         self.recent = deque[dict[int, Memory]](maxlen=2)  # the last runs' blocks from the pool
         self.steady: Steady | None = None
         self._graphs = Graphs(executable)
@@ -40,11 +40,14 @@ class Replay:
     def graphs(self) -> int:
         return len(self._graphs) + sum(len(graphs) for graphs, _ in self._timed)
 
-    def note_run(self, residency: Residency) -> None:
-        self.runs += 1
-        if self.runs == _CAPTURE_FROM and 0 < (executable := self.executable).launches < _WORTH_A_GRAPH:
-            is_plain = not (executable.lacks or executable.plan.remat_inputs) and executable.blocks <= MOST_BLOCKS
-            self.steady = steady_run(self, residency) if is_plain else None
+    def make_steady(self, residency: Residency) -> Steady | None:
+        """None if it is too early for that, or the plan is not plain. A graph first needs its recent blocks."""
+        executable = self.executable
+        if self.runs < max(_CAPTURE_FROM + 2 * self.capturable, executable.blocks // _BLOCKS_A_RUN):
+            return None
+        if executable.launches and not (executable.lacks or executable.plan.remat_inputs):
+            self.steady = steady_run(self, residency)
+        return self.steady
 
     def is_due(self, backend: Backend, config: Config) -> bool:
         """Whether its next run is to be a graph."""
@@ -66,24 +69,37 @@ class Replay:
     def launch(
         self, blocks: Sequence[Memory], scalars: Sequence[Any], sites: Sequence[Site | None], on: Residency
     ) -> None:
-        order, config = on.order, on.config
+        order = on.order
         order.before(order.main, blocks)
         try:
             if order.clock.on and self.work.size:
-                return self._launch_timed(blocks, scalars, sites, on)
-            if self.executable.launches < _WORTH_A_GRAPH:
+                try:
+                    self._launch_timed(blocks, scalars, sites, on)
+                except DeviceError:
+                    self._count_failure(order)
+                    raise
+            else:
+                self.issue(blocks, scalars, order, on.config)
+        finally:
+            order.after(order.main, blocks)
+
+    def issue(self, blocks: Sequence[Memory], scalars: Sequence[Any], order: StreamOrder, config: Config) -> None:
+        """Untimed. The caller orders it after the last work on the blocks."""
+        try:
+            if self.executable.is_short:
                 self.executable.issue(blocks, scalars, order, False)
             elif not (self.is_due(order.backend, config) and self._graphs.launch(blocks, scalars, order)):
                 self.capturable &= not self._graphs.failed
                 self.executable.issue(blocks, scalars, order, self._spreads(config))
-            if self.work.size:
-                order.clock.history.add(Record(self.work, perf_counter()))
         except DeviceError:
-            order.clock.failed(self.work, self.executable.refused)
-            self.executable.refused = -1
+            self._count_failure(order)
             raise
-        finally:
-            order.after(order.main, blocks)
+        if self.work.size:
+            order.clock.history.add(Record(self.work, perf_counter()))
+
+    def _count_failure(self, order: StreamOrder) -> None:
+        order.clock.failed(self.work, self.executable.refused)
+        self.executable.refused = -1
 
     def _launch_timed(
         self, blocks: Sequence[Memory], scalars: Sequence[Any], sites: Sequence[Site | None], on: Residency

@@ -171,10 +171,18 @@ class Pool:
         self._account(size, -size)
         return Buffer(self, blocks.pop(), self.returns)
 
-    def take_idle(self, sizes: Sequence[int]) -> list[Memory] | None:
-        """For each size the block that was freed last, which the caller gives to a Buffer. All of them, or none."""
+    def _is_plain(self) -> bool:
+        """Whether a block that has been given back may go straight out again."""
+        is_unpadded = not self._padded and self._alignment == _SMALLEST
+        return is_unpadded and self.idle_limit is None and self.used <= self.budget
+
+    def take_idle(self, sizes: Sequence[int], counts: Mapping[int, int]) -> list[Memory] | None:
+        """For each size the block that was freed last, which the caller gives to a Buffer. All of them, or none.
+
+        `counts` says how often each size is among them.
+        """
         returns, idle = self.returns, self._idle
-        if self._padded or self._alignment > _SMALLEST or self.idle_limit is not None or self.used > self.budget:
+        if not self._is_plain():
             return None
         if len(sizes) == len(returns) == 1 and returns[0].nbytes == sizes[0]:  # It stays in use.
             self.holders.pop(returns[0], None)
@@ -182,11 +190,24 @@ class Pool:
         self.collect()
         if self.idle > _ALWAYS_KEPT and self.idle - sum(sizes) > self._most_idle():
             return None
-        for size in sizes:
-            if len(idle.get(size, ())) < sizes.count(size) or self.used + self.idle > self.budget:
+        for size, count in counts.items():
+            if len(idle.get(size, ())) < count or self.used + self.idle > self.budget:
                 return None
         self._account(cost := sum(sizes), -cost)
         return [self._take(size, -1) for size in sizes]
+
+    def take_back(self, wanted: Mapping[int, Memory]) -> dict[int, Buffer]:
+        """`trim` and `reclaim`. Blocks that have only just been dropped need neither, and simply stay in use."""
+        returns, buffers = self.returns, {}
+        if len(returns) <= 2 * len(wanted) and self._is_plain():
+            for place, memory in wanted.items():
+                if memory in returns:
+                    returns.remove(memory)
+                    buffers[place] = Buffer(self, memory, returns)
+        if len(buffers) < len(wanted):
+            self.trim()
+            self.reclaim(wanted, buffers)
+        return buffers
 
     def reclaim(self, wanted: Mapping[int, Memory], buffers: dict[int, Any]) -> None:
         """Put each of these very blocks at its place among the buffers, if that is empty and the block is idle."""

@@ -26,7 +26,7 @@ from fuseline.profiling.units import readable_size
 from fuseline.runtime.launch.streams import StreamOrder
 from fuseline.runtime.memory.pool import Buffer, HostMappedBuffer, Pool, size_class
 from fuseline.runtime.memory.storage import Data
-from fuseline.runtime.memory.transfers import Transfers, as_bytes, view_of
+from fuseline.runtime.memory.transfers import CHUNK, Transfers, as_bytes, view_of
 from fuseline.runtime.memory.weights import weights
 
 if TYPE_CHECKING:
@@ -296,6 +296,27 @@ class Residency:
         self.order.clock.after_copy(timing, kind, nbytes, stream)
         counters.bytes_to_host += nbytes
 
+    def send_to_host(self, data: Data) -> tuple[Memory, ...]:
+        """Move a result to pinned memory behind the main stream's work, so that reading it later is only a wait.
+
+        The caller gives a fence to the blocks that this returns. It does nothing if there is no such memory.
+        """
+        buffer, pinned, stream = data.buffer, self.pinned, self.order.main
+        if buffer is None or buffer.pool is not self.pool or data.host is not None or data.spilled is not None:
+            return ()
+        if not self.config.pinned_memory:
+            return ()
+        size, nbytes = buffer.memory.nbytes, data.whole.nbytes
+        taken = pinned.take_idle((size,), {size: 1})
+        if (space := Buffer(pinned, taken[0], pinned.returns) if taken else pinned.allocate(size)) is None:
+            return ()
+        self.order.before(stream, blocks := (buffer.memory, space.memory))
+        self.backend.download(buffer.memory, view_of(space.memory, 0, nbytes), stream)
+        self.order.clock.after_copy(None, DOWNLOAD, nbytes, stream)
+        counters.bytes_to_host += nbytes
+        data.spilled, data.buffer = space, None
+        return blocks
+
     def bring(self, data: Data, needed: Collection[Data]) -> Buffer | None:
         """The data's buffer on this device, or None if there is no room."""
         if data.buffer is not None and data.buffer.pool is self.pool:
@@ -332,22 +353,29 @@ def owner_of(buffer: Buffer) -> Residency:
     return _owners[buffer.pool]
 
 
+def _filled(space: Buffer, config: Config) -> NDArray[Any]:
+    """The bytes of some spill space, once they have arrived."""
+    owner, memory = _owners[space.pool], space.memory
+    if not owner.readable_alone(memory):
+        with owner.backend.active():
+            owner.order.clock.configure(config)  # and the back end, for its timeouts
+            owner.order.finish(memory)
+    assert memory.host is not None
+    return memory.host
+
+
 def download(data: Data, start: int, host: NDArray[Any], config: Config) -> NDArray[Any]:
     """Fill a contiguous array from the byte `start` on, from wherever the data is."""
     source = data.spilled or data.buffer
     assert source is not None
     owner = _owners[source.pool]
-    if source is data.spilled and owner.readable_alone(source.memory):
-        owner.transfers.copy(as_bytes(host), view_of(source.memory, start, host.nbytes))
+    if source is data.spilled:
+        owner.transfers.copy(as_bytes(host), _filled(source, config)[start : start + host.nbytes])
         return host
     with owner.backend.active():
         owner.order.clock.configure(config)  # and the back end, for its timeouts
-        if source is data.spilled:
-            owner.order.finish(source.memory)
-            owner.transfers.copy(as_bytes(host), view_of(source.memory, start, host.nbytes))
-        else:
-            owner.transfers.download(source.memory, start, host, config)
-            counters.bytes_to_host += host.nbytes
+        owner.transfers.download(source.memory, start, host, config)
+        counters.bytes_to_host += host.nbytes
     return host
 
 
@@ -366,5 +394,8 @@ def fetch_small(wanted: Collection[Data], config: Config) -> None:
 
 def to_host(data: Data, config: Config) -> NDArray[Any]:
     if data.host is None:
-        data.host = download(data, 0, np.empty(data.whole.shape, data.whole.dtype), config)
+        if (space := data.spilled) is not None and space.memory.nbytes <= CHUNK:  # too little to share among threads
+            data.host = data.whole.on(_filled(space, config)).copy()
+        else:
+            data.host = download(data, 0, np.empty(data.whole.shape, data.whole.dtype), config)
     return data.host

@@ -72,7 +72,7 @@ class Data:
             data.whole, data.buffer = whole, buffer
             data.host = data.spilled = data.error = None
             buffer.pool.holders[buffer.memory] = ref(data)
-            epochs.end()
+            epochs.current.open = False
             return data
         if type(buffer) is HostMappedBuffer:
             return Data.in_mapped(whole, buffer)
