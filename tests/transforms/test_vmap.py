@@ -156,6 +156,19 @@ def test_gradients_pass_through_a_batch_and_are_batched(device, name):
     close(of_b, wanted[1].sum(0))
 
 
+@pytest.mark.parametrize("pick", [lambda x, n: x[n, 1], lambda x, n: x[::-1][n, n - 1], lambda x, n: x.T[2:][0, n]])
+def test_the_gradient_of_one_element_fuses_with_its_readers(device, pick):
+    batch, labels = values(6, 4, 4), np.array([0, 3, -1, 2, -3, 1])
+    gradients = fl.jit(fl.vmap(fl.grad(lambda x, label: pick(x * x, label))))
+    given, wanted = (fnp.array(batch), fnp.array(labels)), np.zeros((6, 16))
+    for example, label in enumerate(labels):
+        wanted[example, pick(np.arange(16).reshape(4, 4), label)] = 2 * pick(batch[example], label)
+    close(gradients(*given), wanted.reshape(batch.shape))
+    with counted() as grown:
+        fl.evaluate(gradients(*given))
+    assert grown["launches"] <= 4  # The others check the indices.
+
+
 def test_the_number_of_launches_does_not_grow_with_the_batch(device):
     def function(x, table):
         return fnp.cumsum(fnp.sort(table[x.argmax(0)] * x[0])) + fnp.linalg.solve(spd(fnp, x), x[:, 0]).sum()

@@ -113,6 +113,10 @@ def _gather(step: Operation, g: Any, sums: Sums) -> None:
     assert node is not None
     if index.source is Kind.SCALAR:
         sums.add(node, _shifted(source.view, step.scalars[0]), g)
+    elif source.view.size == 1 and source.view.dtype == node.whole.dtype and sums.get(node) is None:
+        # One element of zeros. Unlike a fill and a write, this fuses with its readers.
+        is_read = places_of(node.whole) == _first(offsets) + source.view.offset
+        sums.add_whole(node, xp.where(is_read, _first(g), 0), own=True)
     elif _is_one_shift(source.view, index):
         total, shift = sums.writable(node)._storage, _first(offsets)
         write_at(total, source.view, shift, as_array(read_at(total, source.view, shift) + g))

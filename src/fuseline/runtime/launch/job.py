@@ -202,8 +202,10 @@ def _abandon(job: Job, cause: BaseException, commit: Callable[[], None]) -> None
     mark_lost(job, cause)
 
 
-def _stop(job: Job, cause: BaseException, commit: Callable[[], None], device: Device) -> None:
+def _stop(job: Job, replay: Replay, cause: BaseException, commit: Callable[[], None], device: Device) -> None:
     """Abandon a job that may have launched some work, and left its blocks without a fence."""
+    for slot, _, _ in replay.executable.plan.outputs if job.checks or pending.batch else ():
+        job.storages[slot].data = None  # It may be wrong, and no check would say so.
     _abandon(job, cause, commit)
     if not isinstance(cause, DeviceError):  # A device that has failed or timed out would do so again.
         with device.backend.active():
@@ -227,14 +229,14 @@ def _ran_steadily(job: Job, replay: Replay, device: Device, config: Config, comm
             return False
         for storage in job.storages.values() if job.logged else ():
             storage.slot = -1
+        if job.checks or pending.batch:
+            _keep_checks(job, replay, (), device)
     except BaseException as cause:
         if job.committed or isinstance(cause, DeviceLostError):
-            for slot, _, _ in replay.executable.plan.outputs if job.checks or pending.batch else ():
-                job.storages[slot].data = None  # No check would be made on it.
-            _stop(job, cause, commit, device)
+            _stop(job, replay, cause, commit, device)
         raise
-    if job.checks or pending.batch:
-        _follow(job, replay, (), device, config)
+    if pending.batch:
+        pending.catch_up(config)
     return True
 
 
@@ -269,8 +271,10 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
                 for storage in () if config.persistent_weights else job.storages.values():
                     if storage in weights and type(storage) in (Storage, Tracked) and storage.data is not None:
                         device.residency.spill(storage.data)
+                if job.checks or pending.batch:
+                    _keep_checks(job, replay, remat_inputs, device)
             except BaseException as cause:
-                _stop(job, cause, commit, device)
+                _stop(job, replay, cause, commit, device)
                 raise
     except DeviceLostError as cause:  # Work that waited for it would keep all other devices waiting too.
         _abandon(job, cause, commit)
@@ -278,8 +282,9 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
     finally:
         if blamed.get():
             blamed.set(None)
-    if job.checks or pending.batch:
-        _follow(job, replay, remat_inputs, device, config)
+    if job.shared:
+        pending.settle(config)
+    pending.catch_up(config)
     return plan, remat_inputs
 
 
@@ -287,7 +292,7 @@ def _strongly(data: Data) -> Callable[[], Data]:
     return lambda: data
 
 
-def _follow(job: Job, replay: Replay, remat_inputs: Sequence[Storage], device: Device, config: Config) -> None:
+def _keep_checks(job: Job, replay: Replay, remat_inputs: Sequence[Storage], device: Device) -> None:
     """Leave the job's checks pending, with the data that can turn out wrong: what it made, and what they poison."""
     plan, storages = replay.executable.plan, job.storages
     hold: Any = _strongly if job.shared else ref  # A shared storage keeps no data, and its checks are made at once.
@@ -298,6 +303,4 @@ def _follow(job: Job, replay: Replay, remat_inputs: Sequence[Storage], device: D
     for each, storage in zip(plan.remat_inputs, remat_inputs, strict=True) if remat_inputs else ():
         if data := storage.data:
             results[slots_of(job.entries, each.entry)[0]] = hold(data)
-    pending.follow(Batch(job.checks, job.entries, results, replay.work, device.kernels.clock), job.inputs, config)
-    if job.shared:
-        pending.settle(config)
+    pending.keep(Batch(job.checks, job.entries, results, replay.work, device.kernels.clock), job.inputs)

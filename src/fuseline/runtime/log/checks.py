@@ -62,12 +62,16 @@ class Pending:
         self.batch: Batch | None = None
         self.errors: dict[threading.Thread, Exception] = {}  # the first of each thread
 
-    def follow(self, batch: Batch, inputs: Mapping[int, Data], config: Config) -> None:
-        """Keep the tests of a job that has just been launched on these inputs, and make those of the job before."""
+    def keep(self, batch: Batch, inputs: Mapping[int, Data]) -> None:
+        """The tests of a job that has just been launched on these inputs."""
         batch.behind, self.batch = None if self.batch is None else (self.batch, inputs), batch
-        self._catch_up(batch, config)
-        if not batch.checks:
-            self.batch = None
+
+    def catch_up(self, config: Config) -> None:
+        """Make the tests of the job before the one that was kept last."""
+        if (batch := self.batch) is not None:
+            self._catch_up(batch, config)
+            if not batch.checks:
+                self.batch = None
 
     def _catch_up(self, batch: Batch, config: Config) -> None:
         if batch.behind is not None:

@@ -306,7 +306,7 @@ class Residency:
             return ()
         if not self.config.pinned_memory:
             return ()
-        size, nbytes = buffer.memory.nbytes, data.whole.nbytes
+        size = size_class(nbytes := data.whole.nbytes)
         taken = pinned.take_idle((size,), {size: 1})
         if (space := Buffer(pinned, taken[0], pinned.returns) if taken else pinned.allocate(size)) is None:
             return ()
