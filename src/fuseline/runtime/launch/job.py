@@ -271,6 +271,8 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
                 for storage in () if config.persistent_weights else job.storages.values():
                     if storage in weights and type(storage) in (Storage, Tracked) and storage.data is not None:
                         device.residency.spill(storage.data)
+                if job.checks and not (job.logged or job.shared or device.kernels.clock.on):
+                    _send_error_flags(job, device)
                 if job.checks or pending.batch:
                     _keep_checks(job, replay, remat_inputs, device)
             except BaseException as cause:
@@ -286,6 +288,13 @@ def _run(job: Job, device: Device, config: Config, commit: Callable[[], None]) -
         pending.settle(config)
     pending.catch_up(config)
     return plan, remat_inputs
+
+
+def _send_error_flags(job: Job, device: Device) -> None:
+    """The next replay will read them, and should not have to start their copy and wait for it."""
+    residency, flags = device.residency, [check.error_flag.data for check in job.checks]
+    if blocks := [block for data in flags if data for block in residency.send_to_host(data)]:
+        residency.order.after(residency.order.main, blocks)
 
 
 def _strongly(data: Data) -> Callable[[], Data]:
