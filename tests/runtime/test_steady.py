@@ -23,7 +23,8 @@ TABLE, GOOD, BAD = np.arange(50) * 3, np.arange(40), np.arange(40) + 11
 
 def advance(xp, state, table, index):
     state[...] = (xp.roll(state - state.max(), 1) + table[index]) % 97
-    return xp.roll(state + state.sum(), 2), state.min()
+    square = state.reshape(5, 8) * 1.0
+    return xp.roll(square - square.sum(0), 2, 1).max(1), square.T @ square, (state - state.sum()).min()
 
 
 class Loop:
@@ -31,7 +32,7 @@ class Loop:
         self.jitted, self.wanted = fl.jit(lambda *arrays: advance(xp, *arrays)), np.arange(40)
         self.state, self.table, self.good, self.bad = map(xp.array, (self.wanted, TABLE, GOOD, BAD))
         fl.evaluate(self.bad + self.good)
-        for _ in range(8):
+        for _ in range(10):
             self.step()
 
     def step(self):
@@ -55,11 +56,13 @@ def test_it_needs_no_search_for_blocks(fresh, monkeypatch, keeps_the_last):
 def test_error_flags_follow_the_graph_into_pinned_memory(fresh):
     loop = Loop()
     backend().history.clear()
+    graphs = backend().graph_launches
     with counted() as grown:
         for _ in range(3):
             loop.step()
     copies = [each for each in backend().history if each[0] != "launch"]
     assert copies == [("download", fresh.residency.order.main, True)] * 3
+    assert backend().graph_launches == graphs + 3
     assert grown["allocations"] == 0 and grown["bytes_to_host"] == 3 * 8
 
 
