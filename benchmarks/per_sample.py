@@ -79,7 +79,9 @@ def main():
         first = [seconds_each(*system, 1) for system in systems]
         for theirs, ours in zip(*(jax.tree.leaves(function(*args)) for function, args, _ in systems), strict=True):
             np.testing.assert_array_less(abs(np.array(ours) - np.asarray(theirs)).max(), 1e-4 * abs(theirs).max())
-        calls = [max(round(BATCH_SECONDS / seconds_each(*system, 3)), 1) for system in systems]
+        for system in systems:  # Graphs are captured in the first few calls.
+            seconds_each(*system, 10)
+        calls = [max(round(BATCH_SECONDS / seconds_each(*system, 10)), 1) for system in systems]
         rounds = [[seconds_each(*system, n) for system, n in zip(systems, calls, strict=True)] for _ in range(5)]
         theirs, ours = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
         print(f"{name:8}{counts[gpu]:9}{theirs:10.3f}{ours:10.3f}{theirs / ours:7.2f}x{first[0]:20.2f}{first[1]:9.2f}")
