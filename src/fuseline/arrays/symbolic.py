@@ -44,6 +44,8 @@ class ScalarTape:
         self.numbers: list[weakref.ref[TracedNumber]] = []
         self.arguments, self.has_checks = len(arguments), False
         self.thread: int | None = threading.get_ident()  # while the function runs
+        # If it is set, it makes a lazy scalar of a float64 that NumPy works out from the numbers, which pins none.
+        self.as_float64: Callable[[TracedFloat], Any] | None = None
         self._pins: dict[int, int] = {}  # by cell: the step that checks it
 
     def is_open(self) -> bool:
@@ -117,6 +119,8 @@ class TracedNumber:
         return np.array(self.pin(), dtype)
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and (result := _lazily(self.tape, function, inputs)) is not None:
+            return result
         return getattr(function, method)(*map(pinned, inputs), **options)
 
     def __array_function__(self, function: Any, types: Collection[type], args: Any, options: Any) -> Any:
@@ -166,6 +170,29 @@ def _power(kind: type, base: Any, exponent: Any) -> Any:
     return result
 
 
+def _strictly(function: Callable[..., Any], *operands: Any) -> Any:
+    with np.errstate(all="raise", under="ignore"):  # The function's own Python is to give the warning.
+        return function(*operands)
+
+
+def _lazily(tape: ScalarTape, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """NumPy's result, with no number pinned. None unless the tape makes lazy scalars, and it is a float64 or a bool."""
+    numbers = (type(x) in (int, float, np.float64) or (type(x) in TRACED and x.tape is tape) for x in operands)
+    if tape.as_float64 is None or not tape.is_open() or not all(numbers):
+        return None
+    try:
+        value = _strictly(function, *[x.concrete if type(x) in TRACED else x for x in operands])
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+    if type(value) not in (np.float64, np.bool_):
+        return None
+    cell = tape.apply(partial(_strictly, function), *operands)
+    if type(value) is np.float64:
+        return tape.as_float64(TracedFloat(tape, float(value), tape.add(float, [cell])))
+    tape.require(cell, value)
+    return value
+
+
 def _method(function: Callable[..., Any], on_tape: bool, reflected: bool = False) -> Callable[..., Any]:
     def method(self: TracedNumber, *other: Any) -> Any:
         operands, tape = (*other, self) if reflected else (self, *other), self.tape
@@ -173,7 +200,8 @@ def _method(function: Callable[..., Any], on_tape: bool, reflected: bool = False
             return NotImplemented  # one of our arrays, which will ask for a placeholder
         numbers = (type(x) in (int, float) or (type(x) in TRACED and x.tape is tape) for x in operands)
         if not (on_tape and len(operands) < 3 and tape.is_open() and all(numbers)):
-            return function(*map(pinned, operands))
+            result = _lazily(tape, function, operands) if on_tape else None
+            return function(*map(pinned, operands)) if result is None else result
         try:
             value = function(*[x.concrete if type(x) in TRACED else x for x in operands])
         except (ArithmeticError, TypeError):

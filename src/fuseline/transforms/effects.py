@@ -119,6 +119,10 @@ class Effects:
         self.successors = [places.get(x) or Successor(True, self.made.get(x.slot, -1)) for x in after.storages]
         self.can_be_repeated = left.keys().isdisjoint(watch.values) and Successor(True, -1) not in self.successors
 
+    def holders(self, snapshot: Snapshot) -> list[Any]:
+        """The objects that it stores in."""
+        return [snapshot.holder(slot) for slot, _ in self._updates]
+
     def next_numbers(self, cells: Sequence[Any]) -> list[Any]:
         """Those that vary, as a call with these cells leaves them."""
         call: Any = None, None, cells, None

@@ -124,6 +124,8 @@ class ufunc(metaclass=_UfuncType):
                 return call_numpy(self._reference, args, options, fallback=False)
             if self._quick and type(args[0]) is ndarray and type(args[-1]) in (ndarray, float):
                 return _into(out, self._quick(*args), True, self.__name__, "same_kind")
+        if log.tracer is not None and not options and (others := set(map(type, args)) - NUMBERS) and others <= TRACED:
+            return self._reference(*args)  # The numbers' own hook takes it.
         if self._shortcut is not None and (result := self._shortcut(args, options)) is not None:
             return result
         try:

@@ -24,7 +24,7 @@ _VARIANTS = 4
 _PATCHES = 3  # of each step, which cost about as much as a capture
 
 
-def _exact(scalars: Any) -> bytes:
+def exact_bytes(scalars: Any) -> bytes:
     """Equal only for equal bits: 0.0 is not -0.0."""
     return marshal.dumps(scalars, 2)
 
@@ -69,7 +69,7 @@ class Graphs:
     ) -> TimingEvents | None:
         """The graph's timing events, which it has if it is timed. None if the steps must be launched one by one."""
         self._launches += 1
-        addresses, exact, calls = tuple([block.handle for block in blocks]), _exact(scalars), self.executable.calls
+        addresses, exact, calls = tuple([block.handle for block in blocks]), exact_bytes(scalars), self.executable.calls
         # While it is out of the table, an interrupted update cannot leave a graph that differs from its record.
         variant, stale = self._variants.pop(addresses, None), set[int]()
         if variant is None:
@@ -93,7 +93,8 @@ class Graphs:
             variant = _Variant(graph, scalars, exact, timing)
         elif exact != variant.exact:
             was = variant.scalars
-            stale.update([n for n, (_, _, pick) in enumerate(calls) if _exact(pick(scalars)) != _exact(pick(was))])
+            picks = enumerate(pick for _, _, pick in calls)
+            stale.update([n for n, pick in picks if exact_bytes(pick(scalars)) != exact_bytes(pick(was))])
             variant.scalars, variant.exact = scalars, exact
         for step in stale:
             launch, pick_blocks, pick_scalars = calls[step]

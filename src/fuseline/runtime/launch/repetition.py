@@ -15,13 +15,14 @@ from fuseline.backends.protocol import Graph, Memory
 from fuseline.graph.plan import Plan
 from fuseline.profiling.counters import counters
 from fuseline.profiling.lines import Site
+from fuseline.runtime.launch.graphs import exact_bytes
 from fuseline.runtime.launch.replay import Replay
 from fuseline.runtime.memory.pool import Buffer
 from fuseline.runtime.memory.residency import Residency
 
 _LAUNCHES = 32  # in a graph, at least. Starting one takes a GPU as long as two or three small kernels.
 _LONGEST_ROUND, _KEPT_GRAPHS = 24, 4
-_graphs = WeakKeyDictionary[Replay, dict[tuple[int, ...], Graph | None]]()  # by the addresses
+_graphs = WeakKeyDictionary[Replay, dict[object, Graph | None]]()  # by addresses and scalars: loops may share a plan
 
 
 @dataclass(slots=True)
@@ -89,16 +90,17 @@ def _launch_graphs(
     if order.clock.on or most < len(rounds) + 2 * len(runs) or not executable.capturable:
         return 0
     known, done = _graphs.setdefault(replay, {}), 0
-    if (addresses := tuple(block.handle for block in rounds[0])) not in known:
+    key = tuple(block.handle for blocks in rounds for block in blocks), exact_bytes(scalars)
+    if key not in known:
         for blocks in rounds:  # A library sets itself up in its first call, which a capture does not allow.
             replay.launch(blocks, scalars, sites, on)
         calls = [(launch, pick(blocks), its(scalars)) for blocks in runs for launch, pick, its in executable.calls]
         issue = partial(_issue, replay, runs, scalars, on)
         graph = backend.chain(calls) or (backend.capture(order.main, issue) if on.config.cuda.graphs else None)
-        known[addresses], done = graph, len(rounds)
+        known[key], done = graph, len(rounds)
         if len(known) > _KEPT_GRAPHS:
             del known[next(iter(known))]
-    if (graph := known[addresses]) is None:
+    if (graph := known[key]) is None:
         return done
     order.before(order.main, rounds[0])
     try:

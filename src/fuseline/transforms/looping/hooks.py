@@ -12,7 +12,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import count, islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -31,7 +31,7 @@ from fuseline.transforms.tape import Tape
 _MOST_OBJECTS, _MOST_ITEMS = 500, 16  # that are searched, and of one container
 _CALLED = ("__call__", "__init__", "forward")
 _users: Counter[FunctionType] = Counter()
-_swapping = threading.Lock()
+_swapping, _serials = threading.Lock(), count()
 vars(builtins)[HOOK] = sites.repeat
 
 
@@ -101,9 +101,16 @@ def _file_of(value: Any) -> str:
 
 
 def _named_like(code: CodeType, outer: CodeType) -> CodeType:
-    """A traceback shows a loop's body as part of its function."""
-    code = code.replace(co_name=outer.co_name, co_qualname=outer.co_qualname) if is_body(code.co_name) else code
-    return code.replace(co_consts=tuple(_named_like(x, code) if type(x) is CodeType else x for x in code.co_consts))
+    """A traceback shows a loop's body as part of its function.
+
+    Code is a key, and equal code may come from two files. So each gets a constant that no other has.
+    """
+    if is_body(code.co_name):
+        code = code.replace(co_name=outer.co_name, co_qualname=outer.co_qualname)
+    elif HOOK not in _names_used(code):
+        return code
+    constants = (_named_like(x, code) if type(x) is CodeType else x for x in code.co_consts)
+    return code.replace(co_consts=(*constants, next(_serials)))
 
 
 _hooked: dict[tuple[CodeType, str], CodeType | None] = {}

@@ -33,8 +33,8 @@ class Items(NamedTuple):
     @staticmethod
     def of(function: Any, args: Sequence[Any]) -> Items | None:
         """For `function(*args)`, or with no function for the one argument. None if only its iterator knows."""
-        if function is enumerate and len(args) == 1:
-            args = range(sys.maxsize - 1), *args
+        if function is enumerate and len(args) < 3 and type(start := (*args, 0)[1]) is int:
+            args = range(start, start + sys.maxsize - 1), args[0]
         elif function is reversed and type(args[0]) is not list and (column := _column(args[0])):
             return Items([column._replace(keys=column.keys[::-1])])
         elif function is not None and function is not zip:
@@ -45,6 +45,9 @@ class Items(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         """A list may grow or shrink meanwhile."""
         return min((len(column.keys) for column in self.columns), default=sys.maxsize)
+
+    def lists(self) -> list[Any]:
+        return [keys for _, keys in self.columns if type(keys) is list]
 
     def arguments(self, position: int) -> list[Any]:
         """Of the loop's body."""

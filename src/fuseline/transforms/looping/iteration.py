@@ -8,6 +8,7 @@ part of the loop's *state*.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ _PART = 4  # A storage of which no operation reads more than one part in so many
 _SMALL = 256  # elements, which are saved whole all the same
 # Elements of work in an iteration that take a CPU as long as its few kernels take to start on a GPU.
 _WORTH_A_GPU = 100_000
+
+Places = frozenset[int]
 
 
 class NotRepeatable(Exception):
@@ -55,7 +58,7 @@ class Iteration:
     ) -> None:
         self.work, self.effects, self._played = trace.work, trace.effects, trace.played
         self.wholes, self.result, self.is_tracked = wholes, result, [node is not None for node in nodes]
-        self._numbers = before.watch.numbers
+        self._numbers, self._recorded = before.watch.numbers, repr(before.contents.numbers)
         self._known: tuple[object, Numbers] = None, Numbers(0, {}, ())  # the last question, and its answer
         self._counts = trace.has_arithmetic or any(leaf.slot for leaf in self._numbers)
         operations = self.work.operations
@@ -131,6 +134,10 @@ class Iteration:
             self._known = question, found
         return found
 
+    def is_the_recorded_one(self, numbers: Sequence[Any]) -> bool:
+        """Whether these numbers change in the loop, and are those that it was recorded with. It may serve no others."""
+        return self._counts and repr(numbers) == self._recorded
+
     def is_written(self, place: int, iterations: int) -> bool:
         """Whether they have written to the storage that they leave in this place, which existed before them."""
         for _ in range(min(iterations, len(self.state))):
@@ -138,14 +145,33 @@ class Iteration:
                 return True
         return False
 
+    @cached_property
+    def _flows(self) -> dict[int, Places]:
+        """For each place with a gradient, those whose next values depend on it."""
+        work, flows, tracked = self.work, {}, [place for place, each in enumerate(self.is_tracked) if each]
+        entries, made = [each.entry for each in work.operations], list(work.made)
+        following = [(place, *self.effects.successors[place]) for place in tracked]
+        for source in tracked:
+            slots = tainted(entries, [slot for slot, place in work.given.items() if place == source])
+            kept = {source, *(place for slot, place in work.given.items() if slot in slots)}
+            flows[source] = frozenset(n for n, is_made, x in following if (made[x] in slots if is_made else x in kept))
+        return flows
+
     def serves(self, is_tracked: Sequence[bool]) -> bool:
         """Whether it is right where only these places have a gradient yet, since that spreads to all of its own."""
-        reached, work = {place for place, each in enumerate(is_tracked) if each}, self.work
-        entries, made = [each.entry for each in work.operations], list(work.made)
-        wanted = {place for place, each in enumerate(self.is_tracked) if each}
-        for _ in self.state if reached <= wanted else ():
-            slots = tainted(entries, [slot for slot, place in work.given.items() if place in reached])
-            kept = reached | {place for slot, place in work.given.items() if slot in slots}
-            following = enumerate(self.effects.successors)
-            reached = wanted & {n for n, (is_made, x) in following if (made[x] in slots if is_made else x in kept)}
-        return reached == wanted
+        reached, flows = {place for place, each in enumerate(is_tracked) if each}, self._flows
+        for _ in self.state if reached <= flows.keys() else ():
+            reached = {each for place in reached for each in flows[place]}
+        return reached == flows.keys()
+
+    def origins(self, places: Places) -> Places:
+        """Those on which these depend, one or more iterations later."""
+        found = frozenset[int]()
+        while more := {n for n, its in self._flows.items() if n not in found and not its.isdisjoint(places | found)}:
+            found |= more
+        return found
+
+    def idle(self, live: Places) -> Places:
+        """The other places that an iteration computes. A zero gradient would cost time there, and may give NaN."""
+        successors = ((place, *self.effects.successors[place]) for place in self._flows.keys() - live)
+        return frozenset(place for place, is_made, number in successors if is_made or number in self.written)

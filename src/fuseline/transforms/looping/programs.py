@@ -282,8 +282,8 @@ def dense_storage(total: Any, whole: View, taken: set[Storage]) -> Storage:
     return storage  # type: ignore[no-any-return]
 
 
-def backward_program(iteration: Iteration, lengths: Mapping[str, int]) -> Program:
-    """It turns the gradient of each place after an iteration into that before it."""
+def backward_program(iteration: Iteration, lengths: Mapping[str, int], idle: Collection[int]) -> Program:
+    """It turns the gradient of each place after an iteration into that before it. Idle places have none after it."""
     tape, sums, wholes = Tape(), Sums(), iteration.wholes
     tracked = [place for place, is_tracked in enumerate(iteration.is_tracked) if is_tracked]
     with _building(iteration, lengths) as builder:
@@ -301,7 +301,9 @@ def backward_program(iteration: Iteration, lengths: Mapping[str, int]) -> Progra
             for place, node in ends.items():
                 if node is None or node.refusal:
                     raise NotRepeatable("one of its arrays has no gradient")
-                sums.add_whole(node, builder.given(("gradient", place), wholes[place]), own=True)
+                gradient = builder.given(("gradient", place), wholes[place])
+                if place not in idle:
+                    sums.add_whole(node, gradient, own=True)
             propagate(tape, sums)
         except GradientError as error:
             raise NotRepeatable(str(error)) from None

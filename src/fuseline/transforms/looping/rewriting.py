@@ -11,7 +11,8 @@ A body returns True for `break` and False for `continue`. A `while` loop has its
 
 A test that reads an array cannot be recorded, and nor can printing or appending to a list. So a body is also given in
 parts, cut around each statement that may do so. Where the whole body comes to print or append, it returns the number of
-that part, and the iteration goes on from there.
+that part, and the iteration goes on from there. If it has already made the part's test, it says so in the part's last
+parameter.
 """
 
 import ast
@@ -38,12 +39,18 @@ from fuseline.interop.loop_hooks import (
 HOOK = "__fuseline_repeat__"
 _OUTPUTS = ("append", "extend", "print")
 _ITEM, _SOURCE, _KEY, _BODY = (f"__fuseline_{word}{{}}__" for word in ("next", "source", "key", "body"))
+HANDED_OVER = "__fuseline_handed_over__"
 
 
 def _mentions(node: ast.AST) -> Counter[str]:
     words = (getattr(each, field, None) for each in ast.walk(node) for field in ("id", "arg", "name", "asname"))
     declared = (name for each in ast.walk(node) if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names)
     return Counter([*(word for word in words if isinstance(word, str)), *declared])
+
+
+def _called(node: ast.AST) -> Counter[str]:
+    functions = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
+    return Counter(each.id for each in functions if isinstance(each, ast.Name))
 
 
 def _binds(target: ast.expr, name: str) -> bool:
@@ -71,6 +78,15 @@ def _is_assigned_first(name: str, block: Sequence[ast.stmt]) -> bool:
     return True
 
 
+class _Unannotated(ast.NodeTransformer):
+    """A variable that is declared `nonlocal` may have no annotation, and a function never evaluates one."""
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.AnnAssign) and node.simple and node.value:
+            return ast.copy_location(ast.Assign([node.target], node.value), node)
+        return node if isinstance(node, ast.ClassDef | ast.expr) else self.generic_visit(node)
+
+
 class _Jumps(ast.NodeTransformer):
     """Turns those of one loop into returns."""
 
@@ -88,7 +104,8 @@ def _has_output(statement: ast.stmt) -> bool:
 
 
 def _is_pythons(statement: ast.stmt) -> bool:
-    return _has_output(statement) or (isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Break))
+    may_leave = isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Break | ast.Raise)
+    return may_leave or isinstance(statement, ast.Assert) or _has_output(statement)
 
 
 def _in_parts(block: Sequence[ast.stmt]) -> Iterator[tuple[bool, list[ast.stmt]]]:
@@ -98,13 +115,17 @@ def _in_parts(block: Sequence[ast.stmt]) -> Iterator[tuple[bool, list[ast.stmt]]
         yield from [(True, [each]) for each in statements] if is_pythons else [(False, statements)]
 
 
-def _handing_over(statement: ast.stmt, part: int) -> ast.stmt:
-    """What the whole body has in place of a statement with output. A test that calls nothing can be made twice."""
+def _handing_over(statement: ast.stmt, part: int) -> tuple[ast.stmt, ast.stmt]:
+    """What the whole body and the part have in place of a statement with output.
+
+    The whole body makes a test that calls nothing, since that is likely to be one of Python's numbers.
+    """
     leave: ast.stmt = parsed_at(f"return {part}", statement)
-    if not isinstance(statement, ast.If) or statement.orelse:
-        return leave
-    is_plain = not any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(statement.test))
-    return ast.copy_location(ast.If(statement.test, [leave], []), statement) if is_plain else leave
+    if not isinstance(statement, ast.If) or statement.orelse or ast.Call in map(type, ast.walk(statement.test)):
+        return leave, statement
+    rest = parsed_at(f"if {HANDED_OVER} or ...: pass", statement)
+    rest.test.values[1], rest.body = statement.test, statement.body
+    return ast.copy_location(ast.If(statement.test, [leave], []), statement), rest
 
 
 def _first_statement(loop: ast.For | ast.While) -> tuple[ast.stmt, list[ast.expr], int]:
@@ -143,21 +164,32 @@ class _Scope(ast.NodeTransformer):
             others = [each for each in loops if loop not in inner[each] and each not in inner[loop]]
             outermost = [each for each in others if not any(each in inner[x] for x in others if x is not each)]
             self._apart[loop] = sum((fresh[each] for each in outermost), Counter[str]())
-        self._sees_its_frame = any(word_of(each) in SEE_THE_FRAME for each in nodes)
+        # A body that reads an unbound variable raises only a NameError.
+        self._needs_its_frame = any(word_of(each) in (*SEE_THE_FRAME, "UnboundLocalError") for each in nodes)
+        self._called, self._name = _called(function), function.name
+
+    def _is_only_called(self, function: ast.FunctionDef) -> bool:
+        """Any other may outlive the gradient, or go to a compiler, which must get its code as it is written."""
+        return not function.decorator_list and self._mentions[function.name] == self._called[function.name] + 1
+
+    def _may_hook(self, loop: ast.For | ast.While) -> bool:
+        """A recursion through a hooked loop would take four times as many frames."""
+        return can_hook(loop) and not (self._needs_its_frame or returns(loop) or self._name in _called(loop))
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef) and self._is_only_called(node):
             return _hooked(node)
         if isinstance(node, (ast.expr, *SCOPES)):
             return node
-        if not isinstance(node, ast.For | ast.While) or self._sees_its_frame or not can_hook(node) or returns(node):
+        if not isinstance(node, ast.For | ast.While) or not self._may_hook(node):
             return self.generic_visit(node)
         return list(self._statements(node))
 
     def _body(self, number: int, block: list[ast.stmt], sequences: int, at: ast.stmt, shared: set[str]) -> Any:
         """It adds to the variables that are shared. Any other holds nothing from one iteration to the next."""
-        parameters = (f"{each.format(n)}=None" for n in range(sequences) for each in (_SOURCE, _KEY))
-        body = parsed_at(f"def {_BODY.format(number)}({_ITEM.format('')}, {', '.join(parameters)}): pass", at)
+        parameters = [each.format(n) for n in range(sequences) for each in (_SOURCE, _KEY)]
+        optional = "".join(f", {name}=None" for name in parameters + [HANDED_OVER] * _has_output(block[0]))
+        body = parsed_at(f"def {_BODY.format(number)}({_ITEM.format('')}{optional}): pass", at)
         inside, given = _mentions(ast.Module(block, [])) + self._apart[at], local_names(body)
         body.body = [_Jumps().visit(statement) for statement in copy.deepcopy(block)]
         shared.update(
@@ -173,7 +205,9 @@ class _Scope(ast.NodeTransformer):
         first, given, sequences = _first_statement(loop)
         parts, shared, whole = list(_in_parts([first, *loop.body])), set[str](), list[ast.stmt]()
         for number, (_, block) in enumerate(parts):
-            whole += [_handing_over(block[0], number)] if _has_output(block[0]) else block
+            whole += block
+            if _has_output(block[0]):
+                whole[-1], block[0] = _handing_over(block[0], number)
         parts = parts if any(is_pythons for is_pythons, _ in parts) else []
         for number, (_, block) in enumerate(parts, 1):
             yield self._body(number, block, sequences, loop, shared)
@@ -199,7 +233,7 @@ def with_hooked_loops(definition: ast.FunctionDef) -> ast.FunctionDef | None:
     words = map(word_of, ast.walk(definition))
     if any(word.startswith("__") and not word.endswith("__") for word in words):
         return None
-    hooked = ast.fix_missing_locations(_hooked(copy.deepcopy(definition)))
+    hooked = ast.fix_missing_locations(_hooked(_Unannotated().visit(copy.deepcopy(definition))))
     return hooked if HOOK in names_in(hooked) else None
 
 

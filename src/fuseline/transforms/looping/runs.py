@@ -30,7 +30,7 @@ from fuseline.runtime.log.records import caller, lock, log
 from fuseline.runtime.memory.residency import to_host
 from fuseline.runtime.memory.storage import Data, Storage, Tracked
 from fuseline.transforms.looping.items import Items
-from fuseline.transforms.looping.iteration import Iteration, Numbers
+from fuseline.transforms.looping.iteration import Iteration, NotRepeatable, Numbers, Places
 from fuseline.transforms.looping.programs import (
     COUNTER,
     Name,
@@ -86,14 +86,15 @@ def _rows_for(count: int) -> int:
     return -(-count // step) * step
 
 
-def _program(iteration: Iteration, kind: str, count: int, rows: int = 0) -> Program:
-    """One that goes `backward`, or forward while it `saves` and while it `checks`."""
+def _program(iteration: Iteration, kind: str, count: int, rows: int = 0, idle: Places = frozenset()) -> Program:
+    """One that goes `backward`, but not from the `idle` places, or forward while it `saves` and while it `checks`."""
     if not (iteration.cells or iteration.work.tests):
         count = 0
-    if (key := (kind, length := max(1 << (count - 1).bit_length(), _SHORTEST_TABLE), rows)) not in iteration.programs:
+    length = max(1 << (count - 1).bit_length(), _SHORTEST_TABLE)
+    if (key := (kind, length, rows, idle)) not in iteration.programs:
         lengths = {"table": length, "saved": rows} | ({"flags": length} if "checks" in kind else {})
         if kind == "backward":
-            program = backward_program(iteration, lengths | {"flags": rows})
+            program = backward_program(iteration, lengths | {"flags": rows}, idle)
         else:
             wanted = _program(iteration, "backward", count, rows).inputs if "saves" in kind else ()
             program = forward_program(iteration, lengths, wanted)
@@ -196,12 +197,17 @@ def _backward(pieces: list[_Piece], starts: Mapping[int, Node], ends: Mapping[in
     if all(sums.get(node) is None for place, node in ends.items() if place in iteration.state):
         return
     with lock:
-        taken = set[Storage]()
+        taken, live = set[Storage](), frozenset(place for place, node in ends.items() if sums.get(node) is not None)
         gradients = {("gradient", n): dense_storage(sums.writable(x), x.whole, taken) for n, x in ends.items()}
         for node in ends.values():
             sums.pop(node)
         while pieces:
             segment, start, length = pieces.pop()
+            earlier = iteration.origins(live)
+            if length > 1 and (iteration.idle(earlier) != iteration.idle(live | earlier)):
+                pieces.append(_Piece(segment, start, length - 1))  # Only the last of some result counts.
+                start, length = start + length - 1, 1
+            idle, live = iteration.idle(live | earlier), earlier
             fixed = {("place", place): saved.current() for place, saved in segment.fixed.items()}
             _settle([*gradients.values(), *fixed.values()])
             if len(segment.tables) > 1:
@@ -211,14 +217,15 @@ def _backward(pieces: list[_Piece], starts: Mapping[int, Node], ends: Mapping[in
                 results = _launch(again, fixed | state, segment.tables[0], 0, segment.length, iteration)
                 segment.checkpoint, segment.stacks = None, _only("saved", results)
                 del results, state
-            program, given = _program(iteration, "backward", segment.length, segment.rows), fixed | segment.stacks
+            program, given = _program(iteration, "backward", segment.length, segment.rows, idle), fixed | segment.stacks
             results = _launch(program, given | gradients, segment.tables[0], start + length - 1, length, iteration)
             if error := _first_error(program, results, slice(start, start + length), iteration.config):
                 raise error
             gradients = _only("gradient", results)
             segment.stacks, given = segment.stacks if start else None, {}
         for place, node in starts.items():
-            sums.add_whole(node, wrap(gradients["gradient", place], node.whole), own=True)
+            if place in live:
+                sums.add_whole(node, wrap(gradients["gradient", place], node.whole), own=True)
 
 
 def _advance(iteration: Iteration, body: Any, snapshot: Snapshot, values: Sequence[Any], numbers: Numbers) -> Snapshot:
@@ -237,7 +244,11 @@ def run(
 ) -> int:
     """Gives the number of iterations, which is 0 if Python is to run the next. The caller holds the lock."""
     most, tape = min(most, _LONGEST_RUN), current.tape
+    if any(holder is each for each in items.lists() for holder in iteration.effects.holders(before)):
+        raise NotRepeatable("it changes the list that it goes over")
     numbers = iteration.numbers(before.contents.numbers, items.keys_from(position, most), most)
+    if numbers.iterations == 1 and iteration.is_the_recorded_one(before.contents.numbers):
+        return 0
     if sum(iteration.wholes[place].nbytes for place in iteration.large) >= _COPIED_FOR_EACH * numbers.iterations:
         return 0
     nodes = list(map(tape.node_of, before.storages))

@@ -8,12 +8,17 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from fuseline.arrays.array import wrap
 from fuseline.arrays.costs import reports_float_errors
+from fuseline.arrays.memo import remember
+from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.writing import record_map
 from fuseline.config import Config, get_config, settings
+from fuseline.graph.ops.dtypes import FLOAT64
+from fuseline.graph.ops.table import COPY
 from fuseline.numpy.dispatch.redraws import recording
 from fuseline.profiling.loops import report_for
 from fuseline.runtime.log.records import lock, log
@@ -21,6 +26,7 @@ from fuseline.runtime.memory import sharing
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.looping.items import Items
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
+from fuseline.transforms.looping.rewriting import HANDED_OVER
 from fuseline.transforms.looping.rules import Marks
 from fuseline.transforms.looping.runs import Capture as Capture
 from fuseline.transforms.looping.runs import run
@@ -30,8 +36,16 @@ from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, Trace, abandon
 _LONG = 24  # iterations. Recording a loop and planning it costs about as much as differentiating a dozen.
 _TOO_LONG_TO_UNROLL = 256  # into the recording of a function or a loop around it, which fuses more
 _PATIENCE = 8  # iterations in a row that Python runs, after which it runs the rest
+_KEPT_SITES = 256
+_UNLIKE = "its iterations differ, as when a number that changes goes to `math`, indexes a list or sets a shape"
+_OTHER_ITEMS = "it goes over something else than a range, a fuseline array or a list of numbers"
 Parts = Sequence[tuple[Any, bool]]  # of a body, and whether each is left to Python
 capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
+
+
+def _lazy_scalar(number: TracedFloat) -> Any:
+    array = record_map(COPY, [number.placeholder()], (FLOAT64,), (), FLOAT64)
+    return wrap(array._storage, array._view, True)
 
 
 class _Site(Jitted):
@@ -45,7 +59,7 @@ class _Site(Jitted):
         self.report = report_for(body.__code__.co_filename, body.__code__.co_firstlineno, -2)
         self._iterations = dict[object, Iteration]()
         self._entries = self._in_python = self._alike = 0  # The last are those that Python ran with one trace.
-        self.has_run, self._marks = False, Marks()
+        self.has_run, self._marks, self._reason = False, Marks(), _UNLIKE
 
     def enter(self) -> None:
         """A loop that has never gained is tried again ever more seldom."""
@@ -58,11 +72,21 @@ class _Site(Jitted):
     def is_live(self) -> bool:
         return self._in_python < _PATIENCE
 
+    @property
+    def is_busy(self) -> bool:
+        return "_function" in vars(self)
+
+    def _plainly(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
+        """A number that is pinned would serve one iteration, so a lazy scalar loses nothing."""
+        if (tracer := recording()) is not None:
+            tracer.tape.as_float64 = _lazy_scalar
+        return self._function(*values)
+
     def _warn(self, message: str) -> None:
         return None
 
     def _refuse(self, reason: str) -> None:
-        self.report.reason = "" if self.has_run else reason
+        self._reason, self.report.reason = reason, "" if self.has_run else reason
 
     def _start_watching(self, watch: Watch, values: Sequence[Any]) -> Snapshot | None:
         assert self._varying is not None
@@ -111,9 +135,12 @@ class _Site(Jitted):
             if done:
                 self._in_python, self._debt, self.has_run = 0, 0, True
                 self.report.entries, self.report.reason = self.report.entries + 1, ""
+                self.report.variants = len(self._iterations)
                 self.report.device = iteration.gpu if iteration else ""
                 return done, iteration and iteration.result
             self._alike += 1
+            if not self.is_live:
+                self._refuse(self._reason)
             if found is None and (to_record := self._for_recording(snapshot, values)) is not None:
                 return 1, self._learn(current, to_record, values, config)
             return 1, body(*values)
@@ -157,19 +184,19 @@ class _Site(Jitted):
                 nodes = list(map(current.tape.node_of, after.storages))
                 self._iterations = {x: self._iterations[x] for _, x in self._oldest_first if x in self._iterations}
                 self._iterations[trace] = Iteration(trace, before, wholes, nodes, result, config)
-                self._alike, self.report.variants = 1, self.report.variants + 1
+                self._alike = 1
         except NotRepeatable as reason:
             self._refuse(str(reason))
         return result
 
 
-_sites: WeakKeyDictionary[CodeType, _Site] = WeakKeyDictionary()
+_sites: dict[tuple[CodeType, int], _Site] = {}  # A site's guards refer to its code, so a weak key would never go.
 
 
-def _site_of(body: Any) -> _Site:
-    if (site := _sites.get(body.__code__)) is None:
-        site = _sites[body.__code__] = _Site(body)
-    return site
+def _site_of(body: Any, depth: int = 0) -> _Site:
+    """A loop that runs inside itself, as in a double integral, has a site for each depth."""
+    site = _sites.get(key := (body.__code__, depth)) or remember(_sites, key, _Site(body), _KEPT_SITES)
+    return _site_of(body, depth + 1) if site.is_busy else site
 
 
 def _may_capture(current: Capture | None) -> bool:
@@ -180,17 +207,20 @@ def _may_capture(current: Capture | None) -> bool:
     return config.compile_loops and is_lazy
 
 
-def _in_parts(parts: Parts, values: Sequence[Any]) -> bool | None:
-    for body, _ in parts:  # A generator would turn the program's StopIteration into another error.
-        if (result := body(*values)) is not None:
-            return result  # type: ignore[no-any-return]
+def _in_parts(parts: Parts, values: Sequence[Any], take: Any = None) -> Any:
+    for part, is_pythons in parts:  # A generator would turn the program's StopIteration into another error.
+        taken = None if is_pythons or take is None else take(part, 1)
+        if (result := part(*values) if taken is None else taken[1]) is not None:
+            return result
     return None
 
 
-def _plainly(body: Any, parts: Parts, values: Sequence[Any]) -> bool | None:
-    """One iteration. Gives True if it ends the loop."""
-    result = body(*values)
-    return _in_parts(parts[result:], values) if type(result) is int else result
+def _finished(result: Any, parts: Parts, values: Sequence[Any], take: Any = None) -> Any:
+    """An iteration for which the whole body gave this result. Gives True if it ends the loop."""
+    if type(result) is not int:
+        return result
+    ending = parts[result][0](*values, **{HANDED_OVER: True})
+    return _in_parts(parts[result + 1 :], values, take) if ending is None else ending
 
 
 def _run_long(current: Capture | None, body: Any, parts: Parts, items: Items, position: int) -> bool:
@@ -200,12 +230,9 @@ def _run_long(current: Capture | None, body: Any, parts: Parts, items: Items, po
         return site.take(current, part, items, position, most) if current and is_possible else None
 
     while position < (count := items.count()):
-        done, result = take(body, count - position) or (1, 0 if parts else body(*items.arguments(position)))
-        for part, is_pythons in parts[result:] if type(result) is int else ():
-            taken = None if is_pythons else take(part, 1)
-            if (result := part(*items.arguments(position)) if taken is None else taken[1]) is not None:
-                break
-        if result:
+        values = items.arguments(position)
+        done, result = take(body, count - position) or (1, _in_parts(parts, values, take) if parts else body(*values))
+        if _finished(result, parts, values, take):
             return True
         position += done
     return False
@@ -215,15 +242,17 @@ def repeat(body: Any, parts: Parts, function: Any, *args: Any) -> bool:
     """Run a loop over `function(*args)`, over the one argument, or else for ever. Gives whether it ended in a break."""
     current = capture.get()
     if (items := Items.of(function, args) if _may_capture(current) or not args else None) is None:
-        for item in function(*args) if function is not None else args[0]:  # noqa: SIM110
-            if _plainly(body, parts, [item]):
+        for position, item in enumerate(function(*args) if function is not None else args[0]):
+            if position == _LONG and _may_capture(current):
+                _site_of(body).report.reason = _OTHER_ITEMS
+            if _finished(body(item), parts, [item]):
                 return True
         return False
     sites = [_site_of(body), *(_site_of(part) for part, is_pythons in parts if not is_pythons)]
     long, position = _LONG if log.tracer is None else _TOO_LONG_TO_UNROLL, 0
     is_long = items.count() >= long if args else any(site.has_run for site in sites)
     while not is_long and position < min(items.count(), long):
-        if _plainly(body, parts, items.arguments(position)):
+        if _finished(body(*(values := items.arguments(position))), parts, values):
             return True
         position += 1
     if position >= items.count():
