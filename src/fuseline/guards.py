@@ -96,10 +96,11 @@ class Slot(NamedTuple):
 class Place:
     """One value that was read. Two reads that find the same mutable object give the same place."""
 
-    __slots__ = ("path", "root", "slot", "value", "variable")
+    __slots__ = ("outer", "path", "root", "slot", "value", "variable")
 
     def __init__(self, variable: str, path: str, value: Any, root: int | None, slot: Slot | None) -> None:
         self.variable, self.path, self.value, self.root, self.slot = variable, path, value, root, slot
+        self.outer: Slot | None = None  # of the tuple that it is in, if that can be replaced whole
 
 
 class Guard(NamedTuple):
@@ -162,7 +163,9 @@ class Reads:
             raise Opaque(f"more than {_MAX_PLACES:,} objects, such as {path}")
         variable = f"v{len(self._lines)}"
         self._lines.append((f"{variable} = {expression}", path))
-        return self._found(Place(variable, path, value, holder.root, slot))
+        place = Place(variable, path, value, holder.root, slot)
+        place.outer = holder.slot or holder.outer if type(holder.value) is tuple else None
+        return self._found(place)
 
     def _found(self, place: Place) -> Place:
         value, variable, kind = place.value, place.variable, type(place.value)

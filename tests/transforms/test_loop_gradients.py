@@ -1,5 +1,7 @@
 """Gradients of long loops, against finite differences under NumPy and against the same loops run step by step."""
 
+import math
+import runpy
 import traceback
 import types
 import warnings
@@ -220,7 +222,33 @@ def implicit_steps_and_running_sums(xp, u, p):
     return path
 
 
+def functions_of_the_time(xp, u, p):
+    dt, t = xp.sqrt(0.01), 0.0
+    for k in range(STEPS):
+        u = 0.9 * u + p * xp.sin(0.3 * k) + np.exp(-((k * dt) ** 2))
+        u = u * p if k > 200 * dt else u
+    for _ in range(STEPS):
+        t += dt
+        u = 0.9 * u + p * xp.cos(t)
+    return u
+
+
+def a_tuple_with_annotations_and_checks(xp, u, p):
+    first = state = u, (p, u * 2)
+    for k, weight in enumerate(xp.linspace(0, 1, STEPS), 2):
+        x, (rate, v) = state
+        state: tuple = x + v / k, (rate, v - weight * rate * xp.sin(x))
+    for _ in range(STEPS):
+        u = xp.sin(u * p + 0.1) * 2
+        assert xp.isfinite(u).all()
+        if u.max() > 5:
+            raise ValueError
+    return state[0] + state[1][1] + first[0] + u
+
+
 LOOPS = [
+    functions_of_the_time,
+    a_tuple_with_annotations_and_checks,
     spectral_steps,
     implicit_steps_and_running_sums,
     runge_kutta,
@@ -489,3 +517,144 @@ def test_a_loop_of_little_work_runs_on_the_cpu(device_name, transform):
     assert found.device == u.device and not report.device
     with fl.settings(device="cpu"):
         assert_same(found, np.array(fl.grad(diffusion, 1)(0.1, values(5), 300)), rtol=1e-9)
+
+
+@pytest.mark.parametrize("loop", [functions_of_the_time, a_tuple_with_annotations_and_checks])
+def test_each_of_these_loops_is_repeated_on_every_call(loop):
+    gradient = fl.grad(loss_of(loop, fnp))
+    for _ in range(2):
+        with fl.profile() as profile:
+            gradient(*map(fnp.array, values(2, 3)))
+        assert [bool(each.entries) for each in profile.loops] == [True, True]
+
+
+@pytest.mark.large
+def test_loops_that_differ_only_in_a_constant_do_not_share_a_graph(device):
+    def scaling(rate):
+        def loss(u):
+            for _ in range(200):
+                u = u * rate[0]
+            return u.sum()
+
+        return loss
+
+    for rate in (1.001, 1.002) * 4:
+        value, found = fl.value_and_grad(scaling((rate,)))(fnp.ones(2))
+        np.testing.assert_allclose([value / 2, *found], rate**200, rtol=1e-10)
+
+
+def reads_an_unbound_variable(u):
+    for _ in range(STEPS):
+        try:
+            total = total + u  # noqa: F821
+        except UnboundLocalError:
+            total = u
+    return total.sum()
+
+
+def compiles_an_inner_function(u):
+    def halved(x):
+        for _ in range(3):
+            x = x * 0.5
+        return x
+
+    for _ in range(2):
+        u = fl.vectorize(halved)(u)
+    return u.sum()
+
+
+def mean_of(function):
+    total = 0.0
+    for k in range(25):
+        total = total + function(k / 25)
+    return total / 25
+
+
+def runs_a_loop_inside_itself(u):
+    return mean_of(lambda x: mean_of(lambda y: u * (x * y))).sum()
+
+
+def recurses_deeply(u, depth=400):
+    for _ in range(1):
+        u = recurses_deeply(u, depth - 1) if depth else u.sum()
+    return u
+
+
+def changes_its_list(u):
+    weights = [0.9] * STEPS
+    for weight in weights:
+        weights[-1] += 0.01
+        u = u * weight
+    return u.sum()
+
+
+class Clock:
+    ticks = 0
+
+    @property
+    def is_due(self):
+        self.ticks += 1
+        return self.ticks % 7 == 0
+
+
+def has_a_test_with_an_effect(u):
+    clock, kept = Clock(), [u]
+    for _ in range(STEPS):
+        u = u * 0.9
+        if clock.is_due:
+            kept.append(u)
+    return sum(kept).sum() + clock.ticks
+
+
+def monitors_what_may_be_infinite(u):
+    for k in range(STEPS):
+        u = u * 0.99
+        unused = (u / (k - 30.0)) @ fnp.outer(u, u)
+        last = (u / (k - 20.0)) @ fnp.outer(u, u)
+    return u.sum() + last.sum() + len(unused)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize(
+    "loss",
+    [
+        reads_an_unbound_variable,
+        compiles_an_inner_function,
+        runs_a_loop_inside_itself,
+        recurses_deeply,
+        changes_its_list,
+        has_a_test_with_an_effect,
+        monitors_what_may_be_infinite,
+    ],
+)
+def test_a_function_means_what_it_means_without_compiled_loops(loss):
+    with fl.settings(compile_loops=False):
+        wanted = np.hstack(fl.value_and_grad(loss)(fnp.array(values(3))))
+    for _ in range(2):
+        np.testing.assert_allclose(np.hstack(fl.value_and_grad(loss)(fnp.array(values(3)))), wanted, equal_nan=False)
+
+
+def test_a_loop_whose_iterations_all_differ_stays_in_python_and_says_why():
+    def loss(u):
+        for k in range(STEPS):
+            u = fnp.sin(u * 0.9 + math.sin(k)) * 2
+        return u.sum()
+
+    with counted() as count:
+        for _ in range(2):
+            fl.grad(loss)(fnp.ones(2))
+    (report,) = [each for each in fl.explain().loops if each.line == loss.__code__.co_firstlineno + 1]
+    assert not count["loop_entries"] and "runs as Python, because too few iterations in a row are alike" in str(report)
+
+
+def test_equal_functions_of_many_files_keep_their_own_code_and_few_sites(tmp_path, monkeypatch):
+    monkeypatch.setattr(sites, "_KEPT_SITES", 2)
+    losses = []
+    for name in "abcd":
+        (path := tmp_path / f"{name}.py").write_text("def f(u):\n for _ in range(30): u = u * 2\n return u.sum()")
+        losses.append(runpy.run_path(str(path))["f"])
+    codes = [loss.__code__ for loss in losses]
+    for loss in losses * 2:
+        assert_same(fl.grad(loss)(fnp.ones(1)), np.full(1, 2.0**30))
+    assert all(loss.__code__ is code for loss, code in zip(losses, codes, strict=True))
+    assert len(sites._sites) <= 2

@@ -106,15 +106,16 @@ class Effects:
         for cell, (leaf, now) in enumerate(zip(watch.numbers, new.numbers, strict=False)):
             if leaf.slot is not None and (leaf not in left or left[leaf].cell != cell):
                 updates.append((leaf, left.get(leaf, now)))
-        self._updates: list[tuple[Slot, _Maker]] = []
+        makers: dict[Slot | None, _Maker] = {}
         for leaf, value in updates:
-            if leaf.slot is None:
+            if (slot := leaf.slot or (None if leaf.kind in PLAIN else leaf.outer)) is None:
                 raise UnsupportedInTrace(f"it replaces {leaf.path}, which is inside a tuple or a class")
             if leaf.kind in PLAIN and not watch.is_assigned_to(leaf):
                 raise UnsupportedInTrace(f"it changes a Python object that outlives the call ({leaf.path})")
-            self._updates.append((leaf.slot, self._maker(value, before)))
-        makers = {leaf: make for (leaf, _), (_, make) in zip(updates, self._updates, strict=True)}
-        self._numbers = [makers.get(leaf) for leaf in watch.numbers]
+            if slot not in makers:
+                makers[slot] = self._maker(value if leaf.slot else slot.get(before.holder(slot)), before)
+        self._updates = [(slot, make) for slot, make in makers.items() if slot]
+        self._numbers = [makers.get(leaf.slot) for leaf in watch.numbers]
         places = {storage: Successor(False, number) for number, storage in enumerate(before.storages)}
         self.successors = [places.get(x) or Successor(True, self.made.get(x.slot, -1)) for x in after.storages]
         self.can_be_repeated = left.keys().isdisjoint(watch.values) and Successor(True, -1) not in self.successors

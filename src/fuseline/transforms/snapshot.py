@@ -36,10 +36,11 @@ class Leaf(NamedTuple):
     kind: type
     root: int | None
     slot: Slot | None
+    outer: Slot | None
 
     @staticmethod
     def at(place: Place) -> Leaf:
-        return Leaf(place.variable, place.path, type(place.value), place.root, place.slot)
+        return Leaf(place.variable, place.path, type(place.value), place.root, place.slot, place.outer)
 
     @property
     def is_argument(self) -> bool:

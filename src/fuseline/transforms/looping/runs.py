@@ -47,6 +47,7 @@ from fuseline.transforms.tape import Node, Repeated, Tape
 _LONGEST_RUN, _SHORTEST_SEGMENT, _SHORTEST_TABLE = 1 << 20, 16, 256  # iterations
 _STACKS_SHARE = 4  # Stacks may take one part in so many of the budget.
 _COPIED_FOR_EACH = 1 << 20  # bytes of large arrays that one iteration saves enough time to copy
+_FEWEST_OPERATIONS = 4  # in a run. Python differentiates three small ones in the time that it takes to start one.
 _KEPT_PROGRAMS = 32
 
 Tables = Mapping[int, NDArray[Any]]  # by cell
@@ -248,6 +249,8 @@ def run(
         raise NotRepeatable("it changes the list that it goes over")
     numbers = iteration.numbers(before.contents.numbers, items.keys_from(position, most), most)
     if numbers.iterations == 1 and iteration.is_the_recorded_one(before.contents.numbers):
+        return 0
+    if numbers.iterations * max(len(iteration.work.operations) - len(iteration.work.given), 1) < _FEWEST_OPERATIONS:
         return 0
     if sum(iteration.wholes[place].nbytes for place in iteration.large) >= _COPIED_FOR_EACH * numbers.iterations:
         return 0

@@ -37,15 +37,10 @@ _LONG = 24  # iterations. Recording a loop and planning it costs about as much a
 _TOO_LONG_TO_UNROLL = 256  # into the recording of a function or a loop around it, which fuses more
 _PATIENCE = 8  # iterations in a row that Python runs, after which it runs the rest
 _KEPT_SITES = 256
-_UNLIKE = "its iterations differ, as when a number that changes goes to `math`, indexes a list or sets a shape"
+_UNLIKE = "too few iterations in a row are alike, as when a changing number goes to `math` or indexes a list"
 _OTHER_ITEMS = "it goes over something else than a range, a fuseline array or a list of numbers"
 Parts = Sequence[tuple[Any, bool]]  # of a body, and whether each is left to Python
 capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
-
-
-def _lazy_scalar(number: TracedFloat) -> Any:
-    array = record_map(COPY, [number.placeholder()], (FLOAT64,), (), FLOAT64)
-    return wrap(array._storage, array._view, True)
 
 
 class _Site(Jitted):
@@ -60,6 +55,7 @@ class _Site(Jitted):
         self._iterations = dict[object, Iteration]()
         self._entries = self._in_python = self._alike = 0  # The last are those that Python ran with one trace.
         self.has_run, self._marks, self._reason = False, Marks(), _UNLIKE
+        self._makes_scalars = False
 
     def enter(self) -> None:
         """A loop that has never gained is tried again ever more seldom."""
@@ -79,8 +75,12 @@ class _Site(Jitted):
     def _plainly(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
         """A number that is pinned would serve one iteration, so a lazy scalar loses nothing."""
         if (tracer := recording()) is not None:
-            tracer.tape.as_float64 = _lazy_scalar
+            tracer.tape.as_float64 = self._lazy_scalar
         return self._function(*values)
+
+    def _lazy_scalar(self, number: TracedFloat) -> Any:
+        self._makes_scalars, array = True, record_map(COPY, [number.placeholder()], (FLOAT64,), (), FLOAT64)
+        return wrap(array._storage, array._view, True)
 
     def _warn(self, message: str) -> None:
         return None
@@ -101,6 +101,8 @@ class _Site(Jitted):
     def _keep(self, key: object, outcome: Trace | Refusal, snapshot: Snapshot) -> None:
         if isinstance(outcome, Trace):
             outcome.work.marks = self._marks
+        elif outcome.may_pass and self._makes_scalars:
+            return  # As with `t += dt`: only a recording turns the number into a scalar that the next ones can take.
         super()._keep(key, outcome, snapshot)
 
     def _known_for(self, snapshot: Snapshot, config: Config) -> Trace | Refusal | None:
@@ -139,7 +141,7 @@ class _Site(Jitted):
                 self.report.device = iteration.gpu if iteration else ""
                 return done, iteration and iteration.result
             self._alike += 1
-            if not self.is_live:
+            if not self.is_live and most > 1:
                 self._refuse(self._reason)
             if found is None and (to_record := self._for_recording(snapshot, values)) is not None:
                 return 1, self._learn(current, to_record, values, config)
@@ -184,7 +186,7 @@ class _Site(Jitted):
                 nodes = list(map(current.tape.node_of, after.storages))
                 self._iterations = {x: self._iterations[x] for _, x in self._oldest_first if x in self._iterations}
                 self._iterations[trace] = Iteration(trace, before, wholes, nodes, result, config)
-                self._alike = 1
+                self._alike, self._reason = 1, _UNLIKE
         except NotRepeatable as reason:
             self._refuse(str(reason))
         return result
