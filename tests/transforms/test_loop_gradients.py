@@ -330,6 +330,26 @@ def test_a_longer_loop_takes_no_more_plans_or_recorded_work(device):
     np.testing.assert_allclose(found, slope, rtol=1e-4)
 
 
+def test_a_first_call_runs_no_iteration_by_itself_and_leaves_its_constants_readable():
+    start = fnp.array(values(7))
+
+    def loss(rate):
+        before, u = start * 1, start
+        for _ in range(STEPS):
+            before, u = u, 2 * u - before - rate * u
+        return u.sum() * float(start[0])
+
+    fl.configure(device="cpu")
+    fl.evaluate(start)
+    launches = []
+    for _ in range(2):
+        with counted() as count:
+            found = np.array(fl.grad(loss)(0.1))
+        launches.append(count["launches"])
+    assert launches[0] == launches[1]
+    np.testing.assert_allclose(found, (loss(0.1 + 1e-7) - loss(0.1 - 1e-7)) / 2e-7, rtol=1e-5)
+
+
 def test_memory_grows_as_the_root_of_the_steps_once_the_budget_binds():
     code = """
         import sys, fuseline as fl, fuseline.numpy as np

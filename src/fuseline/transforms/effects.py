@@ -115,14 +115,11 @@ class Effects:
             if slot not in makers:
                 makers[slot] = self._maker(value if leaf.slot else slot.get(before.holder(slot)), before)
         self._updates = [(slot, make) for slot, make in makers.items() if slot]
+        self.slots = [slot for slot, _ in self._updates]
         self._numbers = [makers.get(leaf.slot) for leaf in watch.numbers]
         places = {storage: Successor(False, number) for number, storage in enumerate(before.storages)}
         self.successors = [places.get(x) or Successor(True, self.made.get(x.slot, -1)) for x in after.storages]
         self.can_be_repeated = left.keys().isdisjoint(watch.values) and Successor(True, -1) not in self.successors
-
-    def holders(self, snapshot: Snapshot) -> list[Any]:
-        """The objects that it stores in."""
-        return [snapshot.holder(slot) for slot, _ in self._updates]
 
     def next_numbers(self, cells: Sequence[Any]) -> list[Any]:
         """Those that vary, as a call with these cells leaves them."""

@@ -29,7 +29,7 @@ from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.placement import on_device
 from fuseline.transforms.snapshot import Snapshot, Watch
-from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, Trace, record_call
+from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, TakeBack, Trace, record_call
 from fuseline.transforms.wrappers import Wrapper
 
 if TYPE_CHECKING:
@@ -193,12 +193,19 @@ class Jitted(Wrapper):
             found.watch.last = found.contents
         return found
 
-    def _record(self, snapshot: Snapshot, values: Sequence[Any], names: tuple[str, ...], config: Config) -> Any:
+    def _record(
+        self,
+        snapshot: Snapshot,
+        values: Sequence[Any],
+        names: tuple[str, ...],
+        config: Config,
+        take_back: TakeBack | None = None,
+    ) -> Any:
         with lock:
             key = self._key_of(snapshot, config)
         self._debt += 1
         call = functools.partial(self._plainly, names=names)
-        result, outcome = record_call(self._function, call, values, snapshot, _beside(snapshot, config))
+        result, outcome = record_call(self._function, call, values, snapshot, _beside(snapshot, config), take_back)
         if isinstance(outcome, Refusal):
             self._refuse_recording(outcome)
         if outcome is not None:

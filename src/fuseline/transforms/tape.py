@@ -137,12 +137,16 @@ class Tape(Observer):
             raise GradientError(f"a differentiated value is written to memory that others can read, at {where}")
         return self._follow(storage, Node(log.whole(storage), refusal))
 
+    def forget(self, storage: Storage) -> None:
+        del self._nodes[storage]
+        if not log.followers(storage):
+            change_kind(storage, Tracked, Storage)
+
     def stop(self) -> None:
         """Follow nothing more. What was saved is still looked after."""
-        storages, self._nodes, self._stopped = list(self._nodes), WeakKeyDictionary(), True
-        for storage in storages:
-            if not log.followers(storage):
-                change_kind(storage, Tracked, Storage)
+        self._stopped = True
+        for storage in list(self._nodes):
+            self.forget(storage)
 
     def note(self, signature: Signature, operands: Sequence[Storage], scalars: tuple[Any, ...], made: Storage) -> None:
         """An operation has just been recorded. `made` is its result, or a target of its writes."""

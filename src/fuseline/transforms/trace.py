@@ -223,8 +223,17 @@ def abandon(tracer: Recording) -> None:
         log.trace(None)
 
 
+# It gets a call's trace, result and last snapshot before the work runs, and says whether it has undone the call.
+TakeBack = Callable[[Trace, Any, Snapshot], bool]
+
+
 def record_call(
-    function: Any, call: Callable[[Sequence[Any]], Any], values: Sequence[Any], before: Snapshot, config: Config
+    function: Any,
+    call: Callable[[Sequence[Any]], Any],
+    values: Sequence[Any],
+    before: Snapshot,
+    config: Config,
+    take_back: TakeBack | None = None,
 ) -> tuple[Any, Trace | Refusal | None]:
     """Make the call. With its result comes its trace, or why there can be none, or None if it was only disturbed."""
     layouts, tape = list(map(layout, before.arrays)), ScalarTape(before.contents.numbers)
@@ -254,7 +263,8 @@ def record_call(
                     tape.forget_pins()
                     return plain(result), Refusal(str(refusal), tape)
                 log.trace(None)
-                flush(log.reachable().values())
+                if take_back is None or not take_back(outcome, result, after):
+                    flush(log.reachable().values())
                 return plain(result), outcome
         finally:
             tracer.frame = tape.thread = None

@@ -196,6 +196,12 @@ class Log:
         self.remat_reads: dict[int, int] = {}  # by slot: in how many logs it has been read
         self.limit, self.limit_is_final = LOG_BOUND, False
 
+    def discard(self) -> None:
+        """Its work will never run."""
+        for storage in self.reachable().values():
+            storage.slot = -1
+        self.clear()
+
     def extend(self, records: Sequence[Record], targets: Sequence[Storage]) -> None:
         """Add records that write to these storages, which part from their data. Ctrl-C leaves all of it or none."""
         before, length = [target.data for target in targets] if targets else (), len(self.records)

@@ -244,9 +244,7 @@ def _building(iteration: Iteration, lengths: Mapping[str, int]) -> Iterator[_Bui
         try:
             yield _Builder(iteration, lengths)
         finally:
-            for storage in log.reachable().values():
-                storage.slot = -1
-            log.clear()
+            log.discard()
             log.trace(None)
 
 

@@ -245,7 +245,7 @@ def run(
 ) -> int:
     """Gives the number of iterations, which is 0 if Python is to run the next. The caller holds the lock."""
     most, tape = min(most, _LONGEST_RUN), current.tape
-    if any(holder is each for each in items.lists() for holder in iteration.effects.holders(before)):
+    if any(before.holder(slot) is each for each in items.lists() for slot in iteration.effects.slots):
         raise NotRepeatable("it changes the list that it goes over")
     numbers = iteration.numbers(before.contents.numbers, items.keys_from(position, most), most)
     if numbers.iterations == 1 and iteration.is_the_recorded_one(before.contents.numbers):

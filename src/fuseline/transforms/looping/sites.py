@@ -26,17 +26,20 @@ from fuseline.runtime.memory import sharing
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.looping.items import Items
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
+from fuseline.transforms.looping.rehearsal import Rehearsal, tracking
 from fuseline.transforms.looping.rewriting import HANDED_OVER
 from fuseline.transforms.looping.rules import Marks
 from fuseline.transforms.looping.runs import Capture as Capture
 from fuseline.transforms.looping.runs import run
 from fuseline.transforms.snapshot import Snapshot, Watch
+from fuseline.transforms.tape import Tape
 from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, Trace, abandon
 
 _LONG = 24  # iterations. Recording a loop and planning it costs about as much as differentiating a dozen.
 _TOO_LONG_TO_UNROLL = 256  # into the recording of a function or a loop around it, which fuses more
 _PATIENCE = 8  # iterations in a row that Python runs, after which it runs the rest
 _KEPT_SITES = 256
+_CHANGING = "its variables change from one iteration to the next, other than in their values"
 _UNLIKE = "too few iterations in a row are alike, as when a changing number goes to `math` or indexes a list"
 _OTHER_ITEMS = "it goes over something else than a range, a fuseline array or a list of numbers"
 Parts = Sequence[tuple[Any, bool]]  # of a body, and whether each is left to Python
@@ -118,36 +121,40 @@ class _Site(Jitted):
 
     def take(self, current: Capture, body: Any, items: Items, position: int, most: int) -> tuple[int, Any]:
         """Run at least one iteration. Gives their number, and what the last returned."""
-        self._function, values, config = body, items.arguments(position), get_config()
+        self._function = body
         self._in_python += 1
         try:
-            if (snapshot := self._usable_snapshot(values)) is None:
-                self._in_python = _PATIENCE
-                return 1, body(*values)
-            with lock:
-                found = self._known_for(snapshot, config)
-                iteration = self._iterations.get(found)
-                self._alike, self._latest = self._alike * (found is self._latest), found if iteration else None  # type: ignore[assignment]
-                is_ready = iteration and self._alike >= iteration.lead
-                try:
-                    done = iteration and is_ready and run(current, iteration, body, snapshot, items, position, most)
-                except NotRepeatable as reason:
-                    done, self._iterations = 0, {x: each for x, each in self._iterations.items() if x is not found}
-                    self._refuse(str(reason))
-            if done:
-                self._in_python, self._debt, self.has_run = 0, 0, True
-                self.report.entries, self.report.reason = self.report.entries + 1, ""
-                self.report.variants = len(self._iterations)
-                self.report.device = iteration.gpu if iteration else ""
-                return done, iteration and iteration.result
-            self._alike += 1
-            if not self.is_live and most > 1:
-                self._refuse(self._reason)
-            if found is None and (to_record := self._for_recording(snapshot, values)) is not None:
-                return 1, self._learn(current, to_record, values, config)
-            return 1, body(*values)
+            return self._take(current, items, position, most, may_learn=True)
         finally:
             del self._function  # which holds the program's variables
+
+    def _take(self, current: Capture, items: Items, position: int, most: int, may_learn: bool) -> tuple[int, Any]:
+        body, values, config = self._function, items.arguments(position), get_config()
+        if (snapshot := self._usable_snapshot(values)) is None:
+            self._in_python = _PATIENCE
+            return 1, body(*values)
+        with lock:
+            found = self._known_for(snapshot, config)
+            iteration = self._iterations.get(found)
+            self._alike, self._latest = self._alike * (found is self._latest), found if iteration else None  # type: ignore[assignment]
+            is_ready = iteration and self._alike >= iteration.lead
+            try:
+                done = iteration and is_ready and run(current, iteration, body, snapshot, items, position, most)
+            except NotRepeatable as reason:
+                done, self._iterations = 0, {x: each for x, each in self._iterations.items() if x is not found}
+                self._refuse(str(reason))
+        if done:
+            self._in_python, self._debt, self.has_run = 0, 0, True
+            self.report.entries, self.report.reason = self.report.entries + 1, ""
+            self.report.variants, self.report.device = len(self._iterations), iteration.gpu if iteration else ""
+            return done, iteration and iteration.result
+        self._alike += 1
+        if not self.is_live and most > 1:
+            self._refuse(self._reason)
+        if found is not None or not may_learn or (to_record := self._for_recording(snapshot, values)) is None:
+            return 1, body(*values)
+        taken = self._learn(current.tape, to_record, values, config, rehearses=most > 1)
+        return taken or self._take(current, items, position, most, may_learn=False)
 
     def _usable_snapshot(self, values: Sequence[Any]) -> Snapshot | None:
         if (snapshot := self._look(values, ())) is not None and (opaque := snapshot.watch.opaque):
@@ -158,38 +165,45 @@ class _Site(Jitted):
         reals = (each for each in snapshot.containers if type(each) is np.ndarray)
         return None if sharing.alias(snapshot.storages, reals) else snapshot
 
-    def _learn(self, current: Capture, before: Snapshot, values: Sequence[Any], config: Config) -> Any:
-        """Record one iteration. It goes on the tape as any other work does."""
-        body, self._latest, self._marks = self._function, None, Marks()
+    def _learn(
+        self, tape: Tape, before: Snapshot, values: Sequence[Any], config: Config, rehearses: bool
+    ) -> tuple[int, Any] | None:
+        """Record one iteration. Unless that is taken back, which gives None, it goes on the tape as any work does."""
+        self._latest, self._marks, rehearsal = None, Marks(), Rehearsal(tape, before)
         with lock:
             key = self._key_of(before, config)
             wholes = [log.whole(storage) for storage in before.storages]
         try:
-            current.tape.on_custom = self._marks.add
-            result = self._record(before, values, (), config)
+            tape.on_custom = self._marks.add
+            result = self._record(before, values, (), config, rehearsal.take_back if rehearses else None)
         finally:
-            current.tape.on_custom = None
+            tape.on_custom = None
+        taken, gaining = None if rehearsal.after else (1, result), []
         if (trace := self._latest) is None:
             self._in_python += _PATIENCE // 4
-            return result
+        if trace is None or (result is not None and result is not False):
+            return taken  # It may have left the loop, or handed over to a part.
         try:
             with lock:
-                after = before.watch.look(body, values)
-                if result is not None and result is not False:
-                    return result  # It has left the loop, or handed over to a part.
-                if isinstance(after, str) or self._key_of(after, config) != key:
-                    raise NotRepeatable(
-                        "its variables change from one iteration to the next, other than in their values"
-                    )
+                after = rehearsal.after or before.watch.look(self._function, values)
+                if isinstance(after, str) or (its := self._key_of(after, config))[0] != key[0]:
+                    raise NotRepeatable(_CHANGING)
+                if its != key:
+                    pairs = zip(before.storages, key[1], its[1], strict=True)
+                    gaining = [storage for storage, was, now in pairs if was is None and now is False]
+                    raise NotRepeatable(_CHANGING)
                 if not self._marks.are_complete or (self._marks and trace.has_numbers_at_large):
                     raise NotRepeatable("it calls a function that has a gradient of its own")
-                nodes = list(map(current.tape.node_of, after.storages))
+                nodes = list(map(tape.node_of, after.storages))
                 self._iterations = {x: self._iterations[x] for _, x in self._oldest_first if x in self._iterations}
                 self._iterations[trace] = Iteration(trace, before, wholes, nodes, result, config)
                 self._alike, self._reason = 1, _UNLIKE
         except NotRepeatable as reason:
             self._refuse(str(reason))
-        return result
+        if taken or not gaining:
+            return taken
+        with tracking(tape, gaining):  # The gradient spreads through the state, so rehearse a later iteration.
+            return self._learn(tape, before, values, config, rehearses)
 
 
 _sites: dict[tuple[CodeType, int], _Site] = {}  # A site's guards refer to its code, so a weak key would never go.
