@@ -227,7 +227,7 @@ def functions_of_the_time(xp, u, p):
     for k in range(STEPS):
         u = 0.9 * u + p * xp.sin(0.3 * k) + np.exp(-((k * dt) ** 2))
         u = u * p if k > 200 * dt else u
-    for _ in range(STEPS):
+    while t < 4.55:
         t += dt
         u = 0.9 * u + p * xp.cos(t)
     return u
@@ -510,6 +510,15 @@ def simulate(rate, steps):
         u = u * rate
         out[k] = u[0]
     return out
+def halved(u):
+    def half(x):
+        for _ in range(1):
+            x = x / 2
+        return x
+    for _ in range(1):
+        u = fl.vectorize(half)(u)
+    return u.sum()
+assert fl.grad(halved)(np.ones(1)) == 0.5
 simulate(1.0, 2000)
 before = fl.stats().loop_entries
 print(fl.grad(lambda rate: simulate(rate, 2000).sum())(1.0), fl.stats().loop_entries - before)

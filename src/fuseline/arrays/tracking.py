@@ -84,7 +84,7 @@ def unobserved(is_wanted: bool = True) -> Iterator[None]:
                 log.tracer.stopped.update(range(start, len(log.records)))
 
 
-def _lazy(value: Any) -> Any:
+def lazy_scalar(value: Any) -> Any:
     if not isinstance(value, np.inexact) or not supported(host := np.array(value)):
         return value
     return wrap((array := adopt(host))._storage, array._view, True)
@@ -94,7 +94,7 @@ def made_outside_log(result: Any, given: Sequence[Lazy], written: Sequence[Any] 
     """Tell other threads' tapes what NumPy or a move made from arrays that they follow. Scalars become lazy for it."""
     if not (tapes := followers(*given)):
         return result
-    result, inputs = mapped(result, _lazy), _storages(given)
+    result, inputs = mapped(result, lazy_scalar), _storages(given)
     # A view of an argument has not changed. An argument that NumPy returns is its `out`, or is followed already.
     made = [x for x in ours_in([result]) if x._storage not in inputs or any(x is each for each in given)]
     with lock:

@@ -13,6 +13,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count, islice
+from operator import attrgetter
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -30,6 +31,7 @@ from fuseline.transforms.tape import Tape
 
 _MOST_OBJECTS, _MOST_ITEMS = 500, 16  # that are searched, and of one container
 _CALLED = ("__call__", "__init__", "forward")
+_place = attrgetter("co_name", "co_firstlineno", "co_freevars")
 _users: Counter[FunctionType] = Counter()
 _swapping, _serials = threading.Lock(), count()
 vars(builtins)[HOOK] = sites.repeat
@@ -100,16 +102,22 @@ def _file_of(value: Any) -> str:
     return "" if module is None else str(vars(module).get("__file__") or "")
 
 
-def _named_like(code: CodeType, outer: CodeType) -> CodeType:
-    """A traceback shows a loop's body as part of its function.
+def _all_inside(code: CodeType) -> Iterator[CodeType]:
+    for inner in inner_code(code):
+        yield from (inner, *_all_inside(inner))
 
-    Code is a key, and equal code may come from two files. So each gets a constant that no other has.
+
+def _finished(code: CodeType, outer: CodeType, original: CodeType) -> CodeType:
+    """A traceback shows a loop's body as part of its function, and an inner function with no hook has its own code.
+
+    Code is a key, and equal code may come from two files. So each that is new gets a constant that no other has.
     """
     if is_body(code.co_name):
         code = code.replace(co_name=outer.co_name, co_qualname=outer.co_qualname)
     elif HOOK not in _names_used(code):
-        return code
-    constants = (_named_like(x, code) if type(x) is CodeType else x for x in code.co_consts)
+        same = [each for each in _all_inside(original) if _place(each) == _place(code)]
+        return same[0] if len(same) == 1 else code
+    constants = (_finished(x, code, original) if type(x) is CodeType else x for x in code.co_consts)
     return code.replace(co_consts=(*constants, next(_serials)))
 
 
@@ -130,7 +138,7 @@ def _hooked_code(function: FunctionType) -> CodeType | None:
         hooked = compiled_like(rewriting.rewrite_function(definition, function.__globals__), code)
     if hooked is None or hooked.co_freevars != code.co_freevars:
         return None
-    hooked = _named_like(hooked.replace(co_qualname=code.co_qualname), code)
+    hooked = _finished(hooked.replace(co_qualname=code.co_qualname), code, code)
     if is_rewritten(code.co_filename):
         originals.pair(hooked, written)
     stand_ins[hooked] = code

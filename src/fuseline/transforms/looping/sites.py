@@ -15,6 +15,7 @@ from fuseline.arrays.array import wrap
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.tracking import lazy_scalar
 from fuseline.arrays.writing import record_map
 from fuseline.config import Config, get_config, settings
 from fuseline.graph.ops.dtypes import FLOAT64
@@ -46,6 +47,20 @@ Parts = Sequence[tuple[Any, bool]]  # of a body, and whether each is left to Pyt
 capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
 
 
+def _recorded_scalar(number: TracedFloat) -> Any:
+    array = record_map(COPY, [number.placeholder()], (FLOAT64,), (), FLOAT64)
+    return wrap(array._storage, array._view, True)
+
+
+def _make_scalars_lazy(snapshot: Snapshot) -> bool:
+    """NumPy's own, as `t` is after `t += np.sqrt(dx)`, if the body assigns to them. Gives whether there were any."""
+    watch = snapshot.watch
+    slots = [x.slot for x in watch.words if x.kind in (np.float32, np.float64) and x.slot and watch.is_assigned_to(x)]
+    for slot in slots:
+        slot.set(holder := snapshot.holder(slot), lazy_scalar(slot.get(holder)))
+    return bool(slots)
+
+
 class _Site(Jitted):
     """The body of one loop, or a part of it."""
 
@@ -58,7 +73,6 @@ class _Site(Jitted):
         self._iterations = dict[object, Iteration]()
         self._entries = self._in_python = self._alike = 0  # The last are those that Python ran with one trace.
         self.has_run, self._marks, self._reason = False, Marks(), _UNLIKE
-        self._makes_scalars = False
 
     def enter(self) -> None:
         """A loop that has never gained is tried again ever more seldom."""
@@ -78,12 +92,8 @@ class _Site(Jitted):
     def _plainly(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
         """A number that is pinned would serve one iteration, so a lazy scalar loses nothing."""
         if (tracer := recording()) is not None:
-            tracer.tape.as_float64 = self._lazy_scalar
+            tracer.tape.as_float64 = _recorded_scalar
         return self._function(*values)
-
-    def _lazy_scalar(self, number: TracedFloat) -> Any:
-        self._makes_scalars, array = True, record_map(COPY, [number.placeholder()], (FLOAT64,), (), FLOAT64)
-        return wrap(array._storage, array._view, True)
 
     def _warn(self, message: str) -> None:
         return None
@@ -104,8 +114,6 @@ class _Site(Jitted):
     def _keep(self, key: object, outcome: Trace | Refusal, snapshot: Snapshot) -> None:
         if isinstance(outcome, Trace):
             outcome.work.marks = self._marks
-        elif outcome.may_pass and self._makes_scalars:
-            return  # As with `t += dt`: only a recording turns the number into a scalar that the next ones can take.
         super()._keep(key, outcome, snapshot)
 
     def _known_for(self, snapshot: Snapshot, config: Config) -> Trace | Refusal | None:
@@ -157,7 +165,13 @@ class _Site(Jitted):
         return taken or self._take(current, items, position, most, may_learn=False)
 
     def _usable_snapshot(self, values: Sequence[Any]) -> Snapshot | None:
-        if (snapshot := self._look(values, ())) is not None and (opaque := snapshot.watch.opaque):
+        if (
+            (snapshot := self._look(values, ())) is not None
+            and not snapshot.watch.opaque
+            and _make_scalars_lazy(snapshot)
+        ):
+            snapshot = self._look(values, ())
+        if snapshot is not None and (opaque := snapshot.watch.opaque):
             self._refuse(f"it uses {opaque}, which may give another answer next time")
             return None
         if snapshot is None or not sharing.pins:
