@@ -448,3 +448,20 @@ def test_recording_for_each_new_id_gets_its_warning():
     with pytest.warns(fl.JitWarning, match="keeps recording .* the `id` of an object"):
         for x in arrays:
             step(x)
+
+
+def test_a_tuple_of_arrays_may_be_replaced(traces):
+    def body(xp, jit):
+        model = types.SimpleNamespace(state=(xp.ones(3), (xp.zeros(3), 2.0)))
+
+        @jit
+        def step():
+            x, (v, rate) = model.state
+            model.state = v + x, (x, *model.state[1][1:])
+            return x * rate
+
+        found = [step() for _ in range(4)]
+        model.state = model.state[0], (model.state[1][0], 3.0)
+        return [*found, step(), step(), model.state[0], *model.state[1]]
+
+    check(body, traces, 2)

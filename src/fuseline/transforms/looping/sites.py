@@ -24,6 +24,7 @@ from fuseline.numpy.dispatch.redraws import recording
 from fuseline.profiling.loops import report_for
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import sharing
+from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.looping.items import Items
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
@@ -192,7 +193,7 @@ class _Site(Jitted):
             result = self._record(before, values, (), config, rehearsal.take_back if rehearses else None)
         finally:
             tape.on_custom = None
-        taken, gaining = None if rehearsal.after else (1, result), []
+        taken, gaining = None if rehearsal.after else (1, result), list[Storage]()
         if (trace := self._latest) is None:
             self._in_python += _PATIENCE // 4
         if trace is None or (result is not None and result is not False):
