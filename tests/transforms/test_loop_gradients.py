@@ -13,7 +13,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import nn
-from fuseline.transforms.looping import runs, sites
+from fuseline.transforms.looping import hooks, programs, runs, sites
 from fuseline.transforms.trace import Trace
 
 from support import assert_same, counted, run_python
@@ -687,3 +687,24 @@ def test_equal_functions_of_many_files_keep_their_own_code_and_few_sites(tmp_pat
         assert_same(fl.grad(loss)(fnp.ones(1)), np.full(1, 2.0**30))
     assert all(loss.__code__ is code for loss, code in zip(losses, codes, strict=True))
     assert len(sites._sites) <= 2
+
+
+@pytest.mark.parametrize(("module", "name"), [(programs, "start_recording"), (hooks, "_hook")])
+def test_the_gradient_after_an_interrupted_one_is_right(monkeypatch, module, name):
+    def loss(u):
+        for _ in range(STEPS):
+            u = u * 2
+        return u.sum()
+
+    def interrupted(*args):
+        real(*args)
+        raise KeyboardInterrupt
+
+    real, code = getattr(module, name), loss.__code__
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(module, name, interrupted)
+        patch.setattr(sites, "_sites", {})
+        fl.grad(loss)(fnp.ones(2))
+    with counted() as count:
+        assert_same(fl.grad(loss)(fnp.ones(2)), np.full(2, 2.0**STEPS))
+    assert count["loop_entries"] and loss.__code__ is code

@@ -9,13 +9,14 @@ import importlib
 import inspect
 import sys
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count, islice
 from operator import attrgetter
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import WeakSet
 
 from fuseline import trust
 from fuseline.arrays.memo import remember
@@ -25,6 +26,7 @@ from fuseline.errors import CompileError
 from fuseline.frontend.source import compiled_like, definition_of, is_rewritten, stand_ins
 from fuseline.guards import is_leaf
 from fuseline.packages import is_installed
+from fuseline.runtime.log.records import log
 from fuseline.transforms.looping import sites
 from fuseline.transforms.looping.rewriting import HOOK, is_body, with_hooked_loops
 from fuseline.transforms.tape import Tape
@@ -32,8 +34,9 @@ from fuseline.transforms.tape import Tape
 _MOST_OBJECTS, _MOST_ITEMS = 500, 16  # that are searched, and of one container
 _CALLED = ("__call__", "__init__", "forward")
 _place = attrgetter("co_name", "co_firstlineno", "co_freevars")
-_users: Counter[FunctionType] = Counter()
-_swapping, _serials = threading.Lock(), count()
+_users: dict[FunctionType, WeakSet[Tape]] = {}
+_swapping = threading.RLock()  # The collector may finish an interrupted `capturing_loops` at any time.
+_serials = count()
 vars(builtins)[HOOK] = sites.repeat
 
 
@@ -145,38 +148,39 @@ def _hooked_code(function: FunctionType) -> CodeType | None:
     return hooked
 
 
-def _hook(function: FunctionType) -> bool:
-    if not _users[function]:
+def _hook(function: FunctionType, tape: Tape) -> None:
+    if function not in _users:
         if not _has_loops(code := function.__code__):
-            return False
+            return
         if (key := (code, code.co_filename)) not in _hooked:
             remember(_hooked, key, _hooked_code(function), 256)
         if (hooked := _hooked[key]) is None:
-            return False
+            return
+        _users[function] = WeakSet([tape])
         function.__code__ = hooked
-    _users[function] += 1
-    return True
+    _users[function].add(tape)
 
 
-def _unhook(function: FunctionType) -> None:
-    _users[function] -= 1
-    if not _users[function]:
-        del _users[function]
-        function.__code__ = stand_ins.get(function.__code__, function.__code__)
+def _unhook(ended: Tape) -> None:
+    """Also for any earlier gradient in which Ctrl-C came just here."""
+    for function, tapes in list(_users.items()):
+        tapes.discard(ended)
+        if tapes.isdisjoint(log.observers):
+            function.__code__ = stand_ins.get(function.__code__, function.__code__)
+            del _users[function]
 
 
 @contextmanager
 def capturing_loops(tape: Tape, roots: Sequence[Any]) -> Iterator[None]:
     """For a tape whose backward pass will run once, unobserved. The roots are a function and its arguments."""
-    hooked: list[FunctionType] = []
     token = sites.capture.set(sites.Capture(tape))
     try:
         if get_config().compile_loops and sys.gettrace() is None:
             with _swapping:
-                hooked.extend(filter(_hook, _functions_behind(roots)))
+                for function in _functions_behind(roots):
+                    _hook(function, tape)
         yield
     finally:
         sites.capture.reset(token)
         with _swapping:
-            for function in hooked:
-                _unhook(function)
+            _unhook(tape)

@@ -32,6 +32,7 @@ from fuseline.runtime.launch.job import Job, run
 from fuseline.runtime.launch.repetition import Repetition
 from fuseline.runtime.launch.streams import chosen_stream_set
 from fuseline.runtime.log import recorder
+from fuseline.runtime.log.flush import flush_all
 from fuseline.runtime.log.records import Site, log
 from fuseline.runtime.log.scopes import call_at
 from fuseline.runtime.memory.storage import Data, Storage
@@ -238,12 +239,14 @@ class _Builder:
 def _building(iteration: Iteration, lengths: Mapping[str, int]) -> Iterator[_Builder]:
     """The caller holds the lock. Nothing that is recorded meanwhile runs."""
     with settings(iteration.config) as config:
-        tracer = start_recording(config, ScalarTape(()), config)
-        tracer.flushed = _refuse_to_run  # type: ignore[method-assign]
-        tracer.frame = sys._getframe(2)  # No handler of the program's is around this work.
+        flush_all()
         try:
+            tracer = start_recording(config, ScalarTape(()), config)
+            tracer.flushed = _refuse_to_run  # type: ignore[method-assign]
+            tracer.frame = sys._getframe(2)  # No handler of the program's is around this work.
             yield _Builder(iteration, lengths)
         finally:
+            log.tracer = None  # before any call, in which Ctrl-C could leave a tracer that lets nothing run
             log.discard()
             log.trace(None)
 
@@ -290,24 +293,21 @@ def backward_program(iteration: Iteration, lengths: Mapping[str, int], idle: Col
             (builder.top(("saved", n), whole) if n in saved_whole else builder.given(("place", n), whole))._storage
             for n, whole in enumerate(wholes)
         ]
-        log.observers = [*log.observers, tape]
         try:
-            starts = {place: tape.track(places[place]) for place in tracked}
-            _, following = builder.iterate(places, lambda part: _restore(builder, next(parts), part))
-            ends = {place: tape.node_of(following[place]) for place in tracked}
-            tape.stop()
-            for place, node in ends.items():
-                if node is None or node.refusal:
-                    raise NotRepeatable("one of its arrays has no gradient")
-                gradient = builder.given(("gradient", place), wholes[place])
-                if place not in idle:
-                    sums.add_whole(node, gradient, own=True)
-            propagate(tape, sums)
+            with tape.observing():
+                starts = {place: tape.track(places[place]) for place in tracked}
+                _, following = builder.iterate(places, lambda part: _restore(builder, next(parts), part))
+                ends = {place: tape.node_of(following[place]) for place in tracked}
+                tape.stop()
+                for place, node in ends.items():
+                    if node is None or node.refusal:
+                        raise NotRepeatable("one of its arrays has no gradient")
+                    gradient = builder.given(("gradient", place), wholes[place])
+                    if place not in idle:
+                        sums.add_whole(node, gradient, own=True)
+                propagate(tape, sums)
         except GradientError as error:
             raise NotRepeatable(str(error)) from None
-        finally:
-            tape.stop()
-            log.observers = log.observers[:-1]
         taken = set[Storage]()
         gradients = {("gradient", n): dense_storage(sums.get(starts[n]), wholes[n], taken) for n in tracked}
         # The forward pass has checked every index, but a function's own rule may check more.
