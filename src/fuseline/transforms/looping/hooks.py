@@ -34,7 +34,7 @@ from fuseline.transforms.tape import Tape
 _MOST_OBJECTS, _MOST_ITEMS = 500, 16  # that are searched, and of one container
 _CALLED = ("__call__", "__init__", "forward")
 _place = attrgetter("co_name", "co_firstlineno", "co_freevars")
-_users: dict[FunctionType, WeakSet[Tape]] = {}
+_users: dict[FunctionType, WeakSet[object]] = {}  # with the tapes that need each hooked
 _swapping = threading.RLock()  # The collector may finish an interrupted `capturing_loops` at any time.
 _serials = count()
 vars(builtins)[HOOK] = sites.repeat
