@@ -11,7 +11,7 @@ from fuseline.arrays.array import Lazy, wrap
 from fuseline.arrays.kinds import SCALARS
 from fuseline.arrays.symbolic import TRACED, TracedNumber, same_number
 from fuseline.arrays.writing import empty_result
-from fuseline.guards import PLAIN
+from fuseline.guards import PLAIN, Slot
 from fuseline.runtime.generated import generated
 from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.containers import fields_of, is_dataclass, other_attributes, record_of
@@ -110,17 +110,20 @@ class Effects:
         for cell, (leaf, now) in enumerate(zip(watch.numbers, new.numbers, strict=False)):
             if leaf.slot is not None and (leaf not in left or left[leaf].cell != cell):
                 updates.append((leaf, left.get(leaf, now)))
-        stored: dict[Leaf, str] = {}
+        stored: dict[Any, str] = {}  # by slot
         for leaf, value in updates:
-            if leaf.slot is None:
+            if (slot := leaf.slot or (None if leaf.kind in PLAIN else leaf.outer)) is None:
                 raise UnsupportedInTrace(f"it replaces {leaf.path}, which is inside a tuple or a class")
             if leaf.kind in PLAIN and not watch.is_assigned_to(leaf):
                 raise UnsupportedInTrace(f"it changes a Python object that outlives the call ({leaf.path})")
-            stored[leaf], holder = self._expression(value, before), watch.container_numbers[leaf.slot.holder]
-            self._lines.append(f"{self._named(leaf.slot.set)}(containers[{holder}], {stored[leaf]})")
+            if slot not in stored:
+                stored[slot] = self._expression(value if leaf.slot else slot.get(before.holder(slot)), before)
+                holder = watch.container_numbers[slot.holder]
+                self._lines.append(f"{self._named(slot.set)}(containers[{holder}], {stored[slot]})")
+        self.slots: list[Slot] = list(stored)
         lines = ["arrays, containers = snapshot.arrays, snapshot.containers", *self._lines, f"return {returned}"]
         self.apply: _Apply = generated("effects", "snapshot, made, cells", lines, self._names)
-        numbers = [stored.get(leaf, f"cells[{cell}]") for cell, leaf in enumerate(watch.numbers)]
+        numbers = [stored.get(leaf.slot, f"cells[{cell}]") for cell, leaf in enumerate(watch.numbers)]
         self.next_numbers: _NextNumbers = generated("numbers", "cells", [f"return [{', '.join(numbers)}]"], self._names)
         places = {storage: Successor(False, number) for number, storage in enumerate(before.storages)}
         self.successors = [places.get(x) or Successor(True, self.made.get(x.slot, -1)) for x in after.storages]

@@ -24,7 +24,7 @@ _VARIANTS = 4
 _PATCHES = 3  # of each step, which cost about as much as a capture
 
 
-def _exact(scalars: Any) -> bytes:
+def exact_bytes(scalars: Any) -> bytes:
     """Equal only for equal bits: 0.0 is not -0.0."""
     return marshal.dumps(scalars, 2)
 
@@ -91,10 +91,11 @@ class Graphs:
                 return None
             if len(self._variants) >= _VARIANTS:
                 del self._variants[next(iter(self._variants))]
-            variant = _Variant(graph, scalars, _exact(scalars), timing)
+            variant = _Variant(graph, scalars, exact_bytes(scalars), timing)
         elif scalars is not (was := variant.scalars):
-            if (exact := _exact(scalars)) != variant.exact:
-                stale.update([n for n, (_, _, pick) in enumerate(calls) if _exact(pick(scalars)) != _exact(pick(was))])
+            if (exact := exact_bytes(scalars)) != variant.exact:
+                picks = enumerate(pick for _, _, pick in calls)
+                stale.update([n for n, pick in picks if exact_bytes(pick(scalars)) != exact_bytes(pick(was))])
             variant.scalars, variant.exact = scalars, exact
         for step in stale:
             launch, pick_blocks, pick_scalars = calls[step]

@@ -9,12 +9,14 @@ import importlib
 import inspect
 import sys
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import count, islice
+from operator import attrgetter
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import WeakSet
 
 from fuseline import trust
 from fuseline.arrays.memo import remember
@@ -24,14 +26,17 @@ from fuseline.errors import CompileError
 from fuseline.frontend.source import compiled_like, definition_of, is_rewritten, stand_ins
 from fuseline.guards import is_leaf
 from fuseline.packages import is_installed
+from fuseline.runtime.log.records import log
 from fuseline.transforms.looping import sites
 from fuseline.transforms.looping.rewriting import HOOK, is_body, with_hooked_loops
 from fuseline.transforms.tape import Tape
 
 _MOST_OBJECTS, _MOST_ITEMS = 500, 16  # that are searched, and of one container
 _CALLED = ("__call__", "__init__", "forward")
-_users: Counter[FunctionType] = Counter()
-_swapping = threading.Lock()
+_place = attrgetter("co_name", "co_firstlineno", "co_freevars")
+_users: dict[FunctionType, WeakSet[object]] = {}  # with the tapes that need each hooked
+_swapping = threading.RLock()  # The collector may finish an interrupted `capturing_loops` at any time.
+_serials = count()
 vars(builtins)[HOOK] = sites.repeat
 
 
@@ -100,10 +105,23 @@ def _file_of(value: Any) -> str:
     return "" if module is None else str(vars(module).get("__file__") or "")
 
 
-def _named_like(code: CodeType, outer: CodeType) -> CodeType:
-    """A traceback shows a loop's body as part of its function."""
-    code = code.replace(co_name=outer.co_name, co_qualname=outer.co_qualname) if is_body(code.co_name) else code
-    return code.replace(co_consts=tuple(_named_like(x, code) if type(x) is CodeType else x for x in code.co_consts))
+def _all_inside(code: CodeType) -> Iterator[CodeType]:
+    for inner in inner_code(code):
+        yield from (inner, *_all_inside(inner))
+
+
+def _finished(code: CodeType, outer: CodeType, original: CodeType) -> CodeType:
+    """A traceback shows a loop's body as part of its function, and an inner function with no hook has its own code.
+
+    Code is a key, and equal code may come from two files. So each that is new gets a constant that no other has.
+    """
+    if is_body(code.co_name):
+        code = code.replace(co_name=outer.co_name, co_qualname=outer.co_qualname)
+    elif HOOK not in _names_used(code):
+        same = [each for each in _all_inside(original) if _place(each) == _place(code)]
+        return same[0] if len(same) == 1 else code
+    constants = (_finished(x, code, original) if type(x) is CodeType else x for x in code.co_consts)
+    return code.replace(co_consts=(*constants, next(_serials)))
 
 
 _hooked: dict[tuple[CodeType, str], CodeType | None] = {}
@@ -123,45 +141,46 @@ def _hooked_code(function: FunctionType) -> CodeType | None:
         hooked = compiled_like(rewriting.rewrite_function(definition, function.__globals__), code)
     if hooked is None or hooked.co_freevars != code.co_freevars:
         return None
-    hooked = _named_like(hooked.replace(co_qualname=code.co_qualname), code)
+    hooked = _finished(hooked.replace(co_qualname=code.co_qualname), code, code)
     if is_rewritten(code.co_filename):
         originals.pair(hooked, written)
     stand_ins[hooked] = code
     return hooked
 
 
-def _hook(function: FunctionType) -> bool:
-    if not _users[function]:
+def _hook(function: FunctionType, tape: Tape) -> None:
+    if function not in _users:
         if not _has_loops(code := function.__code__):
-            return False
+            return
         if (key := (code, code.co_filename)) not in _hooked:
             remember(_hooked, key, _hooked_code(function), 256)
         if (hooked := _hooked[key]) is None:
-            return False
+            return
+        _users[function] = WeakSet([tape])
         function.__code__ = hooked
-    _users[function] += 1
-    return True
+    _users[function].add(tape)
 
 
-def _unhook(function: FunctionType) -> None:
-    _users[function] -= 1
-    if not _users[function]:
-        del _users[function]
-        function.__code__ = stand_ins.get(function.__code__, function.__code__)
+def _unhook(ended: Tape) -> None:
+    """Also for any earlier gradient in which Ctrl-C came just here."""
+    for function, tapes in list(_users.items()):
+        tapes.discard(ended)
+        if tapes.isdisjoint(log.observers):
+            function.__code__ = stand_ins.get(function.__code__, function.__code__)
+            del _users[function]
 
 
 @contextmanager
 def capturing_loops(tape: Tape, roots: Sequence[Any]) -> Iterator[None]:
     """For a tape whose backward pass will run once, unobserved. The roots are a function and its arguments."""
-    hooked: list[FunctionType] = []
     token = sites.capture.set(sites.Capture(tape))
     try:
         if get_config().compile_loops and sys.gettrace() is None:
             with _swapping:
-                hooked.extend(filter(_hook, _functions_behind(roots)))
+                for function in _functions_behind(roots):
+                    _hook(function, tape)
         yield
     finally:
         sites.capture.reset(token)
         with _swapping:
-            for function in hooked:
-                _unhook(function)
+            _unhook(tape)

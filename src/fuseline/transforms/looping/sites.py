@@ -8,30 +8,58 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from fuseline.arrays.array import wrap
 from fuseline.arrays.costs import reports_float_errors
+from fuseline.arrays.memo import remember
+from fuseline.arrays.symbolic import TracedFloat
+from fuseline.arrays.tracking import lazy_scalar
+from fuseline.arrays.writing import record_map
 from fuseline.config import Config, get_config, settings
+from fuseline.graph.ops.dtypes import FLOAT64
+from fuseline.graph.ops.table import COPY
 from fuseline.numpy.dispatch.redraws import recording
 from fuseline.profiling.loops import report_for
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import sharing
+from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.looping.items import Items
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
+from fuseline.transforms.looping.rehearsal import Rehearsal, tracking
+from fuseline.transforms.looping.rewriting import HANDED_OVER
 from fuseline.transforms.looping.rules import Marks
 from fuseline.transforms.looping.runs import Capture as Capture
 from fuseline.transforms.looping.runs import run
 from fuseline.transforms.snapshot import Snapshot, Watch
+from fuseline.transforms.tape import Tape
 from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, Trace, abandon
 
 _LONG = 24  # iterations. Recording a loop and planning it costs about as much as differentiating a dozen.
 _TOO_LONG_TO_UNROLL = 256  # into the recording of a function or a loop around it, which fuses more
 _PATIENCE = 8  # iterations in a row that Python runs, after which it runs the rest
+_KEPT_SITES = 256
+_CHANGING = "its variables change from one iteration to the next, other than in their values"
+_UNLIKE = "too few iterations in a row are alike, as when a changing number goes to `math` or indexes a list"
+_OTHER_ITEMS = "it goes over something else than a range, a fuseline array or a list of numbers"
 Parts = Sequence[tuple[Any, bool]]  # of a body, and whether each is left to Python
 capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
+
+
+def _recorded_scalar(number: TracedFloat) -> Any:
+    array = record_map(COPY, [number.placeholder()], (FLOAT64,), (), FLOAT64)
+    return wrap(array._storage, array._view, True)
+
+
+def _make_scalars_lazy(snapshot: Snapshot) -> bool:
+    """NumPy's own, as `t` is after `t += np.sqrt(dx)`, if the body assigns to them. Gives whether there were any."""
+    watch = snapshot.watch
+    slots = [x.slot for x in watch.words if x.kind in (np.float32, np.float64) and x.slot and watch.is_assigned_to(x)]
+    for slot in slots:
+        slot.set(holder := snapshot.holder(slot), lazy_scalar(slot.get(holder)))
+    return bool(slots)
 
 
 class _Site(Jitted):
@@ -45,7 +73,7 @@ class _Site(Jitted):
         self.report = report_for(body.__code__.co_filename, body.__code__.co_firstlineno, -2)
         self._iterations = dict[object, Iteration]()
         self._entries = self._in_python = self._alike = 0  # The last are those that Python ran with one trace.
-        self.has_run, self._marks = False, Marks()
+        self.has_run, self._marks, self._reason = False, Marks(), _UNLIKE
 
     def enter(self) -> None:
         """A loop that has never gained is tried again ever more seldom."""
@@ -58,11 +86,21 @@ class _Site(Jitted):
     def is_live(self) -> bool:
         return self._in_python < _PATIENCE
 
+    @property
+    def is_busy(self) -> bool:
+        return "_function" in vars(self)
+
+    def _plainly(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
+        """A number that is pinned would serve one iteration, so a lazy scalar loses nothing."""
+        if (tracer := recording()) is not None:
+            tracer.tape.as_float64 = _recorded_scalar
+        return self._function(*values)
+
     def _warn(self, message: str) -> None:
         return None
 
     def _refuse(self, reason: str) -> None:
-        self.report.reason = "" if self.has_run else reason
+        self._reason, self.report.reason = reason, "" if self.has_run else reason
 
     def _start_watching(self, watch: Watch, values: Sequence[Any]) -> Snapshot | None:
         assert self._varying is not None
@@ -92,36 +130,49 @@ class _Site(Jitted):
 
     def take(self, current: Capture, body: Any, items: Items, position: int, most: int) -> tuple[int, Any]:
         """Run at least one iteration. Gives their number, and what the last returned."""
-        self._function, values, config = body, items.arguments(position), get_config()
+        self._function = body
         self._in_python += 1
         try:
-            if (snapshot := self._usable_snapshot(values)) is None:
-                self._in_python = _PATIENCE
-                return 1, body(*values)
-            with lock:
-                found = self._known_for(snapshot, config)
-                iteration = self._iterations.get(found)
-                self._alike, self._latest = self._alike * (found is self._latest), found if iteration else None  # type: ignore[assignment]
-                is_ready = iteration and self._alike >= iteration.lead
-                try:
-                    done = iteration and is_ready and run(current, iteration, body, snapshot, items, position, most)
-                except NotRepeatable as reason:
-                    done, self._iterations = 0, {x: each for x, each in self._iterations.items() if x is not found}
-                    self._refuse(str(reason))
-            if done:
-                self._in_python, self._debt, self.has_run = 0, 0, True
-                self.report.entries, self.report.reason = self.report.entries + 1, ""
-                self.report.device = iteration.gpu if iteration else ""
-                return done, iteration and iteration.result
-            self._alike += 1
-            if found is None and (to_record := self._for_recording(snapshot, values)) is not None:
-                return 1, self._learn(current, to_record, values, config)
-            return 1, body(*values)
+            return self._take(current, items, position, most, may_learn=True)
         finally:
             del self._function  # which holds the program's variables
 
+    def _take(self, current: Capture, items: Items, position: int, most: int, may_learn: bool) -> tuple[int, Any]:
+        body, values, config = self._function, items.arguments(position), get_config()
+        if (snapshot := self._usable_snapshot(values)) is None:
+            self._in_python = _PATIENCE
+            return 1, body(*values)
+        with lock:
+            found = self._known_for(snapshot, config)
+            iteration = self._iterations.get(found)
+            self._alike, self._latest = self._alike * (found is self._latest), found if iteration else None  # type: ignore[assignment]
+            is_ready = iteration and self._alike >= iteration.lead
+            try:
+                done = iteration and is_ready and run(current, iteration, body, snapshot, items, position, most)
+            except NotRepeatable as reason:
+                done, self._iterations = 0, {x: each for x, each in self._iterations.items() if x is not found}
+                self._refuse(str(reason))
+        if done:
+            self._in_python, self._debt, self.has_run = 0, 0, True
+            self.report.entries, self.report.reason = self.report.entries + 1, ""
+            self.report.variants, self.report.device = len(self._iterations), iteration.gpu if iteration else ""
+            return done, iteration and iteration.result
+        self._alike += 1
+        if not self.is_live and most > 1:
+            self._refuse(self._reason)
+        if found is not None or not may_learn or (to_record := self._for_recording(snapshot, values)) is None:
+            return 1, body(*values)
+        taken = self._learn(current.tape, to_record, values, config, rehearses=most > 1)
+        return taken or self._take(current, items, position, most, may_learn=False)
+
     def _usable_snapshot(self, values: Sequence[Any]) -> Snapshot | None:
-        if (snapshot := self._look(values, ())) is not None and (opaque := snapshot.watch.opaque):
+        if (
+            (snapshot := self._look(values, ())) is not None
+            and not snapshot.watch.opaque
+            and _make_scalars_lazy(snapshot)
+        ):
+            snapshot = self._look(values, ())
+        if snapshot is not None and (opaque := snapshot.watch.opaque):
             self._refuse(f"it uses {opaque}, which may give another answer next time")
             return None
         if snapshot is None or not sharing.pins:
@@ -129,47 +180,54 @@ class _Site(Jitted):
         reals = (each for each in snapshot.containers if type(each) is np.ndarray)
         return None if sharing.alias(snapshot.storages, reals) else snapshot
 
-    def _learn(self, current: Capture, before: Snapshot, values: Sequence[Any], config: Config) -> Any:
-        """Record one iteration. It goes on the tape as any other work does."""
-        body, self._latest, self._marks = self._function, None, Marks()
+    def _learn(
+        self, tape: Tape, before: Snapshot, values: Sequence[Any], config: Config, rehearses: bool
+    ) -> tuple[int, Any] | None:
+        """Record one iteration. Unless that is taken back, which gives None, it goes on the tape as any work does."""
+        self._latest, self._marks, rehearsal = None, Marks(), Rehearsal(tape, before)
         with lock:
             key = self._key_of(before, config)
             wholes = [log.whole(storage) for storage in before.storages]
         try:
-            current.tape.on_custom = self._marks.add
-            result = self._record(before, values, (), config)
+            tape.on_custom = self._marks.add
+            result = self._record(before, values, (), config, rehearsal.take_back if rehearses else None)
         finally:
-            current.tape.on_custom = None
+            tape.on_custom = None
+        taken, gaining = None if rehearsal.after else (1, result), list[Storage]()
         if (trace := self._latest) is None:
             self._in_python += _PATIENCE // 4
-            return result
+        if trace is None or (result is not None and result is not False):
+            return taken  # It may have left the loop, or handed over to a part.
         try:
             with lock:
-                after = before.watch.look(body, values)
-                if result is not None and result is not False:
-                    return result  # It has left the loop, or handed over to a part.
-                if isinstance(after, str) or self._key_of(after, config) != key:
-                    raise NotRepeatable(
-                        "its variables change from one iteration to the next, other than in their values"
-                    )
+                after = rehearsal.after or before.watch.look(self._function, values)
+                if isinstance(after, str) or (its := self._key_of(after, config))[0] != key[0]:
+                    raise NotRepeatable(_CHANGING)
+                if its != key:
+                    pairs = zip(before.storages, key[1], its[1], strict=True)
+                    gaining = [storage for storage, was, now in pairs if was is None and now is False]
+                    raise NotRepeatable(_CHANGING)
                 if not self._marks.are_complete or (self._marks and trace.has_numbers_at_large):
                     raise NotRepeatable("it calls a function that has a gradient of its own")
-                nodes = list(map(current.tape.node_of, after.storages))
+                nodes = list(map(tape.node_of, after.storages))
                 self._iterations = {x: self._iterations[x] for _, x in self._oldest_first if x in self._iterations}
                 self._iterations[trace] = Iteration(trace, before, wholes, nodes, result, config)
-                self._alike, self.report.variants = 1, self.report.variants + 1
+                self._alike, self._reason = 1, _UNLIKE
         except NotRepeatable as reason:
             self._refuse(str(reason))
-        return result
+        if taken or not gaining:
+            return taken
+        with tracking(tape, gaining):  # The gradient spreads through the state, so rehearse a later iteration.
+            return self._learn(tape, before, values, config, rehearses)
 
 
-_sites: WeakKeyDictionary[CodeType, _Site] = WeakKeyDictionary()
+_sites: dict[tuple[CodeType, int], _Site] = {}  # A site's guards refer to its code, so a weak key would never go.
 
 
-def _site_of(body: Any) -> _Site:
-    if (site := _sites.get(body.__code__)) is None:
-        site = _sites[body.__code__] = _Site(body)
-    return site
+def _site_of(body: Any, depth: int = 0) -> _Site:
+    """A loop that runs inside itself, as in a double integral, has a site for each depth."""
+    site = _sites.get(key := (body.__code__, depth)) or remember(_sites, key, _Site(body), _KEPT_SITES)
+    return _site_of(body, depth + 1) if site.is_busy else site
 
 
 def _may_capture(current: Capture | None) -> bool:
@@ -180,17 +238,20 @@ def _may_capture(current: Capture | None) -> bool:
     return config.compile_loops and is_lazy
 
 
-def _in_parts(parts: Parts, values: Sequence[Any]) -> bool | None:
-    for body, _ in parts:  # A generator would turn the program's StopIteration into another error.
-        if (result := body(*values)) is not None:
-            return result  # type: ignore[no-any-return]
+def _in_parts(parts: Parts, values: Sequence[Any], take: Any = None) -> Any:
+    for part, is_pythons in parts:  # A generator would turn the program's StopIteration into another error.
+        taken = None if is_pythons or take is None else take(part, 1)
+        if (result := part(*values) if taken is None else taken[1]) is not None:
+            return result
     return None
 
 
-def _plainly(body: Any, parts: Parts, values: Sequence[Any]) -> bool | None:
-    """One iteration. Gives True if it ends the loop."""
-    result = body(*values)
-    return _in_parts(parts[result:], values) if type(result) is int else result
+def _finished(result: Any, parts: Parts, values: Sequence[Any], take: Any = None) -> Any:
+    """An iteration for which the whole body gave this result. Gives True if it ends the loop."""
+    if type(result) is not int:
+        return result
+    ending = parts[result][0](*values, **{HANDED_OVER: True})
+    return _in_parts(parts[result + 1 :], values, take) if ending is None else ending
 
 
 def _run_long(current: Capture | None, body: Any, parts: Parts, items: Items, position: int) -> bool:
@@ -200,12 +261,9 @@ def _run_long(current: Capture | None, body: Any, parts: Parts, items: Items, po
         return site.take(current, part, items, position, most) if current and is_possible else None
 
     while position < (count := items.count()):
-        done, result = take(body, count - position) or (1, 0 if parts else body(*items.arguments(position)))
-        for part, is_pythons in parts[result:] if type(result) is int else ():
-            taken = None if is_pythons else take(part, 1)
-            if (result := part(*items.arguments(position)) if taken is None else taken[1]) is not None:
-                break
-        if result:
+        values = items.arguments(position)
+        done, result = take(body, count - position) or (1, _in_parts(parts, values, take) if parts else body(*values))
+        if _finished(result, parts, values, take):
             return True
         position += done
     return False
@@ -215,15 +273,17 @@ def repeat(body: Any, parts: Parts, function: Any, *args: Any) -> bool:
     """Run a loop over `function(*args)`, over the one argument, or else for ever. Gives whether it ended in a break."""
     current = capture.get()
     if (items := Items.of(function, args) if _may_capture(current) or not args else None) is None:
-        for item in function(*args) if function is not None else args[0]:  # noqa: SIM110
-            if _plainly(body, parts, [item]):
+        for position, item in enumerate(function(*args) if function is not None else args[0]):
+            if position == _LONG and _may_capture(current):
+                _site_of(body).report.reason = _OTHER_ITEMS
+            if _finished(body(item), parts, [item]):
                 return True
         return False
     sites = [_site_of(body), *(_site_of(part) for part, is_pythons in parts if not is_pythons)]
     long, position = _LONG if log.tracer is None else _TOO_LONG_TO_UNROLL, 0
     is_long = items.count() >= long if args else any(site.has_run for site in sites)
     while not is_long and position < min(items.count(), long):
-        if _plainly(body, parts, items.arguments(position)):
+        if _finished(body(*(values := items.arguments(position))), parts, values):
             return True
         position += 1
     if position >= items.count():
