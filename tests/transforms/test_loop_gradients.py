@@ -13,7 +13,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import nn
-from fuseline.transforms.looping import hooks, programs, runs, sites
+from fuseline.transforms.looping import driver, hooks, programs, runs, sites
 from fuseline.transforms.trace import Trace
 
 from support import assert_same, counted, run_python
@@ -384,7 +384,7 @@ def test_jit_still_records_a_loop_that_cannot_be_repeated(monkeypatch):
             u = fnp.concatenate([u, u[-1:] * 2])
         return u[-1]
 
-    monkeypatch.setattr(sites, "_TOO_LONG_TO_UNROLL", 10)
+    monkeypatch.setattr(driver, "_TOO_LONG_TO_UNROLL", 10)
     gradient = fl.jit(fl.grad(loss))
     for _ in range(5):
         assert_same(gradient(fnp.ones(1)), np.full(1, 2.0**12))

@@ -27,8 +27,9 @@ from fuseline.frontend.source import compiled_like, definition_of, is_rewritten,
 from fuseline.guards import is_leaf
 from fuseline.packages import is_installed
 from fuseline.runtime.log.records import log
-from fuseline.transforms.looping import sites
+from fuseline.transforms.looping import driver
 from fuseline.transforms.looping.rewriting import HOOK, is_body, with_hooked_loops
+from fuseline.transforms.looping.runs import Capture
 from fuseline.transforms.tape import Tape
 
 _MOST_OBJECTS, _MOST_ITEMS = 500, 16  # that are searched, and of one container
@@ -37,7 +38,7 @@ _place = attrgetter("co_name", "co_firstlineno", "co_freevars")
 _users: dict[FunctionType, WeakSet[object]] = {}  # with the tapes that need each hooked
 _swapping = threading.RLock()  # The collector may finish an interrupted `capturing_loops` at any time.
 _serials = count()
-vars(builtins)[HOOK] = sites.repeat
+vars(builtins)[HOOK] = driver.repeat
 
 
 @functools.lru_cache(maxsize=1024)
@@ -173,7 +174,7 @@ def _unhook(ended: Tape) -> None:
 @contextmanager
 def capturing_loops(tape: Tape, roots: Sequence[Any]) -> Iterator[None]:
     """For a tape whose backward pass will run once, unobserved. The roots are a function and its arguments."""
-    token = sites.capture.set(sites.Capture(tape))
+    token = driver.capture.set(Capture(tape))
     try:
         if get_config().compile_loops and sys.gettrace() is None:
             with _swapping:
@@ -181,6 +182,6 @@ def capturing_loops(tape: Tape, roots: Sequence[Any]) -> Iterator[None]:
                     _hook(function, tape)
         yield
     finally:
-        sites.capture.reset(token)
+        driver.capture.reset(token)
         with _swapping:
             _unhook(tape)

@@ -1,23 +1,19 @@
-"""Run a hooked loop. Iterations that are like a recorded one need no Python, and any other runs as it is written."""
+"""A site keeps the traces of one loop's body, finds the one for an iteration, and records the body if none serves."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from contextvars import ContextVar
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from fuseline.arrays.array import wrap
-from fuseline.arrays.costs import reports_float_errors
 from fuseline.arrays.memo import remember
 from fuseline.arrays.symbolic import TracedFloat
 from fuseline.arrays.tracking import lazy_scalar
 from fuseline.arrays.writing import record_map
-from fuseline.config import Config, get_config, settings
+from fuseline.config import Config, get_config
 from fuseline.graph.ops.dtypes import FLOAT64
 from fuseline.graph.ops.table import COPY
 from fuseline.numpy.dispatch.redraws import recording
@@ -29,23 +25,16 @@ from fuseline.transforms.jit import Jitted
 from fuseline.transforms.looping.items import Items
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
 from fuseline.transforms.looping.rehearsal import Rehearsal, tracking
-from fuseline.transforms.looping.rewriting import HANDED_OVER
 from fuseline.transforms.looping.rules import Marks
-from fuseline.transforms.looping.runs import Capture as Capture
-from fuseline.transforms.looping.runs import run
+from fuseline.transforms.looping.runs import Capture, run
 from fuseline.transforms.snapshot import Snapshot, Watch
 from fuseline.transforms.tape import Tape
-from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, Trace, abandon
+from fuseline.transforms.trace import Refusal, Trace
 
-_LONG = 24  # iterations. Recording a loop and planning it costs about as much as differentiating a dozen.
-_TOO_LONG_TO_UNROLL = 256  # into the recording of a function or a loop around it, which fuses more
 _PATIENCE = 8  # iterations in a row that Python runs, after which it runs the rest
 _KEPT_SITES = 256
 _CHANGING = "its variables change from one iteration to the next, other than in their values"
 _UNLIKE = "too few iterations in a row are alike, as when a changing number goes to `math` or indexes a list"
-_OTHER_ITEMS = "it goes over something else than a range, a fuseline array or a list of numbers"
-Parts = Sequence[tuple[Any, bool]]  # of a body, and whether each is left to Python
-capture: ContextVar[Capture | None] = ContextVar("capture", default=None)
 
 
 def _recorded_scalar(number: TracedFloat) -> Any:
@@ -62,7 +51,7 @@ def _make_scalars_lazy(snapshot: Snapshot) -> bool:
     return bool(slots)
 
 
-class _Site(Jitted):
+class Site(Jitted):
     """The body of one loop, or a part of it."""
 
     _debt_to_move_views, _keys_places = 0, False
@@ -221,87 +210,10 @@ class _Site(Jitted):
             return self._learn(tape, before, values, config, rehearses)
 
 
-_sites: dict[tuple[CodeType, int], _Site] = {}  # A site's guards refer to its code, so a weak key would never go.
+_sites: dict[tuple[CodeType, int], Site] = {}  # A site's guards refer to its code, so a weak key would never go.
 
 
-def _site_of(body: Any, depth: int = 0) -> _Site:
+def site_of(body: Any, depth: int = 0) -> Site:
     """A loop that runs inside itself, as in a double integral, has a site for each depth."""
-    site = _sites.get(key := (body.__code__, depth)) or remember(_sites, key, _Site(body), _KEPT_SITES)
-    return _site_of(body, depth + 1) if site.is_busy else site
-
-
-def _may_capture(current: Capture | None) -> bool:
-    config = get_config()
-    if current is None or log.observers != [current.tape] or not current.tape.is_mine() or reports_float_errors():
-        return False
-    is_lazy = config.graph_compilation and not config.debug and config.execution_mode in ("auto", "deferred")
-    return config.compile_loops and is_lazy
-
-
-def _in_parts(parts: Parts, values: Sequence[Any], take: Any = None) -> Any:
-    for part, is_pythons in parts:  # A generator would turn the program's StopIteration into another error.
-        taken = None if is_pythons or take is None else take(part, 1)
-        if (result := part(*values) if taken is None else taken[1]) is not None:
-            return result
-    return None
-
-
-def _finished(result: Any, parts: Parts, values: Sequence[Any], take: Any = None) -> Any:
-    """An iteration for which the whole body gave this result. Gives True if it ends the loop."""
-    if type(result) is not int:
-        return result
-    ending = parts[result][0](*values, **{HANDED_OVER: True})
-    return _in_parts(parts[result + 1 :], values, take) if ending is None else ending
-
-
-def _run_long(current: Capture | None, body: Any, parts: Parts, items: Items, position: int) -> bool:
-    def take(part: Any, most: int) -> tuple[int, Any] | None:
-        site = _site_of(part)
-        is_possible = current is not None and site.is_live and log.tracer is None and _may_capture(current)
-        return site.take(current, part, items, position, most) if current and is_possible else None
-
-    while position < (count := items.count()):
-        values = items.arguments(position)
-        done, result = take(body, count - position) or (1, _in_parts(parts, values, take) if parts else body(*values))
-        if _finished(result, parts, values, take):
-            return True
-        position += done
-    return False
-
-
-def repeat(body: Any, parts: Parts, function: Any, *args: Any) -> bool:
-    """Run a loop over `function(*args)`, over the one argument, or else for ever. Gives whether it ended in a break."""
-    current = capture.get()
-    if (items := Items.of(function, args) if _may_capture(current) or not args else None) is None:
-        for position, item in enumerate(function(*args) if function is not None else args[0]):
-            if position == _LONG and _may_capture(current):
-                _site_of(body).report.reason = _OTHER_ITEMS
-            if _finished(body(item), parts, [item]):
-                return True
-        return False
-    sites = [_site_of(body), *(_site_of(part) for part, is_pythons in parts if not is_pythons)]
-    long, position = _LONG if log.tracer is None else _TOO_LONG_TO_UNROLL, 0
-    is_long = items.count() >= long if args else any(site.has_run for site in sites)
-    while not is_long and position < min(items.count(), long):
-        if _finished(body(*(values := items.arguments(position))), parts, values):
-            return True
-        position += 1
-    if position >= items.count():
-        return False
-    return _run_outside_recordings(current, sites, functools.partial(_run_long, current, body, parts, items, position))
-
-
-def _run_outside_recordings(current: Capture | None, sites: Sequence[_Site], loop: Callable[[], bool]) -> bool:
-    """A recording that is under way is given up, for good if this loop gains by that."""
-    for site in sites:
-        site.enter()
-    tracer = recording() if _may_capture(current) and any(site.is_live for site in sites) else None
-    if tracer is not None:
-        abandon(tracer)
-        current.tape.on_custom = None  # type: ignore[union-attr]
-    try:
-        with nullcontext() if tracer is None else settings(tracer.outside):
-            return loop()
-    finally:
-        if tracer is not None and any(site.has_run for site in sites):
-            tracer.refusal = RUNS_A_LOOP
+    site = _sites.get(key := (body.__code__, depth)) or remember(_sites, key, Site(body), _KEPT_SITES)
+    return site_of(body, depth + 1) if site.is_busy else site
