@@ -230,7 +230,7 @@ def test_graphs_follow_the_version_and_the_setting(mock, wanted, used, monkeypat
 
 
 def test_a_refused_graph_leaves_plain_launches(mock):
-    mock.failing["hipGraphInstantiateWithFlags"], x = INVALID, sample((90, 8))
+    mock.failing["hipGraphInstantiateWithFlags"], x = INVALID, sample((3000, 8), "int32")
     for _ in range(5):
         assert_same(xp.roll(xp.array(x) - xp.array(x).sum(0), 1), np.roll(x - x.sum(0), 1))
     assert "hipGraphInstantiateWithFlags" in mock.calls and "hipGraphLaunch" not in mock.calls

@@ -7,9 +7,10 @@ import numpy as np
 
 import fuseline as fl
 import fuseline.numpy as xp
+from fuseline.arrays.writing import record_map
 from fuseline.codegen.templates import choice
 from fuseline.graph.ops import dtypes
-from fuseline.graph.ops.table import OPS
+from fuseline.graph.ops.table import ADD_BIAS, OPS
 from fuseline.runtime import device as devices
 
 from support import COMPLEX, DTYPES, FLOATS, outcome, quiet, sample
@@ -39,6 +40,7 @@ def _templates():
     rows, large = _array((17, 4096)), _array((2, 70_000))
     yield from (_array(5) + 1, large * 2.5, _array((2000, 3)).sum(1), _array((3, 100)).argmax(1))
     yield from (rows - rows.max(1, keepdims=True), _array((3, 1000)).sum(1), large.sum(), _array((500, 40)).sum(0))
+    yield _array((3000, 8)).sum(0)
     yield _array(9)[_array(4, "int64") + 1]
     yield xp.maximum(_array((8, 8)) @ _array((8, 8)) + _array(8), 0)
     yield from (_array((4, inner)) @ _array((4, inner)).T for inner in (300, 1000))
@@ -64,6 +66,7 @@ def _operations(dtype):
     yield from (xp.where(x == y, x, y), x.copy(), x**3, x**4, xp.maximum(x + y, 0))
     if dtypes.kind(dtype) == "f":
         yield from (*xp.modf(x), *xp.frexp(x), fl.nn.gelu(x), fl.grad(lambda a: xp.sin(a).sum())(x))
+        yield from (fl.nn.gelu(x, approximate="tanh"), record_map(ADD_BIAS, [x, y], (dtype,) * 2, x.shape, dtype))
     if dtype == np.int64:
         with fl.deferred():  # Only then is an index tested on the device, when that is the CPU.
             yield _array(64, dtype)[x * 0]

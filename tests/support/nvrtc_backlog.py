@@ -24,7 +24,9 @@ def joined(sources):
     """Sources of the CUDA family as one, since starting a compiler costs more than most kernels."""
     preludes, bodies = zip(*(source.split(_ARGUMENTS) for source in sources), strict=True)
     named = (re.sub(r"(\w+)(\(const Arguments)", rf"\1_{n}\2", body) for n, body in enumerate(bodies))
-    return preludes[0] + "".join(f"namespace k{n} {{\n{_ARGUMENTS}{body}}}\n" for n, body in enumerate(named))
+    return max(preludes, key=len) + "".join(
+        f"namespace k{n} {{\n{_ARGUMENTS}{body}}}\n" for n, body in enumerate(named)
+    )
 
 
 def add(source, tuning):

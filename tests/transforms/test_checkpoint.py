@@ -9,7 +9,7 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import nn
 
-from support import counted
+from support import backend, counted
 
 pytestmark = [
     pytest.mark.large,
@@ -148,5 +148,6 @@ def test_only_one_layer_has_its_values_in_memory(device, outer):
             fl.evaluate((fl.jit(gradient) if outer == "jit" else gradient)(w, x))
         return grown["device_bytes"] + grown["pooled_bytes"]
 
-    x, w = fnp.array(values(4096, 16)), fnp.array(values(16, 16) / 8)
+    rows = 4096 if backend().host_memory else 80_000  # On a GPU, a result under 4 MiB may get a block of its own.
+    x, w = fnp.array(values(rows, 16)), fnp.array(values(16, 16) / 8)
     assert peak(fl.checkpoint(layer)) < peak(layer) / 2

@@ -21,8 +21,13 @@ UFUNCS = [ufunc for ufunc in UFUNCS if "DD->?" not in ufunc.types and "D->?" not
 
 
 def ufunc_of(xp, name):
-    """JAX takes the sign of a complex number for a constant, and negates the slope of arccosh left of 0."""
+    """JAX takes the sign of a complex number for a constant, and negates the slope of arccosh left of 0.
+
+    From version 0.11 it does not order complex numbers.
+    """
     mended = {"sign": lambda z: z / abs(z), "arccosh": lambda z: xp.log(z + xp.sqrt(z + 1) * xp.sqrt(z - 1))}
+    mended |= dict.fromkeys(("maximum", "fmax"), lambda a, b: xp.where(a.real > b.real, a, b))
+    mended |= dict.fromkeys(("minimum", "fmin"), lambda a, b: xp.where(a.real < b.real, a, b))
     return getattr(xp, name) if xp in (np, fnp) or name not in mended else mended[name]
 
 

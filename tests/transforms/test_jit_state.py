@@ -451,6 +451,8 @@ def test_recording_for_each_new_id_gets_its_warning():
 
 
 def test_a_tuple_of_arrays_may_be_replaced(traces):
+    fl.configure(device="cpu")  # Each array that moves to a GPU costs a recording.
+
     def body(xp, jit):
         model = types.SimpleNamespace(state=(xp.ones(3), (xp.zeros(3), 2.0)))
 
