@@ -45,6 +45,11 @@ ROUTES = {
     "a site that sees both": "for x in (Own(), Own(), table, Own(), table): use(x)",
     "a hidden method": "o = Own(); use(o); use(o); o.run = probe.see; use(o)",
     "a replaced method": "use(Own()); Own.run = staticmethod(probe.see); use(Own())",
+    "callable objects in turn": "class C:\n    def __call__(self, x): pass\no = Own(); probe.real(o)\n"
+    "for o.run in C(), C(), probe.see, Own().run, Own().run, table.run, C(): use(o)",
+    "slices that are returned": "def f(k): return slice(k)\nprobe.call(f, 1); probe.call(lambda: f(a.argmax()).stop)",
+    "a function of dtypes": "for x in [np.float32(1)] * 99 + [a.sum()]: is_float = np.issubdtype(x, np.floating)\n"
+    "print(is_float)",
     "a method that a library hides": "o = Own(); probe.equip(o); use(o)",
     "a rebound function": "def f(x): pass\nfor _ in 1, 2, 3: f(a); f = probe.see",
     "a shadowed built-in": "def f(len): len(a)\nf(abs); f(probe.see)",

@@ -65,7 +65,8 @@ def _returned(value: Any) -> Any:
     kind: Any = type(value)
     if not (_may_hold_ours(kind) or id(value) in namesakes):
         return value
-    if (kind is list or kind is tuple) and INERT.issuperset(map(type, value)):
+    items = (value.start, value.stop, value.step) if kind is slice else value
+    if (kind is list or kind is tuple or kind is slice) and INERT.issuperset(map(type, items)):
         return value
     caller = (frame := sys._getframe(1)).f_back
     if caller and caller.f_code.co_filename == TIMEIT_FILE:

@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.kinds import ARRAYS, OURS
+from fuseline.arrays.memo import remember
 from fuseline.frontend.source import is_rewritten
 from fuseline.packages import is_installed
 
@@ -42,6 +43,8 @@ _MOST_CLASSES = 256  # in a guard, which keeps them alive
 
 left_out: set[str] = set()  # the program's modules that were imported before it was put on fuseline
 _receivers: dict[str, set[type]] = {}  # by a method's name: the classes in which it is known to be the script's own
+# By class and name, where instances may differ: what was behind the last method that was the script's own.
+_last_own: dict[tuple[type, str], Any] = {}
 _replaced: set[str | None] = set()  # the attributes that a rewritten module sets. None stands for any.
 
 
@@ -180,11 +183,18 @@ def _holds_for_class(kind: Any, name: str, method: Any) -> bool:
     return is_bound and member.__name__ == name and _replaced.isdisjoint((name, None))  # type: ignore[union-attr]
 
 
+def _behind(method: Any) -> Any:
+    """What decides whether a call is the script's own: a method's function, or the class of a callable object."""
+    return method.__func__ if type(method) is MethodType else type(method)
+
+
 def is_own_method(receiver: Any, name: str) -> bool:
     """It runs no property and no `__getattr__`, since the call will look the method up again."""
     kind: Any = type(receiver)
     if kind is np.ndarray:
         return False
+    if (last := _last_own.get((kind, name))) is not None and _behind(getattr(receiver, name, None)) is last:
+        return True
     if kind not in ARRAYS:
         owner: Any = receiver.__self_class__ if kind is super else receiver if issubclass(kind, type) else kind
         if owner is None or not _is_passive(owner, name) or (owner is not kind and not _is_passive(kind, name)):
@@ -196,6 +206,10 @@ def is_own_method(receiver: Any, name: str) -> bool:
         if not _is_own(method):
             return False
         if owner is not kind or not _holds_for_class(kind, name, method):
+            behind = _behind(method)
+            is_sure = _is_scripts(behind if type(method) is MethodType else vars(behind).get("__call__"))
+            if owner is kind and is_sure and not hasattr(kind, "__getattr__"):
+                remember(_last_own, (kind, name), behind, _MOST_CLASSES)
             return True
     if len(known := _receivers.setdefault(name, set())) >= _MOST_CLASSES:
         known.clear()

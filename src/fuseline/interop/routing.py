@@ -20,6 +20,7 @@ _DISPATCHER, _METHODS = type(np.sum), (BuiltinFunctionType, MethodType)
 _DRAW_COST = 4  # elements of other work
 LOOKED_AT = 16  # items of a list
 # These have no protocol by which to hand our arrays to us, but take them as they take any other array.
+_OF_DTYPES = ("issubdtype", "isdtype", "promote_types")
 _CONVERTING = frozenset(["array", "zeros", "ones", "empty", "full", "arange", "eye", "identity"])
 
 
@@ -157,7 +158,8 @@ def takes_ours(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -
     """Whether it is a function of NumPy's that would do right by our arrays in the places of these arguments."""
     if type(function) in (np.ufunc, _DISPATCHER) or (type(function) is type and function in NUMBERS):
         return True
-    name = getattr(function, "__name__", "")
+    if (name := getattr(function, "__name__", "")) in _OF_DTYPES and getattr(np, name) is function:
+        return True
     owner: Any = type(getattr(function, "__self__", None))
     if owner is np.ufunc or (name in _CONVERTING and getattr(np, name) is function and "copy" not in options):
         return True
