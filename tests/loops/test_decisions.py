@@ -19,7 +19,7 @@ from fuseline.arrays.host import is_shared
 from fuseline.backends.descriptions import dtype_names
 from fuseline.interop.boundary import HELPERS
 from fuseline.interop.rewriting import compile_rewritten
-from fuseline.loops import places, variants
+from fuseline.loops import places, region, variants
 from fuseline.profiling.loops import reports
 
 from support import backend, run_python
@@ -266,3 +266,11 @@ def test_ctrl_c_stops_a_native_loop(tmp_path, body):
             assert process.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n") and process.returncode == 130
         finally:
             process.kill()
+
+
+def test_a_traceback_may_have_an_instruction_with_no_line():
+    code = compile("1 / 0", "script.py", "exec")
+    no_locations = bytes([0b1111_1000]) * (len(code.co_code) // 2)
+    with pytest.raises(ZeroDivisionError) as caught:
+        exec(code.replace(co_linetable=no_locations), {})
+    assert region._without_ours(caught.tb).tb_next.tb_frame.f_code.co_filename == "script.py"

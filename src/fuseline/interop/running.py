@@ -42,7 +42,7 @@ def _without_hooks(trace: types.TracebackType | None) -> types.TracebackType | N
             kept, entered = [*kept, trace], None
         trace = trace.tb_next
     for each in reversed(kept):
-        trace = types.TracebackType(trace, each.tb_frame, each.tb_lasti, each.tb_lineno)
+        trace = types.TracebackType(trace, each.tb_frame, each.tb_lasti, each.tb_lineno or 0)  # It may have no line.
     return trace
 
 

@@ -69,7 +69,8 @@ def _without_ours(trace: TracebackType | None) -> TracebackType | None:
     rest, code = _without_ours(trace.tb_next), trace.tb_frame.f_code
     is_ours = str(trace.tb_frame.f_globals.get("__package__")).startswith(str(__package__))
     is_replaced = resume.INNER in code.co_varnames and rest and rest.tb_frame.f_code.co_varnames[:1] == (SESSION,)
-    return rest if is_ours or is_replaced else TracebackType(rest, trace.tb_frame, trace.tb_lasti, trace.tb_lineno)
+    line = trace.tb_lineno or code.co_firstlineno  # Ctrl-C may come at an instruction that has no line.
+    return rest if is_ours or is_replaced else TracebackType(rest, trace.tb_frame, trace.tb_lasti, line)
 
 
 def _read(session: Session, readers: Iterable[int]) -> tuple[list[Any], list[int]]:
