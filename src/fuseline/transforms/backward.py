@@ -170,8 +170,7 @@ def _write(step: Operation, g: Any, sums: Sums) -> None:
         if old is not None and region.size < whole.size:
             if sums.is_own(step.node):  # Then a loop's writes cost their regions and not the whole array.
                 part = copied(part, recorded=True)
-            else:
-                g = copied(g, order=tuple(range(g.ndim)), recorded=True)
+            g = sums.as_own(step.node, g)
             assign(through(g, region), 0)
             sums.add_whole(old, g, own=True)
     if source is not None:

@@ -26,7 +26,7 @@ from fuseline.profiling.counters import counters
 from fuseline.runtime.log import facts, recorder
 from fuseline.runtime.log.checks import verdict_on
 from fuseline.runtime.log.flush import flush_all
-from fuseline.runtime.log.records import caller, lock, log
+from fuseline.runtime.log.records import caller, lock
 from fuseline.runtime.memory.residency import to_host
 from fuseline.runtime.memory.storage import Data, Storage, Tracked
 from fuseline.transforms.looping.items import Items
@@ -39,7 +39,7 @@ from fuseline.transforms.looping.programs import (
     dense_storage,
     forward_program,
 )
-from fuseline.transforms.observer import Saved
+from fuseline.transforms.observer import Saved, whole_of
 from fuseline.transforms.snapshot import Snapshot
 from fuseline.transforms.sums import Sums
 from fuseline.transforms.tape import Node, Repeated, Tape
@@ -122,7 +122,7 @@ def _launch(
 
 def _copies(storages: Mapping[Name, Storage]) -> dict[Name, Storage]:
     with unobserved():
-        found = {name: copied(wrap(each, log.whole(each)), recorded=True)._storage for name, each in storages.items()}
+        found = {name: copied(whole_of(each), recorded=True)._storage for name, each in storages.items()}
     _settle(found.values())
     return found
 
