@@ -19,10 +19,7 @@ import numpy as np
 from fuseline.arrays.containers import mapped
 from fuseline.arrays.kinds import OURS
 from fuseline.arrays.referrers import replace_everywhere
-
-
-class Mismatch(ArithmeticError):
-    """With these numbers the function may do something else than was recorded."""
+from fuseline.graph.ir.tape import Mismatch, Tape
 
 
 def same_number(first: Any, second: Any) -> bool:
@@ -35,14 +32,12 @@ def _expect(value: Any, found: Any) -> None:
         raise Mismatch
 
 
-class ScalarTape:
-    """Its first cells are the arguments. Each later one is a constant, or a function of earlier cells."""
-
+class ScalarTape(Tape):
     def __init__(self, arguments: Sequence[Any]) -> None:
-        self.steps: list[tuple[Callable[..., Any] | None, Any]] = []
+        super().__init__(len(arguments))
         self.handed_out: dict[int, tuple[float, int]] = {}  # by id: a float that an operation took, and its cell
         self.numbers: list[weakref.ref[TracedNumber]] = []
-        self.arguments, self.has_checks = len(arguments), False
+        self.has_checks = False
         self.thread: int | None = threading.get_ident()  # while the function runs
         # If it is set, it makes a lazy scalar of a float64 that NumPy works out from the numbers, which pins none.
         self.as_float64: Callable[[TracedFloat], Any] | None = None
@@ -50,10 +45,6 @@ class ScalarTape:
 
     def is_open(self) -> bool:
         return self.thread == threading.get_ident()
-
-    def add(self, function: Callable[..., Any] | None, detail: Any) -> int:
-        self.steps.append((function, detail))
-        return self.arguments + len(self.steps) - 1
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> int:
         """An operand is a traced number or a constant."""
@@ -79,13 +70,6 @@ class ScalarTape:
         left = [found for reference in self.numbers if (found := reference()) is not None]
         self.numbers = []
         replace_everywhere(left, [number.concrete for number in left])
-
-    def play(self, arguments: Sequence[Any]) -> list[Any]:
-        """It raises an ArithmeticError if a check fails, or if the function's own arithmetic would."""
-        cells = list(arguments)
-        for function, detail in self.steps:
-            cells.append(detail if function is None else function(*[cells[cell] for cell in detail]))
-        return cells
 
 
 class TracedNumber:

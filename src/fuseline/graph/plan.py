@@ -2,6 +2,8 @@
 
 A plan depends on the entries and on which slots are still reachable, and on nothing else. It names
 blocks by number and scalars by place, so it serves every later log that has the same key.
+
+The passes give a draft, which holds no size, and its figures, so that `resizing` can give one draft other figures.
 """
 
 from __future__ import annotations
@@ -12,12 +14,13 @@ from typing import NamedTuple
 
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.ir.entries import Entry
+from fuseline.graph.ir.numbering import Numbering
 from fuseline.graph.ir.signature import Kind, Signature
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.values import COMPUTED, Graph, Value, build_graph
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops.table import RELU
-from fuseline.graph.passes.blocks import Blocks, assign_blocks
+from fuseline.graph.passes.blocks import Blocks, Lifetimes, find_lifetimes
 from fuseline.graph.passes.fusion import Group, fuse
 from fuseline.graph.passes.inlining import choose_stages
 from fuseline.graph.passes.parts import lift_parts
@@ -102,54 +105,95 @@ class Plan:
         return any(isinstance(step.work, Spec) and step.work.outline for step in self.steps)
 
 
-def _step(group: Group, stored: Collection[Value], blocks: Blocks, target: Target, options: Options) -> Step:
-    results = [value for value in group.members if value in stored]
-    work: Spec | Product | Call
-    if call := (first := next(iter(group.members))).call:
-        operands = [operand.value for operand in first.operands]
-        numbers = tuple(blocks.of[value] for value in operands if value.kind is not Kind.SCALAR)
-        work, sizes, scalars = call, call.sizes, tuple(value.entry for value in operands if value.kind is Kind.SCALAR)
-    elif group.library_call:
-        left, right, *bias = results[0].operands
-        work = Product(left.view, right.view, bool(bias), results[0].op is RELU, options.fast_math)
-        numbers = (*(blocks.of[operand.value] for operand in results[0].operands), blocks.of[results[0]])
-        scalars = sizes = ()
-    else:
-        work, arguments = specify(group, stored, target)
-        numbers = tuple(blocks.of[value] for value in arguments.buffers)
-        scalars, sizes = arguments.scalars, arguments.sizes
-    return Step(
-        work,
-        numbers,
-        scalars,
-        sizes,
-        entries=tuple(sorted({entry for member in group.members.values() for entry in member.stage.entries})),
-        reads=tuple(Stored(v.entry, blocks.of[v], v.view, v.nbytes) for v in group.sources),
-        writes=tuple(Stored(v.entry, blocks.of[v], v.view, (v.region or v.view).nbytes) for v in results),
-        refusals=tuple((value.entry, f"{value.staged}, and {why}") for value, why in group.refusals),
-    )
+class _DraftProduct(NamedTuple):
+    left: int
+    right: int
+    options: tuple[bool, bool, bool]
+
+
+class _DraftStep(NamedTuple):
+    work: Spec | _DraftProduct | int  # for a call, its entry
+    buffers: list[int]
+    scalars: tuple[int, ...]
+    entries: tuple[int, ...]
+    reads: list[int]
+    writes: list[int]
+    refusals: tuple[tuple[int, str], ...]
+
+
+class Draft(NamedTuple):
+    """A plan that names stored values in place of blocks, and views by their places among the figures."""
+
+    steps: list[_DraftStep]
+    lifetimes: Lifetimes
+    outputs: list[tuple[int, int]]  # (slot, value)
+    kept: list[int]
+    remat_inputs: list[tuple[int, int | None]]  # (value, slot)
+    carried: list[tuple[int, tuple[int, ...], tuple[int, ...], bool]]  # each `Carried` but for its signature
+    values: list[tuple[int, int, int]]  # (entry, the whole, the region that is written)
+
+
+class Figures(NamedTuple):
+    views: Sequence[View]
+    sizes: Sequence[tuple[int, ...]]  # by step
+
+
+class _Drafter:
+    def __init__(self, stored: Collection[Value], target: Target, options: Options) -> None:
+        self.stored, self.target, self.options = stored, target, options
+        self.numbers, self.views = Numbering[Value](), Numbering[View]()
+        self.sizes: list[tuple[int, ...]] = []
+        self._specs: dict[Spec, Spec] = {}  # Equal ones become one object, which is quick to recognise.
+
+    def step(self, group: Group) -> _DraftStep:
+        results, number = [value for value in group.members if value in self.stored], self.numbers.__getitem__
+        work: Spec | _DraftProduct | int
+        buffers: Sequence[Value]
+        scalars = sizes = tuple[int, ...]()
+        if (first := next(iter(group.members))).call:
+            operands = [operand.value for operand in first.operands]
+            work, buffers = first.entry, [value for value in operands if value.kind is not Kind.SCALAR]
+            scalars = tuple(value.entry for value in operands if value.kind is Kind.SCALAR)
+        elif group.library_call:
+            left, right, *bias = results[0].operands
+            options = bool(bias), results[0].op is RELU, self.options.fast_math
+            work = _DraftProduct(self.views[left.view], self.views[right.view], options)
+            buffers = [*(operand.value for operand in results[0].operands), results[0]]
+        else:
+            spec, (buffers, scalars, sizes) = specify(group, self.stored, self.target)
+            work = self._specs.setdefault(spec, spec)
+        self.sizes.append(sizes)
+        return _DraftStep(
+            work,
+            list(map(number, buffers)),
+            scalars,
+            entries=tuple(sorted({entry for member in group.members.values() for entry in member.stage.entries})),
+            reads=list(map(number, group.sources)),
+            writes=list(map(number, results)),
+            refusals=tuple((value.entry, f"{value.staged}, and {why}") for value, why in group.refusals),
+        )
 
 
 def _carry(
-    graph: Graph, entries: Sequence[Entry], remats: dict[Value, Rematerialised], slots: dict[Value, int], blocks: Blocks
-) -> tuple[tuple[RematInput, ...], tuple[Carried, ...]]:
+    graph: Graph, remats: dict[Value, Rematerialised]
+) -> tuple[list[Value], list[tuple[int, tuple[int, ...], tuple[int, ...], bool]]]:
     steps = sorted({step for remat in remats.values() for step in remat.steps}, key=lambda step: step.entry)
-    stored = {source for remat in remats.values() for source in remat.inputs}
+    stored = {source: None for remat in remats.values() for source in remat.inputs}
     remat_inputs = sorted(stored, key=lambda value: value.entry)
     places = {value: place for place, value in enumerate(remat_inputs)}
-    carried: list[Carried] = []
+    carried: list[tuple[int, tuple[int, ...], tuple[int, ...], bool]] = []
     for step in steps:
         operands = graph.recorded[step]
         arrays = tuple(places[value] for value in operands if value.kind not in (Kind.SCALAR, Kind.POSITION))
         scalars = tuple(value.entry for value in operands if value.kind is Kind.SCALAR)
         places.setdefault(step, len(remat_inputs) + len(carried))
-        carried.append(Carried(step.entry, entries[step.entry][0], arrays, scalars, step in remats))
-    return tuple(RematInput(v.entry, slots.get(v), blocks.of.get(v), v.view) for v in remat_inputs), tuple(carried)
+        carried.append((step.entry, arrays, scalars, step in remats))
+    return remat_inputs, carried
 
 
-def make_plan(
+def draft_plan(
     entries: Sequence[Entry], reachable: Collection[int], wanted: Collection[int], target: Target, options: Options
-) -> Plan:
+) -> tuple[Draft, Figures]:
     """Every reachable slot is stored or rematerialised. The wanted ones are always stored."""
     graph, fusion = build_graph(entries), options.fusion and options.whole_graph
     slots = {graph.latest[slot]: slot for slot in reachable}
@@ -186,14 +230,55 @@ def make_plan(
         del remats[value]
         kept[value] = None
 
-    blocks = assign_blocks(groups, stored, kept, slots, side_by_side=options.streams > 1)
-    remat_inputs, carried = _carry(graph, entries, remats, slots, blocks)
+    drafter, (remat_inputs, carried) = _Drafter(stored, target, options), _carry(graph, remats)
+    numbers, views = drafter.numbers, drafter.views
+    draft = Draft(
+        steps=list(map(drafter.step, groups)),
+        lifetimes=find_lifetimes(groups, stored, kept, slots, numbers, side_by_side=options.streams > 1),
+        outputs=[(slot, numbers[v]) for v, slot in slots.items() if v in kept and v.kind is not Kind.INPUT],
+        kept=[numbers[value] for value in kept],
+        remat_inputs=[(numbers[value], slots.get(value)) for value in remat_inputs],
+        carried=carried,
+        values=[(value.entry, views[value.view], views[value.region or value.view]) for value in numbers],
+    )
+    return draft, Figures(list(views), drafter.sizes)
+
+
+def finish_plan(draft: Draft, figures: Figures, entries: Sequence[Entry]) -> Plan:
+    views, nbytes = figures.views, [view.nbytes for view in figures.views]
+    blocks = Blocks(draft.lifetimes, [nbytes[whole] for _, whole, _ in draft.values])
+    read, written, steps = {}, {}, []
+    for value, block in blocks.of.items():
+        entry, whole, region = draft.values[value]
+        read[value] = own = Stored(entry, block, views[whole], nbytes[whole])
+        written[value] = own if region == whole else own._replace(nbytes=nbytes[region])
+    for step, sizes in zip(draft.steps, figures.sizes, strict=True):
+        work: Spec | Product | Call
+        if isinstance(step.work, int):
+            work = call = entries[step.work][0].call
+            sizes = call.sizes
+        elif isinstance(step.work, _DraftProduct):
+            work = Product(views[step.work.left], views[step.work.right], *step.work.options)
+        else:
+            work = step.work
+        taken = tuple([blocks.of[value] for value in step.buffers])
+        reads, writes = tuple([read[value] for value in step.reads]), tuple([written[value] for value in step.writes])
+        steps.append(Step(work, taken, step.scalars, sizes, step.entries, reads, writes, step.refusals))
     return Plan(
-        steps=tuple(_step(group, stored, blocks, target, options) for group in groups),
+        steps=tuple(steps),
         block_sizes=tuple(blocks.sizes),
         inputs=tuple(blocks.inputs.items()),
-        outputs=tuple((s, blocks.of[v], v.view) for v, s in slots.items() if v in kept and v.kind is not Kind.INPUT),
-        lasting=frozenset(blocks.of[value] for value in kept if value in blocks.of),
-        remat_inputs=remat_inputs,
-        carried=tuple(carried),
+        outputs=tuple((slot, blocks.of[value], read[value].whole) for slot, value in draft.outputs),
+        lasting=frozenset(blocks.of[value] for value in draft.kept if value in blocks.of),
+        remat_inputs=tuple(
+            RematInput(draft.values[value][0], slot, blocks.of.get(value), views[draft.values[value][1]])
+            for value, slot in draft.remat_inputs
+        ),
+        carried=tuple(Carried(entry, entries[entry][0], *rest) for entry, *rest in draft.carried),
     )
+
+
+def make_plan(
+    entries: Sequence[Entry], reachable: Collection[int], wanted: Collection[int], target: Target, options: Options
+) -> Plan:
+    return finish_plan(*draft_plan(entries, reachable, wanted, target, options), entries)

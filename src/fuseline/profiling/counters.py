@@ -10,7 +10,8 @@ class Stats:
     launches: int = 0  # generated kernels and library calls
     compiles: int = 0
     disk_cache_hits: int = 0
-    plans: int = 0  # logs that were planned afresh
+    plans: int = 0  # logs that were not in the plan cache
+    resized_plans: int = 0  # those of them that got an earlier plan with new sizes, and did not run the planner
     graph_replays: int = 0  # runs of a plan after its first
     bytes_to_device: int = 0
     bytes_to_host: int = 0

@@ -12,9 +12,11 @@ from fuseline.backends import platforms
 from fuseline.backends.protocol import Backend, Compiler, DeviceInfo
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
+from fuseline.errors import DeviceError
 from fuseline.graph.ir.entries import Entry
 from fuseline.graph.ir.target import Target
-from fuseline.graph.plan import Options, make_plan
+from fuseline.graph.plan import Options, Plan, make_plan
+from fuseline.graph.resizing import Planner
 from fuseline.profiling import compiling, verbose
 from fuseline.profiling.attribution import Planning, PlanWork
 from fuseline.profiling.counters import counters
@@ -40,7 +42,7 @@ class Device:
         self.kernels = KernelCache(backend, self.residency.order.clock)
         self._plans: dict[_PlanKey, Replay] = {}
         self._keys: OrderedDict[Replay, _PlanKey] = OrderedDict()  # least recently used first; a key is slow to hash
-        self._entries = 0
+        self._entries, self._planner = 0, Planner()
         self._numbers: dict[tuple[Options, Target, str, Tuning], int] = {}
         self._last: tuple[Config, Target, Compiler, int] | None = None
         self.replays: WeakKeyDictionary[object, Replay] = WeakKeyDictionary()  # of traces, which outlast the cache
@@ -90,12 +92,23 @@ class Device:
         with compiling.counted() if config.cache_graphs else nullcontext():
             return self._new_plan(key, sites, config)
 
+    def _planned(self, key: _PlanKey, options: Options, config: Config) -> Plan:
+        request = *key[:3], self.backend.target, options
+        if not config.cache_graphs:
+            return make_plan(*request)
+        plan, resized = self._planner.plan(*request)
+        counters.resized_plans += resized
+        if resized and config.debug and plan != make_plan(*request):
+            raise DeviceError(
+                "a plan that was given new sizes differs from the planner's, which is a fault of fuseline's"
+            )
+        return plan
+
     def _new_plan(self, key: _PlanKey, sites: Sequence[Site | None], config: Config) -> Replay:
-        entries, reachable, wanted, _, stencils = key
+        entries, *_, stencils = key
         counters.plans += 1
-        options, target = self.options(config), self.backend.target
-        options = options if stencils else options._replace(stencils=False)
-        start, plan = perf_counter(), make_plan(entries, reachable, wanted, target, options)
+        options = self.options(config) if stencils else self.options(config)._replace(stencils=False)
+        start, plan = perf_counter(), self._planned(key, options, config)
         if Tuning.of(config).level == 3:
             tune(plan, self.kernels, self.residency, config)
         tracks, code_of = (
@@ -122,7 +135,7 @@ class Device:
     def drop_plans(self) -> tuple[int, int]:
         """With their kernels and graphs. Returns how many of each have gone."""
         graphs = sum(replay.graphs for replay in {*self._plans.values(), *self.replays.values()})
-        kernels, self._entries = self.kernels.drop(), 0
+        kernels, self._entries, self._planner = self.kernels.drop(), 0, Planner()
         self._plans.clear()
         self._keys.clear()
         self.replays.clear()

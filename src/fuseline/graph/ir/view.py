@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
@@ -16,6 +18,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from fuseline.graph.ir.sizes import decided
 from fuseline.graph.ops.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
@@ -70,8 +73,8 @@ class View:
             offset, strides = 0, (0,) * len(shape)
         elif 1 in shape:
             strides = [stride if extent != 1 else 0 for extent, stride in zip(shape, strides, strict=True)]
-        key = (offset, shape, tuple(strides), dtype)
-        view = _interned.get(key)
+        key, interned = (offset, shape, tuple(strides), dtype), _interned.get()
+        view = interned.get(key)
         if view is None:
             view = View()
             view.offset, view.shape, view.strides, view.dtype = key
@@ -80,12 +83,21 @@ class View:
             view.contiguous = view.size == 0 or view.strides == dense_strides(shape)
             if not view.contiguous:
                 view.footprint = math.prod(extent for extent, stride in zip(shape, strides, strict=True) if stride)
-            _interned[key] = view
+            interned[key] = view
         return view
 
     @staticmethod
     def dense(shape: Sequence[int], dtype: DType) -> View:
         return View.of(0, shape, dense_strides(shape), dtype)
+
+    @staticmethod
+    def flat(numbers: Sequence[int], dtype: DType) -> View:
+        """The view that has these `numbers`."""
+        return View.of(*_parts(numbers), dtype)
+
+    @property
+    def numbers(self) -> Shape:
+        return self.offset, *self.shape, *self.strides
 
     @property
     def nbytes(self) -> int:
@@ -182,8 +194,7 @@ class View:
 
     def addresses(self) -> NDArray[Any]:
         """An array that has this view's layout in bytes at a made-up address. Reading it would crash the process."""
-        width = self.dtype.itemsize
-        return _addressless(self.offset * width, self.shape, tuple(s * width for s in self.strides), f"|V{width}")
+        return _addresses(self.numbers, self.dtype)
 
     def like_phantom(self, phantom: NDArray[Any]) -> View:
         """The view that NumPy made from `self.phantom()`."""
@@ -191,12 +202,33 @@ class View:
         return View.of(offset, phantom.shape, phantom.strides, self.dtype)
 
 
-_interned: WeakValueDictionary[tuple[int, Shape, Shape, DType], View] = WeakValueDictionary()
+_everyones: MutableMapping[tuple[int, Shape, Shape, DType], View] = WeakValueDictionary()
+_interned = ContextVar("interned", default=_everyones)
+
+
+@contextmanager
+def views_apart() -> Iterator[None]:
+    """Meanwhile this thread's views are interned only with each other, so they may have symbolic sizes."""
+    token = _interned.set({})
+    try:
+        yield
+    finally:
+        _interned.reset(token)
 
 
 def _addressless(offset: int, shape: Shape, strides: Shape, item: str) -> NDArray[Any]:
     interface = {"data": (_PHANTOM_ADDRESS + offset, False), "shape": shape, "strides": strides, "typestr": item}
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
+
+
+def _parts(numbers: Sequence[int]) -> tuple[int, Shape, Shape]:
+    middle = 1 + len(numbers) // 2
+    return numbers[0], tuple(numbers[1:middle]), tuple(numbers[middle:])
+
+
+def _addresses(numbers: Sequence[int], dtype: DType) -> NDArray[Any]:
+    (offset, shape, strides), width = _parts(numbers), dtype.itemsize
+    return _addressless(offset * width, shape, tuple(stride * width for stride in strides), f"|V{width}")
 
 
 def disjoint(a: View, b: View) -> bool:
@@ -206,8 +238,14 @@ def disjoint(a: View, b: View) -> bool:
     (a_low, a_high), (b_low, b_high) = a.span(), b.span()
     if a_high <= b_low or b_high <= a_low:
         return True
+    return decided(_interleave, a.dtype, len(a.numbers), *a.numbers, *b.numbers)
+
+
+def _interleave(dtype: DType, count: int, *numbers: int) -> bool:
+    """`disjoint` for views whose spans meet. The first `count` numbers are one view's."""
+    a, b = _addresses(numbers[:count], dtype), _addresses(numbers[count:], dtype)
     try:  # NumPy solves this from addresses alone and reads no memory.
-        return not np.shares_memory(a.addresses(), b.addresses(), max_work=1000)  # type: ignore[arg-type, unused-ignore]
+        return not np.shares_memory(a, b, max_work=1000)  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return False
 

@@ -101,7 +101,7 @@ def _membership(stage: Stage, group: Group, target: Target) -> Member | str:
     if numbers is None:
         return "their loops differ in shape or in the axes reduced"
     member, level = Member(stage, numbers, 0), 0
-    loads = {member.load(load) for load in stage.loads}
+    loads = dict.fromkeys(map(member.load, stage.loads))
     for load in loads:
         if maker := group.members.get(load.value):
             if load.value.kind is Kind.WRITE:

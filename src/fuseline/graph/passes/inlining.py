@@ -87,7 +87,7 @@ class _Inliner:
 
     def _summarise(self, value: Value) -> _Summary:
         total = _Summary(weight=value.op.weight, cost=value.op.cost, pieces=max(len(value.boxes) - 1, 0))
-        for operand, view in set(value.operands[:-1] if value.kind is Kind.WRITE else value.operands):
+        for operand, view in dict.fromkeys(value.operands[:-1] if value.kind is Kind.WRITE else value.operands):
             if operand.inlined:
                 part = self.summaries[operand]
                 total.weight += part.weight

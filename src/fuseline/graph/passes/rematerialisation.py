@@ -19,11 +19,11 @@ _MAX_COST = 128
 @dataclass
 class Rematerialised:
     steps: set[Value]
-    inputs: set[Value]
+    inputs: dict[Value, None]
 
 
 def _rematerialised(graph: Graph, root: Value, room: int) -> Rematerialised | None:
-    remat, waiting = Rematerialised(set(), set()), [root]
+    remat, waiting = Rematerialised(set(), {}), [root]
     while waiting and len(remat.steps) <= room:
         value = waiting.pop()
         if value in graph.recorded and value.view.size * EXPANSION > root.view.size:
@@ -31,7 +31,7 @@ def _rematerialised(graph: Graph, root: Value, room: int) -> Rematerialised | No
                 remat.steps.add(value)
                 waiting += graph.recorded[value]
         elif value.kind not in (Kind.SCALAR, Kind.POSITION):
-            remat.inputs.add(value)
+            remat.inputs[value] = None
             if sum(source.view.size for source in remat.inputs) * EXPANSION > root.view.size:
                 return None
     return remat if len(remat.steps) <= room and sum(step.op.cost for step in remat.steps) <= _MAX_COST else None

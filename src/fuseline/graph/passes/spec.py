@@ -165,7 +165,7 @@ class _Parameters:
         self.axes = {run[-1]: number for number, run in enumerate(runs) if run}
         self.buffers: dict[tuple[Value, DType], int] = {}
         self.scalars: dict[int, DType] = {}
-        self.reach = 0
+        self.wide = False
         self._strides: dict[tuple[tuple[Axis, int], ...], tuple[tuple[int, int], ...]] = {}
 
     def size(self, *values: int) -> int:
@@ -173,7 +173,7 @@ class _Parameters:
         return len(self.sizes) - len(values)
 
     def buffer(self, value: Value, dtype: DType) -> int:
-        self.reach = max(self.reach, value.nbytes // dtypes.component(dtype).itemsize)
+        self.wide |= value.nbytes // dtypes.component(dtype).itemsize > NARROW
         return self.buffers.setdefault((value, dtype), len(self.buffers))
 
     def address(self, access: AffineAccess) -> Address:
@@ -181,7 +181,7 @@ class _Parameters:
             moving = sorted((self.axes[axis], stride) for axis, stride in access.strides if axis in self.axes)
             self._strides[access.strides] = tuple((a, UNIT if s == 1 else self.size(s)) for a, s in moving)
         reach = abs(access.offset) + sum(abs(stride) * (axis.extent - 1) for axis, stride in access.strides)
-        self.reach = max(self.reach, reach * (2 if access.dtype.kind == "c" else 1))
+        self.wide |= reach * (2 if access.dtype.kind == "c" else 1) > NARROW
         return Address(self.size(access.offset), self._strides[access.strides])
 
     def instruction(self, instruction: Instruction) -> Instruction:
@@ -235,8 +235,8 @@ def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Sp
         template="stencil" if outline else template(group.shape, group.reduced, target),
         outer=len(outer),
         reduced=len(reduced),
-        unrolled=tuple((axis, parameters.sizes[axis]) for axis in unrolled),
-        wide=max(parameters.reach, math.prod(group.shape)) > NARROW,
+        unrolled=tuple((axis, int(parameters.sizes[axis])) for axis in unrolled),
+        wide=parameters.wide or math.prod(group.shape) > NARROW,
         buffers=tuple(dtype for _, dtype in parameters.buffers),
         scalars=tuple(parameters.scalars.values()),
         sizes=len(parameters.sizes),

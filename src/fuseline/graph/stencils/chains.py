@@ -104,7 +104,7 @@ class _Chainer:
             if not self._fits(grower, outline, stored) or phases > best + _PATIENCE:
                 return
             if any(tap.field in made and any(tap.shift) for field in outline.fields for tap in field.taps):
-                for cycles, _ in ranked_tiles(outline, grower.grid, self.target)[:1]:
+                for cycles, _ in ranked_tiles(outline, tuple(map(int, grower.grid)), self.target)[:1]:
                     own = _Candidate(count, outline, len(grower.sources), cycles * (1 + _COMPILING * phases), apart)
                     if own.cycles < least * apart:
                         least, best = own.cycles / apart, phases

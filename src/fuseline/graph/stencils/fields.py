@@ -164,7 +164,7 @@ class Grower:
         self.periodic = [was or a != b for was, a, b in zip(self.periodic, direct, shift, strict=True)]
         if load.value not in self.numbers:
             self._add(load.value, self._load(Load(load.value, AffineAccess.whole(load.value), (), None), own))
-        return self._term("tap", load.access.dtype, detail=Tap(self.numbers[load.value], shift))
+        return self._term("tap", load.access.dtype, detail=Tap(self.numbers[load.value], tuple(map(int, shift))))
 
     def _moved(self, term: Term, anchor: Shape, seen: dict[Term, Term]) -> Term:
         if term in seen:

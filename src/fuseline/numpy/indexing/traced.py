@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from fuseline.arrays.array import Lazy
-from fuseline.arrays.symbolic import Mismatch, TracedInt
+from fuseline.arrays.symbolic import TracedInt
+from fuseline.graph.ir.tape import Mismatch
 from fuseline.graph.ir.view import View
 from fuseline.numpy.dispatch.redraws import recording
 from fuseline.numpy.indexing.keys import BOUNDS, region_of
