@@ -178,8 +178,7 @@ def _carry(
     graph: Graph, remats: dict[Value, Rematerialised]
 ) -> tuple[list[Value], list[tuple[int, tuple[int, ...], tuple[int, ...], bool]]]:
     steps = sorted({step for remat in remats.values() for step in remat.steps}, key=lambda step: step.entry)
-    stored = {source: None for remat in remats.values() for source in remat.inputs}
-    remat_inputs = sorted(stored, key=lambda value: value.entry)
+    remat_inputs = list({source: None for remat in remats.values() for source in remat.inputs})
     places = {value: place for place, value in enumerate(remat_inputs)}
     carried: list[tuple[int, tuple[int, ...], tuple[int, ...], bool]] = []
     for step in steps:
@@ -196,11 +195,11 @@ def draft_plan(
 ) -> tuple[Draft, Figures]:
     """Every reachable slot is stored or rematerialised. The wanted ones are always stored."""
     graph, fusion = build_graph(entries), options.fusion and options.whole_graph
-    slots = {graph.latest[slot]: slot for slot in reachable}
+    slots = {graph.latest[slot]: slot for slot in sorted(reachable)}
     remats = choose_rematerialised(graph, (value for value, slot in slots.items() if fusion and slot not in wanted))
     kept = dict.fromkeys(value for value in slots if value not in remats)
     for remat in remats.values():
-        kept.update(dict.fromkeys(sorted(remat.inputs, key=lambda value: value.entry)))
+        kept.update(remat.inputs)
 
     if options.whole_graph:
         if fusion:
@@ -244,18 +243,19 @@ def draft_plan(
     return draft, Figures(list(views), drafter.sizes)
 
 
-def finish_plan(draft: Draft, figures: Figures, entries: Sequence[Entry]) -> Plan:
+def finish_plan(draft: Draft, figures: Figures, entries: Sequence[Entry], places: Sequence[int]) -> Plan:
+    """`places` says where in the log each of the draft's entries is."""
     views, nbytes = figures.views, [view.nbytes for view in figures.views]
     blocks = Blocks(draft.lifetimes, [nbytes[whole] for _, whole, _ in draft.values])
     read, written, steps = {}, {}, []
     for value, block in blocks.of.items():
         entry, whole, region = draft.values[value]
-        read[value] = own = Stored(entry, block, views[whole], nbytes[whole])
+        read[value] = own = Stored(places[entry], block, views[whole], nbytes[whole])
         written[value] = own if region == whole else own._replace(nbytes=nbytes[region])
     for step, sizes in zip(draft.steps, figures.sizes, strict=True):
         work: Spec | Product | Call
         if isinstance(step.work, int):
-            work = call = entries[step.work][0].call
+            work = call = entries[places[step.work]][0].call
             sizes = call.sizes
         elif isinstance(step.work, _DraftProduct):
             work = Product(views[step.work.left], views[step.work.right], *step.work.options)
@@ -263,22 +263,25 @@ def finish_plan(draft: Draft, figures: Figures, entries: Sequence[Entry]) -> Pla
             work = step.work
         taken = tuple([blocks.of[value] for value in step.buffers])
         reads, writes = tuple([read[value] for value in step.reads]), tuple([written[value] for value in step.writes])
-        steps.append(Step(work, taken, step.scalars, sizes, step.entries, reads, writes, step.refusals))
+        refusals = tuple([(places[entry], why) for entry, why in step.refusals])
+        done = tuple([places[entry] for entry in step.entries])
+        steps.append(Step(work, taken, step.scalars, sizes, done, reads, writes, refusals))
+    remat_inputs = []
+    for value, slot in draft.remat_inputs:
+        (entry, whole, _), holder = draft.values[value], None if slot is None else places[slot]
+        remat_inputs.append(RematInput(places[entry], holder, blocks.of.get(value), views[whole]))
     return Plan(
         steps=tuple(steps),
         block_sizes=tuple(blocks.sizes),
-        inputs=tuple(blocks.inputs.items()),
-        outputs=tuple((slot, blocks.of[value], read[value].whole) for slot, value in draft.outputs),
+        inputs=tuple((block, places[slot]) for block, slot in blocks.inputs.items()),
+        outputs=tuple(sorted((places[slot], blocks.of[value], read[value].whole) for slot, value in draft.outputs)),
         lasting=frozenset(blocks.of[value] for value in draft.kept if value in blocks.of),
-        remat_inputs=tuple(
-            RematInput(draft.values[value][0], slot, blocks.of.get(value), views[draft.values[value][1]])
-            for value, slot in draft.remat_inputs
-        ),
-        carried=tuple(Carried(entry, entries[entry][0], *rest) for entry, *rest in draft.carried),
+        remat_inputs=tuple(remat_inputs),
+        carried=tuple(Carried(places[entry], entries[places[entry]][0], *rest) for entry, *rest in draft.carried),
     )
 
 
 def make_plan(
     entries: Sequence[Entry], reachable: Collection[int], wanted: Collection[int], target: Target, options: Options
 ) -> Plan:
-    return finish_plan(*draft_plan(entries, reachable, wanted, target, options), entries)
+    return finish_plan(*draft_plan(entries, reachable, wanted, target, options), entries, range(len(entries)))

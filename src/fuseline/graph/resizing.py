@@ -19,7 +19,7 @@ from fuseline.graph.ir.tape import Tape
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View, views_apart
 from fuseline.graph.ops.dtypes import DType
-from fuseline.graph.plan import Draft, Figures, Options, Plan, draft_plan, finish_plan
+from fuseline.graph.plan import Draft, Figures, Options, Plan, draft_plan, finish_plan, make_plan
 
 _MAX_SKELETONS = 256
 _MAX_VARIANTS = 16  # of one skeleton
@@ -41,10 +41,12 @@ class _Variant(NamedTuple):
         return Figures(views, [tuple(map(at, cells)) for cells in self.sizes])
 
 
-def _variant(skeleton: Skeleton, numbers: Sequence[int], *request: object) -> _Variant:
+def _variant(skeleton: Skeleton, numbers: Sequence[int], target: Target, options: Options) -> _Variant:
     symbolic = SizeTape(numbers)
     with views_apart():
-        draft, (views, sizes) = draft_plan(skeleton.entries(symbolic), *request)
+        draft, (views, sizes) = draft_plan(
+            skeleton.entries(symbolic), skeleton.reachable, skeleton.wanted, target, options
+        )
     tape, cells = symbolic.finished([*(view.numbers for view in views), *sizes])
     return _Variant(draft, tape, [(own, v.dtype) for own, v in zip(cells, views, strict=False)], cells[len(views) :])
 
@@ -66,7 +68,7 @@ class _Family:
 
     @property
     def is_worth_tracing(self) -> bool:
-        """A trace takes as long as two plans. With no hits to pay for more, misses 3, 5, 9, 17 and so on get one."""
+        """A trace takes as long as 1.5 plans. With no hits to pay for more, misses 3, 5, 9, 17 and so on get one."""
         return self.traced < self.hits + (self.misses - 1).bit_length() - 1 and not self.has_stencils
 
 
@@ -83,24 +85,24 @@ class Planner:
         options: Options,
     ) -> tuple[Plan, bool]:
         """What `make_plan` gives, and whether a variant served."""
-        (skeleton, numbers), request = Skeleton.of(entries), (reachable, wanted, target, options)
-        family = self._families.pop((skeleton, request), None) or _Family(len(entries))
-        self._families[skeleton, request] = family
+        skeleton, numbers, places = Skeleton.of(entries, reachable, wanted)
+        family = self._families.pop(key := (skeleton, target, options), None) or _Family(len(entries))
+        self._families[key] = family
         for place, variant in enumerate(family.variants):
             if figures := variant.figures(numbers):
                 family.variants.insert(0, family.variants.pop(place))
                 family.hits += 1
-                return finish_plan(variant.draft, figures, entries), True
+                return finish_plan(variant.draft, figures, entries, places), True
         family.misses += 1
         if family.is_worth_tracing:
             family.traced += 1
-            variant = _variant(skeleton, numbers, *request)
+            variant = _variant(skeleton, numbers, target, options)
             family.variants = [variant, *family.variants[: _MAX_VARIANTS - 1]]
-            draft, figures = variant.draft, variant.figures(numbers)
+            figures = variant.figures(numbers)
             assert figures, "a tape's guards hold for the numbers that it was made with"
+            plan = finish_plan(variant.draft, figures, entries, places)
         else:
-            draft, figures = draft_plan(entries, *request)
-        plan = finish_plan(draft, figures, entries)
+            plan = make_plan(entries, reachable, wanted, target, options)
         family.has_stencils = plan.has_stencils
         self._trim()
         return plan, False

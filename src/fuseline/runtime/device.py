@@ -99,9 +99,7 @@ class Device:
         plan, resized = self._planner.plan(*request)
         counters.resized_plans += resized
         if resized and config.debug and plan != make_plan(*request):
-            raise DeviceError(
-                "a plan that was given new sizes differs from the planner's, which is a fault of fuseline's"
-            )
+            raise DeviceError("a resized plan differs from the planner's, which is a fault of fuseline's")
         return plan
 
     def _new_plan(self, key: _PlanKey, sites: Sequence[Site | None], config: Config) -> Replay:

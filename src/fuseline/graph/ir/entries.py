@@ -37,6 +37,15 @@ def _last_steps(entries: Sequence[Entry], period: int, count: int) -> Sequence[E
     return entries[ends[-period - 1] : ends[count - period - 1]]
 
 
+def inputs_first(entries: Sequence[Entry]) -> list[int]:
+    """The entries' places, with the inputs moved to the front in the order of their first use."""
+    steps = [place for place, entry in enumerate(entries) if entry[0].kind is not Kind.INPUT]
+    inputs = dict.fromkeys([*(slot for entry in entries for slot in entry[1:]), *range(len(entries))])
+    for place in steps:
+        del inputs[place]
+    return [*inputs, *steps]
+
+
 def slots_of(entries: Sequence[Entry], place: int) -> tuple[int, ...]:
     """The storages to which an entry gives a value."""
     signature, *operands = entries[place]

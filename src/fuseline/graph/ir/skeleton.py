@@ -1,16 +1,18 @@
 """A log's skeleton is all that the planner reads of it, except for its sizes, strides and offsets.
 
 Each of those is replaced by its place among the log's distinct numbers, which begin with 0 and 1. So a skeleton still
-says which numbers are 0 or 1, and which are equal.
+says which numbers are 0 or 1, and which are equal. Its inputs come first, since a cached trace brings them into
+the log earlier than the function that it stands for.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from fuseline.graph.ir.calls import Call
-from fuseline.graph.ir.entries import Entry
+from fuseline.graph.ir.entries import Entry, inputs_first
 from fuseline.graph.ir.numbering import Numbering
 from fuseline.graph.ir.signature import Arg, Signature
 from fuseline.graph.ir.sizes import Size, SizeTape
@@ -22,10 +24,16 @@ class Skeleton(NamedTuple):
     signatures: tuple[tuple[Any, ...], ...]  # which name views by their places
     operations: tuple[int, ...]  # the place of each entry's signature
     slots: tuple[tuple[int, ...], ...]
+    reachable: tuple[int, ...]
+    wanted: frozenset[int]
 
     @staticmethod
-    def of(entries: Sequence[Entry]) -> tuple[Skeleton, list[int]]:
-        """With the numbers after 0 and 1."""
+    def of(
+        entries: Sequence[Entry], reachable: Collection[int], wanted: Collection[int]
+    ) -> tuple[Skeleton, list[int], list[int]]:
+        """With the numbers after 0 and 1, and the place in the log of each of the skeleton's entries."""
+        order = inputs_first(entries)
+        entries, moved = [entries[place] for place in order], dict(zip(order, count())).__getitem__
         numbers, views, forms = Numbering({0: 0, 1: 1}), Numbering[View](), Numbering[tuple[Any, ...]]()
         at, places = numbers.__getitem__, {}
         for own in dict.fromkeys([entry[0] for entry in entries]):
@@ -36,8 +44,10 @@ class Skeleton(NamedTuple):
         layouts = [
             (at(v.offset), tuple(map(at, v.shape)), tuple(map(at, v.strides)), v.dtype, v.loop_variant) for v in views
         ]
-        operations, slots = [places[entry[0]] for entry in entries], [entry[1:] for entry in entries]
-        return Skeleton(tuple(layouts), tuple(forms), tuple(operations), tuple(slots)), list(numbers)[2:]
+        operations = tuple([places[entry[0]] for entry in entries])
+        slots = tuple([tuple(map(moved, entry[1:])) for entry in entries])
+        held = tuple(sorted(map(moved, reachable))), frozenset(map(moved, wanted))
+        return Skeleton(tuple(layouts), tuple(forms), operations, slots, *held), list(numbers)[2:], order
 
     def entries(self, tape: SizeTape) -> list[Entry]:
         """The log, with the tape's sizes for its numbers. Views are being kept apart."""

@@ -140,11 +140,13 @@ class _Inliner:
         if len(uses) == 1 or size == 1:
             cheap = summary.cost <= 1 or (reads - size) * summary.cost <= LARGE or (size == 1 and summary.weight <= 8)
             return "" if cheap and (len(uses) == 1 or summary.weight <= 8) else "it is broadcast"
-        repeated = any(view.size > size for _, view in uses)
-        expands = size >= LARGE and summary.traffic * EXPANSION <= size and len(uses) <= 8
-        expands &= summary.traffic > summary.loads or summary.cost <= _MAX_REPEATED_COST
-        light = summary.cost <= 2 and summary.weight <= 8 and summary.traffic <= 1.25 * size and len(uses) <= 4
-        return "" if (expands or light) and not repeated else "it is read several times"
+        if any(view.size > size for _, view in uses):
+            return "it is read several times"
+        if summary.cost <= 2 and summary.weight <= 8 and summary.traffic <= 1.25 * size and len(uses) <= 4:
+            return ""
+        expands = len(uses) <= 8 and summary.traffic * EXPANSION <= size and size >= LARGE
+        is_cheap = summary.cost <= _MAX_REPEATED_COST or summary.traffic > summary.loads
+        return "" if expands and is_cheap else "it is read several times"
 
 
 def _extent(reduction: Value) -> int:

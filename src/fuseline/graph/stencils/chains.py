@@ -127,8 +127,8 @@ class _Chainer:
 
 
 def _is_large_map(group: Group) -> bool:
-    large = all(value.view.size >= SMALLEST_GRID for value in group.members)
-    return large and not group.reduced and not group.library_call
+    is_map = not group.reduced and not group.library_call
+    return is_map and all(value.view.size >= SMALLEST_GRID for value in group.members)
 
 
 def _shifts_soon(groups: Sequence[Group]) -> bool:

@@ -78,20 +78,22 @@ def prepare_all(
             with contextlib.suppress(UnsupportedByDevice):  # The template has every dtype.
                 launch, workspace = backend.prepare_product(what)
                 found[number] = Prepared(launch, (workspace,) * bool(workspace), 1, library=True)
-    arranged = {
-        number: kernels.arranged(what, sizes, config)
-        for number, (what, sizes) in enumerate(work)
-        if number not in found and not isinstance(what, Call)
-    }
-    places = {key: number for number, (key, _) in reversed(arranged.items())}
+    # A plan's equal specs are one object, so the layers of a network share the choice, and a spec is seldom hashed.
+    alike: dict[object, list[int]] = {}
+    for number, (what, sizes) in enumerate(work):
+        if number not in found:
+            alike.setdefault((id(what), sizes) if isinstance(what, Spec) else what, []).append(number)
+    arranged = [(numbers, *kernels.arranged(*work[numbers[0]], config)) for numbers in alike.values()]  # type: ignore[arg-type]
+    places = {key: numbers[0] for numbers, key, _ in reversed(arranged)}
     programs = kernels.programs(reversed(places), config, lambda key: blame(places[key]))
-    for number, (key, (_, groups, extras, scratch)) in arranged.items():
-        program, sizes = programs[key], work[number][1] + extras
-        found[number] = (
-            program
-            if isinstance(program, UnsupportedByDevice)
-            else Prepared(program.prepare(groups, sizes), scratch, len(groups))
-        )
+    for numbers, key, (_, groups, extras, scratch) in arranged:
+        program = programs[key]
+        for number in numbers:
+            found[number] = (
+                program
+                if isinstance(program, UnsupportedByDevice)
+                else Prepared(program.prepare(groups, work[number][1] + extras), scratch, len(groups))
+            )
     return [found[number] for number in range(len(work))]
 
 
