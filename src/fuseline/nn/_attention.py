@@ -42,7 +42,7 @@ def _usual_scale(q: Any) -> float:
     return 1 / math.sqrt(max(q.shape[-1], 1))
 
 
-def _attend(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: Any, dropout: Dropout | None) -> Any:
+def attend(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: Any, dropout: Dropout | None) -> Any:
     """Unless `start` is None, query i sees the keys up to `start + i`."""
     if not isinstance(scale, Lazy):
         result = fused_attention(q, k, v, mask, start, float(scale), dropout)
@@ -70,7 +70,7 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ArgumentError(f"attention's query, key and value do not fit: {q.shape}, {k.shape} and {v.shape}")
     scale = _usual_scale(q) if scale is None else scale
-    return _attend(q, k, v, _checked_mask(mask, q, k), 0 if causal else None, scale, None)
+    return attend(q, k, v, _checked_mask(mask, q, k), 0 if causal else None, scale, None)
 
 
 class CacheFullError(BoundsError):
@@ -106,7 +106,7 @@ class KeyValueCache:
             heads, fits = step
         else:
             start, fits = self._extend(k, v)
-            heads = _attend(q, self._keys, self._values, mask, start, scale, dropout)
+            heads = attend(q, self._keys, self._values, mask, start, scale, dropout)
         require(fits, CacheFullError, f"the cache is full: it has room for {own[2]} positions", heads)
         return heads
 
@@ -180,7 +180,7 @@ class MultiheadAttention(Module):
                 raise ArgumentError(f"the query, key and value do not fit: {', '.join(str(x.shape) for x in given)}")
         dropout = self.dropout if self.dropout is not None and self.dropout.training and self.dropout.p else None
         if cache is None:
-            heads = _attend(q, k, v, _checked_mask(mask, q, k), 0 if causal else None, _usual_scale(q), dropout)
+            heads = attend(q, k, v, _checked_mask(mask, q, k), 0 if causal else None, _usual_scale(q), dropout)
         else:
             heads = cache._attended(q, k, v, mask, dropout)
         return self.out_proj(heads.transpose(0, 2, 1, 3).reshape(len(q), q.shape[2], self.in_proj_weight.shape[1]))

@@ -243,6 +243,14 @@ class Jitted(Wrapper):
         return config, *snapshot.key(self._keys_places)
 
 
+class Unannounced(Jitted):
+    """For our own code, where the program has not asked for `jit` and so gets no warning about it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._warned, self._may_compile = True, False
+
+
 def _beside(snapshot: Snapshot, config: Config) -> Config:
     """A function under `jit` makes its new arrays where the others live."""
     devices = {storage.device for storage in snapshot.storages if storage.device is not None}

@@ -97,6 +97,7 @@ CHAINED = _row(
     f=lambda g, slope: select(g.eq(0), 0, g * slope),
     c=lambda g, slope: select_number(truth(g), forms.complex_multiply(g, slope), g),
 )
+ERF = _row("error_function", 2 * MATH, f=special_forms.erf)
 NORMAL_CDF = _row("normal_cdf", 2 * MATH, f=special_forms.normal_cdf)
 NORMAL_CDF_BY_TANH = _row("normal_cdf_by_tanh", MATH + 6, f=special_forms.normal_cdf_by_tanh)
 PLAIN_PRODUCT = _row("plain_product", c=forms.plain_complex_multiply)

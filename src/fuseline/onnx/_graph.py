@@ -1,0 +1,141 @@
+"""A model's graph as plain Python values.
+
+Each value has one name in the whole model, also inside the bodies of loops, and all stored tensors are in one table.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx.inliner
+from numpy.typing import NDArray
+from onnx import numpy_helper
+
+
+class Node(NamedTuple):
+    kind: str  # the operator, after its domain and a dot unless that is the standard one
+    inputs: tuple[str, ...]  # An empty name stands for one that is left out.
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    name: str
+    opset: int
+    proto: onnx.NodeProto | None = None  # None for one of our own
+
+    def bodies(self) -> Iterator[Graph]:
+        return (value for value in self.attributes.values() if isinstance(value, Graph))
+
+    def reads(self) -> list[str]:
+        """Its inputs, and what its bodies take from around them."""
+        return [name for name in itertools.chain(self.inputs, *(body.captured() for body in self.bodies())) if name]
+
+
+class Graph(NamedTuple):
+    nodes: tuple[Node, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    def captured(self) -> list[str]:
+        own = {*self.inputs, *(name for node in self.nodes for name in node.outputs)}
+        read = [*(name for node in self.nodes for name in node.reads()), *self.outputs]
+        return [name for name in dict.fromkeys(read) if name not in own]
+
+    def every_node(self) -> Iterator[Node]:
+        """Those of bodies too, each body before the node that has it."""
+        for node in self.nodes:
+            for body in node.bodies():
+                yield from body.every_node()
+            yield node
+
+    def pruned(self) -> Graph:
+        """Without the nodes that no output needs."""
+        needed, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.reads())
+                kept.append(node)
+        return self._replace(nodes=tuple(reversed(kept)))
+
+
+_DTYPES_OF_CONSTANTS = {"float": np.float32, "int": np.int64, "string": object}
+
+
+class _Reader:
+    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+        self.opsets = {
+            each.domain.replace("ai.onnx", "", each.domain == "ai.onnx"): each.version for each in model.opset_import
+        }
+        self.folder, self.names = folder, set[str]()
+        self.tensors: dict[str, NDArray[Any]] = {}
+        self.initializers: set[str] = set()
+
+    def _new_names(self, names: Iterable[str], scope: ChainMap[str, str]) -> tuple[str, ...]:
+        found = []
+        for name in names:
+            if name:
+                candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+                scope[name] = next(each for each in candidates if each not in self.names)
+                self.names.add(scope[name])
+            found.append(scope[name])
+        return tuple(found)
+
+    def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> NDArray[Any]:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            values, places = self._tensor(tensor.values), self._tensor(tensor.indices)
+            dense = np.zeros(tuple(tensor.dims), values.dtype)
+            np.put(dense, places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values)
+            return dense
+        if self.folder is None and onnx.external_data_helper.uses_external_data(tensor):
+            raise ValueError(f"tensor {tensor.name!r} is in a file beside the model, so give the model's path")
+        return numpy_helper.to_array(tensor, str(self.folder))
+
+    def _value(self, value: Any, scope: ChainMap[str, str]) -> Any:
+        if isinstance(value, list):
+            return [self._value(item, scope) for item in value]
+        if isinstance(value, onnx.GraphProto):
+            return self.graph(value, scope.new_child())
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return self._tensor(value)
+        return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+    def _node(self, node: onnx.NodeProto, number: int, scope: ChainMap[str, str]) -> Node:
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        attributes = {each.name: self._value(onnx.helper.get_attribute_value(each), scope) for each in node.attribute}
+        inputs, outputs = tuple(scope[name] for name in node.input), self._new_names(node.output, scope)
+        (proto := onnx.NodeProto()).CopyFrom(node)  # A part of the model would keep all its weights in memory.
+        kind, name = f"{domain}.{node.op_type}".lstrip("."), node.name or f"{node.op_type}_{number}"
+        return Node(kind, inputs, outputs, attributes, name, self.opsets[domain], proto)
+
+    def graph(self, graph: onnx.GraphProto, scope: ChainMap[str, str]) -> Graph:
+        stored: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
+        stored |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+        inputs = self._new_names((value.name for value in graph.input if value.name not in stored), scope)
+        for name, tensor in zip(self._new_names(stored, scope), stored.values(), strict=True):
+            self.tensors[name] = self._tensor(tensor)
+            self.initializers.add(name)
+        nodes = []
+        for number, proto in enumerate(graph.node):
+            if (node := self._node(proto, number, scope)).kind == "Constant":
+                ((form, value),) = node.attributes.items()
+                dtype = _DTYPES_OF_CONSTANTS.get(form.removeprefix("value_").removesuffix("s"))
+                self.tensors[node.outputs[0]] = np.asarray(value, dtype)
+            else:
+                nodes.append(node)
+        return Graph(tuple(nodes), inputs, tuple(scope[value.name] for value in graph.output)).pruned()
+
+
+class Parsed(NamedTuple):
+    graph: Graph
+    tensors: dict[str, NDArray[Any]]  # the initializers and the values of Constant nodes
+    initializers: set[str]
+
+
+def parsed(model: onnx.ModelProto, folder: Path | None) -> Parsed:
+    model = onnx.inliner.inline_local_functions(model) if model.functions else model
+    reader = _Reader(model, folder)
+    return Parsed(reader.graph(model.graph, ChainMap({"": ""})), reader.tensors, reader.initializers)

@@ -1,0 +1,97 @@
+"""Replace groups of nodes that exporters write out with one operator of our own (`operators/fused`).
+
+Such a node keeps the group as a body, which it runs if the shapes turn out not to suit it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fuseline.onnx._graph import Graph, Node
+
+
+class _Search:
+    """Walks from a node towards its inputs, and remembers the nodes that it has passed."""
+
+    def __init__(self, makers: Mapping[str, Node], tensors: Mapping[str, NDArray[Any]], last: Node) -> None:
+        self._makers, self._tensors, self._passed = makers, tensors, [last]
+
+    def peek(self, name: str, *kinds: str) -> Node | None:
+        node = self._makers.get(name)
+        return node if node is not None and node.kind in kinds and name == node.outputs[0] else None
+
+    def take(self, name: str, *kinds: str) -> Node | None:
+        if node := self.peek(name, *kinds):
+            self._passed.append(node)
+        return node
+
+    def is_zero(self, name: str) -> bool:
+        return name in self._tensors and not self._tensors[name].ndim and not self._tensors[name]
+
+    def leads_to(self, name: str, kind: str, through: Sequence[str]) -> bool:
+        node = self.peek(name, kind, *through)
+        return node is not None and (node.kind == kind or any(self.leads_to(x, kind, through) for x in node.inputs))
+
+    def as_one(self, kind: str, inputs: Sequence[str], name: str, **attributes: Any) -> Node:
+        last = self._passed[0]
+        written_out = Graph(tuple(reversed(self._passed)), (), last.outputs)
+        return Node(f"fuseline.{kind}", tuple(inputs), last.outputs, attributes | {"written_out": written_out}, name, 1)
+
+
+_ON_SCORES = ("Add", "Mul", "Div", "Where")
+_MOST_STEPS = 4  # between the product and the softmax
+
+
+def _attention(search: _Search, last: Node) -> Node | None:
+    """`softmax(steps(q @ k)) @ v`, where a step scales or masks the scores. A guard may replace NaN shares by 0."""
+    shares, value = last.inputs
+    if guard := search.take(shares, "Where"):
+        test, shares = search.take(guard.inputs[0], "IsNaN"), guard.inputs[2]
+        if not test or test.inputs[0] != shares or not search.is_zero(guard.inputs[1]):
+            return None
+    if not (softmax := search.take(shares, "Softmax")):
+        return None
+    scores, steps, operands = softmax.inputs[0], list[str](), list[str]()
+    while len(steps) < _MOST_STEPS and (step := search.take(scores, *_ON_SCORES)):
+        places = {"Div": (0,), "Where": (1, 2)}.get(step.kind, (0, 1))
+        place = next((n for n in places if search.leads_to(step.inputs[n], "MatMul", _ON_SCORES)), None)
+        if place is None:
+            return None
+        steps.insert(0, "WhereNot" if place == 2 else step.kind)
+        scores, operands[:0] = step.inputs[place], step.inputs[:place] + step.inputs[place + 1 :]
+    if not (product := search.take(scores, "MatMul")):
+        return None
+    factors = list[str]()
+    for name in product.inputs:
+        scaling = search.take(name, "Mul")
+        factors += scaling.inputs if scaling else (name, "")
+    axis = softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1)
+    inputs = [value, *factors, *operands]
+    return search.as_one("Attention", inputs, softmax.name, steps=steps, axis=axis, guarded=guard is not None)
+
+
+def _swap_of_last_axes(search: _Search, last: Node) -> Node | None:
+    """PyTorch writes `x.mT` as a transpose between two reshapes, the first of which would copy."""
+    if not (swap := search.take(last.inputs[0], "Transpose")) or swap.attributes.get("perm") != [0, 2, 1]:
+        return None
+    if not (first := search.take(swap.inputs[0], "Reshape")) or len(first.inputs) != 2:
+        return None
+    return search.as_one("SwapLastAxes", [*first.inputs, last.inputs[1]], swap.name)
+
+
+_PATTERNS = {"MatMul": _attention, "Reshape": _swap_of_last_axes}  # by their last nodes
+
+
+def with_patterns(graph: Graph, tensors: Mapping[str, NDArray[Any]]) -> Graph:
+    makers, nodes = dict[str, Node](), []
+    for node in graph.nodes:
+        bodies = {name: with_patterns(x, tensors) for name, x in node.attributes.items() if isinstance(x, Graph)}
+        node = node._replace(attributes={**node.attributes, **bodies})
+        if pattern := _PATTERNS.get(node.kind):
+            node = pattern(_Search(makers, tensors, node), node) or node
+        makers.update(dict.fromkeys(node.outputs, node))
+        nodes.append(node)
+    return graph._replace(nodes=tuple(nodes)).pruned()

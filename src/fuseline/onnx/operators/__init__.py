@@ -1,0 +1,17 @@
+"""ONNX's operators, in NumPy's and `nn`'s operations. Importing a module here enters its operators in the table."""
+
+from fuseline.onnx.operators import elementwise, fused, indexing, layers, reductions, shapes
+from fuseline.onnx.operators.table import MOST_ON_HOST, Operator, beside_device, find
+
+__all__ = [
+    "MOST_ON_HOST",
+    "Operator",
+    "beside_device",
+    "elementwise",
+    "find",
+    "fused",
+    "indexing",
+    "layers",
+    "reductions",
+    "shapes",
+]
