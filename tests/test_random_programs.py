@@ -17,13 +17,14 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.arrays import loop_variant
 from fuseline.arrays.costs import Below
+from fuseline.graph import resizing
 from fuseline.graph.passes import inlining, rematerialisation, stages
 from fuseline.numpy.core import creation
 from fuseline.numpy.indexing import subscripts
 from fuseline.runtime import stepping
 from fuseline.runtime.memory import sharing, uploads
 
-from support import assert_same, backend, budget_of, quiet, sample
+from support import assert_same, backend, budget_of, checking_plans, counted, quiet, sample
 
 EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", "160")) // 4
 SHAPES = [(6, 6), (6, 6), (36,), (2, 3, 6), (6,), (40, 6), (6, 1), (6, 40), ()]
@@ -229,8 +230,8 @@ def execute(lines, xp):
     return seen, {name: value for name, value in names.items() if name.startswith("v")}
 
 
-def write_program(seed, shapes=SHAPES, lengths=(4, 10, 25)):
-    writer = Writer(random.Random(seed), shapes)
+def write_program(seed, shapes=SHAPES, lengths=(4, 10, 25), chance=random.Random):
+    writer = Writer(chance(seed), shapes)
     for _ in range(3):
         writer.define(writer.fresh())
     for _ in range(writer.random.choice(lengths)):
@@ -288,6 +289,28 @@ def test_random_programs(device, monkeypatch, share):
         max_examples=count, deadline=None, derandomize=fixed, database=None, suppress_health_check=list(HealthCheck)
     )
     limits(given(**CHOICES)(lambda **chosen: check_program(monkeypatch, share, **chosen)))()
+
+
+class NearTheEnds(random.Random):
+    """It gives one program at every size, but for the numbers in it."""
+
+    def randrange(self, start, stop=None):
+        options = range(start) if stop is None else range(start, stop)
+        return options[max(-len(options), min(int(self.random() * 6) - 3, len(options) - 1))]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("share", range(2))
+def test_random_programs_get_the_planners_plans_at_new_sizes(device, monkeypatch, share):
+    monkeypatch.setattr(resizing._Family, "is_worth_tracing", True)
+    seeds = [random.getrandbits(32) for _ in range(int(os.environ.get("RANDOM_PROGRAMS", "0")) // 20)]
+    with quiet(), checking_plans(monkeypatch), counted() as grown:
+        for seed in seeds or range(share, 12, 2):
+            for n in (13, 14, 17, 15, 9, 32, 33, 35, 70, 71):
+                shapes = [(n, n), (n, n), (n * n,), (2, 3, n), (n,), (40, n), (n, 1), (n, 40), ()]
+                lines = write_program(seed, shapes, (4, 10), NearTheEnds)
+                assert_same(execute(lines, fnp), execute(lines, np), label="\n".join(lines) + "\n")
+    assert grown["resized_plans"] > grown["plans"] // 4
 
 
 THRESHOLDS = {*Below} - {Below.ANY_SIZE} | {stepping.TINY, sharing._COPIED_BELOW // 8, uploads.DIRECT_FROM // 8}

@@ -16,6 +16,9 @@ from ml_dtypes import bfloat16, finfo
 
 import fuseline as fl
 import fuseline.numpy as fnp
+from fuseline.graph import resizing
+from fuseline.graph.ir.target import Target
+from fuseline.graph.plan import make_plan
 from fuseline.runtime.device import device_for
 from fuseline.runtime.log.records import lock
 
@@ -134,6 +137,23 @@ def counted():
     grown, before = {}, vars(fl.stats())
     yield grown
     grown.update({name: value - before[name] for name, value in vars(fl.stats()).items()})
+
+
+@contextmanager
+def checking_plans(monkeypatch):
+    """Meanwhile each new plan is compared with the planner's, and so is that log's plan for a GPU."""
+    plan, gpu = resizing.Planner.plan, Target(True, 32, 1 << 16, long_row=1 << 12, many_rows=64)
+
+    def checked(planner, entries, reachable, wanted, target, options):
+        for choices in (gpu, options._replace(streams=3)), (target, options):
+            found = plan(planner, entries, reachable, wanted, *choices)
+            assert found[0] == make_plan(entries, reachable, wanted, *choices)
+            assert "Size object" not in repr(found[0])
+        return found
+
+    with monkeypatch.context() as patch:
+        patch.setattr(resizing.Planner, "plan", checked)
+        yield
 
 
 def run_python(*args, code=None, cwd=None, check=True, **variables):

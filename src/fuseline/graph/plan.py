@@ -240,7 +240,7 @@ def draft_plan(
         carried=carried,
         values=[(value.entry, views[value.view], views[value.region or value.view]) for value in numbers],
     )
-    return draft, Figures(list(views), drafter.sizes)
+    return draft, Figures([View.flat(v.numbers, v.dtype) if v.loop_variant else v for v in views], drafter.sizes)
 
 
 def finish_plan(draft: Draft, figures: Figures, entries: Sequence[Entry], places: Sequence[int]) -> Plan:

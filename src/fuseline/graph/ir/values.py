@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from fuseline.graph.ir.calls import Call
@@ -19,6 +20,7 @@ from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.ops.table import COPY, IMAG, REAL, Op
 
 COMPUTED = frozenset(Kind) - {Kind.INPUT, Kind.BLANK, Kind.SCALAR, Kind.POSITION}
+_value_of = attrgetter("value")
 
 
 class Operand(NamedTuple):
@@ -99,8 +101,7 @@ class Graph:
         needed = set(roots)
         for value in reversed(self.values):
             if value in needed:
-                needed.update(operand.value for operand in value.operands)
-                needed.update(value.results)
+                needed.update(map(_value_of, value.operands), value.results)
         return [value for value in self.values if value in needed]
 
 

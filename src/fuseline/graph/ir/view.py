@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
@@ -288,6 +289,7 @@ def locate(view: View, shape: Shape) -> Location | None:
     return Location(tuple(start), tuple(steps))
 
 
+@lru_cache(maxsize=1024)
 def compose(outer: View, inner: View) -> View | None:
     """What `outer` reads of a dense copy of `inner`, as a view of what `inner` reads. None if that is not affine."""
     if inner.contiguous:

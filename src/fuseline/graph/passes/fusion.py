@@ -37,12 +37,14 @@ class Member(NamedTuple):
         return axis if axis.number >= NESTED else Axis(self.numbers[axis.number], axis.extent)
 
     def access(self, access: AffineAccess) -> AffineAccess:
+        if not self.numbers or self.numbers[-1] == len(self.numbers) - 1:  # They rise, so no axis moves.
+            return access
         return AffineAccess(
             access.offset, tuple((self.axis(axis), stride) for axis, stride in access.strides), access.dtype
         )
 
     def load(self, load: Load) -> Load:
-        bounds = tuple((self.axis(axis), start, stop) for axis, start, stop in load.bounds)
+        bounds = load.bounds and tuple((self.axis(axis), start, stop) for axis, start, stop in load.bounds)
         return Load(load.value, self.access(load.access), bounds, load.view)
 
     @property

@@ -7,7 +7,8 @@ which strides are 0 or 1, the index width, a stencil's shifts, and the extents o
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fuseline.graph.ir.target import Target
@@ -81,21 +82,26 @@ class Spec(NamedTuple):
     def reduced_axes(self) -> tuple[int, ...]:
         return tuple(range(self.outer, self.outer + self.reduced))
 
-    def free_axes(self) -> list[tuple[int, ...]]:
+    def free_axes(self) -> Sequence[tuple[int, ...]]:
         """For each instruction, the axes on which its value depends."""
-        found: list[tuple[int, ...]] = []
-        for kind, _, args, detail in self.instructions:
-            axes = {axis for arg in args for axis in found[arg]}
-            if kind == "inside":
-                axes.add(detail[0])
-            elif kind == "tap":
-                axes.update(range(self.outer))
-            elif kind == "reduce":
-                axes -= set(detail[1])
-            elif kind in ("position", "load", "gather"):
-                axes.update(axis for axis, _ in (detail if kind == "position" else detail[1]).strides)
-            found.append(tuple(sorted(axes)))
-        return found
+        return _free_axes(self.instructions, self.outer)
+
+
+@lru_cache(maxsize=256)
+def _free_axes(instructions: tuple[Instruction, ...], outer: int) -> Sequence[tuple[int, ...]]:
+    found: list[tuple[int, ...]] = []
+    for kind, _, args, detail in instructions:
+        axes = {axis for arg in args for axis in found[arg]}
+        if kind == "inside":
+            axes.add(detail[0])
+        elif kind == "tap":
+            axes.update(range(outer))
+        elif kind == "reduce":
+            axes -= set(detail[1])
+        elif kind in ("position", "load", "gather"):
+            axes.update(axis for axis, _ in (detail if kind == "position" else detail[1]).strides)
+        found.append(tuple(sorted(axes)))
+    return tuple(found)
 
 
 class Arguments(NamedTuple):
@@ -133,7 +139,7 @@ class _Lister:
         args = tuple([self._term(arg, member, seen) for arg in term.args])
         if kind == "load":
             kind = "gather" if args else kind
-            args += self._conditions(detail.bounds, member)
+            args += self._conditions(detail.bounds, member) if detail.bounds else ()
             detail = (detail.value, member.access(detail.access))
         elif kind == "choose":
             args, detail = args + self._conditions(detail, member), None

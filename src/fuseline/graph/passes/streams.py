@@ -11,6 +11,8 @@ class Placement(NamedTuple):
 
 def place_steps(accesses: Sequence[tuple[Collection[int], Collection[int]]], streams: int) -> list[Placement]:
     """`accesses` has the blocks that each step reads and those that it writes."""
+    if streams == 1:
+        return [Placement(0, ())] * len(accesses)
     writer: dict[int, int] = {}
     readers: dict[int, list[int]] = {}
     tails, placed = [-1] * streams, list[Placement]()

@@ -106,10 +106,10 @@ def prepare_each(
     return prepared
 
 
-def _lack_for_blocks(plan: Plan, step: Step, prepared: Prepared, backend: Backend) -> UnsupportedByDevice | None:
+def _lack_for_blocks(classes: list[int], step: Step, prepared: Prepared, backend: Backend) -> UnsupportedByDevice | None:
     """This is found before the first launch, while the CPU can still take the step."""
-    scratch = dict(enumerate(prepared.scratch, len(plan.block_sizes)))
-    sizes = {block: size_class(plan.block_sizes[block]) for block in step.blocks} | scratch
+    scratch = dict(enumerate(prepared.scratch, len(classes)))
+    sizes = {block: classes[block] for block in step.blocks} | scratch
     if not backend.target.takes(list(sizes.values())):
         return UnsupportedByDevice("room in one kernel for arrays this large")
     try:
@@ -133,8 +133,9 @@ class Executable:
         work = [(step.work, step.sizes) for step in plan.steps]
         found = dict(enumerate(prepare_all(work, kernels, config, blame)))
         self.lacks: dict[int, str] = {}  # by step: why the CPU takes it over
+        classes, backend = list(map(size_class, plan.block_sizes)), kernels.backend
         for number, (step, own) in enumerate(zip(plan.steps, found.values(), strict=True)):
-            lack = own if isinstance(own, UnsupportedByDevice) else _lack_for_blocks(plan, step, own, kernels.backend)
+            lack = own if isinstance(own, UnsupportedByDevice) else _lack_for_blocks(classes, step, own, backend)
             if lack is not None:
                 self.lacks[number] = str(lack)
         if self.lacks:
@@ -163,11 +164,12 @@ class Executable:
         self.blocks, self.launches = len(sizes), sum(prepared.launches for prepared in self.prepared)
         self.in_order = picker(range(self.blocks))
         self.capturable = not config.debug and all(prepared.capturable for prepared in self.prepared)
-        self.fresh = [(block, size_class(size)) for block, size in enumerate(sizes) if block not in inputs]
+        classes += map(size_class, sizes[len(classes) :])
+        self.fresh = [(block, size) for block, size in enumerate(classes) if block not in inputs]
         temporaries = {block: size for block, size in self.fresh if block not in plan.lasting}
         self.in_arena = frozenset(temporaries if sum(temporaries.values()) <= _LARGEST_ARENA else ())  # as a graph
         self.is_short = self.launches < _WORTH_A_GRAPH
-        self.footprint = sum(map(size_class, sizes))
+        self.footprint = sum(classes)
 
     def issue(
         self,
