@@ -101,6 +101,19 @@ def test_an_encoder_plans_and_compiles_nothing_for_new_lengths(planner, wrap):
 
 
 @pytest.mark.large
+def test_a_softmax_of_many_short_rows_compiles_nothing_for_a_new_length(planner):
+    def softmax(xp, size):
+        x = xp.array(sample((2000, size)))
+        e = xp.exp(x - x.max(1, keepdims=True))
+        return e / e.sum(1, keepdims=True)
+
+    planned(softmax, [17, 19, 21])
+    with counted() as grown:
+        assert not planned(softmax, [23, 25])
+    assert not grown["compiles"] + grown["disk_cache_hits"]
+
+
+@pytest.mark.large
 def test_stencils_are_planned_at_each_size(planner, monkeypatch):
     def smoothed(xp, size):
         u = xp.array(sample((size, size)))

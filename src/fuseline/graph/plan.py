@@ -277,7 +277,7 @@ def finish_plan(draft: Draft, figures: Figures, entries: Sequence[Entry], places
         outputs=tuple(sorted((places[slot], blocks.of[value], read[value].whole) for slot, value in draft.outputs)),
         lasting=frozenset(blocks.of[value] for value in draft.kept if value in blocks.of),
         remat_inputs=tuple(remat_inputs),
-        carried=tuple(Carried(places[entry], entries[places[entry]][0], *rest) for entry, *rest in draft.carried),
+        carried=tuple(Carried(places[own[0]], entries[places[own[0]]][0], *own[1:]) for own in draft.carried),
     )
 
 

@@ -7,7 +7,6 @@ planner would have taken the same path, so the plan is exactly the planner's, wh
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,8 +20,8 @@ from fuseline.graph.ir.view import View, views_apart
 from fuseline.graph.ops.dtypes import DType
 from fuseline.graph.plan import Draft, Figures, Options, Plan, draft_plan, finish_plan, make_plan
 
-_MAX_SKELETONS = 256
-_MAX_VARIANTS = 16  # of one skeleton
+_MAX_SKELETONS = 128
+_MAX_VARIANTS = 32  # of one skeleton
 _MAX_ENTRIES = 1 << 16  # over all skeletons and variants
 
 
@@ -74,7 +73,7 @@ class _Family:
 
 class Planner:
     def __init__(self) -> None:
-        self._families: OrderedDict[Hashable, _Family] = OrderedDict()  # least recently used first
+        self._families: dict[Hashable, _Family] = {}  # least recently used first
 
     def plan(
         self,
@@ -110,4 +109,4 @@ class Planner:
     def _trim(self) -> None:
         weight = sum(family.weight for family in self._families.values())
         while len(self._families) > _MAX_SKELETONS or weight > _MAX_ENTRIES:
-            weight -= self._families.popitem(last=False)[1].weight
+            weight -= self._families.pop(next(iter(self._families))).weight

@@ -116,7 +116,7 @@ class Size:
         return decided(float, self)
 
     def __round__(self) -> int:
-        return decided(round, self)
+        return int(decided(round, self))
 
 
 def _plain(number: Any) -> Any:
@@ -158,6 +158,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], neutral: int | None, reflec
 _equal = _comparison(operator.eq)
 for _name in ("lt", "le", "gt", "ge"):
     setattr(Size, f"__{_name}__", _comparison(getattr(operator, _name)))
-for _name, _neutral in {"add": 0, "sub": 0, "mul": 1, "truediv": None, "floordiv": None, "mod": None}.items():
-    setattr(Size, f"__{_name}__", _arithmetic(getattr(operator, _name), _neutral, False))
-    setattr(Size, f"__r{_name}__", _arithmetic(getattr(operator, _name), None if _name == "sub" else _neutral, True))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or"):
+    _function, _neutral = getattr(operator, f"__{_name}__"), {"add": 0, "mul": 1}.get(_name)
+    setattr(Size, f"__{_name}__", _arithmetic(_function, 0 if _name == "sub" else _neutral, False))
+    setattr(Size, f"__r{_name}__", _arithmetic(_function, _neutral, True))

@@ -24,6 +24,9 @@ from fuseline.graph.stencils.outline import Outline
 
 UNIT = -1  # in place of a size: a stride of 1
 NARROW = 1 << 30  # leaves 32-bit indices room for a last, partly filled group of threads
+# A longer row fills a vector or a subgroup, so it gains less from a kernel for its exact length. Attention would
+# otherwise compile one for each length of a sequence.
+_SHORTEST, _MANY_ROWS = 12, 1 << 15
 
 
 class Address(NamedTuple):
@@ -228,7 +231,8 @@ def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Sp
 
     unrolled = [parameters.axes[axis] for axis in nested if axis.unrolled]
     extent = math.prod(group.shape[axis] for axis in group.reduced)
-    if extent <= SHORT and math.prod(group.shape) >= UNROLL_FROM * extent and extent * group.weight <= 1024:
+    least = extent * (UNROLL_FROM if extent <= _SHORTEST else _MANY_ROWS)
+    if extent <= SHORT and math.prod(group.shape) >= least and extent * group.weight <= 1024:
         unrolled += range(len(outer), len(outer) + len(reduced))
     instructions = tuple(map(parameters.instruction, listed))
     outputs = tuple(

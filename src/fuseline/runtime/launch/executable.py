@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 from fuseline.backends.protocol import Backend, Event, Launch, Memory
 from fuseline.codegen.printers.base import UnsupportedByDevice
+from fuseline.codegen.templates.arrangement import Arrangement
+from fuseline.codegen.templates.choice import KernelKey
 from fuseline.config import Config
 from fuseline.errors import CompileError, DeviceError
 from fuseline.graph.ir.calls import Call
@@ -79,14 +81,15 @@ def prepare_all(
                 launch, workspace = backend.prepare_product(what)
                 found[number] = Prepared(launch, (workspace,) * bool(workspace), 1, library=True)
     # A plan's equal specs are one object, so the layers of a network share the choice, and a spec is seldom hashed.
-    alike: dict[object, list[int]] = {}
+    alike: dict[object, tuple[list[int], KernelKey, Arrangement]] = {}
     for number, (what, sizes) in enumerate(work):
-        if number not in found:
-            alike.setdefault((id(what), sizes) if isinstance(what, Spec) else what, []).append(number)
-    arranged = [(numbers, *kernels.arranged(*work[numbers[0]], config)) for numbers in alike.values()]  # type: ignore[arg-type]
-    places = {key: numbers[0] for numbers, key, _ in reversed(arranged)}
+        if number not in found and not isinstance(what, Call):
+            if (same := (id(what), sizes) if isinstance(what, Spec) else what) not in alike:
+                alike[same] = [], *kernels.arranged(what, sizes, config)
+            alike[same][0].append(number)
+    places = {key: numbers[0] for numbers, key, _ in reversed(alike.values())}
     programs = kernels.programs(reversed(places), config, lambda key: blame(places[key]))
-    for numbers, key, (_, groups, extras, scratch) in arranged:
+    for numbers, key, (_, groups, extras, scratch) in alike.values():
         program = programs[key]
         for number in numbers:
             found[number] = (
@@ -106,7 +109,9 @@ def prepare_each(
     return prepared
 
 
-def _lack_for_blocks(classes: list[int], step: Step, prepared: Prepared, backend: Backend) -> UnsupportedByDevice | None:
+def _lack_for_blocks(
+    classes: list[int], step: Step, prepared: Prepared, backend: Backend
+) -> UnsupportedByDevice | None:
     """This is found before the first launch, while the CPU can still take the step."""
     scratch = dict(enumerate(prepared.scratch, len(classes)))
     sizes = {block: classes[block] for block in step.blocks} | scratch
