@@ -200,7 +200,7 @@ def test_dropout_beyond_32_bits_of_positions(ran):
     wanted = kept[..., -1, 0].copy()
     del kept
     dropout.random_state[...] = state
-    got = fused_attention(q, k, k, None, fnp.array(1 - queries, "i4"), 1.0, dropout)
+    got = fused_attention(q, k, k, None, fnp.array(1 - queries, "i4"), 1.0, dropout, False)
     assert_same(got[..., -1, 0], np.asarray(wanted))
 
 

@@ -70,6 +70,16 @@ static void load_pieces(unsigned (&r)[4], const unsigned short* row) {
     const auto rows = shown(row);
     for (int m = 0; m < 4; m++) r[m] = rows[8 * m + g][2 * t] | unsigned(rows[8 * m + g][2 * t + 1]) << 16;
 }
+static void load_pieces(unsigned (&r)[4], const float* row) { load_pieces(r, (const unsigned short*)row); }
+static void multiply_roughly(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    struct Parts { unsigned a[4], b[2]; };
+    const Parts* lanes = shown(Parts{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+    const auto cut = [](unsigned bits) { return __int_as_float(bits & 0xffffe000); };
+    for (int i = 0; i < 4; i++) {
+        const int g = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
+        for (int k = 0; k < 8; k++) c[i] += cut(lanes[4 * g + k % 4].a[i / 2 + k / 4 * 2]) * cut(lanes[4 * column + k % 4].b[k / 4]);
+    }
+}
 static void load_transposed(unsigned (&r)[4], const unsigned short* row) {
     const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
     const auto rows = shown(row);
@@ -83,7 +93,8 @@ static unsigned rounded(float low, float high) {
     for (unsigned& word : bits) word = (word + 0x7fff + (word >> 16 & 1)) >> 16;
     return bits[0] | bits[1] << 16;
 }
-static void multiply(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+// A template, so that the source's own product of float32 takes its place.
+template <int = 0> static void multiply(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     struct Parts { unsigned a[4], b[2]; };
     const Parts* lanes = shown(Parts{{a[0], a[1], a[2], a[3]}, {b0, b1}});
     const auto half = [](unsigned pair, int k) { return __int_as_float(pair >> 16 * (k % 2) << 16); };

@@ -13,6 +13,7 @@ from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, BoundsError
 from fuseline.graph.ops import dtypes
 from fuseline.nn._arrays import array_of, counts, uniform
+from fuseline.nn._cpu_attention import attention_on_cpu
 from fuseline.nn._dropout import Dropout
 from fuseline.nn._fused_attention import FEW_QUERIES, fused_attention, fused_step
 from fuseline.nn._layers import Linear, affine
@@ -42,10 +43,14 @@ def _usual_scale(q: Any) -> float:
     return 1 / math.sqrt(max(q.shape[-1], 1))
 
 
-def attend(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: Any, dropout: Dropout | None) -> Any:
-    """Unless `start` is None, query i sees the keys up to `start + i`."""
+def attend(
+    q: Any, k: Any, v: Any, mask: Any, start: Any, scale: Any, dropout: Dropout | None, nan_if_blind: bool = False
+) -> Any:
+    """Unless `start` is None, query i sees the keys up to `start + i`. One that sees none gives zeros, or else NaN."""
     if not isinstance(scale, Lazy):
-        result = fused_attention(q, k, v, mask, start, float(scale), dropout)
+        result = fused_attention(q, k, v, mask, start, float(scale), dropout, nan_if_blind)
+        if result is None and dropout is None:
+            result = attention_on_cpu(q, k, v, mask, start, float(scale), nan_if_blind)
         if result is not None:
             return result
     scores = product(q, k.mT).astype(dtypes.widened(q.dtype), copy=False) * scale
@@ -56,7 +61,7 @@ def attend(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: Any, dropout: D
     top = untracked(scores.max(-1, keepdims=True)) if k.shape[-2] else scores
     powers = xp.exp(scores - xp.where(top == -math.inf, 0, top))
     total = powers.sum(-1, keepdims=True)
-    shares = (powers / xp.where(total == 0, 1, total)).astype(v.dtype, copy=False)
+    shares = (powers / (total if nan_if_blind else xp.where(total == 0, 1, total))).astype(v.dtype, copy=False)
     return product(shares if dropout is None else dropout(shares), v)
 
 

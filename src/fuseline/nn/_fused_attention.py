@@ -22,7 +22,7 @@ from fuseline.runtime.log.records import log
 
 FEW_QUERIES = 4  # They would leave a tile all but idle.
 _PART, _GROUPS = 128, 128  # A query's keys are shared out in parts of at least so many, until there are so many groups.
-_BY_POSITION = (0, 2, 1, 3)  # Heads side by side, so that joining them is a view.
+BY_POSITION = (0, 2, 1, 3)  # Heads side by side, so that joining them is a view.
 
 
 def _is_aligned(view: View) -> bool:
@@ -32,7 +32,7 @@ def _is_aligned(view: View) -> bool:
 
 
 def _aligned(x: Lazy) -> Any:
-    return x if _is_aligned(x._view) else copied(x, order=_BY_POSITION, recorded=True)
+    return x if _is_aligned(x._view) else copied(x, order=BY_POSITION, recorded=True)
 
 
 def _reads(q: Lazy, k: Lazy, v: Lazy, *optional: Any) -> list[Any]:
@@ -41,7 +41,7 @@ def _reads(q: Lazy, k: Lazy, v: Lazy, *optional: Any) -> list[Any]:
 
 def _forward(q: Lazy, k: Lazy, v: Lazy, bias: Any, start: Any, state: Any, options: dict[str, Any]) -> tuple[Any, Any]:
     reads = _reads(q, k, v, bias, start, state)
-    results = blank(reads, q.shape, q.dtype, _BY_POSITION), blank(reads, (*q.shape[:3], 2), dtypes.FLOAT32)
+    results = blank(reads, q.shape, q.dtype, BY_POSITION), blank(reads, (*q.shape[:3], 2), dtypes.FLOAT32)
     on_device("attention", reads, results, **options)
     return results
 
@@ -52,7 +52,7 @@ def _write_gradients(found: Sequence[Lazy], g: Lazy, out: Lazy, logs: Lazy, *arg
 
 
 def _backward(gradients: Any, results: Any, *args: Any) -> tuple[Any, ...]:
-    found = [blank(results, x.shape, x.dtype, _BY_POSITION) for x in args[:3]]
+    found = [blank(results, x.shape, x.dtype, BY_POSITION) for x in args[:3]]
     _write_gradients(found, gradients[0], *results, *args)
     return *found, None, None, None, None
 
@@ -97,14 +97,14 @@ def _decoded(reads: Sequence[Lazy], keys: int, cache: Sequence[Lazy], options: d
     *rows, width = shape = reads[0].shape
     count = math.prod(rows)
     parts = max(min(-(-keys // _PART), _GROUPS // count, MOST_PARTS), 1)
-    out = blank(reads, shape, reads[0].dtype, _BY_POSITION)
+    out = blank(reads, shape, reads[0].dtype, BY_POSITION)
     partials = blank(reads, (*rows, parts * (width + 2)), dtypes.FLOAT32)
     rest = cache or [zeros((count + 1,), dtypes.INT32) if parts > 1 else blank(reads, (1,), dtypes.INT32)]
     on_device("attention_decoding", reads, [out, partials, *rest], **options, parts=parts, cached=bool(cache))
     return out
 
 
-def _in_four_axes(x: Any, batch: tuple[int, ...], last: tuple[int, ...]) -> Any:
+def in_four_axes(x: Any, batch: tuple[int, ...], last: tuple[int, ...]) -> Any:
     x = viewed(x, x._view.broadcast((*batch, *last)), writeable=False)
     return x.reshape(-1, batch[-1] if batch else 1, *last)
 
@@ -116,18 +116,21 @@ def _offered(name: str, width: int, *arrays: Lazy) -> bool:
     return routines.backend_of([x._storage for x in arrays]).source_of(sample) is not None
 
 
+def as_bias(mask: Any, dtype: Any) -> Any:
+    return xp.where(mask, dtype.type(0), -xp.inf) if mask.dtype == bool else mask.astype(dtype, copy=False)
+
+
 def _bias(mask: Any, batch: tuple[int, ...], last: tuple[int, int], bools: bool) -> tuple[Any, dict[str, Any]]:
     """The mask as an operand, and the options that describe it. `bools` is whether the routine takes those."""
     if mask is None:
         return None, {}
-    if mask.dtype != bool:
-        mask = mask.astype(dtypes.FLOAT32, copy=False)
-    elif not bools:
-        mask = xp.where(mask, xp.float32(0), -xp.inf)
-    return _in_four_axes(with_scalar_offset(mask), batch, last), {"biased": True, "boolean": mask.dtype == bool}
+    mask = mask if bools and mask.dtype == bool else as_bias(mask, dtypes.FLOAT32)
+    return in_four_axes(with_scalar_offset(mask), batch, last), {"biased": True, "boolean": mask.dtype == bool}
 
 
-def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float, dropout: Dropout | None) -> Any:
+def fused_attention(
+    q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float, dropout: Dropout | None, nan_if_blind: bool
+) -> Any:
     """None where it does not apply, as for a second derivative, or a mask that needs a gradient."""
     width = -(-max(q.shape[-1], v.shape[-1]) // FEATURES) * FEATURES
     decoding = q.shape[-2] <= FEW_QUERIES and dropout is None and not is_tracked(q, k, v)
@@ -138,9 +141,10 @@ def fused_attention(q: Any, k: Any, v: Any, mask: Any, start: Any, scale: float,
     arrays = []
     for x in (q, k, v):
         x = xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) if x.shape[-1] < width else x
-        arrays.append(_in_four_axes(x, batch, x.shape[-2:]))
+        arrays.append(in_four_axes(x, batch, x.shape[-2:]))
     bias, options = _bias(mask, batch, (q.shape[-2], k.shape[-2]), decoding)
     options |= {"scale": scale, "causal": start is not None, "shifted": isinstance(start, Lazy)}
+    options |= {"nan_if_blind": True} if nan_if_blind else {}
     state = None
     if dropout is not None:
         state, (threshold, boost) = alias(dropout.random_state), dropout._rule()

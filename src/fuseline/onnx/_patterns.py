@@ -5,6 +5,7 @@ Such a node keeps the group as a body, which it runs if the shapes turn out not 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,12 +29,23 @@ class _Search:
             self._passed.append(node)
         return node
 
-    def is_zero(self, name: str) -> bool:
-        return name in self._tensors and not self._tensors[name].ndim and not self._tensors[name]
+    def is_number(self, name: str, number: float) -> bool:
+        """Whether it is a constant with no axes, and this number in its dtype."""
+        value = self._tensors.get(name)
+        return value is not None and not value.ndim and value.dtype.kind in "fV" and value == value.dtype.type(number)
 
-    def leads_to(self, name: str, kind: str, through: Sequence[str]) -> bool:
-        node = self.peek(name, kind, *through)
-        return node is not None and (node.kind == kind or any(self.leads_to(x, kind, through) for x in node.inputs))
+    def beside(self, node: Node | None, number: float) -> str:
+        """The other operand of a sum or product with this number, or the dividend. Empty if it is no such node."""
+        if node is None:
+            return ""
+        pairs = [node.inputs] if node.kind == "Div" else [node.inputs, node.inputs[::-1]]
+        return next((other for other, constant in pairs if self.is_number(constant, number)), "")
+
+    def leads_to(self, name: str, kind: str, through: Sequence[str], most: int) -> bool:
+        """Whether such a node is among the first so many on some way back from this value."""
+        if not most or (node := self.peek(name, kind, *through)) is None:
+            return False
+        return node.kind == kind or any(self.leads_to(x, kind, through, most - 1) for x in node.inputs)
 
     def as_one(self, kind: str, inputs: Sequence[str], name: str, **attributes: Any) -> Node:
         last = self._passed[0]
@@ -50,14 +62,14 @@ def _attention(search: _Search, last: Node) -> Node | None:
     shares, value = last.inputs
     if guard := search.take(shares, "Where"):
         test, shares = search.take(guard.inputs[0], "IsNaN"), guard.inputs[2]
-        if not test or test.inputs[0] != shares or not search.is_zero(guard.inputs[1]):
+        if not test or test.inputs[0] != shares or not search.is_number(guard.inputs[1], 0):
             return None
     if not (softmax := search.take(shares, "Softmax")):
         return None
     scores, steps, operands = softmax.inputs[0], list[str](), list[str]()
     while len(steps) < _MOST_STEPS and (step := search.take(scores, *_ON_SCORES)):
         places = {"Div": (0,), "Where": (1, 2)}.get(step.kind, (0, 1))
-        place = next((n for n in places if search.leads_to(step.inputs[n], "MatMul", _ON_SCORES)), None)
+        place = next((n for n in places if search.leads_to(step.inputs[n], "MatMul", _ON_SCORES, _MOST_STEPS)), None)
         if place is None:
             return None
         steps.insert(0, "WhereNot" if place == 2 else step.kind)
@@ -82,7 +94,24 @@ def _swap_of_last_axes(search: _Search, last: Node) -> Node | None:
     return search.as_one("SwapLastAxes", [*first.inputs, last.inputs[1]], swap.name)
 
 
-_PATTERNS = {"MatMul": _attention, "Reshape": _swap_of_last_axes}  # by their last nodes
+def _gelu(search: _Search, last: Node) -> Node | None:
+    """`x * (erf(x / sqrt(2)) + 1) * 0.5`, with its factors in any order. Before opset 20 it had no operator."""
+    factors = list(last.inputs)
+    place = next((n for n in (0, 1) if search.leads_to(factors[n], "Erf", ("Mul", "Add"), 3)), None)
+    if place is None:
+        return None
+    if not (inner := search.take(factors[place], "Mul") or search.take(factors[place := 1 - place], "Mul")):
+        return None
+    factors[place : place + 1] = inner.inputs
+    for half, total, x in itertools.permutations(factors):
+        if search.is_number(half, 0.5) and (erf := search.peek(search.beside(search.peek(total, "Add"), 1), "Erf")):
+            scaled = search.peek(erf.inputs[0], "Div", "Mul")
+            if scaled and search.beside(scaled, 2 ** (0.5 if scaled.kind == "Div" else -0.5)) == x:
+                return Node("Gelu", (x,), last.outputs, {}, erf.name, 20)
+    return None
+
+
+_PATTERNS = {"MatMul": _attention, "Mul": _gelu, "Reshape": _swap_of_last_axes}  # by their last nodes
 
 
 def with_patterns(graph: Graph, tensors: Mapping[str, NDArray[Any]]) -> Graph:

@@ -64,12 +64,16 @@ INLINE void await_tiles() {
     __syncthreads();
 }
 
-#ifdef HALF
+#if ARCHITECTURE >= 80
 #ifndef EMULATED
 INLINE void load_pieces(unsigned (&r)[4], const Element* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"((unsigned)__cvta_generic_to_shared(row)) : "memory");
 }
+#endif
+
+#ifdef HALF
+#ifndef EMULATED
 INLINE void load_transposed(unsigned (&r)[4], const Element* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"((unsigned)__cvta_generic_to_shared(row)) : "memory");
@@ -85,20 +89,6 @@ INLINE unsigned rounded(float low, float high) {
 }
 #endif
 
-// s = own @ other.T
-INLINE void compare(Scores& s, const Tile& own, const Tile& other) {
-    UNROLLED for (int n = 0; n < ROWS / 8; n++) s[n][0] = s[n][1] = s[n][2] = s[n][3] = 0;
-    UNROLLED for (int k = 0; k < WIDTH; k += 16) {
-        unsigned a[4], b[4];
-        load_pieces(a, &own.at[first_row() + lane() % 16][k + lane() / 16 * 8]);
-        UNROLLED for (int n = 0; n < ROWS / 8; n += 2) {
-            load_pieces(b, &other.at[8 * n + lane() % 8 + lane() / 16 * 8][k + lane() / 8 % 2 * 8]);
-            multiply(s[n], a, b[0], b[1]);
-            multiply(s[n + 1], a, b[2], b[3]);
-        }
-    }
-}
-
 // total += p @ other
 INLINE void mix(Features& total, const Scores& p, const Tile& other) {
     UNROLLED for (int k = 0; k < ROWS / 8; k += 2) {
@@ -113,7 +103,56 @@ INLINE void mix(Features& total, const Scores& p, const Tile& other) {
     }
 }
 
-INLINE void store_pair(Element* to, float low, float high) { *(unsigned*)to = rounded(low, high); }
+#else
+#ifndef EMULATED
+// It reads 11 bits of each factor, and rounds its sums towards zero.
+INLINE void multiply_roughly(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#endif
+
+INLINE unsigned high_part(unsigned x) { return x + 0x1000 & 0xffffe000; }
+INLINE unsigned low_part(unsigned x) { return __float_as_int(__int_as_float(x) - __int_as_float(high_part(x))); }
+
+// Three products of parts are as accurate as one in float32, if their sum joins the others outside the tensor cores
+// (Ootomo and Yokota, 2022).
+INLINE void multiply(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    unsigned high[4], low[4];
+    float sum[4] = {};
+    UNROLLED for (int i = 0; i < 4; i++) high[i] = high_part(a[i]), low[i] = low_part(a[i]);
+    multiply_roughly(sum, low, high_part(b0), high_part(b1));
+    multiply_roughly(sum, high, low_part(b0), low_part(b1));
+    multiply_roughly(sum, high, high_part(b0), high_part(b1));
+    UNROLLED for (int i = 0; i < 4; i++) c[i] += sum[i];
+}
+
+// total += p @ other. The inner axis is taken in the order in which the lanes hold `p`.
+INLINE void mix(Features& total, const Scores& p, const Tile& other) {
+    UNROLLED for (int k = 0; k < ROWS / 8; k++) {
+        unsigned a[4];
+        UNROLLED for (int i = 0; i < 4; i++) a[i] = __float_as_int(p[k][i / 2 + i % 2 * 2]);
+        UNROLLED for (int n = 0; n < WIDTH / 8; n++) {
+            const float* b = &other.at[column_of(k, 0)][8 * n + lane() / 4];
+            multiply(total[n], a, __float_as_int(b[0]), __float_as_int(b[PITCH]));
+        }
+    }
+}
+#endif
+
+// s = own @ other.T
+INLINE void compare(Scores& s, const Tile& own, const Tile& other) {
+    UNROLLED for (int n = 0; n < ROWS / 8; n++) s[n][0] = s[n][1] = s[n][2] = s[n][3] = 0;
+    UNROLLED for (int k = 0; k < WIDTH; k += 2 * PACK) {
+        unsigned a[4], b[4];
+        load_pieces(a, &own.at[first_row() + lane() % 16][k + lane() / 16 * PACK]);
+        UNROLLED for (int n = 0; n < ROWS / 8; n += 2) {
+            load_pieces(b, &other.at[8 * n + lane() % 8 + lane() / 16 * 8][k + lane() / 8 % 2 * PACK]);
+            multiply(s[n], a, b[0], b[1]);
+            multiply(s[n + 1], a, b[2], b[3]);
+        }
+    }
+}
 
 #else
 INLINE void compare(Scores& s, const Tile& own, const Tile& other) {
@@ -138,7 +177,11 @@ INLINE void mix(Features& total, const Scores& p, const Tile& other) {
     }
     __syncwarp();
 }
+#endif
 
+#ifdef HALF
+INLINE void store_pair(Element* to, float low, float high) { *(unsigned*)to = rounded(low, high); }
+#else
 INLINE void store_pair(Element* to, float low, float high) { to[0] = low, to[1] = high; }
 #endif
 
@@ -259,7 +302,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) forward(const Ar
         const int query = work.first + row_of(2 * r);
         if (query < given.queries && lane() % 4 == 0)
             *work.row<Logs>(LOGS, query) = sum[r] == 0 ? Logs{} : Logs{top[r], log2f(sum[r])};
-        sum[r] = sum[r] == 0 ? 0 : work.boost() / sum[r];
+        sum[r] = sum[r] == 0 && !NAN_IF_BLIND ? 0 : work.boost() / sum[r];
     }
     work.store(OUT, total, given.queries, sum[0], sum[1]);
 }

@@ -42,7 +42,7 @@ template <int COUNT> INLINE Partial merged(const Partial (&parts)[COUNT]) {
     return all;
 }
 
-INLINE Element finished_from(Partial all) { return narrowed(all.sum == 0 ? 0 : all.total / all.sum); }
+INLINE Element finished_from(Partial all) { return narrowed(all.sum == 0 && !NAN_IF_BLIND ? 0 : all.total / all.sum); }
 
 // One subgroup's view of a head's rows: `first` is this lane's first pack in row 0.
 struct Rows {

@@ -85,6 +85,13 @@ def _exp(x: Expr) -> Expr:
     return _exponential(x, math.e)
 
 
+def exp_of_nonpositive(x: Expr) -> Expr:
+    """For a softmax's weights. It gives 0 in place of a subnormal, which is nothing beside the largest."""
+    vanishes = x < (2 - FORMATS[x.type].bias) * math.log(2)
+    r, n = _reduced_by_ln2(x)
+    return select(vanishes, 0, (_small_expm1(r) + 1) * two_to(n, x.type))
+
+
 def _expm1(x: Expr) -> Expr:
     r, n = _reduced_by_ln2(select(x < -40, -40, smaller(x, (FORMATS[x.type].bias + 1.25) * math.log(2))))
     half = two_to(n - 1, x.type)

@@ -32,9 +32,9 @@ fastest in the option `order`. The others are stride, padding and dilation for e
 A back end may have source for these. Arrays are (batch, heads, positions, features), with a multiple of FEATURES dense
 features, and rows that start at multiples of ALIGNMENT bytes. The options are scale, causal, biased and shifted. With
 `causal`, query i sees the keys up to i + start. The float32 `bias` is (batch, heads, queries, keys), with any strides.
-With `dropped`, a share is zero if its random word under `state` is below the option `threshold`, and is otherwise
-multiplied by `boost`. The words are those that `nn.Dropout` draws for an array of the bias's shape, after the first
-`skipped`.
+A query that sees no key gives zeros, or NaN with `nan_if_blind`. With `dropped`, a share is zero if its random word
+under `state` is below the option `threshold`, and is otherwise multiplied by `boost`. The words are those that
+`nn.Dropout` draws for an array of the bias's shape, after the first `skipped`.
 
 | Name | Reads | Writes |
 | --- | --- | --- |

@@ -1,57 +1,22 @@
 """On a CPU, multiply a view of many axes as a matrix, without first copying it into one."""
 
 import math
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 from fuseline.arrays.array import Lazy, viewed
 from fuseline.arrays.writing import blank, in_c_order
-from fuseline.codegen.printers.base import UnsupportedByDevice
-from fuseline.codegen.templates.choice import Given
 from fuseline.codegen.templates.cpu import simd_indexed_product, simd_product
-from fuseline.config import Config, get_config
-from fuseline.graph.ir import signature
-from fuseline.graph.ir.calls import Call
-from fuseline.graph.ir.target import Target
+from fuseline.config import get_config
 from fuseline.graph.ir.view import View, matrix_layout
 from fuseline.graph.ops import dtypes
 from fuseline.graph.passes.products import suits_templates
 from fuseline.graph.plan import Product
 from fuseline.numpy.core.creation import positions
-from fuseline.runtime.launch.executable import Prepared
-from fuseline.runtime.launch.kernels import KernelCache
+from fuseline.numpy.core.templates import record_template
 from fuseline.runtime.log import recorder
 
-
-class _Code(NamedTuple):
-    given: Given
-    groups: tuple[int, ...]
-
-    def prepare(self, sizes: tuple[int, ...], kernels: KernelCache, config: Config) -> Prepared | UnsupportedByDevice:
-        (program,) = kernels.programs([(None, self.given)], config).values()
-        if isinstance(program, UnsupportedByDevice):
-            return program
-        return Prepared(program.prepare(self.groups, sizes), (), len(self.groups))
-
-    def source(self, kernels: KernelCache, config: Config) -> str:
-        return kernels.printed((None, self.given), config)[1]
-
-
-@cache
-def _kernel(schedule: simd_product.Schedule) -> Given:
-    return Given(simd_indexed_product.build(schedule))
-
-
-@lru_cache(maxsize=1024)
-def _call(product: Product, target: Target) -> tuple[Call, tuple[int, ...]]:
-    """With the bytes of each scratch buffer."""
-    schedule, groups, sizes, scratch = simd_product.arrange(product, target)
-    assert isinstance(schedule, simd_product.Schedule)
-    written = tuple(range(2, 3 + len(scratch)))
-    return Call("product", written, sizes, _Code(_kernel(schedule), groups), sized=True), scratch
-
-
-_signature = lru_cache(maxsize=1024)(signature.launch)
+_arranged = lru_cache(maxsize=1024)(simd_product.arrange)
 
 
 def _as_matrix(view: View, rows: int, columns: int) -> View | None:
@@ -75,9 +40,9 @@ def product_in_place(left: Lazy, leading: int, right: Lazy) -> Any:
     factor, result = _as_matrix(right._view, inner, columns), blank([left, right], (rows, columns), dtype)
     if factor is None or not all(recorder.has_ample_room(x._storage) for x in (left, right, result)):
         return None  # A launch cannot be cut into tiles.
-    call, scratch = _call(Product(View.of(view.offset, (1, rows, inner), (0, 0, 0), dtype), factor), target)
+    arranged = _arranged(Product(View.of(view.offset, (1, rows, inner), (0, 0, 0), dtype), factor), target)
     operands = [viewed(left, View.of(view.offset, (), (), dtype)), viewed(right, factor), result]
-    operands += [blank([result], (nbytes // dtype.itemsize,), dtype) for nbytes in scratch]
+    operands += [blank([result], (nbytes // dtype.itemsize,), dtype) for nbytes in arranged.scratch]
     operands += [positions(view.shape[axes], view.strides[axes]) for axes in (slice(leading), slice(leading, None))]
-    recorder.record_call(_signature(call, tuple(x._view for x in operands), ()), [x._storage for x in operands])
+    record_template("product", simd_indexed_product.build, arranged, operands, range(2, 3 + len(arranged.scratch)))
     return result

@@ -64,7 +64,7 @@ def attention(value: Any, *operands: Any, steps: Sequence[str], axis: int, guard
         return written_out()
     if not fits or q.shape[-1] != k.shape[-2] or k.shape[-1] != v.shape[-2] or not math.prod(scores):
         return written_out()
-    return attend(q, k.mT, v, mask, None, scale * of_queries * of_keys, None)
+    return attend(q, k.mT, v, mask, None, scale * of_queries * of_keys, None, nan_if_blind=not guarded)
 
 
 @operator("fuseline.SwapLastAxes", static="first second")

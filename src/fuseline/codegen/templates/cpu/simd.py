@@ -41,7 +41,7 @@ _COLUMN_ROWS = 16  # rows that are added in registers before the sums go back to
 # Bytes. Down rows of these lengths the prefetcher loses its way, and from memory one row at a time is twice as fast.
 _CONFUSING_ROWS = range(320, 4096)
 _CACHED = 1 << 22
-_PAIRED_FROM = 4096  # elements. A long formula waits on its own steps, so with registers enough it takes two vectors.
+_INTERLEAVED_ROW, _INTERLEAVED_FROM = 256, 1 << 18  # elements of a row, and in all times the lanes; it compiles longer
 _COLUMN_WIDTH = 2048  # so that those sums stay in the first-level cache
 
 _Iteration: TypeAlias = Callable[[Expr, State], State]
@@ -78,6 +78,14 @@ def _only_shifts(spec: Spec, scatter: Output) -> bool:
     return not spec.free_axes()[scatter.args[1]] and len(scatter.address.strides) == spec.outer
 
 
+def _interleaved_lanes(spec: Spec, sizes: Sequence[int], target: Target) -> int:
+    """A long formula waits on its own steps, so it takes several vectors at once. That saves a Zen 3 a quarter."""
+    is_long = not spec.reduced and cost(spec, sizes) >= 2 * MATH and sizes[spec.outer - 1] >= _INTERLEAVED_ROW
+    if target.lanes < 8 or not is_long or math.prod(sizes[: spec.outer]) * target.lanes < _INTERLEAVED_FROM:
+        return target.lanes
+    return max(2 * target.lanes, 32 * all(each.dtype.itemsize <= 4 for each in spec.instructions))
+
+
 def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
     rows, length = extents(spec, sizes)
     outer, form = sizes[: spec.outer], spec.template
@@ -89,8 +97,7 @@ def arrange(spec: Spec, sizes: Sequence[int], target: Target) -> Arrangement:
         form = "serial" if length <= longest else form
     if form == "row" and spec.reduced == 1 and outer[-1] >= 16 * target.lanes and not streams_rows(spec):
         form = "long serial"  # What the rows share is loaded once for all lanes, and need not be consecutive.
-    paired = form == "map" and target.lanes == 16 and outer[-1] >= _PAIRED_FROM and cost(spec, sizes) >= 2 * MATH
-    lanes = target.lanes * (2 if paired and not spec.reduced and not in_order else 1)
+    lanes = _interleaved_lanes(spec, sizes, target) if form == "map" and not in_order else target.lanes
     kept = worth_keeping(spec, length) if form == "row" else ()
     schedule = Schedule(form, lanes, contracted(spec, sizes, form.endswith("serial")), kept)
     if form in ("map", "serial", "long serial"):

@@ -12,7 +12,6 @@ order depends on no other extent, so a row is the same in any batch of two or mo
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from fuseline.codegen import ir
@@ -21,7 +20,7 @@ from fuseline.codegen.templates.arrangement import Arrangement, ceil_div, cut
 from fuseline.codegen.templates.cpu.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import matrix_layout
-from fuseline.graph.ops.scalar import INDEX32, Expr, fma, smaller
+from fuseline.graph.ops.scalar import INDEX32, Expr, fma, select, smaller
 from fuseline.graph.plan import Product
 
 _PANEL_BYTES, _DEEPEST = 32 << 10, 256  # that a stretch lays out, and its steps
@@ -35,6 +34,7 @@ _PACKED_FROM = 1 << 19  # bytes of a left factor
 _STREAMED_FROM = 1 << 24  # bytes of a right one
 _SLOT = 8  # elements for each step of a packed block, of which _ROWS are used
 _LEAST_CHUNK = 4096
+_LINE_BYTES = 64
 
 
 class Schedule(NamedTuple):
@@ -77,7 +77,7 @@ def arrange(product: Product, target: Target) -> Arrangement:
     return extents.arrangement(schedule, results, height, group, *factors, scratch=blocks * packed)
 
 
-def _transposed(square: Sequence[Expr]) -> list[Expr]:
+def transposed(square: Sequence[Expr]) -> list[Expr]:
     count, lines = len(square), list(square)
     picks = [[lane // 2 + half * count // 2 + lane % 2 * count for lane in range(count)] for half in (0, 1)]
     for _ in range(count.bit_length() - 1):
@@ -113,15 +113,13 @@ class Task(ProductTask):
             for n in range(0, self.width, lanes):
                 place, mask = origin + (start + at) * leading + (column + n), self.within(column + n, self.columns)
                 builder.store(laid_out, at * self.width + n, builder.load(right, place, mask, lanes), None)
-            if not self.schedule.streams:
-                self._fetch_ahead(batch, column, start + at)
 
         def iteration(n: Expr) -> None:
             lines = [origin + smaller(column + n + lane, self.columns + -1) * leading + start for lane in range(lanes)]
 
             def square(at: Expr) -> None:
                 mask = self.within(at, depth)
-                for step, line in enumerate(_transposed([builder.load(right, x + at, mask, lanes) for x in lines])):
+                for step, line in enumerate(transposed([builder.load(right, x + at, mask, lanes) for x in lines])):
                     builder.store(laid_out, at * self.width + n + step * self.width, line, None)
 
             self.builder.each(self.zero, depth, lanes, square)
@@ -130,6 +128,26 @@ class Task(ProductTask):
             self.builder.each(self.zero, self.zero.like(self.width), lanes, iteration)
         else:
             self.builder.each(self.zero, depth, 1, copy)
+
+    def _fetch_panel(self, batch: Expr, column: Expr, start: Expr, first: Expr, stop: Expr) -> None:
+        """Some of the cache lines of the panel whose corner this is. It has one for each step, or a few."""
+        (offset, apart, leading), depth = self.right, self.schedule.depth
+        line = _LINE_BYTES * 8 // self.type.bits
+        corner = (
+            offset + batch * apart + (column * leading + start if self.schedule.turned else start * leading + column)
+        )
+
+        def fetch(at: Expr) -> None:
+            if self.schedule.turned:
+                places = [
+                    (at % (depth // self.width) * self.width + n) + at / (depth // self.width) * leading
+                    for n in range(0, self.width, line)
+                ]
+            else:
+                places = [at * leading + min(n + line, self.width) + -1 for n in range(0, self.width, line)]
+            self.builder.add(*[ir.Prefetch(self.buffers[1], corner + place) for place in places])
+
+        self.builder.each(first, stop, 1, fetch)
 
     def _packed_at(self, tile: _Tile, row: Expr) -> Expr:
         return (self.number * self.height + row - tile.top) / _ROWS * (_SLOT * self.schedule.depth)
@@ -203,20 +221,31 @@ class Task(ProductTask):
 
         self.builder.each(self.zero, condition.to(self.zero.type), 1, store)
 
-    def _tile(self, laid_out: Memory, tile: _Tile, column: Expr) -> None:
+    def _tile(self, laid_out: Memory, tile: _Tile, left_edge: Expr) -> None:
+        """Each block of rows fetches its share of the next panel, so that memory works while the multipliers do."""
         bottom = smaller(tile.top + self.height, self.rows)
+        right_edge = smaller(left_edge + self.group * self.width, self.columns)
+        each = self.schedule.depth * self.schedule.rows / (bottom - tile.top + (self.schedule.rows - 1)) + 1
 
         def stretch(start: Expr) -> None:
             depth = smaller(tile.stop - start, start.like(self.schedule.depth))
 
             def panel(column: Expr) -> None:
                 self._lay_out(laid_out, tile.batch, column, start, depth)
-                block = partial(self._block, laid_out, tile, column=column, start=start, depth=depth)
+                is_last = column + self.width >= right_edge
+                ahead = select(is_last, left_edge, column + self.width), select(is_last, start + depth, start)
+
+                def block(row: Expr) -> None:
+                    if not self.schedule.streams:
+                        first = (row - tile.top) / self.schedule.rows * each
+                        self._fetch_panel(tile.batch, *ahead, first, smaller(first + each, self.schedule.depth))
+                    self._block(laid_out, tile, row, column, start, depth)
+
                 self.builder.each(tile.top, bottom, self.schedule.rows, block)
 
             if self.schedule.packed:
                 self._pack(tile, bottom, start, depth)
-            self.builder.each(column, smaller(column + self.group * self.width, self.columns), self.width, panel)
+            self.builder.each(left_edge, right_edge, self.width, panel)
 
         self.builder.each(tile.first, tile.stop, self.schedule.depth, stretch)
 

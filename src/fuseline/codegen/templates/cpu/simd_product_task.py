@@ -15,6 +15,11 @@ ENOUGH = 64  # pieces of the result. With fewer, a long inner axis is cut into c
 _FINISHED = 24  # rows for each task
 
 
+def lanes_before(first: Expr, stop: Expr, lanes: int) -> Expr:
+    """The mask of a vector that starts at `first`."""
+    return ir.ramp(INDEX32, lanes) < smaller(stop - first, first.like(lanes)).to(INDEX32)
+
+
 class Results(NamedTuple):
     dtype: DType
     lanes: int
@@ -59,7 +64,7 @@ class ProductTask:
         self.builder.each(count * self.number / self.tasks, count * (self.number + 1) / self.tasks, 1, body)
 
     def within(self, first: Expr, stop: Expr) -> Expr:
-        return ir.ramp(INDEX32, self.lanes) < smaller(stop - first, first.like(self.lanes)).to(INDEX32)
+        return lanes_before(first, stop, self.lanes)
 
     def epilogue(self, column: Expr, mask: Expr, whole: Expr | None = None) -> Callable[[Expr], Expr]:
         """For a vector of sums. With `whole`, they stay as they are unless that holds."""
