@@ -215,6 +215,11 @@ def _accesses(instructions: Collection[Instruction]) -> Iterator[AffineAccess]:
             yield detail if kind == "position" else detail[1]
 
 
+def _is_worth_unrolling(rows: int, extent: int, weight: int) -> bool:
+    is_short = rows >= UNROLL_FROM and extent <= SHORT and extent * weight <= 1024
+    return is_short and (extent <= _SHORTEST or rows >= _MANY_ROWS)
+
+
 def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Spec, Arguments]:
     lister = _Lister(group)
     listed = lister.numbers
@@ -231,8 +236,8 @@ def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Sp
 
     unrolled = [parameters.axes[axis] for axis in nested if axis.unrolled]
     extent = math.prod(group.shape[axis] for axis in group.reduced)
-    least = extent * (UNROLL_FROM if extent <= _SHORTEST else _MANY_ROWS)
-    if extent <= SHORT and math.prod(group.shape) >= least and extent * group.weight <= 1024:
+    rows = math.prod(axis.extent for run in outer for axis in run)
+    if reduced and _is_worth_unrolling(rows, extent, group.weight):
         unrolled += range(len(outer), len(outer) + len(reduced))
     instructions = tuple(map(parameters.instruction, listed))
     outputs = tuple(
