@@ -93,8 +93,7 @@ static unsigned rounded(float low, float high) {
     for (unsigned& word : bits) word = (word + 0x7fff + (word >> 16 & 1)) >> 16;
     return bits[0] | bits[1] << 16;
 }
-// A template, so that the source's own product of float32 takes its place.
-template <int = 0> static void multiply(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+static void multiply(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     struct Parts { unsigned a[4], b[2]; };
     const Parts* lanes = shown(Parts{{a[0], a[1], a[2], a[3]}, {b0, b1}});
     const auto half = [](unsigned pair, int k) { return __int_as_float(pair >> 16 * (k % 2) << 16); };

@@ -112,30 +112,39 @@ INLINE void multiply_roughly(float (&c)[4], const unsigned (&a)[4], unsigned b0,
 }
 #endif
 
-INLINE unsigned high_part(unsigned x) { return x + 0x1000 & 0xffffe000; }
-INLINE unsigned low_part(unsigned x) { return __float_as_int(__int_as_float(x) - __int_as_float(high_part(x))); }
+INLINE unsigned bits(float x) { return __float_as_int(x); }
 
-// Three products of parts are as accurate as one in float32, if their sum joins the others outside the tensor cores
-// (Ootomo and Yokota, 2022).
-INLINE void multiply(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    unsigned high[4], low[4];
-    float sum[4] = {};
-    UNROLLED for (int i = 0; i < 4; i++) high[i] = high_part(a[i]), low[i] = low_part(a[i]);
-    multiply_roughly(sum, low, high_part(b0), high_part(b1));
-    multiply_roughly(sum, high, low_part(b0), low_part(b1));
-    multiply_roughly(sum, high, high_part(b0), high_part(b1));
-    UNROLLED for (int i = 0; i < 4; i++) c[i] += sum[i];
+// A float32 is the sum of two such factors. Three of the four products of parts are as accurate as float32 is, so long
+// as the tensor cores add only a few of them (Ootomo and Yokota, 2022).
+template <int COUNT> struct Parts {
+    unsigned high[COUNT], low[COUNT];
+    __device__ Parts(const unsigned (&words)[COUNT]) {
+        UNROLLED for (int i = 0; i < COUNT; i++) {
+            high[i] = words[i] + 0x1000 & 0xffffe000;
+            low[i] = __float_as_int(__int_as_float(words[i]) - __int_as_float(high[i]));
+        }
+    }
+};
+
+INLINE void multiply(float (&large)[4], float (&small)[4], const Parts<4>& a, const Parts<2>& b) {
+    multiply_roughly(small, a.low, b.high[0], b.high[1]);
+    multiply_roughly(small, a.high, b.low[0], b.low[1]);
+    multiply_roughly(large, a.high, b.high[0], b.high[1]);
 }
 
 // total += p @ other. The inner axis is taken in the order in which the lanes hold `p`.
 INLINE void mix(Features& total, const Scores& p, const Tile& other) {
-    UNROLLED for (int k = 0; k < ROWS / 8; k++) {
-        unsigned a[4];
-        UNROLLED for (int i = 0; i < 4; i++) a[i] = __float_as_int(p[k][i / 2 + i % 2 * 2]);
-        UNROLLED for (int n = 0; n < WIDTH / 8; n++) {
-            const float* b = &other.at[column_of(k, 0)][8 * n + lane() / 4];
-            multiply(total[n], a, __float_as_int(b[0]), __float_as_int(b[PITCH]));
+    constexpr int AT_ONCE = WIDTH % 64 == 0 ? 8 : WIDTH % 32 == 0 ? 4 : 2;
+    UNROLLED for (int first = 0; first < WIDTH / 8; first += AT_ONCE) {
+        float sums[AT_ONCE][4] = {};
+        UNROLLED for (int k = 0; k < ROWS / 8; k++) {
+            const Parts<4> a({bits(p[k][0]), bits(p[k][2]), bits(p[k][1]), bits(p[k][3])});
+            UNROLLED for (int n = 0; n < AT_ONCE; n++) {
+                const float* b = &other.at[column_of(k, 0)][8 * (first + n) + lane() / 4];
+                multiply(sums[n], sums[n], a, Parts<2>({bits(b[0]), bits(b[PITCH])}));
+            }
         }
+        UNROLLED for (int n = 0; n < AT_ONCE; n++) UNROLLED for (int i = 0; i < 4; i++) total[first + n][i] += sums[n][i];
     }
 }
 #endif
@@ -143,15 +152,20 @@ INLINE void mix(Features& total, const Scores& p, const Tile& other) {
 // s = own @ other.T
 INLINE void compare(Scores& s, const Tile& own, const Tile& other) {
     UNROLLED for (int n = 0; n < ROWS / 8; n++) s[n][0] = s[n][1] = s[n][2] = s[n][3] = 0;
+    [[maybe_unused]] Scores small = {};
     UNROLLED for (int k = 0; k < WIDTH; k += 2 * PACK) {
         unsigned a[4], b[4];
         load_pieces(a, &own.at[first_row() + lane() % 16][k + lane() / 16 * PACK]);
         UNROLLED for (int n = 0; n < ROWS / 8; n += 2) {
             load_pieces(b, &other.at[8 * n + lane() % 8 + lane() / 16 * 8][k + lane() / 8 % 2 * PACK]);
-            multiply(s[n], a, b[0], b[1]);
-            multiply(s[n + 1], a, b[2], b[3]);
+#ifdef HALF
+            UNROLLED for (int m = 0; m < 2; m++) multiply(s[n + m], a, b[2 * m], b[2 * m + 1]);
+#else
+            UNROLLED for (int m = 0; m < 2; m++) multiply(s[n + m], small[n + m], a, Parts<2>({b[2 * m], b[2 * m + 1]}));
+#endif
         }
     }
+    UNROLLED for (int n = 0; PACK == 4 && n < ROWS / 8; n++) UNROLLED for (int i = 0; i < 4; i++) s[n][i] += small[n][i];
 }
 
 #else
@@ -235,11 +249,14 @@ struct Work {
 
     // In base 2.
     __device__ float score(float product, int query, int key) const {
-        if (query >= given.queries || key >= given.keys || (CAUSAL && key - start > query)) return -INFINITE;
-        const float bias = BIASED ? *(float*)(row<char>(BIAS, query) + key * given.layout[BIAS].column) : 0;
-        if (!BIASED) return product * (given.scale * LOG2_E);
+        const bool outside = query >= given.queries || key >= given.keys;
+        // With no branch around them, a tile's loads all wait at once.
+        const char* line = row<char>(BIAS, query < given.queries ? query : 0);
+        const float bias = BIASED ? *(const float*)(line + (key < given.keys ? key : 0) * given.layout[BIAS].column) : 0;
         // A bias of the lowest float is finite, and must stay so.
-        return bias == -INFINITE ? bias : fmaf(product, given.scale, bias < -2e38f ? -2e38f : bias) * LOG2_E;
+        const float biased = fmaf(product, given.scale, bias < -2e38f ? -2e38f : bias) * LOG2_E;
+        const bool hidden = outside | (CAUSAL && key - start > query) | (bias == -INFINITE);
+        return hidden ? -INFINITE : BIASED ? biased : product * (given.scale * LOG2_E);
     }
 
     // From the products of the tile whose columns start at `from`. Most tiles have nothing to mask.
@@ -262,7 +279,8 @@ constexpr bool LIGHT = ARCHITECTURE >= 90 && sizeof(Element) == 2 && WIDTH <= 64
 
 #if !BACKWARD
 // Blocks on a multiprocessor, or 0 for ptxas's choice, which here just misses four, or with dropout spills to reach it.
-constexpr int RESIDENT = LIGHT ? 4 - DROPPED : DROPPED;
+// In float32 it would save registers by making each product wait for the last.
+constexpr int RESIDENT = LIGHT ? 4 - DROPPED : DROPPED || sizeof(Element) == 4;
 
 // LOGS gets the logarithm of each row's total in two terms, since a large bias would swallow the second.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) forward(const Arguments given) {

@@ -130,22 +130,15 @@ class Task(ProductTask):
             self.builder.each(self.zero, depth, 1, copy)
 
     def _fetch_panel(self, batch: Expr, column: Expr, start: Expr, first: Expr, stop: Expr) -> None:
-        """Some of the cache lines of the panel whose corner this is. It has one for each step, or a few."""
-        (offset, apart, leading), depth = self.right, self.schedule.depth
-        line = _LINE_BYTES * 8 // self.type.bits
-        corner = (
-            offset + batch * apart + (column * leading + start if self.schedule.turned else start * leading + column)
-        )
+        """Of the panel with this corner, some pieces. It has a piece for each step, as long as it is wide."""
+        (offset, apart, leading), line = self.right, _LINE_BYTES * 8 // self.type.bits
+        turned, in_line = self.schedule.turned, self.schedule.depth // self.width
 
         def fetch(at: Expr) -> None:
-            if self.schedule.turned:
-                places = [
-                    (at % (depth // self.width) * self.width + n) + at / (depth // self.width) * leading
-                    for n in range(0, self.width, line)
-                ]
-            else:
-                places = [at * leading + min(n + line, self.width) + -1 for n in range(0, self.width, line)]
-            self.builder.add(*[ir.Prefetch(self.buffers[1], corner + place) for place in places])
+            down, along = (column + at / in_line, start + at % in_line * self.width) if turned else (start + at, column)
+            place = offset + batch * apart + down * leading + along
+            ends = [min(n + line, self.width) - 1 for n in range(0, self.width, line)]
+            self.builder.add(*[ir.Prefetch(self.buffers[1], place + end) for end in ends])
 
         self.builder.each(first, stop, 1, fetch)
 
