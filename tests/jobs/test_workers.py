@@ -43,7 +43,7 @@ def test_named_tuples_and_any_keys_are_dealt_out_by_row(service, gate):
     assert futures[2].result()[1].high == 3
 
 
-@pytest.mark.parametrize("job", [lambda x: x.sum(0), lambda x: list(x), lambda x: str(x)])
+@pytest.mark.parametrize("job", [lambda x: x.sum(0), lambda x: [x, x], lambda x: str(x)])
 def test_no_item_is_given_the_rows_of_others(service, gate, job):
     for future in together(service, gate, job, sample((8, 4))):
         assert "a row for each" in str(future.exception())

@@ -10,6 +10,7 @@ from fuseline.jobs._errors import (
 )
 from fuseline.jobs._futures import JobFuture, JobMetrics
 from fuseline.jobs._hints import Hints
+from fuseline.jobs._padding import Padding
 from fuseline.jobs._residents import Resident
 from fuseline.jobs._service import Service
 from fuseline.jobs._stats import ServiceStats, WorkerStats
@@ -20,6 +21,7 @@ __all__ = [
     "JobFuture",
     "JobMetrics",
     "JobTimeoutError",
+    "Padding",
     "QueueFullError",
     "Resident",
     "Service",

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import _thread
 import threading
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from fuseline.jobs._batching import Item
 from fuseline.jobs._hints import Hints
 from fuseline.jobs._messages import Definition
 from fuseline.jobs._residents import Version
@@ -82,33 +83,42 @@ class Route(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def plain_route(preferred_device: str | int | None, prefer_gpu: bool) -> Route:
+def _plain_route(preferred_device: str | int | None, prefer_gpu: bool) -> Route:
     return Route(preferred_device, prefer_gpu, ())
+
+
+_NOTHING = Item(None, ())
 
 
 class Submission:
     __slots__ = (
-        *("arrays", "attempts", "deadline", "form", "future", "group", "held"),
-        *("hints", "job", "retries", "route", "sent", "submitted"),
+        *("attempts", "deadline", "future", "group", "held", "hints"),
+        *("item", "job", "retries", "route", "sent", "submitted"),
     )
 
-    def __init__(
-        self,
-        job: Definition,
-        held: Version,
-        hints: Hints,
-        form: Hashable,
-        arrays: Sequence[Any],
-        route: Route,
-        now: float,
-    ) -> None:
-        self.job, self.hints, self.form, self.arrays, self.route = job, hints, form, arrays, route
+    def __init__(self, job: Definition, held: Version, hints: Hints, item: Item, now: float) -> None:
+        self.job, self.hints, self.item = job, hints, item
+        if item.residents:
+            self.route = Route(hints.preferred_device, hints.prefer_gpu, tuple(item.residents))
+        else:
+            self.route = _plain_route(hints.preferred_device, hints.prefer_gpu)
         self.future, self.submitted, self.sent, self.deadline = JobFuture(), now, now, now + hints._seconds
         self.held, self.attempts, self.retries = held, 0, 0  # Workers keep the job while its version is held.
-        # Submissions with equal groups can be one batch. It begins with the most that one may hold.
+        # Submissions with equal groups can be one batch. It begins with the most rows that one may hold.
         self.group: tuple[Any, ...] = (1, job.key)
-        if job.batched:
-            self.group = (*hints._batching, job.key, form, *[(array.shape, array.dtype) for array in arrays])
+        if job.batching:
+            most, layouts = (
+                job.batching.most_rows(hints.preferred_batch_size),
+                [(x.shape[1:], x.dtype) for x in item.arrays],
+            )
+            self.group = (most, hints.persistent, job.key, item.form, *layouts)
+
+    def release(self) -> None:
+        """It has ended. Its rows stay known, since a reply may still hold them before those of others."""
+        self.item, self.future._submission = (
+            _NOTHING if self.item.rows == 1 else Item(None, (), (), self.item.rows),
+            None,
+        )
 
     def alone(self) -> None:
         """It was in a batch that took a worker down."""

@@ -87,11 +87,6 @@ class Hints:
     def _seconds(self) -> float:
         return self.timeout if isinstance(self.timeout, float) else _TIMEOUT
 
-    @cached_property
-    def _batching(self) -> tuple[int, bool]:
-        """Jobs can share a batch only if these are equal."""
-        return self.preferred_batch_size, self.persistent
-
     def replace(self, **changes: Any) -> Hints:
         return dataclasses.replace(self, **changes)
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline.config import Config
+from fuseline.jobs._batching import Batching
 
 
 class Definition(NamedTuple):
     key: int  # Registering a name again gives another.
     name: str
     pickled: bytes
-    batched: bool
+    batching: Batching | None
 
 
 class Hello(NamedTuple):
@@ -28,11 +29,14 @@ class Hello(NamedTuple):
 class Batch(NamedTuple):
     job: int
     form: Hashable
-    arrays: Sequence[Any]  # for a batched job, each stacked on a new first axis
-    most: int  # items that a launch may have, padding included
+    arrays: Sequence[Any]  # for a batched job, with the items' rows joined
+    most: int  # rows that a launch may have, padding included
     time_left: Sequence[float]  # for each item
     high_priority: bool
     persistent: bool
+    rows: Sequence[int] | None  # of each item, if one may have several
+    bucket: int  # the length to which they have been padded, or 0
+    warms_up: bool = False
 
 
 class WorkerRequest(NamedTuple):
@@ -61,7 +65,8 @@ class Part(NamedTuple):
     items: Sequence[int]
     seconds: float
     form: Hashable = None
-    arrays: Sequence[Any] = ()  # for a batched job, with a row for each item
+    arrays: Sequence[Any] = ()  # for a batched job, with those items' rows
+    cuts: Sequence[Sequence[int]] = ()  # the axes of each array that are cut back to an item's length
     error: bytes | None = None
     retry: bool = False  # for lack of memory
     expired: bool = False  # and so not run

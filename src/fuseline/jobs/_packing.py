@@ -7,7 +7,7 @@ import pickle
 import sys
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -21,7 +21,7 @@ from fuseline.jobs._residents import Resident, Version
 from fuseline.kernels.kernel import Kernel
 from fuseline.kernels.vectorize import Vectorized
 
-ARRAY = "array"
+ARRAY, LISTED = "array", "listed"  # The second is a list, as an array of its pickled entries.
 ONE_ARRAY = ("tuple", (ARRAY,))
 _NONE = "value", cloudpickle.dumps(None)
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
@@ -65,8 +65,30 @@ def loaded_job(pickled: bytes, what: str) -> Any:
         ) from error
 
 
-def taken_apart(value: Any, arrays: list[Any], residents: list[Version], stacked: bool) -> Hashable:
-    """The arrays are copies. In what is `stacked`, numbers and lists of them are arrays too."""
+def listed(entries: Sequence[Any], arrays: list[Any]) -> Hashable:
+    arrays.append(np.array([cloudpickle.dumps(entry) for entry in entries], object))
+    return LISTED
+
+
+def _with_real_arrays(value: Any) -> Any:
+    return put_together(taken_apart(value, arrays := list[Any](), [], False), iter(arrays))
+
+
+def taken_apart(
+    value: Any,
+    arrays: list[Any],
+    residents: list[Version],
+    stacked: bool,
+    is_listed: Callable[[list[Any], bool], bool] | None = None,
+) -> Hashable:
+    """The arrays are copies. In what is `stacked`, numbers and lists of them are arrays too.
+
+    `is_listed` says whether a list has an entry for each row. It is also told whether the list holds only numbers.
+    """
+
+    def each(items: Iterable[Any]) -> tuple[Hashable, ...]:
+        return tuple([taken_apart(item, arrays, residents, stacked, is_listed) for item in items])
+
     kind = type(value)
     if kind is np.ndarray and not value.dtype.hasobject:
         arrays.append(value.copy())
@@ -75,20 +97,20 @@ def taken_apart(value: Any, arrays: list[Any], residents: list[Version], stacked
     elif kind is Resident:
         residents.append(version := value._current())
         return "resident", version.key
+    elif kind is list and is_listed and is_listed(value, _holds_numbers(value)):
+        return listed([_with_real_arrays(entry) for entry in value], arrays)
     elif stacked and (isinstance(value, _NUMBERS) or (kind is list and _holds_numbers(value))):
         arrays.append(np.array(value))
         if arrays[-1].dtype.hasobject:
             raise OverflowError(f"{value!r} does not fit an array")
     elif kind in (tuple, list):
-        return kind.__name__, tuple([taken_apart(item, arrays, residents, stacked) for item in value])
+        return kind.__name__, each(value)
     elif kind is dict and all(type(name) is str for name in value):
-        return "dict", tuple([taken_apart(item, arrays, residents, stacked) for item in value.values()]), tuple(value)
+        return "dict", each(value.values()), tuple(value)
     elif kind in (dict, OrderedDict):
-        items = tuple([taken_apart(item, arrays, residents, stacked) for item in value.values()])
-        return "mapping", items, cloudpickle.dumps((kind, list(value)))
+        return "mapping", each(value.values()), cloudpickle.dumps((kind, list(value)))
     elif isinstance(value, tuple) and hasattr(kind, "_make"):
-        items = tuple([taken_apart(item, arrays, residents, stacked) for item in value])
-        return "namedtuple", items, cloudpickle.dumps(kind)
+        return "namedtuple", each(value), cloudpickle.dumps(kind)
     else:
         return "value", cloudpickle.dumps(value)
     return ARRAY
@@ -99,17 +121,29 @@ def _holds_numbers(items: list[Any]) -> bool:
 
 
 def without_rows(form: Any) -> str | None:
-    """What a batch's result holds that cannot be dealt out to its items. A list might be of rows, or of results."""
-    if form in (ARRAY, _NONE):
+    """The type of what a batch's result holds that cannot be dealt out to its items."""
+    if form in (ARRAY, LISTED, _NONE):
         return None
-    if form[0] in ("value", "list"):
-        return "list" if form[0] == "list" else type(pickle.loads(form[1])).__name__
+    if form[0] == "value":
+        return type(pickle.loads(form[1])).__name__
     return next(filter(None, map(without_rows, form[1])), None)
+
+
+def owners(form: Any) -> list[Hashable]:
+    """For each array of a result, the position or key under which it lies. An array that is alone has position 0."""
+    if form in (ARRAY, LISTED):
+        return [0]
+    if form[0] == "value":
+        return []
+    keys = form[2] if form[0] == "dict" else pickle.loads(form[2])[1] if form[0] == "mapping" else range(len(form[1]))
+    return [key for key, item in zip(keys, form[1], strict=True) for _ in owners(item)]
 
 
 def put_together(form: Any, arrays: Iterator[Any], resident: Callable[[int], Any] | None = None) -> Any:
     if form == ARRAY:
         return next(arrays)
+    if form == LISTED:  # One item's share of it is one entry.
+        return pickle.loads(found) if type(found := next(arrays)) is bytes else list(map(pickle.loads, found))
     if form[0] == "value":
         return pickle.loads(form[1])
     if form[0] == "resident":

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from fuseline.jobs._engine import Link, WorkerSlot
 from fuseline.jobs._futures import Route, Submission
 from fuseline.jobs._messages import Condition
+
+if TYPE_CHECKING:
+    from fuseline.jobs._warm_up import Step
 
 STARTING, READY, DYING, DOWN = "starting", "ready", "dying", "down"
 _WORTH_WAITING = 10.0  # seconds for a worker that is being replaced, before its jobs go elsewhere
@@ -24,6 +28,7 @@ class Sent:
     deadline: float  # the first of theirs
     began: float  # when the worker came to it
     excused: float = 0.0  # seconds for which the worker has compiled since it was due
+    step: Step | None = None  # of a warm-up
 
     @property
     def due(self) -> float:
@@ -49,6 +54,8 @@ class Member:
     rests: int = 0  # in a row
     rests_until: float = 0.0
     restarts: int = 0
+    steps: deque[Step] = field(default_factory=deque)  # of warm-ups, that it has not finished
+    step_due: float = 0.0  # From then on, the next of them goes before any job.
 
     @property
     def device(self) -> str:

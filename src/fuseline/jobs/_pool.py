@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING
 from fuseline.config import Config
 from fuseline.jobs._engine import Engine
 from fuseline.jobs._futures import Submission
-from fuseline.jobs._messages import Batch, Compiling, Hello, WorkerReply, WorkerRequest
+from fuseline.jobs._messages import Batch, Compiling, Definition, Hello, WorkerReply, WorkerRequest
 from fuseline.jobs._placement import DOWN, DYING, READY, STARTING, Member, Sent
+from fuseline.jobs._residents import Version
 from fuseline.jobs._stats import WorkerStats
+from fuseline.jobs._warm_up import WarmUps
 
 if TYPE_CHECKING:
     from fuseline.jobs._scheduler import Scheduler
@@ -23,6 +25,7 @@ _GRACE = 1.0  # seconds past a job's timeout, since replacing a worker costs abo
 _MOST_EXCUSED = 120.0  # seconds of compiling that add to the grace; a compiler can hang too
 _ASKED_EVERY = 2.0  # seconds, of an idle worker
 STARTS_IN, _ANSWERS_IN = 120.0, 15.0  # seconds
+_JOBS_FIRST = 1.0  # seconds for which a new worker puts the jobs that have waited for it before its warm-ups
 _TICK = 0.25
 _own = threading.local()
 
@@ -58,8 +61,8 @@ class WorkerPool:
         self.engine, self._config, self.lock = engine, config, threading.RLock()
         self.members = [Member(slot, since=perf_counter()) for slot in engine.slots]
         self.dropped: deque[int] = deque()  # Finalisers add to it.
-        self._changed, self._due, self._ending = threading.Condition(self.lock), 0.0, False
-        self._alarm = threading.Condition(self.lock)
+        self.changed, self._due, self._ending = threading.Condition(self.lock), 0.0, False
+        self._alarm, self.warm_ups = threading.Condition(self.lock), WarmUps(self)
         self._thread = threading.Thread(target=self._watch, name="fuseline-service", daemon=True)
 
     @staticmethod
@@ -71,7 +74,7 @@ class WorkerPool:
         self.scheduler = scheduler
         self._thread.start()
         with self.lock:
-            self._changed.wait_for(lambda: all(member.condition or member.cause for member in self.members))
+            self.changed.wait_for(lambda: all(member.condition or member.cause for member in self.members))
             return [member for member in self.members if not member.condition]
 
     def submissions(self) -> Iterator[Submission]:
@@ -108,7 +111,7 @@ class WorkerPool:
                     member.hung = True
                     self._kill(member, "it passed a job's timeout" if first.submissions else "it did not answer")
             elif member.state == READY and (member.dropped or now - member.heard > _ASKED_EVERY):
-                self.send(member, (), lambda: None, now)
+                self.send(member, Sent((), now + _ANSWERS_IN, now), lambda: None)
 
     def _start(self, member: Member, now: float) -> None:
         member.state, member.hung, member.restarts = STARTING, False, member.restarts + (member.link is not None)
@@ -126,14 +129,17 @@ class WorkerPool:
             member.link.kill()
 
     def send(
-        self, member: Member, submissions: Sequence[Submission], batch: Callable[[], Batch | None], now: float
+        self,
+        member: Member,
+        sent: Sent,
+        batch: Callable[[], Batch | None],
+        job: Definition | None = None,
+        versions: Sequence[Version] = (),
     ) -> None:
         assert member.link is not None
-        deadline = min([submission.deadline for submission in submissions], default=now + _ANSWERS_IN)
         try:
-            member.sent.append(Sent(submissions, deadline, now))
-            jobs = [submission.job for submission in submissions[:1] if submission.job.key not in member.has]
-            versions = [version for submission in submissions[:1] for version in submission.route.residents]
+            member.sent.append(sent)
+            jobs = [job] if job is not None and job.key not in member.has else []
             residents = {version.key: version.kept for version in versions if version.key not in member.has}
             member.has.update([job.key for job in jobs], residents)
             dropped, member.dropped = member.dropped, []
@@ -151,25 +157,29 @@ class WorkerPool:
         if member.sent:
             member.sent[0].began = member.heard
         if member.state == STARTING:
-            member.state = READY
-            self._changed.notify_all()
+            member.state, member.step_due = READY, member.heard + _JOBS_FIRST
+            self.changed.notify_all()
         if sent.submissions:
             member.faults.clear()
             member.rests = 0
             self.scheduler.replied(member, sent.submissions, reply.parts)
+        elif sent.step:
+            self.warm_ups.replied(member, sent.step, reply.parts, sent.began)
 
     def bury(self, member: Member, cause: str) -> None:
         now, started = perf_counter(), member.heard > member.since
         cause = member.cause = (member.cause if member.state == DYING else None) or cause
         running, *behind = [sent.submissions for sent in member.sent] or [()]
+        step = member.sent[0].step if member.sent else None
         member.state, member.since = DOWN, now if started else member.since
         for held in (member.sent, member.has, member.dropped):
             held.clear()
-        self._changed.notify_all()
+        self.changed.notify_all()
         if not self._ending:
             logging.getLogger("fuseline").warning("the worker %s was lost: %s", member.slot.name, cause)
             if not member.hung or not running:  # A job that is too slow is no fault of the device's.
-                member.blame(running[0].future if running else object(), now)
+                member.blame(running[0].future if running else step.warm_up.job.key if step else object(), now)
+            self.warm_ups.lost(member, step, cause)
             self.scheduler.lost(
                 member, running, [submission for submissions in behind for submission in submissions], cause
             )

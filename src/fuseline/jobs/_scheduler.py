@@ -17,13 +17,12 @@ from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from fuseline.jobs._batching import joined
 from fuseline.jobs._errors import JobError, JobTimeoutError, QueueFullError, ServiceClosedError, WorkerLostError
 from fuseline.jobs._futures import JobMetrics, Submission
 from fuseline.jobs._messages import Batch, Part
-from fuseline.jobs._packing import ARRAY, error_from, put_together
-from fuseline.jobs._placement import READY, Member, candidates
+from fuseline.jobs._packing import error_from, put_together
+from fuseline.jobs._placement import READY, Member, Sent, candidates
 from fuseline.jobs._pool import WorkerPool
 from fuseline.jobs._stats import Tally
 from fuseline.jobs._waiting import Waiting
@@ -155,7 +154,7 @@ class Scheduler:
             self._ended.append((submission, value, error))
         del self._open[submission]
         self._suspects.discard(submission)
-        submission.arrays, submission.future._submission = (), None
+        submission.release()
         self.tally.counts[outcome] += 1
         if self.closed and not self._open:
             self._quiet.notify_all()
@@ -183,6 +182,7 @@ class Scheduler:
             urgent.count and (self._serve(ordinary, now, _URGENT_IN_A_ROW) or self._serve(urgent, now))
         ) or self._serve(ordinary, now):
             self._room.notify_all()
+        self.pool.warm_ups.serve(now)
 
     def _has_room(self, member: Member, now: float) -> bool:
         """A second batch hides the first's way back, but can no longer be cancelled, overtaken or given elsewhere.
@@ -190,11 +190,13 @@ class Scheduler:
         The answer is the same for every job, or a stream of those that may follow would shut out the rest. While
         there are suspects no worker gets one, so that the next loss shows which is at fault.
         """
+        if member.steps and now >= member.step_due and member.is_sound(now):
+            return False
         if member.state != READY or len(member.sent) != 1 or self._suspects:
             return member.state == READY and not member.sent
         first = member.sent[0]
         takes = self._takes.get(first.submissions[0].job.key, math.inf) if first.submissions else 0
-        return max(takes, now - first.began) < _QUICK
+        return first.step is None and max(takes, now - first.began) < _QUICK
 
     def _serve(self, waiting: Waiting, now: float, overtaken: int = 0) -> bool:
         """Send one batch, to a worker on which ordinary work has been overtaken at least that often."""
@@ -233,20 +235,20 @@ class Scheduler:
 
     def _send(self, member: Member, submissions: Sequence[Submission], now: float) -> None:
         first = submissions[0]
+        job, item, hints = first.job, first.item, first.hints
 
         def batch() -> Batch:
-            arrays = first.arrays
-            if first.job.batched:
-                arrays = [
-                    np.array(column, column[0].dtype)
-                    for column in zip(*[each.arrays for each in submissions], strict=True)
-                ]
-            left, hints = [submission.deadline - now for submission in submissions], first.hints
-            most = first.group[0]
-            return Batch(first.job.key, first.form, arrays, most, left, hints.high_priority, hints.persistent)
+            arrays = joined([each.item.arrays for each in submissions])
+            left = [submission.deadline - now for submission in submissions]
+            rows = [each.item.rows for each in submissions] if job.batching and job.batching.rows else None
+            most = job.batching.most_rows(hints.preferred_batch_size) if job.batching else 1
+            return Batch(
+                job.key, item.form, arrays, most, left, hints.high_priority, hints.persistent, rows, item.bucket
+            )
 
         member.overtaken = member.overtaken + 1 if first.hints.high_priority and self._waiting[0].count else 0
-        self.pool.send(member, submissions, batch, now)
+        sent = Sent(submissions, min([submission.deadline for submission in submissions]), now)
+        self.pool.send(member, sent, batch, job, first.route.residents)
         self.tally.counts["batches"] += 1
 
     def _expire(self, submission: Submission, doing: str) -> None:
@@ -267,7 +269,9 @@ class Scheduler:
                     self._expire(submission, "it waited for its worker")
                 continue
             facts, on_cpu = (member.device, member.slot.name, len(own)), not member.slot.gpu
-            for row, submission in enumerate(own):
+            row = 0
+            for submission in own:
+                first, row = row, row + submission.item.rows
                 if submission not in self._open:
                     continue
                 waited = submission.sent - submission.submitted
@@ -276,7 +280,7 @@ class Scheduler:
                 )
                 submission.future.metrics = JobMetrics(*facts, waited, part.seconds, submission.attempts, instead)
                 if part.error is None:
-                    self._end(submission, *_result(part, row if submission.job.batched else None))
+                    self._end(submission, *_result(part, submission, first))
                 elif not (part.retry and self._retry(submission, now)):
                     self._end(submission, None, error_from(part.error))
             latest["batch_size"].append(len(own))
@@ -364,11 +368,10 @@ def _wait_until(deadline: float) -> float:
     return min(max(deadline - perf_counter(), 0), threading.TIMEOUT_MAX)
 
 
-def _result(part: Part, row: int | None) -> tuple[Any, Exception | None]:
-    """A row is copied, so that one which is kept does not hold its whole batch."""
-    if part.form == ARRAY and row is not None:
-        return part.arrays[0][row].copy(), None
+def _result(part: Part, submission: Submission, row: int) -> tuple[Any, Exception | None]:
     try:
-        return put_together(part.form, (array if row is None else array[row].copy() for array in part.arrays)), None
+        if batching := submission.job.batching:
+            return batching.share(part.form, part.arrays, part.cuts, row, submission.item), None
+        return put_together(part.form, iter(part.arrays)), None
     except Exception as cause:
         return None, JobError(f"the job's result cannot be loaded here: {cause!r}")

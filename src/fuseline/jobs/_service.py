@@ -9,7 +9,7 @@ import os
 import threading
 import warnings
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Self
 
@@ -20,18 +20,22 @@ from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
 from fuseline.graph.ops import dtypes
+from fuseline.jobs._batching import STACKED, Batching, Item
 from fuseline.jobs._callables import is_kernel
 from fuseline.jobs._engine import Engine
 from fuseline.jobs._errors import ServiceClosedError, UnknownJobError
-from fuseline.jobs._futures import JobFuture, Route, Submission, plain_route
+from fuseline.jobs._futures import JobFuture, Submission
 from fuseline.jobs._hints import Hints, device_name, seconds, whole
 from fuseline.jobs._messages import Definition
 from fuseline.jobs._opening import open_engine
 from fuseline.jobs._packing import ONE_ARRAY, pickled_job, taken_apart
+from fuseline.jobs._padding import Padding
+from fuseline.jobs._placement import READY
 from fuseline.jobs._pool import WorkerPool
 from fuseline.jobs._residents import Resident, Version
 from fuseline.jobs._scheduler import Limits, Scheduler
 from fuseline.jobs._stats import ServiceStats
+from fuseline.jobs._warm_up import WarmUp
 
 _NO_OPTIONS = ("dict", (), ())
 _PLAIN_FORM: Hashable = (ONE_ARRAY, _NO_OPTIONS)
@@ -86,7 +90,7 @@ class Service:
         self._process, self._writing, self._closing = os.getpid(), threading.RLock(), threading.RLock()
         self._pool = WorkerPool(self._engine(engine, address, names, config), config)
         self._scheduler = Scheduler(self._pool, self._limits)
-        self._touch = self._define("put", _touch, False)
+        self._touch = self._define("put", _touch, None)
         services[self] = None
         try:
             self._require_workers()
@@ -125,23 +129,50 @@ class Service:
             cause = "has been closed" if self._scheduler.closed else "belongs to the process that this was forked from"
             raise ServiceClosedError(f"the service {cause}")
 
-    def _define(self, name: str, job: Any, batched: bool) -> tuple[Definition, Version]:
+    def _define(self, name: str, job: Any, batching: Batching | None) -> tuple[Definition, Version]:
         try:
-            definition = Definition(next(_keys), name, pickled_job(job), batched)
+            definition = Definition(next(_keys), name, pickled_job(job), batching)
         except Exception as error:
             raise ArgumentTypeError(f"the job {name!r} cannot be sent to a worker: {error}") from error
         return definition, Version(definition.key, None, self._pool.dropped)
 
-    def register(self, name: str, job: Any, *, batched: bool = False) -> None:
+    def register(
+        self,
+        name: str,
+        job: Any,
+        *,
+        batched: bool = False,
+        rows: bool = False,
+        padding: Padding | None = None,
+        gather: Iterable[int | str] = (),
+        batch_sizes: Sequence[int] | None = None,
+        warm_up: Sequence[tuple[Any, ...] | Mapping[str, Any]] = (),
+    ) -> None:
         """A function of arrays, a model or a kernel, as it is now. Jobs that are under way keep an earlier one.
 
-        With `batched`, items are stacked on a new first axis, and the job must treat each row alone. It returns an
-        array with a row for each item, or a tuple or dict of those.
+        With `batched`, items are stacked on a new first axis, or with `rows` joined along the one that they have. The
+        job must treat each row alone. It returns an array or a list with a row for each, or a tuple or dict of those.
+        The arguments that `gather` names by position or keyword are strings, and reach the job as lists.
+
+        Every worker runs the calls of `warm_up`, for each bucket and batch size, before this returns.
         """
         self._require_open()
         if not isinstance(name, str) or not (callable(job) or is_kernel(job)):
             raise ArgumentTypeError("register takes a name, and then a function, a model or a kernel")
-        self._jobs[name] = self._define(name, job, bool(batched))
+        if not isinstance(warm_up, list | tuple) or not all(isinstance(call, tuple | Mapping) for call in warm_up):
+            raise ArgumentTypeError("warm_up must be a list of calls, each a tuple of arguments or a dict of keywords")
+        if warm_up and self._pool.is_own_thread():
+            raise ArgumentError("a future's callback cannot wait for a worker, as a warm-up does")
+        definition, held = self._define(name, job, Batching.declared(batched, rows, padding, gather, batch_sizes))
+        calls = [(call, {}) if isinstance(call, tuple) else ((), dict(call)) for call in warm_up]
+        buckets = padding.buckets if padding else [None]
+        items = [self._item(definition, *call, bucket) for call in calls for bucket in buckets]
+        with self._pool.lock:
+            if items:
+                self._pool.warm_ups.run(WarmUp(definition, held, items, self._limits.max_retries))
+            if name in self._jobs:
+                self._pool.warm_ups.drop(self._jobs[name][0])
+            self._jobs[name] = definition, held
 
     def _job(self, name: str, hints: Hints | None) -> tuple[tuple[Definition, Version], Hints]:
         self._require_open()
@@ -151,30 +182,31 @@ class Service:
             raise UnknownJobError(f"no job is registered as {name!r}{near}")
         return self._jobs[name], hints
 
+    def _item(self, job: Definition, args: tuple[Any, ...], options: Any, bucket: int | None = None) -> Item:
+        batching, is_one_array = job.batching, len(args) == 1 and type(args[0]) is np.ndarray and not options
+        if is_one_array and batching in (None, STACKED) and not args[0].dtype.hasobject:
+            return Item(_PLAIN_FORM, ((args[0][None] if batching else args[0]).copy(),))
+        try:
+            if batching:
+                item = batching.item(args, options, bucket)
+            else:
+                arrays, residents = list[Any](), list[Version]()
+                form = tuple([taken_apart(given, arrays, residents, False) for given in (args, options)])
+                item = Item(form, arrays, residents)
+        except (ArgumentError, ArgumentTypeError) as error:
+            raise type(error)(f"the job {job.name!r} cannot take this item: {error}") from None
+        except (IndexError, MemoryError):
+            raise
+        except Exception as error:
+            raise ArgumentTypeError(f"an argument of {job.name!r} cannot be sent: {error}") from error
+        if any(version.dropped is not self._pool.dropped for version in item.residents):
+            raise ArgumentError("that resident array belongs to another service")
+        return item
+
     def _submit(
         self, job: tuple[Definition, Version], hints: Hints, args: tuple[Any, ...], options: Any, awaitable: bool
     ) -> JobFuture:
-        definition, held = job
-        if len(args) == 1 and type(args[0]) is np.ndarray and not options and not args[0].dtype.hasobject:
-            form, route = _PLAIN_FORM, plain_route(hints.preferred_device, hints.prefer_gpu)
-            arrays: Any = (args[0].copy(),)
-        else:
-            arrays, residents = [], list[Version]()
-            try:
-                form = (
-                    taken_apart(args, arrays, residents, definition.batched),
-                    taken_apart(options, arrays, residents, False),
-                )
-            except (ArgumentError, IndexError, MemoryError):
-                raise
-            except Exception as error:
-                raise ArgumentTypeError(f"an argument of {definition.name!r} cannot be sent: {error}") from error
-            if definition.batched and not arrays:
-                raise ArgumentError(f"the batched job {definition.name!r} needs an array or a number to stack")
-            if any(version.dropped is not self._pool.dropped for version in residents):
-                raise ArgumentError("that resident array belongs to another service")
-            route = Route(hints.preferred_device, hints.prefer_gpu, tuple(residents))
-        submission = Submission(definition, held, hints, form, arrays, route, perf_counter())
+        submission = Submission(*job, hints, self._item(job[0], args, options), perf_counter())
         self._scheduler.submit(submission, awaitable)
         return submission.future
 
@@ -187,7 +219,7 @@ class Service:
         job, hints = self._job(name, hints)
         if not iterables:
             raise ArgumentTypeError("map needs an iterable")
-        ahead = _BATCHES_AHEAD * len(self._pool.members) * (hints.preferred_batch_size if job[0].batched else 1)
+        ahead = _BATCHES_AHEAD * len(self._pool.members) * (hints.preferred_batch_size if job[0].batching else 1)
         return self._results(job, hints, zip(*iterables, strict=False), options, min(ahead, self._limits.max_queued))
 
     def _results(
@@ -222,15 +254,20 @@ class Service:
         if self._pool.is_own_thread():
             raise ArgumentError("a future's callback cannot wait for a worker, as put and write do")
         version = Version(next(_keys), self._pool.engine.keep(values), self._pool.dropped)
-        form = ("tuple", (("resident", version.key),)), _NO_OPTIONS
-        route = Route(hints.preferred_device, hints.prefer_gpu, (version,))
-        self._scheduler.submit(submission := Submission(*self._touch, hints, form, (), route, perf_counter()))
+        item = Item((("tuple", (("resident", version.key),)), _NO_OPTIONS), (), (version,))
+        self._scheduler.submit(submission := Submission(*self._touch, hints, item, perf_counter()))
         submission.future.result()
         return version
 
     def _fetch(self, version: Version) -> NDArray[Any]:
         self._require_open()
         return self._pool.engine.fetch(version.kept)
+
+    @property
+    def ready(self) -> bool:
+        """Whether it is open, and has a worker that has started on a healthy device. It waits for no lock."""
+        now, members = perf_counter(), self._pool.members
+        return not self._scheduler.closed and any(member.state == READY and member.is_sound(now) for member in members)
 
     def stats(self) -> ServiceStats:
         with self._pool.lock:

@@ -56,8 +56,14 @@ class Waiting:
             self._tidy(submission.route, submission.group, served=False)
 
     def take(self, route: Route, key: Hashable, most: int) -> list[Submission]:
-        group = self.routes[route][key]
-        taken = [group.popitem(last=False)[0] for _ in range(min(most, len(group)))]
+        """The first of a group, and those after it that fit in `most` rows."""
+        group, taken = self.routes[route][key], list[Submission]()
+        for submission in group:
+            if (most := most - submission.item.rows) < 0 and taken:
+                break
+            taken.append(submission)
+        for submission in taken:
+            del group[submission]
         self._left(taken)
         self._tidy(route, key, served=True)
         return taken

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from fuseline.accelerator import Accelerator
 from fuseline.arrays.array import as_array, supported
 from fuseline.config import configure, get_config, settings
 from fuseline.errors import ArgumentError, DeviceTimeoutError, FuselineError
+from fuseline.jobs._batching import Batching, Misfit, filled, joined
 from fuseline.jobs._callables import Callables
 from fuseline.jobs._messages import (
     Batch,
@@ -30,7 +32,7 @@ from fuseline.jobs._messages import (
     WorkerReply,
     WorkerRequest,
 )
-from fuseline.jobs._packing import pickled_error, put_together, taken_apart, without_rows
+from fuseline.jobs._packing import pickled_error, put_together, taken_apart
 from fuseline.numpy._devices import to_device
 from fuseline.profiling import compiling
 from fuseline.profiling.health import examine
@@ -40,15 +42,11 @@ from fuseline.runtime.log import recorder
 _EXAMINED_EVERY = 1.0  # seconds
 _TOLD_EVERY = 0.2  # seconds; well within the grace that the pool gives a job
 _ROOM_KNOWN_FOR = 60.0  # seconds; what else holds memory may have gone by then
+Apart: TypeAlias = tuple[Hashable, Sequence[Any]]  # a result's form and its arrays
 
 
 class _Fault(Exception):
     """The device will not work again in this process."""
-
-
-def _padded(array: Any, size: int) -> Any:
-    """With copies of the last item, since zeros may be no valid input."""
-    return array if len(array) == size else np.concatenate([array, np.repeat(array[-1:], size - len(array), 0)])
 
 
 class Worker:
@@ -57,6 +55,7 @@ class Worker:
         self._accelerator = Accelerator(hello.config.device)
         self._name = self._accelerator._lease.name
         self._device = opened[self._name]
+        self._gpu = self._device.backend.info.platform != "cpu"
         self._jobs: dict[int, Definition] = {}
         self._callables, self._residents = Callables(), dict[int, Any]()
         self._room: dict[int, tuple[Hashable, int, float]] = {}  # by job: for which items, how many fit, and until when
@@ -110,6 +109,8 @@ class Worker:
 
     def _all_parts(self, batch: Batch, arrived: float) -> list[Part]:
         items = range(len(batch.time_left))
+        if batch.warms_up:  # Once to record it, and once to prepare its replay.
+            return [part._replace(arrays=()) for _ in range(2) for part in self._parts(batch, items, arrived)]
         if batch.persistent:
             return list(self._parts(batch, items, arrived))
         with contextlib.ExitStack() as scope:
@@ -132,24 +133,22 @@ class Worker:
             return
         if not items:
             return
-        size = min(1 << (len(items) - 1).bit_length(), most)  # Powers of two, so that a few graphs serve all sizes.
         try:
-            form, arrays = self._run(job, batch, items, size)
+            if job.batching:
+                form, arrays = self._run_rows(job, job.batching, batch, items, most)
+                cuts = job.batching.cuts(form, arrays, batch.bucket)
+            else:
+                (form, arrays), cuts = self._run(job, batch, batch.arrays, _unbatched), []
         except BaseException as error:
             self._recover(error)
             short = isinstance(error, MemoryError)
-            if len(items) == 1:
+            if len(items) == 1 or isinstance(error, Misfit):
                 if short:  # So it was this item that took the room, and not the size of its batch.
                     self._room.pop(job.key, None)
                 yield self._failure(job, items, start, error)
                 return
         else:
-            if not job.batched:
-                yield Part(items, time.perf_counter() - start, form, arrays)
-            elif misfit := _misfit(job, form, arrays, size):  # Not halved: a smaller size may fit by chance.
-                yield self._failure(job, items, start, misfit)
-            else:
-                yield Part(items, time.perf_counter() - start, form, [array[: len(items)] for array in arrays])
+            yield Part(items, time.perf_counter() - start, form, arrays, cuts)
             return
         half = 1 << (len(items) - 1).bit_length() - 1
         if short:
@@ -158,34 +157,48 @@ class Worker:
         yield from self._parts(batch, items[half:], arrived)
 
     def _failure(self, job: Definition, items: Sequence[int], start: float, error: BaseException) -> Part:
+        if isinstance(error, Misfit):
+            error = ArgumentError(f"the result of the batched job {job.name!r} cannot be dealt out: {error}")
         told = pickled_error(error, f"the job {job.name!r} on {self._name}")
         return Part(items, time.perf_counter() - start, error=told, retry=isinstance(error, MemoryError))
 
-    def _run(self, job: Definition, batch: Batch, items: Sequence[int], size: int) -> tuple[Hashable, list[Any]]:
+    def _run_rows(
+        self, job: Definition, batching: Batching, batch: Batch, items: Sequence[int], most: int
+    ) -> tuple[Hashable, Sequence[Any]]:
         given = batch.arrays
-        if job.batched:
-            given = [_padded(x if len(items) == len(batch.time_left) else x[list(items)], size) for x in given]
+        if len(items) < len(batch.time_left):
+            starts = [0, *itertools.accumulate(batch.rows or [1] * len(batch.time_left))]
+            own = [row for item in items for row in range(starts[item], starts[item + 1])]
+            given = [array[own] for array in given]
+        rows, done, forms, results = len(given[0]), 0, [], []
+        for size in batching.launches(rows, most, self._gpu):
+            apart = partial(batching.result, size=size, alone=len(items) == 1)
+            shape = (size, batch.bucket) if batching.is_bounded else None
+            form, arrays = self._run(job, batch, [filled(array[done:], size) for array in given], apart, shape)
+            forms.append((form, *[(array.shape[1:], array.dtype) for array in arrays]))
+            if forms[-1] != forms[0]:
+                raise ArgumentError("the job gave results of different shapes or dtypes for the rows of one item")
+            results.append([array[: rows - done] for array in arrays])
+            done += size
+        return form, joined(results)
+
+    def _run(
+        self, job: Definition, batch: Batch, given: Sequence[Any], apart: Callable[[Any], Apart], shape: Hashable = None
+    ) -> Apart:
+        """A job that gathers strings is not replayed, since other strings would need another recording."""
         with self._urgent if batch.high_priority else contextlib.nullcontext():
             ours = [as_array(array) if supported(array) else array.copy() for array in given]
             args, options = put_together(("tuple", batch.form), iter(ours), self._resident)
             layout = batch.form, *[(array.shape, array.dtype) for array in given]
-            result = self._callables.call(job, args, options, layout if batch.persistent else None)
-            form = taken_apart(result, arrays := list[Any](), [], job.batched)
+            replays = batch.persistent and not (job.batching and job.batching.gather)
+            function = self._callables.chosen(job, layout if replays else None, shape, batch.warms_up)
+            form, arrays = apart(function(*args, **options))
             (recorder.raise_deferred_errors if arrays else recorder.synchronize)()
         return form, arrays
 
 
-def _misfit(job: Definition, form: Hashable, arrays: Sequence[Any], size: int) -> ArgumentError | None:
-    """Why a batch's result cannot be dealt out. No item may be given what belongs to another."""
-    if kind := without_rows(form):
-        found = f"its result holds an object of type {kind}; stack the rows, and put several arrays in a tuple or dict"
-    elif wrong := [array.shape for array in arrays if array.shape[:1] != (size,)]:
-        found = f"one has the shape {wrong[0]}"
-    else:
-        return None
-    return ArgumentError(
-        f"the batched job {job.name!r} was given {size} items, and must return arrays with a row for each, but {found}"
-    )
+def _unbatched(result: Any) -> Apart:
+    return taken_apart(result, arrays := list[Any](), [], False), arrays
 
 
 def _kind(batch: Batch) -> Hashable:
