@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fuseline.jobs._engine import Listener, WorkerSlot
 from fuseline.jobs._messages import Compiling, Message, WorkerReply
+from fuseline.jobs._wire import flattened, restored
 
 if sys.platform == "win32":
     from fuseline.jobs import _windows as system
@@ -22,6 +23,7 @@ else:
 __all__ = ["LocalEngine", "system"]
 
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from fuseline.jobs._process import main; main()"
+_GONE = contextlib.suppress(ConnectionError)  # The loss of the worker is about to be told.
 
 
 def _ending(code: int) -> str:
@@ -58,7 +60,7 @@ class _Link:
         try:
             self._spawn()
             while True:
-                self._pass_on(self._channel.receive())
+                self._pass_on(restored(self._channel.receive()))
         except (EOFError, ConnectionError):
             pass
         except BaseException as error:
@@ -71,8 +73,8 @@ class _Link:
         self._channel.close()
 
     def send(self, message: Message) -> None:
-        with contextlib.suppress(ConnectionError):  # Its loss is about to be told.
-            self._channel.send(message)
+        with _GONE:
+            self._channel.send(flattened(message))
 
     def kill(self) -> None:
         with self._lock:

@@ -22,7 +22,8 @@ from fuseline.kernels.kernel import Kernel
 from fuseline.kernels.vectorize import Vectorized
 
 ARRAY, LISTED = "array", "listed"  # The second is a list, as an array of its pickled entries.
-ONE_ARRAY = ("tuple", (ARRAY,))
+NO_OPTIONS = "dict", (), ()
+ONE_ARRAY = ("tuple", (ARRAY,)), NO_OPTIONS  # the form of the commonest call
 _NONE = "value", cloudpickle.dumps(None)
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
@@ -158,6 +159,14 @@ def put_together(form: Any, arrays: Iterator[Any], resident: Callable[[int], Any
     return (
         dict(zip(form[2], items, strict=True)) if form[0] == "dict" else tuple(items) if form[0] == "tuple" else items
     )
+
+
+def arguments_from(form: Any, arrays: list[Any], resident: Callable[[int], Any]) -> tuple[Any, dict[str, Any]]:
+    """A call's positional arguments and its keywords."""
+    if form == ONE_ARRAY:
+        return arrays, {}
+    left = iter(arrays)
+    return put_together(form[0], left, resident), put_together(form[1], left, resident)
 
 
 def pickled_error(error: BaseException, where: str) -> bytes:

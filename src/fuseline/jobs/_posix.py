@@ -23,6 +23,7 @@ import numpy as np
 
 _INLINE = 32 << 10  # bytes
 _HEADER = struct.Struct("=q")  # the bytes that follow, or minus the number of buffers in the file
+_ONE_DESCRIPTOR = socket.CMSG_LEN(4)  # bytes
 _SET_PARENT_DEATH_SIGNAL = 1
 _SPIN = 1e-3  # seconds; waking a process that sleeps costs about a small job
 
@@ -62,16 +63,14 @@ def _exactly(channel: socket.socket, count: int, start: bytes = b"") -> bytes:
 
 
 def _receive(channel: socket.socket) -> Any:
-    header, descriptors, _, _ = socket.recv_fds(channel, _HEADER.size, 1)
-    if not header:
-        raise EOFError
-    if not descriptors:
-        (size,) = _HEADER.unpack(_exactly(channel, _HEADER.size, header))
+    header, ancillary, _, _ = channel.recvmsg(_HEADER.size, _ONE_DESCRIPTOR)
+    (size,) = _HEADER.unpack(_exactly(channel, _HEADER.size, header))
+    if not ancillary or not ancillary[0][2]:
         if size < 0:
             raise OSError("a message's shared memory did not arrive; the process may have too many open files")
         return pickle.loads(_exactly(channel, size))
-    with open(descriptors[0], "rb") as file:
-        count = -_HEADER.unpack(_exactly(channel, _HEADER.size, header))[0]
+    with open(int.from_bytes(ancillary[0][2], sys.byteorder), "rb") as file:
+        count = -size
         file.seek(0)
         # Copied out, since a mapping would hold a descriptor for as long as any of its arrays lived.
         pieces = [np.empty(size, np.uint8) for size in struct.unpack(f"={count}q", file.read(8 * count))]

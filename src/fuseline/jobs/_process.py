@@ -5,6 +5,7 @@ import sys
 import threading
 
 from fuseline.jobs._local import system
+from fuseline.jobs._wire import flattened, restored
 from fuseline.jobs._worker import Desk
 
 
@@ -13,13 +14,13 @@ def main() -> None:
 
     def send(message: object) -> None:
         with sending:
-            channel.send(message)
+            channel.send(flattened(message))
 
-    desk = Desk(send)
+    desk, quietly = Desk(send), contextlib.suppress(OSError, ValueError, AttributeError)
     try:
         while True:
-            reply = desk.answer(channel.receive())
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # The worker is killed, and never exits.
+            reply = desk.answer(restored(channel.receive()))
+            with quietly:  # The worker is killed, and never exits.
                 sys.stdout.flush()
             send(reply)
     except (EOFError, ConnectionError):

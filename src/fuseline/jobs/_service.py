@@ -9,7 +9,7 @@ import os
 import threading
 import warnings
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Self
 
@@ -28,7 +28,7 @@ from fuseline.jobs._futures import JobFuture, Submission
 from fuseline.jobs._hints import Hints, device_name, seconds, whole
 from fuseline.jobs._messages import Definition
 from fuseline.jobs._opening import open_engine
-from fuseline.jobs._packing import ONE_ARRAY, pickled_job, taken_apart
+from fuseline.jobs._packing import NO_OPTIONS, ONE_ARRAY, pickled_job, taken_apart
 from fuseline.jobs._padding import Padding
 from fuseline.jobs._placement import READY
 from fuseline.jobs._pool import WorkerPool
@@ -37,8 +37,6 @@ from fuseline.jobs._scheduler import Limits, Scheduler
 from fuseline.jobs._stats import ServiceStats
 from fuseline.jobs._warm_up import WarmUp
 
-_NO_OPTIONS = ("dict", (), ())
-_PLAIN_FORM: Hashable = (ONE_ARRAY, _NO_OPTIONS)
 _BATCHES_AHEAD = 3  # for each worker, in `map`: one running, one on its way and one filling
 _keys, _numbers = itertools.count(), itertools.count()
 services: dict[Service, None] = {}  # that are open
@@ -185,7 +183,7 @@ class Service:
     def _item(self, job: Definition, args: tuple[Any, ...], options: Any, bucket: int | None = None) -> Item:
         batching, is_one_array = job.batching, len(args) == 1 and type(args[0]) is np.ndarray and not options
         if is_one_array and batching in (None, STACKED) and not args[0].dtype.hasobject:
-            return Item(_PLAIN_FORM, ((args[0][None] if batching else args[0]).copy(),))
+            return Item(ONE_ARRAY, ((args[0][None] if batching else args[0]).copy(),))
         try:
             if batching:
                 item = batching.item(args, options, bucket)
@@ -254,7 +252,7 @@ class Service:
         if self._pool.is_own_thread():
             raise ArgumentError("a future's callback cannot wait for a worker, as put and write do")
         version = Version(next(_keys), self._pool.engine.keep(values), self._pool.dropped)
-        item = Item((("tuple", (("resident", version.key),)), _NO_OPTIONS), (), (version,))
+        item = Item((("tuple", (("resident", version.key),)), NO_OPTIONS), (), (version,))
         self._scheduler.submit(submission := Submission(*self._touch, hints, item, perf_counter()))
         submission.future.result()
         return version

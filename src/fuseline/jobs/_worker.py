@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fuseline.accelerator import Accelerator
-from fuseline.arrays.array import as_array, supported
+from fuseline.arrays.array import as_array, copy_in, supported
 from fuseline.config import configure, get_config, settings
 from fuseline.errors import ArgumentError, DeviceTimeoutError, FuselineError
 from fuseline.jobs._batching import Batching, Misfit, filled, joined
@@ -32,7 +32,7 @@ from fuseline.jobs._messages import (
     WorkerReply,
     WorkerRequest,
 )
-from fuseline.jobs._packing import pickled_error, put_together, taken_apart
+from fuseline.jobs._packing import arguments_from, pickled_error, taken_apart
 from fuseline.numpy._devices import to_device
 from fuseline.profiling import compiling
 from fuseline.profiling.health import examine
@@ -73,7 +73,8 @@ class Worker:
 
     def handle(self, request: WorkerRequest, arrived: float) -> WorkerReply:
         """`arrived` is by `time.perf_counter`, since `monotonic` ticks every 16 ms on Windows before Python 3.13."""
-        self._jobs.update((job.key, job) for job in request.jobs)
+        for job in request.jobs:
+            self._jobs[job.key] = job
         for key in request.dropped:
             for table in (self._jobs, self._callables, self._residents, self._room):
                 table.pop(key, None)
@@ -108,7 +109,7 @@ class Worker:
                 configure(self._config)
 
     def _all_parts(self, batch: Batch, arrived: float) -> list[Part]:
-        items = range(len(batch.time_left))
+        items = list(range(len(batch.time_left)))
         if batch.warms_up:  # Once to record it, and once to prepare its replay.
             return [part._replace(arrays=()) for _ in range(2) for part in self._parts(batch, items, arrived)]
         if batch.persistent:
@@ -126,7 +127,7 @@ class Worker:
             yield Part([item for item in items if batch.time_left[item] <= waited], 0, expired=True)
             items = [item for item in items if batch.time_left[item] > waited]
         kind, room, until = self._room.get(job.key, (None, 0, 0.0))
-        most = room if start < until and kind == _kind(batch) else batch.most
+        most = room if start < until and kind == _kind(batch.form, batch.arrays) else batch.most
         if len(items) > most:
             for first in range(0, len(items), most):
                 yield from self._parts(batch, items[first : first + most], arrived)
@@ -152,7 +153,7 @@ class Worker:
             return
         half = 1 << (len(items) - 1).bit_length() - 1
         if short:
-            self._room[job.key] = _kind(batch), half, start + _ROOM_KNOWN_FOR
+            self._room[job.key] = _kind(batch.form, batch.arrays), half, start + _ROOM_KNOWN_FOR
         yield from self._parts(batch, items[:half], arrived)
         yield from self._parts(batch, items[half:], arrived)
 
@@ -170,25 +171,26 @@ class Worker:
             starts = [0, *itertools.accumulate(batch.rows or [1] * len(batch.time_left))]
             own = [row for item in items for row in range(starts[item], starts[item + 1])]
             given = [array[own] for array in given]
-        rows, done, forms, results = len(given[0]), 0, [], []
+        rows, done, results = len(given[0]), 0, list[Apart]()
         for size in batching.launches(rows, most, self._gpu):
             apart = partial(batching.result, size=size, alone=len(items) == 1)
             shape = (size, batch.bucket) if batching.is_bounded else None
+            if size == rows:
+                return self._run(job, batch, given, apart, shape)
             form, arrays = self._run(job, batch, [filled(array[done:], size) for array in given], apart, shape)
-            forms.append((form, *[(array.shape[1:], array.dtype) for array in arrays]))
-            if forms[-1] != forms[0]:
-                raise ArgumentError("the job gave results of different shapes or dtypes for the rows of one item")
-            results.append([array[: rows - done] for array in arrays])
+            results.append((form, [array[: rows - done] for array in arrays]))
             done += size
-        return form, joined(results)
+        if len({_kind(*result) for result in results}) > 1:
+            raise ArgumentError("the job gave results of different shapes or dtypes for the rows of one item")
+        return form, joined([arrays for _, arrays in results])
 
     def _run(
         self, job: Definition, batch: Batch, given: Sequence[Any], apart: Callable[[Any], Apart], shape: Hashable = None
     ) -> Apart:
         """A job that gathers strings is not replayed, since other strings would need another recording."""
         with self._urgent if batch.high_priority else contextlib.nullcontext():
-            ours = [as_array(array) if supported(array) else array.copy() for array in given]
-            args, options = put_together(("tuple", batch.form), iter(ours), self._resident)
+            ours = [copy_in(array) if supported(array) else array.copy() for array in given]
+            args, options = arguments_from(batch.form, ours, self._resident)
             layout = batch.form, *[(array.shape, array.dtype) for array in given]
             replays = batch.persistent and not (job.batching and job.batching.gather)
             function = self._callables.chosen(job, layout if replays else None, shape, batch.warms_up)
@@ -201,8 +203,8 @@ def _unbatched(result: Any) -> Apart:
     return taken_apart(result, arrays := list[Any](), [], False), arrays
 
 
-def _kind(batch: Batch) -> Hashable:
-    return batch.form, *[(array.shape[1:], array.dtype) for array in batch.arrays]
+def _kind(form: Hashable, arrays: Sequence[Any]) -> Hashable:
+    return form, *[(array.shape[1:], array.dtype) for array in arrays]
 
 
 def _tell_of_compiling(tell: Callable[[Compiling], object]) -> None:
