@@ -5,10 +5,12 @@
 
 Rows start and end on the host, and every result is checked. A throughput is the median of five runs after warm-up.
 Overload is a thread that keeps 1,024 ordinary jobs waiting, in batches of four, while another sends one of high
-priority at a time, 2 ms apart.
+priority at a time, 2 ms apart. A round trip is also timed for a job that only doubles its row, which is nearly all the
+service's own time.
 """
 
 import argparse
+import asyncio
 import statistics
 import threading
 import time
@@ -28,12 +30,12 @@ cloudpickle.register_pickle_by_value(workloads)  # A worker cannot import it by 
 _, *LAYERS = workloads.CASES["mlp"].inputs("gpu")
 ROWS = np.random.default_rng(0).uniform(-1, 1, (16_384, 512)).astype("f4")
 OVERLOADED_BATCH = 4  # With large batches the workers outrun one Python thread, and no queue forms.
+ROUND_TRIPS = {"back to back": (0, False), "awaited": (0, True), "after 5 ms idle": (0.005, False)}
 WANTED = workloads.mlp(np, ROWS, *LAYERS)
 
 
-def check(results):
-    wanted = WANTED[np.arange(len(results)) % len(ROWS)]
-    assert np.abs(np.stack(results) - wanted).max() < 1e-4 * np.abs(WANTED).max()
+def check(results, wanted=WANTED):
+    assert np.abs(np.stack(results) - wanted[np.arange(len(results)) % len(ROWS)]).max() < 1e-4 * np.abs(wanted).max()
 
 
 def throughput(run, count):
@@ -59,14 +61,15 @@ def pytorch_loop(device):
     return lambda rows: [one(row) for row in rows]
 
 
-def round_trips(service, pause):
+async def round_trips(service, job, pause, awaited):
     times, results = [], []
     for row in ROWS[:400]:
-        time.sleep(pause)
-        start = time.perf_counter()
-        results.append(service.submit("mlp", row).result())
+        if pause:
+            await asyncio.sleep(pause)
+        start, future = time.perf_counter(), service.submit(job, row)
+        results.append(await future if awaited else future.result())
         times.append(time.perf_counter() - start)
-    check(results)
+    check(results, WANTED if job == "mlp" else ROWS * 2)
     return np.quantile(times[100:], [0.5, 0.99])
 
 
@@ -110,9 +113,11 @@ def main():
         print(f"{'map, max_micro_batch=1':30}{single:10,.0f}")
         print(f"{'map':30}{mapped:10,.0f}  {mapped / single:5.1f}x that")
         print(f"{'submit':30}{submitted:10,.0f}  {submitted / loop:5.1f}x PyTorch")
-        for title, pause in (("back to back", 0), ("after 5 ms idle", 0.005)):
-            median, worst = 1e3 * round_trips(service, pause)
-            print(f"A round trip {title}: {median:.3f} ms, P99 {worst:.3f}")
+        service.register("double", lambda x: x * 2, batched=True)
+        for job in ("double", "mlp"):
+            for title, (pause, awaited) in ROUND_TRIPS.items():
+                median, worst = 1e3 * asyncio.run(round_trips(service, job, pause, awaited))
+                print(f"A round trip of {job}, {title}: {median:.3f} ms, P99 {worst:.3f}")
         overloaded(service, 1)
         ordinary, urgent = (1e3 * np.quantile(each, 0.99) for each in overloaded(service, 4))
         print(f"P99 under overload: ordinary {ordinary:.1f} ms, high priority {urgent:.1f} ms")

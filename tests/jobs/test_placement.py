@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fuseline.jobs import Hints, Service, WorkerLostError, _scheduler
+from fuseline.jobs import Hints, Padding, Service, WorkerLostError, _scheduler
+from fuseline.jobs._batching import Batching
 from fuseline.jobs._engine import WorkerSlot
 from fuseline.jobs._messages import Condition, Hello, Part, WorkerReply
 
@@ -176,6 +177,32 @@ def test_ordinary_work_elsewhere_does_not_use_up_a_worker_s_turn(pretend):
         engine["cpu:0"].answer()
         engine["cuda:0"].answer()
     assert ordinary.result(0) == 99
+
+
+def test_a_busy_worker_takes_turns_between_a_warm_up_and_its_jobs(pretend, eventually, monkeypatch):
+    def answered(name):
+        eventually(lambda: engine[name].batches)
+        warms_up = engine[name].batches[0].warms_up
+        engine[name].answer()
+        return "w" if warms_up else "j"
+
+    monkeypatch.setattr("fuseline.jobs._pool._JOBS_FIRST", 0)
+    service, engine = pretend({"cuda:1": {"status": "critical"}}, batch_wait=0)
+    futures = [service.submit("job", n, hints=FIRST.replace(max_micro_batch=1)) for n in range(3)]
+    declared = {"batched": True, "padding": Padding([2, 4], result_axes=0), "batch_sizes": [1]}
+    with ThreadPoolExecutor(1) as thread:
+        registered = thread.submit(service.register, "new", abs, warm_up=[([1],)], **declared)
+        assert [answered("cpu:0") for _ in range(2)] == ["w", "w"]
+        order = answered("cuda:0")
+        service._pool.members[0].sent[0].began -= 60  # as if this step took a minute
+        order += "".join(answered("cuda:0") for _ in range(4))
+        registered.result(30)
+    assert order == "jwjjw" and [future.result() for future in futures] == [0, 1, 2] and not busy(engine)
+
+
+def test_a_gpu_computes_spare_rows_and_a_cpu_splits():
+    batching = Batching(padding=Padding([4], result_axes=0))
+    assert [batching.launches(43, 32, gpu) for gpu in (True, False)] == [(32, 16), (8, 8, 8, 8, 8, 2, 1)]
 
 
 @pytest.mark.parametrize("step", ["_starts", "_send"])

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fuseline.arrays.array import ndarray
+from fuseline.arrays.containers import is_container, items_of
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.jobs._packing import ARRAY, listed, owners, put_together, taken_apart, without_rows
 from fuseline.jobs._padding import Padding, axes_of, increasing, up_to
@@ -48,6 +50,13 @@ def _texts(key: Hashable, value: Any, rows: bool) -> list[str | bytes]:
     return list(texts)
 
 
+def _first_axes(value: Any) -> set[tuple[int, ...]]:
+    """Of all the arrays in it."""
+    if is_container(type(value)):
+        return set().union(*map(_first_axes, items_of(value)))
+    return {value.shape[:1]} if isinstance(value, ndarray | np.ndarray) else set()
+
+
 @lru_cache(maxsize=1024)
 def _launches(rows: int, most: int, sizes: tuple[int, ...] | None, splits: bool) -> tuple[int, ...]:
     if sizes is None:
@@ -81,6 +90,10 @@ class Batching(NamedTuple):
         found = Batching(bool(rows), padding, frozenset(keys), sizes)
         if not batched and found != STACKED:
             raise ArgumentError("rows, padding, gather and batch_sizes are for a job with batched=True")
+        if rows and padding is not None and padding._names_first_axis():
+            raise ArgumentError(
+                "with rows=True axis 0 holds the rows, so the padding's axes and result_axes begin at 1"
+            )
         return found if batched else None
 
     @property
@@ -118,11 +131,11 @@ class Batching(NamedTuple):
             keys += [key] * len(own)
             arrays += own
         if not arrays:
-            raise ArgumentError("it needs an array or a number to stack, or a string that the job gathers")
+            raise ArgumentError("a batched job needs an array or a number to stack, or a string that it gathers")
         counts = {len(array) if array.ndim else 0: key for key, array in zip(keys, arrays, strict=True)}
         if len(counts) > 1 or 0 in counts:
             told = " and ".join(f"{key!r} has {count}" for count, key in counts.items())
-            raise ArgumentError(f"its arrays must have the same number of rows, one or more, but the argument {told}")
+            raise ArgumentError(f"an item's arrays need one number of rows, at least 1, but the argument {told}")
         (rows,), names, length = counts, tuple(options), 0
         if padding is not None:
             arrays, length, bucket = padding._padded(keys, arrays, self.rows, bucket)
@@ -137,7 +150,7 @@ class Batching(NamedTuple):
         """Take apart what a launch of that size has returned. It was `alone` if all its rows were one item's."""
 
         def is_listed(entries: list[Any], of_numbers: bool) -> bool:
-            if not alone and 1 < size == len(entries) and all(getattr(x, "shape", ())[:1] == (size,) for x in entries):
+            if not alone and 1 < size == len(entries) and _first_axes(entries) == {(size,)}:
                 raise ArgumentError("the list may hold a result for each row, or several results")  # Halving will tell.
             return bool(self.gather) or not of_numbers
 

@@ -31,33 +31,32 @@ def _launcher(kernel: Any, batched: bool) -> Callable[..., Any]:
     return launch
 
 
-class _Replays:
-    def __init__(self, plain: Callable[..., Any]) -> None:
-        self.jitted, self.seen = Quiet(plain), dict[int, None]()
-
-
 class _Loaded:
     def __init__(self, job: Definition) -> None:
         found = loaded_job(job.pickled, f"the job {job.name!r}")
         self.plain: Callable[..., Any] = _launcher(found, job.batching is not None) if is_kernel(found) else found
-        self.replays: dict[Hashable, _Replays] = {}
+        self.jitted, self.seen = Quiet(self.plain), dict[int, None]()
+        self.shapes, self.expected = set[Hashable](), set[int]()
 
 
 class Callables(dict[int, _Loaded]):
     """By the jobs' keys."""
 
-    def chosen(self, job: Definition, layout: Hashable, shape: Hashable, is_expected: bool) -> Callable[..., Any]:
+    def chosen(self, job: Definition, layout: Hashable, shape: Hashable, warms_up: bool) -> Callable[..., Any]:
         """Arguments go through `jit` if their layout has come before, or is expected to come again.
 
-        A `jit` keeps only a few traces, so each `shape` that a job has declared has its own, which no other shape
-        can push out. The rest share that of None.
+        Those are the layouts of a warm-up, and the first of each `shape`, which is one that the job has declared.
         """
         loaded = self.get(job.key) or self.setdefault(job.key, _Loaded(job))
         if layout is None:
             return loaded.plain
-        if (replays := loaded.replays.get(shape)) is None:
-            replays, is_expected = loaded.replays.setdefault(shape, _Replays(loaded.plain)), is_expected or bool(shape)
-        if (mark := hash(layout)) in replays.seen:  # The layout itself may hold a large argument.
-            return replays.jitted
-        replays.seen = dict.fromkeys([*replays.seen, mark][-_LAYOUTS:])
-        return replays.jitted if is_expected else loaded.plain
+        if (mark := hash(layout)) in loaded.expected:  # The layout itself may hold a large argument.
+            return loaded.jitted
+        if warms_up or (shape is not None and shape not in loaded.shapes):
+            loaded.shapes.add(shape)
+            loaded.expected.add(mark)
+            loaded.jitted._expect_recording()
+        elif mark not in loaded.seen:
+            loaded.seen = dict.fromkeys([*loaded.seen, mark][-_LAYOUTS:])
+            return loaded.plain
+        return loaded.jitted

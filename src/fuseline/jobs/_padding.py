@@ -48,14 +48,17 @@ def _one_or_each(name: str, given: Any, check: Callable[[str, Any], Any]) -> Any
     return check(name, given)
 
 
+def _as_tuple(axes: Axes | None) -> tuple[int, ...]:
+    return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+
+
 def axes_of(declared: Any, key: Hashable, array: NDArray[Any], rows: bool, what: str) -> tuple[int, ...]:
     """The axes that vary, of an array that has its rows first. `declared` counts that axis only with `rows`."""
     if isinstance(declared, Mapping):
         declared = declared.get(key)
     elif array.ndim == 1:  # One number for each row has no length.
         return ()
-    given = () if declared is None else declared if isinstance(declared, tuple) else (declared,)
-    found = tuple([axis + array.ndim if axis < 0 else axis + (not rows) for axis in given])
+    found = tuple([axis + array.ndim if axis < 0 else axis + (not rows) for axis in _as_tuple(declared)])
     if not all(0 < axis < array.ndim for axis in found):
         shape, apart = array.shape[not rows :], " apart from its rows" * rows
         raise ArgumentError(f"{what} {key!r} has the shape {shape}, and so no axis {declared}{apart}")
@@ -94,6 +97,10 @@ class Padding:
     def _names(self, key: Hashable) -> bool:
         return isinstance(self.axes, Mapping) and key in self.axes
 
+    def _names_first_axis(self) -> bool:
+        both = [each.values() if isinstance(each, Mapping) else [each] for each in (self.axes, self.result_axes)]
+        return any(0 in _as_tuple(axes) for axes in itertools.chain(*both))
+
     def _fill(self, key: Hashable, dtype: np.dtype[Any]) -> NDArray[Any]:
         value = self.values.get(key, 0) if isinstance(self.values, Mapping) else self.values
         try:
@@ -111,14 +118,16 @@ class Padding:
         found = [axes_of(self.axes, key, x, rows, "the argument") for key, x in zip(keys, arrays, strict=True)]
         lengths = {x.shape[axis]: key for key, x, axes in zip(keys, arrays, found, strict=True) for axis in axes}
         if not lengths:
-            raise ArgumentError(f"none of its arguments is an array that the padding's axes, {self.axes}, apply to")
+            raise ArgumentError(
+                f"none of the item's arguments is an array that the padding's axes, {self.axes}, apply to"
+            )
         if len(lengths) > 1:
             told = " and ".join(f"{key!r} has {length}" for length, key in lengths.items())
             raise ArgumentError(f"the arrays that are padded must have one length, but the argument {told}")
         (length,) = lengths
         if bucket is None:
             if length > self.buckets[-1]:
-                raise ArgumentError(f"its length is {length}, but the last bucket is {self.buckets[-1]}")
+                raise ArgumentError(f"the item's length is {length}, but the last bucket is {self.buckets[-1]}")
             bucket = self.buckets[bisect.bisect_left(self.buckets, length)]
         length, padded = min(length, bucket), list(arrays)
         for place, (key, array, axes) in enumerate(zip(keys, arrays, found, strict=True)):

@@ -87,7 +87,7 @@ class Member:
 def candidates(route: Route, members: Sequence[Member], now: float) -> list[Member]:
     """Those whose time a job waits for. With none that is sound, a CPU's worker does what it can."""
     sound, name = [member for member in members if member.is_sound(now)], route.preferred_device
-    found = [member for member in sound if member.answers_to(name)]
+    found = [] if name is None else [member for member in sound if member.answers_to(name)]
     found = found or [member for member in sound if member.slot.gpu == route.prefer_gpu]
     found = found or [member for member in sound if not member.slot.gpu]
     found = found or [member for member in members if not member.slot.gpu]

@@ -191,9 +191,7 @@ class Service:
                 arrays, residents = list[Any](), list[Version]()
                 form = tuple([taken_apart(given, arrays, residents, False) for given in (args, options)])
                 item = Item(form, arrays, residents)
-        except (ArgumentError, ArgumentTypeError) as error:
-            raise type(error)(f"the job {job.name!r} cannot take this item: {error}") from None
-        except (IndexError, MemoryError):
+        except (ArgumentError, ArgumentTypeError, IndexError, MemoryError):
             raise
         except Exception as error:
             raise ArgumentTypeError(f"an argument of {job.name!r} cannot be sent: {error}") from error

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,14 +33,14 @@ class WarmUp:
     job: Definition
     held: Version  # Workers keep the job while this is held.
     items: Sequence[Item]
-    retries: int  # for workers that are lost in its steps
-    losses: int = 0  # since a worker last finished it
+    retries: int  # of a step whose worker is lost
+    losses: Counter[tuple[int, int]] = field(default_factory=Counter)  # of workers in a row, for each step
     error: Exception | None = None
     is_awaited: bool = True
 
     def steps(self, gpu: bool) -> list[Step]:
         sizes = self.job.batching.usual_sizes(gpu) if self.job.batching else (1,)
-        return [Step(self, item, size) for size in sizes for item in self.items]
+        return [Step(self, place, size) for size in sizes for place in range(len(self.items))]
 
     def is_left_for(self, member: Member) -> bool:
         return any(step.warm_up is self for step in member.steps)
@@ -48,8 +48,12 @@ class WarmUp:
 
 class Step(NamedTuple):
     warm_up: WarmUp
-    item: Item
+    place: int  # of its item
     size: int
+
+    @property
+    def item(self) -> Item:
+        return self.warm_up.items[self.place]
 
     def batch(self) -> Batch:
         job, item, size = self.warm_up.job, self.item, self.size
@@ -100,18 +104,17 @@ class WarmUps:
         warm_up, member.step_due = step.warm_up, 2 * member.heard - began
         if member.steps and member.steps[0] is step:  # Otherwise it has been dropped.
             member.steps.popleft()
-            if failed := [part.error for part in parts if part.error is not None]:
+            if parts and (error := parts[0].error):
                 member.steps = deque(other for other in member.steps if other.warm_up is not warm_up)
-                self._fail(warm_up, member, error_from(failed[0]))
-            elif not member.steps or member.steps[0].warm_up is not warm_up:
-                warm_up.losses = 0
+                self._fail(warm_up, member, error_from(error))
+            warm_up.losses.pop(step[1:], None)
             self._pool.changed.notify_all()
 
     def lost(self, member: Member, step: Step | None, cause: str) -> None:
         """Its replacement begins every warm-up again, apart from one that keeps taking workers down."""
         if step is not None:
-            step.warm_up.losses += 1
-            if member.hung or step.warm_up.losses > step.warm_up.retries:
+            step.warm_up.losses[step[1:]] += 1
+            if member.hung or step.warm_up.losses[step[1:]] > step.warm_up.retries:
                 self.drop(job := step.warm_up.job)
                 told = f"the warm-up of {job.name!r} lost its worker on {member.device}: {cause}"
                 self._fail(step.warm_up, member, WorkerLostError(told))

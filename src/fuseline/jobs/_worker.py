@@ -39,6 +39,7 @@ from fuseline.profiling.health import examine
 from fuseline.runtime.device import opened
 from fuseline.runtime.log import recorder
 
+_WARM_UP_RUNS = 4  # The first records, the second plans the replay, and a GPU captures its graph in the fourth.
 _EXAMINED_EVERY = 1.0  # seconds
 _TOLD_EVERY = 0.2  # seconds; well within the grace that the pool gives a job
 _ROOM_KNOWN_FOR = 60.0  # seconds; what else holds memory may have gone by then
@@ -110,8 +111,9 @@ class Worker:
 
     def _all_parts(self, batch: Batch, arrived: float) -> list[Part]:
         items = list(range(len(batch.time_left)))
-        if batch.warms_up:  # Once to record it, and once to prepare its replay.
-            return [part._replace(arrays=()) for _ in range(2) for part in self._parts(batch, items, arrived)]
+        if batch.warms_up:
+            runs = (part for _ in range(_WARM_UP_RUNS) for part in self._parts(batch, items, arrived))
+            return list(itertools.islice((part for part in runs if part.error is not None), 1))
         if batch.persistent:
             return list(self._parts(batch, items, arrived))
         with contextlib.ExitStack() as scope:
@@ -126,13 +128,13 @@ class Worker:
         if min(batch.time_left) <= (waited := start - arrived):
             yield Part([item for item in items if batch.time_left[item] <= waited], 0, expired=True)
             items = [item for item in items if batch.time_left[item] > waited]
+        if not items:
+            return
         kind, room, until = self._room.get(job.key, (None, 0, 0.0))
         most = room if start < until and kind == _kind(batch.form, batch.arrays) else batch.most
         if len(items) > most:
             for first in range(0, len(items), most):
                 yield from self._parts(batch, items[first : first + most], arrived)
-            return
-        if not items:
             return
         try:
             if job.batching:
@@ -142,20 +144,19 @@ class Worker:
                 (form, arrays), cuts = self._run(job, batch, batch.arrays, _unbatched), []
         except BaseException as error:
             self._recover(error)
-            short = isinstance(error, MemoryError)
-            if len(items) == 1 or isinstance(error, Misfit):
-                if short:  # So it was this item that took the room, and not the size of its batch.
+            short, rows = isinstance(error, MemoryError), sum(batch.rows[item] if batch.rows else 1 for item in items)
+            if isinstance(error, Misfit) or (len(items) == 1 and not (short and min(rows, most) > 1)):
+                if short:  # So it was this row that took the room, and not the size of its batch.
                     self._room.pop(job.key, None)
                 yield self._failure(job, items, start, error)
                 return
         else:
             yield Part(items, time.perf_counter() - start, form, arrays, cuts)
             return
-        half = 1 << (len(items) - 1).bit_length() - 1
         if short:
-            self._room[job.key] = _kind(batch.form, batch.arrays), half, start + _ROOM_KNOWN_FOR
-        yield from self._parts(batch, items[:half], arrived)
-        yield from self._parts(batch, items[half:], arrived)
+            self._room[job.key] = _kind(batch.form, batch.arrays), _half(min(rows, most)), start + _ROOM_KNOWN_FOR
+        yield from self._parts(batch, items[: _half(len(items))], arrived)
+        yield from self._parts(batch, items[_half(len(items)) :], arrived)
 
     def _failure(self, job: Definition, items: Sequence[int], start: float, error: BaseException) -> Part:
         if isinstance(error, Misfit):
@@ -197,6 +198,11 @@ class Worker:
             form, arrays = apart(function(*args, **options))
             (recorder.raise_deferred_errors if arrays else recorder.synchronize)()
         return form, arrays
+
+
+def _half(count: int) -> int:
+    """The greatest power of two below it, or 1."""
+    return 1 << max((count - 1).bit_length() - 1, 0)
 
 
 def _unbatched(result: Any) -> Apart:

@@ -52,7 +52,7 @@ def _definition(function: Any) -> str:
 
 class Jitted(Wrapper):
     _debt_to_move_views = 2.5  # A program that takes turns with two slices is best served by a trace for each.
-    _keys_places = True
+    _keys_places, _kept = True, _KEPT
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -117,6 +117,10 @@ class Jitted(Wrapper):
         """One that may pass is reported only when it applies to another call."""
         if not refusal.may_pass:
             self._refuse(refusal.reason)
+
+    def _expect_recording(self) -> None:
+        """Make room for one more trace, of a layout that is known to come again. Recording it adds no debt."""
+        self._kept, self._debt = self._kept + 1, self._debt - 1
 
     def _may_record(self, change: str) -> bool:
         if self._debt >= _DEBT_TO_WARN:
@@ -224,7 +228,7 @@ class Jitted(Wrapper):
             any(isinstance(other, Trace) and outcome.let_views_move(other, snapshot) for other in others[:2])
         others.insert(0, outcome)
         self._oldest_first.append((key, outcome))
-        if len(self._oldest_first) > _KEPT:
+        if len(self._oldest_first) > self._kept:
             key, oldest = self._oldest_first.popleft()
             if not (rest := [other for other in self._traces.pop(key) if other is not oldest]):
                 return
