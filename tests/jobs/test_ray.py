@@ -11,6 +11,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK_ONLY = ["sh", ROOT / "scripts" / "loopback-only"]
+BATCHING = (
+    "items_with_rows_get_their_own_back_and_a_bad_one_fails_alone",
+    "strings_are_gathered_only_where_declared_and_a_list_is_dealt_out",
+    "every_worker_warms_up_and_so_does_a_replacement",
+)
 
 
 def test_the_service_on_ray(need):
@@ -19,6 +24,7 @@ def test_the_service_on_ray(need):
     need(alone, "Linux, root, unshare and iproute2, to start Ray with no network")
     names = "on_ray", "test_training", "test_service", "test_scheduling"  # The last of these removes a node.
     files = [f"tests/jobs/{name}.py" for name in names]
+    files[-1:-1] = [f"tests/jobs/test_batching.py::test_{name}" for name in BATCHING]
     command = [*LOOPBACK_ONLY, sys.executable, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", *files]
     variables = os.environ | {"JOBS_ENGINE": "ray", "RAY_ENABLE_AUTO_CONNECT": "0"}
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=900)

@@ -83,7 +83,7 @@ class Batching(NamedTuple):
     def declared(batched: bool, rows: bool, padding: Any, gather: Any, sizes: Any) -> Batching | None:
         if not isinstance(padding, Padding | None):
             raise ArgumentTypeError(f"padding is {padding!r}, but must be a Padding")
-        keys = list(gather) if isinstance(gather, Iterable) and not isinstance(gather, str) else [None]
+        keys: list[Any] = list(gather) if isinstance(gather, Iterable) and not isinstance(gather, str) else [None]
         if not all(type(key) in (int, str) for key in keys):
             raise ArgumentTypeError(f"gather is {gather!r}, but must be a list of arguments' positions or keywords")
         sizes = None if sizes is None else increasing("batch_sizes", sizes)

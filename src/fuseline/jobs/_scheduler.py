@@ -207,8 +207,8 @@ class Scheduler:
         ]
         if not ready:
             return False
-        for route, groups in waiting.routes.items():
-            key, group = next(iter(groups.items()))
+        for route in waiting.routes:
+            key, group = waiting.next_group(route)
             first = next(iter(group))
             free = [m for m in candidates(route, self.pool.members, now) if m in ready]
             if not free:

@@ -1,11 +1,13 @@
 """Queue the jobs that wait for a worker, grouped so that the jobs of one group can be sent as one batch."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
 from fuseline.jobs._futures import Route, Submission
 
 Group = OrderedDict[Submission, None]
+_COMPARED = 64  # groups at most, so that choosing one stays quick when every job has a group of its own
 
 
 class Waiting:
@@ -55,6 +57,15 @@ class Waiting:
             self._left([submission])
             self._tidy(submission.route, submission.group, served=False)
 
+    def next_group(self, route: Route) -> tuple[Hashable, Group]:
+        """A padded job gives its turn to the bucket that has waited longest, so a popular one is no slower."""
+        groups = self.routes[route].items()
+        job = next(iter((found := next(iter(groups)))[1])).job
+        if job.batching and job.batching.padding:
+            own = [(key, group) for key, group in itertools.islice(groups, _COMPARED) if next(iter(group)).job is job]
+            return min(own, key=lambda each: next(iter(each[1])).submitted)
+        return found
+
     def take(self, route: Route, key: Hashable, most: int) -> list[Submission]:
         """The first of a group, and those after it that fit in `most` rows."""
         group, taken = self.routes[route][key], list[Submission]()
@@ -70,10 +81,10 @@ class Waiting:
 
     def _tidy(self, route: Route, key: Hashable, served: bool) -> None:
         groups = self.routes[route]
+        if served:
+            groups.move_to_end(next(iter(groups)))
         if not groups[key]:
             del groups[key]
-        elif served:
-            groups.move_to_end(key)
         if not groups:
             del self.routes[route]
         elif served:
