@@ -160,11 +160,11 @@ def test_bad_declarations_and_items_fail_at_once(service):
 
 def test_the_bucket_that_has_waited_longest_goes_first_and_other_jobs_have_their_turn(service, gate):
     table, ended = service.put(np.zeros(1)), []  # It keeps the batches on one worker.
-    service.register("other", lambda x, table: x)
+    service.register("second", lambda x, table: x)
     service.register("job", lambda x, table: x, batched=True, padding=Padding([2, 4], result_axes=0))
     gate.close(service)
     futures = [service.submit("job", np.ones(length), table) for length in [1] * 70 + [3] + [1] * 90]
-    futures.append(service.submit("other", np.ones(9), table))
+    futures.append(service.submit("second", np.ones(9), table))
     for future in futures:
         future.add_done_callback(lambda future: ended.append(len(future.result())))
     gate.open()

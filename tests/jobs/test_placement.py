@@ -201,7 +201,7 @@ def test_a_busy_worker_takes_turns_between_a_warm_up_and_its_jobs(pretend, event
 
 
 def test_a_gpu_computes_spare_rows_and_a_cpu_splits():
-    batching = Batching(padding=Padding([4], result_axes=0))
+    batching = Batching.declared(True, False, Padding([4], result_axes=0), (), None)
     assert [batching.launches(43, 32, gpu) for gpu in (True, False)] == [(32, 16), (8, 8, 8, 8, 8, 2, 1)]
 
 

@@ -78,6 +78,7 @@ class Batching(NamedTuple):
     padding: Padding | None = None
     gather: frozenset[int | str] = frozenset()
     sizes: tuple[int, ...] | None = None
+    limit: int | None = None  # on the rows of a batch, if its launches have only the usual sizes
 
     @staticmethod
     def declared(batched: bool, rows: bool, padding: Any, gather: Any, sizes: Any) -> Batching | None:
@@ -87,7 +88,8 @@ class Batching(NamedTuple):
         if not all(type(key) in (int, str) for key in keys):
             raise ArgumentTypeError(f"gather is {gather!r}, but must be a list of arguments' positions or keywords")
         sizes = None if sizes is None else increasing("batch_sizes", sizes)
-        found = Batching(bool(rows), padding, frozenset(keys), sizes)
+        limit = sizes[-1] if sizes else _GPU_SIZES[-1] if padding else None
+        found = Batching(bool(rows), padding, frozenset(keys), sizes, limit)
         if not batched and found != STACKED:
             raise ArgumentError("rows, padding, gather and batch_sizes are for a job with batched=True")
         if rows and padding is not None and padding._names_first_axis():
@@ -96,17 +98,12 @@ class Batching(NamedTuple):
             )
         return found if batched else None
 
-    @property
-    def is_bounded(self) -> bool:
-        """Its launches have only the usual sizes."""
-        return self.padding is not None or self.sizes is not None
-
     def usual_sizes(self, gpu: bool) -> tuple[int, ...]:
         return self.sizes or (_GPU_SIZES if gpu else _CPU_SIZES)
 
     def most_rows(self, hinted: int) -> int:
         """Of a batch, which may take several launches."""
-        return min(hinted, self.usual_sizes(gpu=True)[-1]) if self.is_bounded else hinted
+        return min(hinted, self.limit) if self.limit else hinted
 
     def launches(self, rows: int, most: int, gpu: bool) -> Sequence[int]:
         """The sizes in which to run that many rows. The last may have rows to spare.
@@ -116,7 +113,7 @@ class Batching(NamedTuple):
         """
         if self.gather and not gpu and not self.sizes:  # It is not replayed, so any size will do.
             return [min(most, rows - first) for first in range(0, rows, most)]
-        return _launches(rows, most, self.usual_sizes(gpu) if self.is_bounded else None, not gpu and self != STACKED)
+        return _launches(rows, most, self.usual_sizes(gpu) if self.limit else None, not gpu and self != STACKED)
 
     def item(self, args: Sequence[Any], options: Mapping[str, Any], bucket: int | None = None) -> Item:
         padding, forms, keys, arrays, residents = self.padding, [], [], list[Any](), list[Version]()

@@ -107,11 +107,9 @@ class Submission:
         # Submissions with equal groups can be one batch. It begins with the most rows that one may hold.
         self.group: tuple[Any, ...] = (1, job.key)
         if job.batching:
-            most, layouts = (
-                job.batching.most_rows(hints.preferred_batch_size),
-                [(x.shape[1:], x.dtype) for x in item.arrays],
-            )
-            self.group = (most, hints.persistent, job.key, item.form, *layouts)
+            self.group = (job.batching.most_rows(hints.preferred_batch_size), hints.persistent, job.key, item.form)
+            for array in item.arrays:
+                self.group += (array.shape[1:], array.dtype)
 
     def release(self) -> None:
         """It has ended. Its rows stay known, since a reply may still hold them before those of others."""

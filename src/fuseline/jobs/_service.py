@@ -182,7 +182,7 @@ class Service:
 
     def _item(self, job: Definition, args: tuple[Any, ...], options: Any, bucket: int | None = None) -> Item:
         batching, is_one_array = job.batching, len(args) == 1 and type(args[0]) is np.ndarray and not options
-        if is_one_array and batching in (None, STACKED) and not args[0].dtype.hasobject:
+        if is_one_array and (batching is None or batching == STACKED) and not args[0].dtype.hasobject:
             return Item(ONE_ARRAY, ((args[0][None] if batching else args[0]).copy(),))
         try:
             if batching:

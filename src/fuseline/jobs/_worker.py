@@ -175,7 +175,7 @@ class Worker:
         rows, done, results = len(given[0]), 0, list[Apart]()
         for size in batching.launches(rows, most, self._gpu):
             apart = partial(batching.result, size=size, alone=len(items) == 1)
-            shape = (size, batch.bucket) if batching.is_bounded else None
+            shape = (size, batch.bucket) if batching.limit else None
             if size == rows:
                 return self._run(job, batch, given, apart, shape)
             form, arrays = self._run(job, batch, [filled(array[done:], size) for array in given], apart, shape)
