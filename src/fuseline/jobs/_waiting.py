@@ -1,11 +1,13 @@
 """Queue the jobs that wait for a worker, grouped so that the jobs of one group can be sent as one batch."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
 from fuseline.jobs._futures import Route, Submission
 
 Group = OrderedDict[Submission, None]
+_COMPARED = 64  # groups at most, so that choosing one stays quick when every job has a group of its own
 
 
 class Waiting:
@@ -55,19 +57,34 @@ class Waiting:
             self._left([submission])
             self._tidy(submission.route, submission.group, served=False)
 
+    def next_group(self, route: Route) -> tuple[Hashable, Group]:
+        """A padded job gives its turn to the bucket that has waited longest, so a popular one is no slower."""
+        groups = self.routes[route].items()
+        job = next(iter((found := next(iter(groups)))[1])).job
+        if job.batching and job.batching.padding:
+            own = [(key, group) for key, group in itertools.islice(groups, _COMPARED) if next(iter(group)).job is job]
+            return min(own, key=lambda each: next(iter(each[1])).submitted)
+        return found
+
     def take(self, route: Route, key: Hashable, most: int) -> list[Submission]:
-        group = self.routes[route][key]
-        taken = [group.popitem(last=False)[0] for _ in range(min(most, len(group)))]
+        """The first of a group, and those after it that fit in `most` rows."""
+        group, taken = self.routes[route][key], list[Submission]()
+        for submission in group:
+            if (most := most - submission.item.rows) < 0 and taken:
+                break
+            taken.append(submission)
+        for submission in taken:
+            del group[submission]
         self._left(taken)
         self._tidy(route, key, served=True)
         return taken
 
     def _tidy(self, route: Route, key: Hashable, served: bool) -> None:
         groups = self.routes[route]
+        if served:
+            groups.move_to_end(next(iter(groups)))
         if not groups[key]:
             del groups[key]
-        elif served:
-            groups.move_to_end(key)
         if not groups:
             del self.routes[route]
         elif served:
