@@ -12,6 +12,7 @@ import fuseline as fl
 from fuseline.backends import platforms
 from fuseline.backends.disk_cache import SUPPORT, DiskCache
 from fuseline.cli import compare as comparing
+from fuseline.cli.serve import serve
 from fuseline.errors import ArgumentError
 from fuseline.interop.programs import Program
 from fuseline.interop.running import accelerated_paths, check_device, profile_script, run_script
@@ -78,6 +79,9 @@ def run(
     if profile or profile_to:
         sys.exit(profile_script(argv, packages, profile, profile_to or ()))
     sys.exit(comparing.compare(argv, packages) if compare else run_script(argv, packages))
+
+
+app.command()(serve)
 
 
 @app.command()
