@@ -5,7 +5,7 @@
 
 Each request has a number of its own, on which its answer depends, and each reply is checked. A second reply would be
 read as that of the connection's next request, and the server's counts must equal the client's. One of the three workers
-is spared, so that a leak in a worker has time to show. Memory is flat if its peak in the last third of the run is within
+is spared, so that a leak in a worker has time to show. Memory is flat if its peak in the run's last third is within
 5% of that in the middle third.
 """
 

@@ -6,6 +6,7 @@ import json
 import re
 import socket
 import struct
+import time
 import zlib
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def busy(server, tmp_path, eventually):
     submitted = server.metric("jobs_submitted_total")
     held = server.send(message(["wait for", tmp_path / "open"]))
     eventually(lambda: server.metric("jobs_submitted_total") > submitted and server.metric("jobs_running") == 1)
-    server.ask(message(parameters={"timeout": 1}))  # It is past the time in which a second batch may be sent ahead.
+    time.sleep(0.01)  # The service sends a second batch ahead only behind one that has just begun.
     yield (tmp_path / "open").touch
     (tmp_path / "open").touch()
     assert_adds(server.reply(held))

@@ -39,7 +39,8 @@ def client(server):
 
 @pytest.fixture
 def infer(server, client):
-    return functools.partial(client.infer, "echo", headers=server.headers)
+    """The client adds its own headers to those that it is given."""
+    return functools.partial(client.infer, "echo", headers=dict(server.headers))
 
 
 def inputs(binary=True, **changes):

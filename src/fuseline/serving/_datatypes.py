@@ -1,6 +1,6 @@
 """Convert a tensor's elements between the protocol's two encodings and an array.
 
-No value is wrapped, truncated or taken for another type. Only a float is rounded, to the nearest of its datatype. A BYTES
+No value is wrapped, truncated or taken for another type. Only a float is rounded, to its datatype. A BYTES
 tensor is an array of objects, which are `str` or `bytes` as the model declares.
 """
 

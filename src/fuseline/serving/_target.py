@@ -1,4 +1,4 @@
-"""Load what is served. Only workers do, so the server's own process holds no weights and runs none of the user's code."""
+"""Load what is served. Only workers do, so the server's process holds no weights and runs none of the user's code."""
 
 import functools
 import importlib
