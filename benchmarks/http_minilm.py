@@ -6,7 +6,7 @@
 It needs fastapi, litserve and the extras serve, peers and examples. Each of 32 clients sends one sequence of 5 to 128
 tokens in JSON, and waits for its hidden states as binary data. Every reply is checked against ONNX Runtime's result for
 that sequence alone. Each server runs in several arrangements, one at a time, and its best is compared. The last column
-is the processor time of the process that was started, which includes the model only for FastAPI.
+is the processor time of all the server's processes for each request.
 """
 
 import argparse
@@ -68,6 +68,10 @@ async def load(port, known, clients, seconds):
     return latencies, time.perf_counter() - start
 
 
+def processor_time(server):
+    return sum(sum(process.cpu_times()[:2]) for process in [server, *server.children(recursive=True)])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=20, help="for each figure, after half as long of warm-up")
@@ -77,17 +81,17 @@ def main():
     args = parser.parse_args()
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     known, best = list(cases(model)), {}
-    print(f"{'':40}{'requests/s':>12}{'P50 ms':>10}{'P99 ms':>10}{'front us':>10}")
+    print(f"{'':40}{'requests/s':>12}{'P50 ms':>10}{'P99 ms':>10}{'CPU ms':>10}")
     for name, told, command, ready in arrangements(model, args.cores):
         if args.only not in (line := f"{name}, {told}"):
             continue
         with running(command, ready) as (server, port):
             uvloop.run(load(port, known, args.clients, args.seconds / 2))
-            before = sum(server.cpu_times()[:2])
+            before = processor_time(server)
             latencies, seconds = uvloop.run(load(port, known, args.clients, args.seconds))
-            front = (sum(server.cpu_times()[:2]) - before) / len(latencies)
+            cost = (processor_time(server) - before) / len(latencies)
         rate, (median, slowest) = len(latencies) / seconds, np.quantile(latencies, [0.5, 0.99]) * 1e3
-        print(f"{line:40}{rate:12.1f}{median:10.0f}{slowest:10.0f}{front * 1e6:10.0f}", flush=True)
+        print(f"{line:40}{rate:12.1f}{median:10.0f}{slowest:10.0f}{cost * 1e3:10.1f}", flush=True)
         best[name == "fuseline"] = max(best.get(name == "fuseline", ()), (rate, slowest, line))
     if len(best) == 2:
         (rate, slowest, ours), (their_rate, their_slowest, theirs) = best[True], best[False]

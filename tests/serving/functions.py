@@ -65,6 +65,16 @@ def uncut(x):
     return x * 2
 
 
+@tensors({"x": ("float32", ["batch", "length"])}, {"y": ("float32", ["batch"])}, buckets=[8])
+def greatest(x):
+    return x.max(1)
+
+
+@tensors({"x": ("int64", ["batch", 8])}, {"y": ("float64", ["batch", 8])}, batched=True)
+def scale(x):
+    return x / x.max()
+
+
 def _small(x):
     if int(x.min()) < 100:
         raise ValueError("too small")

@@ -36,7 +36,9 @@ def answers(model, *requests):
     [
         ("centre", "does not treat each row alone: in a batch, the output 'y' differs by"),
         ("average", "does not mask what is added to the axis 'length': the output 'y' differs by"),
+        ("scale", "does not treat each row alone"),
         ("least", "does not mask"),
+        ("greatest", "does not mask"),
         ("uncut", r"the output 'y' has the shape \[2, 8\], and not \[2, 3\]"),
         ("picky", "batching cannot be checked.*too small.*`examples`"),
         ("_small", "must declare its tensors"),

@@ -4,7 +4,8 @@ A signature does not say whether the model treats each row alone, or masks what 
 and then joined and padded, and a model whose answers differ by more than rounding is refused.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -92,6 +93,39 @@ def _trial(signature: Signature, run: Run, request: Arrays, wanted: Arrays) -> s
         return f"it fails with {error!r}"
 
 
+def _with(request: Arrays, place: int, array: NDArray[Any]) -> Arrays:
+    return [*request[:place], array, *request[place + 1 :]]
+
+
+def _variations(request: Arrays, places: Iterable[int]) -> Iterator[Arrays]:
+    """Each has one input wholly above zero or wholly below, which a maximum or a minimum would otherwise hide."""
+    for place in places:
+        if not (array := request[place]).dtype.hasobject:
+            for sign in (1,) if array.dtype.kind in "bu" else (1, -1):
+                yield _with(request, place, (sign * (3 * np.abs(array.astype(float)) + 2)).astype(array.dtype))
+
+
+def _if_accepted(plain: Run, request: Arrays) -> Arrays | None:
+    try:
+        return plain(request)
+    except Exception:
+        return None
+
+
+def _joined(pieces: Iterable[Arrays]) -> Arrays:
+    return [np.concatenate(column) for column in zip(*pieces, strict=True)]
+
+
+def _changes_in_a_batch(signature: Signature, plain: Run, rows: Sequence[Arrays]) -> Iterator[str | None]:
+    answers = [_alone(signature, plain, row) for row in rows]
+    if len({tuple(x.shape for x in answer) for answer in answers}) > 1:
+        raise ArgumentError("the model cannot be batched, since the shapes of its outputs depend on its inputs' values")
+    yield _trial(signature, plain, _joined(rows), _joined(answers))
+    for other in _variations(rows[1], range(len(signature.inputs))):
+        if got := _if_accepted(plain, _joined([other, rows[0]])):
+            yield _change(signature, answers[0], [x[1:] for x in got])
+
+
 def check_rows(signature: Signature, plain: Run, sizes: Mapping[str, int]) -> None:
     requests = signature.examples or [made_up(signature, sizes, rows, seed) for seed, rows in enumerate((1, 2, 2))]
     alike: dict[object, list[Arrays]] = {}
@@ -100,11 +134,7 @@ def check_rows(signature: Signature, plain: Run, sizes: Mapping[str, int]) -> No
             alike.setdefault(tuple(x.shape[1:] for x in request), []).append([x[row : row + 1] for x in request])
     if len(rows := max(alike.values(), key=len, default=[])) < 2:
         raise ArgumentError("to check batching, the examples need two different rows of one shape")
-    answers = [_alone(signature, plain, row) for row in rows]
-    joined = [np.concatenate(column) for column in zip(*rows, strict=True)]
-    if len({tuple(x.shape for x in answer) for answer in answers}) > 1:
-        raise ArgumentError("the model cannot be batched, since the shapes of its outputs depend on its inputs' values")
-    if change := _trial(signature, plain, joined, [np.concatenate(x) for x in zip(*answers, strict=True)]):
+    if change := next(filter(None, _changes_in_a_batch(signature, plain, rows)), None):
         raise ArgumentError(
             f"the model cannot be batched, since it does not treat each row alone: in a batch, {change}"
         )
@@ -117,26 +147,32 @@ def check_padding(signature: Signature, plain: Run, padded: Run, sizes: Mapping[
     cannot be padded, even where all others can.
     """
     assert signature.batching is not None and signature.padded_axis is not None
-    axis, buckets = signature.padded_axis, signature.batching.buckets
-    # Each is as far below its bucket as it can be, and has more than one element if there is room.
-    lengths = {
-        min(max(below + 1, 3), max(bucket - 1, 1)) for below, bucket in zip((0, *buckets), buckets, strict=False)
-    }
-    requests = [made_up(signature, {**sizes, axis: length}, 2, 1) for length in sorted(lengths)]
-    for request in (requests := list(signature.examples) or requests):
-        if change := _trial(signature, padded, request, _alone(signature, plain, request)):
+    axis, buckets, places = signature.padded_axis, signature.batching.buckets, signature.padded(signature.inputs)
+
+    def check(request: Arrays, wanted: Arrays | None) -> None:
+        if wanted and (change := _trial(signature, padded, request, wanted)):
             raise ArgumentError(
                 f"the model cannot be padded, since it does not mask what is added to the axis {axis!r}: {change}. "
                 "Give another value to pad with, or batch it with no buckets"
             )
-    masks = []
-    for place in signature.padded(signature.inputs):
-        blank = list(requests[0])
-        blank[place] = np.full_like(blank[place], signature.pad_value(place))
-        try:
-            wanted = plain(blank)
-        except Exception:  # The model refuses such a request, and must do so whether or not there are buckets.
-            masks.append(place)
-        else:
-            masks += [place] * bool(_trial(signature, padded, blank, wanted))
+
+    def is_mask(request: Arrays, place: int) -> bool:
+        blank = _with(request, place, np.full_like(request[place], signature.pad_value(place)))
+        return not (wanted := _if_accepted(plain, blank)) or bool(_trial(signature, padded, blank, wanted))
+
+    # Each is as far below its bucket as it can be, and has a few elements if there is room.
+    lengths = [max(below + 1, min(3, bucket - 1)) for below, bucket in itertools.pairwise((0, *buckets))]
+    first, axis_at = next(iter(places.items()))
+    requests = [
+        request
+        for request in signature.examples or [made_up(signature, {**sizes, axis: n}, 2, 1) for n in lengths]
+        if (length := request[first].shape[axis_at]) < buckets[-1] and length not in buckets
+    ]
+    if not requests:
+        raise ArgumentError(f"padding cannot be checked, since no example has a length that is padded to {list(buckets)}")
+    for request in requests:
+        check(request, _alone(signature, plain, request))
+    masks = [place for place in places if is_mask(requests[0], place)]
+    for request in _variations(requests[0], [place for place in places if place not in masks]):
+        check(request, _if_accepted(plain, request))
     return masks

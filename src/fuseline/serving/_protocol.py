@@ -1,12 +1,12 @@
 """The messages of the Open Inference Protocol, with Triton's extensions for binary tensors and for scheduling.
 
-A request's JSON is checked against the model's signature before any array is made or any binary data is read, so the
-size that a shape claims costs nothing.
+A request's JSON is checked against the model's signature before any binary data is read, and each shape before its array
+is made, so the size that a shape claims costs nothing.
 """
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,16 +30,18 @@ _REQUIRED: Any = object()
 _MOST_AXES = 32
 
 
-class Input(NamedTuple):
+class Binary(NamedTuple):
+    """An input whose data is still to be read."""
+
     spec: Tensor
     shape: list[int]
-    data: list[Any] | slice  # from the JSON, or its place in the binary data
+    place: slice
 
 
 @dataclass(slots=True)
 class Request:
     id: str | None
-    inputs: dict[str, Input]
+    inputs: dict[str, NDArray[Any] | Binary]
     outputs: dict[str, bool]  # whether each is wanted as binary data
     binary_size: int
     array_bytes: int  # that the inputs will take
@@ -100,8 +102,10 @@ def _field(owner: object, key: str, kind: type[T], where: str, default: T = _REQ
     return default
 
 
-def _count(parameters: object, key: str, where: str, default: int) -> int:
-    if (value := _field(parameters, key, int, where, default)) < 0 and key in parameters:  # type: ignore[operator]
+def _count(parameters: dict[str, Any], key: str, where: str, default: int) -> int:
+    if parameters.get(key) is None:
+        return default
+    if (value := _field(parameters, key, int, where)) < 0:
         raise RequestError(f"{key!r} of {where} is {value}, but must not be negative")
     return value
 
@@ -145,9 +149,16 @@ def _outputs(message: object, signature: Signature, binary: bool) -> dict[str, b
     return wanted or dict.fromkeys(signature.outputs_by_name, binary)
 
 
+def _decoded(decode: Callable[..., NDArray[Any]], data: object, spec: Tensor, shape: list[int]) -> NDArray[Any]:
+    try:
+        return decode(data, spec.dtype, shape)
+    except ArgumentError as error:
+        raise RequestError(f"the input {spec.name!r} {error}") from None
+
+
 def parse(text: bytes, signature: Signature, most_bytes: int) -> Request:
     """`most_bytes` bounds the arrays, which may be larger than their JSON."""
-    message, inputs, axes = _parsed(text), dict[str, Input](), dict[str, int]()
+    message, inputs, axes = _parsed(text), dict[str, NDArray[Any] | Binary](), dict[str, int]()
     binary_size = array_bytes = 0
     for entry in _field(message, "inputs", list, "the request"):
         spec = _named(entry, "input", signature.inputs_by_name, inputs)
@@ -158,13 +169,13 @@ def parse(text: bytes, signature: Signature, most_bytes: int) -> Request:
         if array_bytes > most_bytes:
             raise RequestError(f"{where} has the shape {shape}, which passes the limit of {most_bytes:,} bytes", 413)
         if (size := _count(_parameters(entry, where), "binary_data_size", where, -1)) < 0:
-            inputs[spec.name] = Input(spec, shape, _field(entry, "data", list, where))
+            inputs[spec.name] = _decoded(_datatypes.from_json, _field(entry, "data", list, where), spec, shape)
             continue
         if entry.get("data") is not None:
             raise RequestError(f"{where} has both data and a binary_data_size")
         if not is_string(spec.dtype) and size != (needed := math.prod(shape) * each):
             raise RequestError(f"{where} has a binary_data_size of {size:,}, but its shape {shape} takes {needed:,}")
-        inputs[spec.name] = Input(spec, shape, slice(binary_size, binary_size := binary_size + size))
+        inputs[spec.name] = Binary(spec, shape, slice(binary_size, binary_size := binary_size + size))
     if len(inputs) < len(signature.inputs):
         missing = ", ".join(repr(name) for name in signature.inputs_by_name if name not in inputs)
         raise RequestError(f"the request lacks the input {missing}")
@@ -176,18 +187,12 @@ def parse(text: bytes, signature: Signature, most_bytes: int) -> Request:
 
 
 def take_arrays(request: Request, signature: Signature, binary: memoryview) -> list[NDArray[Any]]:
-    """In the signature's order. The request lets go of the parsed values, which are several times their size."""
-    arrays = []
-    for name in signature.inputs_by_name:
-        spec, shape, data = request.inputs.pop(name)
-        try:
-            if isinstance(data, slice):
-                arrays.append(_datatypes.from_binary(binary[data], spec.dtype, shape))
-            else:
-                arrays.append(_datatypes.from_json(data, spec.dtype, shape))
-        except ArgumentError as error:
-            raise RequestError(f"the input {name!r} {error}") from None
-    return arrays
+    """In the signature's order. The request lets go of them."""
+    inputs = [request.inputs.pop(name) for name in signature.inputs_by_name]
+    return [
+        _decoded(_datatypes.from_binary, binary[x.place], x.spec, x.shape) if isinstance(x, Binary) else x
+        for x in inputs
+    ]
 
 
 def inference_reply(model: str, request: Request, results: Mapping[str, NDArray[Any]]) -> Reply:

@@ -48,7 +48,10 @@ class Target:
 def _module(target: Target) -> ModuleType:
     sys.path.insert(0, str(target.path if target.module else target.path.parent))
     if target.module:
-        return importlib.import_module(target.module)
+        try:
+            return importlib.import_module(target.module)
+        except ModuleNotFoundError as error:
+            raise ArgumentError(f"cannot import {target.module} from {target.path}: {error}") from None
     spec = importlib.util.spec_from_file_location("__served__", target.path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
