@@ -25,14 +25,14 @@ from huggingface_hub import hf_hub_download
 from http_load import FUSELINE, Client, request, running
 
 CORES = len(psutil.Process().cpu_affinity())
-BUCKETS = "16,32,48,64,80,96,112,128"
 
 
-def arrangements(model, cores):
+def arrangements(model, cores, buckets):
     """For each, its server's name, a description, the command, and the path that tells of readiness."""
-    ours = [*FUSELINE, model, "--name", "model"]
-    for told, flags in {"buckets": ["--buckets", BUCKETS], "no batching": []}.items():
-        yield "fuseline", told, [*ours, "--device", "cpu", *flags], "/v2/health/ready"
+    for workers in sorted({1, cores}):
+        command = ["env", f"FUSELINE_CPU_THREADS={cores // workers}", *FUSELINE, model, "--name", "model"]
+        command += ["--buckets", buckets, *["--device", "cpu"] * workers]
+        yield "fuseline", f"{workers} x {cores // workers} threads", command, "/v2/health/ready"
     peer = [sys.executable, Path(__file__).with_name("http_peers.py")]
     for server, batches in (("fastapi", [1]), ("litserve", [1, 8])):
         for calls, batch in itertools.product(sorted({1, cores}), batches):
@@ -76,13 +76,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=20, help="for each figure, after half as long of warm-up")
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--cores", type=int, default=CORES, help="that the peers' threads are to fill")
+    parser.add_argument("--cores", type=int, default=CORES, help="that each server's threads are to fill")
+    parser.add_argument("--buckets", default="16,32,48,64,80,96,112,128", help="fuseline's")
     parser.add_argument("--only", default="", help="run only the arrangements whose line has this text")
     args = parser.parse_args()
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     known, best = list(cases(model)), {}
     print(f"{'':40}{'requests/s':>12}{'P50 ms':>10}{'P99 ms':>10}{'CPU ms':>10}")
-    for name, told, command, ready in arrangements(model, args.cores):
+    for name, told, command, ready in arrangements(model, args.cores, args.buckets):
         if args.only not in (line := f"{name}, {told}"):
             continue
         with running(command, ready) as (server, port):

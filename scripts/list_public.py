@@ -18,6 +18,7 @@ import fuseline.distributed
 import fuseline.jobs
 import fuseline.numpy
 import fuseline.prometheus
+import fuseline.serving
 from fuseline.accelerator import graphs, streams
 from fuseline.cli.commands import app
 from fuseline.kernels.kernel import Kernel
@@ -28,6 +29,7 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "public.md"
 MODULES = {"fuseline": fl, "fuseline.lang": fl.lang, "fuseline.nn": fl.nn, "fuseline.optim": fl.optim}
 MODULES |= {"fuseline.distributed": fuseline.distributed}
 MODULES |= {"fuseline.jobs": fuseline.jobs, "fuseline.prometheus": fuseline.prometheus}
+MODULES |= {"fuseline.serving": fuseline.serving}
 MADE_BY_FUSELINE = (
     *(fl.DeviceInfo, fl.Health, fl.Profile, fl.Reading, fl.ResetResult, fl.Sensors, fl.nn.KeyValueCache),
     *(fl.optim.Optimizer, fuseline.jobs.JobFuture, fuseline.jobs.JobMetrics, fuseline.jobs.Resident),

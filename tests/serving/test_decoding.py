@@ -1,11 +1,12 @@
+import asyncio
 import json
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from fuseline.serving._body import Nesting
-from fuseline.serving._datatypes import from_json
+from fuseline.serving._body import Body, Memory, Nesting
+from fuseline.serving._encodings import from_json
 from fuseline.serving._errors import RequestError
 
 
@@ -46,6 +47,15 @@ def test_nesting_skips_strings_wherever_the_pieces_end(step):
     feed(62)
     with pytest.raises(RequestError, match="more than 64 deep"):
         feed(63)
+
+
+def test_a_body_that_stops_coming_gets_408():
+    async def read():
+        await Body(asyncio.Event().wait, {}, Memory(10, 20), 0.001).json()
+
+    with pytest.raises(RequestError, match="did not arrive") as caught:
+        asyncio.run(read())
+    assert caught.value.status == 408
 
 
 def test_the_number_of_lists_is_bounded():

@@ -66,6 +66,22 @@ def test_it_is_ready_after_its_warm_up_survives_a_worker_and_drains(start_server
         assert server.process.wait(120) == 0 and is_gone(second.pid) and "Traceback" not in server.log
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to send")
+def test_a_second_signal_does_not_wait(start_server, tmp_path, eventually):
+    (tmp_path / "slow.py").write_text(SLOW)
+    for name in ("loaded", "open 0"):
+        (tmp_path / name).touch()
+    with start_server(f"{tmp_path / 'slow.py'}:slow") as server:
+        accepted = server.ready().send(message(1))
+        eventually(lambda: server.metric("jobs_running"))
+        (worker,) = server.workers()
+        server.process.terminate()
+        server.wait_for("stopping")
+        server.process.terminate()
+        assert server.reply(accepted) == (503, {"error": "the server is stopping"})
+        assert server.process.wait(120) == 0 and is_gone(worker.pid)
+
+
 @pytest.fixture
 def refusal(monkeypatch):
     """The command runs in this process, and is refused before it listens."""
@@ -89,6 +105,7 @@ def refusal(monkeypatch):
         (["m:f", "--name", "a/b"], "cannot be part of a path"),
         (["m:f", "--buckets", "0,4"], "a bucket is 0"),
         (["m:f", "--pad-with", "x=1"], "needs buckets too"),
+        (["m:f", "--max-body", "0"], "--max-body is 0"),
         (["m:f", "--timeout", "0"], "--timeout is 0"),
         (["m:f", "--max-body", "1GiB"], "at least twice --max-body"),
         (["m:f", "--token-file", "missing"], "cannot read the token"),

@@ -175,6 +175,16 @@ def test_headers_that_do_not_end_are_refused(server):
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
+def test_a_connection_that_sends_too_far_ahead_is_closed(server):
+    def replies(count):
+        with socket.create_connection(("127.0.0.1", server.port), timeout=120) as connection:
+            connection.sendall(b"GET /v2 HTTP/1.1\r\n\r\n" * (count - 1) + b"GET /v2 HTTP/1.0\r\n\r\n")
+            with contextlib.suppress(ConnectionResetError), connection.makefile("rb") as stream:
+                return stream.read().count(b" 200 OK")
+
+    assert replies(64) == 64 and not replies(200)
+
+
 def test_all_requests_together_hold_only_so_many_bytes(server, eventually):
     with contextlib.ExitStack() as stack:
         for _ in range(2):

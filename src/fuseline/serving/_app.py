@@ -13,7 +13,7 @@ import prometheus_client
 import fuseline
 from fuseline.errors import ArgumentError
 from fuseline.jobs import JobFuture
-from fuseline.jobs._hints import seconds
+from fuseline.jobs._hints import seconds, whole
 from fuseline.prometheus import Collector
 from fuseline.serving import _protocol
 from fuseline.serving._access import Access
@@ -41,6 +41,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         seconds("--timeout", self.timeout)
+        whole("--max-body", self.max_body, 1)
         if self.max_buffered < 2 * self.max_body:  # A request is counted as its body and as its arrays.
             raise ArgumentError("--max-buffered must be at least twice --max-body, or a large request would never fit")
 

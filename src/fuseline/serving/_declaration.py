@@ -83,7 +83,7 @@ def tensors(
 
     def declare(function: Callable[P, R]) -> Declared[P, R]:
         try:
-            inspect.signature(function).bind(**inputs)  # type: ignore[arg-type]
+            inspect.signature(function).bind(**inputs)
         except TypeError as error:
             raise ArgumentTypeError(f"the function must take the inputs {list(inputs)} by name: {error}") from None
         return Declared(function, signature)

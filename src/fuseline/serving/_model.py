@@ -85,7 +85,7 @@ class Model:
             rows=True,
             padding=(padding := _padding(signature)),
             gather=[place for place, spec in enumerate(signature.inputs) if is_string(spec.dtype)],
-            batch_sizes=most and [*(1 << power for power in range((most - 1).bit_length())), most],
+            batch_sizes=[*(1 << power for power in range((most - 1).bit_length())), most] if most else None,
         )
         if padding:
             sizes = {str(signature.padded_axis): min(_probe.USUAL_SIZE, padding.buckets[-1]), **sizes}

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -54,7 +53,7 @@ def _difference(wanted: NDArray[Any], got: NDArray[Any]) -> str | None:
     if wanted.dtype not in FLOATS:
         return None if np.array_equal(wanted, got) else "has other values"
     # A model with a float64 output may well work in float32.
-    tolerance = max(float(ml_dtypes.finfo(wanted.dtype).eps), float(np.finfo(np.float32).eps)) ** 0.5
+    tolerance = max(float(np.spacing(wanted.dtype.type(1))), float(np.finfo(np.float32).eps)) ** 0.5
     wanted, got = wanted.astype(float), got.astype(float)
     finite = np.isfinite(wanted) & np.isfinite(got)
     if not np.array_equal(wanted[~finite], got[~finite], equal_nan=True):
@@ -169,7 +168,9 @@ def check_padding(signature: Signature, plain: Run, padded: Run, sizes: Mapping[
         if (length := request[first].shape[axis_at]) < buckets[-1] and length not in buckets
     ]
     if not requests:
-        raise ArgumentError(f"padding cannot be checked, since no example has a length that is padded to {list(buckets)}")
+        raise ArgumentError(
+            f"padding cannot be checked, since no example has a length that is padded to {list(buckets)}"
+        )
     for request in requests:
         check(request, _alone(signature, plain, request))
     masks = [place for place in places if is_mask(requests[0], place)]

@@ -1,7 +1,7 @@
 """The messages of the Open Inference Protocol, with Triton's extensions for binary tensors and for scheduling.
 
-A request's JSON is checked against the model's signature before any binary data is read, and each shape before its array
-is made, so the size that a shape claims costs nothing.
+A request's JSON is checked against the model's signature before any binary data is read, and each shape before its
+array is made, so the size that a shape claims costs nothing.
 """
 
 import json
@@ -14,7 +14,7 @@ import orjson
 from numpy.typing import NDArray
 
 from fuseline.errors import ArgumentError
-from fuseline.serving import _datatypes
+from fuseline.serving import _encodings
 from fuseline.serving._datatypes import DATATYPES, element_bytes, is_string
 from fuseline.serving._errors import RequestError, shown
 from fuseline.serving._signature import Signature, Tensor, check_shape
@@ -169,7 +169,7 @@ def parse(text: bytes, signature: Signature, most_bytes: int) -> Request:
         if array_bytes > most_bytes:
             raise RequestError(f"{where} has the shape {shape}, which passes the limit of {most_bytes:,} bytes", 413)
         if (size := _count(_parameters(entry, where), "binary_data_size", where, -1)) < 0:
-            inputs[spec.name] = _decoded(_datatypes.from_json, _field(entry, "data", list, where), spec, shape)
+            inputs[spec.name] = _decoded(_encodings.from_json, _field(entry, "data", list, where), spec, shape)
             continue
         if entry.get("data") is not None:
             raise RequestError(f"{where} has both data and a binary_data_size")
@@ -190,7 +190,7 @@ def take_arrays(request: Request, signature: Signature, binary: memoryview) -> l
     """In the signature's order. The request lets go of them."""
     inputs = [request.inputs.pop(name) for name in signature.inputs_by_name]
     return [
-        _decoded(_datatypes.from_binary, binary[x.place], x.spec, x.shape) if isinstance(x, Binary) else x
+        _decoded(_encodings.from_binary, binary[x.place], x.spec, x.shape) if isinstance(x, Binary) else x
         for x in inputs
     ]
 
@@ -200,13 +200,14 @@ def inference_reply(model: str, request: Request, results: Mapping[str, NDArray[
     for name, binary in request.outputs.items():
         array = results[name]
         datatype = "BYTES" if array.dtype.hasobject else DATATYPES[array.dtype]
-        outputs.append(output := {"name": name, "datatype": datatype, "shape": array.shape})
+        output: dict[str, object] = {"name": name, "datatype": datatype, "shape": array.shape}
+        outputs.append(output)
         if binary:
-            pieces.append(_datatypes.to_binary(array))
+            pieces.append(_encodings.to_binary(array))
             output["parameters"] = {"binary_data_size": len(pieces[-1])}
             continue
         try:
-            output["data"] = _datatypes.to_json(array)
+            output["data"] = _encodings.to_json(array)
         except ArgumentError as error:
             raise RequestError(f"the output {name!r} {error}") from None
     message = {"model_name": model, "model_version": VERSION, "outputs": outputs}
