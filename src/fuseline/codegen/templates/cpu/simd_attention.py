@@ -109,7 +109,7 @@ class _Task:
         sums = self.builder.loop(self.zero, steps, 1, (self.nothing,) * (count * _VECTORS), iteration, self.lanes)
         return [sums[n : n + _VECTORS] for n in range(0, len(sums), _VECTORS)]
 
-    def _squares(self, features: int, top: Expr, rows: _Rows, visit: Callable[[Expr, list[Expr], Expr], None]) -> None:
+    def _squares(self, features: int, top: Expr, rows: _Rows, visit: Callable[[Expr, list[Expr], Expr | None], None]) -> None:
         """Visit a panel's squares. Each has a corner among the lines, the places of its rows, and a mask for those."""
 
         def queries(n: Expr) -> None:
@@ -126,7 +126,7 @@ class _Task:
     def _begin(self, q: _Rows, panel: Expr, top: Expr) -> None:
         first, nothing = panel * (self.depths[0] * self.width), (self.nothing,) * _VECTORS
 
-        def lay_out(corner: Expr, places: list[Expr], mask: Expr) -> None:
+        def lay_out(corner: Expr, places: list[Expr], mask: Expr | None) -> None:
             for n, line in enumerate(transposed([self.builder.load(q.memory, x, mask, self.lanes) for x in places])):
                 self.builder.store(self.laid_out, first + corner + n * self.width, line, None)
 
@@ -202,7 +202,7 @@ class _Task:
         """Queries beyond the last are stored over it, before it is."""
         builder, first = self.builder, panel * (self.depths[1] * self.width)
 
-        def store(corner: Expr, places: list[Expr], mask: Expr) -> None:
+        def store(corner: Expr, places: list[Expr], mask: Expr | None) -> None:
             total = builder.load(self.totals, panel * self.width + corner % self.width, None, self.lanes)
             factor = 1 / total if self.schedule.nan_if_blind else select(total.eq(0), 0, 1 / total)
             lines = [
