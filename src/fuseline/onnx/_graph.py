@@ -17,6 +17,8 @@ import onnx.inliner
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from fuseline.onnx._specs import TensorSpec, specs_of
+
 
 class Node(NamedTuple):
     kind: str  # the operator, after its domain and a dot unless that is the standard one
@@ -39,6 +41,7 @@ class Graph(NamedTuple):
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    declared: tuple[TensorSpec, ...] = ()  # of its outputs
 
     def captured(self) -> list[str]:
         own = {*self.inputs, *(name for node in self.nodes for name in node.outputs)}
@@ -126,7 +129,8 @@ class _Reader:
                 self.tensors[node.outputs[0]] = np.asarray(value, dtype)
             else:
                 nodes.append(node)
-        return Graph(tuple(nodes), inputs, tuple(scope[value.name] for value in graph.output)).pruned()
+        outputs = tuple(scope[value.name] for value in graph.output)
+        return Graph(tuple(nodes), inputs, outputs, specs_of(graph.output)).pruned()
 
 
 class Parsed(NamedTuple):

@@ -16,6 +16,7 @@ from fuseline.arrays.array import Lazy, NeedsHost
 from fuseline.config import get_config
 from fuseline.onnx._graph import Graph, Node
 from fuseline.onnx._reference import Reference
+from fuseline.onnx._specs import TensorSpec
 from fuseline.onnx.operators import Operator, beside_device, find
 from fuseline.profiling.figures import Layer, described
 from fuseline.profiling.lines import scope
@@ -42,7 +43,7 @@ class _Step:
                 args[place] = args[place].tolist()
         if not operator.as_given and any(isinstance(arg, Lazy) for arg in args):
             args = list(map(beside_device, args))
-        bodies = {name: functools.partial(body.run, values) for name, body in self.bodies.items()}
+        bodies = {name: _Closure(body, values) for name, body in self.bodies.items()}
         return operator.function(*args, **self.options | bodies)
 
     def run(self, args: list[Any], values: Mapping[str, Any]) -> Any:
@@ -95,6 +96,20 @@ class _Body(NamedTuple):
             for name in step.dropped:
                 values.pop(name, None)
         return tuple(values[name] for name in self.graph.outputs)
+
+
+class _Closure(NamedTuple):
+    """A body as an operator gets it."""
+
+    body: _Body
+    around: Mapping[str, Any]
+
+    @property
+    def outputs(self) -> Sequence[TensorSpec]:
+        return self.body.graph.declared
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return self.body.run(self.around, *inputs)
 
 
 class Program:

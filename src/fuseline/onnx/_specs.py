@@ -48,11 +48,11 @@ def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
     return TensorSpec(value.name, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
 
 
-def _specs(values: Iterable[onnx.ValueInfoProto]) -> tuple[TensorSpec, ...]:
+def specs_of(values: Iterable[onnx.ValueInfoProto]) -> tuple[TensorSpec, ...]:
     return tuple(map(_spec, values))
 
 
 def signature_of(graph: onnx.GraphProto) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
     """The inputs and the outputs. Old files list their weights among the inputs, and those are left out."""
     weights = {tensor.name for tensor in graph.initializer}
-    return _specs(value for value in graph.input if value.name not in weights), _specs(graph.output)
+    return specs_of(value for value in graph.input if value.name not in weights), specs_of(graph.output)
