@@ -17,6 +17,7 @@ import fuseline as fl
 import fuseline.distributed
 import fuseline.jobs
 import fuseline.numpy
+import fuseline.onnx
 import fuseline.prometheus
 from fuseline.accelerator import graphs, streams
 from fuseline.cli.commands import app
@@ -26,12 +27,12 @@ from fuseline.runtime import reports
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "public.md"
 MODULES = {"fuseline": fl, "fuseline.lang": fl.lang, "fuseline.nn": fl.nn, "fuseline.optim": fl.optim}
-MODULES |= {"fuseline.distributed": fuseline.distributed}
+MODULES |= {"fuseline.onnx": fuseline.onnx, "fuseline.distributed": fuseline.distributed}
 MODULES |= {"fuseline.jobs": fuseline.jobs, "fuseline.prometheus": fuseline.prometheus}
 MADE_BY_FUSELINE = (
     *(fl.DeviceInfo, fl.Health, fl.Profile, fl.Reading, fl.ResetResult, fl.Sensors, fl.nn.KeyValueCache),
     *(fl.optim.Optimizer, fuseline.jobs.JobFuture, fuseline.jobs.JobMetrics, fuseline.jobs.Resident),
-    *(fuseline.jobs.ServiceStats, fuseline.jobs.WorkerStats, fuseline.prometheus.Endpoint),
+    *(fuseline.jobs.ServiceStats, fuseline.jobs.WorkerStats, fuseline.prometheus.Endpoint, fuseline.onnx.Model),
 )
 UNNAMED = {
     "fl.stats()": counters.Stats,

@@ -44,7 +44,7 @@ def test_public_names_and_signatures_are_those_listed():
 
 
 def test_the_package_shows_no_private_module():
-    submodules = {"distributed", "jobs", "numpy", "prometheus"}
+    submodules = {"distributed", "jobs", "numpy", "onnx", "prometheus"}
     assert {name for name in dir(fl) if name[0] != "_"} - submodules == set(fl.__all__)
 
 

@@ -27,6 +27,7 @@ from fuseline.errors import (
 
 if _typing.TYPE_CHECKING:
     from fuseline import nn, optim
+    from fuseline import onnx as onnx
     from fuseline.accelerator import Accelerator
     from fuseline.backends.platforms import devices
     from fuseline.backends.protocol import DeviceInfo
@@ -58,6 +59,7 @@ _LATER |= dict.fromkeys(("hessian", "jacobian", "jvp", "vjp"), "transforms.jacob
 _LATER |= {"checkpoint": "transforms.checkpoint", "vmap": "transforms.vmap"}
 _LATER |= {"Health": "profiling.health", "Reading": "backends.sensors.readings", "Sensors": "backends.sensors.readings"}
 _LATER |= {"jit": "transforms.jit", "stats": "runtime.reports", "prefetch": "numpy._prefetch", "numpy": "numpy"}
+_LATER |= {"onnx": "onnx"}  # It needs its extra, so it is not in `__all__`.
 _LATER |= {"devices": "backends.platforms", "DeviceInfo": "backends.protocol"}
 _LATER |= dict.fromkeys(("deferred", "evaluate", "explain"), "numpy._control")
 _LATER |= dict.fromkeys(("release_memory", "synchronize"), "runtime.log.recorder")
@@ -129,11 +131,12 @@ def _later(name: str) -> object:
         raise AttributeError(f"module 'fuseline' has no attribute {name!r}")
     _importlib.import_module("fuseline.numpy")  # It gives arrays their methods.
     module = _importlib.import_module(f"fuseline.{_LATER[name]}")
-    return globals().setdefault(name, module if name in ("lang", "nn", "numpy", "optim") else getattr(module, name))
+    is_module = name in ("lang", "nn", "numpy", "onnx", "optim")
+    return globals().setdefault(name, module if is_module else getattr(module, name))
 
 
 def _public() -> list[str]:
-    imported = ("distributed", "jobs", "prometheus")
+    imported = ("distributed", "jobs", "onnx", "prometheus")
     return [*__all__, "numpy", *(name for name in globals() if name[:2] == "__" or name in imported)]
 
 

@@ -102,7 +102,7 @@ class Module(HasParameters):
 
     training = True
     _compute_dtype: Any = None
-    _frozen = False
+    _frozen: bool | frozenset[str] = False  # for all its own arrays, or else the names of those that are
     _buffers: frozenset[str] = frozenset()
     _may_be_missing: ClassVar[tuple[str, ...]] = ()  # from a state that is loaded
     _not_kept: ClassVar[tuple[str, ...]] = ()  # names that PyTorch's layer has, and this one has no use for
@@ -117,7 +117,7 @@ class Module(HasParameters):
     def forward(self, *args: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
         config = get_config()
         forward = functools.partial(forward_in_scope, self, _children) if may_be_profiled(config) else self.forward
         if self.training or config.gpu_for_inference or config.usage_level == "always_cpu" or differentiating():
@@ -151,6 +151,9 @@ class Module(HasParameters):
         """This one and all inside it, once each."""
         return list({id(module): module for _, module in self._named_modules()}.values())
 
+    def _is_frozen(self, name: str) -> bool:
+        return self._frozen if isinstance(self._frozen, bool) else name in self._frozen
+
     def _arrays(self) -> Iterator[tuple[str, Lazy, bool | None]]:
         """With each is whether it is frozen, or None if it is no parameter."""
         scalars = []
@@ -158,7 +161,7 @@ class Module(HasParameters):
             for name, member in module._members():
                 if type(member) is ndarray:
                     fixed = dtypes.kind(member.dtype) != "f" or name.partition(".")[0] in module._buffers
-                    yield prefix + name, member, None if fixed else module._frozen
+                    yield prefix + name, member, None if fixed else module._is_frozen(name)
                 elif _is_float_scalar(member) and _needs_warning(module, name.partition(".")[0]):
                     scalars.append(prefix + name)
         if scalars:

@@ -6,18 +6,20 @@ Each value has one name in the whole model, also inside the bodies of loops, and
 from __future__ import annotations
 
 import itertools
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnx.inliner
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from fuseline.onnx._functions import inlined
+from fuseline.onnx._protos import tensors_in
 from fuseline.onnx._specs import TensorSpec, specs_of
+from fuseline.onnx._stored import Stored
 
 
 class Node(NamedTuple):
@@ -27,7 +29,7 @@ class Node(NamedTuple):
     attributes: Mapping[str, Any]
     name: str
     opset: int
-    proto: onnx.NodeProto | None = None  # None for one of our own
+    proto: onnx.NodeProto | None = None  # for the reference implementation, if that can run it
 
     def bodies(self) -> Iterator[Graph]:
         return (value for value in self.attributes.values() if isinstance(value, Graph))
@@ -65,37 +67,29 @@ class Graph(NamedTuple):
         return self._replace(nodes=tuple(reversed(kept)))
 
 
+_NEVER_IN_REFERENCE = ("Constant", "If", "Loop", "Scan", "SequenceMap")  # and may hold weights
 _DTYPES_OF_CONSTANTS = {"float": np.float32, "int": np.int64, "string": object}
 
 
 class _Reader:
-    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
         self.opsets = {
             each.domain.replace("ai.onnx", "", each.domain == "ai.onnx"): each.version for each in model.opset_import
         }
-        self.folder, self.names = folder, set[str]()
+        self.stored, self.names = Stored(path), set[str]()
         self.tensors: dict[str, NDArray[Any]] = {}
         self.initializers: set[str] = set()
+        self.numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))  # for names that are taken
 
     def _new_names(self, names: Iterable[str], scope: ChainMap[str, str]) -> tuple[str, ...]:
         found = []
         for name in names:
             if name:
-                candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+                candidates = itertools.chain([name], (f"{name}#{number}" for number in self.numbers[name]))
                 scope[name] = next(each for each in candidates if each not in self.names)
                 self.names.add(scope[name])
             found.append(scope[name])
         return tuple(found)
-
-    def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> NDArray[Any]:
-        if isinstance(tensor, onnx.SparseTensorProto):
-            values, places = self._tensor(tensor.values), self._tensor(tensor.indices)
-            dense = np.zeros(tuple(tensor.dims), values.dtype)
-            np.put(dense, places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values)
-            return dense
-        if self.folder is None and onnx.external_data_helper.uses_external_data(tensor):
-            raise ValueError(f"tensor {tensor.name!r} is in a file beside the model, so give the model's path")
-        return numpy_helper.to_array(tensor, str(self.folder))
 
     def _value(self, value: Any, scope: ChainMap[str, str]) -> Any:
         if isinstance(value, list):
@@ -103,27 +97,37 @@ class _Reader:
         if isinstance(value, onnx.GraphProto):
             return self.graph(value, scope.new_child())
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return self._tensor(value)
+            return self.stored.read(value)
         return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
     def _node(self, node: onnx.NodeProto, number: int, scope: ChainMap[str, str]) -> Node:
         domain = "" if node.domain == "ai.onnx" else node.domain
         attributes = {each.name: self._value(onnx.helper.get_attribute_value(each), scope) for each in node.attribute}
         inputs, outputs = tuple(scope[name] for name in node.input), self._new_names(node.output, scope)
-        (proto := onnx.NodeProto()).CopyFrom(node)  # A part of the model would keep all its weights in memory.
         kind, name = f"{domain}.{node.op_type}".lstrip("."), node.name or f"{node.op_type}_{number}"
+        proto = None if kind in _NEVER_IN_REFERENCE else self._copy(node, domain)
         return Node(kind, inputs, outputs, attributes, name, self.opsets[domain], proto)
+
+    def _copy(self, node: onnx.NodeProto, domain: str) -> onnx.NodeProto:
+        """It needs no file. A part of the model would keep all its weights in memory."""
+        (copy := onnx.NodeProto()).CopyFrom(node)
+        copy.domain = domain
+        for tensor in filter(onnx.external_data_helper.uses_external_data, tensors_in([copy])):
+            tensor.CopyFrom(numpy_helper.from_array(self.stored.read(tensor), tensor.name))
+        return copy
 
     def graph(self, graph: onnx.GraphProto, scope: ChainMap[str, str]) -> Graph:
         stored: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         stored |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
         inputs = self._new_names((value.name for value in graph.input if value.name not in stored), scope)
         for name, tensor in zip(self._new_names(stored, scope), stored.values(), strict=True):
-            self.tensors[name] = self._tensor(tensor)
+            self.tensors[name] = self.stored.read(tensor)
             self.initializers.add(name)
         nodes = []
         for number, proto in enumerate(graph.node):
             if (node := self._node(proto, number, scope)).kind == "Constant":
+                if len(node.attributes) != 1:
+                    raise ValueError(f"the Constant {node.name!r} must have one value")
                 ((form, value),) = node.attributes.items()
                 dtype = _DTYPES_OF_CONSTANTS.get(form.removeprefix("value_").removesuffix("s"))
                 self.tensors[node.outputs[0]] = np.asarray(value, dtype)
@@ -139,7 +143,6 @@ class Parsed(NamedTuple):
     initializers: set[str]
 
 
-def parsed(model: onnx.ModelProto, folder: Path | None) -> Parsed:
-    model = onnx.inliner.inline_local_functions(model) if model.functions else model
-    reader = _Reader(model, folder)
+def parsed(model: onnx.ModelProto, path: Path | None) -> Parsed:
+    reader = _Reader(model := inlined(model), path)
     return Parsed(reader.graph(model.graph, ChainMap({"": ""})), reader.tensors, reader.initializers)

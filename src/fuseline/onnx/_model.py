@@ -2,60 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Self
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, as_array, ndarray
+from fuseline.arrays.array import Lazy, ndarray
 from fuseline.arrays.writing import copied
-from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.graph.ops import dtypes
+from fuseline.errors import ArgumentError
 from fuseline.nn._module import Module
-from fuseline.onnx._files import Source, folder_of, naming_faults, read
-from fuseline.onnx._graph import parsed
+from fuseline.onnx._files import Source, naming_faults, path_of, read
+from fuseline.onnx._graph import Parsed, parsed
+from fuseline.onnx._inputs import arguments, naming_axes, ours
 from fuseline.onnx._patterns import with_patterns
 from fuseline.onnx._program import Program
-from fuseline.onnx._specs import TensorSpec, signature_of
+from fuseline.onnx._specs import Signature, TensorSpec
 from fuseline.onnx._tensors import sort_tensors
+from fuseline.runtime.log.records import log
 from fuseline.transforms.jit import Unannounced
 
 
-def _ours(value: Any) -> Any:
-    """Unless it is of strings, or of another dtype that only the host has."""
-    if isinstance(value, list | tuple):
-        return list(map(_ours, value))
-    return as_array(value) if hasattr(value, "dtype") and dtypes.supported(value.dtype) else value
-
-
-def _input(spec: TensorSpec, value: Any) -> Any:
-    if spec.dtype is None:
-        return _ours(value)
-    if not isinstance(value, Lazy):
-        is_typed, value = hasattr(value, "dtype"), np.asarray(value)
-        if value.dtype.kind in "UT" or (not is_typed and np.can_cast(value.dtype, spec.dtype, "same_kind")):
-            value = np.asarray(value.tolist(), object if value.dtype.kind in "UT" else spec.dtype)
-    spec.check(value.dtype, value.shape)
-    return _ours(value)
+def _items(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if type(value) is list:
+            yield from _items(value)
+        elif value is not None:
+            yield value
 
 
 def _output(value: Any, held: set[Any]) -> Any:
     """It is in C order, and shares memory with no input, weight or other output."""
     if isinstance(value, list):
         return [_output(item, held) for item in value]
-    if not isinstance(value := _ours(value), Lazy):
-        return value if value is None else np.array(value)
+    if not isinstance(value := ours(value), Lazy):
+        return np.array(value, order="C") if hasattr(value, "dtype") else value
     if type(value) is not ndarray or value._storage in held or not (value.flags.c_contiguous and value.flags.writeable):
         value = copied(value, order=tuple(range(value.ndim)))
     held.add(value._storage)
     return value
 
 
-def _outputs(program: Program, weights: Mapping[str, Any], buffers: Mapping[str, Any], *inputs: Any) -> tuple[Any, ...]:
-    tensors = {**weights, **buffers}
-    given = [x for value in (*tensors.values(), *inputs) for x in (value if type(value) is list else [value])]
-    held = {x._storage for x in given if isinstance(x, Lazy)}
-    return tuple(_output(value, held) for value in program.run(tensors, inputs))
+def _outputs(program: Program, dtype: Any, tables: tuple[Mapping[str, Any], ...], *inputs: Any) -> tuple[Any, ...]:
+    tensors = {name: value for table in tables for name, value in table.items()}
+    held = {x._storage for x in _items((*tensors.values(), *inputs)) if isinstance(x, Lazy)}
+    return tuple(_output(value, held) for value in program.run(tensors, inputs, dtype))
+
+
+def _read(source: Source) -> tuple[Parsed, Signature]:
+    """The file's own copy of the weights goes when this returns."""
+    proto, signature = read(source)
+    with naming_faults(source):
+        return parsed(proto, path_of(source)), signature
 
 
 class Model(Module):
@@ -65,37 +63,45 @@ class Model(Module):
     """
 
     def __init__(self, source: Source) -> None:
-        proto = read(source)
-        with naming_faults(source):
-            model = parsed(proto, folder_of(source))
-        self._signature = signature_of(proto.graph)
-        model = model._replace(graph=with_patterns(model.graph, model.tensors))
+        model, self._signature = _read(source)
+        fixed = {name: values for name, values in model.tensors.items() if name not in self._signature.defaults}
+        model = model._replace(graph=with_patterns(model.graph, fixed))
+        del fixed
         self.weights, buffers, constants = sort_tensors(model)
         self.buffers, self._buffers = buffers, frozenset(["buffers"])
         self._program, self._replayed, self.training = Program(model.graph, constants), Unannounced(_outputs), False
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self._signature[0]
+        return self._signature.input_specs()
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._signature[1]
+        return self._signature.outputs
 
-    def _given(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-        names = [spec.name for spec in self.inputs]
-        if unknown := named.keys() - names:
-            raise ArgumentError(f"the model has no input {min(unknown)!r}; its inputs are {', '.join(names)}")
-        if len(args) > len(names):
-            raise ArgumentTypeError(f"the model was given {len(args)} inputs, but takes only {', '.join(names)}")
-        if twice := named.keys() & names[: len(args)]:
-            raise ArgumentTypeError(f"input {min(twice)!r} was given by position and by name")
-        if missing := [str(spec) for spec in self.inputs[len(args) :] if spec.name not in named]:
-            raise ArgumentTypeError(f"the model needs more inputs: {'; '.join(missing)}")
-        return list(map(_input, self.inputs, [*args, *(named[name] for name in names[len(args) :])]))
+    def freeze(self, frozen: bool = True, *, only: str | Iterable[str] | None = None) -> Self:
+        """`only` has names of weights, or patterns such as `"encoder.*"`. The others then stay as they were."""
+        if only is None:
+            return super().freeze(frozen)
+        chosen = set[str]()
+        for pattern in [only] if isinstance(only, str) else only:
+            if not (found := [name for name in self.weights if name == pattern or fnmatchcase(name, pattern)]):
+                raise ArgumentError(f"the pattern {pattern!r} fits the name of no weight")
+            chosen.update(f"weights.{name}" for name in found)
+        before = frozenset(filter(self._is_frozen, (f"weights.{name}" for name in self.weights)))
+        self._frozen = before | chosen if frozen else before - chosen
+        return self
 
     def forward(self, /, *args: Any, **named: Any) -> Any:
-        outputs = self._replayed(self._program, self.weights, self.buffers, *self._given(args, named))
+        inputs, replacements = arguments(self._signature, args, named)
+        run: Any = self._replayed
+        if not all(isinstance(item, Lazy) for item in _items((*inputs, *replacements.values()))):
+            run = _outputs  # A trace would take these values for constants.
+            log.unrepeatable += 1
+            if log.tracer is not None and log.tracer.is_mine():
+                log.tracer.refuse("it gives an ONNX model strings, or other values that only the host holds,")
+        with naming_axes(self._signature.inputs, inputs):
+            outputs = run(self._program, self._compute_dtype, (self.weights, self.buffers, replacements), *inputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
 

@@ -6,6 +6,7 @@ and shapes. Each is dropped after its last reader, so that the planner need not 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,20 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost
 from fuseline.config import get_config
+from fuseline.onnx._files import ModelError
 from fuseline.onnx._graph import Graph, Node
+from fuseline.onnx._precision import PRODUCTS, computed_in
 from fuseline.onnx._reference import Reference
 from fuseline.onnx._specs import TensorSpec
 from fuseline.onnx.operators import Operator, beside_device, find
 from fuseline.profiling.figures import Layer, described
 from fuseline.profiling.lines import scope
 from fuseline.runtime.log.scopes import call_in, may_be_profiled
+
+
+class _Frame(NamedTuple):
+    values: Mapping[str, Any]
+    dtype: Any  # of products, or None for their own
 
 
 class _Step:
@@ -30,37 +38,36 @@ class _Step:
         operator = find(node.kind, node.opset)
         self.operator = operator if operator and operator.takes(len(node.inputs), node.attributes) else None
         self.options = self.operator.options(node.attributes, node.opset, node.outputs) if self.operator else {}
-        if self.operator is None:
-            self.reference.require()
+        self._reference = None if self.operator else Reference(node)
 
-    @functools.cached_property
-    def reference(self) -> Reference:
-        return Reference(self.node)
-
-    def _by_operator(self, operator: Operator, args: list[Any], values: Mapping[str, Any]) -> Any:
+    def _by_operator(self, operator: Operator, frame: _Frame, given: list[Any]) -> Any:
+        args = given.copy()
         for place in operator.static:
             if place < len(args) and args[place] is not None:
                 args[place] = args[place].tolist()
         if not operator.as_given and any(isinstance(arg, Lazy) for arg in args):
             args = list(map(beside_device, args))
-        bodies = {name: _Closure(body, values) for name, body in self.bodies.items()}
+        bodies = {name: _Closure(body, frame) for name, body in self.bodies.items()}
         return operator.function(*args, **self.options | bodies)
 
-    def run(self, args: list[Any], values: Mapping[str, Any]) -> Any:
+    def run(self, args: list[Any], frame: _Frame) -> Any:
         if self.operator is not None:
-            try:
-                return self._by_operator(self.operator, args.copy(), values)
-            except NeedsHost:
-                pass
-        return self.reference.run(args)
+            with contextlib.suppress(NeedsHost):
+                if frame.dtype is None or (places := PRODUCTS.get(self.node.kind)) is None:
+                    return self._by_operator(self.operator, frame, args)
+                return computed_in(
+                    frame.dtype, places, functools.partial(self._by_operator, self.operator, frame), args
+                )
+        self._reference = self._reference or Reference(self.node)
+        return self._reference.run(args)
 
-    def run_in_scope(self, args: list[Any], values: Mapping[str, Any]) -> Any:
+    def run_in_scope(self, args: list[Any], frame: _Frame) -> Any:
         """A profile shows the node as a layer of the model."""
         around, node = scope.get(), self.node
         shapes = tuple(described(x.dtype, x.shape) for x in args if isinstance(x, Lazy))
         model, path = (outer.model, outer.path) if (outer := around.origin.layer) else ("Model", "")
         layer = Layer(model, f"{path}.{node.name}" if path else node.name, node.kind, shapes)
-        return call_in(around.inside(layer), self.run, args, values)
+        return call_in(around.inside(layer), self.run, args, frame)
 
 
 def _described(value: Any) -> str:
@@ -81,14 +88,18 @@ class _Body(NamedTuple):
             steps.append(_Step(node, dropped))
         return _Body(graph, graph.captured(), steps[::-1])
 
-    def run(self, around: Mapping[str, Any], *inputs: Any) -> tuple[Any, ...]:
-        values = {name: around[name] for name in self.captured} | dict(zip(self.graph.inputs, inputs, strict=True))
+    def run(self, around: _Frame, *inputs: Any) -> tuple[Any, ...]:
+        if len(inputs) != len(self.graph.inputs):
+            raise ModelError(f"a body that takes {len(self.graph.inputs)} inputs is given {len(inputs)}")
+        values = {name: around.values[name] for name in self.captured}
+        values.update(zip(self.graph.inputs, inputs, strict=True))
+        frame = _Frame(values, around.dtype)
         run: Callable[..., Any] = _Step.run_in_scope if may_be_profiled(get_config()) else _Step.run
         for step in self.steps:
             node = step.node
             args = [values[name] if name else None for name in node.inputs]
             try:
-                results = run(step, args, values)
+                results = run(step, args, frame)
             except Exception as error:
                 error.add_note(f"in node {node.name!r}, a {node.kind} of {', '.join(map(_described, args))}")
                 raise
@@ -102,7 +113,7 @@ class _Closure(NamedTuple):
     """A body as an operator gets it."""
 
     body: _Body
-    around: Mapping[str, Any]
+    around: _Frame
 
     @property
     def outputs(self) -> Sequence[TensorSpec]:
@@ -121,6 +132,6 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self._body.graph, self._constants)
 
-    def run(self, tensors: Mapping[str, Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, tensors: Mapping[str, Any], inputs: Sequence[Any], dtype: Any) -> tuple[Any, ...]:
         with np.errstate(all="ignore"):
-            return self._body.run({**self._constants, **tensors}, *inputs)
+            return self._body.run(_Frame({**self._constants, **tensors}, dtype), *inputs)

@@ -1,5 +1,6 @@
 """Run a node that has no kernel in ONNX's reference implementation, on the host, as a counted fallback."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,37 +8,48 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from fuseline.numpy.dispatch.fallback import call_numpy
+from fuseline.arrays.containers import mapped
+from fuseline.numpy.dispatch.fallback import call_numpy, note_fallback
 from fuseline.onnx._files import ModelError
 from fuseline.onnx._graph import Node
+from fuseline.onnx.operators import MOST_ON_HOST
+
+_DRAWING = ("Bernoulli", "Dropout", "Multinomial", "Random")  # how the names of such operators start
+_FOR_OTHER_DOMAINS = 18  # the opset of standard operators inside another domain's
+
+
+def _own(value: Any) -> Any:
+    """The reference may write to what it is given, and may give what it keeps. It has two dtypes for strings."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return np.array(value, object if value.dtype.kind == "U" else None)
+
+
+def _is_small_constant(value: Any) -> bool:
+    """A value on the host comes from constants and shapes, or else the call has lost its replay already."""
+    return value is None or (isinstance(value, np.ndarray | np.generic) and value.size <= MOST_ON_HOST)
 
 
 class Reference:
     def __init__(self, node: Node) -> None:
-        self._node, self.__name__ = node, f"ONNX's {node.kind}"
-        self._evaluator: Any = None
-
-    def require(self) -> Any:
-        node, proto = self._node, self._node.proto
-        assert proto is not None
-        if self._evaluator is None:
-            inputs, outputs = (
-                [onnx.ValueInfoProto(name=x) for x in dict.fromkeys(names) if x]
-                for names in (proto.input, proto.output)
-            )
-            graph = onnx.helper.make_graph([proto], node.name, inputs, outputs)
-            try:
-                self._evaluator = ReferenceEvaluator(graph, opsets={"": 18, proto.domain: node.opset})
-            except (NotImplementedError, RuntimeError) as error:
-                raise ModelError(f"node {node.name!r} is a {node.kind}, which nothing here implements") from error
-        return self._evaluator
+        assert node.proto is not None
+        self._proto, self._draws, self._lock = node.proto, node.kind.startswith(_DRAWING), threading.Lock()
+        self.__name__ = f"{node.kind} (node {node.name!r})"
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.proto.output if name]
+        graph = onnx.helper.make_graph([node.proto], node.name, [], outputs)  # It finds the inputs' types at each run.
+        try:
+            self._evaluator = ReferenceEvaluator(graph, {"": _FOR_OTHER_DOMAINS, node.proto.domain: node.opset})
+        except Exception as error:
+            raise ModelError(f"node {node.name!r} is a {node.kind}, which nothing here implements") from error
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
-        assert self._node.proto is not None
-        given = zip(self._node.proto.input, args, strict=True)
-        feeds = {name: np.asarray(x) if isinstance(x, np.generic) else x for name, x in given if name}
-        results = iter(self.require().run(None, feeds))
-        return tuple(next(results) if name else None for name in self._node.outputs)
+        feeds = {name: mapped(x, _own) for name, x in zip(self._proto.input, args, strict=True) if name}
+        with self._lock:
+            results = iter(self._evaluator.run(None, feeds))
+        return tuple(mapped(next(results), _own) if name else None for name in self._proto.output)
 
     def run(self, args: Sequence[Any]) -> Any:
-        return call_numpy(self, args, {})
+        if self._draws or not all(map(_is_small_constant, args)):
+            return call_numpy(self, args, {}, at_any_size=True)
+        note_fallback(self)
+        return self(*args)

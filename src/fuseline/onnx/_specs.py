@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from fuseline.errors import ArgumentError, ArgumentTypeError
 class TensorSpec(NamedTuple):
     """An axis is its extent, or else a name or None if it is dynamic. Strings have the dtype `object`.
 
-    The shape is None if the model does not give the rank. The dtype is None too for a sequence or an optional value.
+    The shape is None if the model does not give the rank. The dtype is None too for any value that is no tensor.
     """
 
     name: str
@@ -41,18 +42,50 @@ def _axis(axis: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
 
 
-def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
-    if not value.type.HasField("tensor_type") or not (tensor := value.type.tensor_type).elem_type:
-        return TensorSpec(value.name, None, None)
+def _tensor(name: str, declared: onnx.TypeProto) -> TensorSpec:
+    if not (tensor := declared.tensor_type).elem_type:
+        return TensorSpec(name, None, None)
+    if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
+        raise ValueError(f"{name!r} has the unknown element type {tensor.elem_type}")
     shape = tuple(map(_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return TensorSpec(value.name, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
+    return TensorSpec(name, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
 
 
 def specs_of(values: Iterable[onnx.ValueInfoProto]) -> tuple[TensorSpec, ...]:
-    return tuple(map(_spec, values))
+    return tuple(_tensor(value.name, value.type) for value in values)
 
 
-def signature_of(graph: onnx.GraphProto) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
-    """The inputs and the outputs. Old files list their weights among the inputs, and those are left out."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return specs_of(value for value in graph.input if value.name not in weights), specs_of(graph.output)
+class Input(NamedTuple):
+    spec: TensorSpec
+    nesting: tuple[str, ...]  # "optional" and "sequence", from the outside in
+    tensor: TensorSpec  # of what is inside those
+
+
+def _input(value: onnx.ValueInfoProto) -> Input:
+    """ONNX Runtime does not hold the items of a sequence to their declared shape, and exporters rely on that."""
+    inner, nesting = value.type, []
+    while (kind := inner.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        inner = getattr(inner, kind).elem_type
+        nesting.append(kind.removesuffix("_type"))
+    tensor = _tensor(value.name, inner)
+    tensor = tensor._replace(shape=None) if "sequence" in nesting else tensor
+    return Input(_tensor(value.name, value.type), tuple(nesting), tensor)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """It never changes, so `jit` need not look inside it."""
+
+    inputs: tuple[Input, ...]
+    defaults: Mapping[str, Input]  # the inputs that have initializers, as all weights do in old files
+    outputs: tuple[TensorSpec, ...]
+
+    def input_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(each.spec for each in self.inputs)
+
+
+def signature_of(graph: onnx.GraphProto) -> Signature:
+    stored = {tensor.name for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer))}
+    inputs = tuple(_input(value) for value in graph.input if value.name not in stored)
+    defaults = {value.name: _input(value) for value in graph.input if value.name in stored}
+    return Signature(inputs, defaults, specs_of(graph.output))

@@ -61,12 +61,14 @@ def _on_device(values: NDArray[Any], is_filter: bool) -> Any:
 
 
 def sort_tensors(model: Parsed) -> Tensors:
+    """It takes them out of the model one by one, so that there are never two copies of all."""
     graph, found = model.graph, Tensors({}, {}, {})
     static, of_layers, read = _needed_on_host(graph), set(_of_layers(graph)), set(graph.captured())
     nodes = list(graph.every_node())
     statistics = {name for node in nodes for name in node.inputs[_STATISTICS.get(node.kind, slice(0))]}
     filters = {node.inputs[1] for node in nodes if node.kind in _CHANNELS_LAST}
-    for name, values in model.tensors.items():
+    for name in list(model.tensors):
+        values = model.tensors.pop(name)
         if name not in read:
             continue
         is_float = dtypes.supported(values.dtype) and dtypes.kind(values.dtype) == "f"

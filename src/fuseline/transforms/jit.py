@@ -66,7 +66,7 @@ class Jitted(Wrapper):
         self._site: JittedSite | None = None
         self._may_compile = type(function) is FunctionType  # as one region
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
         if log.tapes or (log.tracer is not None and log.tracer.is_mine()) or reports_float_errors():
             return self._function(*args, **options)
         if self._may_compile and (box := self._compiled(args, options)):

@@ -79,6 +79,12 @@ def _count(function: Any) -> None:
             tally.add(_name(function), frame.f_code.co_filename, frame.f_lineno)
 
 
+def note_fallback(function: Any) -> None:
+    """Refuse it, or count it and perhaps warn, as `host_fallback` says."""
+    _report(function)
+    _count(function)
+
+
 def _is_users(frame: FrameType) -> bool:
     ours = (frame.f_globals.get("__package__") or "").partition(".")[0] == "fuseline"
     return frame.f_globals.get("__name__") == "__main__" or not (ours or is_installed(frame.f_code.co_filename))
@@ -133,8 +139,13 @@ def stacked_if_tracked(value: Any, several: bool = False) -> Any:
     return list(map(stacked_if_tracked, value)) if several else stacked(value)
 
 
-def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], fallback: bool = True) -> Any:
-    """Call a real NumPy function with our arrays among the arguments. Without `fallback`, NumPy is meant to do it."""
+def call_numpy(
+    function: Any, args: Sequence[Any], options: Mapping[str, Any], fallback: bool = True, at_any_size: bool = False
+) -> Any:
+    """Call a real NumPy function with our arrays among the arguments. Without `fallback`, NumPy is meant to do it.
+
+    Small work on the host is no fallback, unless it is one `at_any_size`.
+    """
     name = function.__name__
     log.unrepeatable += 1
     if log.tracer is not None and log.tracer.is_mine():
@@ -153,10 +164,9 @@ def call_numpy(function: Any, args: Sequence[Any], options: Mapping[str, Any], f
         )
     # A call with no kernel is reported from the start, since it would still be a fallback after the warm-up.
     limit = get_config().min_gpu_elements if steps.is_warming_up else small_limit()
-    moves = fallback and not all(_stays(array, limit) for array in ours)
+    moves = at_any_size or (fallback and not all(_stays(array, limit) for array in ours))
     if moves:
-        _report(function)
-        _count(function)
+        note_fallback(function)
     storages = [array._its_storage or array._storage for array in ours if moves or array._access is None]
     placed, committed = placement.common_device(storages), any(storage.committed for storage in storages)
     if storages:
