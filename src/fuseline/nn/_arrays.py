@@ -22,10 +22,15 @@ def array_of(value: Any, kinds: str, what: str) -> Any:
     return array
 
 
+def wide(x: Any) -> Any:
+    """In float32 if it is of 16-bit floats."""
+    return x.astype(dtypes.widened(x.dtype), copy=False)
+
+
 def widened(value: Any, what: str) -> tuple[Any, Any]:
     """In float32 if it has 16 bits, and the dtype that it had."""
     array = array_of(value, "f", f"the input of {what}")
-    return array.astype(dtypes.widened(array.dtype), copy=False), array.dtype
+    return wide(array), array.dtype
 
 
 def counts(layer: str, least: int = 1, **sizes: Any) -> None:

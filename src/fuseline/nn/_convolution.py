@@ -36,7 +36,7 @@ class _Filters(Windowed):
         return self._for_product(as_array(self.weight), self.bias, x)
 
 
-def _biased(result: Any, bias: Any) -> Any:
+def biased(result: Any, bias: Any) -> Any:
     return result if bias is None else channels_first(channels_last(result) + bias)
 
 
@@ -89,7 +89,7 @@ class _Convolution(_Filters):
         weight, bias, x = self._operands(x)
         require_extent(type(self).__name__, x, 1, self._groups * weight.shape[1])
         self._require_a_window(x := self._padded(x) if self._margins else x)
-        return _biased(convolution(x, weight, self._geometry()), bias)
+        return biased(convolution(x, weight, self._geometry()), bias)
 
 
 class Conv1d(_Convolution):
@@ -148,7 +148,7 @@ class _Transposed(_Filters):
         weight, bias, x = self._operands(x)
         require_extent(type(self).__name__, x, 1, len(weight))
         shape = (len(x), self._groups * weight.shape[1], *self._extents(x, options["output_size"]))
-        return _biased(transposed_convolution(x, weight, shape, self._geometry()), bias)
+        return biased(transposed_convolution(x, weight, shape, self._geometry()), bias)
 
     def forward(self, x: Any, output_size: Sequence[int] | None = None) -> Any:
         """A stride leaves a choice of sizes for the result. `output_size` picks one, as `output_padding` does."""

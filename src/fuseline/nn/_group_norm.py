@@ -16,6 +16,25 @@ from fuseline.nn._module import Module
 from fuseline.optim._rules import require_range
 
 
+def group_normalised(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> Any:
+    grouped = (groups, x.shape[1] // groups)
+
+    def by_group(values: Any) -> Any:
+        """The means, with the shape (batch, groups, 1)."""
+        return values.mean(tuple(range(2, x.ndim))).reshape(len(x), *grouped).mean(2, keepdims=True)
+
+    def by_channel(values: Any) -> Any:
+        return xp.broadcast_to(values, (len(x), *grouped)).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+
+    # Any shift gives the same result, so this one needs no gradient. What is left of the mean carries that.
+    shifted = x - by_channel(by_group(untracked(x)))
+    mean = by_group(shifted)
+    scale = 1 / xp.sqrt(xp.maximum(by_group(xp.square(shifted)) - mean * mean, 0) + eps)
+    scale = scale if weight is None else scale * weight.astype(x.dtype, copy=False).reshape(grouped)
+    bias = 0 if bias is None else bias.astype(x.dtype, copy=False).reshape(grouped)
+    return shifted * by_channel(scale) + by_channel(bias - mean * scale)
+
+
 class GroupNorm(Module):
     """Statistics are taken in float32 or wider, and the result has the input's dtype."""
 
@@ -30,23 +49,7 @@ class GroupNorm(Module):
         self.weight = xp.ones(num_channels, dtype) if affine else None
         self.bias = xp.zeros(num_channels, dtype) if affine else None
 
-    def _mean(self, x: Any) -> Any:
-        """Of each channel's group, with the shape (batch, groups, 1)."""
-        means = x.mean(tuple(range(2, x.ndim)))
-        return means.reshape(len(x), self._groups, self._channels // self._groups).mean(2, keepdims=True)
-
     def forward(self, x: Any) -> Any:
         x, dtype = widened(x, "GroupNorm")
         require_extent("GroupNorm", x, 1, self._channels)
-        grouped = (self._groups, self._channels // self._groups)
-
-        def by_channel(values: Any) -> Any:
-            return xp.broadcast_to(values, (len(x), *grouped)).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
-
-        # Any shift gives the same result, so this one needs no gradient. What is left of the mean carries that.
-        shifted = x - by_channel(self._mean(untracked(x)))
-        mean = self._mean(shifted)
-        scale = 1 / xp.sqrt(xp.maximum(self._mean(xp.square(shifted)) - mean * mean, 0) + self.eps)
-        scale = scale if self.weight is None else scale * self.weight.astype(x.dtype, copy=False).reshape(grouped)
-        bias = 0 if self.bias is None else self.bias.astype(x.dtype, copy=False).reshape(grouped)
-        return (shifted * by_channel(scale) + by_channel(bias - mean * scale)).astype(dtype, copy=False)
+        return group_normalised(x, self._groups, self.weight, self.bias, self.eps).astype(dtype, copy=False)

@@ -14,9 +14,36 @@ from fuseline.nn._shards import elements_in_all, pooled
 from fuseline.optim._rules import require_range
 
 
-def _scaled(x: Any, weight: Any, bias: Any, dtype: Any) -> Any:
+def scaled(x: Any, weight: Any, bias: Any, dtype: Any) -> Any:
     x = x if weight is None else x * weight.astype(x.dtype, copy=False)
     return (x if bias is None else x + bias.astype(x.dtype, copy=False)).astype(dtype, copy=False)
+
+
+def standardised(x: Any, axes: tuple[int, ...], eps: Any) -> tuple[Any, Any, Any]:
+    """With its mean, and the inverse of its deviation."""
+    centred = x - (mean := x.mean(axes, keepdims=True))
+    inverse = 1 / xp.sqrt(xp.square(centred).mean(axes, keepdims=True) + eps)
+    return centred * inverse, mean, inverse
+
+
+def over_root_mean_square(x: Any, axes: tuple[int, ...], eps: float) -> Any:
+    return x * (1 / xp.sqrt(xp.square(x).mean(axes, keepdims=True) + eps))
+
+
+def _by_feature(values: Any, x: Any) -> Any:
+    return values.reshape(x.shape[1], *[1] * (x.ndim - 2))
+
+
+def batch_statistics(x: Any) -> tuple[Any, Any]:
+    """The mean and the variance of each feature."""
+    mean = x.mean(axes := (0, *range(2, x.ndim)))
+    return mean, xp.square(x - _by_feature(mean, x)).mean(axes)
+
+
+def batch_normalised(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, eps: float, dtype: Any) -> Any:
+    scale = scaled(1 / xp.sqrt(variance + eps), weight, None, x.dtype)
+    bias = None if bias is None else _by_feature(bias, x)
+    return scaled(x - _by_feature(mean, x), _by_feature(scale, x), bias, dtype)
 
 
 class _OverLastAxes(Module):
@@ -49,9 +76,7 @@ class LayerNorm(_OverLastAxes):
 
     def forward(self, x: Any) -> Any:
         x, dtype = widened(x, "LayerNorm")
-        centred = x - x.mean(axes := self._axes(x), keepdims=True)
-        scale = 1 / xp.sqrt(xp.square(centred).mean(axes, keepdims=True) + self.eps)
-        return _scaled(centred * scale, self.weight, self.bias, dtype)
+        return scaled(standardised(x, self._axes(x), self.eps)[0], self.weight, self.bias, dtype)
 
 
 class RMSNorm(_OverLastAxes):
@@ -72,8 +97,7 @@ class RMSNorm(_OverLastAxes):
     def forward(self, x: Any) -> Any:
         x, dtype = widened(x, "RMSNorm")
         eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
-        scale = 1 / xp.sqrt(xp.square(x).mean(self._axes(x), keepdims=True) + eps)
-        return _scaled(x * scale, self.weight, None, dtype)
+        return scaled(over_root_mean_square(x, self._axes(x), eps), self.weight, None, dtype)
 
 
 class BatchNorm(Module):
@@ -104,16 +128,12 @@ class BatchNorm(Module):
     def forward(self, x: Any) -> Any:
         x, dtype = widened(x, "BatchNorm")
         require_extent("BatchNorm", x, 1, features := len(self.running_mean))
-        axes, column, count = (0, *range(2, x.ndim)), (features, *[1] * (x.ndim - 2)), x.size // features
         if self.training:
-            if (count := elements_in_all(count)) < 2:
+            if (count := elements_in_all(x.size // features)) < 2:
                 raise ArgumentError(f"BatchNorm needs two values of each feature to train on, but has shape {x.shape}")
-            mean = x.mean(axes)
-            mean, variance = pooled(mean, xp.square(x - mean.reshape(column)).mean(axes))
+            mean, variance = pooled(*batch_statistics(x))
             for kept, now in ((self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))):
                 kept[...] = kept + self.momentum * (untracked(now) - kept)
         else:
             mean, variance = (kept.astype(x.dtype, copy=False) for kept in (self.running_mean, self.running_var))
-        scale = _scaled(1 / xp.sqrt(variance + self.eps), self.weight, None, x.dtype)
-        bias = None if self.bias is None else self.bias.reshape(column)
-        return _scaled(x - mean.reshape(column), scale.reshape(column), bias, dtype)
+        return batch_normalised(x, mean, variance, self.weight, self.bias, self.eps, dtype)

@@ -12,6 +12,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import blank
 from fuseline.graph.ops import dtypes
+from fuseline.nn._arrays import wide
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.products import product
 
@@ -81,19 +82,15 @@ LSTM_GATES = Gates(4, 2, _lstm, _lstm_slopes, (slice(4),))
 GRU_GATES = Gates(3, 1, _gru, _gru_slopes, (slice(2), slice(3, 4)))
 
 
-def _wide(x: Any) -> Any:
-    return x.astype(dtypes.widened(x.dtype), copy=False)
-
-
 def _forward(cell: Gates, times: range, saving: bool, inputs: Any, weight: Any, bias: Any, *rest: Any) -> Arrays:
     """All outputs, the last state, and with `saving` what `slopes` takes. The state is rounded only for products."""
     projection, *given = rest
-    output, state, dtype = given[0], [_wide(x) for x in given], inputs.dtype
+    output, state, dtype = given[0], [wide(x) for x in given], inputs.dtype
     histories: Arrays = ()
     for time in times:
         hidden = product(output, weight.T)
         hidden = hidden if bias is None else hidden + bias
-        (*state,), needed = cell.step(_wide(inputs[time]), _wide(hidden), state)
+        (*state,), needed = cell.step(wide(inputs[time]), wide(hidden), state)
         output = state[0].astype(dtype, copy=False)
         output = output if projection is None else product(output, projection.T)
         values = (output, *needed) if saving else (output,)
@@ -112,7 +109,7 @@ def _backward(cell: Gates, times: range, gradients: Arrays, results: Arrays, *gi
 
     def spread(x: Any) -> Any:
         """Over the slots. With all of a step's work in one shape, it is one kernel."""
-        return _wide(xp.broadcast_to(x[:, None], (batch, _SLOTS, width)))
+        return wide(xp.broadcast_to(x[:, None], (batch, _SLOTS, width)))
 
     slots, is_last = xp.stack(slopes.slots, 2), positions((_SLOTS, 1), (1, 0), dtypes.INT32) == _SLOTS - 1
     found = blank([outputs], slots.shape, outputs.dtype)
@@ -128,7 +125,7 @@ def _backward(cell: Gates, times: range, gradients: Arrays, results: Arrays, *gi
     return (
         (xp.concatenate(parts, 2) if parts[1:] else parts[0]).reshape(steps, batch, columns),
         product(rows.T, earlier.reshape(steps * batch, width)),
-        _wide(rows).sum(0),
+        wide(rows).sum(0),
         None,
         *((through, carried[:, 0]) if of_memory else (through + carried[:, 0],)),
     )

@@ -15,8 +15,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import as_array
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.errors import ArgumentError
-from fuseline.graph.ops import dtypes
-from fuseline.nn._arrays import array_of
+from fuseline.nn._arrays import array_of, wide
 from fuseline.nn._module import Module
 from fuseline.nn._windows import per_axis, sizes
 
@@ -58,9 +57,10 @@ def area_taps(old: int, new: int) -> Taps:
     return Taps(np.minimum(taps, stops - 1), (taps < stops) / (stops - starts), old)
 
 
-def _cubic(distances: NDArray[Any]) -> Any:
-    near = ((_CUBIC + 2) * distances - (_CUBIC + 3)) * distances**2 + 1
-    return np.where(distances <= 1, near, _CUBIC * (distances - 1) * (distances - 2) ** 2)
+def cubic_weights(distances: Any, slope: float = _CUBIC) -> Any:
+    """For distances from 0 to 2."""
+    near = ((slope + 2) * distances - (slope + 3)) * distances**2 + 1
+    return np.where(distances <= 1, near, slope * (distances - 1) * (distances - 2) ** 2)
 
 
 @lru_cache(maxsize=256)
@@ -75,7 +75,7 @@ def _taps(mode: str, old: int, new: int, step: float, align_corners: bool) -> Ta
     at = places * ((old - 1) / max(new - 1, 1)) if align_corners else (places + 0.5) * step - 0.5
     if mode == "bicubic":
         taps = np.floor(at) + np.arange(-1, 3)
-        return Taps(taps.clip(0, old - 1).astype(int), _cubic(abs(taps - at)), old)
+        return Taps(taps.clip(0, old - 1).astype(int), cubic_weights(abs(taps - at)), old)
     taps = np.floor(at := at.clip(0, old - 1)) + np.arange(2)
     return Taps(taps.clip(0, old - 1).astype(int), 1 - abs(taps - at), old)
 
@@ -101,8 +101,7 @@ def along_axes(function: Callable[[Any, int, Taps], Any], x: Any, tables: Sequen
 
 
 def resampled(x: Any, tables: Sequence[Taps]) -> Any:
-    wide = x.astype(dtypes.widened(x.dtype), copy=False)
-    return along_axes(_weighted, wide, tables).astype(x.dtype, copy=False)
+    return along_axes(_weighted, wide(x), tables).astype(x.dtype, copy=False)
 
 
 def _check_options(name: str, size: Any, scale_factor: Any, mode: str, align_corners: bool | None) -> None:

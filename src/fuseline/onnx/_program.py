@@ -14,6 +14,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost
 from fuseline.config import get_config
+from fuseline.onnx._functions import expansion_of
 from fuseline.onnx._graph import Graph, Node
 from fuseline.onnx._reference import Reference
 from fuseline.onnx.operators import Operator, beside_device, find
@@ -34,7 +35,7 @@ class _Step:
 
     @functools.cached_property
     def reference(self) -> Reference:
-        return Reference(self.node)
+        return expansion_of(self.node, Program) or Reference(self.node)
 
     def _by_operator(self, operator: Operator, args: list[Any], values: Mapping[str, Any]) -> Any:
         for place in operator.static:

@@ -1,17 +1,50 @@
 """ONNX's operators, in NumPy's and `nn`'s operations. Importing a module here enters its operators in the table."""
 
-from fuseline.onnx.operators import elementwise, fused, indexing, layers, reductions, shapes
+from fuseline.onnx.operators import (
+    activations,
+    attention,
+    classical,
+    convolutions,
+    draws,
+    elementwise,
+    fused,
+    indexing,
+    microsoft,
+    norms,
+    pools,
+    products,
+    quantised,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    shapes,
+    signals,
+)
 from fuseline.onnx.operators.table import MOST_ON_HOST, Operator, beside_device, find
 
 __all__ = [
     "MOST_ON_HOST",
     "Operator",
+    "activations",
+    "attention",
     "beside_device",
+    "classical",
+    "convolutions",
+    "draws",
     "elementwise",
     "find",
     "fused",
     "indexing",
-    "layers",
+    "microsoft",
+    "norms",
+    "pools",
+    "products",
+    "quantised",
+    "recurrent",
     "reductions",
+    "resizing",
+    "sampling",
     "shapes",
+    "signals",
 ]

@@ -2,12 +2,14 @@
 
 A function takes a node's inputs by position and its attributes by name, so an attribute that a later opset made an
 input is the same parameter. It gives one value or a tuple, and never writes to an input. It may raise NeedsHost, and
-an attribute that it lacks means the same: ONNX's reference implementation then runs the node.
+an attribute that it lacks means the same: the node then runs as the function that ONNX defines it by, or else in ONNX's
+reference implementation.
 
 A function that uses methods, NumPy's ufuncs and `either` serves both our arrays and real ones. So shape arithmetic
 stays on the host with no code of its own.
 """
 
+import functools
 import inspect
 import math
 from collections import defaultdict
@@ -15,13 +17,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import onnx
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import as_array
+from fuseline.arrays.array import NeedsHost, as_array
 from fuseline.arrays.containers import ours_in
 from fuseline.graph.ops import dtypes
+from fuseline.onnx._files import ModelError
 
 MOST_ON_HOST = 32  # elements of a value that is made on the host; a shape or a list of margins has fewer
+_CHECKED = {"": 29, "ai.onnx.ml": 5}  # for each domain, the last opset whose changes the operators here follow
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -30,7 +35,7 @@ class Operator(NamedTuple):
     function: Callable[..., Any]
     since: int  # the first opset that it serves
     static: tuple[int, ...]  # the inputs that it gets as Python's numbers and lists
-    as_given: bool  # whether its other inputs may be of both kinds
+    as_given: bool  # whether its other inputs may be of both kinds, and of dtypes that only the host has
     signature: inspect.Signature
 
     def takes(self, inputs: int, attributes: Collection[str]) -> bool:
@@ -49,20 +54,45 @@ class Operator(NamedTuple):
 _table: dict[str, list[Operator]] = defaultdict(list)
 
 
+def _of_our_dtypes(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def checked(*args: Any, **options: Any) -> Any:
+        if any(isinstance(arg, np.ndarray | np.generic) and not dtypes.supported(arg.dtype) for arg in args):
+            raise NeedsHost
+        return function(*args, **options)
+
+    return checked
+
+
 def operator(*kinds: str, since: int = 1, static: str = "", as_given: bool = False) -> Callable[[_Function], _Function]:
     """`static` has the names of parameters, with spaces between them."""
 
     def enter(function: _Function) -> _Function:
         signature = inspect.signature(function)
         places = tuple(map(list(signature.parameters).index, static.split()))
+        entered = function if as_given else _of_our_dtypes(function)
         for kind in kinds:
-            _table[kind].append(Operator(function, since, places, as_given, signature))
+            _table[kind].append(Operator(entered, since, places, as_given, signature))
         return function
 
     return enter
 
 
+def _has_changed(kind: str, opset: int) -> bool:
+    """Whether the operator's meaning in this opset is newer than the code here."""
+    domain, _, name = kind.rpartition(".")
+    if opset <= _CHECKED.get(domain, opset):
+        return False
+    if opset > (known := onnx.defs.onnx_ml_opset_version() if domain else onnx.defs.onnx_opset_version()):
+        raise ModelError(
+            f"{kind} is of opset {opset}, but onnx {onnx.__version__} knows only up to {known}. Upgrade it"
+        )
+    return onnx.defs.has(name, domain) and onnx.defs.get_schema(name, opset, domain).since_version > _CHECKED[domain]
+
+
 def find(kind: str, opset: int) -> Operator | None:
+    if _has_changed(kind, opset):
+        return None
     return max(
         (each for each in _table.get(kind, ()) if each.since <= opset), key=lambda each: each.since, default=None
     )
