@@ -4,6 +4,7 @@ from fuseline.onnx.operators import (
     activations,
     attention,
     classical,
+    control,
     convolutions,
     draws,
     elementwise,
@@ -18,6 +19,7 @@ from fuseline.onnx.operators import (
     reductions,
     resizing,
     sampling,
+    sequences,
     shapes,
     signals,
 )
@@ -30,6 +32,7 @@ __all__ = [
     "attention",
     "beside_device",
     "classical",
+    "control",
     "convolutions",
     "draws",
     "elementwise",
@@ -45,6 +48,7 @@ __all__ = [
     "reductions",
     "resizing",
     "sampling",
+    "sequences",
     "shapes",
     "signals",
 ]
