@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fuseline as fl
+from fuseline.onnx import _program
 from fuseline.onnx.operators import table
 
 from support import assert_same, counted, sample
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fuseline.JitWarning")
 @pytest.fixture(autouse=True)
 def without_kernels(monkeypatch):
     kinds = "Mul Cast Equal LayerNormalization Clip RandomUniform GroupNormalization StringConcat DequantizeLinear"
+    monkeypatch.setattr(_program, "expansion_of", lambda *args: None)
     for kind in kinds.split():
         monkeypatch.setitem(table._table, kind, [])
 
@@ -109,6 +111,7 @@ def test_a_map_is_an_input(device, wrap):
     model = wrap(loaded(text))
     for value in (1.0, 2.0, 3.0):
         assert_same(model({"b": value}), np.float32([[0, 2 * value]]))
+    assert_same(model({}), np.float32([[0, 0]]))
 
 
 def test_an_operator_that_nothing_implements_is_refused_at_load():

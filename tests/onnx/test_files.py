@@ -63,15 +63,19 @@ def test_a_model_needs_no_name_and_no_ranks():
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
         (proto(ADD).SerializeToString(), "input 'w'"),
         (proto(ADD.replace("Add", "Addd"), w=W).SerializeToString(), "Addd"),
-        (proto(ADD, 999, w=W).SerializeToString(), "opset 999"),
     ],
-    ids=["empty", "truncated", "page", "pointer", "undefined", "operator", "opset"],
+    ids=["empty", "truncated", "page", "pointer", "undefined", "operator"],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, contents, cause):
     (path := tmp_path / "bad.onnx").write_bytes(contents)
     for read in (load, describe):
         with pytest.raises(ModelError, match=rf"(?s)bad\.onnx.*{cause}"):
             read(path)
+
+
+def test_an_unknown_opset_is_refused():
+    with pytest.raises(ModelError, match="opset 999"):
+        loaded(ADD, 999, w=W)
 
 
 def test_a_folder_is_refused(tmp_path):

@@ -71,7 +71,7 @@ def test_it_runs_with_more_weights_than_the_budget(device):
         model = loaded(f"g (float[1] t0) => (float[n] t6) {{ {nodes} }}", **weights)
         for start in (1, 2):
             assert_same(model([start]), sum(weights.values()) + start)
-    assert 0 < profile.devices[0].peak_bytes <= 1 << 20
+    assert 0 < max(sample.used for sample in profile.memory) <= 1 << 20
 
 
 def test_a_profile_has_its_nodes_as_layers(device):
@@ -124,7 +124,7 @@ def test_its_state_is_saved_and_loaded(device, tmp_path):
 
 @pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_has_weights_of_its_own(device, twin_of):
-    text = MLP.replace("Relu(h)", "ai.onnx.ml.Binarizer(h)")
+    text = MLP.replace("Relu(h)", 'ai.onnx.ml.Normalizer <norm = "MAX"> (h)')
     for model in (mlp(), loaded(text, **WEIGHTS)):
         before, twin = model(X).to_numpy(), twin_of(model)
         twin.weights["b"] *= 2

@@ -86,9 +86,7 @@ def read(source: Source) -> tuple[onnx.ModelProto, Signature]:
     """Without its external data."""
     with naming_faults(source):
         model = _parsed(source)
-        signature, newest = signature_of(model.graph), onnx.defs.onnx_opset_version()
-        if newer := [x.version for x in model.opset_import if x.domain in ("", "ai.onnx") and x.version > newest]:
-            raise ValueError(f"it has opset {newer[0]}, and onnx {onnx.__version__} knows only those up to {newest}")
+        signature = signature_of(model.graph)
         check_calls(model)
         _check(model)
     return model, signature

@@ -46,4 +46,11 @@ def check_calls(model: onnx.ModelProto) -> None:
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    return onnx.inliner.inline_local_functions(model) if model.functions else model
+    """ONNX's inliner ignores the defaults of attributes, so they are first written into the calls."""
+    if not (functions := _functions(model)):
+        return model
+    for call in nodes_in([node for each in (model.graph, *model.functions) for node in each.node]):
+        if (function := functions.get(_key(call))) is not None:
+            given = {each.name for each in call.attribute}
+            call.attribute.extend(each for each in function.attribute_proto if each.name not in given)
+    return onnx.inliner.inline_local_functions(model)

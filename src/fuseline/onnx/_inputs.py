@@ -12,12 +12,12 @@ from fuseline.arrays.array import Lazy, as_array
 from fuseline.arrays.writing import warn
 from fuseline.errors import ArgumentError, ArgumentTypeError, GradientError, HostFallbackError, OutOfMemoryError
 from fuseline.graph.ops import dtypes
-from fuseline.onnx._specs import Input, Signature, TensorSpec
+from fuseline.onnx._specs import Input, Map, Signature, TensorSpec
 
 
 def ours(value: Any) -> Any:
     """Unless it is of strings, or of another dtype that only the host has."""
-    return as_array(value) if hasattr(value, "dtype") and dtypes.supported(value.dtype) else value
+    return as_array(value) if hasattr(value, "shape") and dtypes.supported(value.dtype) else value
 
 
 def _strings(name: str, value: Any) -> NDArray[Any]:
@@ -59,14 +59,25 @@ def _tensor(spec: TensorSpec, value: Any) -> Any:
             value = np.asarray(value) if hasattr(value, "dtype") else _numbers(spec.name, value, spec.dtype)
     if spec.dtype is not None:
         spec.check(value.dtype, value.shape)
-    return ours(value)
+    return value
+
+
+def _map(spec: TensorSpec, value: Any) -> Map:
+    if not isinstance(value, Mapping):
+        raise ArgumentTypeError(f"input {spec.name!r} is a map, so give a dict and not a {type(value).__name__}")
+    values = np.asarray(_tensor(spec, list(value.values())))
+    made = Map(zip(value, values.tolist(), strict=True))
+    made.dtype = values.dtype
+    return made
 
 
 def _value(spec: TensorSpec, nesting: Sequence[str], value: Any) -> Any:
     if not nesting:
-        return _tensor(spec, value)
+        return ours(_tensor(spec, value))
     if nesting[0] == "optional":
         return None if value is None else _value(spec, nesting[1:], value)
+    if nesting[0] == "map":
+        return _map(spec, value)
     if not isinstance(value, list | tuple):
         raise ArgumentTypeError(f"input {spec.name!r} is a sequence, so give a list and not a {type(value).__name__}")
     return [_value(spec, nesting[1:], item) for item in value]

@@ -16,7 +16,7 @@ from fuseline.onnx._files import Source, naming_faults, path_of, read
 from fuseline.onnx._graph import Parsed, parsed
 from fuseline.onnx._inputs import arguments, naming_axes, ours
 from fuseline.onnx._patterns import with_patterns
-from fuseline.onnx._program import Program
+from fuseline.onnx._program import Program, place_of_model
 from fuseline.onnx._specs import Signature, TensorSpec
 from fuseline.onnx._tensors import sort_tensors
 from fuseline.runtime.log.records import log
@@ -36,14 +36,15 @@ def _output(value: Any, held: set[Any]) -> Any:
     if isinstance(value, list):
         return [_output(item, held) for item in value]
     if not isinstance(value := ours(value), Lazy):
-        return np.array(value, order="C") if hasattr(value, "dtype") else value
+        return np.array(value, order="C") if hasattr(value, "shape") else value
     if type(value) is not ndarray or value._storage in held or not (value.flags.c_contiguous and value.flags.writeable):
         value = copied(value, order=tuple(range(value.ndim)))
     held.add(value._storage)
     return value
 
 
-def _outputs(program: Program, dtype: Any, tables: tuple[Mapping[str, Any], ...], *inputs: Any) -> tuple[Any, ...]:
+def _outputs(program: Program, dtype: Any, place: Any, tables: Iterable[Mapping[str, Any]], *inputs: Any) -> Any:
+    """A trace has the names of its layers, so the model's `place` among others is part of its key."""
     tensors = {name: value for table in tables for name, value in table.items()}
     held = {x._storage for x in _items((*tensors.values(), *inputs)) if isinstance(x, Lazy)}
     return tuple(_output(value, held) for value in program.run(tensors, inputs, dtype))
@@ -100,8 +101,9 @@ class Model(Module):
             log.unrepeatable += 1
             if log.tracer is not None and log.tracer.is_mine():
                 log.tracer.refuse("it gives an ONNX model strings, or other values that only the host holds,")
+        tables = self.weights, self.buffers, replacements
         with naming_axes(self._signature.inputs, inputs):
-            outputs = run(self._program, self._compute_dtype, (self.weights, self.buffers, replacements), *inputs)
+            outputs = run(self._program, self._compute_dtype, place_of_model(), tables, *inputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from fuseline.arrays.array import Lazy, NeedsHost
 from fuseline.config import get_config
+from fuseline.onnx._expansion import Expansion, expansion_of
 from fuseline.onnx._files import ModelError
 from fuseline.onnx._graph import Graph, Node
 from fuseline.onnx._precision import PRODUCTS, computed_in
@@ -24,6 +25,11 @@ from fuseline.onnx.operators import Operator, beside_device, find
 from fuseline.profiling.figures import Layer, described
 from fuseline.profiling.lines import scope
 from fuseline.runtime.log.scopes import call_in, may_be_profiled
+
+
+def place_of_model() -> tuple[str, str]:
+    """For a profile: the outermost module's class, and the path from there to what runs now."""
+    return (layer.model, layer.path) if (layer := scope.get().origin.layer) else ("Model", "")
 
 
 class _Frame(NamedTuple):
@@ -38,7 +44,10 @@ class _Step:
         operator = find(node.kind, node.opset)
         self.operator = operator if operator and operator.takes(len(node.inputs), node.attributes) else None
         self.options = self.operator.options(node.attributes, node.opset, node.outputs) if self.operator else {}
-        self._reference = None if self.operator else Reference(node)
+        self._substitute = None if self.operator else self._found_substitute()
+
+    def _found_substitute(self) -> Expansion | Reference:
+        return expansion_of(self.node, Program) or Reference(self.node)
 
     def _by_operator(self, operator: Operator, frame: _Frame, given: list[Any]) -> Any:
         args = given.copy()
@@ -58,14 +67,14 @@ class _Step:
                 return computed_in(
                     frame.dtype, places, functools.partial(self._by_operator, self.operator, frame), args
                 )
-        self._reference = self._reference or Reference(self.node)
-        return self._reference.run(args)
+        self._substitute = self._substitute or self._found_substitute()
+        return self._substitute.run(args)
 
     def run_in_scope(self, args: list[Any], frame: _Frame) -> Any:
         """A profile shows the node as a layer of the model."""
         around, node = scope.get(), self.node
         shapes = tuple(described(x.dtype, x.shape) for x in args if isinstance(x, Lazy))
-        model, path = (outer.model, outer.path) if (outer := around.origin.layer) else ("Model", "")
+        model, path = place_of_model()
         layer = Layer(model, f"{path}.{node.name}" if path else node.name, node.kind, shapes)
         return call_in(around.inside(layer), self.run, args, frame)
 
@@ -132,6 +141,6 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self._body.graph, self._constants)
 
-    def run(self, tensors: Mapping[str, Any], inputs: Sequence[Any], dtype: Any) -> tuple[Any, ...]:
+    def run(self, tensors: Mapping[str, Any], inputs: Sequence[Any], dtype: Any = None) -> tuple[Any, ...]:
         with np.errstate(all="ignore"):
             return self._body.run(_Frame({**self._constants, **tensors}, dtype), *inputs)

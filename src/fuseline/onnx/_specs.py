@@ -55,20 +55,26 @@ def specs_of(values: Iterable[onnx.ValueInfoProto]) -> tuple[TensorSpec, ...]:
     return tuple(_tensor(value.name, value.type) for value in values)
 
 
+class Map(dict[Any, Any]):
+    """An input that is a map. It has the dtype of its values also when it has none."""
+
+    dtype: np.dtype[Any]
+
+
 class Input(NamedTuple):
     spec: TensorSpec
-    nesting: tuple[str, ...]  # "optional" and "sequence", from the outside in
+    nesting: tuple[str, ...]  # "optional", "sequence" and "map", from the outside in
     tensor: TensorSpec  # of what is inside those
 
 
 def _input(value: onnx.ValueInfoProto) -> Input:
     """ONNX Runtime does not hold the items of a sequence to their declared shape, and exporters rely on that."""
     inner, nesting = value.type, []
-    while (kind := inner.WhichOneof("value")) in ("optional_type", "sequence_type"):
-        inner = getattr(inner, kind).elem_type
+    while (kind := inner.WhichOneof("value")) in ("optional_type", "sequence_type", "map_type"):
+        inner = inner.map_type.value_type if kind == "map_type" else getattr(inner, kind).elem_type
         nesting.append(kind.removesuffix("_type"))
     tensor = _tensor(value.name, inner)
-    tensor = tensor._replace(shape=None) if "sequence" in nesting else tensor
+    tensor = tensor._replace(shape=None) if set(nesting) - {"optional"} else tensor
     return Input(_tensor(value.name, value.type), tuple(nesting), tensor)
 
 

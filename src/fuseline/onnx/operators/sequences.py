@@ -1,4 +1,4 @@
-"""Sequences, which are lists that nothing changes, and optional values, which are None or else the value itself."""
+"""Sequences, which are lists that nothing changes, maps, and optional values, which may be None."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.errors import ArgumentError, BoundsError
+from fuseline.onnx._specs import Map
 from fuseline.onnx.operators.table import either, operator
 
 
@@ -49,7 +50,7 @@ def sequence_erase(sequence: list[Any], position: Any = None) -> Any:
     return sequence[:place] + sequence[place + 1 :]
 
 
-@operator("SplitToSequence", static="split")
+@operator("SplitToSequence", static="split", as_given=True)
 def split_to_sequence(data: Any, split: int | list[int] | None = None, *, axis: int = 0, keepdims: int = 1) -> Any:
     extent, before = data.shape[axis], (slice(None),) * (axis % data.ndim)
     if split is None:
@@ -65,21 +66,28 @@ def concat_from_sequence(sequence: list[Any], *, axis: int, new_axis: int = 0) -
     return (either.stack if new_axis else either.concatenate)(sequence, axis)
 
 
-@operator("Optional")
+@operator("Optional", as_given=True)
 def optional(value: Any = None, *, type: Any = None) -> Any:
     return value
 
 
-@operator("OptionalHasElement")
+@operator("OptionalHasElement", as_given=True)
 def optional_has_element(value: Any = None) -> Any:
     return np.array(value is not None)
 
 
-@operator("OptionalGetElement")
+@operator("OptionalGetElement", as_given=True)
 def optional_get_element(value: Any) -> Any:
     if value is None:
         raise ArgumentError("an optional value that the model needs is None")
     return value
+
+
+@operator("ai.onnx.ml.DictVectorizer")
+def dict_vectorizer(items: Map, *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = ()) -> Any:
+    """The reference implementation gives another dtype and shape than ONNX specifies."""
+    absent = "" if items.dtype.kind == "O" else 0
+    return np.array([[items.get(key, absent) for key in string_vocabulary or int64_vocabulary]], items.dtype)
 
 
 @operator("ai.onnx.ml.ZipMap")
