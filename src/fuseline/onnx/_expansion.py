@@ -60,7 +60,9 @@ class Expansion(Reference):
         call = onnx.NodeProto.FromString(self._call.SerializeToString())
         call.domain = function.domain = _DOMAIN
         inputs, outputs = ([onnx.ValueInfoProto(name=x) for x in names if x] for names in (call.input, call.output))
-        opsets = [*function.opset_import, helper.make_opsetid(_DOMAIN, 1)]
+        versions = {"": onnx.defs.onnx_opset_version(), _DOMAIN: 1}  # A body of another domain may not name the first.
+        versions |= {each.domain: each.version for each in function.opset_import}
+        opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
         graph = helper.make_graph([call], call.op_type, inputs, outputs)
         model = parsed(helper.make_model(graph, opset_imports=opsets, functions=[function]), None)
         return self._make_program(model.graph, model.tensors)

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fuseline import nn
 from fuseline import numpy as xp
+from fuseline.arrays.array import as_array
 from fuseline.arrays.tracking import untracked
 from fuseline.nn._arrays import wide
 from fuseline.numpy.core.composing import along, sliced
@@ -92,6 +93,13 @@ def _running(method: str, first: int, x: Any, /, axis: Any, *, exclusive: int = 
     return either.flip(result, axis) if reverse else result
 
 
+def _log_softmax(x: Any, axis: int) -> Any:
+    """The largest term, which is 1, is kept out of the sum. So a probability near 1 has all digits of its logarithm."""
+    shifted = (given := wide(as_array(x))) - untracked(given.max(axis, keepdims=True))
+    tops = like(shifted == 0, shifted)
+    return like(shifted - np.log1p(_sum(np.exp(shifted) - tops, (axis,)) + (_sum(tops, (axis,)) - 1)), x)
+
+
 def _hardmax(x: Any, axis: int) -> Any:
     return like(along(xp.arange(x.shape[axis]), axis, x.ndim) == _place("argmax", x, axis=axis), x)
 
@@ -113,7 +121,7 @@ operator("ArgMin")(functools.partial(_place, "argmin"))
 operator("CumSum", static="axis")(functools.partial(_running, "cumsum", 0))
 operator("CumProd", static="axis")(functools.partial(_running, "cumprod", 1))
 operator("Softmax")(functools.partial(_over_rows, nn.softmax))
-operator("LogSoftmax")(functools.partial(_over_rows, nn.log_softmax))
+operator("LogSoftmax")(functools.partial(_over_rows, _log_softmax))
 operator("Hardmax")(functools.partial(_over_rows, _hardmax))
 
 
