@@ -97,7 +97,8 @@ def test_damaged_bytes_load_or_raise_a_model_error():
 
 def test_external_data_is_read_wherever_a_tensor_is(tmp_path):
     model = proto("""g (float[n, 40] x) => (float[n, 40] y) <bool c = {1}> {
-        y = If <then_branch = a () => (float[n, 40] t) { k = Constant <value = float {0}> () u = Add(x, w) t = Add(u, k) },
+        y = If <then_branch = a () => (float[n, 40] t) {
+                    k = Constant <value = float {0}> () u = Add(x, w) t = Add(u, k) },
                 else_branch = b () => (float[n, 40] t) { t = Identity(x) }> (c) }""")
     body = model.graph.node[0].attribute[0].g
     body.initializer.append(numpy_helper.from_array(W, "w"))
@@ -200,10 +201,23 @@ def test_bodies_nest_as_deeply_as_the_parser_allows():
 
 
 def test_functions_are_inlined_with_their_attributes_and_defaults():
-    model = loaded(f"""g (float[2] x) => (float[2] y, float[2] z) {{ y = local.Twice <by = 2.0> (x) z = local.Scale(x) }}
+    model = loaded(f"""g (float[2] x) => (float[2] y, float[2] z) {{
+        y = local.Twice <by = 2.0> (x) z = local.Scale(x) }}
         {IMPORTS} Scale <by: float = 5.0> (a) => (b) {{ k = Constant <value_float: float = @by> () b = Mul(a, k) }}
         {IMPORTS} Twice <by> (a) => (b) {{ t = local.Scale <by: float = @by> (a) b = local.Scale(t) }}""")
     assert_same(model(x := sample(2)), (10 * x, 5 * x))
+
+
+def test_a_default_that_the_inliner_would_lose_is_refused():
+    with pytest.raises(ModelError, match="default of an attribute of 'Leak'"):
+        loaded(f"""g (float[2] x) => (float[2] y) {{ y = local.Outer(x) }}
+            {IMPORTS} Leak <by: float = 5.0> (a) => (b) {{ b = LeakyRelu <alpha: float = @by> (a) }}
+            {IMPORTS} Outer <by> (a) => (b) {{ b = local.Leak <by: float = @by> (a) }}""")
+
+
+def test_a_function_may_be_of_an_earlier_opset():
+    function = IMPORTS.replace("21", "18") + "Twice (a) => (b) { b = Add(a, a) }"
+    assert_same(loaded("g (float[2] x) => (float[2] y) { y = local.Twice(x) }" + function)(x := sample(2)), x + x)
 
 
 @pytest.mark.parametrize(

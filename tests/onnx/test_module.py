@@ -14,7 +14,7 @@ import fuseline.numpy as fnp
 from fuseline import nn, optim
 from fuseline.jobs import Service
 
-from support import assert_same, counted, run_python, sample
+from support import assert_same, run_python, sample
 from support.onnx_models import count_runs, loaded, proto
 
 pytestmark = pytest.mark.filterwarnings("error::fuseline.JitWarning", "error::fuseline.VmapWarning")
@@ -94,6 +94,11 @@ def test_stored_tensors_are_weights_buffers_or_constants():
     assert model.weights.keys() == {"scale", "shift", "w", "one_bias"}
     assert model.buffers.keys() == {"mean", "variance", "mask", "table", "order"}
     assert model.parameters().keys() == {f"weights.{name}" for name in model.weights}
+
+
+def test_erf_has_a_gradient(device):
+    model, x = loaded("g (float[4] x) => (float[4] y) { y = Erf(x) }"), sample(4) / 4
+    assert_same(fl.grad(lambda x: model(x).sum())(x), np.exp(-x * x) * (2 / np.pi**0.5), rtol=1e-6)
 
 
 def test_fit_trains_all_but_the_frozen_weights(device):

@@ -99,12 +99,21 @@ def exported(need):
     return exported
 
 
-@pytest.mark.parametrize("name", [pytest.param("bert", marks=pytest.mark.every_platform), "vit", "resnet"])
-def test_it_matches_onnx_runtime_and_replays(device, need, exported, name, monkeypatch):
+def assert_matches_and_replays(name, need, exported, monkeypatch):
     fl.configure(host_fallback="raise")
     runs, calls = count_runs(monkeypatch), [inputs_of(name, 2), inputs_of(name, 3, 7), inputs_of(name, 2, seed=1)]
     assert_as_runtime(need, exported(name)[0], *calls, rtol=1e-5)
     assert len(runs) == 2
+
+
+@pytest.mark.every_platform
+def test_a_text_encoder_matches_onnx_runtime_and_replays(device, need, exported, monkeypatch):
+    assert_matches_and_replays("bert", need, exported, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["vit", "resnet"])
+def test_an_image_network_matches_onnx_runtime_and_replays(device, need, exported, name, monkeypatch):
+    assert_matches_and_replays(name, need, exported, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["bert", "resnet"])

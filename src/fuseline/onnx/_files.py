@@ -39,7 +39,7 @@ def naming_faults(source: Source) -> Iterator[None]:
         yield
     except (DecodeError, EncodeError) as error:
         raise ModelError(f"{name} is truncated, is nested too deeply, or is not an ONNX model: {error}") from error
-    except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
+    except (onnx.checker.ValidationError, onnx.defs.SchemaError, ValueError, RuntimeError) as error:
         raise ModelError(f"{name} is not a valid ONNX model: {error}") from error
 
 
