@@ -44,6 +44,12 @@ def test_a_condition_on_data_is_read_at_each_call(device, threshold, wrap):
         assert_same(model(x), x + x if sign > 0 else x * x)
 
 
+@pytest.mark.filterwarnings("ignore::fuseline.VmapWarning")
+def test_each_example_of_a_batch_takes_its_own_branch(device, threshold):
+    x = np.float32([[1, 3, 4], [-1, -3, -4], [5, 6, 7]])
+    assert_same(fl.vmap(loaded(BY_DATA))(x), np.where(x > 0, x + x, x * x))
+
+
 def test_a_loop_ends_by_its_count_or_its_condition(device, need):
     calls = [(count, go, np.float32([step, 1])) for count, go, step in [(3, True, 2), (50, True, 9), (50, True, 5)]]
     calls += [(0, True, sample(2)), (-1, True, sample(2)), (4, False, sample(2))]

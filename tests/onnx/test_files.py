@@ -110,6 +110,15 @@ def test_external_data_is_read_wherever_a_tensor_is(tmp_path):
     assert [spec.name for spec in describe(path)[0]] == ["x"]
 
 
+def test_the_reference_gets_an_attribute_that_is_external_data(tmp_path):
+    model = proto("g (int64[2] x) => (int64[2] y) { y = ai.onnx.ml.LabelEncoder(x) }")
+    model.opset_import[1].version = 4
+    tables = {"keys_tensor": [1, 2], "values_tensor": [7, 9], "default_tensor": [0]}
+    attributes = (helper.make_attribute(name, numpy_helper.from_array(np.int64(x))) for name, x in tables.items())
+    model.graph.node[0].attribute.extend(attributes)
+    assert_same(load(saved_apart(tmp_path, model))([2, 5]), np.int64([9, 0]))
+
+
 def test_external_weights_are_not_all_held_twice(tmp_path):
     weights = {f"w{number}": np.ones(1 << 18, np.float32) for number in range(16)}
     text = f"g (float[1] x) => (float[?] y) {{ y = Concat <axis = 0> (x, {', '.join(weights)}) }}"

@@ -71,11 +71,14 @@ _NEVER_IN_REFERENCE = ("Constant", "If", "Loop", "Scan", "SequenceMap")  # and m
 _DTYPES_OF_CONSTANTS = {"float": np.float32, "int": np.int64, "string": object}
 
 
+def _domain(name: str) -> str:
+    """The standard one has two names."""
+    return "" if name == "ai.onnx" else name
+
+
 class _Reader:
     def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
-        self.opsets = {
-            each.domain.replace("ai.onnx", "", each.domain == "ai.onnx"): each.version for each in model.opset_import
-        }
+        self.opsets = {_domain(each.domain): each.version for each in model.opset_import}
         self.stored, self.names = Stored(path), set[str]()
         self.tensors: dict[str, NDArray[Any]] = {}
         self.initializers: set[str] = set()
@@ -101,7 +104,7 @@ class _Reader:
         return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
     def _node(self, node: onnx.NodeProto, number: int, scope: ChainMap[str, str]) -> Node:
-        domain = "" if node.domain == "ai.onnx" else node.domain
+        domain = _domain(node.domain)
         attributes = {each.name: self._value(onnx.helper.get_attribute_value(each), scope) for each in node.attribute}
         inputs, outputs = tuple(scope[name] for name in node.input), self._new_names(node.output, scope)
         kind, name = f"{domain}.{node.op_type}".lstrip("."), node.name or f"{node.op_type}_{number}"

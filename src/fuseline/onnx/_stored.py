@@ -56,8 +56,12 @@ class Stored:
 
     def read(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> NDArray[Any]:
         try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError(f"its shape is {tuple(tensor.dims)}")
             if isinstance(tensor, onnx.SparseTensorProto):
                 return self._dense(tensor)
+            if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
+                raise ValueError(f"it has the unknown element type {tensor.data_type}")
             return self._external(tensor) if uses_external_data(tensor) else numpy_helper.to_array(tensor)
         except (ValueError, TypeError, IndexError, MemoryError) as error:
             name = (tensor if isinstance(tensor, onnx.TensorProto) else tensor.values).name
