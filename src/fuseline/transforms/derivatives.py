@@ -148,7 +148,7 @@ RULES = _LINEAR | {
 }
 RULES |= {  # of `scipy.special`
     "ndtr": RULES["normal_cdf"],
-    "erf": _slopes(lambda y, a: xp.exp(-a * a) * _ERF_SLOPE),
+    **dict.fromkeys(("erf", "error_function"), _slopes(lambda y, a: xp.exp(-a * a) * _ERF_SLOPE)),
     "erfc": _slopes(lambda y, a: xp.exp(-a * a) * -_ERF_SLOPE),
     "erfcx": _slopes(_erfcx_slope),
     "log_ndtr": _slopes(_log_ndtr_slope),
