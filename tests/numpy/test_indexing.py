@@ -1,3 +1,4 @@
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -229,3 +230,11 @@ def test_a_loop_over_elements_goes_back_to_numpy():
     with counted() as grown:
         assert_same(program(fnp), program(np))
     assert grown["launches"] < 50
+
+
+@matches_numpy()
+def test_indices_with_no_axes_while_warnings_are_errors(xp):
+    values, places = xp.arange(18).reshape(3, 3, 2), xp.asarray([1, 2])
+    with warnings.catch_warnings(action="error"):
+        values[places[..., 1], places[..., 0]] = -1
+        return values[places[..., 0], places[..., 1]], values

@@ -14,7 +14,7 @@ import fuseline.numpy as fnp
 from fuseline import nn, optim
 from fuseline.jobs import Service
 
-from support import assert_same, counted, run_python, sample
+from support import assert_same, run_python, sample
 from support.onnx_models import count_runs, loaded, proto
 
 pytestmark = pytest.mark.filterwarnings("error::fuseline.JitWarning", "error::fuseline.VmapWarning")

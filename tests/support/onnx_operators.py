@@ -374,7 +374,9 @@ def quantisation(r):
     halves = np.asarray(r.integers(I64, shape, -700, 700) / 4, F32)
     return r.one(
         Call("QuantizeLinear", [halves, np.asarray(scale), zero], {"axis": axis, "block_size": block}),
-        Call("DequantizeLinear", [r.integers(dtype, shape), np.asarray(scale), zero], {"axis": axis, "block_size": block}),
+        Call(
+            "DequantizeLinear", [r.integers(dtype, shape), np.asarray(scale), zero], {"axis": axis, "block_size": block}
+        ),
         Call("DynamicQuantizeLinear", [r.one(halves, abs(halves), -abs(halves), halves * 0)], outputs=3),
     )
 
@@ -447,6 +449,23 @@ def microsoft(r):
 
 
 @calls
+def microsoft_products(r):
+    x, bits = r.floats(2, 3, 4), r.one(4, 8)
+    masks = r.one(None, np.int32([2, 3]), np.int32([[1, 0, 1], [1, 0, 0]])), r.maybe(r.floats(2, 2, 3, 3))
+    heads = {"num_heads": 2, "scale": r.maybe(0.4), "unidirectional": r.one(0, 1)}
+    packed = [r.floats(2, 40), r.integers(np.uint8, (5, 3, 2 * bits)), r.floats(15) / (1 << bits)]
+    packed += [r.maybe(r.integers(np.uint8, 10 if bits == 4 else 15)), None, r.maybe(r.floats(5))]
+    factor = [r.integers(np.uint8, (4, 5)), r.floats(5) / 99, r.integers(np.uint8, 5), r.maybe(r.floats(5))]
+    kind, inputs, options = r.one(
+        ("Attention", [x, r.floats(4, 12), r.floats(12), masks[0], None, masks[1]], heads),
+        ("MultiHeadAttention", [x, x * x, -x, r.maybe(r.floats(12)), *masks], heads),
+        ("MatMulNBits", packed, {"K": 40, "N": 5, "bits": bits, "block_size": 16}),
+        ("DynamicQuantizeMatMul", [x, *factor], {}),
+    )
+    return Call(f"com.microsoft.{kind}", inputs, options, 1)
+
+
+@calls
 def classical(r):
     x, row = r.floats(3, 4), r.floats(4).tolist()
     linear = {"coefficients": r.floats(8).tolist(), "intercepts": row[:2]}
@@ -454,7 +473,12 @@ def classical(r):
     kind, inputs, options, outputs = r.one(
         ("Scaler", [x], {"offset": row, "scale": row[::-1]}, 1),
         ("Normalizer", [x], {"norm": r.one("L1", "L2")}, 1),
-        ("Imputer", [r.edges(F32, (3, 4))], {"imputed_value_floats": row, "replaced_value_float": r.one(np.nan, 1.0)}, 1),
+        (
+            "Imputer",
+            [r.edges(F32, (3, 4))],
+            {"imputed_value_floats": row, "replaced_value_float": r.one(np.nan, 1.0)},
+            1,
+        ),
         ("ArrayFeatureExtractor", [r.one(x, x[0]), r.integers(I64, r.shape(1, 2), 0, 3)], {}, 1),
         ("LinearRegressor", [x], linear | {"targets": 2}, 1),
         ("LinearClassifier", [x], labelled, 2),

@@ -84,7 +84,7 @@ class Layout(NamedTuple):
             inside = record_map(WRAP_INDEX, [index, extent], (dtypes.INT64,) * 2, index.shape, dtypes.INT64)
             stride = own if strides is None else strides[number]
             terms.append(inside if stride == 1 else inside * stride)
-        total: Lazy = sum(terms[1:], terms[0])
+        total: Lazy = as_array(sum(terms[1:], terms[0]))  # NumPy may have added scalars.
         return total
 
 

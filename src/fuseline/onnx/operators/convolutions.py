@@ -11,7 +11,7 @@ from fuseline.nn._arrays import wide
 from fuseline.nn._convolution import biased
 from fuseline.nn._convolving import convolution, transposed_convolution
 from fuseline.nn._windows import Geometry, sizes
-from fuseline.onnx.operators.operands import check, check_shape, framed, like
+from fuseline.onnx.operators.operands import check, check_room, check_shape, framed, like
 from fuseline.onnx.operators.sliding import Sizes, Sliding
 from fuseline.onnx.operators.table import operator
 
@@ -75,7 +75,8 @@ def conv_transpose(
     before, after = np.array(sliding.before, object), sliding.after - extra
     check(min(whole - before - after) > 0, f"the margins leave nothing of images of shape {x.shape}")
     shared = np.maximum(np.minimum(before, after), 0)
-    geometry = Geometry(sliding.stride, tuple(shared), sliding.dilation)
+    check_room([len(x), channels, *whole], x.dtype)
+    geometry = Geometry(tuple(map(min, sliding.stride, whole)), tuple(shared), tuple(map(min, sliding.dilation, whole)))
     result = transposed_convolution(as_array(x), as_array(w), (len(x), channels, *(whole - 2 * shared)), geometry)
     return biased(framed(result, [(0, 0), (0, 0), *zip(shared - before, shared - after, strict=True)]), b)
 

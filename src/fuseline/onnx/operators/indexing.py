@@ -11,7 +11,7 @@ from fuseline.arrays.array import Lazy, as_array
 from fuseline.errors import ArgumentError, BoundsError
 from fuseline.nn._arrays import wide
 from fuseline.numpy.core.composing import along, require
-from fuseline.onnx.operators.operands import check, check_choice, check_shape, is_float, like, number
+from fuseline.onnx.operators.operands import check, check_choice, check_room, check_shape, is_float, like, number
 from fuseline.onnx.operators.table import either, operator
 
 _COMBINATIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
@@ -135,6 +135,7 @@ def one_hot(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
     depth, axis = int(number(depth)), normalize_axis_index(axis, indices.ndim + 1)
     check(depth > 0, f"the depth is {depth}, but must be over 0")
     check_shape("values", values, 2)
+    check_room([*indices.shape, depth], values.dtype)
     places = xp.expand_dims(as_array(indices).astype(np.int64, copy=False), axis)
     is_hot = xp.where(places < 0, places + depth, places) == along(xp.arange(depth), axis, places.ndim)
     return xp.where(is_hot, values[1:], values[:1])

@@ -1,5 +1,6 @@
 """Checks of attributes and steps on operands that several operators share."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from fuseline.arrays.array import Lazy, NeedsHost, as_array
 from fuseline.errors import ArgumentError
 from fuseline.graph.ops import dtypes
 from fuseline.onnx.operators.table import either, maker_of
+from fuseline.runtime.log.recorder import require_room
 
 
 def check(holds: Any, message: str) -> None:
@@ -71,6 +73,11 @@ def saturated(x: Any, dtype: np.dtype[Any]) -> Any:
     return np.minimum(np.maximum(x, low), high).astype(dtype)
 
 
+def check_room(shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+    """A size that a model gives is refused before any work on it is recorded."""
+    require_room("a node's result", math.prod(max(extent, 1) for extent in shape) * dtype.itemsize)
+
+
 def placed_for(x: Any, shape: Sequence[int]) -> Any:
     """On the device, unless it is on the host and a result of this shape may stay there."""
     return x if isinstance(x, Lazy) or maker_of(shape) is np else as_array(x)
@@ -80,6 +87,7 @@ def framed(x: Any, margins: Sequence[tuple[int, int]], fill: Any = 0) -> Any:
     """With a margin before and after each axis. A negative one cuts."""
     shape = [extent + before + after for extent, (before, after) in zip(x.shape, margins, strict=True)]
     check(min(shape, default=0) >= 0, f"margins of {list(margins)} take more than all of shape {x.shape}")
+    check_room(shape, x.dtype)
     if any(min(pair) < 0 for pair in margins):
         x = x[tuple(slice(max(-a, 0), max(n + min(b, 0), 0)) for n, (a, b) in zip(x.shape, margins, strict=True))]
     if not x.size:

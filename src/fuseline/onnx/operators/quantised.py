@@ -22,7 +22,7 @@ from fuseline.onnx.operators.table import beside_device, operator
 _EXACT_TERMS = 256  # So many products of numbers under 256 add up to less than 2 ** 24, which float32 holds exactly.
 
 
-def _spread(values: Any, x: Any, axis: int, block_size: int = 0) -> Any:
+def spread(values: Any, x: Any, axis: int, block_size: int = 0) -> Any:
     """Scales or zero points, for the whole of `x`, for each place along an axis, or for each block along it."""
     if values.size == 1:
         return values.reshape(())
@@ -54,8 +54,8 @@ def quantize(
 ) -> Any:
     dtype = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8) if zero is None else zero.dtype
     working = dtype_of(precision) if precision else scale.dtype if scale.dtype.kind != "i" else np.float64
-    quotient = x.astype(working, copy=False) / _spread(scale, x, axis, block_size).astype(working, copy=False)
-    return _rounded(wide(quotient), None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    quotient = x.astype(working, copy=False) / spread(scale, x, axis, block_size).astype(working, copy=False)
+    return _rounded(wide(quotient), None if zero is None else spread(zero, x, axis, block_size), dtype)
 
 
 def _uploaded(x: Any) -> Any:
@@ -73,8 +73,8 @@ def dequantize(
         raise NeedsHost
     x, scale, zero = map(_uploaded, (x, scale, zero))
     values = x.astype(np.float32)
-    values = values if zero is None else values - like(_spread(zero, x, axis, block_size), values)
-    return (values * like(_spread(scale, x, axis, block_size), values)).astype(dtype, copy=False)
+    values = values if zero is None else values - like(spread(zero, x, axis, block_size), values)
+    return (values * like(spread(scale, x, axis, block_size), values)).astype(dtype, copy=False)
 
 
 @operator("DynamicQuantizeLinear")
@@ -128,7 +128,7 @@ def quantised_matmul(
 def conv_integer(x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, *, group: int = 1, **options: Any) -> Any:
     """A library's convolution may not be exact, so this is a product of windows."""
     x = _centred(x, None if x_zero is None else x_zero.reshape(()))
-    w = _centred(w, None if w_zero is None else _spread(w_zero, w, 0))
+    w = _centred(w, None if w_zero is None else spread(w_zero, w, 0))
     seen = sliding_filters(x, w, group=group, **options).windows(x)[0]
     places, inner = seen.shape[: x.ndim - 1], w.size // len(w)
     rows = xp.moveaxis(seen.reshape(*seen.shape[:-1], group, w.shape[1]), -2, 0).reshape(
@@ -153,4 +153,4 @@ def quantised_conv(
 ) -> Any:
     check_shape("the bias", b, len(w))
     sums = biased(conv_integer(x, w, x_zero, w_zero, **options), b)
-    return _requantised(sums, x_scale.reshape(()), _spread(w_scale, sums, 1), scale.reshape(()), zero.reshape(()))
+    return _requantised(sums, x_scale.reshape(()), spread(w_scale, sums, 1), scale.reshape(()), zero.reshape(()))

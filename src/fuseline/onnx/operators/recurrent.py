@@ -115,9 +115,11 @@ def _run(
     output_sequence: int = 1,
 ) -> Any:
     check_choice("direction", direction, ("forward", "reverse", "bidirectional"))
+    check_choice("layout", layout, (0, 1))
     x, w, r, b, lengths, peepholes = (each if each is None else as_array(each) for each in given)
     check(x.ndim == r.ndim == 3 and r.size, f"X and R must have three axes, but have shapes {x.shape} and {r.shape}")
-    x, ways, width = x.swapaxes(0, 1) if layout else x, 1 + (direction == "bidirectional"), hidden_size or r.shape[2]
+    x, ways, width = x.swapaxes(0, 1) if layout else x, 1 + (direction == "bidirectional"), r.shape[2]
+    check(hidden_size in (None, width), f"hidden_size is {hidden_size}, but R has shape {r.shape}")
     (steps, batch, features), rows, each_way = x.shape, len(cell.order) * width, len(cell.activations)
     check(steps, "a sequence must have at least one step")
     first = [xp.zeros((ways, batch, width), x.dtype) if s is None else s.swapaxes(0, 1) if layout else s for s in first]

@@ -12,9 +12,10 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import as_array
 from fuseline.nn._resampling import Taps, along_axes, cubic_weights, resampled
 from fuseline.numpy.core.composing import along
-from fuseline.onnx.operators.operands import check, check_choice, is_float, saturated
+from fuseline.onnx.operators.operands import check, check_choice, check_room, is_float, saturated
 from fuseline.onnx.operators.table import operator
-from fuseline.runtime.log import recorder
+
+_TIE = 1e-6  # A position so near to half-way is taken to be there, since the scale was rounded.
 
 
 class _Axis(NamedTuple):
@@ -47,8 +48,8 @@ _POSITIONS: dict[str, Callable[[Any, _Axis], Any]] = {
     "tf_crop_and_resize": _cropped,
 }
 _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -92,10 +93,10 @@ def _nearest(x: Any, axis: int, taps: Taps) -> Any:
 
 def _resized(x: Any, axes: Sequence[_Axis], method: _Method) -> Any:
     check_choice("mode", method.mode, ("nearest", "linear", "cubic"))
-    if not all(shape := [axis.new for axis in axes]):
+    check_room(shape := [axis.new for axis in axes], x.dtype)
+    if not all(shape):
         return xp.zeros(shape, x.dtype)
     check(x.size, f"nothing can be read from shape {x.shape}")
-    recorder.require_room("Resize", math.prod(shape) * x.dtype.itemsize)
     images, tables = as_array(x)[None, None], [_taps(method, axis) for axis in axes]  # `nn` leaves two axes alone.
     if method.mode == "nearest":
         return along_axes(_nearest, images, tables)[0, 0]

@@ -17,7 +17,7 @@ from fuseline.nn._windows import Geometry, channels_first, channels_last
 from fuseline.numpy.core.composing import along, require
 from fuseline.numpy.core.products import product
 from fuseline.onnx.operators.convolutions import sliding_filters
-from fuseline.onnx.operators.operands import check, check_choice, check_shape, like
+from fuseline.onnx.operators.operands import check, check_choice, check_room, check_shape, like
 from fuseline.onnx.operators.table import operator
 
 
@@ -43,6 +43,7 @@ def _sampled(
 ) -> Any:
     """The numbers of the images and the positions along each axis broadcast together. The channels come last."""
     check(x.size, f"nothing can be read from shape {x.shape}")
+    check_room([*np.broadcast_shapes(*(at.shape for at in positions)), x.shape[1]], x.dtype)
     count = len(positions)
     rows, weights, inside = images[(..., *[None] * count)], [], []
     for axis, (at, extent) in enumerate(zip(positions, x.shape[2:], strict=True)):
@@ -82,7 +83,8 @@ def _bins(start: Any, size: Any, bins: int, samples: int, extent: int) -> tuple[
     """
     start, step = start[:, None, None], (size / bins)[:, None, None]
     count = samples or xp.ceil(step)
-    numbers = xp.arange(samples or max(int(xp.max(count)), 1), dtype=start.dtype)
+    check_room([len(start), bins, most := samples or max(int(xp.max(count)), 1)], start.dtype)
+    numbers = xp.arange(most, dtype=start.dtype)
     at = start + xp.arange(bins, dtype=start.dtype)[:, None] * step + (numbers + 0.5) * step / xp.maximum(count, 1)
     weights = like((numbers < count) & (at >= -1) & (at <= extent), start) / xp.maximum(count, 1)
     return like(at, start), like(weights, start)

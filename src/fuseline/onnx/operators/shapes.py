@@ -12,7 +12,17 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import Lazy
 from fuseline.graph.ops import dtypes
 from fuseline.numpy.core.composing import sliced
-from fuseline.onnx.operators.operands import check, check_choice, dtype_of, framed, is_float, like, number, placed_for
+from fuseline.onnx.operators.operands import (
+    check,
+    check_choice,
+    check_room,
+    dtype_of,
+    framed,
+    is_float,
+    like,
+    number,
+    placed_for,
+)
 from fuseline.onnx.operators.table import either, maker_of, operator
 
 
@@ -77,7 +87,7 @@ def split_up(
 
 @operator("Expand", static="shape")
 def expand(data: Any, shape: Sequence[int]) -> Any:
-    shape = np.broadcast_shapes(data.shape, shape)
+    check_room(shape := np.broadcast_shapes(data.shape, shape), data.dtype)
     return either.broadcast_to(placed_for(data, shape), shape)
 
 
@@ -85,7 +95,18 @@ def expand(data: Any, shape: Sequence[int]) -> Any:
 def tile(data: Any, repeats: Sequence[int]) -> Any:
     check(len(repeats) == data.ndim and min(repeats, default=0) >= 0, f"{repeats} are no repeats for {data.shape}")
     shape = [extent * count for extent, count in zip(data.shape, repeats, strict=True)]
+    check_room(shape, data.dtype)
     return either.tile(placed_for(data, shape), repeats) if all(shape) else np.zeros(shape, data.dtype)
+
+
+def _continued(data: Any, margins: Sequence[tuple[int, int]], mode: Any, shape: Sequence[int]) -> Any:
+    check_room(shape, data.dtype)
+    data = placed_for(data, shape)
+    if all(max(pair) < extent for pair, extent in zip(margins, data.shape, strict=True)):
+        return either.pad(data, margins, mode)
+    for axis, pair in enumerate(margins):  # Our `pad` has no kernel for a margin that goes round more than once.
+        data = either.take(data, np.pad(np.arange(data.shape[axis]), pair, mode), axis, mode="clip")
+    return data
 
 
 @operator("Pad", since=2, static="pads axes")
@@ -103,7 +124,7 @@ def pad(
         shape = [extent + sum(pair) for extent, pair in zip(data.shape, margins, strict=True)]
         if all(shape) and any(map(any, margins)):
             check(data.size, f"mode {mode!r} has nothing to repeat in shape {data.shape}")
-            return either.pad(placed_for(data, shape), margins, mode)
+            return _continued(data, margins, mode, shape)
     if not isinstance(value, Lazy):
         return framed(data, margins, np.asarray(0 if value is None or not np.size(value) else value).item())
     inside = framed(xp.ones(data.shape, bool), margins, False)

@@ -8,7 +8,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import as_array
 from fuseline.nn._arrays import wide
 from fuseline.numpy.core.composing import sliced
-from fuseline.onnx.operators.operands import check, check_shape, like, number
+from fuseline.onnx.operators.operands import check, check_room, check_shape, like, number
 from fuseline.onnx.operators.table import operator
 
 
@@ -17,6 +17,8 @@ def dft(x: Any, length: Any = None, axis: Any = None, *, inverse: int = 0, onesi
     axis = normalize_axis_index((-2 if opset >= 20 else 1) if axis is None else number(axis), x.ndim)
     check(x.shape[-1] in (1, 2) and axis < x.ndim - 1, f"shape {x.shape} is not that of signals along axis {axis}")
     parts, length = wide(as_array(x)), number(length)
+    check(length is None or length > 0, f"the length is {length}, but must be over 0")
+    check_room([*x.shape[:axis], length or 1, *x.shape[axis + 1 :]], parts.dtype)
     signal = parts[..., 0] if x.shape[-1] == 1 else parts[..., 0] + 1j * parts[..., 1]
     if inverse and onesided:
         return like(xp.fft.irfft(signal, length, axis)[..., None], x)

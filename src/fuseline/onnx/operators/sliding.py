@@ -8,7 +8,7 @@ import numpy as np
 from fuseline.arrays.array import as_array
 from fuseline.graph.ir.view import Shape
 from fuseline.nn._windows import Geometry, channels_first, channels_last, sizes, windows
-from fuseline.onnx.operators.operands import check, check_choice, framed
+from fuseline.onnx.operators.operands import check, check_choice, check_room, framed
 
 Sizes = Sequence[int] | None
 
@@ -56,10 +56,13 @@ class Sliding(NamedTuple):
     def padded(self, x: Any, fill: Any = 0) -> tuple[Any, Geometry]:
         """`nn` pads only equally on both sides."""
         x, after = as_array(x), tuple(a + b for a, b in zip(self.after, self.overhang, strict=True))
+        extents = list(map(sum, zip(x.shape[2:], self.before, after, strict=True)))
+        check_room([*x.shape[:2], *extents], x.dtype)
+        stride, dilation = (tuple(map(min, steps, extents)) for steps in (self.stride, self.dilation))  # No more fits.
         if after == self.before and x.size:
-            return x, Geometry(self.stride, self.before, self.dilation)
+            return x, Geometry(stride, self.before, dilation)
         x = as_array(framed(channels_last(x), [(0, 0), *zip(self.before, after, strict=True), (0, 0)], fill))
-        return channels_first(x), Geometry(self.stride, (0,) * len(after), self.dilation)
+        return channels_first(x), Geometry(stride, (0,) * len(after), dilation)
 
     def windows(self, x: Any, fill: Any = 0) -> tuple[Any, tuple[int, ...]]:
         """A view whose axes are the batch, the places, those of a window, and the channel. With a window's axes."""
