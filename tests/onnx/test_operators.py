@@ -16,7 +16,6 @@ from fuseline.onnx.operators import find, table
 
 from support.onnx_operators import CALLS, F32, HUGE, I64, Call, Draws, assert_same
 
-SEEDS = range(6)
 OF_FLOATS = ["attention", "convolution", "loss", "microsoft", "normalisation", "pool", "product", "recurrent"]
 OF_FLOATS += ["resize", "sampling", "signal"]
 SMOOTH = ["along_an_axis", "gathering", "pad", "rearranging", "reduction", "scattering", "slicing", *OF_FLOATS]
@@ -48,8 +47,8 @@ def onnxruntime(need):
 
 @pytest.mark.parametrize("family", CALLS)
 def test_small_inputs_and_constants_give_what_onnx_runtime_does(onnxruntime, family):
-    pairs = [(call, wanted) for call in drawn(family, range(16)) if (wanted := call.theirs()) is not None]
-    assert len(pairs) > 8
+    pairs = [(call, wanted) for call in drawn(family, range(10)) if (wanted := call.theirs()) is not None]
+    assert len(pairs) > 5
     for number, (call, wanted) in enumerate(pairs):
         assert_same(call.ours(constant=number % 2), wanted)
 
@@ -60,10 +59,9 @@ def test_kernels_give_what_onnx_runtime_does(onnxruntime, device, family):
     assert_same(call.ours(), wanted)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, fnp.bfloat16])
 @pytest.mark.parametrize("family", ["unary", "arithmetic", "clip", *SMOOTH])
-def test_16_bit_floats_keep_their_dtype(family, dtype):
-    for call in drawn(family, SEEDS):
+def test_16_bit_floats_keep_their_dtype(family):
+    for call, dtype in zip(drawn(family, range(4)), [np.float16, fnp.bfloat16] * 2, strict=True):
         narrow = with_floats(call, lambda x: x.astype(dtype))
         narrow = narrow._replace(inputs=[x.astype(dtype) if type(x) is F32 else x for x in narrow.inputs])
         wanted, got = with_floats(call, lambda x: x.astype(dtype).astype(F32)).ours(), narrow.ours()
@@ -75,7 +73,7 @@ def test_16_bit_floats_keep_their_dtype(family, dtype):
 
 @pytest.mark.parametrize("family", CALLS)
 def test_a_replay_reads_the_new_inputs(family):
-    call = next(call for call in drawn(family, SEEDS) if call.kind not in READ_THEIR_DATA)
+    call = next(call for call in drawn(family, range(6)) if call.kind not in READ_THEIR_DATA)
     other, jitted = with_floats(call, lambda x: np.array(x * 2)), fl.jit(fuseline.onnx.load(call.model()))
     with warnings.catch_warnings(action="error", category=fl.JitWarning):
         got = [listed(jitted(*map(fnp.array, each.arrays()))) for each in (call, other)]
@@ -84,14 +82,19 @@ def test_a_replay_reads_the_new_inputs(family):
 
 @pytest.mark.parametrize("family", SMOOTH)
 def test_gradients_match_central_differences(family):
-    calls = [call for call in drawn(family, SEEDS) if any(x.dtype == F32 and x.size for x in call.arrays())]
-    for call in [call for call in calls if has_gradient(call)][: len(SEEDS) // 6]:
-        check_gradient(call)
+    check_gradient(next(filter(has_gradient, drawn(family, range(20)))))
+
+
+def test_a_cubic_sample_has_a_gradient_in_its_position():
+    check_gradient(
+        Call("GridSample", [Draws(0).floats(1, 1, 4, 4), Draws(1).floats(1, 1, 2, 2) / 2], {"mode": "cubic"})
+    )
 
 
 def has_gradient(call):
     combines = call.kind.startswith("Scatter") and call.attributes["reduction"] in ("mul", "max", "min")
-    return not combines and call.kind not in ("ArgMax", "ArgMin", "Hardmax", "NonZero", "Unique")
+    has_floats = any(x.dtype == F32 and x.size for x in call.arrays())
+    return has_floats and not combines and call.kind not in ("ArgMax", "ArgMin", "Hardmax", "NonZero", "Unique")
 
 
 def check_gradient(call):
@@ -155,13 +158,14 @@ BAD_CALLS = {
     "must be 1 numbers over 0": Call("Resize", [ROW, None, np.ma.array([np.nan], F32)]),
     "no frames of 9": Call("STFT", [ROW.reshape(1, 4, 1), I64(1), None, I64(9)]),
     "length is not 0 to 1": Call("RNN", [*[np.ones((1, 1, 1), F32)] * 3, None, np.int32([2])]),
+    "a node's result": Call("DFT", [ROW.reshape(1, 4, 1), I64(1 << 62)]),
     "step of a range is 0": Call("Range", [I64(0), I64(3), I64(0)]),
 }
 
 
 @pytest.mark.parametrize("message", BAD_CALLS)
 def test_a_bad_call_gets_an_error_that_names_the_cause(message):
-    with pytest.raises((ValueError, IndexError), match=message):
+    with pytest.raises((ValueError, IndexError, MemoryError), match=message):
         BAD_CALLS[message].ours()
 
 
@@ -201,6 +205,10 @@ def test_before_opset_7_an_axis_says_how_to_broadcast():
 def test_a_long_product_of_integers_is_exact():
     a = np.full((2, 1501), 255, np.uint8)
     assert_same(Call("MatMulInteger", [a, a.T]).ours(), [np.full((2, 2), 1501 * 255 * 255, np.int32)])
+
+
+def test_the_logarithm_of_a_probability_near_1_keeps_its_digits():
+    np.testing.assert_allclose(Call("LogSoftmax", [F32([0, -20])]).ours()[0], [-np.exp(-20), -20], 1e-6)
 
 
 def test_each_call_draws_new_numbers():

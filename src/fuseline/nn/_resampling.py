@@ -58,9 +58,9 @@ def area_taps(old: int, new: int) -> Taps:
 
 
 def cubic_weights(distances: Any, slope: float = _CUBIC) -> Any:
-    """For distances from 0 to 2."""
+    """For distances from 0 to 2, in real arrays or in ours."""
     near = ((slope + 2) * distances - (slope + 3)) * distances**2 + 1
-    return np.where(distances <= 1, near, slope * (distances - 1) * (distances - 2) ** 2)
+    return (distances <= 1) * near + (distances > 1) * (slope * (distances - 1) * (distances - 2) ** 2)
 
 
 @lru_cache(maxsize=256)
