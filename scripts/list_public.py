@@ -19,6 +19,7 @@ import fuseline.jobs
 import fuseline.numpy
 import fuseline.onnx
 import fuseline.prometheus
+import fuseline.serving
 from fuseline.accelerator import graphs, streams
 from fuseline.cli.commands import app
 from fuseline.kernels.kernel import Kernel
@@ -29,6 +30,7 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "public.md"
 MODULES = {"fuseline": fl, "fuseline.lang": fl.lang, "fuseline.nn": fl.nn, "fuseline.optim": fl.optim}
 MODULES |= {"fuseline.onnx": fuseline.onnx, "fuseline.distributed": fuseline.distributed}
 MODULES |= {"fuseline.jobs": fuseline.jobs, "fuseline.prometheus": fuseline.prometheus}
+MODULES |= {"fuseline.serving": fuseline.serving}
 MADE_BY_FUSELINE = (
     *(fl.DeviceInfo, fl.Health, fl.Profile, fl.Reading, fl.ResetResult, fl.Sensors, fl.nn.KeyValueCache),
     *(fl.optim.Optimizer, fuseline.jobs.JobFuture, fuseline.jobs.JobMetrics, fuseline.jobs.Resident),

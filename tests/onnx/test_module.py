@@ -96,6 +96,11 @@ def test_stored_tensors_are_weights_buffers_or_constants():
     assert model.parameters().keys() == {f"weights.{name}" for name in model.weights}
 
 
+def test_erf_has_a_gradient(device):
+    model, x = loaded("g (float[4] x) => (float[4] y) { y = Erf(x) }"), sample(4) / 4
+    assert_same(fl.grad(lambda x: model(x).sum())(x), np.exp(-x * x) * (2 / np.pi**0.5), rtol=1e-6)
+
+
 def test_fit_trains_all_but_the_frozen_weights(device):
     model, x = mlp().freeze(only=["b*"]).freeze(False, only="b"), sample((8, 4))
     assert list(nn.Sequential(model).parameters()) == ["0.weights.a", "0.weights.b"]

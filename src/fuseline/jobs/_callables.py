@@ -1,6 +1,6 @@
 """Call a job in a worker, whether it is a function, a model or a kernel."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from fuseline.arrays.array import ndarray
@@ -34,18 +34,29 @@ def _launcher(kernel: Any, batched: bool) -> Callable[..., Any]:
 class _Loaded:
     def __init__(self, job: Definition) -> None:
         found = loaded_job(job.pickled, f"the job {job.name!r}")
-        self.plain = _launcher(found, job.batched) if is_kernel(found) else found
+        self.plain: Callable[..., Any] = _launcher(found, job.batching is not None) if is_kernel(found) else found
         self.jitted, self.seen = Quiet(self.plain), dict[int, None]()
+        self.shapes, self.expected = set[Hashable](), set[int]()
 
 
 class Callables(dict[int, _Loaded]):
     """By the jobs' keys."""
 
-    def call(self, job: Definition, args: Sequence[Any], options: dict[str, Any], layout: Hashable) -> Any:
-        """Arguments with a layout that has come before go through `jit`."""
+    def chosen(self, job: Definition, layout: Hashable, shape: Hashable, warms_up: bool) -> Callable[..., Any]:
+        """Arguments go through `jit` if their layout has come before, or is expected to come again.
+
+        Those are the layouts of a warm-up, and the first of each `shape`, which is one that the job has declared.
+        """
         loaded = self.get(job.key) or self.setdefault(job.key, _Loaded(job))
-        if layout is not None:
-            if (mark := hash(layout)) in loaded.seen:  # The layout itself may hold a large argument.
-                return loaded.jitted(*args, **options)
+        if layout is None:
+            return loaded.plain
+        if (mark := hash(layout)) in loaded.expected:  # The layout itself may hold a large argument.
+            return loaded.jitted
+        if warms_up or (shape is not None and shape not in loaded.shapes):
+            loaded.shapes.add(shape)
+            loaded.expected.add(mark)
+            loaded.jitted._expect_recording()
+        elif mark not in loaded.seen:
             loaded.seen = dict.fromkeys([*loaded.seen, mark][-_LAYOUTS:])
-        return loaded.plain(*args, **options)
+            return loaded.plain
+        return loaded.jitted

@@ -7,7 +7,8 @@ which strides are 0 or 1, the index width, a stencil's shifts, and the extents o
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fuseline.graph.ir.target import Target
@@ -23,6 +24,9 @@ from fuseline.graph.stencils.outline import Outline
 
 UNIT = -1  # in place of a size: a stride of 1
 NARROW = 1 << 30  # leaves 32-bit indices room for a last, partly filled group of threads
+# A longer row fills a vector or a subgroup, so it gains less from a kernel for its exact length. Attention would
+# otherwise compile one for each length of a sequence.
+_SHORTEST, _MANY_ROWS = 12, 1 << 15
 
 
 class Address(NamedTuple):
@@ -81,21 +85,26 @@ class Spec(NamedTuple):
     def reduced_axes(self) -> tuple[int, ...]:
         return tuple(range(self.outer, self.outer + self.reduced))
 
-    def free_axes(self) -> list[tuple[int, ...]]:
+    def free_axes(self) -> Sequence[tuple[int, ...]]:
         """For each instruction, the axes on which its value depends."""
-        found: list[tuple[int, ...]] = []
-        for kind, _, args, detail in self.instructions:
-            axes = {axis for arg in args for axis in found[arg]}
-            if kind == "inside":
-                axes.add(detail[0])
-            elif kind == "tap":
-                axes.update(range(self.outer))
-            elif kind == "reduce":
-                axes -= set(detail[1])
-            elif kind in ("position", "load", "gather"):
-                axes.update(axis for axis, _ in (detail if kind == "position" else detail[1]).strides)
-            found.append(tuple(sorted(axes)))
-        return found
+        return _free_axes(self.instructions, self.outer)
+
+
+@lru_cache(maxsize=256)
+def _free_axes(instructions: tuple[Instruction, ...], outer: int) -> Sequence[tuple[int, ...]]:
+    found: list[tuple[int, ...]] = []
+    for kind, _, args, detail in instructions:
+        axes = {axis for arg in args for axis in found[arg]}
+        if kind == "inside":
+            axes.add(detail[0])
+        elif kind == "tap":
+            axes.update(range(outer))
+        elif kind == "reduce":
+            axes -= set(detail[1])
+        elif kind in ("position", "load", "gather"):
+            axes.update(axis for axis, _ in (detail if kind == "position" else detail[1]).strides)
+        found.append(tuple(sorted(axes)))
+    return tuple(found)
 
 
 class Arguments(NamedTuple):
@@ -133,7 +142,7 @@ class _Lister:
         args = tuple([self._term(arg, member, seen) for arg in term.args])
         if kind == "load":
             kind = "gather" if args else kind
-            args += self._conditions(detail.bounds, member)
+            args += self._conditions(detail.bounds, member) if detail.bounds else ()
             detail = (detail.value, member.access(detail.access))
         elif kind == "choose":
             args, detail = args + self._conditions(detail, member), None
@@ -165,7 +174,7 @@ class _Parameters:
         self.axes = {run[-1]: number for number, run in enumerate(runs) if run}
         self.buffers: dict[tuple[Value, DType], int] = {}
         self.scalars: dict[int, DType] = {}
-        self.reach = 0
+        self.wide = False
         self._strides: dict[tuple[tuple[Axis, int], ...], tuple[tuple[int, int], ...]] = {}
 
     def size(self, *values: int) -> int:
@@ -173,7 +182,7 @@ class _Parameters:
         return len(self.sizes) - len(values)
 
     def buffer(self, value: Value, dtype: DType) -> int:
-        self.reach = max(self.reach, value.nbytes // dtypes.component(dtype).itemsize)
+        self.wide |= value.nbytes // dtypes.component(dtype).itemsize > NARROW
         return self.buffers.setdefault((value, dtype), len(self.buffers))
 
     def address(self, access: AffineAccess) -> Address:
@@ -181,7 +190,7 @@ class _Parameters:
             moving = sorted((self.axes[axis], stride) for axis, stride in access.strides if axis in self.axes)
             self._strides[access.strides] = tuple((a, UNIT if s == 1 else self.size(s)) for a, s in moving)
         reach = abs(access.offset) + sum(abs(stride) * (axis.extent - 1) for axis, stride in access.strides)
-        self.reach = max(self.reach, reach * (2 if access.dtype.kind == "c" else 1))
+        self.wide |= reach * (2 if access.dtype.kind == "c" else 1) > NARROW
         return Address(self.size(access.offset), self._strides[access.strides])
 
     def instruction(self, instruction: Instruction) -> Instruction:
@@ -206,6 +215,11 @@ def _accesses(instructions: Collection[Instruction]) -> Iterator[AffineAccess]:
             yield detail if kind == "position" else detail[1]
 
 
+def _is_worth_unrolling(rows: int, extent: int, weight: int) -> bool:
+    is_short = rows >= UNROLL_FROM and extent <= SHORT and extent * weight <= 1024
+    return is_short and (extent <= _SHORTEST or rows >= _MANY_ROWS)
+
+
 def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Spec, Arguments]:
     lister = _Lister(group)
     listed = lister.numbers
@@ -222,7 +236,8 @@ def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Sp
 
     unrolled = [parameters.axes[axis] for axis in nested if axis.unrolled]
     extent = math.prod(group.shape[axis] for axis in group.reduced)
-    if extent <= SHORT and math.prod(group.shape) >= UNROLL_FROM * extent and extent * group.weight <= 1024:
+    rows = math.prod(axis.extent for run in outer for axis in run)
+    if reduced and _is_worth_unrolling(rows, extent, group.weight):
         unrolled += range(len(outer), len(outer) + len(reduced))
     instructions = tuple(map(parameters.instruction, listed))
     outputs = tuple(
@@ -235,8 +250,8 @@ def specify(group: Group, stored: Collection[Value], target: Target) -> tuple[Sp
         template="stencil" if outline else template(group.shape, group.reduced, target),
         outer=len(outer),
         reduced=len(reduced),
-        unrolled=tuple((axis, parameters.sizes[axis]) for axis in unrolled),
-        wide=max(parameters.reach, math.prod(group.shape)) > NARROW,
+        unrolled=tuple((axis, int(parameters.sizes[axis])) for axis in unrolled),
+        wide=parameters.wide or math.prod(group.shape) > NARROW,
         buffers=tuple(dtype for _, dtype in parameters.buffers),
         scalars=tuple(parameters.scalars.values()),
         sizes=len(parameters.sizes),

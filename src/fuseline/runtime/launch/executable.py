@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 from fuseline.backends.protocol import Backend, Event, Launch, Memory
 from fuseline.codegen.printers.base import UnsupportedByDevice
+from fuseline.codegen.templates.arrangement import Arrangement
+from fuseline.codegen.templates.choice import KernelKey
 from fuseline.config import Config
 from fuseline.errors import CompileError, DeviceError
 from fuseline.graph.ir.calls import Call
@@ -78,20 +80,23 @@ def prepare_all(
             with contextlib.suppress(UnsupportedByDevice):  # The template has every dtype.
                 launch, workspace = backend.prepare_product(what)
                 found[number] = Prepared(launch, (workspace,) * bool(workspace), 1, library=True)
-    arranged = {
-        number: kernels.arranged(what, sizes, config)
-        for number, (what, sizes) in enumerate(work)
-        if number not in found and not isinstance(what, Call)
-    }
-    places = {key: number for number, (key, _) in reversed(arranged.items())}
+    # A plan's equal specs are one object, so the layers of a network share the choice, and a spec is seldom hashed.
+    alike: dict[object, tuple[list[int], KernelKey, Arrangement]] = {}
+    for number, (what, sizes) in enumerate(work):
+        if number not in found and not isinstance(what, Call):
+            if (same := (id(what), sizes) if isinstance(what, Spec) else what) not in alike:
+                alike[same] = [], *kernels.arranged(what, sizes, config)
+            alike[same][0].append(number)
+    places = {key: numbers[0] for numbers, key, _ in reversed(alike.values())}
     programs = kernels.programs(reversed(places), config, lambda key: blame(places[key]))
-    for number, (key, (_, groups, extras, scratch)) in arranged.items():
-        program, sizes = programs[key], work[number][1] + extras
-        found[number] = (
-            program
-            if isinstance(program, UnsupportedByDevice)
-            else Prepared(program.prepare(groups, sizes), scratch, len(groups))
-        )
+    for numbers, key, (_, groups, extras, scratch) in alike.values():
+        program = programs[key]
+        for number in numbers:
+            found[number] = (
+                program
+                if isinstance(program, UnsupportedByDevice)
+                else Prepared(program.prepare(groups, work[number][1] + extras), scratch, len(groups))
+            )
     return [found[number] for number in range(len(work))]
 
 
@@ -104,10 +109,12 @@ def prepare_each(
     return prepared
 
 
-def _lack_for_blocks(plan: Plan, step: Step, prepared: Prepared, backend: Backend) -> UnsupportedByDevice | None:
+def _lack_for_blocks(
+    classes: list[int], step: Step, prepared: Prepared, backend: Backend
+) -> UnsupportedByDevice | None:
     """This is found before the first launch, while the CPU can still take the step."""
-    scratch = dict(enumerate(prepared.scratch, len(plan.block_sizes)))
-    sizes = {block: size_class(plan.block_sizes[block]) for block in step.blocks} | scratch
+    scratch = dict(enumerate(prepared.scratch, len(classes)))
+    sizes = {block: classes[block] for block in step.blocks} | scratch
     if not backend.target.takes(list(sizes.values())):
         return UnsupportedByDevice("room in one kernel for arrays this large")
     try:
@@ -131,8 +138,9 @@ class Executable:
         work = [(step.work, step.sizes) for step in plan.steps]
         found = dict(enumerate(prepare_all(work, kernels, config, blame)))
         self.lacks: dict[int, str] = {}  # by step: why the CPU takes it over
+        classes, backend = list(map(size_class, plan.block_sizes)), kernels.backend
         for number, (step, own) in enumerate(zip(plan.steps, found.values(), strict=True)):
-            lack = own if isinstance(own, UnsupportedByDevice) else _lack_for_blocks(plan, step, own, kernels.backend)
+            lack = own if isinstance(own, UnsupportedByDevice) else _lack_for_blocks(classes, step, own, backend)
             if lack is not None:
                 self.lacks[number] = str(lack)
         if self.lacks:
@@ -161,11 +169,12 @@ class Executable:
         self.blocks, self.launches = len(sizes), sum(prepared.launches for prepared in self.prepared)
         self.in_order = picker(range(self.blocks))
         self.capturable = not config.debug and all(prepared.capturable for prepared in self.prepared)
-        self.fresh = [(block, size_class(size)) for block, size in enumerate(sizes) if block not in inputs]
+        classes += map(size_class, sizes[len(classes) :])
+        self.fresh = [(block, size) for block, size in enumerate(classes) if block not in inputs]
         temporaries = {block: size for block, size in self.fresh if block not in plan.lasting}
         self.in_arena = frozenset(temporaries if sum(temporaries.values()) <= _LARGEST_ARENA else ())  # as a graph
         self.is_short = self.launches < _WORTH_A_GRAPH
-        self.footprint = sum(map(size_class, sizes))
+        self.footprint = sum(classes)
 
     def issue(
         self,
