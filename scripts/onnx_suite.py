@@ -10,7 +10,8 @@ Every input goes through generated kernels (`min_gpu_elements=0`). Each model is
 checked too, and must leave its inputs alone. A test passes "with no fallback" if it passes under
 `host_fallback="raise"` and has no input or output of a dtype that only the host has.
 
-It succeeds if the tests in onnx_failures.txt fail, and no others. A listed test that did not run is ignored.
+It succeeds if the tests that onnx_failures/ lists for this release of onnx fail, and no others. A listed test that did
+not run is ignored.
 """
 
 import argparse
@@ -33,7 +34,7 @@ from fuseline.graph.ops import dtypes
 
 from expected_failures import read_expected, report_surprises
 
-EXPECTED = Path(__file__).with_name("onnx_failures.txt")
+EXPECTED = Path(__file__).with_name("onnx_failures")
 
 
 def real(value):
@@ -127,7 +128,9 @@ def main():
         if result == "failed" or (result == "fallback" and options.fallbacks):
             print(f"{result} {case.name}: {detail[:400]}", flush=True)
     verdicts = {name: "failed" if result == "failed" else "passed" for name, result in results.items()}
-    wrong, counts = report_surprises(verdicts, read_expected(EXPECTED)), collections.Counter(results.values())
+    lists = [EXPECTED / "always.txt", *EXPECTED.glob(f"onnx{onnx.__version__.rpartition('.')[0]}.txt")]
+    reasons = collections.ChainMap(*map(read_expected, lists))
+    wrong, counts = report_surprises(verdicts, reasons), collections.Counter(results.values())
     total, passed = len(results), len(results) - counts["failed"]
     print(f"onnx {onnx.__version__}: {passed} of {total} passed ({passed / total:.1%}), ", end="")
     print(f"{counts['kernels']} with no fallback ({counts['kernels'] / total:.1%})")

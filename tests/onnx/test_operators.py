@@ -71,7 +71,7 @@ def test_16_bit_floats_keep_their_dtype(family):
         np.testing.assert_allclose(got[0].astype(F32), rounded, 0, size / 20, err_msg=call.kind)
 
 
-@pytest.mark.parametrize("family", CALLS)
+@pytest.mark.parametrize("family", sorted(CALLS.keys() - {"detection"}))
 def test_a_replay_reads_the_new_inputs(family):
     call = next(call for call in drawn(family, range(6)) if call.kind not in READ_THEIR_DATA)
     other, jitted = with_floats(call, lambda x: np.array(x * 2)), fl.jit(fuseline.onnx.load(call.model()))

@@ -347,6 +347,13 @@ def sampling(r):
 
 
 @calls
+def detection(r):
+    limits = [[r.number(0, 9)], np.ma.array([r.one(0, 0.1, 0.5)], F32), r.maybe(np.ma.array([r.one(0, 2)], F32))]
+    inputs = [abs(r.small(F32, (2, 8, 4))), r.small(F32, (2, 2, 8)), *limits]
+    return Call("NonMaxSuppression", inputs, {"center_point_box": r.one(0, 1)})
+
+
+@calls
 def recurrent(r):
     kind, direction = r.one("RNN", "GRU", "LSTM"), r.one("forward", "reverse", "bidirectional")
     ways, rows, usual = 1 + (direction == "bidirectional"), 2 * {"RNN": 1, "GRU": 3, "LSTM": 4}[kind], r.one(0, 1)

@@ -8,6 +8,7 @@ import numpy as np
 from fuseline import nn
 from fuseline import numpy as xp
 from fuseline.arrays.array import NeedsHost, as_array
+from fuseline.onnx.operators.norms import lp_normalization
 from fuseline.onnx.operators.operands import check, check_broadcasts, check_choice, like
 from fuseline.onnx.operators.products import gemm
 from fuseline.onnx.operators.table import operator
@@ -36,8 +37,7 @@ def normalizer(x: Any, *, norm: str) -> Any:
     if norm == "MAX":
         raise NeedsHost
     check_choice("norm", norm, ("MAX", "L1", "L2"))
-    size = xp.linalg.norm(x := _floats(x), int(norm[1]), -1, keepdims=True)
-    return x / xp.where(size == 0, 1, size)
+    return lp_normalization(_floats(x), p=int(norm[1]))
 
 
 @operator("ai.onnx.ml.Binarizer")

@@ -195,7 +195,9 @@ def matmul_n_bits(
     if zeros is None:
         zeros = np.float32(1 << (bits - 1))
     else:
-        zeros = _unpacked(zeros, *scales.shape, bits) if zeros.dtype == np.uint8 else wide(zeros).reshape(scales.shape)
+        zeros = (
+            _unpacked(zeros, N, scales.shape[1], bits) if zeros.dtype == np.uint8 else wide(zeros).reshape(scales.shape)
+        )
     weight = (values - spread(zeros, values, 1, block_size)) * spread(scales, values, 1, block_size)
     result = matmul(a, like(weight, a).T)
     return result if bias is None else result + bias

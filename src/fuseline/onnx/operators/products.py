@@ -44,4 +44,4 @@ def einsum(*operands: Any, equation: str) -> Any:
 
 @operator("Det")
 def det(x: Any) -> Any:
-    return like(xp.linalg.det(wide(as_array(x))), x)
+    return like(xp.linalg.det(wide(as_array(x))), x)  # type: ignore[attr-defined]

@@ -116,18 +116,19 @@ def _run(
 ) -> Any:
     check_choice("direction", direction, ("forward", "reverse", "bidirectional"))
     check_choice("layout", layout, (0, 1))
-    x, w, r, b, lengths, peepholes = (each if each is None else as_array(each) for each in given)
+    x, w, r = map(as_array, given[:3])
+    b, lengths, peepholes = (each if each is None else as_array(each) for each in given[3:])
     check(x.ndim == r.ndim == 3 and r.size, f"X and R must have three axes, but have shapes {x.shape} and {r.shape}")
     x, ways, width = x.swapaxes(0, 1) if layout else x, 1 + (direction == "bidirectional"), r.shape[2]
     check(hidden_size in (None, width), f"hidden_size is {hidden_size}, but R has shape {r.shape}")
     (steps, batch, features), rows, each_way = x.shape, len(cell.order) * width, len(cell.activations)
     check(steps, "a sequence must have at least one step")
     first = [xp.zeros((ways, batch, width), x.dtype) if s is None else s.swapaxes(0, 1) if layout else s for s in first]
-    shapes = {"W": (w, ways, rows, features), "R": (r, ways, rows, width), "B": (b, ways, 2 * rows)}
-    for name, (array, *shape) in (
-        shapes | {"P": (peepholes, ways, 3 * width), "sequence_lens": (lengths, batch)}
-    ).items():
-        check_shape(name, array, *shape)
+    check_shape("W", w, ways, rows, features)
+    check_shape("R", r, ways, rows, width)
+    check_shape("B", b, ways, 2 * rows)
+    check_shape("P", peepholes, ways, 3 * width)
+    check_shape("sequence_lens", lengths, batch)
     for each in first:
         check_shape("an initial state", each, ways, batch, width)
     names = [name.lower() for name in activations] or cell.activations * ways

@@ -139,7 +139,8 @@ def _check_blocks(x: Any, blocksize: int, mode: str) -> None:
 @operator("DepthToSpace")
 def depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
     _check_blocks(x, blocksize, mode)
-    batch, channels, height, width = len(x), x.shape[1] // blocksize**2, *x.shape[2:]
+    batch, depth, height, width = x.shape
+    channels = depth // blocksize**2
     if mode == "DCR":
         x = x.reshape(batch, blocksize, blocksize, channels, height, width).transpose(0, 3, 4, 1, 5, 2)
     else:
@@ -150,7 +151,7 @@ def depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
 @operator("SpaceToDepth")
 def space_to_depth(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
     _check_blocks(x, blocksize, mode)
-    batch, channels, height, width = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
+    (batch, channels), height, width = x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
     x = x.reshape(batch, channels, height, blocksize, width, blocksize)
     x = x.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
     return x.reshape(batch, channels * blocksize**2, height, width)
