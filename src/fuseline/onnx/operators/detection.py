@@ -39,7 +39,7 @@ def non_max_suppression(
     check_shape("boxes", boxes, len(scores), count := scores.shape[2], 4)
     check(0 <= (overlap := number(overlap or 0)) <= 1, f"iou_threshold is {overlap}, but must be from 0 to 1")
     scores, (low, high) = untracked(as_array(scores)), _corners(untracked(as_array(boxes))[:, None], center_point_box)
-    left, picks = scores >= -np.inf if least_score is None else scores > number(least_score), []
+    left, picks = scores >= -np.inf if least_score is None else scores > number(least_score), list[Any]()
     while len(picks) < number(most or 0) and left.any():
         top = xp.where(left, scores, -np.inf).max(2, keepdims=True)
         best = (left & (scores == top)).argmax(2, keepdims=True)
