@@ -174,3 +174,11 @@ def test_blank_memory_in_the_block_of_a_smaller_value(device):
     hosts = sample((300, 400)), sample(100)
     with budget_of(200_000), fl.settings(graph_compilation=False):
         assert_same(program(xp, *map(xp.array, hosts)), program(np, *hosts))
+
+
+def test_a_result_that_no_address_could_reach_is_refused_at_the_call(device):
+    x = xp.ones(100_000)
+    for call in (lambda: xp.tile(x, 1 << 55), lambda: xp.repeat(x, 1 << 55), lambda: xp.pad(x[None], 1 << 40)):
+        with pytest.raises(ValueError, match="array is too big"):
+            call()
+    assert (x + 1).sum() == 200_000

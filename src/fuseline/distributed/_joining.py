@@ -6,7 +6,7 @@ from typing import Any
 
 from fuseline import numpy as xp
 from fuseline.graph.ops import dtypes
-from fuseline.jobs._callables import Quiet
+from fuseline.transforms.jit import Quiet
 
 
 class _Replayed(Quiet):

@@ -6,16 +6,9 @@ from typing import Any
 from fuseline.arrays.array import ndarray
 from fuseline.jobs._messages import Definition
 from fuseline.jobs._packing import loaded_job
-from fuseline.transforms.jit import Jitted
+from fuseline.transforms.jit import Quiet
 
 _LAYOUTS = 64
-
-
-class Quiet(Jitted):
-    """The program did not ask for `jit`, so what it cannot capture is no surprise."""
-
-    def _warn(self, message: str) -> None:
-        pass
 
 
 def is_kernel(job: Any) -> bool:

@@ -20,7 +20,7 @@ from fuseline.onnx._program import Program, place_of_model
 from fuseline.onnx._specs import Signature, TensorSpec
 from fuseline.onnx._tensors import sort_tensors
 from fuseline.runtime.log.records import log
-from fuseline.transforms.jit import Unannounced
+from fuseline.transforms.jit import Quiet
 
 
 def _items(values: Iterable[Any]) -> Iterator[Any]:
@@ -57,6 +57,10 @@ def _read(source: Source) -> tuple[Parsed, Signature]:
         return parsed(proto, path_of(source)), signature
 
 
+class _Replayed(Quiet):
+    _compiles_loops = False  # Its loops are over nodes and tensors, and not over elements.
+
+
 class Model(Module):
     """What `load` gives. It takes its inputs by position or by name, and gives one output or a tuple of them.
 
@@ -70,7 +74,7 @@ class Model(Module):
         del fixed
         self.weights, buffers, constants = sort_tensors(model)
         self.buffers, self._buffers = buffers, frozenset(["buffers"])
-        self._program, self._replayed, self.training = Program(model.graph, constants), Unannounced(_outputs), False
+        self._program, self._replayed, self.training = Program(model.graph, constants), _Replayed(_outputs), False
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

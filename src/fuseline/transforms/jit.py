@@ -52,7 +52,7 @@ def _definition(function: Any) -> str:
 
 class Jitted(Wrapper):
     _debt_to_move_views = 2.5  # A program that takes turns with two slices is best served by a trace for each.
-    _keys_places, _kept = True, _KEPT
+    _keys_places, _compiles_loops, _kept = True, True, _KEPT
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -64,7 +64,7 @@ class Jitted(Wrapper):
         self._debt = 0.0
         self._latest: Trace | None = None
         self._site: JittedSite | None = None
-        self._may_compile = type(function) is FunctionType  # as one region
+        self._may_compile = self._compiles_loops and type(function) is FunctionType  # as one region
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         if log.tapes or (log.tracer is not None and log.tracer.is_mine()) or reports_float_errors():
@@ -247,12 +247,11 @@ class Jitted(Wrapper):
         return config, *snapshot.key(self._keys_places)
 
 
-class Unannounced(Jitted):
-    """For our own code, where the program has not asked for `jit` and so gets no warning about it."""
+class Quiet(Jitted):
+    """The program did not ask for `jit`, so what it cannot capture is no surprise."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._warned, self._may_compile = True, False
+    def _warn(self, message: str) -> None:
+        pass
 
 
 def _beside(snapshot: Snapshot, config: Config) -> Config:

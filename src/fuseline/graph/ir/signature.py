@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from fuseline.errors import ArgumentError
 from fuseline.graph.ir.calls import Call
 from fuseline.graph.ir.orders import inverse, iteration_order
 from fuseline.graph.ir.view import Box, Shape, View, dense_strides
@@ -58,6 +59,14 @@ class Arg(NamedTuple):
         return Arg(self.source, view)
 
 
+def require_addressable(nbytes: int) -> None:
+    """A kernel could not even be given a larger size, so such an entry would stop every plan of its log."""
+    if nbytes >= 1 << 63:
+        raise ArgumentError(
+            "array is too big; `arr.size * arr.dtype.itemsize` is larger than the maximum possible size."
+        )
+
+
 @dataclass(eq=False, slots=True)
 class Signature:
     kind: Kind
@@ -70,6 +79,9 @@ class Signature:
     boxes: tuple[Box, ...] = ()  # JOIN
     call: Call | None = None
     apart: bool = False  # A plan must compute it, even where it has computed the same before.
+
+    def __post_init__(self) -> None:
+        require_addressable(self.out.nbytes)
 
     def views(self) -> list[View]:
         """Of each storage that it takes. The first of a WRITE's is its target."""

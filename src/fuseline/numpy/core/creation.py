@@ -28,7 +28,7 @@ from fuseline.arrays.writing import copied, fitted, in_c_order, record_map
 from fuseline.config import get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError
 from fuseline.graph.ir.orders import copy_order
-from fuseline.graph.ir.signature import Arg
+from fuseline.graph.ir.signature import Arg, require_addressable
 from fuseline.graph.ir.view import Shape, View
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.dtypes import DType
@@ -47,11 +47,7 @@ _MAPPED_FROM = 32 << 20  # bytes; for fewer, glibc's calloc may clear memory tha
 def _shape(shape: Any, dtype: DType) -> Shape:
     """Checked as NumPy checks it, and against the device's memory."""
     found: Shape = np.empty(shape, "V0").shape
-    nbytes = math.prod(found) * dtype.itemsize
-    if nbytes >= 1 << 63:
-        raise ArgumentError(
-            "array is too big; `arr.size * arr.dtype.itemsize` is larger than the maximum possible size."
-        )
+    require_addressable(nbytes := math.prod(found) * dtype.itemsize)
     if nbytes > recorder.SURELY_FITS:
         recorder.require_room(f"{dtype}{list(found)}", nbytes)
     return found

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Builder, Memory, State
@@ -32,6 +32,7 @@ _STRETCH = 96  # keys
 _QUERY_BYTES = 16 << 10  # that a task lays out at once
 _TASK = 1 << 16  # multiply-adds
 _SIZES = 6  # before those of the arrays
+_Visit: TypeAlias = Callable[[Expr, list[Expr], Expr | None], None]
 
 
 class Schedule(NamedTuple):
@@ -109,7 +110,7 @@ class _Task:
         sums = self.builder.loop(self.zero, steps, 1, (self.nothing,) * (count * _VECTORS), iteration, self.lanes)
         return [sums[n : n + _VECTORS] for n in range(0, len(sums), _VECTORS)]
 
-    def _squares(self, features: int, top: Expr, rows: _Rows, visit: Callable[[Expr, list[Expr], Expr | None], None]) -> None:
+    def _squares(self, features: int, top: Expr, rows: _Rows, visit: _Visit) -> None:
         """Visit a panel's squares. Each has a corner among the lines, the places of its rows, and a mask for those."""
 
         def queries(n: Expr) -> None:

@@ -23,7 +23,7 @@ from fuseline.graph.ir.view import matrix_layout
 from fuseline.graph.ops.scalar import INDEX32, Expr, fma, select, smaller
 from fuseline.graph.plan import Product
 
-_PANEL_BYTES, _DEEPEST = 32 << 10, 256  # that a stretch lays out, and its steps
+_PANEL_BYTES, _DEEPEST = 32 << 10, 384  # that a stretch lays out, and its steps
 _ROWS = 6
 _TALLEST = 48 * _ROWS  # of a tile, so that its sums and its part of the left factor stay in the second-level cache
 _BROADEST = 1 << 10  # bytes of a tile's row, likewise
@@ -35,6 +35,7 @@ _STREAMED_FROM = 1 << 24  # bytes of a right one
 _SLOT = 8  # elements for each step of a packed block, of which _ROWS are used
 _LEAST_CHUNK = 4096
 _LINE_BYTES = 64
+_UNEVEN = 1.04  # the busiest thread's work, over the mean
 
 
 class Schedule(NamedTuple):
@@ -48,6 +49,20 @@ class Schedule(NamedTuple):
     streams: bool  # the right factor comes from memory and meets few rows, so it is fetched while they are multiplied
 
 
+def _group(panels: int, most: int, others: int, threads: int, each: int) -> int:
+    """The panels of a tile, where the other axes give so many tiles.
+
+    Broad ones are quicker, since a tile's first panel is not fetched ahead. So this is the broadest that gives each
+    thread two and shares the work evenly, or else one that gives a thread `each`.
+    """
+    least = ceil_div(panels, most)
+    for count in range(least, max(least, min(ceil_div(each * threads, others), panels)) + 1):
+        tiles = others * ceil_div(panels, group := ceil_div(panels, count))
+        if tiles >= 2 * threads and ceil_div(tiles, threads) * threads * group <= _UNEVEN * others * panels:
+            break
+    return group
+
+
 def arrange(product: Product, target: Target) -> Arrangement:
     left, right, itemsize = product.left, product.right, product.left.dtype.itemsize
     (batch, rows, inner), columns, layout = left.shape, right.shape[2], matrix_layout(right)
@@ -59,9 +74,8 @@ def arrange(product: Product, target: Target) -> Arrangement:
     panels, down = ceil_div(columns, vectors * lanes), ceil_div(rows, _TALLEST)
     chunk, chunks = cut(inner, min(ENOUGH // (batch * panels * down), inner // _LEAST_CHUNK), depth)
     packed = left.strides[1] == 1 and min(rows, inner) > _LOWEST and rows * inner * itemsize >= _PACKED_FROM
-    wanted = ceil_div((2 if packed else TASKS_EACH) * target.threads, batch * chunks)  # tiles of one matrix
     most = _BROADEST // panel_bytes if rows > _LOWEST else _PAGE_OF_PANELS
-    group = ceil_div(panels, max(ceil_div(panels, most), min(ceil_div(wanted, down), panels)))
+    group = _group(panels, most, batch * chunks * down, target.threads, 2 if packed else TASKS_EACH)
     across = batch * chunks * ceil_div(panels, group)
     down = max(down, min(ceil_div(2 * target.threads, across), rows // _LOWEST))
     height = ceil_div(rows, down * _ROWS) * _ROWS
@@ -228,7 +242,11 @@ class Task(ProductTask):
             def panel(column: Expr) -> None:
                 self._lay_out(laid_out, tile.batch, column, start, depth)
                 is_last = column + self.width >= right_edge
-                ahead = select(is_last, left_edge, column + self.width), select(is_last, start + depth, start)
+                goes_down = is_last & (start + depth < tile.stop)  # Or else the next tile starts at the top.
+                ahead = (
+                    select(goes_down, left_edge, column + self.width),
+                    select(goes_down, start + depth, select(is_last, tile.first, start)),
+                )
 
                 def block(row: Expr) -> None:
                     if not self.schedule.streams:
