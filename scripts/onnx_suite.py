@@ -20,6 +20,7 @@ import concurrent.futures
 import copy
 import multiprocessing
 import sys
+import traceback
 import warnings
 from pathlib import Path
 
@@ -83,7 +84,9 @@ def outcome(case):
             check(case)
             return "fallback", str(error)
     except Exception as error:
-        return "failed", " ".join(f"{type(error).__name__}: {error} {getattr(error, '__notes__', '')}".split())
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        told = " ".join("".join(traceback.format_exception_only(error)).split())
+        return "failed", f"{Path(place.filename).name}:{place.lineno}: {told}"
     return "kernels" if all(dtypes.supported(x.dtype) for x in tensors(real(case.data_sets))) else "fallback", ""
 
 

@@ -18,6 +18,7 @@ from fuseline.backends.cuda import attention
 from fuseline.backends.installation import installed
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import View
+from fuseline.nn._attention import attend
 from fuseline.nn._fused_attention import fused_attention
 from fuseline.nn._shards import Shard
 from fuseline.runtime import device as devices
@@ -302,3 +303,12 @@ def test_nvrtc_takes_it(need, architecture, dtype, width):
         options = tuple(dict.fromkeys(("causal", "biased", flag), True).items())
         routine = Routine(name, (View.dense((1, 1, 8, width), np.dtype(dtype)),), 1, options)
         assert NvrtcCompiler(architecture).compile(attention.source(routine, architecture))
+
+
+@pytest.mark.parametrize("queries", [2, 9])
+def test_queries_that_start_after_earlier_keys(ran, queries):
+    q, k, v = (normal(2, count, 32, seed=count + n, dtype="f4") for n, count in enumerate((queries, 20, 20)))
+    got = attend(*map(fnp.array, (q, k, v)), None, 7, 0.2, None)
+    powers = np.exp(q @ k.mT * 0.2) * np.tri(queries, 20, 7)
+    np.testing.assert_allclose(got, powers / powers.sum(-1, keepdims=True) @ v, atol=1e-5)
+    assert ran

@@ -145,3 +145,17 @@ def test_no_interrupt_hides_a_bad_index(fresh):
         if countdown > 0:
             break
     assert outcomes == {None, True, False}
+
+
+def test_a_graph_with_a_library_call_serves_recordings_and_replays_in_turn(fresh):
+    def work(xp, x, scale):
+        for _ in range(3):
+            x = (x @ x) * scale
+        return x
+
+    x = np.random.default_rng(0).random((6, 6))
+    ours = xp.array(x)
+    for scale in np.linspace(0.1, 0.9, 8).tolist():
+        jitted = fl.jit(lambda x: work(xp, x, scale))
+        for _ in range(2):
+            np.testing.assert_allclose(jitted(ours), work(np, x, scale))

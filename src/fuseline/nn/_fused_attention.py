@@ -143,6 +143,8 @@ def fused_attention(
         x = xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) if x.shape[-1] < width else x
         arrays.append(in_four_axes(x, batch, x.shape[-2:]))
     bias, options = _bias(mask, batch, (q.shape[-2], k.shape[-2]), decoding)
+    if not isinstance(start, Lazy) and start:
+        start = xp.full((), start, dtypes.INT32)
     options |= {"scale": scale, "causal": start is not None, "shifted": isinstance(start, Lazy)}
     options |= {"nan_if_blind": True} if nan_if_blind else {}
     state = None

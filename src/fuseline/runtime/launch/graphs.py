@@ -25,8 +25,8 @@ _PATCHES = 3  # of each step, which cost about as much as a capture
 
 
 def exact_bytes(scalars: Any) -> bytes:
-    """Equal only for equal bits: 0.0 is not -0.0."""
-    return marshal.dumps(scalars, 2)
+    """Equal only for equal bits: 0.0 is not -0.0. A flush has them in a list, and a replay in a tuple."""
+    return marshal.dumps(tuple(scalars), 2)
 
 
 @dataclass(slots=True)
