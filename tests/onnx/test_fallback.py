@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fuseline.JitWarning")
 
 @pytest.fixture(autouse=True)
 def without_kernels(monkeypatch):
-    kinds = "Mul Cast Equal LayerNormalization Clip RandomUniform GroupNormalization StringConcat DequantizeLinear"
+    kinds = "Mul Cast Equal LayerNormalization Clip RandomUniform GroupNormalization StringConcat"
     monkeypatch.setattr(_program, "expansion_of", lambda *args: None)
     for kind in kinds.split():
         monkeypatch.setitem(table._table, kind, [])
@@ -82,6 +82,23 @@ def test_narrow_types_are_never_replayed(device, wrap, kind, dtype):
     for seed in range(3):
         y, same = model((x := sample(3, seed=seed)).astype(dtype))
         assert_same([y, same.astype(np.float32)], [2 * x + np.float32([2, 4, -6]), x])
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float8e4m3fn", ml_dtypes.float8_e4m3fn), ("int4", ml_dtypes.int4)])
+def test_narrow_codes_are_a_fallback_unless_they_are_stored(device, kind, dtype):
+    codes, x = np.arange(40) % 7 - 3, sample(40)
+    stored = {"w": codes.astype(dtype), "zero": np.zeros((), dtype), "scale": np.array(2, np.float32)}
+    body = "{ a = DequantizeLinear(w, scale, zero) y = Add(a, x) }"
+    fixed, replaceable = (
+        loaded(f"g (float[40] x{w}) => (float[40] y) {body}", **stored) for w in ("", f", {kind}[40] w")
+    )
+    assert (len(fixed.buffers), len(fixed.weights)) == (1, 0)
+    with fl.settings(host_fallback="raise"):
+        assert_same(fixed(x), x + np.float32(2 * codes))
+        with pytest.raises(fl.HostFallbackError, match="DequantizeLinear"):
+            replaceable(x, w=stored["w"])
+    with fl.settings(host_fallback="allow"):
+        assert_same(replaceable(x, w=(-codes).astype(dtype)), x - np.float32(2 * codes))
 
 
 def test_inputs_and_outputs_may_be_left_out(device, need):

@@ -300,3 +300,9 @@ def test_identity_shapes_and_floats_that_are_left_behind(device):
             reshaping(array)
             assert array.shape == (1, 1)
     assert type(state["s"]) is float and state["s"] == 3
+
+
+def test_an_empty_view_of_a_new_array_replays(device, threshold):
+    jitted = fl.jit(lambda x: ((x * 2)[:0], x + 1))
+    for seed in range(3):
+        assert_same(jitted(xp.array(x := sample(4, seed=seed))), (x[:0], x + 1))

@@ -16,6 +16,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from fuseline.graph.ops import dtypes
 from fuseline.onnx._functions import inlined
 from fuseline.onnx._protos import tensors_in
 from fuseline.onnx._specs import TensorSpec, specs_of
@@ -82,6 +83,8 @@ class _Reader:
         self.stored, self.names = Stored(path), set[str]()
         self.tensors: dict[str, NDArray[Any]] = {}
         self.initializers: set[str] = set()
+        self.replaceable = {value.name for value in model.graph.input}
+        self.wide_names = ChainMap[str, str]()
         self.numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))  # for names that are taken
 
     def _new_names(self, names: Iterable[str], scope: ChainMap[str, str]) -> tuple[str, ...]:
@@ -103,11 +106,20 @@ class _Reader:
             return self.stored.read(value)
         return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
+    def _widened(self, name: str) -> str:
+        """A stored tensor that only the host could hold gets a twin, in a dtype that has each of its numbers."""
+        if name in self.tensors and name not in self.wide_names and not dtypes.supported(self.tensors[name].dtype):
+            values, (twin,) = self.tensors[name], self._new_names([name], self.wide_names)
+            self.tensors[twin] = values.astype(np.int8 if "int" in values.dtype.name else np.float32)
+        return self.wide_names.get(name, name)
+
     def _node(self, node: onnx.NodeProto, number: int, scope: ChainMap[str, str]) -> Node:
         domain = _domain(node.domain)
         attributes = {each.name: self._value(onnx.helper.get_attribute_value(each), scope) for each in node.attribute}
         inputs, outputs = tuple(scope[name] for name in node.input), self._new_names(node.output, scope)
         kind, name = f"{domain}.{node.op_type}".lstrip("."), node.name or f"{node.op_type}_{number}"
+        if kind == "DequantizeLinear" and inputs[0] in self.tensors and self.replaceable.isdisjoint(inputs):
+            inputs = tuple(map(self._widened, inputs))
         proto = None if kind in _NEVER_IN_REFERENCE else self._copy(node, domain)
         return Node(kind, inputs, outputs, attributes, name, self.opsets[domain], proto)
 

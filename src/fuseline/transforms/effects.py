@@ -174,7 +174,7 @@ class Effects:
         self.viewed.add(slot)
         if same:
             return wrapped(f"arrays[{same[0]}]._storage")
-        if view.size == 0:
+        if view.size == 0 and slot < 0:
             return f"empty_result({self._named(view.shape)}, {self._named(view.dtype)})"
         if slot < 0:
             raise UnsupportedInTrace("it returns an array that it reaches in a way that cannot be followed")

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fuseline import numpy as xp
-from fuseline.arrays.array import Lazy, NeedsHost, as_array
-from fuseline.graph.ops import dtypes
+from fuseline.arrays.array import Lazy, as_array
 from fuseline.nn._arrays import wide
 from fuseline.nn._convolution import biased
 from fuseline.nn._windows import channels_first, channels_last
@@ -17,7 +16,7 @@ from fuseline.numpy.core.composing import along, sliced
 from fuseline.numpy.core.products import product
 from fuseline.onnx.operators.convolutions import sliding_filters
 from fuseline.onnx.operators.operands import check, check_broadcasts, check_shape, dtype_of, like, saturated
-from fuseline.onnx.operators.table import beside_device, operator
+from fuseline.onnx.operators.table import operator
 
 _EXACT_TERMS = 256  # So many products of numbers under 256 add up to less than 2 ** 24, which float32 holds exactly.
 
@@ -58,21 +57,11 @@ def quantize(
     return _rounded(wide(quotient), None if zero is None else spread(zero, x, axis, block_size), dtype)
 
 
-def _uploaded(x: Any) -> Any:
-    """A number of under 8 bits, or a float of 8, goes to the device in a dtype that holds it exactly."""
-    if x is not None and not dtypes.supported(x.dtype):
-        x = x.astype(np.int8 if "int" in x.dtype.name else np.float32)
-    return beside_device(x)
-
-
-@operator("DequantizeLinear", as_given=True)
+@operator("DequantizeLinear")
 def dequantize(
     x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Any:
-    if not dtypes.supported(dtype := dtype_of(output_dtype) if output_dtype else scale.dtype):
-        raise NeedsHost
-    x, scale, zero = map(_uploaded, (x, scale, zero))
-    values = x.astype(np.float32)
+    dtype, values = dtype_of(output_dtype) if output_dtype else scale.dtype, x.astype(np.float32)
     values = values if zero is None else values - like(spread(zero, x, axis, block_size), values)
     return (values * like(spread(scale, x, axis, block_size), values)).astype(dtype, copy=False)
 
