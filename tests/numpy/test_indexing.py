@@ -238,3 +238,10 @@ def test_indices_with_no_axes_while_warnings_are_errors(xp):
     with warnings.catch_warnings(action="error"):
         values[places[..., 1], places[..., 0]] = -1
         return values[places[..., 0], places[..., 1]], values
+
+
+@pytest.mark.parametrize("mode", ["raise", "wrap", "clip"])
+def test_taking_nothing_from_an_empty_axis_is_no_fallback(device, mode):
+    x, index = np.zeros((2, 0, 3)), np.zeros((0, 4), int)
+    with fl.settings(host_fallback="raise", min_gpu_elements=0):
+        assert_same(fnp.take(fnp.array(x), fnp.array(index), 1, mode=mode), np.take(x, index, 1, mode=mode))

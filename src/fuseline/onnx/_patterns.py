@@ -29,6 +29,13 @@ class _Search:
             self._passed.append(node)
         return node
 
+    def before_casts(self, name: str, types: list[int]) -> str:
+        """The value that this one is a cast of, or itself. The list gets the types that were passed."""
+        while cast := self.take(name, "Cast"):
+            name = cast.inputs[0]
+            types.append(cast.attributes["to"])
+        return name
+
     def is_number(self, name: str, number: float) -> bool:
         """Whether it is a constant with no axes, and this number in its dtype."""
         value = self._tensors.get(name)
@@ -58,15 +65,18 @@ _MOST_STEPS = 4  # between the product and the softmax
 
 
 def _attention(search: _Search, last: Node) -> Node | None:
-    """`softmax(steps(q @ k)) @ v`, where a step scales or masks the scores. A guard may replace NaN shares by 0."""
-    shares, value = last.inputs
+    """`softmax(steps(q @ k)) @ v`, where a step scales or masks the scores. A guard may replace NaN shares by 0.
+
+    The softmax may lie between casts, as it does where a model of 16 bits takes it in float32.
+    """
+    (shares, value), casts = last.inputs, list[int]()
     if guard := search.take(shares, "Where"):
         test, shares = search.take(guard.inputs[0], "IsNaN"), guard.inputs[2]
         if not test or test.inputs[0] != shares or not search.is_number(guard.inputs[1], 0):
             return None
-    if not (softmax := search.take(shares, "Softmax")):
+    if not (softmax := search.take(search.before_casts(shares, casts), "Softmax")):
         return None
-    scores, steps, operands = softmax.inputs[0], list[str](), list[str]()
+    scores, steps, operands = search.before_casts(softmax.inputs[0], casts), list[str](), list[str]()
     while len(steps) < _MOST_STEPS and (step := search.take(scores, *_ON_SCORES)):
         places = {"Div": (0,), "Where": (1, 2)}.get(step.kind, (0, 1))
         place = next((n for n in places if search.leads_to(step.inputs[n], "MatMul", _ON_SCORES, _MOST_STEPS)), None)
@@ -81,8 +91,8 @@ def _attention(search: _Search, last: Node) -> Node | None:
         scaling = search.take(name, "Mul")
         factors += scaling.inputs if scaling else (name, "")
     axis = softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1)
-    inputs = [value, *factors, *operands]
-    return search.as_one("Attention", inputs, softmax.name, steps=steps, axis=axis, guarded=guard is not None)
+    options = {"steps": steps, "axis": axis, "casts": casts, "guarded": guard is not None}
+    return search.as_one("Attention", [value, *factors, *operands], softmax.name, **options)
 
 
 def _swap_of_last_axes(search: _Search, last: Node) -> Node | None:

@@ -332,7 +332,8 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
     if array.ndim == 0:
         raise NeedsHost
     array, axis = (array.reshape(-1), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
-    return deliver(taken(array, axis, index_array(indices, array.shape[axis], mode)), out, "take", "safe")
+    extent = array.shape[axis] if (index := as_array(indices)).size else 1  # An empty index fits an empty axis too.
+    return deliver(taken(array, axis, index_array(index, extent, mode)), out, "take", "safe")
 
 
 __all__ = ["take"]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 
 from fuseline.arrays.array import Lazy, NeedsHost, as_array
 from fuseline.graph.ops import dtypes
@@ -51,10 +52,15 @@ def _scale_and_mask(steps: Sequence[str], operands: Sequence[Any], rank: int) ->
 
 
 @operator("fuseline.Attention", as_given=True)
-def attention(value: Any, *operands: Any, steps: Sequence[str], axis: int, guarded: bool, written_out: Body) -> Any:
+def attention(
+    value: Any, *operands: Any, steps: Sequence[str], axis: int, casts: Sequence[int], guarded: bool, written_out: Body
+) -> Any:
     """Four operands are the factors of the queries and of the transposed keys, and the rest are the steps'."""
     (q, of_queries), (k, of_keys), v = _factor(*operands[:2]), _factor(*operands[2:4]), as_array(value)
     if not (q.ndim == k.ndim == v.ndim > 1 and axis in (-1, q.ndim - 1) and dtypes.kind(q.dtype) == "f"):
+        return written_out()
+    exact = map(onnx.helper.np_dtype_to_tensor_dtype, (q.dtype, dtypes.widened(q.dtype)))
+    if v.dtype != q.dtype or not set(casts).issubset(exact):
         return written_out()
     try:
         scale, mask = _scale_and_mask(steps, operands[4:], q.ndim)
