@@ -55,3 +55,16 @@ def test_extreme_scores_stay_in_their_own_rows(nan_if_blind):
     wanted = expected(q, k, v, mask, False)
     wanted[0], wanted[3] = np.nan if nan_if_blind else 0, np.nan
     np.testing.assert_allclose(result, wanted, atol=2e-6)
+
+
+@pytest.mark.filterwarnings("error::fuseline.JitWarning")
+def test_one_trace_serves_slices_that_move():
+    random = np.random.default_rng(2)
+    x, mask = (random.normal(size=(40, *shape)).astype(np.float32) for shape in [(9, 32), (1, 9)])
+    ours, our_mask = xp.array(x), xp.array(mask)
+    jitted = fl.jit(lambda part, at: nn.attention(part, ours[at], part, our_mask[at]))
+    for at in range(38):
+        part = x[at : at + 2]
+        np.testing.assert_allclose(
+            jitted(ours[at : at + 2], at), expected(part, x[at], part, mask[at], False), atol=1e-5
+        )

@@ -17,13 +17,21 @@ from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import log
 
 
+def _at_fixed_offset(x: Lazy) -> Any:
+    """A launch holds its offsets, so a trace copies a slice of an array from outside, which may move between calls."""
+    is_traced = log.tracer is not None and log.tracer.is_mine()
+    if is_traced and x._storage.data is not None and x.size < log.whole(x._storage).size:
+        return copied(x, order=tuple(range(x.ndim)), recorded=True)
+    return with_scalar_offset(x)
+
+
 def _with_dense_features(x: Lazy, dtype: Any) -> Any:
-    x = with_scalar_offset(x).astype(dtype, copy=False)
+    x = _at_fixed_offset(x).astype(dtype, copy=False)
     return x if x._view.strides[-1] == 1 or x.shape[-1] == 1 else in_c_order(x)
 
 
 def _with_dense_queries(mask: Any, dtype: Any) -> Any:
-    bias = xp.atleast_2d(as_bias(with_scalar_offset(mask), dtype))
+    bias = xp.atleast_2d(as_bias(_at_fixed_offset(mask), dtype))
     if bias._view.strides[-2] in (0, 1):
         return bias
     return copied(bias, order=(*range(bias.ndim - 2), bias.ndim - 1, bias.ndim - 2))
