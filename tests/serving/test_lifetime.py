@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from fuseline.cli.commands import app
 from fuseline.errors import ArgumentError
+from fuseline.serving._access import read_token
 
 from support import is_gone
 
@@ -129,7 +130,28 @@ def test_listening_beyond_loopback_needs_a_token_or_the_flag(refusal, monkeypatc
 
 def test_an_empty_token_is_refused(refusal, monkeypatch):
     monkeypatch.setenv("FUSELINE_SERVE_TOKEN", " ")
-    assert "not empty" in refusal("m:f")
+    assert "FUSELINE_SERVE_TOKEN is empty" in refusal("m:f")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("end", ["", "\r\n", "\n\n"])
+def test_a_token_file_is_read_as_editors_and_shells_save_it(tmp_path, encoding, end):
+    (tmp_path / "token").write_bytes(f"s3-cr_t{end}".encode(encoding))
+    assert read_token(tmp_path / "token") == b"s3-cr_t"
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"\xef\xbb\xbf\r\n", "is empty"),
+        (b"secret\r\nother\r\n", "more than one line"),
+        (b"Bearer secret", "' ' as its character 7"),
+        (b"secret\xe9", "not text in UTF-8 or UTF-16"),
+    ],
+)
+def test_a_bad_token_file_names_its_fault_and_not_its_token(refusal, tmp_path, data, cause):
+    (tmp_path / "token").write_bytes(data)
+    assert cause in (told := refusal("m:f", "--token-file", tmp_path / "token")) and "secret" not in told
 
 
 def test_a_port_that_is_taken(refusal):

@@ -57,12 +57,14 @@ def _first_axes(value: Any) -> set[tuple[int, ...]]:
     return {value.shape[:1]} if isinstance(value, ndarray | np.ndarray) else set()
 
 
+def doubling_to(most: int) -> list[int]:
+    """The powers of two below it, and then itself."""
+    return [*(1 << power for power in range((most - 1).bit_length())), most]
+
+
 @lru_cache(maxsize=1024)
 def _launches(rows: int, most: int, sizes: tuple[int, ...] | None, splits: bool) -> tuple[int, ...]:
-    if sizes is None:
-        allowed = [*(1 << power for power in range((most - 1).bit_length())), most]
-    else:
-        allowed = [size for size in sizes if size <= most] or [most]
+    allowed = doubling_to(most) if sizes is None else [size for size in sizes if size <= most] or [most]
     found = []
     while rows > 0:
         below = next((size for size in reversed(allowed) if size <= rows), allowed[0])

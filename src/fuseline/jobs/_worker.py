@@ -39,7 +39,8 @@ from fuseline.profiling.health import examine
 from fuseline.runtime.device import opened
 from fuseline.runtime.log import recorder
 
-_WARM_UP_RUNS = 4  # The first records, the second plans the replay, and a GPU captures its graph in the fourth.
+# Of each shape in a warm-up. The first records, the second plans the replay, and the fourth captures a GPU's graph.
+_CPU_RUNS, _GPU_RUNS = 2, 4
 _EXAMINED_EVERY = 1.0  # seconds
 _TOLD_EVERY = 0.2  # seconds; well within the grace that the pool gives a job
 _ROOM_KNOWN_FOR = 60.0  # seconds; what else holds memory may have gone by then
@@ -112,7 +113,8 @@ class Worker:
     def _all_parts(self, batch: Batch, arrived: float) -> list[Part]:
         items = list(range(len(batch.time_left)))
         if batch.warms_up:
-            runs = (part for _ in range(_WARM_UP_RUNS) for part in self._parts(batch, items, arrived))
+            count = _GPU_RUNS if self._gpu else _CPU_RUNS
+            runs = (part for _ in range(count) for part in self._parts(batch, items, arrived))
             return list(itertools.islice((part for part in runs if part.error is not None), 1))
         if batch.persistent:
             return list(self._parts(batch, items, arrived))

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import hmac
 import ipaddress
+import json
 import os
 import re
 from pathlib import Path
@@ -23,16 +24,24 @@ _HOST = re.compile(rb"(?:\[(.*)\]|([^:]*))(?::\d*)?")
 
 def read_token(file: Path | None) -> bytes | None:
     """The variable is taken out of the environment, which workers inherit."""
-    variable = os.environ.pop(TOKEN_VARIABLE, None)
-    if file is None and variable is None:
+    text = os.environ.pop(TOKEN_VARIABLE, None)
+    if file is not None:
+        try:
+            data = file.read_bytes()
+            text = data.decode(json.detect_encoding(data))  # Windows' tools write a byte order mark, or UTF-16.
+        except OSError as error:
+            raise ArgumentError(f"cannot read the token: {error}") from None
+        except UnicodeDecodeError:
+            raise ArgumentError(f"cannot read the token: {file} is not text in UTF-8 or UTF-16") from None
+    if text is None:
         return None
-    try:
-        token = (os.fsencode(variable or "") if file is None else file.read_bytes()).strip()
-    except OSError as error:
-        raise ArgumentError(f"cannot read the token: {error}") from None
-    if not re.fullmatch(rb"[!-~]+", token):
-        raise ArgumentError(f"the token in {file or TOKEN_VARIABLE} must be one word of ASCII, and not empty")
-    return token
+    token, where = text.strip(), f"the token in {file or TOKEN_VARIABLE}"
+    if not token:
+        raise ArgumentError(f"{where} is empty")
+    if wrong := re.search(r"[^!-~]", token):
+        found = "more than one line" if wrong[0] in "\r\n" else f"{wrong[0]!a} as its character {wrong.end()}"
+        raise ArgumentError(f"{where} must be one word of ASCII, but has {found}")
+    return token.encode()
 
 
 def is_loopback(address: str) -> bool:

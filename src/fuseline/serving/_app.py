@@ -1,27 +1,31 @@
 """The ASGI application. Each request gets one reply, and an error's is the protocol's JSON object."""
 
 import asyncio
+import contextlib
 import functools
 import re
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import prometheus_client
 
 import fuseline
 from fuseline.errors import ArgumentError
-from fuseline.jobs import JobFuture
+from fuseline.jobs import JobFuture, JobTimeoutError
 from fuseline.jobs._hints import seconds, whole
 from fuseline.prometheus import Collector
 from fuseline.serving import _protocol
 from fuseline.serving._access import Access
 from fuseline.serving._body import CLIENT_LEFT, Body, Headers, Memory, Message, Receive
+from fuseline.serving._datatypes import array_bytes
 from fuseline.serving._errors import RequestError, from_fault, from_job, shown
 from fuseline.serving._model import Model
 from fuseline.serving._protocol import VERSION, Reply, json_reply
 
+T = TypeVar("T")
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 
 _SERVER_ROUTES = {"/v2": "metadata", "/v2/health/live": "live", "/v2/health/ready": "ready", "/metrics": "metrics"}
@@ -30,6 +34,7 @@ _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(ready|in
 _PROBES = ("live", "ready", "model_ready")  # They need no token.
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _SENT_AT_ONCE = 256 << 10  # bytes; uvicorn takes no more until the client has read most of them
+_SMALL = 256 << 10  # bytes, which the event loop converts itself
 _ADVICE = {401: (b"www-authenticate", b"Bearer"), 429: (b"retry-after", b"1"), 503: (b"retry-after", b"1")}
 
 
@@ -58,14 +63,21 @@ def _refusal(error: RequestError) -> Reply:
     return reply._replace(headers=[*reply.headers, _ADVICE[error.status]]) if error.status in _ADVICE else reply
 
 
-async def _ended(future: JobFuture, receive: Receive) -> None:
-    """Wait for a job, and cancel it if its client leaves. One that a worker has taken still runs to its end."""
-    loop = asyncio.get_running_loop()
-    ended = loop.create_future()
-    future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set_result, None))
+async def _ended(future: JobFuture, receive: Receive, timeout: float) -> None:
+    """Wait for a job, and cancel it if its client leaves or its time is up.
+
+    One that a worker has taken still runs to its end, so no client can have a worker replaced by being impatient.
+    """
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
     # After the body, the only message is that the client has gone or that the reply is complete.
     asyncio.ensure_future(receive()).add_done_callback(lambda _: future.cancel())
-    await ended
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await ended.wait()
+    if not future.done():
+        future.cancel()
+        raise from_job(JobTimeoutError())
 
 
 class Application:
@@ -76,6 +88,7 @@ class Application:
         self.draining, self.accepted = False, 0  # inference requests that have not had their whole reply
         self._name, self._access, self._limits = name, access, limits
         self._memory = Memory(limits.max_body, limits.max_buffered)
+        self._converter = ThreadPoolExecutor(1, "fuseline-convert")  # Parsed JSON is large, so one at a time.
         self._registry = registry = prometheus_client.CollectorRegistry()
         registry.register(Collector())
         requests = prometheus_client.Counter(
@@ -147,25 +160,40 @@ class Application:
         ready = self.model is not None and not self.draining and self.model.is_ready()
         return json_reply({"ready": ready} | ({} if route == "ready" else {"name": self._name}), 200 if ready else 503)
 
+    async def _converted(self, size: int, convert: Callable[[], T]) -> T:
+        """A large request or reply is converted on another thread, so that the event loop goes on answering."""
+        if size <= _SMALL:
+            return convert()
+        return await asyncio.get_running_loop().run_in_executor(self._converter, convert)
+
     async def _submit(self, model: Model, body: Body) -> tuple[_protocol.Request, JobFuture]:
         """The service copies the arrays, so the body is not kept while the job waits."""
-        request = _protocol.parse(await body.json(), model.signature, self._limits.max_body)
+        text, limits = await body.json(), self._limits
+        request = await self._converted(len(text), lambda: _protocol.parse(text, model.signature, limits.max_body))
         body.reserve(request.array_bytes)
-        arrays = _protocol.take_arrays(request, model.signature, await body.rest(request.binary_size))
-        timeout = min(request.timeout / 1e6 or self._limits.timeout, self._limits.timeout)
-        try:
-            return request, model.submit(arrays, request.priority == 1, timeout)
-        except Exception as error:
-            raise from_job(error) from None
+        binary = await body.rest(request.binary_size)
+
+        def submit() -> JobFuture:
+            arrays = _protocol.take_arrays(request, model.signature, binary)
+            try:
+                # The job's own timeout replaces a worker that hangs. However long a request has waited, its worker has
+                # the server's whole timeout to run it, so overload does not look like a hang.
+                return model.submit(arrays, request.priority == 1, 2 * limits.timeout)
+            except Exception as error:
+                raise from_job(error) from None
+
+        return request, await self._converted(request.array_bytes, submit)
 
     async def _infer(self, model: Model, body: Body, receive: Receive) -> Reply:
         request, future = await self._submit(model, body)
-        await _ended(future, receive)
+        await _ended(future, receive, min(request.timeout / 1e6 or self._limits.timeout, self._limits.timeout))
         if future.cancelled():
             raise RequestError("the server is stopping", 503) if self.draining else RequestError("", CLIENT_LEFT)
         if isinstance(error := future.exception(), Exception):
             raise from_job(error)
-        return _protocol.inference_reply(self._name, request, model.results(future))
+        results = model.results(future)
+        size = sum(array_bytes(results[name]) for name in request.outputs)
+        return await self._converted(size, lambda: _protocol.inference_reply(self._name, request, results))
 
     async def _send(self, reply: Reply, send: Send) -> None:
         """If a client stops reading, uvicorn closes its connection when this returns."""

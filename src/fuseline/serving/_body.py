@@ -22,11 +22,12 @@ Headers: TypeAlias = Mapping[bytes, bytes]
 CLIENT_LEFT = 499  # nginx's status, which only the metrics see
 _DEEPEST = 64
 _MOST_CONTAINERS = 1 << 20  # Parsed, an empty list takes thirty times its text.
+_MOST_VALUES = 1 << 22  # The parser holds the interpreter, so no other thread answers while it runs.
 _WINDOWS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _INFLATED_AT_ONCE = 1 << 20  # bytes
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}",'))
 
 
 @dataclass
@@ -39,17 +40,19 @@ class Memory:
 
 
 class Nesting:
-    """Follows the brackets of JSON that arrives in pieces, and skips those in strings."""
+    """Follows the brackets and commas of JSON that arrives in pieces, and skips those in strings."""
 
     def __init__(self) -> None:
-        self._depth, self._containers, self._in_string, self._backslash = 0, 0, False, b""
+        self._depth, self._containers, self._commas, self._in_string, self._backslash = 0, 0, 0, False, b""
 
     def feed(self, piece: bytes) -> None:
         if self._backslash or b"\\" in piece:
             piece = _ESCAPE.sub(b"", self._backslash + piece)
             self._backslash = b"\\" * piece.endswith(b"\\")
         parts = piece.translate(_STEPS, _NOT_STRUCTURE).split(b'"')
-        steps = b"".join(parts[self._in_string :: 2])
+        marks = b"".join(parts[self._in_string :: 2])
+        steps = marks.translate(None, b",")
+        self._commas += len(marks) - len(steps)
         self._in_string ^= len(parts) % 2 == 0
         opened = steps.count(1)
         if (
@@ -62,6 +65,8 @@ class Nesting:
             raise RequestError("the body is not valid JSON: it closes more brackets than it opens")
         if self._containers > _MOST_CONTAINERS:
             raise RequestError(f"the JSON has more than {_MOST_CONTAINERS:,} arrays and objects; send the data flat")
+        if self._commas >= _MOST_VALUES:
+            raise RequestError(f"the JSON has more than {_MOST_VALUES:,} values; send the tensors as binary data", 413)
 
 
 def _length(headers: Headers, name: bytes) -> int | None:
@@ -119,6 +124,8 @@ class Body:
 
     async def _inflated(self, inflater: Any) -> bytes:
         while True:
+            if inflater.unconsumed_tail:  # A few bytes may inflate to the whole limit, with no wait for the client.
+                await asyncio.sleep(0)
             try:
                 piece: bytes = inflater.decompress(inflater.unconsumed_tail, _INFLATED_AT_ONCE)
                 if not piece and self._more:

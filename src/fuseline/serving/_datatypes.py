@@ -4,6 +4,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 _NUMBERS: dict[str, Any] = {"BOOL": bool, "BF16": ml_dtypes.bfloat16}
 _NUMBERS |= {f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
@@ -21,3 +22,7 @@ def is_string(dtype: np.dtype[Any]) -> bool:
 
 def element_bytes(dtype: np.dtype[Any]) -> int:
     return _STRING_BYTES if is_string(dtype) else dtype.itemsize
+
+
+def array_bytes(array: NDArray[Any]) -> int:
+    return array.size * element_bytes(TEXT if array.dtype.hasobject else array.dtype)

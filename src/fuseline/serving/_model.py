@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from fuseline.errors import ArgumentError
 from fuseline.jobs import Hints, JobFuture, Padding, Service
+from fuseline.jobs._batching import doubling_to
 from fuseline.serving import _probe
 from fuseline.serving._datatypes import is_string
 from fuseline.serving._errors import logger
@@ -25,7 +26,7 @@ _AT_START = Hints(timeout=300)
 _USUAL_BATCH = 32  # rows
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache
 def _hints(high_priority: bool, timeout: float, max_batch: int) -> Hints:
     return Hints(high_priority=high_priority, timeout=timeout, max_micro_batch=max_batch)
 
@@ -85,7 +86,7 @@ class Model:
             rows=True,
             padding=(padding := _padding(signature)),
             gather=[place for place, spec in enumerate(signature.inputs) if is_string(spec.dtype)],
-            batch_sizes=[*(1 << power for power in range((most - 1).bit_length())), most] if most else None,
+            batch_sizes=doubling_to(most) if most else None,
         )
         if padding:
             sizes = {str(signature.padded_axis): min(_probe.USUAL_SIZE, padding.buckets[-1]), **sizes}

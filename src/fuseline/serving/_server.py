@@ -70,6 +70,16 @@ def _serving(application: Application, listener: socket.socket) -> Iterator[thre
         thread.join()
 
 
+def _allow_open_files() -> None:
+    """Connections would use up the usual limit of 1,024, and a large batch needs a file to reach its worker."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := 2 * _MOST_CONNECTIONS):  # Linux gives no limit as -1.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
 def _say(text: str) -> None:
     print(f"fuseline: {text}", file=sys.stderr, flush=True)
 
@@ -94,6 +104,7 @@ def serve(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     application = Application(name, Access(token, address, anyone), limits)
     with contextlib.suppress(KeyboardInterrupt), _listen(address, port, anyone or bool(token)) as listener:
+        _allow_open_files()
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         with _serving(application, listener) as thread:
@@ -111,3 +122,4 @@ def serve(
                 _say("stopping once the accepted requests have their replies")
                 while application.accepted:
                     time.sleep(_POLL)
+                service.close(cancel=True)  # No client waits for what still runs.
