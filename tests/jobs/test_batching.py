@@ -204,6 +204,12 @@ def test_every_worker_warms_up_and_so_does_a_replacement(service, tmp_path, even
     service.register("job", abs)
 
 
+def test_the_cpu_runs_each_shape_of_a_warm_up_twice(make_service, tmp_path):
+    with make_service(devices=["cpu"]) as service:
+        service.register("job", note_shape, warm_up=[(np.ones(3), str(tmp_path))])
+    assert [log.read_text().splitlines() for log in tmp_path.iterdir()] == [["(3,)"] * 2]
+
+
 def test_a_warm_up_that_fails_raises_and_leaves_the_earlier_job(service):
     service.register("job", lambda n: n + 1)
     with pytest.raises(ZeroDivisionError) as caught:

@@ -75,6 +75,11 @@ def scale(x):
     return x / x.max()
 
 
+@tensors({"x": ("float32", ["batch", "length", "width"])}, {"y": ("float32", ["batch", "length"])})
+def five_wide(x):
+    return x @ np.arange(5, dtype="f4")
+
+
 def _small(x):
     if int(x.min()) < 100:
         raise ValueError("too small")

@@ -169,6 +169,16 @@ def test_what_passes_a_limit_is_refused_before_the_body_ends(server, headers, st
     assert found == status and cause in reply["error"]
 
 
+@pytest.mark.parametrize("connection", ["Upgrade", "close, Upgrade"])
+def test_an_offer_of_http2_is_declined_and_the_body_is_read(server, connection):
+    headers = {"Connection": connection, "Upgrade": "h2c", "Content-Length": len(GOOD)}
+    assert_adds(server.reply(begun(server, headers, GOOD)))
+    later = begun(server, headers, GOOD[:9])
+    assert server.ask(path="/v2", headers={"Connection": connection, "Upgrade": "websocket"})[0] == 200
+    later.send(GOOD[9:])
+    assert_adds(server.reply(later))
+
+
 def test_headers_that_do_not_end_are_refused(server):
     with socket.create_connection(("127.0.0.1", server.port), timeout=120) as connection:
         connection.sendall(b"GET /v2 HTTP/1.1\r\nX: ".ljust(65_537, b"x"))
@@ -229,6 +239,14 @@ def test_priority_timeout_overload_and_leaving(server, busy, tmp_path, eventuall
     assert [server.reply(each)[0] for each in (first, third, urgent)] == [200] * 3
     assert (tmp_path / "notes").read_text().split() == ["40", "10", "30"]
     assert server.metric("http_requests_total", route="infer", status="499") >= 1
+
+
+def test_flags_say_how_to_batch_a_function_and_what_to_call_it(start_server):
+    flags = "--batched", "--buckets", 4, "--pad-axis", "length", "--size", "width=5", "--max-batch", 1, "--name", "dot"
+    with start_server("functions:five_wide", *flags) as server:
+        x = {"name": "x", "datatype": "FP32", "shape": [1, 2, 5], "data": list(range(10))}
+        status, reply = server.ready().ask({"inputs": [x]})
+        assert (status, reply["model_name"], reply["outputs"][0]["data"]) == (200, "dot", [30, 80])
 
 
 def test_labels_of_metrics_hold_nothing_from_a_client(server):

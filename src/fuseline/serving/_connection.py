@@ -1,7 +1,10 @@
 """uvicorn's HTTP connection, with limits on its size and its time before the application sees a request."""
 
 import asyncio
+import sys
+from typing import cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _LONGEST_HEAD = 64 << 10  # bytes
@@ -17,6 +20,7 @@ class Connection(HttpToolsProtocol):
 
     _outside_body = 0  # bytes in a row, of a request's line, headers or trailers
     _timer: asyncio.TimerHandle
+    _unparsed = b""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -43,13 +47,29 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._outside_body += len(data)
-        super().data_received(data)
-        if self.transport.is_closing():
-            return
-        if len(self.pipeline) > _MOST_PIPELINED:
-            self.transport.abort()
-        elif self._outside_body > _LONGEST_HEAD:
+        self._unparsed = data
+        while (data := self._unparsed) and not self.transport.is_closing():
+            super().data_received(data)
+            if self._unparsed is data:  # Otherwise an upgrade was declined.
+                self._unparsed = b""
+            if len(self.pipeline) > _MOST_PIPELINED:
+                self.transport.abort()
+        if self._outside_body > _LONGEST_HEAD and not self.transport.is_closing():
             self.send_400_response(f"The headers are longer than {_LONGEST_HEAD:,} bytes.")
+
+    def _should_upgrade(self) -> bool:
+        return self.parser.get_method() != b"CONNECT"
+
+    def handle_websocket_upgrade(self) -> None:
+        """Decline any upgrade, by parsing the request again without that header.
+
+        Java's client and `curl --http2` offer HTTP/2, and httptools takes what follows their headers to be no body.
+        """
+        rest = self._unparsed[cast(httptools.HttpParserUpgrade, sys.exception()).args[0] :]
+        line = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        headers = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        self._unparsed = b"\r\n".join([line, *headers, b"", rest])
+        self.parser = httptools.HttpRequestParser(self)
 
     def on_body(self, body: bytes) -> None:
         self._outside_body = 0
