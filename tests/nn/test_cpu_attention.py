@@ -68,3 +68,10 @@ def test_one_trace_serves_slices_that_move():
         np.testing.assert_allclose(
             jitted(ours[at : at + 2], at), expected(part, x[at], part, mask[at], False), atol=1e-5
         )
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_hidden_key_may_be_nan(rows):
+    q, k, v = np.random.default_rng(2).normal(size=(3, 20, 32)).astype(np.float32)
+    k[7], mask = np.nan, np.tile(np.arange(20) != 7, (rows, 1))
+    np.testing.assert_allclose(nn.attention(*map(xp.array, (q, k, v, mask))), expected(q, k, v, mask, False), atol=2e-6)

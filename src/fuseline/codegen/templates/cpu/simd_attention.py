@@ -139,11 +139,11 @@ class _Task:
 
     def _score(self, product: Expr, bias: _Rows | None, query: Expr, key: Expr) -> Expr:
         score = product * self.scale
-        if bias is not None and self.schedule.bias == "of keys":
-            score += self.builder.load(bias.memory, bias.origin + key * bias.last_stride, None)
-        elif bias is not None:
-            place, mask = bias.origin + key * bias.last_stride + query, lanes_before(query, self.queries, self.lanes)
-            score += self.builder.load(bias.memory, place, mask, self.lanes)
+        if bias is not None:
+            place, mask = bias.origin + key * bias.last_stride, lanes_before(query, self.queries, self.lanes)
+            own = (place, None, 1) if self.schedule.bias == "of keys" else (place + query, mask, self.lanes)
+            added = self.builder.load(bias.memory, *own)
+            score = select(added.eq(-math.inf), -math.inf, score + added)  # A hidden key may hold anything.
         if self.schedule.causal:
             score = select(lanes_before(query, larger(key - self.start, query), self.lanes), -math.inf, score)
         return score
