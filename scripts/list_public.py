@@ -58,14 +58,14 @@ UNNAMED = {
 PROTOCOLS = ["__aenter__", "__await__", "__call__", "__enter__", "__getitem__", "__iter__", "__len__"]
 INTRODUCTION = """# What is public
 
-The names and signatures on this page stay in later versions. So do NumPy's names in `fuseline.numpy`, the settings'
-variables, the [Prometheus metrics](health.md#prometheus), and these formats, which later versions will read:
+This page lists the stable API. Later versions will keep these names and signatures, NumPy's names in `fuseline.numpy`, the
+settings' environment variables and the [Prometheus metrics](health.md#prometheus). They will also read these formats:
 [weights and optimiser state](training.md#weights-on-disk), [the settings file](settings.md) and `Hints.to_dict()`.
 
 Everything else is private, and may change:
 
-- every other module, also one with no underscore such as `fuseline.runtime`, and the module that a class is defined in;
-- the constructor of a class that is shown without one, and whether a record is a tuple;
+- every other module, even one with no underscore such as `fuseline.runtime`, and the module that a class is defined in;
+- the constructor of a class that is listed without one, and whether a returned record is a named tuple;
 - the exact class of an error, beyond those below and Python's own;
 - generated code, the number of kernels, the disk cache's files, and the wording and layout of messages and reports.
 
@@ -155,7 +155,7 @@ def page():
         for title, module in MODULES.items()
     }
     sections["`fuseline.numpy`, beyond NumPy's names"] = beyond_numpy()
-    sections["What those give"] = [
+    sections["Returned objects"] = [
         line for title, kind in UNNAMED.items() for line in (title, *(f"    {line}" for line in members(kind)))
     ]
     sections["Commands"] = list(commands(typer.main.get_command(app), "fuseline"))
