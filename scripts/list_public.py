@@ -58,7 +58,7 @@ UNNAMED = {
 PROTOCOLS = ["__aenter__", "__await__", "__call__", "__enter__", "__getitem__", "__iter__", "__len__"]
 INTRODUCTION = """# What is public
 
-This page lists the stable API. Later versions will keep these names and signatures, NumPy's names in `fuseline.numpy`, the
+This is the stable API. Later versions will keep these names and signatures, NumPy's names in `fuseline.numpy`, the
 settings' environment variables and the [Prometheus metrics](health.md#prometheus). They will also read these formats:
 [weights and optimiser state](training.md#weights-on-disk), [the settings file](settings.md) and `Hints.to_dict()`.
 
