@@ -25,15 +25,21 @@ READING = ("dump", "dumps", "item", "tobytes", "tofile", "tolist")
 NO_VALUES = ("default_rng", "get_state", "seed", "set_state", "spawn")
 INTRODUCTION = """# Functions
 
-Where each of NumPy's functions runs. `python scripts/list_functions.py` writes this page from the code.
+This page lists where each NumPy function runs, so that you can tell whether fuseline accelerates it.
+`python scripts/list_functions.py` generates the page from the code.
 
 | Runs on | Meaning |
 | --- | --- |
-| device | It is recorded, or gives a view. A call that it has no kernel for, such as one with strings or a \
-rare option, goes to the host. So do `linalg`'s factorisations and `fft` on a GPU other than NVIDIA's |
-| host | NumPy runs it on a copy, and it counts as a [host fallback](laziness.md#host-fallback) |
-| input and output | NumPy reads or writes the values. That is its purpose, so it is no fallback |
-| no values | It is about dtypes, shapes, state or settings |
+| device | It runs on the GPU or in compiled CPU code, or returns a view |
+| host | NumPy runs it, and the call counts as a [host fallback](laziness.md#host-fallback) |
+| input and output | NumPy reads or writes the values. This does not count as a fallback |
+| no values | It deals with dtypes, shapes, state or settings, and not with an array's values |
+
+A function marked "device" still falls back for a call that has no kernel, such as one with strings or a rare
+option. So do `fft` and the factorisations of `linalg` on GPUs other than NVIDIA's.
+
+For `numpy.random`, the lists apply with `random_stream="fuseline"`. By default
+[fewer functions have kernels](random.md#numpys-stream). A draw that NumPy makes does not count as a fallback.
 """
 
 
