@@ -31,6 +31,8 @@ def text(x, y, words, extra=""):
 
 
 def chart(record):
+    if "timings" not in record:
+        raise SystemExit("the chart needs figures of the array programs")
     base = next((name for name in ("cupy", "numpy") if name in record["systems"]), None)
     rows = {program: speeds(row, base) for program, row in record["timings"].items() if base in row}
     names = [name for name in COLOURS if all(name in bars for bars in rows.values())]

@@ -1,20 +1,20 @@
 """Time small programs with loops under `python` and `fuseline run`, and time the compiler beside Numba.
 
-    python benchmarks/loops.py shapes       the programs of programs/shapes.py, best of ten calls in one process
+    python benchmarks/loops.py shapes       the programs of programs/shapes.py, best of ten calls in a process for each
     python benchmarks/loops.py compiling    the first call from an empty cache, less a later call
 
-Each of Numba's and fuseline's figures comes from a new process, in which another loop has been compiled first, so that
-neither pays for its imports.
+Each figure for compiling comes from a new process, in which another loop has been compiled first, so that neither
+compiler pays for its imports.
 """
 
-import json
-import os
-import subprocess
+import runpy
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+
+from fuseline.cli.bench.scripts import printed, time_calls
 
 SHAPES = Path(__file__).parent / "programs" / "shapes.py"
 LOOPS = {
@@ -60,19 +60,14 @@ print(json.dumps([times[0] - times[2], resource.getrusage(resource.RUSAGE_SELF).
 """
 
 
-def printed(path, ours, cache):
-    command = [sys.executable, *["-m", "fuseline", "run"] * ours, path]
-    environment = os.environ | {"FUSELINE_CACHE_DIR": cache, "FUSELINE_DEVICE": "cpu"}
-    return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
-
-
 def shapes():
-    with tempfile.TemporaryDirectory() as cache:
-        theirs, ours = (printed(SHAPES, each, cache) for each in (False, True))
     print(f"{'':14}{'NumPy, ms':>10}{'fuseline':>10}{'ratio':>9}")
-    for name, (seconds, wanted) in theirs.items():
-        np.testing.assert_allclose(ours[name][1], wanted, rtol=1e-6)
-        print(f"{name:14}{1e3 * seconds:10.1f}{1e3 * ours[name][0]:10.1f}{seconds / ours[name][0]:8.1f}x")
+    for name in (program.__name__ for program in runpy.run_path(str(SHAPES))["PROGRAMS"]):
+        (theirs, wanted), (ours, got) = (
+            time_calls(SHAPES, name, [], each, "cpu", 10, 0) for each in ("numpy", "fuseline")
+        )
+        np.testing.assert_allclose(got, wanted, rtol=1e-6)
+        print(f"{name:14}{1e3 * min(theirs):10.1f}{1e3 * min(ours):10.1f}{min(theirs) / min(ours):8.1f}x", flush=True)
 
 
 def first_call(body, trips, ours):
@@ -80,7 +75,7 @@ def first_call(body, trips, ours):
     decorator = "" if ours else "import numba\n@numba.njit"
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "main.py")).write_text(COMPILING.format(decorator=decorator, body=body, trips=trips))
-        return printed(path, ours, folder)
+        return printed(path, [], "cpu" if ours else None)
 
 
 def compiling():

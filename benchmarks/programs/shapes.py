@@ -1,7 +1,4 @@
-"""Small programs in the shapes that slow public scripts have. loops.py runs this file as a script."""
-
-import json
-import time
+"""Small programs in the shapes that slow public scripts have. loops.py times each as a script's own code."""
 
 import numpy as np
 
@@ -91,15 +88,4 @@ def fields():
     return a.sum()
 
 
-def best_of_ten(program):
-    times = []
-    for _ in range(10):
-        start = time.perf_counter()
-        result = float(program())
-        times.append(time.perf_counter() - start)
-    return min(times), result
-
-
-if __name__ == "__main__":
-    programs = corners, strips, last_axis, survivors, new_lengths, scalar_math, scalar_draws, fields
-    print(json.dumps({program.__name__: best_of_ten(program) for program in programs}))
+PROGRAMS = corners, strips, last_axis, survivors, new_lengths, scalar_math, scalar_draws, fields

@@ -12,12 +12,14 @@ from typer.testing import CliRunner
 
 import fuseline as fl
 from fuseline.backends import platforms
-from fuseline.cli.bench import summary, systems, timing, workloads
+from fuseline.cli.bench import _loop_programs, run, scripts, summary, systems, timing, workloads
+from fuseline.cli.bench.cases import scaled_size
 from fuseline.cli.commands import app
 from fuseline.errors import ArgumentError
 from fuseline.transforms.reach.escaped import Reach
 
 import chart
+from support import run_python
 
 QUICK = ["--device", "cpu", "--cases", "softmax", "--work", "0.002", "--seconds", "0.001"]
 
@@ -132,6 +134,59 @@ def test_ratios_take_the_fastest_peer_of_each_row_and_leave_fast_math_apart():
             ("fuseline-jit", "torch-compile, first calls"): math.sqrt(8 * 12) / 5,
         }
     )
+
+
+def test_loop_programs_have_a_table_of_their_own(bench):
+    done, record = bench("--cases", "softmax,neutrons", "--systems", "fuseline")
+    assert done.exit_code == 0 and list(record["timings"]) == ["softmax"]
+    ((program, row),) = record["loops"]["timings"].items()
+    assert program == "neutrons" and list(row) == ["numpy", "fuseline"]
+    for against, key in ("numpy", "ms"), ("numpy, first calls", "first_ms"):
+        assert f"fuseline against {against}: {row['numpy'][key] / row['fuseline'][key]:.2f}x" in done.stdout
+
+
+def test_both_kinds_of_program_run_unless_the_systems_suit_only_one():
+    options = run.Options(None, None, None, None, 1, False, "float32", False, None)
+    assert run._programs(options, None) == (list(workloads.CASES), list(scripts.SIZES))
+    assert run._programs(options, ["numba"]) == ([], list(scripts.SIZES))
+    assert run._programs(options, ["jax", "fuseline-jit"]) == (list(workloads.CASES), [])
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"), [("np.ones(1) + len(calls)", "relative error"), ("np.ones(1 // (not calls))", "ZeroDivision")]
+)
+def test_a_loop_program_that_goes_wrong_under_fuseline_run_gets_no_figure(bench, monkeypatch, write, answer, cause):
+    """Its first call is right."""
+    text = f"""
+        import sys
+        import numpy as np
+        calls = []
+        def neutrons(count):
+            result = {answer}
+            calls.extend(["fuseline.interop.running"] & sys.modules.keys())
+            return result
+    """
+    monkeypatch.setattr(scripts, "PROGRAMS", write("faulty.py", text))
+    done, record = bench("--cases", "neutrons", "--systems", "fuseline")
+    assert done.exit_code == 1 and list(record["loops"]["timings"]["neutrons"]) == ["numpy"]
+    assert cause in record["loops"]["failures"][0]
+
+
+def test_each_loop_program_is_compiled_and_gives_numpys_answer(write, tmp_path):
+    sizes = {name: scaled_size(*size, 0.3) for name, size in scripts.SIZES.items()}
+    write("programs.py", scripts.PROGRAMS.read_text("utf-8"))
+    text = f"""
+        import numpy as np
+        import fuseline as fl
+        import programs
+        for name, size in {sizes}.items():
+            before = fl.stats().loop_entries
+            np.save(name, getattr(programs, name)(size))
+            assert fl.stats().loop_entries > before, name
+    """
+    run_python("-m", "fuseline", "run", "--device", "cpu", write("main.py", text), cwd=tmp_path)
+    for name, size in sizes.items():
+        timing.require_close([np.load(tmp_path / f"{name}.npy")], [getattr(_loop_programs, name)(size)], 1e-10)
 
 
 @pytest.mark.parametrize(

@@ -128,16 +128,18 @@ def health(
 def bench(
     device: Annotated[str | None, typer.Option(help="Such as cpu or cuda. Without it, the usual choice.")] = None,
     systems: Annotated[str | None, typer.Option(help="Names, with commas. Without it, all that are installed.")] = None,
-    cases: Annotated[str | None, typer.Option(help="Programs, with commas. Without it, all ten.")] = None,
+    cases: Annotated[str | None, typer.Option(help="Programs, with commas. Without it, all.")] = None,
     scale: Annotated[str | None, typer.Option(help="The sizes: cpu or gpu. Without --device, the device too.")] = None,
     work: Annotated[float, typer.Option(help="Scale each program's work by this, such as 0.1 or 10.")] = 1.0,
     awkward: Annotated[bool, typer.Option("--awkward", help="Prime extents, in arrays at odd offsets.")] = False,
     dtype: Annotated[str, typer.Option(help="float32 or float64.")] = "float32",
     cold: Annotated[bool, typer.Option("--cold", help="Start with empty caches, and compare first calls.")] = False,
-    seconds: Annotated[float | None, typer.Option(help="For each figure: 0.2 on a GPU, else 1.")] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="For each figure: 1 for array programs on a CPU, else 0.2.")
+    ] = None,
     path: Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")] = None,
 ) -> None:
-    """Time ten programs on fuseline and on its peers. The exit status is 1 if one fails or gives a wrong answer."""
+    """Time array and loop programs on fuseline and its peers. The exit status is 1 if one fails or is wrong."""
     from fuseline.cli.bench.run import Options, bench
 
     raise typer.Exit(

@@ -1,6 +1,6 @@
-"""`fuseline bench`: ten programs, timed on fuseline and on the peers that are installed.
+"""`fuseline bench`: array programs and loop programs, timed on fuseline and on the peers that are installed.
 
-The programs are loaded under a name outside this package, so that they pay what a user's code pays:
+The array programs are loaded under a name outside this package, so that they pay what a user's code pays:
 `jit` takes fuseline's own functions on trust, and inspects any other on each call.
 """
 

@@ -46,6 +46,15 @@ def odd_prime_from(least: int) -> int:
     return next(n for n in odd if all(n % factor for factor in range(3, math.isqrt(n) + 1, 2)))
 
 
+def scaled_size(size: int, power: int, work: float) -> int:
+    """A scaled size keeps five bits, so that it is as round as the usual ones."""
+    if work == 1:
+        return size
+    scaled = max(3, round(size * math.pow(work, 1 / power)))
+    step = 1 << max(0, scaled.bit_length() - 5)
+    return round(scaled / step) * step
+
+
 @dataclass(frozen=True)
 class Case:
     run: Callable[..., Any]
@@ -55,13 +64,7 @@ class Case:
     passes: int = 0  # if memory bounds it: how many arrays like its first input it must read and write
 
     def _size(self, scale: str, work: float) -> int:
-        """A scaled size keeps five bits, so that it is as round as the usual ones."""
-        size = self.sizes[SCALES.index(scale)]
-        if work == 1:
-            return size
-        scaled = max(3, round(size * math.pow(work, 1 / self.power)))
-        step = 1 << max(0, scaled.bit_length() - 5)
-        return round(scaled / step) * step
+        return scaled_size(self.sizes[SCALES.index(scale)], self.power, work)
 
     def inputs(
         self, scale: str, seed: int = 0, *, work: float = 1, awkward: bool = False, dtype: str = "float32"

@@ -41,6 +41,14 @@ def ratios(rows: Rows, cold: bool) -> list[Ratio]:
     return found
 
 
+def loop_ratios(rows: Rows) -> list[Ratio]:
+    found = []
+    for peer in ("numpy", "numba"):
+        found += _ratio(rows, "fuseline", peer, [peer])
+        found += _ratio(rows, "fuseline", f"{peer}, first calls", [peer], first=True)
+    return found
+
+
 def describe(ratio: Ratio) -> str:
     programs = ratio["programs"]
     worst = min(programs, key=programs.__getitem__)
