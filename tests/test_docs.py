@@ -15,7 +15,8 @@ BLOCKS = [(page, code) for page in PAGES for code in re.findall(r"```python\n(.*
 
 @pytest.mark.parametrize(("page", "code"), BLOCKS, ids=[page.name for page, _ in BLOCKS])
 def test_examples_in_the_docs_run_and_print(page, code, tmp_path):
-    assert run_python(code=code, cwd=tmp_path).stdout
+    ran = run_python(code=code, cwd=tmp_path)
+    assert ran.stdout and "JitWarning" not in ran.stderr
 
 
 def links(page):

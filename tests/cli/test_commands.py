@@ -41,7 +41,7 @@ def test_only_the_script_and_its_neighbours_get_fuseline(write, tmp_path):
     )
     paths = [str(tmp_path / "elsewhere"), str(tmp_path / "project/env/site-packages"), *sys.path]
     printed = json.loads(
-        fuseline("run", script, PYTHONPATH=os.pathsep.join(paths), FUSELINE_HOST_FALLBACK="allow").stdout
+        fuseline("run", script, PYTHONPATH=os.pathsep.join(paths), FUSELINE_MEMORY_LIMIT="1GiB").stdout
     )
     assert printed == [["fuseline.numpy"] * 5 + ["numpy"] * 2, "__main__", 9999.0, {"top": 19998.0}]
 

@@ -93,9 +93,9 @@ tier = Tier()
 
 def asks_for_records(config: Config) -> bool:
     """Whether a setting says where or when work is to run."""
-    chosen = config.usage_level, config.execution_mode, config.host_fallback, config.memory_limit, config.random_stream
-    is_usual = chosen == ("default", "auto", "warn", None, "numpy") and config.device in ("auto", "cpu")
-    return not is_usual or config.debug or config.min_gpu_elements != TINY
+    chosen = config.usage_level, config.execution_mode, config.memory_limit, config.random_stream
+    is_usual = chosen == ("default", "auto", None, "numpy") and config.device in ("auto", "cpu")
+    return not is_usual or config.host_fallback == "raise" or config.debug or config.min_gpu_elements != TINY
 
 
 def speaks_to_us(source: bytes) -> bool:
