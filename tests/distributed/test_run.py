@@ -12,7 +12,8 @@ import pytest
 import fuseline as fl
 from fuseline import distributed
 from fuseline.distributed import WorkerMismatchError, _supervisor, mean, rank
-from fuseline.jobs import WorkerLostError, _local
+from fuseline.jobs import WorkerLostError
+from fuseline.jobs._engines import local
 
 from support import is_gone
 
@@ -59,7 +60,7 @@ def test_a_lost_device_is_a_restart_and_so_is_a_worker_that_keeps_the_others_wai
 
 
 def test_workers_that_cannot_start_are_not_tried_again(monkeypatch, caplog):
-    monkeypatch.setattr(_local, "_START", "raise SystemExit(7)")
+    monkeypatch.setattr(local, "_START", "raise SystemExit(7)")
     with pytest.raises(fl.DeviceError, match=r"did not start.*exited with 7"):
         distributed.run(rank, TWO)
     assert not caplog.text

@@ -14,7 +14,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 import fuseline as fl
 from fuseline.errors import LostValueError
-from fuseline.jobs import Service, _ray
+from fuseline.jobs import Service
+from fuseline.jobs._engines import ray as ray_engine
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
@@ -83,14 +84,14 @@ def test_each_node_and_each_gpu_has_a_worker(service, make_service, monkeypatch,
 
     actors, rival = living_actors(), placement_group([{"GPU": 1}])
     assert rival.wait(60)
-    monkeypatch.setattr(_ray, "_PLACED_IN", 2)
+    monkeypatch.setattr(ray_engine, "_PLACED_IN", 2)
     with (
         fl.settings(preferred_platforms=["cpu"], cache_dir=tmp_path / "absent"),
         pytest.warns(UserWarning, match="gpu: Ray did not start it in 2 s. It needs a GPU, and the cluster has 1"),
     ):
         other = make_service(None, "auto")
     with other:
-        monkeypatch.setattr(_ray, "_PLACED_IN", 60)
+        monkeypatch.setattr(ray_engine, "_PLACED_IN", 60)
         assert [worker.name for worker in other.stats().workers] == ["gpu", "cpu:0", "cpu:0/2"]
         other.register("job", whereabouts)
         found = dict(future.result() for future in [other.submit("job", str(tmp_path)) for _ in range(2)])
@@ -146,6 +147,6 @@ def test_bad_arguments_leave_the_connection_alone(service, options, error, words
 def test_a_worker_shows_opencl_only_the_amd_card_that_ray_gave_it(monkeypatch):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2")
     monkeypatch.setenv("GPU_DEVICE_ORDINAL", "0,1,2,3")
-    code = "import os; from fuseline.jobs._ray_actor import RayDesk; RayDesk(True, ''); print(os.environ[%r])"
+    code = "import os; from fuseline.jobs._engines.ray_actor import RayDesk; RayDesk(True, ''); print(os.environ[%r])"
     done = subprocess.run([sys.executable, "-c", code % "GPU_DEVICE_ORDINAL"], capture_output=True, text=True)
     assert done.stdout == "2\n", done.stderr

@@ -9,7 +9,7 @@ import pytest
 
 from fuseline.jobs import Hints, Padding, Service, WorkerLostError, _scheduler
 from fuseline.jobs._batching import Batching
-from fuseline.jobs._engine import WorkerSlot
+from fuseline.jobs._engines.engine import WorkerSlot
 from fuseline.jobs._messages import Condition, Hello, Part, WorkerReply
 
 FIRST, URGENT = Hints(preferred_device="cuda:0"), Hints(preferred_device="cuda:0", high_priority=True)

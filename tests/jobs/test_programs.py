@@ -7,7 +7,8 @@ import numpy as np
 import psutil
 import pytest
 
-from fuseline.jobs import Hints, Service, WorkerLostError, _local
+from fuseline.jobs import Hints, Service, WorkerLostError
+from fuseline.jobs._engines import local
 
 from support import is_gone, run_python
 
@@ -58,7 +59,7 @@ def test_a_program_needs_no_guard_opens_no_port_and_leaves_nothing(tmp_path, eve
 
 
 def test_a_worker_that_cannot_start_says_why(monkeypatch, tmp_path):
-    monkeypatch.setattr(_local, "_START", "raise SystemExit(1)")
+    monkeypatch.setattr(local, "_START", "raise SystemExit(1)")
     for program, words in ((sys.executable, "exited with 1"), (tmp_path / "none", "FileNotFoundError")):
         monkeypatch.setattr(sys, "executable", str(program))
         with pytest.raises(RuntimeError, match=f"workers did not start. cpu:0: .*{words}"):
@@ -80,10 +81,10 @@ def test_a_jobs_child_ends_with_its_worker(make_service, eventually, end):
 
 def test_a_send_does_not_wait_for_the_worker_and_keeps_the_values_of_that_moment():
     """The scheduler sends under its lock, to a worker that may be in a job that never ends."""
-    channel, theirs = _local.system.pair()
+    channel, theirs = local.system.pair()
     code = """if True:
         import sys
-        from fuseline.jobs._local import system
+        from fuseline.jobs._engines.local import system
         channel = system.attach(*sys.argv[1:])
         channel.send([channel.receive() for _ in range(3)])
     """
@@ -92,7 +93,7 @@ def test_a_send_does_not_wait_for_the_worker_and_keeps_the_values_of_that_moment
         channel.send(values)
         values += 1
     with theirs:
-        process = _local.system.spawn([sys.executable, "-c", code], theirs)
+        process = local.system.spawn([sys.executable, "-c", code], theirs)
     np.testing.assert_array_equal(channel.receive(), np.arange(300_001) + np.arange(3)[:, None])
     with pytest.raises((EOFError, ConnectionError)):
         channel.receive()

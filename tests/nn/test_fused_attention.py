@@ -19,7 +19,7 @@ from fuseline.backends.installation import installed
 from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.view import View
 from fuseline.nn._attention import attend
-from fuseline.nn._fused_attention import fused_attention
+from fuseline.nn._routines.fused_attention import fused_attention
 from fuseline.nn._shards import Shard
 from fuseline.runtime import device as devices
 from fuseline.runtime.launch.kernels import KernelCache

@@ -13,7 +13,7 @@ import fuseline.numpy as fnp
 from fuseline import nn
 from fuseline.backends.installation import installed
 from fuseline.codegen.printers.base import UnsupportedByDevice
-from fuseline.nn import _library_convolution
+from fuseline.nn._routines import library_convolution
 from fuseline.runtime import device as devices
 from fuseline.runtime import routines
 
@@ -22,7 +22,7 @@ from support import assert_same, backend, budget_of, counted
 pytestmark = pytest.mark.filterwarnings("error::fuseline.JitWarning")
 ALL = {"convolution", "convolution_to_images", "convolution_to_filters"}
 TOLERANCES = {"float32": 1e-5, "float64": 1e-13, "float16": 2e-3, "bfloat16": 2e-2}  # TF32 would be 3e-4 out
-RULE = _library_convolution._pays
+RULE = library_convolution._pays
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def ran(device, need, monkeypatch):
         return call._replace(launch=lambda *args: names.append(routine.name) or call.launch(*args))
 
     monkeypatch.setattr(own, "prepare_routine", watched)
-    monkeypatch.setattr(_library_convolution, "_pays", lambda *_: True)
+    monkeypatch.setattr(library_convolution, "_pays", lambda *_: True)
     devices.opened[str(own.info)]._plans.clear()
     routines._workspace.cache_clear()
     fl.configure(host_fallback="raise")
@@ -235,15 +235,15 @@ def test_the_library_is_asked_only_where_it_pays(ran, monkeypatch):
             fl.evaluate(nn.Conv2d(*args, dtype=dtype)(fnp.zeros((1, args[0], 4, 4), dtype)))
         return ran == ["convolution"]
 
-    monkeypatch.setattr(_library_convolution, "_pays", RULE)
+    monkeypatch.setattr(library_convolution, "_pays", RULE)
     assert asked(8, 8, 3) and asked(8, 8, 3, dtype="f4", fast_math=True) and asked(8, 8, 3, 1, 0, 1, 2, dtype="f4")
     assert not (asked(8, 4, 1) or asked(3, 8, 3) or asked(8, 8, 3, dtype="f4") or asked(8, 8, 3, min_gpu_elements=4096))
-    monkeypatch.setattr(_library_convolution, "_LARGEST_WINDOWS", 4096)
+    monkeypatch.setattr(library_convolution, "_LARGEST_WINDOWS", 4096)
     assert asked(8, 8, 3, dtype="f4")
 
 
 def test_a_long_sum_in_float32_is_not_the_librarys(torch, ran, monkeypatch):
-    monkeypatch.setattr(_library_convolution, "_LONGEST_SUM", 59)
+    monkeypatch.setattr(library_convolution, "_LONGEST_SUM", 59)
     layer, x = layer_and_images()
     assert_as_in_pytorch(torch, layer, x, outcomes(layer, x))
     assert set(ran) == ALL - {"convolution_to_filters"}

@@ -7,7 +7,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.runtime.memory.transfers import CHUNK
-from fuseline.transforms import trace
+from fuseline.transforms.tracing import trace
 
 from support import assert_same, backend, counted, sample
 

@@ -8,7 +8,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline.graph.ops.table import OPS
-from fuseline.transforms.derivatives import RULES
+from fuseline.transforms.gradients.derivatives import RULES
 
 from support import assert_same, counted, quiet
 

@@ -90,7 +90,7 @@ def run(device, device_name, monkeypatch):
 
 @pytest.fixture
 def replays(monkeypatch):
-    from fuseline.transforms.trace import Trace
+    from fuseline.transforms.tracing.trace import Trace
 
     calls, replay = [], Trace.replay
     monkeypatch.setattr(Trace, "replay", lambda self, *args: calls.append(self) or replay(self, *args))

@@ -7,7 +7,7 @@ import fuseline as fl
 import fuseline.numpy as xp
 from fuseline.runtime.log import checks, recorder
 from fuseline.runtime.log.records import log
-from fuseline.transforms import error_flags, trace
+from fuseline.transforms.tracing import error_flags, trace
 
 from support import assert_same, counted
 

@@ -14,7 +14,7 @@ import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import nn
 from fuseline.transforms.looping import driver, hooks, programs, runs, sites
-from fuseline.transforms.trace import Trace
+from fuseline.transforms.tracing.trace import Trace
 
 from support import assert_same, counted, run_python
 

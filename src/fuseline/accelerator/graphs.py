@@ -15,7 +15,7 @@ from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.placement import on_device
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.reach.escaped import Reach
-from fuseline.transforms.trace import Refusal, Trace
+from fuseline.transforms.tracing.trace import Refusal, Trace
 
 
 class _Strict(Jitted):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from fuseline.jobs._engine import Link, WorkerSlot
+from fuseline.jobs._engines.engine import Link, WorkerSlot
 from fuseline.jobs._futures import Route, Submission
 from fuseline.jobs._messages import Condition
 

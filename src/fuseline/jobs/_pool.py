@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from fuseline.config import Config
-from fuseline.jobs._engine import Engine
+from fuseline.jobs._engines.engine import Engine
 from fuseline.jobs._futures import Submission
 from fuseline.jobs._messages import Batch, Compiling, Definition, Hello, WorkerReply, WorkerRequest
 from fuseline.jobs._placement import DOWN, DYING, READY, STARTING, Member, Sent

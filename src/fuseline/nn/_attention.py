@@ -13,11 +13,11 @@ from fuseline.arrays.writing import broadcast_shape
 from fuseline.errors import ArgumentError, BoundsError
 from fuseline.graph.ops import dtypes
 from fuseline.nn._arrays import array_of, counts, uniform
-from fuseline.nn._cpu_attention import attention_on_cpu
 from fuseline.nn._dropout import Dropout
-from fuseline.nn._fused_attention import FEW_QUERIES, fused_attention, fused_step
 from fuseline.nn._layers import Linear, affine
 from fuseline.nn._module import Module
+from fuseline.nn._routines.cpu_attention import attention_on_cpu
+from fuseline.nn._routines.fused_attention import FEW_QUERIES, fused_attention, fused_step
 from fuseline.numpy.core.composing import require
 from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.products import product

@@ -11,7 +11,7 @@ from fuseline.arrays.array import as_array
 from fuseline.errors import ArgumentError
 from fuseline.graph.ir.view import Shape
 from fuseline.nn._arrays import counts, require_extent, uniform
-from fuseline.nn._convolving import convolution, transposed_convolution
+from fuseline.nn._routines.convolving import convolution, transposed_convolution
 from fuseline.nn._windows import Size, Windowed, channels_first, channels_last
 
 # NumPy's name for each mode, and by how much an axis must be longer than its margin.

@@ -24,7 +24,7 @@ from fuseline.optim._optimizers import follow_parameters
 from fuseline.runtime.log.scopes import may_be_profiled
 from fuseline.runtime.memory.weights import weights
 from fuseline.transforms.containers import HasParameters, of_models
-from fuseline.transforms.tape import differentiating
+from fuseline.transforms.gradients.tape import differentiating
 from fuseline.transforms.wrappers import Wrapper
 
 _twins: dict[int, Any] = {}

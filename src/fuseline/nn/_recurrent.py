@@ -11,7 +11,7 @@ from fuseline.nn._arrays import array_of, counts, uniform
 from fuseline.nn._dropout import Dropout
 from fuseline.nn._layers import affine
 from fuseline.nn._module import Module
-from fuseline.nn._recurrence import GRU_GATES, LSTM_GATES, Arrays, Gates, recur
+from fuseline.nn._routines.recurrence import GRU_GATES, LSTM_GATES, Arrays, Gates, recur
 from fuseline.nn._shards import by_rows
 from fuseline.optim._rules import require_range
 

@@ -14,8 +14,8 @@ from fuseline.arrays.containers import ours_in
 from fuseline.graph.ir.signature import Signature
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.storage import Storage
+from fuseline.transforms.gradients.tape import Tape
 from fuseline.transforms.observer import Saved
-from fuseline.transforms.tape import Tape
 from fuseline.transforms.transcript import Constant, Operand, Repeat, Step, Transcript, Variable, needed
 from fuseline.transforms.wrappers import Wrapper
 

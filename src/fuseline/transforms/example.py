@@ -19,7 +19,7 @@ from fuseline.runtime.log.handlers import has_handler
 from fuseline.runtime.log.records import Check, SourceLine, caller, lock, log
 from fuseline.runtime.memory.storage import Data, Storage, epochs
 from fuseline.transforms.observer import Saved, whole_of
-from fuseline.transforms.snapshot import Snapshot, Watch
+from fuseline.transforms.tracing.snapshot import Snapshot, Watch
 from fuseline.transforms.transcript import Step, Transcript
 
 _watches: deque[Watch] = deque(maxlen=16)  # the latest first

@@ -27,11 +27,11 @@ from fuseline.graph.ops.table import COPY
 from fuseline.runtime.log.records import SourceLine, caller, lock, log
 from fuseline.runtime.memory.storage import Storage, Tracked
 from fuseline.runtime.stepping import steps
-from fuseline.transforms.backward import run_backward
 from fuseline.transforms.containers import HasParameters, array_at, leaves, map_leaves, model_in, of_models, place_of
+from fuseline.transforms.gradients.backward import run_backward
+from fuseline.transforms.gradients.sums import Sums, through
+from fuseline.transforms.gradients.tape import Node, Tape
 from fuseline.transforms.looping.hooks import capturing_loops
-from fuseline.transforms.sums import Sums, through
-from fuseline.transforms.tape import Node, Tape
 
 _TRIES, _PAUSE = 1000, 0.001  # at following a parameter that is on loan, and the seconds between them
 

@@ -25,9 +25,9 @@ from fuseline.runtime.log import recorder
 from fuseline.runtime.log.handlers import has_handler
 from fuseline.runtime.log.records import log
 from fuseline.transforms.jit import Jitted
-from fuseline.transforms.snapshot import Snapshot
-from fuseline.transforms.trace import Refusal, Trace
-from fuseline.transforms.work import Work
+from fuseline.transforms.tracing.snapshot import Snapshot
+from fuseline.transforms.tracing.trace import Refusal, Trace
+from fuseline.transforms.tracing.work import Work
 
 _DECLINED = object()
 _MOST_DEBT, _MOST_DECLINED = 3, 8  # in recordings, and in calls

@@ -21,8 +21,8 @@ from fuseline.runtime.log.records import lock
 from fuseline.runtime.stepping import steps
 from fuseline.transforms.containers import array_at, each_leaf, map_leaves, map_outline, place_of
 from fuseline.transforms.grad import Inputs, places_in
+from fuseline.transforms.gradients.tape import Custom, Node, Tape, is_bits, is_inexact
 from fuseline.transforms.observer import whole_of
-from fuseline.transforms.tape import Custom, Node, Tape, is_bits, is_inexact
 from fuseline.transforms.vmap import vmap
 
 

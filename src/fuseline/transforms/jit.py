@@ -28,8 +28,8 @@ from fuseline.runtime.log.reading import nothing_to_raise
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.placement import on_device
-from fuseline.transforms.snapshot import Snapshot, Watch
-from fuseline.transforms.trace import RUNS_A_LOOP, Refusal, TakeBack, Trace, record_call
+from fuseline.transforms.tracing.snapshot import Snapshot, Watch
+from fuseline.transforms.tracing.trace import RUNS_A_LOOP, Refusal, TakeBack, Trace, record_call
 from fuseline.transforms.wrappers import Wrapper
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from fuseline import numpy as xp
 from fuseline.arrays.array import as_array
 from fuseline.nn._arrays import wide
 from fuseline.nn._convolution import biased
-from fuseline.nn._convolving import convolution, transposed_convolution
+from fuseline.nn._routines.convolving import convolution, transposed_convolution
 from fuseline.nn._windows import Geometry, sizes
 from fuseline.onnx.operators.operands import check, check_room, check_shape, framed, like
 from fuseline.onnx.operators.sliding import Sizes, Sliding

@@ -9,7 +9,7 @@ import numpy as np
 from fuseline import numpy as xp
 from fuseline.arrays.array import as_array
 from fuseline.nn._arrays import wide
-from fuseline.nn._recurrence import GRU_GATES, LSTM_GATES, Arrays, Gates, recur
+from fuseline.nn._routines.recurrence import GRU_GATES, LSTM_GATES, Arrays, Gates, recur
 from fuseline.numpy.core.products import product
 from fuseline.onnx.operators import activations as named
 from fuseline.onnx.operators.elementwise import clip as clipped

@@ -16,7 +16,7 @@ from fuseline.transforms.looping.items import Items
 from fuseline.transforms.looping.rewriting import HANDED_OVER
 from fuseline.transforms.looping.runs import Capture
 from fuseline.transforms.looping.sites import Site, site_of
-from fuseline.transforms.trace import RUNS_A_LOOP, abandon
+from fuseline.transforms.tracing.trace import RUNS_A_LOOP, abandon
 
 _LONG = 24  # iterations. Recording a loop and planning it costs about as much as differentiating a dozen.
 _TOO_LONG_TO_UNROLL = 256  # into the recording of a function or a loop around it, which fuses more

@@ -27,10 +27,10 @@ from fuseline.frontend.source import compiled_like, definition_of, is_rewritten,
 from fuseline.guards import is_leaf
 from fuseline.packages import is_installed
 from fuseline.runtime.log.records import log
+from fuseline.transforms.gradients.tape import Tape
 from fuseline.transforms.looping import driver
 from fuseline.transforms.looping.rewriting import HOOK, is_body, with_hooked_loops
 from fuseline.transforms.looping.runs import Capture
-from fuseline.transforms.tape import Tape
 
 _MOST_OBJECTS, _MOST_ITEMS = 500, 16  # that are searched, and of one container
 _CALLED = ("__call__", "__init__", "forward")

@@ -21,10 +21,10 @@ from fuseline.graph.ir.view import View
 from fuseline.runtime.device import device_for, host
 from fuseline.runtime.memory.placement import on_device
 from fuseline.runtime.stepping import work_of
-from fuseline.transforms.snapshot import Snapshot
-from fuseline.transforms.tape import Node
-from fuseline.transforms.trace import Trace
-from fuseline.transforms.work import Cell
+from fuseline.transforms.gradients.tape import Node
+from fuseline.transforms.tracing.snapshot import Snapshot
+from fuseline.transforms.tracing.trace import Trace
+from fuseline.transforms.tracing.work import Cell
 
 _PART = 4  # A storage of which no operation reads more than one part in so many is not saved whole.
 _SMALL = 256  # elements, which are saved whole all the same

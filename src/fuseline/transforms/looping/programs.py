@@ -36,15 +36,15 @@ from fuseline.runtime.log.flush import flush_all
 from fuseline.runtime.log.records import Site, log
 from fuseline.runtime.log.scopes import call_at
 from fuseline.runtime.memory.storage import Data, Storage
-from fuseline.transforms.backward import propagate
+from fuseline.transforms.gradients.backward import propagate
+from fuseline.transforms.gradients.sums import Sums
+from fuseline.transforms.gradients.tape import Tape
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
 from fuseline.transforms.looping.rules import Calls
-from fuseline.transforms.moving import core_of
-from fuseline.transforms.sums import Sums
-from fuseline.transforms.tape import Tape
-from fuseline.transforms.trace import start_recording
+from fuseline.transforms.tracing.moving import core_of
+from fuseline.transforms.tracing.trace import start_recording
+from fuseline.transforms.tracing.work import Cell, Operation, Test
 from fuseline.transforms.transcript import written_by
-from fuseline.transforms.work import Cell, Operation, Test
 
 # A kind of input and its number: a place, a gradient, a table, a stack of saved values or of error flags, the counter.
 Name: TypeAlias = tuple[str, Any]

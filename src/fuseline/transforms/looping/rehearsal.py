@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory.storage import Data, Storage, Tracked
-from fuseline.transforms.snapshot import Snapshot
-from fuseline.transforms.tape import Node, Tape
-from fuseline.transforms.trace import Trace
+from fuseline.transforms.gradients.tape import Node, Tape
+from fuseline.transforms.tracing.snapshot import Snapshot
+from fuseline.transforms.tracing.trace import Trace
 
 
 class Rehearsal:

@@ -29,6 +29,8 @@ from fuseline.runtime.log.flush import flush_all
 from fuseline.runtime.log.records import caller, lock
 from fuseline.runtime.memory.residency import to_host
 from fuseline.runtime.memory.storage import Data, Storage, Tracked
+from fuseline.transforms.gradients.sums import Sums
+from fuseline.transforms.gradients.tape import Node, Repeated, Tape
 from fuseline.transforms.looping.items import Items
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable, Numbers, Places
 from fuseline.transforms.looping.programs import (
@@ -40,9 +42,7 @@ from fuseline.transforms.looping.programs import (
     forward_program,
 )
 from fuseline.transforms.observer import Saved, whole_of
-from fuseline.transforms.snapshot import Snapshot
-from fuseline.transforms.sums import Sums
-from fuseline.transforms.tape import Node, Repeated, Tape
+from fuseline.transforms.tracing.snapshot import Snapshot
 
 _LONGEST_RUN, _SHORTEST_SEGMENT, _SHORTEST_TABLE = 1 << 20, 16, 256  # iterations
 _STACKS_SHARE = 4  # Stacks may take one part in so many of the budget.

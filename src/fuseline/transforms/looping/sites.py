@@ -21,15 +21,15 @@ from fuseline.profiling.loops import report_for
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.storage import Storage
+from fuseline.transforms.gradients.tape import Tape
 from fuseline.transforms.jit import Jitted
 from fuseline.transforms.looping.items import Items
 from fuseline.transforms.looping.iteration import Iteration, NotRepeatable
 from fuseline.transforms.looping.rehearsal import Rehearsal, tracking
 from fuseline.transforms.looping.rules import Marks
 from fuseline.transforms.looping.runs import Capture, run
-from fuseline.transforms.snapshot import Snapshot, Watch
-from fuseline.transforms.tape import Tape
-from fuseline.transforms.trace import Refusal, Trace
+from fuseline.transforms.tracing.snapshot import Snapshot, Watch
+from fuseline.transforms.tracing.trace import Refusal, Trace
 
 _PATIENCE = 8  # iterations in a row that Python runs, after which it runs the rest
 _KEPT_SITES = 256

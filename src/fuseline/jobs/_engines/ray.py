@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 
 from fuseline.config import Config
 from fuseline.errors import ArgumentError, DeviceError, LostValueError, OutOfMemoryError
-from fuseline.jobs._engine import Choice, Listener, WorkerSlot
+from fuseline.jobs._engines.engine import Choice, Listener, WorkerSlot
+from fuseline.jobs._engines.ray_actor import Notices, actor_class, stored
+from fuseline.jobs._engines.ray_connection import connected, identity, ray
 from fuseline.jobs._errors import ServiceClosedError
 from fuseline.jobs._messages import Hello, Message, WorkerReply
-from fuseline.jobs._ray_actor import Notices, actor_class, stored
-from fuseline.jobs._ray_connection import connected, identity, ray
 
 _PLACED_IN = 20.0  # seconds, for a worker that claims a GPU; the others claim no core, so any node can take them
 _GONE_IN = 10.0  # seconds; Ray kills an actor that is out of reach when it can

@@ -10,8 +10,8 @@ from typing import Any
 
 from fuseline.backends import platforms
 from fuseline.errors import DeviceError, LostValueError
+from fuseline.jobs._engines.ray_connection import ray
 from fuseline.jobs._messages import Call, Compiling, Message, WorkerReply, WorkerRequest
-from fuseline.jobs._ray_connection import ray
 from fuseline.jobs._worker import Desk
 
 
@@ -89,7 +89,9 @@ def actor_class() -> Any:
         def answer(self, life: str, message: object) -> object:
             if life != self._life:
                 return None
-            desk = self._desk or importlib.import_module("fuseline.jobs._ray_actor").RayDesk(self._at_home, life)
+            desk = self._desk or importlib.import_module("fuseline.jobs._engines.ray_actor").RayDesk(
+                self._at_home, life
+            )
             self._desk = desk
             return desk.answer(message)
 

@@ -11,7 +11,7 @@ from fuseline.arrays.writing import blank, copied, in_c_order
 from fuseline.codegen.templates.cpu import simd_attention
 from fuseline.graph.ops import dtypes
 from fuseline.graph.passes.products import suits_templates
-from fuseline.nn._fused_attention import BY_POSITION, FEW_QUERIES, as_bias, in_four_axes
+from fuseline.nn._routines.fused_attention import BY_POSITION, FEW_QUERIES, as_bias, in_four_axes
 from fuseline.numpy.core.templates import record_template
 from fuseline.runtime.log import recorder
 from fuseline.runtime.log.records import log

@@ -1,4 +1,4 @@
-"""A local worker's process and its channel on Windows, with the functions of `_posix`.
+"""A local worker's process and its channel on Windows, with the functions of `posix`.
 
 Messages cross a pipe, since a socket pair would open a port there. Job objects end a worker with its parent, and a
 job's children with their worker, however either goes.

@@ -18,11 +18,11 @@ from fuseline.runtime.log.flush import flush, flush_all
 from fuseline.runtime.log.records import lock, log
 from fuseline.runtime.memory import sharing
 from fuseline.runtime.memory.storage import Data, epochs
-from fuseline.transforms.effects import Effects, UnsupportedInTrace, layout, plain
-from fuseline.transforms.error_flags import pack_error_flags
-from fuseline.transforms.moving import Source, with_moving_views
-from fuseline.transforms.snapshot import Leaf, Snapshot
-from fuseline.transforms.work import Cell, Operation, Test, Work
+from fuseline.transforms.tracing.effects import Effects, UnsupportedInTrace, layout, plain
+from fuseline.transforms.tracing.error_flags import pack_error_flags
+from fuseline.transforms.tracing.moving import Source, with_moving_views
+from fuseline.transforms.tracing.snapshot import Leaf, Snapshot
+from fuseline.transforms.tracing.work import Cell, Operation, Test, Work
 
 RUNS_A_LOOP = "it differentiates a long loop, which runs faster as a loop"
 

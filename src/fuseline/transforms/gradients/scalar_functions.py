@@ -24,8 +24,8 @@ from fuseline.frontend.values import Num, converted
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.scalar import BOOL, INDEX32, Complex, Expr, Number, Origin, from_parts, parts, select
 from fuseline.kernels.elements import Definition, FunctionOp, as_op
-from fuseline.transforms.derivatives import Rule, either_chained, rules_named
-from fuseline.transforms.sums import real_part
+from fuseline.transforms.gradients.derivatives import Rule, either_chained, rules_named
+from fuseline.transforms.gradients.sums import real_part
 
 # The rules for the primitives that a function's lowering makes with no row of the op table.
 _PRIMITIVES = {"add": "add", "sub": "subtract", "mul": "multiply", "neg": "negative"}

@@ -24,10 +24,10 @@ from fuseline.numpy.core.creation import positions
 from fuseline.numpy.core.products import product
 from fuseline.runtime.log.records import SourceLine
 from fuseline.runtime.log.scopes import backward_pass, gradient_of
-from fuseline.transforms.derivatives import REDUCTIONS, rules_of
-from fuseline.transforms.scalar_functions import NoSlope, function_rules
-from fuseline.transforms.sums import Sums, in_units_of, places_of, through
-from fuseline.transforms.tape import Argument, Custom, Node, Operation, Repeated, Tape, is_bits
+from fuseline.transforms.gradients.derivatives import REDUCTIONS, rules_of
+from fuseline.transforms.gradients.scalar_functions import NoSlope, function_rules
+from fuseline.transforms.gradients.sums import Sums, in_units_of, places_of, through
+from fuseline.transforms.gradients.tape import Argument, Custom, Node, Operation, Repeated, Tape, is_bits
 
 
 def _operands(step: Operation) -> Iterator[tuple[Arg, Node | None, Any]]:

@@ -16,13 +16,13 @@ from fuseline.arrays.array import Lazy, viewed
 from fuseline.arrays.tracking import is_tracked, with_gradient
 from fuseline.arrays.writing import zeros
 from fuseline.graph.ir.view import Shape, View
-from fuseline.nn import _library_convolution as library
+from fuseline.nn._routines import library_convolution as library
 from fuseline.nn._windows import Geometry, channels_first, channels_last, windows
 from fuseline.numpy.core.indexed_products import product_in_place
 from fuseline.numpy.core.products import product
 from fuseline.runtime.log.records import log
-from fuseline.transforms.sums import Sums
-from fuseline.transforms.tape import Node
+from fuseline.transforms.gradients.sums import Sums
+from fuseline.transforms.gradients.tape import Node
 
 
 def _may_launch(*arrays: Lazy) -> bool:

@@ -11,18 +11,20 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fuseline.jobs._engine import Listener, WorkerSlot
+from fuseline.jobs._engines.engine import Listener, WorkerSlot
+from fuseline.jobs._engines.wire import flattened, restored
 from fuseline.jobs._messages import Compiling, Message, WorkerReply
-from fuseline.jobs._wire import flattened, restored
 
 if sys.platform == "win32":
-    from fuseline.jobs import _windows as system
+    from fuseline.jobs._engines import windows as system
 else:
-    from fuseline.jobs import _posix as system
+    from fuseline.jobs._engines import posix as system
 
 __all__ = ["LocalEngine", "system"]
 
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from fuseline.jobs._process import main; main()"
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from fuseline.jobs._engines.process import main; main()"
+)
 _GONE = contextlib.suppress(ConnectionError)  # The loss of the worker is about to be told.
 
 

@@ -25,7 +25,7 @@ from fuseline.graph.ops import dtypes
 from fuseline.runtime.log.records import Site, SourceLine, caller, log
 from fuseline.runtime.memory.sharing import change_kind
 from fuseline.runtime.memory.storage import Storage, Tracked, epochs
-from fuseline.transforms.derivatives import needs_values
+from fuseline.transforms.gradients.derivatives import needs_values
 from fuseline.transforms.observer import Observer, Saved
 
 _ELSEWHERE = (

@@ -15,7 +15,7 @@ from fuseline.guards import PLAIN, Slot
 from fuseline.runtime.generated import generated
 from fuseline.runtime.memory.storage import Storage
 from fuseline.transforms.containers import fields_of, is_dataclass, other_attributes, record_of
-from fuseline.transforms.snapshot import Leaf, Snapshot
+from fuseline.transforms.tracing.snapshot import Leaf, Snapshot
 
 _Apply = Callable[[Snapshot, Sequence[Storage], Sequence[Any]], Any]  # from what a replay has, to its result
 _NextNumbers = Callable[[Sequence[Any]], list[Any]]  # from a call's cells, to the numbers that vary as it leaves them

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from fuseline.backends import platforms
 from fuseline.config import Config
 from fuseline.errors import ArgumentError, DeviceError
-from fuseline.jobs._engine import Choice, Engine, WorkerSlot
-from fuseline.jobs._local import LocalEngine
+from fuseline.jobs._engines.engine import Choice, Engine, WorkerSlot
+from fuseline.jobs._engines.local import LocalEngine
 
 
 def _slots(names: Sequence[str]) -> list[WorkerSlot]:
@@ -33,7 +33,7 @@ def _usual_devices(config: Config) -> list[str]:
 def open_engine(engine: str, address: str | None, devices: Sequence[str] | Choice, config: Config) -> Engine:
     """`devices` has a name for each worker, or makes those from the devices that the settings allow, GPUs first."""
     if engine == "ray":
-        from fuseline.jobs._ray import RayEngine
+        from fuseline.jobs._engines.ray import RayEngine
 
         return RayEngine(address, devices, config)
     if engine != "local":

@@ -16,7 +16,7 @@ from fuseline.graph.ir import signature as signatures
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.ir.signature import Arg, Kind, Signature
 from fuseline.graph.ir.view import View, dense_strides
-from fuseline.transforms.work import Cell, Operation, Work
+from fuseline.transforms.tracing.work import Cell, Operation, Work
 
 
 class Source(NamedTuple):

@@ -4,8 +4,8 @@ import contextlib
 import sys
 import threading
 
-from fuseline.jobs._local import system
-from fuseline.jobs._wire import flattened, restored
+from fuseline.jobs._engines.local import system
+from fuseline.jobs._engines.wire import flattened, restored
 from fuseline.jobs._worker import Desk
 
 

@@ -18,7 +18,7 @@ from fuseline.graph.ops.table import REAL
 from fuseline.numpy.core.bounds import bounded
 from fuseline.numpy.core.creation import positions
 from fuseline.runtime.memory.storage import Storage
-from fuseline.transforms.tape import Node
+from fuseline.transforms.gradients.tape import Node
 
 _MOST_WINDOWS = 128  # shifted copies that are added one by one, where a view names an element many times
 

@@ -1,0 +1,1 @@
+"""How convolutions, attention and recurrences are computed. The layers that hold their weights are a level up."""

@@ -1,0 +1,1 @@
+"""The tape, the derivative rules and the backward pass behind `grad`."""
