@@ -98,6 +98,10 @@ def test_compare_draws_numpys_random_numbers(write):
     assert "output is the same" in fuseline("run", "--compare", script).stderr
 
 
+def test_version():
+    assert fuseline("--version").stdout.split() == ["fuseline", fl.__version__]
+
+
 def test_devices():
     assert [line.split()[0] for line in fuseline("devices").stdout.splitlines()] == list(map(str, fl.devices()))
     listed = json.loads(fuseline("devices", "--json", "--all").stdout)

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pynvml as nvml
 import pytest
@@ -91,6 +92,20 @@ def test_watching_follows_the_card_until_interrupted(cards, monkeypatch, shown):
             "warning",
             "critical",
         ]
+
+
+def test_a_round_waits_out_the_rest_of_its_interval(cards, monkeypatch):
+    clock = Mock(monotonic=Mock(side_effect=[100, 102]), sleep=Mock(side_effect=KeyboardInterrupt), strftime=str)
+    monkeypatch.setattr(command, "time", clock)
+    assert health("cuda:0", "--watch", "--interval", "7").exit_code == 0
+    clock.sleep.assert_called_once_with(5)
+
+
+def test_serving_takes_its_port_and_address_from_the_flags(cards, monkeypatch):
+    monkeypatch.setattr("fuseline.prometheus.serve", serve := Mock())
+    monkeypatch.setattr(command.time, "sleep", Mock(side_effect=KeyboardInterrupt))
+    assert health("cuda:0", "--serve", "9100", "--address", "::1").exit_code == 0
+    assert serve.call_args.args == (9100, "::1")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")

@@ -82,7 +82,7 @@ def test_few_reads_give_the_same_answers(gpu, waits, name, adopted):
 
 
 def test_a_pause_takes_back_what_is_ahead(gpu, waits, monkeypatch):
-    for module in "model.code", "walk.statements", "lowering":
+    for module in "model.code", "walk.repetition", "lowering":
         monkeypatch.setattr(f"fuseline.loops.{module}.FUEL", 50_000)
     source = START + textwrap.dedent(AHEAD["a test for convergence"])
     assert difference(source, device=gpu, adopted=1 << 20, functions=False) is None

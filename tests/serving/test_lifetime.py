@@ -3,6 +3,7 @@
 import signal
 import socket
 import sys
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
@@ -157,3 +158,14 @@ def test_a_bad_token_file_names_its_fault_and_not_its_token(refusal, tmp_path, d
 def test_a_port_that_is_taken(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen on port" in refusal("m:f", "--port", taken.getsockname()[1])
+
+
+def test_the_cluster_and_the_timeout_come_from_the_flags(monkeypatch):
+    monkeypatch.setattr("fuseline.jobs.Service", service := Mock())
+    monkeypatch.setattr("fuseline.serving._server.serve", serve := Mock())
+    flags = ["--engine", "ray", "--ray-address", "127.0.0.1:6379", "--timeout", "7"]
+    assert CliRunner().invoke(app, ["serve", "m:f", *flags], catch_exceptions=False).exit_code == 0
+    _, open_service, _, limits = serve.call_args.args
+    open_service()
+    assert (service.call_args.args, service.call_args.kwargs["address"]) == (("ray",), "127.0.0.1:6379")
+    assert limits.timeout == 7

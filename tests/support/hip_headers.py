@@ -5,6 +5,7 @@ import ctypes
 from fuseline.backends.cuda_family import driver
 from fuseline.backends.hip import api
 
+DESCRIBERS = ("hipGetErrorName", "hiprtcGetErrorString")  # from a status to its text
 _PRELUDE = """\
 #define __HIP_PLATFORM_AMD__
 #define __HIP_DISABLE_CPP_FUNCTIONS__
@@ -48,7 +49,7 @@ def source(major):
         for name in api.RUNTIME | api.COMPILER
         if name != unused
     ]
-    facts += [f"Call<char*, int>::is({name})" for name in api.DESCRIBERS]
+    facts += [f"Call<char*, int>::is({name})" for name in DESCRIBERS]
     numbers = {f"hipDeviceAttribute{name}": number for name, number in api.ATTRIBUTES.items()}
     numbers |= {f"hipError{name}": number for name, number in api.PERMANENT.items()}
     numbers |= {"hipErrorOutOfMemory": driver.OUT_OF_MEMORY, "hipErrorNotReady": driver.NOT_READY}

@@ -14,6 +14,7 @@ import numpy as np
 from fuseline.backends.hip import api
 
 from support.emulator import Threads
+from support.hip_headers import DESCRIBERS
 
 CARDS = [("Mock MI210", "gfx90a:sramecc+:xnack-", 64, "0000:3B:00.0"), ("Mock RX 6800", "gfx1030", 32, "0000:5e:00.0")]
 INVALID, OUT_OF_MEMORY, NOT_READY, ILLEGAL_ADDRESS = 1, 2, 600, 700
@@ -46,7 +47,7 @@ class MockHip:
                 setattr(
                     self.library, name, ctypes.CFUNCTYPE(ctypes.c_int, *api.argument_types(name))(self._entry(name))
                 )
-        for name in api.DESCRIBERS:
+        for name in DESCRIBERS:
             setattr(self.library, name, lambda status: NAMES[status])
 
     def _entry(self, name):

@@ -292,6 +292,11 @@ def wrap(storage: Storage, view: View, scalar: bool = False) -> Any:
     return array
 
 
+def as_result(array: Any) -> Any:
+    """As a ufunc gives it: a scalar if it has no axes."""
+    return array if array.shape else wrap(array._storage, array._view, scalar=True)
+
+
 def viewed(array: Lazy, view: View, writeable: bool = True) -> Any:
     """Another view on an array's storage. A view of a scalar is read-only, as the scalar is."""
     other = _new(ndarray)

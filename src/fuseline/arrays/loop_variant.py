@@ -51,7 +51,7 @@ def _at_the_start(array: Lazy, view: View) -> tuple[View, int] | None:
     if not recorder.has_ample_room(array._storage):  # A gather or a scatter cannot be cut into tiles.
         return None
     shift = view.span()[0]
-    return View.of(view.offset - shift, view.shape, view.strides, view.dtype), shift
+    return view.shifted(-shift), shift
 
 
 def with_scalar_offset(array: Any) -> Any:

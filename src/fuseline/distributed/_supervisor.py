@@ -28,10 +28,10 @@ from fuseline.distributed._errors import WorkerMismatchError
 from fuseline.distributed._group import group
 from fuseline.distributed._messages import Checkpoint, Fault, Meeting, Raised, Returned, Start
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
+from fuseline.jobs._arguments import device_name, seconds, whole
 from fuseline.jobs._engines.engine import Choice, Engine, Link
 from fuseline.jobs._engines.opening import open_engine
 from fuseline.jobs._errors import WorkerLostError
-from fuseline.jobs._hints import device_name, seconds, whole
 from fuseline.jobs._messages import Call, Compiling, Hello, WorkerReply
 from fuseline.jobs._packing import error_from, pickled_job, put_together
 from fuseline.jobs._pool import STARTS_IN

@@ -11,37 +11,10 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any, ClassVar
 
-from fuseline.config import Config
-from fuseline.errors import ArgumentError, ArgumentTypeError, ConfigError
+from fuseline.errors import ArgumentError, ArgumentTypeError
+from fuseline.jobs._arguments import device_name, seconds, whole
 
 _BATCH, _TIMEOUT = 1024, 30.0
-
-
-def whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ArgumentTypeError(f"{name} is {value!r}, but must be a whole number")
-    if int(value) < least:
-        raise ArgumentError(f"{name} is {value!r}, but must be at least {least}")
-    return int(value)
-
-
-def seconds(name: str, value: Any, zero: bool = False) -> float:
-    number = value.total_seconds() if isinstance(value, timedelta) else value
-    if isinstance(number, bool) or not isinstance(number, numbers.Real):
-        raise ArgumentTypeError(f"{name} is {value!r}, but must be seconds or a timedelta")
-    if not (0 < float(number) < math.inf or (zero and number == 0)):
-        raise ArgumentError(f"{name} is {value!r}, but must be finite and {'at least' if zero else 'over'} 0 seconds")
-    return float(number)
-
-
-def device_name(name: str, value: Any) -> str:
-    try:
-        found = Config(device=value).device
-    except ConfigError:
-        found = "auto"
-    if found == "auto":
-        raise ArgumentError(f"{name} is {value!r}, but must name a device, as 'cuda', 'cuda:1' or 'cpu' do")
-    return found
 
 
 def _preferred_device(name: str, value: Any) -> str | int:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.jobs._hints import whole
+from fuseline.jobs._arguments import whole
 
 Axes: TypeAlias = int | tuple[int, ...]
 

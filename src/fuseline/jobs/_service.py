@@ -20,13 +20,14 @@ from fuseline.backends.protocol import DeviceInfo
 from fuseline.config import Config, get_config
 from fuseline.errors import ArgumentError, ArgumentTypeError, DeviceError
 from fuseline.graph.ops import dtypes
+from fuseline.jobs._arguments import device_name, seconds, whole
 from fuseline.jobs._batching import STACKED, Batching, Item
 from fuseline.jobs._callables import is_kernel
 from fuseline.jobs._engines.engine import Engine
 from fuseline.jobs._engines.opening import open_engine
 from fuseline.jobs._errors import ServiceClosedError, UnknownJobError
 from fuseline.jobs._futures import JobFuture, Submission
-from fuseline.jobs._hints import Hints, device_name, seconds, whole
+from fuseline.jobs._hints import Hints
 from fuseline.jobs._messages import Definition
 from fuseline.jobs._packing import NO_OPTIONS, ONE_ARRAY, pickled_job, taken_apart
 from fuseline.jobs._padding import Padding

@@ -34,7 +34,8 @@ from fuseline.loops.walk.callouts import Adapter
 from fuseline.loops.walk.context import Fetch, Frame, Local, Scope
 from fuseline.loops.walk.entry import Entry
 from fuseline.loops.walk.gpu_loops import GpuLoops
-from fuseline.loops.walk.statements import RESULT, Statements
+from fuseline.loops.walk.repetition import Loops
+from fuseline.loops.walk.statements import RESULT
 from fuseline.loops.walk.syntax import Source
 from fuseline.profiling.loops import Notes
 
@@ -149,7 +150,7 @@ def _lower(source: Source, start: Start, options: Options) -> Lowered:
     raise Unsupported("variables whose types do not settle")
 
 
-def _finished(lowering: Statements, body: list[Any]) -> Lowered:
+def _finished(lowering: Loops, body: list[Any]) -> Lowered:
     code, entry, variables = lowering.code, lowering.entry, lowering.variables
     with code.entering():
         variables.fill_homes()
@@ -210,7 +211,7 @@ def _size(body: Sequence[Any]) -> int:
     return len(body) + sum(map(_size, filter(None, inner)))
 
 
-def _texts(lowering: Statements, key: Key, keys: dict[Key, int]) -> dict[int, str]:
+def _texts(lowering: Loops, key: Key, keys: dict[Key, int]) -> dict[int, str]:
     """By tag, the expression for a variable's value."""
     texts = {}
     for value in lowering.variables.assigned[key].values():

@@ -16,7 +16,7 @@ from fuseline.loops.model.values import Unsupported
 from fuseline.loops.region import Outcome, cells_of, result_of
 from fuseline.loops.variants import REPLAYED, Variants, may_run_natively
 from fuseline.loops.walk import syntax
-from fuseline.loops.walk.statements import TOP
+from fuseline.loops.walk.repetition import TOP
 from fuseline.profiling.loops import report_for
 
 _LONG = 100  # iterations

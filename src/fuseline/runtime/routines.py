@@ -72,7 +72,7 @@ def record_on_device(routine: Routine, operands: Sequence[Storage]) -> None:
         with device.backend.active():
             device.residency.configure(config)  # The budget may have changed since the last work.
         blocks = [log.whole(storage).nbytes for storage in set(operands)]
-        room = device.residency.pool.budget - 16 * config.alignment - sum(map(size_class, blocks))
+        room = device.residency.usable(config) - sum(map(size_class, blocks))
         if room < 0 or size_class(_workspace(routine, device)) > room:
             raise UnsupportedByDevice("room in its memory budget for a library call on arrays this large")
         recorder.record_call(_signature(routine, ""), operands)

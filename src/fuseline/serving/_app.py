@@ -15,7 +15,7 @@ import prometheus_client
 import fuseline
 from fuseline.errors import ArgumentError
 from fuseline.jobs import JobFuture, JobTimeoutError
-from fuseline.jobs._hints import seconds, whole
+from fuseline.jobs._arguments import seconds, whole
 from fuseline.prometheus import Collector
 from fuseline.serving import _protocol
 from fuseline.serving._access import Access

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.errors import ArgumentError, ArgumentTypeError
-from fuseline.jobs._hints import whole
+from fuseline.jobs._arguments import whole
 from fuseline.serving._datatypes import DATATYPES, is_string
 
 Arrays: TypeAlias = Sequence[NDArray[Any]]  # one for each input or output, in the signature's order

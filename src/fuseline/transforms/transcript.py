@@ -245,12 +245,12 @@ def needed(steps: Sequence[Step], wanted: Iterable[Operand]) -> list[tuple[Step,
     return found[::-1]
 
 
-def dense(array: Lazy) -> Storage:
-    """A storage that has these elements in C order and no others. It may be the array's own."""
-    if array._view.contiguous and array.nbytes == log.whole(array._storage).nbytes:
+def dense(array: Lazy, copy: bool = False) -> Storage:
+    """A storage that has these elements in C order and no others. Without `copy` it may be the array's own."""
+    if not copy and array._view.contiguous and array.nbytes == log.whole(array._storage).nbytes:
         return array._storage
-    copy: Storage = copied(array, order=tuple(range(array.ndim)), recorded=True)._storage
-    return copy
+    made: Storage = copied(array, order=tuple(range(array.ndim)), recorded=True)._storage
+    return made
 
 
 class Repeat:

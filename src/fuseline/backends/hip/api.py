@@ -94,7 +94,6 @@ COMPILER: dict[str, tuple[Any, ...]] = {
     "hiprtcGetCode": (c_void_p, c_void_p),
     "hiprtcDestroyProgram": (POINTER(c_void_p),),
 }
-DESCRIBERS = ("hipGetErrorName", "hiprtcGetErrorString")  # from a status to its text
 
 
 def argument_types(name: str) -> list[Any]:

@@ -123,6 +123,9 @@ class View:
         """These axes in this order. Axes that are left out stay at index 0."""
         return View.of(self.offset, [self.shape[a] for a in axes], [self.strides[a] for a in axes], self.dtype)
 
+    def shifted(self, by: int) -> View:
+        return View.of(self.offset + by, self.shape, self.strides, self.dtype)
+
     def squeezed(self) -> View:
         return self.transposed([axis for axis, extent in enumerate(self.shape) if extent != 1])
 

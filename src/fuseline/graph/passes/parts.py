@@ -35,7 +35,7 @@ class _Read(NamedTuple):
 
 
 def _moved(view: View, part: View) -> View:
-    return View.of(view.offset - part.offset, view.shape, view.strides, view.dtype)
+    return view.shifted(-part.offset)
 
 
 def _meets(view: View, low: int, high: int) -> bool:

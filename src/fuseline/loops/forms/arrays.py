@@ -166,8 +166,8 @@ def count(code: Code, mask: Map) -> Poly:
     return code.atom(total, max(mask.size.example // 2, 2), (0, LONGEST))
 
 
-def compacted(code: Code, value: Selected, length: Poly | None = None, make: Callable[..., Array] = allocate) -> Array:
-    array = make(code, value.values.dtype, [count(code, value.mask) if length is None else length])
+def compacted(code: Code, value: Selected, make: Callable[..., Array] = allocate) -> Array:
+    array = make(code, value.values.dtype, [count(code, value.mask)])
     nests.compress(code, array, value.values, value.mask)
     return array
 

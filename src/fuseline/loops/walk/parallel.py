@@ -26,7 +26,7 @@ from fuseline.loops.model.values import MISSING, Array, Slab, integer
 from fuseline.loops.model.variables import Bindings, Key, choices_of
 from fuseline.loops.walk.context import Local, Target
 from fuseline.loops.walk.entry import Entry
-from fuseline.loops.walk.statements import Statements
+from fuseline.loops.walk.repetition import Loops
 
 _TASKS_A_THREAD = 4
 _TASK_NS, _ROUND_NS = 50_000, 20_000  # the first size of a task, and the least work that is shared
@@ -82,7 +82,7 @@ def dependences(task: Task, may_cross: bool = False) -> tuple[list[Slab], list[t
     return written, [(a, b) for a, b in pairs if a.may_share(b)]
 
 
-class Parallel(Statements):
+class Parallel(Loops):
     def __init__(self, code: Code, entry: Entry, frame: Place) -> None:
         super().__init__(code, entry, frame)
         self.is_eager = False  # whether to share any loop that can be, however short

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.arrays.array import Lazy, as_array, checked_dtype, wrap
+from fuseline.arrays.array import Lazy, as_array, as_result, checked_dtype
 from fuseline.arrays.writing import record_map
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import EXPONENT, FRACTION, MANTISSA, OPS, PLAIN_PRODUCT, WHERE, Op
@@ -16,16 +16,12 @@ from fuseline.numpy.dispatch.fallback import leave_small_work
 _EUCLIDS_STEPS = 96  # Neighbours among Fibonacci's numbers take the most.
 
 
-def _as_ufuncs_give(array: Any) -> Any:
-    return array if array.shape else wrap(array._storage, array._view, scalar=True)
-
-
 def _split(reference: np.ufunc, ops: tuple[Op, Op], value: Any) -> Any:
     array = as_array(value)
     leave_small_work(array)
     loop, *results = map(checked_dtype, reference.resolve_dtypes((array.dtype, None, None)))
     pairs = zip(ops, results, strict=True)
-    return tuple(_as_ufuncs_give(record_map(op, [array], (loop,), array.shape, dtype)) for op, dtype in pairs)
+    return tuple(as_result(record_map(op, [array], (loop,), array.shape, dtype)) for op, dtype in pairs)
 
 
 def _whole_power(base: Any, exponent: Any) -> Any:
@@ -46,7 +42,7 @@ def _whole_power(base: Any, exponent: Any) -> Any:
         square = times(square, square) if bit else base
         power = times(power, square) if count >> bit & 1 else power
     chosen = [base == 0, 0, power] if exponent > 0 else [base == 0, complex(np.nan, np.nan), 1 / power]
-    return _as_ufuncs_give(record_map(WHERE, chosen, (dtypes.BOOL, dtype, dtype), base.shape, dtype))
+    return as_result(record_map(WHERE, chosen, (dtypes.BOOL, dtype, dtype), base.shape, dtype))
 
 
 def _size(a: Any, unsigned: Any) -> Any:

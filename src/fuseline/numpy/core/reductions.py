@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, checked_dtype, on_host, viewed, wrap
+from fuseline.arrays.array import Lazy, NeedsHost, adopt, as_array, as_result, checked_dtype, on_host, viewed, wrap
 from fuseline.arrays.costs import Below, cpu_values
 from fuseline.arrays.loop_variant import with_scalar_offset
 from fuseline.arrays.trace_cache import CONSTANTS, trace_cached
@@ -57,10 +57,6 @@ def _signature(op: Op, view: View, axes: Shape, dtype: DType | None, keepdims: b
     return signature.reduction(op, view, axes, accumulator, np.dtype(np.intp) if locate else dtype, keepdims, locate)
 
 
-def _as_result(array: Any) -> Any:
-    return array if array.shape else wrap(array._storage, array._view, scalar=True)
-
-
 def reduce(op: Op, array: Lazy, axis: Any, dtype: Any, keepdims: Any, locate: bool = False) -> Any:
     """Record `op.reduce`, or with `locate` the position of its extreme."""
     array = with_scalar_offset(array) if array._view.loop_variant else array
@@ -75,7 +71,7 @@ def reduce(op: Op, array: Lazy, axis: Any, dtype: Any, keepdims: Any, locate: bo
     if found.axes:
         return wrap(record(found, (array._storage,)), result, not result.shape)
     source = 0 if locate else viewed(array, view.reshaped(result.shape) or view)
-    return _as_result(record_map(COPY, [source], (result.dtype,), result.shape, result.dtype))
+    return as_result(record_map(COPY, [source], (result.dtype,), result.shape, result.dtype))
 
 
 def _operand(a: Any, axis: Any) -> Any:
@@ -127,7 +123,7 @@ def _reduce_from(op: Op, array: Any, axis: Any, dtype: Any, keepdims: Any, initi
     result = reduce(op, array, axis, dtype, keepdims)
     if initial is _NOT_GIVEN:
         return result
-    return _as_result(record_map(op, [start.item(), result], (result.dtype,) * 2, result.shape, result.dtype))
+    return as_result(record_map(op, [start.item(), result], (result.dtype,) * 2, result.shape, result.dtype))
 
 
 def reduce_anywhere(
@@ -237,7 +233,7 @@ def _count(array: Lazy, mask: Any, axis: Any, keepdims: Any, dtype: DType) -> An
 
 
 def _rounded(result: Any, dtype: DType) -> Any:
-    return result if result.dtype == dtype else _as_result(copied(result, dtype))
+    return result if result.dtype == dtype else as_result(copied(result, dtype))
 
 
 def _as_if_copied(result: Any, array: Lazy, axis: Any, keepdims: Any, skips_nan: bool) -> Any:
@@ -313,7 +309,7 @@ def spreading(reference: Any, root: bool, skips_nan: bool = False) -> Any:
         if root:
             if is_tracked(spread):  # The root's slope is infinite at 0, where the gradient is to be 0.
                 spread = _kept(spread, spread != 0)
-            spread = _as_result(record_map(OPS["sqrt"], [spread], (spread.dtype,), spread.shape, spread.dtype))
+            spread = as_result(record_map(OPS["sqrt"], [spread], (spread.dtype,), spread.shape, spread.dtype))
         spread = _as_if_copied(_rounded(spread, dtypes.component(result)), array, axis, keepdims, skips_nan)
         return deliver(spread, out, reference.__name__, "unsafe")
 

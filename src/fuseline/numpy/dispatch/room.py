@@ -17,9 +17,7 @@ def require_room(*arrays: Lazy, more: int = 0) -> None:
                 device.residency.configure(config)
         wholes = map(log.whole, storages)
         blocks = [size_class(nbytes) for nbytes in (*[whole.nbytes for whole in wholes], more) if nbytes]
-        if sum(blocks) > device.residency.pool.budget - 16 * config.alignment or not device.backend.target.takes(
-            blocks
-        ):
+        if sum(blocks) > device.residency.usable(config) or not device.backend.target.takes(blocks):
             raise NeedsHost
 
 

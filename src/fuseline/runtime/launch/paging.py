@@ -47,7 +47,7 @@ class Paging:
         self._executable, self._residency, self._steps = executable, residency, executable.plan.steps
         self._tiled: dict[int, tuple[Tiling, list[list[Prepared]]]] = {}
         self.misfit: int | None = None
-        budget, config = residency.pool.budget - 16 * residency.config.alignment, residency.config
+        budget, config = residency.usable(residency.config), residency.config
         for number, (step, prepared) in enumerate(zip(self._steps, executable.prepared, strict=True)):
             if footprint(step, prepared) <= (residency.host_capacity if number in executable.lacks else budget):
                 continue

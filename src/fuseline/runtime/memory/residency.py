@@ -78,6 +78,10 @@ class Residency:
                 self.order.switch(self.order.stream_set)
             self.pool.reserve(min(config.initial_pool_size * config.memory_pool, self.backend.target.largest_block))
 
+    def usable(self, config: Config) -> int:
+        """The bytes that one step may need at once: the budget, less a margin for alignment."""
+        return self.pool.budget - 16 * config.alignment
+
     def configure(self, config: Config) -> None:
         """Call it before any work, inside `backend.active()`."""
         self.order.clock.configure(config)

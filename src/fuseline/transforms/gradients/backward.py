@@ -95,10 +95,6 @@ def _join(step: Operation, g: Any, sums: Sums) -> None:
         sums.add(node, arg.view, part)
 
 
-def _shifted(view: View, shift: int) -> View:
-    return View.of(view.offset + shift, view.shape, view.strides, view.dtype)
-
-
 def _is_one_shift(region: View, *indices: Arg) -> bool:
     """Whether a gather or a scatter only moves a region, by a number that the device holds."""
     return region.injective() and all(each.source is Kind.INPUT and not any(each.view.strides) for each in indices)
@@ -112,7 +108,7 @@ def _gather(step: Operation, g: Any, sums: Sums) -> None:
     (source, node, _), (index, _, offsets) = _operands(step)
     assert node is not None
     if index.source is Kind.SCALAR:
-        sums.add(node, _shifted(source.view, step.scalars[0]), g)
+        sums.add(node, source.view.shifted(step.scalars[0]), g)
     elif source.view.size == 1 and source.view.dtype == node.whole.dtype and sums.get(node) is None:
         # One element of zeros. Unlike a fill and a write, this fuses with its readers.
         is_read = places_of(node.whole) == _first(offsets) + source.view.offset
@@ -166,7 +162,7 @@ def _write(step: Operation, g: Any, sums: Sums) -> None:
         if old is not None:
             sums.add_whole(old, rest)
     else:
-        part = through(g, region := _shifted(region, step.scalars[-2] if indices else 0))
+        part = through(g, region := region.shifted(step.scalars[-2] if indices else 0))
         if old is not None and region.size < whole.size:
             if sums.is_own(step.node):  # Then a loop's writes cost their regions and not the whole array.
                 part = copied(part, recorded=True)

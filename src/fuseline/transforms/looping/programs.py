@@ -44,7 +44,7 @@ from fuseline.transforms.looping.rules import Calls
 from fuseline.transforms.tracing.moving import core_of
 from fuseline.transforms.tracing.trace import start_recording
 from fuseline.transforms.tracing.work import Cell, Operation, Test
-from fuseline.transforms.transcript import written_by
+from fuseline.transforms.transcript import dense, written_by
 
 # A kind of input and its number: a place, a gradient, a table, a stack of saved values or of error flags, the counter.
 Name: TypeAlias = tuple[str, Any]
@@ -276,11 +276,9 @@ def forward_program(iteration: Iteration, lengths: Mapping[str, int], wanted: Co
 def dense_storage(total: Any, whole: View, taken: set[Storage]) -> Storage:
     """A storage that holds a gradient and nothing else, and is not one of those that are taken."""
     total = zeros(whole.shape, whole.dtype) if total is None else total
-    is_whole = total._view.contiguous and not total._view.offset and log.whole(total._storage).size == whole.size
-    if total._storage in taken or not is_whole or log.whole(total._storage).dtype != whole.dtype:
-        total = copied(total, order=tuple(range(total.ndim)), recorded=True)
-    taken.add(storage := total._storage)
-    return storage  # type: ignore[no-any-return]
+    is_unfit = total._storage in taken or log.whole(total._storage).dtype != whole.dtype
+    taken.add(storage := dense(total, copy=is_unfit))
+    return storage
 
 
 def backward_program(iteration: Iteration, lengths: Mapping[str, int], idle: Collection[int]) -> Program:

@@ -35,10 +35,6 @@ class _Fixed(Exception):
     """The offsets must stay in the plan."""
 
 
-def _shifted(view: View, by: int) -> View:
-    return View.of(view.offset + by, view.shape, view.strides, view.dtype)
-
-
 def core_of(view: View) -> tuple[View, View]:
     """The elements that a view reads, once each and in the order of memory, and the same view of a copy of those."""
     forward = view.flipped(backward := [axis for axis, stride in enumerate(view.strides) if stride < 0])
@@ -80,7 +76,7 @@ class _Rewriting:
 
     def _at_the_start(self, view: View, cell: int) -> tuple[View, Cell]:
         shift = view.span()[0]
-        return _shifted(view, -shift), Cell(self._tape.add(operator.add, [cell, self._tape.add(None, shift)]))
+        return view.shifted(-shift), Cell(self._tape.add(operator.add, [cell, self._tape.add(None, shift)]))
 
     def _gathered(self, operation: Operation, slot: int, view: View, cell: int) -> tuple[int, View]:
         core, copy = core_of(view)
