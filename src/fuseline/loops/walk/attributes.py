@@ -33,6 +33,13 @@ def programs_class(value: Value) -> type | None:
     return kind if kind is not None and not issubclass(kind, type | ModuleType) and is_programs(kind) else None
 
 
+def _function_holding(owner: Value, name: str) -> Place | None:
+    """If the owner is a known function, and the attribute is one that the program gives it."""
+    if isinstance(owner, Static) and type(owner.value) is FunctionType and not hasattr(FunctionType, name):
+        return owner.place
+    return None
+
+
 class Attributes(CallOuts, ABC):
     def __init__(self, code: Code, entry: Entry, frame: Place) -> None:
         super().__init__(code, entry, frame)
@@ -98,13 +105,8 @@ class Attributes(CallOuts, ABC):
             return self._of_module(owner.value, name)
         if isinstance(owner, Static) and isinstance(owner.value, type) and is_programs(owner.value):
             return self._of_class(node, reads.class_attribute(owner.value, name), None, owner.value, name)
-        if (
-            isinstance(owner, Static)
-            and owner.place
-            and type(owner.value) is FunctionType
-            and not hasattr(FunctionType, name)
-        ):
-            return self.read(*self._variable(owner.place, name, None))
+        if function := _function_holding(owner, name):
+            return self.read(*self._variable(function, name, None))
         if (kind := programs_class(owner)) is None or not self._is_plain(kind, "__getattribute__"):
             raise Unsupported(f"the attribute {name} of a library's object")
         member = reads.class_attribute(kind, name)
@@ -185,13 +187,8 @@ class Attributes(CallOuts, ABC):
     def set_attribute(self, node: ast.AST, owner: Value, name: str, value: Value) -> None:
         reads, code = self.entry.reads, self.code
         code.needs_python()  # An attribute that a task has not set yet would look like the class's.
-        if (
-            isinstance(owner, Static)
-            and owner.place
-            and type(owner.value) is FunctionType
-            and not hasattr(FunctionType, name)
-        ):
-            return self.assign(self._variable(owner.place, name, None)[0], self.kept(node, value))
+        if function := _function_holding(owner, name):
+            return self.assign(self._variable(function, name, None)[0], self.kept(node, value))
         if (kind := programs_class(owner)) is None or not self.takes_attribute(owner, name):
             raise Unsupported(f"setting {name} on this object")
         member = reads.class_attribute(kind, name)

@@ -117,7 +117,9 @@ class CallOuts(Context):
         self.require_same_state()
         code.calls, code.costs.persistent = calls, persistent
 
-    def _operands(self, values: Sequence[Value], at: ast.AST) -> dict[str, Value]:
+    def _operands(self, values: Sequence[Value] | dict[str, Value], at: ast.AST) -> dict[str, Value]:
+        if isinstance(values, dict):
+            return {name: self._computed(value) for name, value in values.items()}
         return {operand_name(number, at).id: self._computed(value) for number, value in enumerate(values)}
 
     def _computed(self, value: Value) -> Value:
@@ -138,11 +140,7 @@ class CallOuts(Context):
         self, node: ast.stmt, statement: ast.stmt, values: Sequence[Value] | dict[str, Value], reach: Reach
     ) -> None:
         """The last thing that the present statement does. It has the names of `operand_name` for the values."""
-        operands = (
-            {n: self._computed(x) for n, x in values.items()}
-            if isinstance(values, dict)
-            else self._operands(values, node)
-        )
+        operands = self._operands(values, node)
         reach = self._reach(reach, operands)
         self._require_success(node, self._invoke(node, statement, operands, reach))
         if reach is not Reach.OPERANDS:
@@ -161,11 +159,7 @@ class CallOuts(Context):
         example: Any = MISSING,
     ) -> Value:
         """The value of that node."""
-        operands = (
-            {n: self._computed(x) for n, x in values.items()}
-            if isinstance(values, dict)
-            else self._operands(values, node)
-        )
+        operands = self._operands(values, node)
         if node in self.learnt:
             example = self.learnt[node]
         elif reach is Reach.OPERANDS and example is MISSING:
