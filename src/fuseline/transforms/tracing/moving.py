@@ -16,7 +16,7 @@ from fuseline.graph.ir import signature as signatures
 from fuseline.graph.ir.entries import slots_of
 from fuseline.graph.ir.signature import Arg, Kind, Signature
 from fuseline.graph.ir.view import View, dense_strides
-from fuseline.transforms.work import Cell, Operation, Work
+from fuseline.transforms.tracing.work import Cell, Operation, Work
 
 
 class Source(NamedTuple):
@@ -33,10 +33,6 @@ class Source(NamedTuple):
 
 class _Fixed(Exception):
     """The offsets must stay in the plan."""
-
-
-def _shifted(view: View, by: int) -> View:
-    return View.of(view.offset + by, view.shape, view.strides, view.dtype)
 
 
 def core_of(view: View) -> tuple[View, View]:
@@ -80,7 +76,7 @@ class _Rewriting:
 
     def _at_the_start(self, view: View, cell: int) -> tuple[View, Cell]:
         shift = view.span()[0]
-        return _shifted(view, -shift), Cell(self._tape.add(operator.add, [cell, self._tape.add(None, shift)]))
+        return view.shifted(-shift), Cell(self._tape.add(operator.add, [cell, self._tape.add(None, shift)]))
 
     def _gathered(self, operation: Operation, slot: int, view: View, cell: int) -> tuple[int, View]:
         core, copy = core_of(view)
