@@ -1,40 +1,15 @@
 """The public scripts that public_scripts.py runs, and every change that it makes to each.
 
 The scripts stay in their authors' repositories. An entry changes no algorithm: it sets sizes and seeds, and leaves out
-statements that need a window, a download, LaTeX or a library that the computation does not use.
+statements that need a window, a download, LaTeX or a library that the computation does not use. More entries
+are in public_fresh.py.
 
 A script has a tolerance of its own only if it amplifies rounding. The comment beside it gives the error between two
 runs on NumPy, one of them with no AVX (NPY_DISABLE_CPU_FEATURES) and with OPENBLAS_CORETYPE=Nehalem.
 """
 
-import ast
-from dataclasses import dataclass, field
-
-
-@dataclass(frozen=True)
-class Script:
-    about: str  # the author, the field, and the libraries beyond NumPy and plain Matplotlib
-    path: str  # inside the folder of checkouts
-    saved: str  # the expressions to compare, which must not be of a chaotic state
-    within: str = ""  # the function at whose end they are saved, if not at the end of the script
-    cells: tuple[int, ...] = ()  # the code cells to run, of a notebook
-    settings: dict[str, object] = field(default_factory=dict)  # each replaces the first constant given to that name
-    replace: dict[str, str] = field(default_factory=dict)  # text, for settings and seeds that have no name
-    skip: tuple[str, ...] = ()  # statements that contain one of these are left out
-    frames: int = 0  # the length of its FuncAnimation, which is drawn and compared
-    first: str = ""  # code that runs before the script
-    then: str = ""  # code that runs after it, in place of a live animation or a command line
-    arguments: tuple[str, ...] = ()  # its command line
-    beside: tuple[str, ...] = ()  # modules and data from the same checkout, which are copied next to it
-    tolerance: float | None = None  # for floats, in place of the one for their dtype
-
-    @property
-    def checkout(self):
-        return self.path.partition("/")[0]
-
-    @property
-    def names(self):
-        return [ast.unparse(expression) for expression in ast.parse(f"[{self.saved}]", mode="eval").body.elts]
+import public_fresh
+from public_entry import SEABORN, Script
 
 
 def mocz(subject, name, saved, **settings):
@@ -64,7 +39,6 @@ ALIGN = (
     "genes = [''.join(bases) for bases in numpy.random.choice(list('ACGT'), (2, 1000))]\n"
     "pair = SmithWatermanLinear(*genes, 1, -2, 2)\npair.sequence_alignment()"
 )
-SEABORN = ("import seaborn", "sns.")
 COOKBOOK, HANDBOOK = "ipython-books+cookbook-2nd-code/", "jakevdp+PythonDataScienceHandbook/notebooks/"
 
 SCRIPTS = {
@@ -432,6 +406,7 @@ SCRIPTS = {
         "Z, c_ik, c_vk, p_z_iv",
         replace={"range(1000)": "range(5000)"},
     ),
+    **public_fresh.SCRIPTS,
 }
 
 # The commit of each checkout that its entries were written for.
@@ -483,4 +458,5 @@ COMMITS = {
     "wiseodd+probabilistic-models": "cb5d5d833188",
     "yhilpisch+dawp": "f05f35843538",
     "zingale+hydro_examples": "55b7750a7644",
+    **public_fresh.COMMITS,
 }
