@@ -27,11 +27,12 @@ from http_load import FUSELINE, Client, request, running
 CORES = len(psutil.Process().cpu_affinity())
 
 
-def arrangements(model, cores, buckets):
+def arrangements(model, cores, step, max_batch):
     """For each, its server's name, a description, the command, and the path that tells of readiness."""
     for workers in sorted({1, cores}):
         command = ["env", f"FUSELINE_CPU_THREADS={cores // workers}", *FUSELINE, model, "--name", "model"]
-        command += ["--buckets", buckets, *["--device", "cpu"] * workers]
+        buckets = ",".join(map(str, range(step, 128 + step, step)))
+        command += ["--buckets", buckets, "--max-batch", max_batch, *["--device", "cpu"] * workers]
         yield "fuseline", f"{workers} x {cores // workers} threads", command, "/v2/health/ready"
     peer = [sys.executable, Path(__file__).with_name("http_peers.py")]
     for server, batches in (("fastapi", [1]), ("litserve", [1, 8])):
@@ -77,13 +78,14 @@ def main():
     parser.add_argument("--seconds", type=float, default=20, help="for each figure, after half as long of warm-up")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--cores", type=int, default=CORES, help="that each server's threads are to fill")
-    parser.add_argument("--buckets", default="16,32,48,64,80,96,112,128", help="fuseline's")
+    parser.add_argument("--step", type=int, default=4, help="between fuseline's buckets")
+    parser.add_argument("--max-batch", type=int, default=2, help="fuseline's")
     parser.add_argument("--only", default="", help="run only the arrangements whose line has this text")
     args = parser.parse_args()
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     known, best = list(cases(model)), {}
     print(f"{'':40}{'requests/s':>12}{'P50 ms':>10}{'P99 ms':>10}{'CPU ms':>10}")
-    for name, told, command, ready in arrangements(model, args.cores, args.buckets):
+    for name, told, command, ready in arrangements(model, args.cores, args.step, args.max_batch):
         if args.only not in (line := f"{name}, {told}"):
             continue
         with running(command, ready) as (server, port):
