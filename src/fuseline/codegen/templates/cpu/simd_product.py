@@ -31,7 +31,7 @@ _PAGE_OF_PANELS = 64  # for few rows, whose time goes to reading the right facto
 _LOWEST = 4 * _ROWS  # that is cut off for the sake of a thread, which must lay the right factor out again
 _TASK = 1 << 13  # multiply-adds of vectors
 _PACKED_FROM = 1 << 19  # bytes of a left factor
-_STREAMED_FROM = 1 << 24  # bytes of a right one
+_STREAMED_FROM = {16: 1 << 19, _LOWEST: 1 << 24}  # bytes of a right one, for up to so many rows
 _SLOT = 8  # elements for each step of a packed block, of which _ROWS are used
 _LEAST_CHUNK = 4096
 _LINE_BYTES = 64
@@ -83,7 +83,8 @@ def arrange(product: Product, target: Target) -> Arrangement:
     work = height * group * vectors * min(chunk, inner)
     tasks = min(tiles, max(tiles * work // _TASK, 1), TASKS_EACH * target.threads)
     results = Results(left.dtype, lanes, chunks > 1, product.bias, product.relu)
-    streams = rows <= _LOWEST and not layout[0] and inner * columns * itemsize >= _STREAMED_FROM
+    nbytes = inner * columns * itemsize
+    streams = not layout[0] and any(rows <= few and nbytes >= least for few, least in _STREAMED_FROM.items())
     block = min((_ROWS, 4), key=lambda count: -rows % count) if streams else _ROWS
     schedule = Schedule(results, vectors, layout[0], left.strides[2] == 1, packed, depth, block, streams)
     extents = Extents(batch, rows, columns, inner, chunk, chunks, tasks)
