@@ -1,5 +1,6 @@
 """`nn.fit` inside workers, and the layers that see a whole batch through its shards."""
 
+import contextlib
 import copy
 import warnings
 
@@ -10,6 +11,7 @@ import pytest
 import fuseline as fl
 import fuseline.numpy as fnp
 from fuseline import distributed, nn, optim
+from fuseline.nn._row_means import require_row_mean
 from fuseline.nn._shards import Shard, assuming_all_count
 
 from support import assert_same
@@ -131,7 +133,7 @@ def test_after_an_error_the_model_is_as_the_last_whole_epoch_left_it(capsys):
     (model, optimizer), calls = built("norm"), []
 
     def failing(model, x, y):
-        calls.append(len(x))
+        calls.extend([len(x)] * model.training)
         return loss(model, x, y) if len(calls) < 4 else None
 
     with pytest.raises(TypeError, match="the result of fit's loss must be floats"):
@@ -188,3 +190,28 @@ def test_workers_that_share_a_gpu_give_the_curve_of_one(nvidia_gpu):
     fl.configure(device="cuda", min_gpu_elements=0)
     for kind in ("attention", "norm"):
         assert_close(fitted(*built(kind), workers=2), fitted(*built(kind)))
+
+
+LOSSES = {
+    "mean": (True, lambda out, y: nn.mse_loss(out, y) + 3),
+    "noisy": (True, lambda out, y: nn.mse_loss(out, y + fnp.random.normal(size=len(y)))),
+    "sum": (False, lambda out, y: nn.mse_loss(out, y, reduction="sum")),
+    "masked": (False, lambda out, y: ((out - y) ** 2 * (y > 0)).sum() / (y > 0).sum()),
+    "pairs": (False, lambda out, y: nn.cross_entropy(out[:, None] * y, fnp.arange(len(y)))),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_only_a_mean_over_rows_may_be_shared_and_the_trial_changes_nothing(name):
+    (model, _), (is_mean, criterion) = built("norm"), LOSSES[name]
+    before, state = {name: np.array(x) for name, x in model.state_dict().items()}, np.random.get_state()[1:3]
+    with contextlib.nullcontext() if is_mean else pytest.raises(ValueError, match="must be a mean over the rows"):
+        require_row_mean(model, lambda x, y: criterion(model(x)[:, 0], y), [X, Y], 9)
+    assert_same([model.state_dict(), np.random.get_state()[1:3]], [before, state])
+    assert all(each.training for each in model.modules())
+
+
+def test_workers_refuse_a_summed_loss():
+    model, optimizer = built("norm")
+    with pytest.raises(ValueError, match="must be a mean over the rows"):
+        nn.fit(model, lambda model, x: model(x).sum(), optimizer, (X,), workers=["cpu"] * 2, progress=False)

@@ -39,6 +39,8 @@ def fitted(loss, **options):
 
 def logged_loss(folder, fatal_step, model, x, labels):
     """Each worker notes its process, that one's parent and a draw at each step. The second is killed once."""
+    if not model.training:  # The trial of the loss is no step.
+        return loss(model, x, labels)
     with open(log := Path(folder, str(distributed.rank())), "a") as file:
         print(os.getpid(), os.getppid(), np.random.randint(1 << 30), file=file)
     if distributed.rank() == 1 and len(log.read_text().splitlines()) == fatal_step:

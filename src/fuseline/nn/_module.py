@@ -172,6 +172,9 @@ class Module(HasParameters):
                 UserWarning,
             )
 
+    def _writable_buffers(self) -> list[Any]:
+        return [x for _, x, frozen in self._arrays() if frozen is None and x.flags.writeable]
+
     def parameters(self) -> dict[str, Any]:
         """The arrays that are trained, by dotted name. One that two layers share has its first name."""
         found: dict[int, tuple[str, Lazy, bool]] = {}

@@ -20,6 +20,7 @@ from fuseline.nn._arrays import array_of, counts
 from fuseline.nn._files import _tensors
 from fuseline.nn._module import Module
 from fuseline.nn._norms import BatchNorm
+from fuseline.nn._row_means import require_row_mean
 from fuseline.nn._shards import Shard, assuming_all_count
 from fuseline.nn._state import restore
 from fuseline.numpy._prefetch import prefetch
@@ -110,7 +111,7 @@ class _Training:
         differentiate = value_and_grad(lambda model, *rows: _scaled(loss(model, *rows), weight))
         update, module = jit(self.optimizer.step), model_in(model)
         has_norms = any(isinstance(each, BatchNorm) for each in module.modules())
-        buffers = [x for _, x, frozen in module._arrays() if frozen is None and x.flags.writeable]
+        buffers = module._writable_buffers()
 
         @jit
         def alone(*rows: Any) -> Any:
@@ -148,6 +149,9 @@ class _Training:
         shared, whole = functools.cache(self._shared_step), self._whole_step()
         if group.size > 1:
             self._start_alike()
+            require_row_mean(
+                model_in(self.model), functools.partial(self.loss, self.model), self.columns, self.batch_size
+            )
         for epoch in self.epochs:
             total, self.ignores = 0, False  # An epoch takes the same steps after a restart.
             for length, rows in prefetch(self._own_batches(epoch)):
