@@ -7,7 +7,7 @@ import pytest
 import fuseline as fl
 from fuseline.loops.kernels import Kernels
 from fuseline.loops.model import code
-from fuseline.loops.walk import statements
+from fuseline.loops.walk import repetition
 from fuseline.profiling.loops import reports
 from fuseline.runtime.device import device_named
 
@@ -176,7 +176,7 @@ def test_others_keep_their_order(kernels, device, device_name, name):
 
 
 def test_a_launch_ends_when_its_fuel_does(kernels, device, device_name, monkeypatch):
-    for module in code, statements:
+    for module in code, repetition:
         monkeypatch.setattr(module, "FUEL", 2000)
     monkeypatch.setattr("fuseline.loops.lowering.FUEL", 2000)
     with counted() as grown:

@@ -10,7 +10,7 @@ import fuseline.numpy as xp
 from fuseline.arrays.writing import record_map
 from fuseline.codegen.templates import choice
 from fuseline.graph.ops import dtypes
-from fuseline.graph.ops.table import ADD_BIAS, OPS
+from fuseline.graph.ops.table import ADD_BIAS, ERF, OPS
 from fuseline.runtime import device as devices
 
 from support import COMPLEX, DTYPES, FLOATS, outcome, quiet, sample
@@ -67,6 +67,7 @@ def _operations(dtype):
     if dtypes.kind(dtype) == "f":
         yield from (*xp.modf(x), *xp.frexp(x), fl.nn.gelu(x), fl.grad(lambda a: xp.sin(a).sum())(x))
         yield from (fl.nn.gelu(x, approximate="tanh"), record_map(ADD_BIAS, [x, y], (dtype,) * 2, x.shape, dtype))
+        yield record_map(ERF, [x], (dtype,), x.shape, dtype)
     if dtype == np.int64:
         with fl.deferred():  # Only then is an index tested on the device, when that is the CPU.
             yield _array(64, dtype)[x * 0]
