@@ -372,3 +372,20 @@ def test_planning_looks_at_each_step_only_a_few_times(device, monkeypatch):
     fl.evaluate(table)
     monkeypatch.setattr(chains, "_WORTHWHILE", 0)
     assert len(templates(*heat(fnp, table, 60))) == 60 and 0 < len(looks) <= 60
+
+
+def test_a_long_time_loop_searches_for_its_chain_only_at_its_ends(monkeypatch):
+    searches, quickest = [], chains._quickest
+    monkeypatch.setattr(chains, "_quickest", lambda *args: searches.append(1) or quickest(*args))
+    monkeypatch.setattr(chains, "_HORIZON", 24)
+
+    def steps(xp):
+        u = xp.array(noise((1 << 20,)))
+        for _ in range(150):
+            u = 0.5 * (xp.roll(u, 1) + xp.roll(u, -1))
+        return u
+
+    with fl.settings(device="cpu"), fl.deferred():
+        kernels = templates(got := steps(fnp))
+        assert 0 < len(searches) < kernels.count("stencil") / 2
+        assert_same(got, steps(np))

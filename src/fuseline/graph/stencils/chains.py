@@ -13,6 +13,7 @@ from typing import NamedTuple
 from fuseline.graph.ir.signature import Kind
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.values import Value
+from fuseline.graph.ir.view import Shape
 from fuseline.graph.passes.fusion import Group
 from fuseline.graph.passes.stages import AffineAccess
 from fuseline.graph.stencils.fields import Grower, Link, Unfit, as_whole, cost_of, terms_of, width_of
@@ -58,6 +59,7 @@ class _Chainer:
         self._links: dict[int, Link | None] = {}
         self._hopeless = 0  # no chain starts before this group
         self._failures = 0  # searches in a row that found none
+        self._last: tuple[_Candidate, Shape] | None = None  # with its grid, if it was chosen far from its run's end
 
     def _link(self, group: Group) -> Link | None:
         stages = [as_whole(member.stage) for member in group.members.values()] if _is_large_map(group) else [None]
@@ -89,7 +91,7 @@ class _Chainer:
             and self.target.takes(buffers)
         )
 
-    def _candidates(self, grower: Grower, start: int) -> Iterator[_Candidate]:
+    def _candidates(self, grower: Grower, start: int, fewest: int = 1) -> Iterator[_Candidate]:
         values, apart, least, best = list[Value](), 0.0, math.inf, 0
         for count, link in enumerate(self._run(start), start=1):
             try:
@@ -98,10 +100,12 @@ class _Chainer:
                 return
             values += [stage.value for stage in link.stages]
             apart += link.cycles
+            if count < fewest:
+                continue
             stored = [value for value in values if self.last_read.get(value, 0) >= start + count]
             outline, made = grower.outline(stored), {grower.numbers[value] for value in values}
             phases = len(outline.phases)
-            if not self._fits(grower, outline, stored) or phases > best + _PATIENCE:
+            if not self._fits(grower, outline, stored) or (fewest == 1 and phases > best + _PATIENCE):
                 return
             if any(tap.field in made and any(tap.shift) for field in outline.fields for tap in field.taps):
                 for cycles, _ in ranked_tiles(outline, tuple(map(int, grower.grid)), self.target)[:1]:
@@ -112,12 +116,19 @@ class _Chainer:
 
     def best(self, start: int) -> tuple[Group, int]:
         """The chain from this group on, or the group itself. With how many groups that is."""
+        last, self._last = self._last, None
+        if last and len(run := list(self._run(start))) == _HORIZON:  # A time loop needs only one search.
+            again = next(self._candidates(grower := Grower(run[0]), start, last[0].links), None)
+            if again and (again, grower.grid) == last:
+                self._last = last
+                return grower.chain(run[: again.links], again.outline, again.sources), again.links
         hopeful = start >= self._hopeless and _shifts_soon(self.groups[start : start + _FIRST_SHIFT])
         if hopeful and (first := next(self._run(start), None)):
             grower = Grower(first)
             if candidates := [c for c in self._candidates(grower, start) if c.cycles < _WORTHWHILE * c.apart]:
                 run, self._failures = list(self._run(start)), 0
                 chosen = _quickest(candidates, sum(link.cycles for link in run))
+                self._last = (chosen, grower.grid) if len(run) == _HORIZON else None
                 return grower.chain(run[: chosen.links], chosen.outline, chosen.sources), chosen.links
             # A long run that gains nothing is looked at ever more rarely.
             self._hopeless, self._failures = start + (grower.links // 2 << self._failures), self._failures + 1
