@@ -199,6 +199,14 @@ def test_a_syntax_warning_is_given_once_on_each_run(rewritings):
         assert len(caught) == 1
 
 
+def test_large_work_that_numpy_does_imports_no_planner_and_no_compiler(tmp_path):
+    text = "import sys, numpy as np; (np.sqrt(np.ones(1 << 21)) * 2).sum(); print(*sys.modules)"
+    (script := tmp_path / "main.py").write_text(text)
+    loaded = run_python("-m", "fuseline", "run", script).stdout.split()
+    assert "fuseline.numpy" in loaded
+    assert {"llvmlite", "fuseline.graph.plan", "fuseline.codegen.ir", "fuseline.kernels"}.isdisjoint(loaded)
+
+
 def test_a_plain_run_imports_no_parser_no_compiler_and_no_runtime(tmp_path):
     (script := tmp_path / "main.py").write_text("import sys, numpy as np; np.ones(3).sum(); print(*sys.modules)")
     loaded = run_python("-m", "fuseline", "run", script).stdout.split()

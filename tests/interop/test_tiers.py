@@ -33,7 +33,7 @@ def test_an_array_is_ours_if_it_is_large_however_it_is_made(tmp_path):
 
 
 def test_arrays_of_a_middling_size_are_ours_once_there_have_been_many(tmp_path):
-    text = "for step in range(3):\n    whose(np.ones(500_000)); [np.ones(500_000) for _ in range(40)]"
+    text = "for step in range(3):\n    whose(np.ones(500_000)); [np.ones(500_000) for _ in range(100)]"
     assert ours(tmp_path, text).split() == ["n", "n", "f"]
 
 
@@ -164,6 +164,29 @@ def test_a_device_is_chosen_only_for_enough_work(tmp_path):
     """
     assert ours(tmp_path, text.format(calls=2, size=1 << 24)).split() == ["cpu", "cpu", "auto", "17825792.0"]
     assert ours(tmp_path, text.format(calls=120, size=1)).split() == ["cpu", "auto", "auto", "1048577.0"]
+
+
+def test_reserving_memory_for_small_work_chooses_no_device(tmp_path):
+    text = """
+        def chosen(): print(sys.modules["fuse" + "line.config"].get_config().device)
+        frames = np.empty((256, 256, 256), np.float32); masks = np.zeros_like(frames, bool)
+        frames[0] = np.ones((256, 256)); chosen()
+        print(np.count_nonzero(masks)); chosen()
+    """
+    assert ours(tmp_path, text).split() == ["cpu", "0", "auto"]
+
+
+def test_work_on_real_arrays_counts_towards_the_warm_up(tmp_path):
+    text = """
+        def make(times):
+            for _ in range(times): a = np.ones(1 << 19, bool)
+            whose(a)
+        make(100); make(50)
+        a = np.ones(1 << 19, np.uint8)
+        exec("a = a + 1;" * 200)
+        print(a.max(), sys.modules["fuse" + "line.profiling.counters"].counters.launches > 0)
+    """
+    assert ours(tmp_path, text).split() == ["n", "f", "201", "True"]
 
 
 def test_a_library_may_configure_from_any_thread_before_a_device_is_chosen(tmp_path):

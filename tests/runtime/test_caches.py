@@ -50,6 +50,29 @@ def test_a_second_process_compiles_nothing(tmp_path):
     assert process(tmp_path, FUSELINE_DISK_CACHE="off") == (compiles, 0)
 
 
+def test_a_second_process_builds_only_kernels_that_have_no_name_on_disk(tmp_path):
+    program = """
+        import sys, fuseline as fl, fuseline.numpy as xp, numpy as np
+        from fuseline.codegen.templates import choice
+        built, build = [], choice.build
+        choice.build = lambda key: built.append(key) or build(key)
+        x, step = np.arange(20000), STEP
+        def shifted(value): return value + step
+        for dtype in DTYPES:
+            assert (xp.array(x, dtype) * 3 == x.astype(dtype) * 3).all()
+        assert (np.asarray(fl.vectorize(shifted)(xp.array(x))) == x + step).all()
+        print(len(built))
+    """
+
+    def built(step, *dtypes, **variables):
+        code = program.replace("STEP", str(step)).replace("DTYPES", str(dtypes))
+        return int(run_python(code=code, FUSELINE_CACHE_DIR=tmp_path, FUSELINE_DEVICE="cpu", **variables).stdout)
+
+    first = built(1, "f4")
+    assert first > 1 and built(2, "f4") == 1 and built(2, "f4", "i4") == first
+    assert built(2, "f4", FUSELINE_FAST_MATH=1) == first
+
+
 def test_eight_processes_share_a_folder(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         totals = {sum(counts) for counts in pool.map(process, [tmp_path] * 8)}

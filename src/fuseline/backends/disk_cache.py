@@ -8,12 +8,13 @@ import contextlib
 import hashlib
 import os
 import re
-from functools import lru_cache
+import sys
+from functools import cache, lru_cache
 from pathlib import Path
 
 from fuseline.config import Config
 
-# Beside the kernels: rewritten Python, and the CPU's thread pool. They are small, and have a limit of their own.
+# Beside the kernels: rewritten Python, and the CPU's thread pool and printed kernels. They have a limit of their own.
 SUPPORT, _SUPPORT_LIMIT = "support", 64 << 20
 _OURS = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+)?")  # with the ending of a file still being written
 _DIGEST = 32
@@ -80,6 +81,18 @@ class DiskCache:
                     path.unlink(missing_ok=True)
                     total -= size
         return total
+
+
+@cache
+def fingerprint_of(*packages: str) -> str | None:
+    """Of the interpreter and these packages of ours, to name what they make. None if their source cannot be read."""
+    try:
+        folders = [Path(__file__).parents[1] / package for package in packages]
+        texts = [file.read_bytes() for folder in folders for file in sorted(folder.glob("**/*.py"))]
+    except OSError:
+        return None
+    interpreter = sys.version, sys.implementation.cache_tag, sys.flags.optimize, sys._xoptions
+    return f"{interpreter} {hashlib.sha256(bytes(1).join(texts)).hexdigest()}" if texts else None
 
 
 _opened = lru_cache(maxsize=8)(DiskCache)

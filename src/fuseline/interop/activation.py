@@ -64,7 +64,7 @@ def _prepare_runtime() -> None:
     hot_loops.work.on_ours = steps.nanoseconds
     handover().let_json_take_scalars()
     if not tier.records:
-        steps.warm_up()
+        steps.warm_up(tier.work_done)
 
 
 def activate(activation: Activation) -> None:

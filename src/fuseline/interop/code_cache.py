@@ -7,32 +7,19 @@ it. So a rewriting must depend on nothing else, and have no effect but on the tr
 import ast
 import hashlib
 import marshal
-import sys
 import warnings
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from types import CodeType
 
-from fuseline.backends.disk_cache import DiskCache, support_on_disk
+from fuseline.backends.disk_cache import DiskCache, fingerprint_of, support_on_disk
 from fuseline.config import get_config
-
-
-@cache
-def _fingerprint() -> str | None:
-    """None if our source cannot be read."""
-    try:
-        texts = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("**/*.py"))]
-    except OSError:
-        return None
-    interpreter = sys.version, sys.implementation.cache_tag, sys.flags.optimize, sys._xoptions
-    return f"{interpreter} {hashlib.sha256(bytes(1).join(texts)).hexdigest()}" if texts else None
 
 
 def cached_code(source: bytes, path: str, rewrite: Callable[[ast.Module], ast.Module], variant: object) -> CodeType:
     """The `repr` of the variant tells different rewritings of one text apart."""
-    disk = support_on_disk(get_config()) if _fingerprint() else None
-    name = DiskCache.name(f"{_fingerprint()} {variant!r} {path!a}", hashlib.sha256(source).hexdigest())
+    ours = fingerprint_of("interop")
+    disk = support_on_disk(get_config()) if ours else None
+    name = DiskCache.name(f"{ours} {variant!r} {path!a}", hashlib.sha256(source).hexdigest())
     if disk and (stored := disk.read(name)):
         return marshal.loads(stored)  # type: ignore[no-any-return]
     with warnings.catch_warnings(record=True, action="always") as caught:

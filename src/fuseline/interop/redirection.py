@@ -22,7 +22,8 @@ from fuseline.packages import is_accelerated, is_installed
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 SCRIPT = "__fuseline_script__"  # the name under which a worker process can import its parent's script
-_IMPORTED_LATE = ("fuseline.numpy", "fuseline.numpy.random", "fuseline.loops.variants", "fuseline.backends.cpu.backend")
+_IMPORTED_LATE = ["fuseline.numpy", "fuseline.numpy.random", "fuseline.loops.variants", "fuseline.backends.cpu.backend"]
+_IMPORTED_LATE += ["fuseline.runtime.launch.building", "fuseline.runtime.launch.job", "fuseline.kernels.vectorize"]
 
 
 def _ours(name: str) -> types.ModuleType:

@@ -23,6 +23,9 @@ LOOKED_AT = 16  # items of a list
 _OF_DTYPES = ("issubdtype", "isdtype", "promote_types")
 _CONVERTING = frozenset(["array", "zeros", "ones", "empty", "full", "arange", "eye", "identity"])
 
+# These only reserve memory, as for the frames of a film, which says nothing of the size of the work that will fill it.
+_RESERVING = frozenset(["empty", "zeros", "empty_like", "zeros_like"])
+
 
 def _size_of(value: Any) -> int:
     if type(value) is np.ndarray:
@@ -139,7 +142,7 @@ def routed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tu
     ):
         return None, True
     if tier.has_arrays and (ours := list(ours_in((*args, *options.values())))):
-        tier.note_call(max(map(known_size, ours)))
+        size = max(map(known_size, ours))
     else:
         if tier.records:
             return None, True
@@ -150,6 +153,7 @@ def routed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tu
         if size < tier.least:
             return None, size < tier.watched
         tier.load()
+    if path[-1] not in _RESERVING:
         tier.note_call(size)
     return reduce(getattr, path, _ours()), False
 

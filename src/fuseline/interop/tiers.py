@@ -12,7 +12,9 @@ from collections.abc import Callable
 
 from fuseline.config import TINY, Config, get_config, scope
 
-_CREDIT = 30_000_000  # elements, on which NumPy takes as long as the runtime takes to import and to plan
+# Elements of watched arrays, after which most of the warm-up is over. Until then the runtime would only call NumPy.
+_CREDIT = 75_000_000
+_WORK_AN_ELEMENT = 3  # Operators are not seen, so an element that a call has made stands for this many.
 # Elements of one call, and of all of them, whose work takes the CPU about as long as a GPU takes to open.
 _AT_ONCE_ON_A_GPU, _CPU_CREDIT = 1 << 24, 100_000_000
 _IMPORT_DEPTH = 500
@@ -35,6 +37,11 @@ class Tier:
         if self.records:
             return get_config().min_gpu_elements
         return self.watched if self._produced > _CREDIT else self.adopted
+
+    @property
+    def work_done(self) -> int:
+        """About how many elements of large arrays NumPy has worked on."""
+        return _WORK_AN_ELEMENT * min(self._produced, _CREDIT)
 
     def is_watched(self, size: int) -> bool:
         return size >= (self.least if self.records else self.watched)

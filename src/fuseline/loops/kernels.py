@@ -12,7 +12,6 @@ from fuseline.backends.arguments import ArgumentLayout
 from fuseline.backends.protocol import Launch, Program
 from fuseline.codegen import ir
 from fuseline.codegen.printers.base import UnsupportedByDevice
-from fuseline.codegen.templates import choice
 from fuseline.config import Config, get_config
 from fuseline.graph.ops.scalar import INDEX32, Expr, Type
 from fuseline.loops.model.values import Unsupported
@@ -66,6 +65,8 @@ class Kernels:
         self.loaded = self._load(kernels, config)
 
     def _load(self, kernels: Sequence[tuple[ir.Kernel, list[int]]], config: Config) -> list[Loaded]:
+        from fuseline.codegen.templates import choice  # A loop on the CPU needs no template.
+
         keys, loaded = [(None, choice.Given(kernel)) for kernel, _ in kernels], []
         with lock, self.backend.active():
             self.device.residency.configure(config)

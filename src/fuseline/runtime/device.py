@@ -1,48 +1,43 @@
 """An opened device, with its memory and its caches. Each is opened on first use and stays open."""
 
+from __future__ import annotations
+
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
-from time import perf_counter
-from typing import TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakKeyDictionary
 
 from fuseline.backends import platforms
 from fuseline.backends.protocol import Backend, Compiler, DeviceInfo
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
-from fuseline.errors import DeviceError
 from fuseline.graph.ir.entries import Entry
 from fuseline.graph.ir.target import Target
-from fuseline.graph.plan import Options, Plan, make_plan
-from fuseline.graph.resizing import Planner
 from fuseline.profiling import compiling, verbose
-from fuseline.profiling.attribution import Planning, PlanWork
-from fuseline.profiling.counters import counters
-from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site
-from fuseline.runtime.launch.executable import Executable
-from fuseline.runtime.launch.kernels import KernelCache
-from fuseline.runtime.launch.replay import Replay
-from fuseline.runtime.launch.step_code import StepCode
-from fuseline.runtime.launch.tuner import tune
 from fuseline.runtime.memory.residency import Residency
+
+if TYPE_CHECKING:
+    from fuseline.graph.plan import Options
+    from fuseline.runtime.launch.building import Builder
+    from fuseline.runtime.launch.kernels import KernelCache
+    from fuseline.runtime.launch.replay import Replay
 
 _MAX_PLANS = 512
 _MAX_PLANNED_ENTRIES = 1 << 16  # over all cached plans
 _MAX_CHOICES = 64
 
-_PlanKey: TypeAlias = tuple[tuple[Entry, ...], tuple[int, ...], frozenset[int], int, bool]
+PlanKey: TypeAlias = tuple[tuple[Entry, ...], tuple[int, ...], frozenset[int], int, bool]
 
 
 class Device:
     def __init__(self, backend: Backend, config: Config) -> None:
         self.backend, self.residency = backend, Residency(backend, config)
-        self.kernels = KernelCache(backend, self.residency.order.clock)
-        self._plans: dict[_PlanKey, Replay] = {}
-        self._keys: OrderedDict[Replay, _PlanKey] = OrderedDict()  # least recently used first; a key is slow to hash
-        self._entries, self._planner = 0, Planner()
+        self._plans: dict[PlanKey, Replay] = {}
+        self._keys: OrderedDict[Replay, PlanKey] = OrderedDict()  # least recently used first; a key is slow to hash
+        self._entries = 0
         self._numbers: dict[tuple[Options, Target, str, Tuning], int] = {}
         self._last: tuple[Config, Target, Compiler, int] | None = None
         self.replays: WeakKeyDictionary[object, Replay] = WeakKeyDictionary()  # of traces, which outlast the cache
@@ -50,15 +45,23 @@ class Device:
     def __str__(self) -> str:
         return str(self.backend.info)
 
-    def options(self, config: Config) -> Options:
-        streams = config.compute_streams if config.graph_compilation and self.backend.target.queues else 1
-        return Options(config.graph_compilation, config.fusion, streams, config.fast_math, Tuning.of(config).level > 1)
+    @cached_property
+    def kernels(self) -> KernelCache:
+        from fuseline.runtime.launch.kernels import KernelCache
+
+        return KernelCache(self.backend, self.residency.order.clock)
+
+    @cached_property
+    def builder(self) -> Builder:
+        from fuseline.runtime.launch.building import Builder
+
+        return Builder(self)
 
     def _number_of(self, config: Config) -> int:
         """Equal for settings that give the same plans and kernels."""
         backend, last = self.backend, self._last
         if last is None or config is not last[0] or backend.target is not last[1] or backend.compiler is not last[2]:
-            choices = self.options(config), backend.target, backend.compiler.fingerprint, Tuning.of(config)
+            choices = self.builder.options(config), backend.target, backend.compiler.fingerprint, Tuning.of(config)
             number = self._numbers.setdefault(choices, len(self._numbers))
             last = self._last = config, backend.target, backend.compiler, number
         return last[3]
@@ -92,36 +95,11 @@ class Device:
         with compiling.counted() if config.cache_graphs else nullcontext():
             return self._new_plan(key, sites, config)
 
-    def _planned(self, key: _PlanKey, options: Options, config: Config) -> Plan:
-        request = *key[:3], self.backend.target, options
-        if not config.cache_graphs:
-            return make_plan(*request)
-        plan, resized = self._planner.plan(*request)
-        counters.resized_plans += resized
-        if resized and config.debug and plan != make_plan(*request):
-            raise DeviceError("a resized plan differs from the planner's, which is a fault of fuseline's")
-        return plan
-
-    def _new_plan(self, key: _PlanKey, sites: Sequence[Site | None], config: Config) -> Replay:
-        entries, *_, stencils = key
-        counters.plans += 1
-        options = self.options(config) if stencils else self.options(config)._replace(stencils=False)
-        start, plan = perf_counter(), self._planned(key, options, config)
-        if Tuning.of(config).level == 3:
-            tune(plan, self.kernels, self.residency, config)
-        tracks, code_of = (
-            dict.fromkeys(range(len(plan.steps)), ""),
-            partial(StepCode, kernels=self.kernels, config=config),
-        )
-        work = PlanWork(plan, entries, sites, tracks, str(self), code_of)
-        built = Executable(plan, self.kernels, lambda: host(config).kernels, config, options.streams, work.site_of)
-        found, began = Replay(built, work), self.kernels.began_compiling
-        if plan.steps:
-            stop = began if began > start else perf_counter()
-            self.kernels.clock.add(Record(Planning(work, str(self)), start, (0.0,), (stop - start,)))
+    def _new_plan(self, key: PlanKey, sites: Sequence[Site | None], config: Config) -> Replay:
+        found = self.builder.replay(key, sites, config)
         if config.cache_graphs:
             self._keys[found], self._plans[key] = key, found
-            self._entries += len(entries)
+            self._entries += len(key[0])
             while len(self._keys) > _MAX_PLANS or self._entries > _MAX_PLANNED_ENTRIES:
                 replay, dropped = next(iter(self._keys.items()))
                 self._plans.pop(dropped, None)
@@ -133,7 +111,8 @@ class Device:
     def drop_plans(self) -> tuple[int, int]:
         """With their kernels and graphs. Returns how many of each have gone."""
         graphs = sum(replay.graphs for replay in {*self._plans.values(), *self.replays.values()})
-        kernels, self._entries, self._planner = self.kernels.drop(), 0, Planner()
+        kernels, self._entries = self.kernels.drop(), 0
+        vars(self).pop("builder", None)
         self._plans.clear()
         self._keys.clear()
         self.replays.clear()

@@ -73,7 +73,7 @@ def explain(storages: Iterable[Storage] | None) -> Explanation:
         device, entries = log.device, [record[0] for record in log.records]
         with device.backend.active():
             device.residency.configure(log.config)
-        plan = make_plan(entries, log.reachable(), wanted, device.backend.target, device.options(log.config))
+        plan = make_plan(entries, log.reachable(), wanted, device.backend.target, device.builder.options(log.config))
         steps = list(plan.steps)
         if storages is not None:
             needed = {entry for entry in range(len(entries)) if wanted.intersection(slots_of(entries, entry))}

@@ -132,9 +132,10 @@ class Steps:
         self.count = self.limit = self._small = self._short = self._credit = 0
         self.unwatched = TINY
 
-    def warm_up(self) -> None:
+    def warm_up(self, done: int = 0) -> None:
+        """NumPy has already worked on so many elements, which are fewer than a warm-up's."""
         self.limit = self.unwatched = _WARM_UP_LIMIT
-        self._credit = _WARM_UP_ELEMENTS
+        self._credit = _WARM_UP_ELEMENTS - done
 
     @property
     def is_warming_up(self) -> bool:

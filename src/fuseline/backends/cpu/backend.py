@@ -1,12 +1,14 @@
 """Kernels run to their end inside the launch, so there is never work in flight, and streams and events are None."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +23,9 @@ from fuseline.graph.ir.routines import Routine
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import View
 from fuseline.graph.ops import dtypes
-from fuseline.graph.plan import Product
+
+if TYPE_CHECKING:
+    from fuseline.graph.plan import Product
 
 _ALIGNMENT = 256  # as a GPU's driver gives
 _CHAINED_TASKS = 512  # in one call of native code, between which Ctrl-C gets its turn

@@ -1,7 +1,7 @@
 """Ufunc calls that need several operations from the op table. Each function returns None for any other call."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from fuseline.arrays.array import Lazy, as_array, as_result, checked_dtype
 from fuseline.arrays.writing import record_map
 from fuseline.graph.ops import dtypes
 from fuseline.graph.ops.table import EXPONENT, FRACTION, MANTISSA, OPS, PLAIN_PRODUCT, WHERE, Op
-from fuseline.kernels.vectorize import vectorize
 from fuseline.numpy.dispatch.fallback import leave_small_work
 
 _EUCLIDS_STEPS = 96  # Neighbours among Fibonacci's numbers take the most.
@@ -58,7 +57,11 @@ def _euclid(a: Any, b: Any, unsigned: Any, is_multiple: Any) -> Any:
     return a.dtype.type(x if is_multiple is None or not x else _size(a, unsigned) // x * _size(b, unsigned))
 
 
-_divisors = vectorize(_euclid)
+@cache
+def _divisors() -> Any:
+    from fuseline.kernels.vectorize import vectorize  # It brings in the whole front end.
+
+    return vectorize(_euclid)
 
 
 def _common(reference: np.ufunc, *values: Any) -> Any:
@@ -70,7 +73,7 @@ def _common(reference: np.ufunc, *values: Any) -> Any:
     leave_small_work(*arrays)
     dtype = reference.resolve_dtypes((*[getattr(value, "dtype", int) for value in values], None))[-1]
     operands = [value.astype(dtype, copy=False) if isinstance(value, Lazy) else dtype.type(value) for value in values]
-    return _divisors(*operands, np.dtype(f"u{dtype.itemsize}"), "multiple" if reference is np.lcm else None)
+    return _divisors()(*operands, np.dtype(f"u{dtype.itemsize}"), "multiple" if reference is np.lcm else None)
 
 
 SEVERAL_STEPS: dict[np.ufunc, Callable[..., Any]] = {

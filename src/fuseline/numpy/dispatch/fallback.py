@@ -107,7 +107,7 @@ def _timed(function: Any, args: Sequence[Any], options: Mapping[str, Any], ours:
     start, result = perf_counter(), _call(function, args, options, ours)
     record = host_record(FALLBACK, _name(function), running_site(), start, perf_counter())
     with lock:
-        device_for(get_config()).kernels.clock.add(record)
+        device_for(get_config()).residency.order.clock.add(record)
     return result
 
 

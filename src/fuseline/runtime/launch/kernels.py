@@ -15,15 +15,10 @@ from fuseline.backends.protocol import Backend, Program
 from fuseline.codegen.bounds import with_bounds_checks
 from fuseline.codegen.ir import Kernel
 from fuseline.codegen.printers.base import UnsupportedByDevice
-from fuseline.codegen.templates import choice as templates
-from fuseline.codegen.templates.arrangement import Arrangement
-from fuseline.codegen.templates.choice import KernelKey
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
 from fuseline.errors import CompileError
 from fuseline.graph.ir.target import Target
-from fuseline.graph.passes.spec import Spec
-from fuseline.graph.plan import Product
 from fuseline.profiling import compiling
 from fuseline.profiling.clock import Clock, host_record
 from fuseline.profiling.counters import counters
@@ -31,11 +26,16 @@ from fuseline.profiling.figures import COMPILE
 from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site, running_site
 from fuseline.runtime.launch.checked import CheckedProgram
+from fuseline.runtime.launch.sources import cached_source
 
 if TYPE_CHECKING:
     from fuseline.backends.raw import Function
+    from fuseline.codegen.templates.arrangement import Arrangement
+    from fuseline.codegen.templates.choice import KernelKey
+    from fuseline.graph.passes.spec import Spec
+    from fuseline.graph.plan import Product
 
-_Key: TypeAlias = tuple[KernelKey, str, Tuning]  # with the untuned compiler's fingerprint
+_Key: TypeAlias = "tuple[KernelKey, str, Tuning]"  # with the untuned compiler's fingerprint
 _Compiled: TypeAlias = tuple[bytes, float, float, str]  # with when and in which thread
 Blame: TypeAlias = Callable[[Any], Site | None]  # the line that a kernel is compiled for
 
@@ -61,7 +61,7 @@ class KernelCache:
         self._loaded: WeakValueDictionary[_Key, Program | UnsupportedByDevice] = WeakValueDictionary()
         self._routines: dict[tuple[str, Tuning], bytes] = {}
         self._choices: dict[str, int] = {}  # of the tuner, by their names on disk
-        self._chosen: dict[tuple[Spec, tuple[int, ...], Target], Arrangement] = {}
+        self._chosen: dict[tuple[Spec | Product, tuple[int, ...], Target], tuple[KernelKey, Arrangement]] = {}
         self.raw: WeakKeyDictionary[object, Function] = WeakKeyDictionary()  # by the program's own kernel
 
     def drop(self) -> list[Callable[[], object]]:
@@ -77,13 +77,16 @@ class KernelCache:
 
     def arranged(self, work: Spec | Product, sizes: tuple[int, ...], config: Config) -> tuple[KernelKey, Arrangement]:
         """As the tuner chose, or else as the templates do."""
+        from fuseline.codegen.templates import choice
+
         target = self.target(config)
-        if isinstance(work, Spec) and Tuning.of(config).level == 3 and (own := self._chosen.get((work, sizes, target))):
-            return (work, own.schedule), own
-        return templates.arrange(work, sizes, target)
+        if Tuning.of(config).level == 3 and (own := self._chosen.get((work, sizes, target))):
+            return own
+        return choice.arrange(work, sizes, target)
 
     def choose(self, spec: Spec, sizes: tuple[int, ...], arrangement: Arrangement) -> None:
-        self._chosen = dict([*self._chosen.items()][-_CHOICES:]) | {(spec, sizes, self.backend.target): arrangement}
+        self._chosen = dict([*self._chosen.items()][-_CHOICES:])
+        self._chosen[spec, sizes, self.backend.target] = (spec, arrangement.schedule), arrangement
 
     def recall(self, name: str, config: Config) -> int | None:
         if name not in self._choices and (disk := kernels_on_disk(config)) and (stored := disk.read(name)):
@@ -96,12 +99,21 @@ class KernelCache:
             disk.write(name, bytes([choice]))
 
     def printed(self, key: KernelKey, config: Config) -> tuple[Kernel, str]:
-        kernel = templates.build(key)
+        from fuseline.codegen.templates import choice  # A compiled loop comes here only for `binary`.
+
+        kernel = choice.build(key)
         if config.fast_math:
             kernel = replace(kernel, functions=[replace(function, exact=False) for function in kernel.functions])
         if config.debug:
             kernel = with_bounds_checks(kernel)
         return kernel, self.backend.compiler.source(kernel)
+
+    def _to_load(self, key: KernelKey, config: Config) -> tuple[Kernel, str]:
+        """The CPU loads a kernel by its arguments and names alone, so a later process need not build it again."""
+        if not self.backend.host_memory or config.debug:
+            return self.printed(key, config)
+        facts = self.backend.compiler.fingerprint, config.fast_math
+        return cached_source(key, facts, config, lambda: self.printed(key, config))
 
     def programs(
         self, keys: Iterable[KernelKey], config: Config, blame: Blame = here
@@ -113,7 +125,7 @@ class KernelCache:
         printed: dict[KernelKey, tuple[Kernel, str]] = {}
         for key in [key for key in known if key not in programs]:
             try:
-                printed[key] = self.printed(key, config)
+                printed[key] = self._to_load(key, config)
             except UnsupportedByDevice as lack:
                 programs[key] = UnsupportedByDevice(*lack.args)
         programs |= self._loaded_from(printed, config, blame)

@@ -6,19 +6,23 @@ replay of a trace has been launched. A failure is raised at the next read. Every
 operation is poisoned, and raises the error whenever it is used.
 """
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fuseline.config import Config, get_config
 from fuseline.errors import DeviceLostError
 from fuseline.graph.ir.entries import Entry, tainted
-from fuseline.profiling.attribution import PlanWork
 from fuseline.profiling.clock import Clock
 from fuseline.runtime.log.records import Check
 from fuseline.runtime.memory.residency import fetch_small, to_host
 from fuseline.runtime.memory.storage import Data, error_of
+
+if TYPE_CHECKING:
+    from fuseline.profiling.attribution import PlanWork
 
 
 @dataclass(slots=True)
@@ -30,7 +34,7 @@ class Batch:
     results: Mapping[int, Callable[[], Data | None]]  # by slot, held weakly
     work: PlanWork
     clock: Clock
-    behind: "tuple[Batch, Mapping[int, Data]] | None" = None  # an earlier one that is still to be made, and the inputs
+    behind: tuple[Batch, Mapping[int, Data]] | None = None  # an earlier one that is still to be made, and the inputs
 
     def count_failure(self, check: Check) -> None:
         made = (slot for slot, result in self.results.items() if result() is check.error_flag.data)

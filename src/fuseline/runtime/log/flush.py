@@ -1,23 +1,36 @@
 """Run the log, and start the next one with the rematerialised values that it leaves."""
 
+from __future__ import annotations
+
 import gc
+import importlib
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import chain
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 from fuseline.config import Config
 from fuseline.graph.ir.entries import Entry
-from fuseline.graph.plan import Plan
 from fuseline.runtime.device import Device
 from fuseline.runtime.launch.cpu_fallback import device_to_run
-from fuseline.runtime.launch.job import Job, mark_lost, run
 from fuseline.runtime.log.checks import pending
 from fuseline.runtime.log.records import log, reentered
 from fuseline.runtime.memory.storage import Storage
 from fuseline.runtime.stepping import steps
 
+if TYPE_CHECKING:
+    from fuseline.graph.plan import Plan
+    from fuseline.runtime.launch.job import Job
+
 _SHORT = 16  # records
 _REMAT_READS = 2  # a rematerialised value that more logs than this have read is stored, if there is ample room
+
+
+@cache
+def _jobs() -> Any:
+    """The first flush imports what plans and launches, since many scripts end without one."""
+    return importlib.import_module("fuseline.runtime.launch.job")
 
 
 def flush(wanted: Iterable[Storage] = ()) -> None:
@@ -47,7 +60,7 @@ def flush_all() -> None:
 def current_job(wanted: Iterable[int]) -> Job:
     entries, _, tables, sites = zip(*log.records)  # noqa: B905
     scalars = sum(tables, ()) if len(tables) < _SHORT else list(chain.from_iterable(tables))
-    return Job(entries, sites, scalars, log.inputs, log.reachable(), frozenset(wanted), log.checks)
+    return _jobs().Job(entries, sites, scalars, log.inputs, log.reachable(), frozenset(wanted), log.checks)
 
 
 def _remat_reads(entries: Sequence[Entry]) -> dict[int, int]:
@@ -64,11 +77,11 @@ def _flush(device: Device, config: Config, wanted: Iterable[Storage]) -> None:
         room = device.residency.pool.budget // 16
         job.wanted |= {s for s, count in reads.items() if count > _REMAT_READS and job.entries[s][0].out.nbytes < room}
     try:
-        plan, remat_inputs = run(job, device, config, log.clear)
+        plan, remat_inputs = _jobs().run(job, device, config, log.clear)
         if plan.carried:
             _carry(plan, job, remat_inputs, reads)
     except BaseException as cause:
-        mark_lost(job, cause)  # rematerialised values that were between the two logs
+        _jobs().mark_lost(job, cause)  # rematerialised values that were between the two logs
         raise
     if device.backend.host_memory and config.min_gpu_elements:
         steps.note_flush(job.entries)

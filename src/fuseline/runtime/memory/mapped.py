@@ -4,17 +4,21 @@ A host-mapped buffer only ever holds values of its own storage. The rest of the 
 uploads data from it as usual. A plan gets the buffer itself only where it cannot leave another value there.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.graph.plan import Plan
 from fuseline.runtime.log.records import log
 from fuseline.runtime.memory.pool import HostMappedBuffer, Pool
 from fuseline.runtime.memory.storage import Data, HostMappedStorage, Storage
+
+if TYPE_CHECKING:
+    from fuseline.graph.plan import Plan
 
 
 def in_log(mapped: HostMappedBuffer) -> bool:

@@ -57,7 +57,8 @@ def on_device(device: Device, config: Config) -> Config:
 def settle(storage: Storage, size: int) -> None:
     """Commit an array that the program has just made to its device, unless it is small or the device is the CPU."""
     config = get_config()
-    if not storage.committed and size >= max(config.min_gpu_elements, 1):
+    is_for_cpu = storage.device is None and config.device == "cpu"  # Opening it would import the compiler.
+    if not (storage.committed or is_for_cpu) and size >= max(config.min_gpu_elements, 1):
         with lock:
             device = storage.device or (log.default if config is log.config and log.default else device_for(config))
             if not device.backend.host_memory:

@@ -12,20 +12,22 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import combinations
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.config import get_config
 from fuseline.graph.ir.view import View
-from fuseline.graph.plan import Plan
 from fuseline.runtime.device import Device
 from fuseline.runtime.log.records import lock, log, nobody
 from fuseline.runtime.memory.pool import Buffer
 from fuseline.runtime.memory.residency import download, to_host
 from fuseline.runtime.memory.storage import Data, Storage
 from fuseline.runtime.memory.transfers import as_bytes
+
+if TYPE_CHECKING:
+    from fuseline.graph.plan import Plan
 
 _COPIED_BELOW = 1 << 18  # bytes; a copy of fewer takes less time than a flush, and lets the work stay lazy
 _data_field, _slot_field = vars(Storage)["data"], vars(Storage)["slot"]

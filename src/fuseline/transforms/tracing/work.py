@@ -81,7 +81,7 @@ class Work:
     def plan(self, config: Config) -> tuple[Plan, Sequence[Site | None]]:
         """What a replay runs, and where in the program each entry was recorded."""
         assert self.device is not None
-        target, options = self.device.backend.target, self.device.options(config)
+        target, options = self.device.backend.target, self.device.builder.options(config)
         return make_plan(self._entries, self._reachable, self._wanted, target, options), self._sites
 
     def run(self, given: Sequence[Storage], cells: Sequence[Any], config: Config) -> list[Storage]:
