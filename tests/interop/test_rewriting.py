@@ -179,7 +179,7 @@ def test_a_module_is_rewritten_again_only_if_something_has_changed(rewritings, m
     assert result_of(b"x = 1") == result_of(b"x = 1") == (1, "cached.py") and len(rewritings) == 1
     assert result_of(b"x = 2") == (2, "cached.py") and result_of(b"x = 1", "moved.py") == (1, "moved.py")
     result_of(b"x = 1", is_script=True)
-    monkeypatch.setattr(code_cache, "_fingerprint", lambda: "another version")
+    monkeypatch.setattr(code_cache, "fingerprint_of", lambda _: "another version")
     result_of(b"x = 1")
     assert len(rewritings) == 5
 

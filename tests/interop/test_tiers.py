@@ -178,15 +178,27 @@ def test_reserving_memory_for_small_work_chooses_no_device(tmp_path):
 
 def test_work_on_real_arrays_counts_towards_the_warm_up(tmp_path):
     text = """
-        def make(times):
-            for _ in range(times): a = np.ones(1 << 19, bool)
-            whose(a)
-        make(100); make(50)
-        a = np.ones(1 << 19, np.uint8)
+        [np.ones(1 << 19, bool) for _ in range(150)]
+        whose(a := np.ones(1 << 19, np.uint8))
         exec("a = a + 1;" * 200)
         print(a.max(), sys.modules["fuse" + "line.profiling.counters"].counters.launches > 0)
     """
-    assert ours(tmp_path, text).split() == ["n", "f", "201", "True"]
+    assert ours(tmp_path, text).split() == ["f", "201", "True"]
+
+
+@pytest.mark.parametrize(("step", "is_numpys"), [(1, True), (0, False)], ids=["new sizes", "one size"])
+def test_numpy_takes_middling_work_while_each_log_needs_a_new_plan(tmp_path, step, is_numpys):
+    text = f"""
+        whole = np.ones(1 << 20, np.uint8)
+        sys.modules["fuse" + "line.runtime.stepping"].steps.end_warm_up()
+        counters = sys.modules["fuse" + "line.profiling.counters"].counters
+        def launches(size):
+            before, a = counters.launches, whole[:size]
+            assert eval("a" + " + a" * 199).max() == 200
+            return counters.launches - before
+        print(*map(bool, map(launches, [100_000 + {step} * n for n in range(7)])))
+    """
+    assert ours(tmp_path, text).split() == ["True"] * 6 + [str(not is_numpys)]
 
 
 def test_a_library_may_configure_from_any_thread_before_a_device_is_chosen(tmp_path):

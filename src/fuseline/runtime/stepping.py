@@ -4,8 +4,9 @@ Small operations are counted until the log gets large work. Once they have cost 
 array is copied to the host, and later iterations need neither the log nor the device. A loop over loop-variant views
 also opens a host-execution window, during which NumPy takes work above `min_gpu_elements`.
 
-On the CPU, a run of flushes with too little work to pay for them opens one as well. A script starts in
-such a window too, its warm-up, since planning and compiling its first few operations would not pay.
+On the CPU, a run of flushes with too little work to pay for them opens one as well, and so does a run of a script's
+logs that each need a new plan. A script starts in such a window too, its warm-up, since planning and compiling its first
+few operations would not pay.
 """
 
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,13 @@ _HOST_WINDOW = 256  # operations over `min_gpu_elements` that NumPy does before 
 _SHORT_LIMIT, _SHORT_FLUSH = 1 << 16, 1 << 19  # elements of one operation, and of all those that do not pay for a flush
 _RECORDING_NS, _FLUSH_NS, _PLANNING_NS = 5000, 40_000, 400_000
 _SHORT_RUN = 3  # such flushes in a row
+# Planning takes about 80 µs for each operation of a long log, and NumPy takes as long for these elements.
+_UNPLANNED_LIMIT = 1 << 17
+_LONG_LOG, _NEW_LOGS, _NEW_OPERATIONS = (
+    32,
+    6,
+    1024,
+)  # operations of one; and what a steady loop stays below as it starts
 _WARM_UP_LIMIT, _WARM_UP_ELEMENTS = 1 << 22, 300_000_000  # The second take as long as a few kernels take to compile.
 _first = itemgetter(0)
 
@@ -63,6 +71,8 @@ class Steps:
         self._smaller = 0  # steps since the last that was as large as `_small`
         self.recorded = self.elements = 0  # so far: operations that went through the log, and NumPy's work in windows
         self._short = 0  # flushes in a row
+        self._new: list[int] = []  # the lengths of the long logs that have each needed a new plan, in a row
+        self._planned, self._is_a_script = counters.plans, False
         self._credit = 0  # elements that are left of the warm-up
         self.is_held: list[int] = []  # the thread of each block of `held` that is running
         self._quiet: list[int | None] = []  # the same, or None for a block that is not quiet
@@ -96,10 +106,23 @@ class Steps:
             self._left = 2 * _HOST_WINDOW
 
     def note_flush(self, entries: Sequence[Any]) -> None:
+        if self._is_a_script:
+            self._note_planning(len(entries))
         is_short = len(entries) < 64 and sum(map(_cost, map(_first, entries))) < _SHORT_FLUSH
         self._short = self._short + 1 if is_short else 0
         if self._short >= _SHORT_RUN and self.limit <= _SHORT_LIMIT and not self.is_held:
             self.limit, self._left = _SHORT_LIMIT, 2 * _HOST_WINDOW
+
+    def _note_planning(self, length: int) -> None:
+        """If a script's logs do not repeat, each operation pays for the planner too."""
+        is_new, self._planned = counters.plans != self._planned, counters.plans
+        if length < _LONG_LOG or self.is_held:
+            return
+        self._new = [*self._new, length] if is_new else []
+        if len(self._new) >= _NEW_LOGS and sum(self._new) >= _NEW_OPERATIONS:
+            if self.limit <= _UNPLANNED_LIMIT:
+                self.limit, self._left = _UNPLANNED_LIMIT, 2 * sum(self._new)
+            self._new = []
 
     def worth_fetching(self, nbytes: int) -> bool:
         return not self.is_held and self.count >= _PATIENCE + nbytes // _BYTES_A_STEP
@@ -135,7 +158,7 @@ class Steps:
     def warm_up(self, done: int = 0) -> None:
         """NumPy has already worked on so many elements, which are fewer than a warm-up's."""
         self.limit = self.unwatched = _WARM_UP_LIMIT
-        self._credit = _WARM_UP_ELEMENTS - done
+        self._credit, self._is_a_script = _WARM_UP_ELEMENTS - done, True
 
     @property
     def is_warming_up(self) -> bool:
