@@ -85,6 +85,9 @@ ROUTES = {
     "o = Own(); probe.real(o); f(o)\ndef g(x): x.run.__call__(a); return locals().keys()\nprint(g(table))",
     "order": "def n(x): print(x if x in (1, 2) else 0); return x\nprobe.real(n)\n"
     "n(table).run(n(1), k=n(2)); n(table)[n(1)] = n(2); n({1: 1})[n(1)] += n(2)",
+    "the order of a key's parts": "def n(x): print(x); return x\nprobe.real(n)\n"
+    "def f(o): o[0][n(1) : n(2), n(3)]; o[0][: n(0)]; o[0][n(0) :] = n(1); o[0][*[n(4)], a]; o[0][(), 0]\n"
+    "f([table]); print([np.arange(9)][n(0)][n(0) : n(7) : n(2)])",
     "deep recursion": "import sys; sys.setrecursionlimit(10**6)\nclass R:\n"
     "    def down(self, n, x): return n and self.other.down(n - 1, x)\n"
     "r = R(); r.other = r; probe.real(r); print(r.down(200_000, a))",
@@ -119,6 +122,34 @@ def test_no_route_gives_a_library_our_array(tmp_path, is_script, variables):
     launchers = (), ("-m", "fuseline", "run")
     theirs, ours = (run_python(*how, script, PYTHONPATH=paths, **variables).stdout for how in launchers)
     assert ours.split("##") == theirs.split("##")
+
+
+def test_no_helper_is_called_before_the_first_array_of_ours(tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "probe.py").write_text(LIBRARY)
+    text = """
+        import sys, cloudpickle, numpy as np, probe
+        class Lazy:
+            @property
+            def table(self):
+                self.key = np.arange(2.0**20)
+                return probe.Table()
+        def work(holder, table, key):
+            holder.kept = table[key], holder.other[key]
+            return holder
+        holder, called = Lazy(), []
+        holder.other = probe.Table()
+        work = cloudpickle.loads(cloudpickle.dumps(work))
+        sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+        work(holder, holder.other, holder)
+        sys.setprofile(None)
+        print({"subscripted", "_stored", "_returned"}.isdisjoint(called))
+        holder.table[holder.key]
+        work(holder, holder.other, holder.key)
+    """
+    (script := tmp_path / "main.py").write_text(textwrap.dedent(text))
+    paths = os.pathsep.join([str(folder), *sys.path])
+    assert run_python("-m", "fuseline", "run", script, PYTHONPATH=paths).stdout.split() == ["True"] * 6
 
 
 def test_plain_python_keeps_its_bytecode_but_for_the_hooks_of_loops(monkeypatch):

@@ -264,6 +264,7 @@ HELPERS: dict[str, Any] = {
     "__fuseline_same__": _same,
     "__fuseline_spread__": routing.spread,
     "__fuseline_stored__": _stored,
+    "__fuseline_tier__": tier,
     "__fuseline_type__": type,
     "__fuseline_yield__": _yielded,
 }

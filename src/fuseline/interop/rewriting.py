@@ -102,9 +102,23 @@ class _Operand:
 
     def before(self, later: ast.expr | None) -> tuple[ast.expr, Any]:
         """The use, and the expression that is evaluated next."""
-        if later is None or isinstance(later, ast.Starred | ast.Slice | ast.Tuple):
-            return self.last_use(), later
+        match later:
+            case _ if self._cleared is None:
+                return self.used, later
+            case None | ast.Starred() | ast.Tuple([]):
+                return self.last_use(), later
+            case ast.Tuple([first, *others]):
+                used, first = self.before(first)
+                return used, ast.copy_location(ast.Tuple([first, *others], ast.Load()), later)
+            case ast.Slice(lower, upper, step):
+                lower = self.clearing_before(lower) if lower else self._cleared
+                return self.used, ast.copy_location(ast.Slice(lower, upper, step), later)
         return self.used, self.clearing_before(later)
+
+    def needs_no_helper(self, test: ast.expr) -> ast.expr:
+        """No value needs one before the first array of ours, which evaluating the operand may make."""
+        is_early = ast.UnaryOp(ast.Not(), _field(f"{HELPER_PREFIX}tier__", "has_arrays"))
+        return ast.BoolOp(ast.Or(), [is_early, test] if self._cleared is None else [test, is_early])
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -227,7 +241,8 @@ class _Rewriter(ast.NodeTransformer):
         call, function, is_open = copy.copy(node), node.func, _field(site, "is_open")
         if path:
             known: ast.expr = ast.Compare(function, [ast.Is()], [_field(site, "known")])
-            return [known, is_open, _helper("function", function, _load(site), ast.Constant(path))], call
+            tests = [is_open, known] if "." in path else [known, is_open]  # A module's member is slow to look up.
+            return [*tests, _helper("function", function, _load(site), ast.Constant(path))], call
         if (operand := self._operand(function.value if isinstance(function, ast.Attribute) else function)) is None:
             return None
         used, first = operand.before(node.args[0] if node.args else None)
@@ -253,7 +268,7 @@ class _Rewriter(ast.NodeTransformer):
             if (operand := self._operand(value := getattr(node, field))) is None:
                 setattr(node, field, _helper(helper, value))
             else:
-                is_plain = _has_type_in(operand.tested, _load(f"{HELPER_PREFIX}numbers__"))
+                is_plain = operand.needs_no_helper(_has_type_in(operand.tested, _load(f"{HELPER_PREFIX}numbers__")))
                 setattr(node, field, _choice(is_plain, operand.used, _helper(helper, operand.last_use()), value))
         return node
 
@@ -293,7 +308,7 @@ class _Rewriter(ast.NodeTransformer):
             is_ours = _has_type_in(key, _load(f"{HELPER_PREFIX}ours__"))
             is_own = ast.BoolOp(ast.And(), [is_own, ast.UnaryOp(ast.Not(), is_ours)])
         used, key = operand.before(key)
-        return _choice(is_own, used, _helper("item", used, *keys), target), key
+        return _choice(operand.needs_no_helper(is_own), used, _helper("item", used, *keys), target), key
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         is_store = isinstance(node.ctx, ast.Store) and node not in self._discarded

@@ -29,6 +29,10 @@ class Tier:
         self._called = 0
         self._waiting: list[Callable[[], None]] = []
 
+    def __reduce__(self) -> str:
+        """Rewritten code refers to it, and a function that is sent to another process must find that process's."""
+        return "tier"
+
     @property
     def least(self) -> int:
         """The size from which a fresh array is adopted."""
