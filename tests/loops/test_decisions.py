@@ -69,6 +69,31 @@ def test_float64_loops_are_the_cpus_on_a_gpu_that_lacks_it(device_name, monkeypa
     assert np.array_equal(ours["y"], theirs["y"])
 
 
+def test_loops_over_strings_and_dicts_do_not_import_the_compiler(tmp_path):
+    text = """
+        import sys
+        def distance(a, b):
+            differences = 0
+            for x, y in zip(a, b):
+                differences += x != y
+            return differences / len(a) * abs(len(b)) / max(len(a), 1)
+        counts, total = {"ACGT"[n % 4] * n + "A" * (40 - n): n for n in range(12)}, 0
+        for step in range(300):
+            for a in counts:
+                for b, count in counts.items():
+                    total += count * distance(a, b)
+        print(total, "fuseline.loops.sites" in sys.modules)
+    """
+    (script := tmp_path / "main.py").write_text(textwrap.dedent(text))
+    assert run_python("-m", "fuseline", "run", script).stdout == run_python(script).stdout
+
+
+def test_a_loop_with_a_little_work_on_a_dict_is_still_compiled():
+    source = SMOOTHING.format(steps=4000) + "    for name in names:\n        a[0] = len(name)\n"
+    ours, theirs = run(source, names={"low": 0})
+    assert [report.line for report in compiled()] == [3] and np.array_equal(ours["a"], theirs["a"])
+
+
 def test_only_a_loop_with_enough_work_is_compiled():
     before = fl.stats()
     for steps, count in (5, 0), (4000, 1):

@@ -26,10 +26,15 @@ _SHORTEST_NS, _MOST_SHORT_ONES = 50_000, 100  # of the runs of a comprehension
 _WEIGHED_CALL = 8  # at which a function's arrays are looked at
 _REPLAYED_FROM = 10  # times the weight on small arrays. A function of little but loops is watched only for that.
 _ELEMENTS_A_NODE = 300  # that NumPy takes as long for as Python takes for a node
+# Native code has to call Python for each item of these, and for most uses of one. Only a long body repays that.
+_OF_OBJECTS = frozenset(type(iter(each)) for each in ("", "\N{DEGREE SIGN}", set(), {}, {}.values(), {}.items()))
+_LONG_BODY_NS = 5000
+LEAST_GAIN = 0.15  # the share of a region's time that native code must save
 # `hot` is the nanoseconds of work from which a loop is looked at. `done` counts those of all loops so far, and
 # `undecided` the loops that are running and may still be compiled. `first` says that none has been looked at yet.
+# `on_objects` is the part of `done` that was in short loops over strings, sets and dicts.
 # `on_ours` gives the nanoseconds that the runtime has counted, which the source cannot show.
-work = SimpleNamespace(hot=25_000_000, done=0, undecided=0, first=True, on_ours=int)
+work = SimpleNamespace(hot=25_000_000, done=0, on_objects=0, undecided=0, first=True, on_ours=int)
 
 
 def _largest_array(frame: FrameType) -> int:
@@ -64,6 +69,11 @@ def resumed(function: Any, args: tuple[Any, ...], position: int) -> Iterator[Any
     return itertools.islice(function(*args), position, None)
 
 
+def _source_of(items: Any) -> Any:
+    """The iterator itself, or the first that a `zip` or an `enumerate` draws from."""
+    return next(iter(items.__reduce__()[1]), None) if type(items) in (zip, enumerate) else items
+
+
 class Counted:
     """A loop or a function of the script. An iteration of a function is a call."""
 
@@ -88,6 +98,10 @@ class Counted:
         size = _largest_array(frame) // (max(count or 1, 1) if self.key.reach == "rows" else 1)
         self.weight, self._is_weighed = self.weight * (1 + size // _ELEMENTS_A_NODE), True
 
+    def _is_pythons(self, on_objects: int, spent: int) -> bool:
+        """Whether its inner loops leave too little to gain, which is known without importing the compiler."""
+        return self.compiler is None and not self.key.is_leaf and on_objects > (1 - LEAST_GAIN) * spent
+
     def _find_compiler(self, name: str) -> bool:
         if not get_config().compile_loops:
             self.retire()
@@ -99,10 +113,17 @@ class Counted:
 class Function(Counted):
     next_try = 0.0  # the number of the call
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._start = work.on_objects, work.done
+
     def enter(self, closure: Any, *args: Any) -> list[Any] | None:
         """The result in a list, if native code has made the call."""
         if self.iterations == _WEIGHED_CALL:
             self._weigh(sys._getframe(1), None)
+            if self._is_pythons(work.on_objects - self._start[0], work.done - self._start[1] + self.weight):
+                self.retire()
+                return None
         if self.key.reach == "loops" and not (work.hot and self._may_be_replayed()):
             self.retire()
             return None
@@ -162,6 +183,10 @@ class Loop(Counted):
         items, count = function(*args), None
         if function in (iter, enumerate, zip, reversed) and args and type(args[0]) in SEQUENCES:
             count = len(args[0]) if type(args[0]) is not range or abs(args[0].stop - args[0].start) < 1 << 62 else None
+        elif self.weight < _LONG_BODY_NS and self.compiler is None and work.hot:
+            if type(source := _source_of(items)) in _OF_OBJECTS:
+                self._leave_to_python(operator.length_hint(source))
+                return items
         if count is not None and self.key.is_leaf and self._is_weighed and self.compiler is None:
             promised = _ENTRY_NS + count * self.weight
             if self.work + promised < self._threshold(0):
@@ -176,6 +201,13 @@ class Loop(Counted):
             function, args = iter, (items,)
         return self._run(items, function, args, count, closure)
 
+    def _leave_to_python(self, count: int) -> None:
+        """It is counted for a while, so that the loops around it learn where their time goes."""
+        spent = _ENTRY_NS + count * self.weight
+        self.work, work.done, work.on_objects = self.work + spent, work.done + spent, work.on_objects + spent
+        if self.work >= work.hot:
+            self.retire()
+
     def _is_hot(self, position: int, count: int | None, spent: int, own: int) -> bool:
         each = spent // position if position else self.weight if self.key.is_leaf and count is not None else 0
         promised = each * (count - position if count else 0)
@@ -184,10 +216,16 @@ class Loop(Counted):
     def _run(self, items: Any, function: Any, args: tuple[Any, ...], count: int | None, closure: Any) -> Iterator[Any]:
         position, start, own, again = 0, work.done, int(self.compiler is None and (count is None or count > 2)), 0
         work.undecided, work.done, on_ours = work.undecided + own, work.done + _ENTRY_NS, work.on_ours()
+        on_objects = work.on_objects
         try:
             while not self.is_retired:
                 if position and not self._is_weighed:
                     self._weigh(sys._getframe(1), count)
+                if work.on_objects > on_objects and self._is_pythons(
+                    work.on_objects - on_objects, max(work.done - start + self.weight, work.on_ours() - on_ours)
+                ):
+                    self.retire()
+                    break
                 if (
                     position >= again
                     and position != count

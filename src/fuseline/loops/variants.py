@@ -12,7 +12,7 @@ from typing import Any
 
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.config import Config, get_config
-from fuseline.interop.hot_loops import work
+from fuseline.interop.hot_loops import LEAST_GAIN, work
 from fuseline.interop.tiers import tier
 from fuseline.loops import places
 from fuseline.loops.lowering import Lowered, Options, Start, TooEarly, lower
@@ -147,7 +147,7 @@ class Variants:
             if tier.defers_the_gpu:
                 raise TooEarly(places.iterations_to_open(costs))
             raise Unsupported(_FOR_PLANS)
-        if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
+        if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < LEAST_GAIN * costs.python:
             self.report.notes = self.report.notes | notes
             raise Unsupported(_PYTHONS)
         share = _PAID_FOR / (1 if recorded < config.min_gpu_elements else 2)  # Plans would take their time too.
