@@ -124,9 +124,15 @@ def test_no_route_gives_a_library_our_array(tmp_path, is_script, variables):
     assert ours.split("##") == theirs.split("##")
 
 
-def test_no_helper_is_called_before_the_first_array_of_ours(tmp_path):
+def words_printed(tmp_path, text):
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "probe.py").write_text(LIBRARY)
+    (script := tmp_path / "main.py").write_text(textwrap.dedent(text))
+    paths = os.pathsep.join([str(folder), *sys.path])
+    return run_python("-m", "fuseline", "run", script, PYTHONPATH=paths).stdout.split()
+
+
+def test_no_helper_is_called_before_the_first_array_of_ours(tmp_path):
     text = """
         import sys, cloudpickle, numpy as np, probe
         class Lazy:
@@ -147,9 +153,20 @@ def test_no_helper_is_called_before_the_first_array_of_ours(tmp_path):
         holder.table[holder.key]
         work(holder, holder.other, holder.key)
     """
-    (script := tmp_path / "main.py").write_text(textwrap.dedent(text))
-    paths = os.pathsep.join([str(folder), *sys.path])
-    assert run_python("-m", "fuseline", "run", script, PYTHONPATH=paths).stdout.split() == ["True"] * 6
+    assert words_printed(tmp_path, text) == ["True"] * 6
+
+
+@pytest.mark.parametrize("key", ["np.arange(2**20) % 3 == 0", "1:, Lazy().rows", "column + column.T"])
+def test_a_key_that_makes_the_first_array_reaches_a_library_as_a_real_one(tmp_path, key):
+    text = f"""
+        import numpy as np, probe
+        class Lazy:
+            @property
+            def rows(self): return np.arange(2**20)
+        column = np.arange(1024)[:, None]
+        probe.Table()[{key}]
+    """
+    assert words_printed(tmp_path, text) == ["True"]
 
 
 def test_plain_python_keeps_its_bytecode_but_for_the_hooks_of_loops(monkeypatch):

@@ -201,6 +201,11 @@ def subscripted(target: Any, key: Any = None) -> Any:
     return handover().Subscripted(target) if hasattr(kind, "__getitem__") else target
 
 
+def _key(had_arrays: bool, key: Any) -> Any:
+    """If evaluating it made the first array of ours, its container has already passed with no help."""
+    return key if had_arrays or not tier.has_arrays else handover().lent(key)
+
+
 def _scripts_class(kind: Any) -> Any:
     """For `type(x)`. The script has one name for both kinds of array, and NumPy's names for scalars."""
     if kind is np.ndarray or id(kind) in namesakes:
@@ -253,6 +258,7 @@ HELPERS: dict[str, Any] = {
     "__fuseline_declare__": _declare,
     "__fuseline_finished__": finished,
     "__fuseline_function__": callees.is_own_function,
+    "__fuseline_key__": _key,
     "__fuseline_loops__": hooks,
     "__fuseline_method__": callees.is_own_method,
     "__fuseline_name__": _named_class,

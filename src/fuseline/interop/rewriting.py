@@ -52,6 +52,10 @@ def _field(holder: str, name: str) -> ast.expr:
     return ast.Attribute(_load(holder), name, ast.Load())
 
 
+def _has_arrays() -> ast.expr:
+    return _field(f"{HELPER_PREFIX}tier__", "has_arrays")
+
+
 def _has_type_in(value: ast.expr, types: ast.expr) -> ast.expr:
     return ast.Compare(_helper("type", value), [ast.In()], [types])
 
@@ -117,7 +121,7 @@ class _Operand:
 
     def needs_no_helper(self, test: ast.expr) -> ast.expr:
         """No value needs one before the first array of ours, which evaluating the operand may make."""
-        is_early = ast.UnaryOp(ast.Not(), _field(f"{HELPER_PREFIX}tier__", "has_arrays"))
+        is_early = ast.UnaryOp(ast.Not(), _has_arrays())
         return ast.BoolOp(ast.Or(), [is_early, test] if self._cleared is None else [test, is_early])
 
 
@@ -310,6 +314,11 @@ class _Rewriter(ast.NodeTransformer):
         used, key = operand.before(key)
         return _choice(operand.needs_no_helper(is_own), used, _helper("item", used, *keys), target), key
 
+    def _runs_code(self, node: ast.AST) -> bool:
+        """Whether it is a call, or may be a property of this module's, whose result may be an array."""
+        is_call = isinstance(node, ast.Call) or (isinstance(node, ast.Attribute) and node.attr in self._methods)
+        return is_call and not self._known.is_plain(node)
+
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         is_store = isinstance(node.ctx, ast.Store) and node not in self._discarded
         converts = not isinstance(node.ctx, ast.Del) and (is_store or not self._known.is_plain(node.slice))
@@ -317,8 +326,12 @@ class _Rewriter(ast.NodeTransformer):
         is_grid = is_load and word_of(node.value) in _GRIDS
         self._makers += is_grid
         may_gather = self._has_arrays and is_load and getattr(node.slice, "id", None) not in (None, *self._counters)
+        runs_code = not self._known.is_plain(node.slice) and any(map(self._runs_code, ast.walk(node.slice)))
+        makers = self._makers
         self.generic_visit(node)
         if converts and not is_own:
+            if runs_code or self._makers > makers:
+                node.slice = _helper("key", ast.copy_location(_has_arrays(), node.slice), node.slice)
             node.value, node.slice = self._container(node.value, node.slice, may_gather)
         return _helper("result", ast.copy_location(ast.List([node], ast.Load()), node)) if is_grid else node
 
