@@ -5,8 +5,8 @@ array is copied to the host, and later iterations need neither the log nor the d
 also opens a host-execution window, during which NumPy takes work above `min_gpu_elements`.
 
 On the CPU, a run of flushes with too little work to pay for them opens one as well, and so does a run of a script's
-logs that each need a new plan. A script starts in such a window too, its warm-up, since planning and compiling its first
-few operations would not pay.
+logs that each need a new plan. A script starts in such a window too, its warm-up, since planning and compiling its
+first few operations would not pay.
 """
 
 from collections.abc import Iterator, Sequence
