@@ -4,7 +4,7 @@ import importlib
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from types import BuiltinFunctionType, MethodType
 from typing import Any
 
@@ -124,6 +124,7 @@ def _routed_special(function: Any, args: Sequence[Any], options: Mapping[str, An
     return function if importlib.import_module("fuseline.graph.ops.table").row_of(function) else None, False
 
 
+@cache
 def _ours() -> Any:
     return importlib.import_module("fuseline.numpy")
 
