@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy.integrate import odeint
+from scipy.special import logsumexp
 
 import fuseline as fl
 import fuseline.numpy as fnp
@@ -89,6 +90,99 @@ def test_errors_that_the_program_asks_for_are_raised():
     source = SMOOTHING.format(steps=4000).replace("* 0.5", "* 1.01")
     with np.errstate(over="raise"), pytest.raises(FloatingPointError):
         run(source)
+
+
+def test_what_cannot_gain_does_not_import_the_compiler(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import sys
+        from scipy.constants import convert_temperature
+        def short(n):
+            for i in range(n):
+                n += i
+            return n
+        def warm(x):
+            if x < 0:
+                return -1
+            return 2 * convert_temperature(x, "C", "K") - x
+        total = sum(map(short, [2] * 60_000))
+        for i in range(10**7):
+            total += warm(i % 5)
+            if i == 20:
+                break
+        np.seterr(all="raise")
+        for i in range(400_000):
+            total = total * 0.5 + i % 7 * 0.25 - abs(total) / 9
+        print(total, "fuseline.loops.sites" in sys.modules)
+        """,
+    )
+    assert run_python("-m", "fuseline", "run", path).stdout == run_python(path).stdout
+
+
+@pytest.mark.parametrize(
+    ("statement", "is_offered"),
+    [
+        ("x = x % 3 + call(x)", False),
+        ("x = x % 3 + through(call, x)", False),
+        ("x = x % 3 + holder.method(x)", False),
+        ("if i % 5000 == 0: x = call(x)", True),
+        ("x = call(x) if i % 5000 == 0 else x", True),
+        ("x = seldom(i, x)", True),
+    ],
+)
+def test_only_a_library_call_that_each_iteration_makes_keeps_the_compiler_away(statement, is_offered):
+    source = f"""
+        def through(f, x):
+            if x < -9:
+                return -1
+            return f(x)
+        def seldom(i, x):
+            if i % 5000:
+                return x + 1
+            return call(x)
+        class Holder:
+            def method(self, x):
+                return call(x)
+        x, holder = 0.5, Holder()
+        for i in range(10**7):
+            {statement}
+            x = x * 0.5 + i % 7 * 0.25 - abs(x) / 9
+            if i == 20:
+                break
+    """
+    ours, theirs = run(source, call=logsumexp)
+    assert ours["x"] == theirs["x"]
+    assert [report.reason == "most of its work is calls of a library" for report in reports.values()] == [
+        not is_offered
+    ]
+
+
+def test_a_loop_is_compiled_once_the_program_stops_listening_for_errors():
+    ours, theirs = run("""
+        def total(x):
+            for i in range(300_000):
+                x = x * 0.5 + i % 7 * 0.25 - abs(x) / 9
+            return x
+        with np.errstate(all="raise"):
+            first = total(0.0)
+        second = total(1.0)
+    """)
+    assert (ours["first"], ours["second"]) == (theirs["first"], theirs["second"]) and compiled()
+
+
+@pytest.mark.parametrize(("length", "reason"), [(3, "it is too short"), (60, "")])
+def test_the_entries_of_a_loop_count_against_compiling_it(length, reason):
+    source = f"""
+        a = np.arange(64.0)
+        def smooth(_):
+            for i in range(1, {length} + 1):
+                a[i] = abs(a[i - 1] + a[i + 1]) * 0.5 - abs(a[i]) / 9 + abs(a[0] - a[1]) / 7
+        done = list(map(smooth, range({90_000 // length})))
+    """
+    ours, theirs = run(source)
+    (report,) = (report for report in reports.values() if report.line == 4)
+    assert np.array_equal(ours["a"], theirs["a"]) and (report.reason, report.variants) == (reason, int(not reason))
 
 
 def test_large_regular_work_is_left_to_plans():

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.arrays.array import Lazy, on_host
-from fuseline.arrays.kinds import running
+from fuseline.arrays.float_errors import listens_for_float_errors
 from fuseline.config import get_config
 from fuseline.graph.ir.target import Target
 from fuseline.runtime.log import recorder
@@ -86,19 +86,6 @@ def _errstate_variable() -> contextvars.ContextVar[Any]:
     return variable
 
 
-def _listens() -> bool:
-    modes = np.geterr()
-    if modes["under"] == "warn" or not {"ignore", "warn"}.issuperset(modes.values()):
-        return True
-    for action, message, category, module, line in warnings.filters:
-        if issubclass(RuntimeWarning, category):
-            if action == "error" or (action in ("always", "all") and (category is RuntimeWarning or running.script)):
-                return True
-            if not (message or module or line):
-                break
-    return False
-
-
 _errstate = _errstate_variable().get
 _last: tuple[Any, Any, bool] = (None, None, False)  # the error modes, the warning filters, and what they meant
 
@@ -113,5 +100,5 @@ def reports_float_errors() -> bool:
     global _last
     state, filters, listens = _last
     if _errstate() is not state or warnings.filters != filters:
-        _last = _errstate(), list(warnings.filters), (listens := _listens())
+        _last = _errstate(), list(warnings.filters), (listens := listens_for_float_errors())
     return listens and not steps.is_quiet_here()

@@ -15,17 +15,24 @@ from functools import partial
 from types import FrameType, SimpleNamespace
 from typing import Any
 
+from fuseline.arrays.float_errors import listens_for_float_errors
 from fuseline.arrays.kinds import ARRAYS, SEQUENCES, known_size
 from fuseline.config import get_config
-from fuseline.interop.loop_hooks import HOOKS, LoopKey
+from fuseline.interop.library_calls import is_mostly_library_calls
+from fuseline.interop.loop_hooks import ELEMENTS_A_NODE, HOOKS, LoopKey
 from fuseline.interop.tiers import tier
+from fuseline.profiling.loops import report_for
 
 _PLAIN: dict[str, Any] = {"plain": iter, "unwrapped": operator.call, "while": itertools.repeat}
 _ENTRY_NS = 3000  # counted for each start of a loop, so that short ones are soon decided
 _SHORTEST_NS, _MOST_SHORT_ONES = 50_000, 100  # of the runs of a comprehension
+_SHORTEST_RUN_NS = 5000  # of a loop, on average. Entering native code from a loop's hook takes three times that.
+_MOST_PATIENCE = 9  # It triples whenever hot code finds that the program listens for floating-point errors.
+TOO_SHORT = "it is too short"
+_LIBRARYS = "most of its work is calls of a library"
+_LISTENING = "the program asks for floating-point errors"
 _WEIGHED_CALL = 8  # at which a function's arrays are looked at
 _REPLAYED_FROM = 10  # times the weight on small arrays. A function of little but loops is watched only for that.
-_ELEMENTS_A_NODE = 300  # that NumPy takes as long for as Python takes for a node
 # `hot` is the nanoseconds of work from which a loop is looked at. `done` counts those of all loops so far, and
 # `undecided` the loops that are running and may still be compiled. `first` says that none has been looked at yet.
 # `on_ours` gives the nanoseconds that the runtime has counted, which the source cannot show.
@@ -72,28 +79,39 @@ class Counted:
         self.weight, self.work, self.iterations = self.key.weight, 0, 0  # The last two are what Python has done.
         self._is_weighed = self.key.reach == "elements"
         self.compiler: Any = None
-        self.is_retired = False
+        self.is_retired, self._patience = False, 1
 
-    def retire(self) -> None:
+    def retire(self, reason: str = "") -> None:
         hooks[self._text], self.is_retired = self._plain(), True
+        if reason:
+            report_for(self.key.path, self.key.line, self.key.column).reason = reason
 
     def _plain(self) -> Any:
         return None
 
-    def _threshold(self, own: int) -> int:
+    def _is_enough(self, total: int, own: int) -> bool:
         """It waits a while for a loop around it, which would take it in. The first has to pay for an import too."""
-        return int(work.hot * ((4 if work.undecided > own else 1) + work.first * (1 if tier.records else 4)))
+        if total < work.hot * self._patience:
+            return False
+        return bool(total >= work.hot * ((4 if work.undecided > own else 1) + work.first * (1 if tier.records else 4)))
 
     def _weigh(self, frame: FrameType, count: int | None) -> None:
         size = _largest_array(frame) // (max(count or 1, 1) if self.key.reach == "rows" else 1)
-        self.weight, self._is_weighed = self.weight * (1 + size // _ELEMENTS_A_NODE), True
+        self.weight, self._is_weighed = self.weight * (1 + size // ELEMENTS_A_NODE), True
 
-    def _find_compiler(self, name: str) -> bool:
+    def _find_compiler(self, name: str, frame: FrameType) -> bool:
+        """Importing the compiler and asking it take long, so what is sure to be refused is refused here."""
         if not get_config().compile_loops:
             self.retire()
-            return False
-        self.compiler, work.first = getattr(importlib.import_module("fuseline.loops.sites"), name)(self), False
-        return True
+        elif work.hot and listens_for_float_errors():
+            self._patience *= 3
+            if self._patience > _MOST_PATIENCE:
+                self.retire(_LISTENING)
+        elif work.hot and is_mostly_library_calls(self.key, frame.f_globals, read_locals(frame)):
+            self.retire(_LIBRARYS)
+        else:
+            self.compiler, work.first = getattr(importlib.import_module("fuseline.loops.sites"), name)(self), False
+        return self.compiler is not None
 
 
 class Function(Counted):
@@ -119,7 +137,9 @@ class Function(Counted):
         self.iterations += 1
         if self.compiler is None or self.iterations < self.next_try:
             self.work, work.done = self.work + promised, work.done + promised
-            if self.compiler or self.work < self._threshold(0) or not self._find_compiler("FunctionSite"):
+            if self.compiler or not self._is_enough(self.work, 0):
+                return None
+            if not self._find_compiler("FunctionSite", sys._getframe(2)):
                 return None
         return self.compiler.run(sys._getframe(2).f_globals, closure, args)  # type: ignore[no-any-return]
 
@@ -146,7 +166,7 @@ class Comprehension(Function):
 class Loop(Counted):
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._form = self.key.form.rstrip("+")
+        self._form, self.runs = self.key.form.rstrip("+"), 0
 
     def _plain(self) -> Any:
         plain = _PLAIN[self._form]
@@ -159,12 +179,12 @@ class Loop(Counted):
         function = _PLAIN[self._form]
         if function is operator.call:
             function, args = args[0], args[1:]
-        items, count = function(*args), None
+        items, count, self.runs = function(*args), None, self.runs + 1
         if function in (iter, enumerate, zip, reversed) and args and type(args[0]) in SEQUENCES:
             count = len(args[0]) if type(args[0]) is not range or abs(args[0].stop - args[0].start) < 1 << 62 else None
         if count is not None and self.key.is_leaf and self._is_weighed and self.compiler is None:
             promised = _ENTRY_NS + count * self.weight
-            if self.work + promised < self._threshold(0):
+            if not self._is_enough(self.work + promised, 0):
                 self.work += promised
                 self.iterations += count
                 work.done += promised
@@ -178,8 +198,11 @@ class Loop(Counted):
 
     def _is_hot(self, position: int, count: int | None, spent: int, own: int) -> bool:
         each = spent // position if position else self.weight if self.key.is_leaf and count is not None else 0
-        promised = each * (count - position if count else 0)
-        return self.work + spent + promised >= self._threshold(own) and self._find_compiler("LoopSite")
+        if not self._is_enough(total := self.work + spent + each * (count - position if count else 0), own):
+            return False
+        if work.hot and self.runs > _MOST_SHORT_ONES and total < self.runs * (_ENTRY_NS + _SHORTEST_RUN_NS):
+            self.retire(TOO_SHORT)
+        return True
 
     def _run(self, items: Any, function: Any, args: tuple[Any, ...], count: int | None, closure: Any) -> Iterator[Any]:
         position, start, own, again = 0, work.done, int(self.compiler is None and (count is None or count > 2)), 0
@@ -196,6 +219,8 @@ class Loop(Counted):
                         or self._is_hot(position, count, max(work.done - start, work.on_ours() - on_ours), own)
                     )
                 ):
+                    if self.is_retired or not (self.compiler or self._find_compiler("LoopSite", sys._getframe(1))):
+                        break
                     work.undecided, own, before = work.undecided - own, 0, position
                     position = self.compiler.run(sys._getframe(1), closure, function, args, position, count)
                     if position is None:

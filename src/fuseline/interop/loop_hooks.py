@@ -36,7 +36,8 @@ COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 SEE_THE_FRAME = frozenset(("locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "breakpoint"))
 NOT_RESUMABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith, ast.Global, ast.Nonlocal)
 # Nanoseconds that Python takes for a node, on numbers or on small arrays.
-_NODE_NS = {ast.Call: 400, ast.Subscript: 120, ast.BinOp: 100, ast.AugAssign: 100, ast.Compare: 60, ast.Attribute: 20}
+NODE_NS = {ast.Call: 400, ast.Subscript: 120, ast.BinOp: 100, ast.AugAssign: 100, ast.Compare: 60, ast.Attribute: 20}
+ELEMENTS_A_NODE = 300  # that NumPy takes as long for as Python takes for a node
 
 
 class LoopKey(NamedTuple):
@@ -145,7 +146,7 @@ class _Survey:
         if node not in self._weights:
             self._weights[node], weight, is_leaf = (0, True), 20, True
             for each in own_nodes(node, (*_LOOPS, ast.FunctionDef, ast.ClassDef)):
-                weight, is_leaf = weight + _NODE_NS.get(type(each), 0), is_leaf and not isinstance(each, _LOOPS)
+                weight, is_leaf = weight + NODE_NS.get(type(each), 0), is_leaf and not isinstance(each, _LOOPS)
                 if isinstance(each, ast.Call) and (function := self._functions.get(word_of(each.func))):
                     more, its = self._weighed(function)
                     weight, is_leaf = weight + more, is_leaf and its

@@ -29,8 +29,7 @@ def _variants_of(counted: Counted) -> Variants | None:
     try:
         return Variants(syntax.hooked_source(key), report, gives_real_arrays=isinstance(counted, Function))
     except Unsupported as reason:
-        report.reason = str(reason)
-        counted.retire()
+        counted.retire(str(reason))
         return None
 
 
@@ -113,6 +112,9 @@ class LoopSite:
             else:
                 variables = {name: value for name, value in read_locals(frame).items() if name in own}
                 variants.trips = max(count - position if count else expected - loop.iterations, 1)
+                if not variants.report.variants:  # After that Python does not count all the iterations.
+                    seen = expected if count or loop.runs <= _LIKELY else loop.iterations
+                    variants.mean_trips = max(seen / loop.runs, 1)
                 variants.is_at_the_start = not position and (count or 0) > _LONG
                 variables |= zip(TOP, (function, args, position), strict=True)
                 outcome = cast(Outcome | None, variants.run((frame.f_globals, variables, cells), expected))

@@ -12,7 +12,7 @@ from typing import Any
 
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.config import Config, get_config
-from fuseline.interop.hot_loops import work
+from fuseline.interop.hot_loops import TOO_SHORT, work
 from fuseline.interop.tiers import tier
 from fuseline.loops import places
 from fuseline.loops.lowering import Lowered, Options, Start, TooEarly, lower
@@ -28,6 +28,7 @@ from fuseline.runtime.log.records import log
 
 _MOST_VARIANTS, _SPECIAL_VARIANTS = 16, 1
 _ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 200, 60_000
+_LOOP_ENTRY_NS = 15_000  # A loop also reads and writes its frame's variables, and its hook is a generator.
 _ACCOUNTED_EVERY = 8  # calls of a function
 _DEEPEST = 3  # entries inside each other, since each takes ten of the frames that Python allows a recursion
 _PYTHONS = "most of its work would be Python's"
@@ -36,6 +37,7 @@ _FOR_PLANS = "its arrays are large enough for plans"
 REPLAYED = "its operations are recorded once and replayed, as under jit"
 _LINKING_NS, _PLANNING_NS = 15_000_000, 100_000_000
 _SHARED_FROM = 0.5  # the work, against the time to compile, from which threads share a loop's iterations
+_LEAST_GAIN = 0.15  # of Python's time
 _PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
 # Elements from which work on arrays of one shape is better left to plans, which fuse statements and merge stencils.
 _PLANNED_FROM = 1 << 20
@@ -74,7 +76,9 @@ class Variants:
         self._learnt: dict[ast.AST, Any] = {}
         self._types: dict[str, set[type]] = {}
         self.next_attempt = 0.0  # in iterations
-        self.costs, self.entry_ns = Costs(), _ENTRY_NS
+        self._bare_entry_ns = _ENTRY_NS if source.loop is None else _LOOP_ENTRY_NS
+        self.costs, self.entry_ns = Costs(), self._bare_entry_ns
+        self.mean_trips = 1.0  # the iterations of an entry, on average
         self.is_retired = False
         self.trips = 1.0  # the iterations that one entry is expected to have
         self._is_for_cpu = False  # whether a GPU has turned out to lack what it needs
@@ -147,9 +151,12 @@ class Variants:
             if tier.defers_the_gpu:
                 raise TooEarly(places.iterations_to_open(costs))
             raise Unsupported(_FOR_PLANS)
-        if (gain := costs.python - costs.native - _ENTRY_NS * (self.source.loop is None)) < 0.15 * costs.python:
+        if (gain := costs.python - costs.native) < _LEAST_GAIN * costs.python:
             self.report.notes = self.report.notes | notes
             raise Unsupported(_PYTHONS)
+        if (gain := gain - self._bare_entry_ns / self.mean_trips) < _LEAST_GAIN * costs.python:
+            self.report.notes = self.report.notes | notes
+            raise Unsupported(TOO_SHORT)
         share = _PAID_FOR / (1 if recorded < config.min_gpu_elements else 2)  # Plans would take their time too.
         self._require_payment(iterations, share * (_LINKING_NS + costs.compiling), gain)
         return self._threads_pay(costs, max(iterations, self._iterations))
@@ -235,7 +242,7 @@ class Variants:
         variables = (
             len(lowered.keys) // 2 * (self.source.loop is not None) + (8 if tier.records else 1) * lowered.arrays
         )
-        self.costs, self.entry_ns = lowered.costs, _ENTRY_NS + _VARIABLE_NS * variables
+        self.costs, self.entry_ns = lowered.costs, self._bare_entry_ns + _VARIABLE_NS * variables
         self.entry_ns += int(places.entry_ns(lowered.costs, lowered.arrays)) if gpu else 0
         self._attempts += 1
         if self._is_for_threads and not lowered.costs.is_shared:
@@ -311,4 +318,4 @@ class Variants:
         if outcome and outcome.surprise:
             self._learn(*outcome.surprise)
         if self._gained < 0 < work.hot < -10 * self._gained:
-            self.retire("native code keeps leaving it" if has_left else "it is too short")
+            self.retire("native code keeps leaving it" if has_left else TOO_SHORT)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,7 +11,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from fuseline.errors import CompileError
-from fuseline.frontend.source import definition_of, rewritings
+from fuseline.frontend.source import definition_of
+from fuseline.interop.hooked_source import module_of, rewritten_definition, statement_of
 from fuseline.interop.loop_hooks import (
     COMPREHENSIONS,
     NOT_RESUMABLE,
@@ -20,7 +20,6 @@ from fuseline.interop.loop_hooks import (
     SEE_THE_FRAME,
     Hooks,
     LoopKey,
-    checksum_of,
     hooks_for,
     local_names,
     own_nodes,
@@ -140,57 +139,30 @@ def _class_of(qualified: str) -> str:
 
 
 @lru_cache(maxsize=8)
-def _module(text: str | bytes) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # Python gave them when it first compiled the text.
-        return ast.parse(text)
-
-
-@lru_cache(maxsize=8)
 def hooks_in(text: str | bytes, path: str) -> Hooks:
-    return hooks_for(_module(text), path, text)
-
-
-def _enclosed(node: ast.AST, key: LoopKey, around: tuple[Any, ...] = ()) -> tuple[Any, ...] | None:
-    """The statement, after the functions and classes around it."""
-    if isinstance(node, ast.stmt) and (node.lineno, node.col_offset) == (
-        key.line,
-        key.column,
-    ):
-        return *around, node
-    around += (node,) * isinstance(node, SCOPES)
-    inner = (
-        x
-        for x in ast.iter_child_nodes(node)
-        if getattr(x, "lineno", 0) <= key.line <= getattr(x, "end_lineno", key.line)
-    )
-    return next(filter(None, (_enclosed(child, key, around) for child in inner)), None)
+    return hooks_for(module_of(text), path, text)
 
 
 def hooked_source(key: LoopKey) -> Source:
-    texts = [text for text, _ in rewritings(key.path) if checksum_of(text) == key.checksum]
-    if not texts or (found := _enclosed(_module(texts[0]), key)) is None:
+    if (found := statement_of(key)) is None:
         raise Unsupported("its source is not at hand")
-    *around, loop = found
+    text, (*around, loop) = found
     simplifier = _Simplifier(next((each.name for each in around[::-1] if isinstance(each, ast.ClassDef)), ""))
     if isinstance(loop, ast.FunctionDef):
-        return _of_definition(loop, simplifier, key.path, texts[0])
+        return _of_definition(loop, simplifier, key.path, text)
     own = frozenset(map(simplifier._mangled, local_names(around[-1]) if around else ()))
     title = around[-1].name if around else "<module>"
     if not isinstance(loop, ast.For | ast.While):
         result = ast.copy_location(ast.Return(simplifier.visit(substituted(loop.value, {}))), loop)
-        return Source(title, key.path, [result], frozenset(), None, texts[0])
+        return Source(title, key.path, [result], frozenset(), None, text)
     simple = simplifier.visit(substituted(loop, {}))
-    return Source(title, key.path, [simple], own, None, texts[0], simple)
+    return Source(title, key.path, [simple], own, None, text, simple)
 
 
 def _definition(function: FunctionType) -> tuple[Any, str | bytes | None]:
     """`definition_of` would compile the file again, to be sure of a text that `fuseline run` has kept."""
-    code, texts = function.__code__, rewritings(function.__code__.co_filename)
-    if len(texts) == 1 and "__fuseline_loops__" in function.__globals__:
-        nodes = (node for node in ast.walk(_module(texts[0][0])) if isinstance(node, ast.FunctionDef))
-        firsts = ((node, min([node.lineno, *(each.lineno for each in node.decorator_list)])) for node in nodes)
-        if found := [node for node, first in firsts if (node.name, first) == (code.co_name, code.co_firstlineno)]:
-            return found[0], texts[0][0]
+    if found := rewritten_definition(function):
+        return found
     try:
         return definition_of(function), None
     except CompileError:
