@@ -124,9 +124,15 @@ def test_no_route_gives_a_library_our_array(tmp_path, is_script, variables):
     assert ours.split("##") == theirs.split("##")
 
 
-def test_no_helper_is_called_before_the_first_array_of_ours(tmp_path):
+def words_printed(tmp_path, text):
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "probe.py").write_text(LIBRARY)
+    (script := tmp_path / "main.py").write_text(textwrap.dedent(text))
+    paths = os.pathsep.join([str(folder), *sys.path])
+    return run_python("-m", "fuseline", "run", script, PYTHONPATH=paths).stdout.split()
+
+
+def test_no_helper_is_called_before_the_first_array_of_ours(tmp_path):
     text = """
         import sys, cloudpickle, numpy as np, probe
         class Lazy:
@@ -147,9 +153,20 @@ def test_no_helper_is_called_before_the_first_array_of_ours(tmp_path):
         holder.table[holder.key]
         work(holder, holder.other, holder.key)
     """
-    (script := tmp_path / "main.py").write_text(textwrap.dedent(text))
-    paths = os.pathsep.join([str(folder), *sys.path])
-    assert run_python("-m", "fuseline", "run", script, PYTHONPATH=paths).stdout.split() == ["True"] * 6
+    assert words_printed(tmp_path, text) == ["True"] * 6
+
+
+@pytest.mark.parametrize("key", ["np.arange(2**20) % 3 == 0", "1:, Lazy().rows", "column + column.T"])
+def test_a_key_that_makes_the_first_array_reaches_a_library_as_a_real_one(tmp_path, key):
+    text = f"""
+        import numpy as np, probe
+        class Lazy:
+            @property
+            def rows(self): return np.arange(2**20)
+        column = np.arange(1024)[:, None]
+        probe.Table()[{key}]
+    """
+    assert words_printed(tmp_path, text) == ["True"]
 
 
 def test_plain_python_keeps_its_bytecode_but_for_the_hooks_of_loops(monkeypatch):
@@ -210,7 +227,7 @@ def test_a_module_is_rewritten_again_only_if_something_has_changed(rewritings, m
     assert result_of(b"x = 1") == result_of(b"x = 1") == (1, "cached.py") and len(rewritings) == 1
     assert result_of(b"x = 2") == (2, "cached.py") and result_of(b"x = 1", "moved.py") == (1, "moved.py")
     result_of(b"x = 1", is_script=True)
-    monkeypatch.setattr(code_cache, "_fingerprint", lambda: "another version")
+    monkeypatch.setattr(code_cache, "fingerprint_of", lambda _: "another version")
     result_of(b"x = 1")
     assert len(rewritings) == 5
 
@@ -228,6 +245,14 @@ def test_a_syntax_warning_is_given_once_on_each_run(rewritings):
         with pytest.warns(SyntaxWarning) as caught:
             result_of(b"def f(g, y): g(y is 1)\nx = 1")
         assert len(caught) == 1
+
+
+def test_large_work_that_numpy_does_imports_no_planner_and_no_compiler(tmp_path):
+    text = "import sys, numpy as np; (np.sqrt(np.ones(1 << 21)) * 2).sum(); print(*sys.modules)"
+    (script := tmp_path / "main.py").write_text(text)
+    loaded = run_python("-m", "fuseline", "run", script).stdout.split()
+    assert "fuseline.numpy" in loaded
+    assert {"llvmlite", "fuseline.graph.plan", "fuseline.codegen.ir", "fuseline.kernels"}.isdisjoint(loaded)
 
 
 def test_a_plain_run_imports_no_parser_no_compiler_and_no_runtime(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.config import Config, get_config
-from fuseline.interop.hot_loops import TOO_SHORT, work
+from fuseline.interop.hot_loops import LEAST_GAIN, TOO_SHORT, work
 from fuseline.interop.tiers import tier
 from fuseline.loops import places
 from fuseline.loops.lowering import Lowered, Options, Start, TooEarly, lower
@@ -37,7 +37,6 @@ _FOR_PLANS = "its arrays are large enough for plans"
 REPLAYED = "its operations are recorded once and replayed, as under jit"
 _LINKING_NS, _PLANNING_NS = 15_000_000, 100_000_000
 _SHARED_FROM = 0.5  # the work, against the time to compile, from which threads share a loop's iterations
-_LEAST_GAIN = 0.15  # of Python's time
 _PAID_FOR = 0.6  # The share of compiling that a run must gain. Later runs find the machine code on disk.
 # Elements from which work on arrays of one shape is better left to plans, which fuse statements and merge stencils.
 _PLANNED_FROM = 1 << 20
@@ -151,10 +150,10 @@ class Variants:
             if tier.defers_the_gpu:
                 raise TooEarly(places.iterations_to_open(costs))
             raise Unsupported(_FOR_PLANS)
-        if (gain := costs.python - costs.native) < _LEAST_GAIN * costs.python:
+        if (gain := costs.python - costs.native) < LEAST_GAIN * costs.python:
             self.report.notes = self.report.notes | notes
             raise Unsupported(_PYTHONS)
-        if (gain := gain - self._bare_entry_ns / self.mean_trips) < _LEAST_GAIN * costs.python:
+        if (gain := gain - self._bare_entry_ns / self.mean_trips) < LEAST_GAIN * costs.python:
             self.report.notes = self.report.notes | notes
             raise Unsupported(TOO_SHORT)
         share = _PAID_FOR / (1 if recorded < config.min_gpu_elements else 2)  # Plans would take their time too.
