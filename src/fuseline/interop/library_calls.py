@@ -3,6 +3,8 @@
 Native code must give Python all its variables around each such call, which costs more than it saves on short work
 between them. Only calls that every iteration makes are counted, so a plot at every hundredth step is not. This is an
 estimate, which decides only whether the compiler is asked, and it runs none of the program's code.
+
+Native code has to call Python for an element of an array of objects too, and for all that is done with it.
 """
 
 import ast
@@ -11,7 +13,9 @@ import math
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from fuseline.arrays.kinds import known_size
+import numpy as np
+
+from fuseline.arrays.kinds import INERT, known_size
 from fuseline.interop.callees import role_of, role_of_class
 from fuseline.interop.hooked_source import rewritten_definition, statement_of
 from fuseline.interop.loop_hooks import ELEMENTS_A_NODE, NODE_NS, SCOPES, LoopKey, local_names, parameters_of
@@ -60,6 +64,11 @@ def _selected(shape: tuple[int, ...], key: ast.expr) -> int:
     return math.prod(n for axis, n in enumerate(shape) if axis >= len(parts) or isinstance(parts[axis], ast.Slice))
 
 
+def _holds_objects(array: Any) -> bool:
+    is_of_objects = type(array) is np.ndarray and array.dtype == object and array.size > 0
+    return is_of_objects and type(array.flat[0]) not in INERT
+
+
 def _is_a_guard(branch: list[ast.stmt]) -> bool:
     """Whether it only rejects a special case."""
     first = branch[0] if branch else None
@@ -71,6 +80,7 @@ class _Estimate:
     def __init__(self) -> None:
         self._nodes = 0
         self.largest = 0  # the elements of the largest operand
+        self.subscripts = self.of_objects = 0  # in any branch: all, and those of arrays of objects
         self._open: list[ast.AST] = []  # the functions that are being followed
 
     def of_all(self, nodes: Any, names: _Names) -> _Work:
@@ -91,6 +101,9 @@ class _Estimate:
             self.largest = max(self.largest, known_size(names.value_of(node)))
         if isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Subscript):
             self.largest = max(self.largest, known_size(names.value_of(node.target)))
+        if isinstance(node, ast.Subscript) and not isinstance(node.value, ast.Subscript):
+            self.subscripts += 1
+            self.of_objects += _holds_objects(names.value_of(node.value))
         if isinstance(node, ast.Subscript) and known_size(array := names.value_of(node.value)):
             self.largest = max(self.largest, _selected(array.shape, node.slice))
             calls, own = self._of(node.slice, names)
@@ -145,4 +158,6 @@ def is_mostly_library_calls(key: LoopKey, names: dict[str, Any], variables: dict
         work = estimate.of_all(parts, _Names(names, variables))
     except RecursionError:
         return False
+    if 2 * estimate.of_objects >= estimate.subscripts > 0:
+        return True
     return work.calls * _CALL_NS > work.own * (1 + estimate.largest // ELEMENTS_A_NODE)
