@@ -11,6 +11,7 @@ import io
 import pickle
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from fuseline.graph.ops.table import OPS, Op
 
 
 class _Namer(pickle.Pickler):
-    def reducer_override(self, part: object) -> object:
+    def reducer_override(self, part: object) -> Any:
         if isinstance(part, Op) and OPS.get(part.name) is part:
             return slice, (part.name,)  # No key has a slice of its own.
         if isinstance(part, Op | Kernel):

@@ -60,7 +60,8 @@ def flush_all() -> None:
 def current_job(wanted: Iterable[int]) -> Job:
     entries, _, tables, sites = zip(*log.records)  # noqa: B905
     scalars = sum(tables, ()) if len(tables) < _SHORT else list(chain.from_iterable(tables))
-    return _jobs().Job(entries, sites, scalars, log.inputs, log.reachable(), frozenset(wanted), log.checks)
+    job: Job = _jobs().Job(entries, sites, scalars, log.inputs, log.reachable(), frozenset(wanted), log.checks)
+    return job
 
 
 def _remat_reads(entries: Sequence[Entry]) -> dict[int, int]:
