@@ -70,9 +70,8 @@ def test_float64_loops_are_the_cpus_on_a_gpu_that_lacks_it(device_name, monkeypa
     assert np.array_equal(ours["y"], theirs["y"])
 
 
-def test_loops_over_strings_and_dicts_do_not_import_the_compiler(tmp_path):
-    text = """
-        import sys
+OF_OBJECTS = {
+    "strings and dicts": """
         def distance(a, b):
             differences = 0
             for x, y in zip(a, b):
@@ -83,9 +82,26 @@ def test_loops_over_strings_and_dicts_do_not_import_the_compiler(tmp_path):
             for a in counts:
                 for b, count in counts.items():
                     total += count * distance(a, b)
-        print(total, "fuseline.loops.sites" in sys.modules)
-    """
-    (script := tmp_path / "main.py").write_text(textwrap.dedent(text))
+    """,
+    "an array of objects, in a loop that cannot see it": """
+        import fractions, numpy as np
+        def count(cells):
+            found = 0
+            for step in range(5000):
+                for i in range(len(cells)):
+                    found += cells[i].denominator
+            return found
+        total = 0
+        for run in range(3):
+            total += count(np.full(100, fractions.Fraction(1, 2)))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", OF_OBJECTS)
+def test_loops_on_objects_do_not_import_the_compiler(tmp_path, name):
+    text = f"import sys\n{textwrap.dedent(OF_OBJECTS[name])}\nprint(total, 'fuseline.loops.sites' in sys.modules)"
+    (script := tmp_path / "main.py").write_text(text)
     assert run_python("-m", "fuseline", "run", script).stdout == run_python(script).stdout
 
 

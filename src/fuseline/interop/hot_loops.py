@@ -18,7 +18,7 @@ from typing import Any
 from fuseline.arrays.float_errors import listens_for_float_errors
 from fuseline.arrays.kinds import ARRAYS, SEQUENCES, known_size
 from fuseline.config import get_config
-from fuseline.interop.library_calls import is_mostly_library_calls
+from fuseline.interop.library_calls import LIBRARYS, PYTHONS, reason_to_refuse
 from fuseline.interop.loop_hooks import ELEMENTS_A_NODE, HOOKS, LoopKey
 from fuseline.interop.tiers import tier
 from fuseline.profiling.loops import report_for
@@ -29,7 +29,6 @@ _SHORTEST_NS, _MOST_SHORT_ONES = 50_000, 100  # of the runs of a comprehension
 _SHORTEST_RUN_NS = 5000  # of a loop, on average. Entering native code from a loop's hook takes three times that.
 _MOST_PATIENCE = 9  # It triples whenever hot code finds that the program listens for floating-point errors.
 TOO_SHORT = "it is too short"
-_LIBRARYS = "most of its work is calls of a library"
 _LISTENING = "the program asks for floating-point errors"
 _WEIGHED_CALL = 8  # at which a function's arrays are looked at
 _REPLAYED_FROM = 10  # times the weight on small arrays. A function of little but loops is watched only for that.
@@ -39,9 +38,9 @@ _LONG_BODY_NS = 5000
 LEAST_GAIN = 0.15  # the share of a region's time that native code must save
 # `hot` is the nanoseconds of work from which a loop is looked at. `done` counts those of all loops so far, and
 # `undecided` the loops that are running and may still be compiled. `first` says that none has been looked at yet.
-# `on_objects` is the part of `done` that was in short loops over strings, sets and dicts.
+# `pythons` is the part of `done` that was in loops which native code is known not to speed up.
 # `on_ours` gives the nanoseconds that the runtime has counted, which the source cannot show.
-work = SimpleNamespace(hot=25_000_000, done=0, on_objects=0, undecided=0, first=True, on_ours=int)
+work = SimpleNamespace(hot=25_000_000, done=0, pythons=0, undecided=0, first=True, on_ours=int)
 
 
 def _largest_array(frame: FrameType) -> int:
@@ -89,10 +88,10 @@ class Counted:
         self.weight, self.work, self.iterations = self.key.weight, 0, 0  # The last two are what Python has done.
         self._is_weighed = self.key.reach == "elements"
         self.compiler: Any = None
-        self.is_retired, self._patience = False, 1
+        self.is_retired, self._patience, self._reason = False, 1, ""
 
     def retire(self, reason: str = "") -> None:
-        hooks[self._text], self.is_retired = self._plain(), True
+        hooks[self._text], self.is_retired, self._reason = self._plain(), True, reason
         if reason:
             report_for(self.key.path, self.key.line, self.key.column).reason = reason
 
@@ -109,9 +108,9 @@ class Counted:
         size = _largest_array(frame) // (max(count or 1, 1) if self.key.reach == "rows" else 1)
         self.weight, self._is_weighed = self.weight * (1 + size // ELEMENTS_A_NODE), True
 
-    def _is_pythons(self, on_objects: int, spent: int) -> bool:
+    def _is_pythons(self, pythons: int, spent: int) -> bool:
         """Whether its inner loops leave too little to gain, which is known without importing the compiler."""
-        return self.compiler is None and not self.key.is_leaf and on_objects > (1 - LEAST_GAIN) * spent
+        return self.compiler is None and not self.key.is_leaf and pythons > (1 - LEAST_GAIN) * spent
 
     def _find_compiler(self, name: str, frame: FrameType) -> bool:
         """Importing the compiler and asking it take long, so what is sure to be refused is refused here."""
@@ -121,8 +120,8 @@ class Counted:
             self._patience *= 3
             if self._patience > _MOST_PATIENCE:
                 self.retire(_LISTENING)
-        elif work.hot and is_mostly_library_calls(self.key, frame.f_globals, read_locals(frame)):
-            self.retire(_LIBRARYS)
+        elif work.hot and (reason := reason_to_refuse(self.key, frame.f_globals, read_locals(frame))):
+            self.retire(reason)
         else:
             self.compiler, work.first = getattr(importlib.import_module("fuseline.loops.sites"), name)(self), False
         return self.compiler is not None
@@ -133,13 +132,13 @@ class Function(Counted):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._start = work.on_objects, work.done
+        self._start = work.pythons, work.done
 
     def enter(self, closure: Any, *args: Any) -> list[Any] | None:
         """The result in a list, if native code has made the call."""
         if self.iterations == _WEIGHED_CALL:
             self._weigh(sys._getframe(1), None)
-            if self._is_pythons(work.on_objects - self._start[0], work.done - self._start[1] + self.weight):
+            if self._is_pythons(work.pythons - self._start[0], work.done - self._start[1] + self.weight):
                 self.retire()
                 return None
         if self.key.reach == "loops" and not (work.hot and self._may_be_replayed()):
@@ -203,10 +202,9 @@ class Loop(Counted):
         items, count, self.runs = function(*args), None, self.runs + 1
         if function in (iter, enumerate, zip, reversed) and args and type(args[0]) in SEQUENCES:
             count = len(args[0]) if type(args[0]) is not range or abs(args[0].stop - args[0].start) < 1 << 62 else None
-        elif self.weight < _LONG_BODY_NS and self.compiler is None and work.hot:
-            if type(source := _source_of(items)) in _OF_OBJECTS:
-                self._leave_to_python(operator.length_hint(source))
-                return items
+        elif type(source := _source_of(items)) in _OF_OBJECTS and self.weight < _LONG_BODY_NS and work.hot:
+            self._leave_to_python(operator.length_hint(source))
+            return items
         if count is not None and self.key.is_leaf and self._is_weighed and self.compiler is None:
             promised = _ENTRY_NS + count * self.weight
             if not self._is_enough(self.work + promised, 0):
@@ -224,8 +222,8 @@ class Loop(Counted):
     def _leave_to_python(self, count: int) -> None:
         """It is counted for a while, so that the loops around it learn where their time goes."""
         spent = _ENTRY_NS + count * self.weight
-        self.work, work.done, work.on_objects = self.work + spent, work.done + spent, work.on_objects + spent
-        if self.work >= work.hot:
+        self.work, work.done, work.pythons = self.work + spent, work.done + spent, work.pythons + spent
+        if self.work >= work.hot and self.compiler is None:
             self.retire()
 
     def _is_hot(self, position: int, count: int | None, spent: int, own: int) -> bool:
@@ -239,13 +237,13 @@ class Loop(Counted):
     def _run(self, items: Any, function: Any, args: tuple[Any, ...], count: int | None, closure: Any) -> Iterator[Any]:
         position, start, own, again = 0, work.done, int(self.compiler is None and (count is None or count > 2)), 0
         work.undecided, work.done, on_ours = work.undecided + own, work.done + _ENTRY_NS, work.on_ours()
-        on_objects = work.on_objects
+        pythons = work.pythons
         try:
             while not self.is_retired:
                 if position and not self._is_weighed:
                     self._weigh(sys._getframe(1), count)
-                if work.on_objects > on_objects and self._is_pythons(
-                    work.on_objects - on_objects, max(work.done - start + self.weight, work.on_ours() - on_ours)
+                if work.pythons > pythons and self._is_pythons(
+                    work.pythons - pythons, max(work.done - start + self.weight, work.on_ours() - on_ours)
                 ):
                     self.retire()
                     break
@@ -274,6 +272,9 @@ class Loop(Counted):
         finally:
             spent = max(work.done - start, counted := work.on_ours() - on_ours)
             work.undecided, self.work = work.undecided - own, self.work + spent
+            if self._reason in (PYTHONS, LIBRARYS):  # Nothing will count the rest, so the loops around it are told now.
+                whole = spent * count // position if count and position else spent + (count or 0) * self.weight
+                work.done, work.pythons = start + whole, pythons + whole
             self.weight = (
                 max(self.weight, counted // position)
                 if self.key.is_leaf and position and not self.compiler

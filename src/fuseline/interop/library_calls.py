@@ -20,6 +20,7 @@ from fuseline.interop.callees import role_of, role_of_class
 from fuseline.interop.hooked_source import rewritten_definition, statement_of
 from fuseline.interop.loop_hooks import ELEMENTS_A_NODE, NODE_NS, SCOPES, LoopKey, local_names, parameters_of
 
+LIBRARYS, PYTHONS = "most of its work is calls of a library", "most of its work would be Python's"
 _CALL_NS = 10_000  # that native code takes for a call which may touch any variable
 _TRIPS = 8  # that an inner loop is taken to make
 _MOST_NODES = 20_000
@@ -148,16 +149,16 @@ def _may_skip_the_rest(node: ast.AST) -> bool:
     return any(isinstance(arm[-1], ast.Continue | ast.Return) for arm in arms)
 
 
-def is_mostly_library_calls(key: LoopKey, names: dict[str, Any], variables: dict[str, Any]) -> bool:
+def reason_to_refuse(key: LoopKey, names: dict[str, Any], variables: dict[str, Any]) -> str | None:
     """Of a hooked loop, function or statement, with its globals and its own variables."""
     if (found := statement_of(key)) is None:
-        return False
+        return None
     node, estimate = found[1][-1], _Estimate()
     parts = [node.test, *node.body] if isinstance(node, ast.While) else getattr(node, "body", [node])
     try:
         work = estimate.of_all(parts, _Names(names, variables))
     except RecursionError:
-        return False
+        return None
     if 2 * estimate.of_objects >= estimate.subscripts > 0:
-        return True
-    return work.calls * _CALL_NS > work.own * (1 + estimate.largest // ELEMENTS_A_NODE)
+        return PYTHONS
+    return LIBRARYS if work.calls * _CALL_NS > work.own * (1 + estimate.largest // ELEMENTS_A_NODE) else None

@@ -125,7 +125,7 @@ class LoopSite:
                 _write_locals(frame, {name: value for name, value in outcome.changed.items() if name in own})
                 variants.account(outcome, self._iterations(outcome, position, count) - before)
             if variants.is_retired:
-                loop.retire()
+                loop.retire(variants.report.reason)
             if outcome is None:
                 self._refusals = min(2 * self._refusals + 1, 1000)
                 return position

@@ -13,6 +13,7 @@ from typing import Any
 from fuseline.arrays.costs import reports_float_errors
 from fuseline.config import Config, get_config
 from fuseline.interop.hot_loops import LEAST_GAIN, TOO_SHORT, work
+from fuseline.interop.library_calls import PYTHONS
 from fuseline.interop.tiers import tier
 from fuseline.loops import places
 from fuseline.loops.lowering import Lowered, Options, Start, TooEarly, lower
@@ -31,7 +32,6 @@ _ENTRY_NS, _VARIABLE_NS, _LEAVING_NS = 5000, 200, 60_000
 _LOOP_ENTRY_NS = 15_000  # A loop also reads and writes its frame's variables, and its hook is a generator.
 _ACCOUNTED_EVERY = 8  # calls of a function
 _DEEPEST = 3  # entries inside each other, since each takes ten of the frames that Python allows a recursion
-_PYTHONS = "most of its work would be Python's"
 _ITS_LOOPS = "its work is in its loops"
 _FOR_PLANS = "its arrays are large enough for plans"
 REPLAYED = "its operations are recorded once and replayed, as under jit"
@@ -152,7 +152,7 @@ class Variants:
             raise Unsupported(_FOR_PLANS)
         if (gain := costs.python - costs.native) < LEAST_GAIN * costs.python:
             self.report.notes = self.report.notes | notes
-            raise Unsupported(_PYTHONS)
+            raise Unsupported(PYTHONS)
         if (gain := gain - self._bare_entry_ns / self.mean_trips) < LEAST_GAIN * costs.python:
             self.report.notes = self.report.notes | notes
             raise Unsupported(TOO_SHORT)
@@ -264,7 +264,7 @@ class Variants:
     def _give_up(self, reason: str, iterations: int) -> None:
         """A later iteration may find its variables bound and of their final types, and items in its containers."""
         self._attempts += 1
-        is_too_soon = self.is_at_the_start and self._attempts == 1 and reason == _PYTHONS
+        is_too_soon = self.is_at_the_start and self._attempts == 1 and reason == PYTHONS
         self.next_attempt = 2 * iterations + 1 if work.hot and not is_too_soon else 0
         self.report.reason = "" if self._regions else reason
         if not self._regions and (self._attempts > 1 or not (is_too_soon or reason.startswith("line"))):
