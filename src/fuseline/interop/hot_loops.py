@@ -89,6 +89,7 @@ class Counted:
         self._is_weighed = self.key.reach == "elements"
         self.compiler: Any = None
         self.is_retired, self._patience, self._reason = False, 1, ""
+        self._is_screened = False
 
     def retire(self, reason: str = "") -> None:
         hooks[self._text], self.is_retired, self._reason = self._plain(), True, reason
@@ -102,6 +103,8 @@ class Counted:
         """It waits a while for a loop around it, which would take it in. The first has to pay for an import too."""
         if total < work.hot * self._patience:
             return False
+        if not self._is_screened:
+            return True
         return bool(total >= work.hot * ((4 if work.undecided > own else 1) + work.first * (1 if tier.records else 4)))
 
     def _weigh(self, frame: FrameType, count: int | None) -> None:
@@ -112,16 +115,22 @@ class Counted:
         """Whether its inner loops leave too little to gain, which is known without importing the compiler."""
         return self.compiler is None and not self.key.is_leaf and pythons > (1 - LEAST_GAIN) * spent
 
-    def _find_compiler(self, name: str, frame: FrameType) -> bool:
-        """Importing the compiler and asking it take long, so what is sure to be refused is refused here."""
+    def _passes_screening(self, frame: FrameType, total: int, own: int) -> bool:
+        """Importing the compiler and asking it take long, so what is sure to be refused loses its hook well before."""
+        if self._is_screened:
+            return True
+        self._is_screened = True
+        if work.hot and (reason := reason_to_refuse(self.key, frame.f_globals, read_locals(frame))):
+            self.retire(reason)
+        return not self.is_retired and self._is_enough(total, own)
+
+    def _find_compiler(self, name: str) -> bool:
         if not get_config().compile_loops:
             self.retire()
         elif work.hot and listens_for_float_errors():
             self._patience *= 3
             if self._patience > _MOST_PATIENCE:
                 self.retire(_LISTENING)
-        elif work.hot and (reason := reason_to_refuse(self.key, frame.f_globals, read_locals(frame))):
-            self.retire(reason)
         else:
             self.compiler, work.first = getattr(importlib.import_module("fuseline.loops.sites"), name)(self), False
         return self.compiler is not None
@@ -159,7 +168,7 @@ class Function(Counted):
             self.work, work.done = self.work + promised, work.done + promised
             if self.compiler or not self._is_enough(self.work, 0):
                 return None
-            if not self._find_compiler("FunctionSite", sys._getframe(2)):
+            if not (self._passes_screening(sys._getframe(2), self.work, 0) and self._find_compiler("FunctionSite")):
                 return None
         return self.compiler.run(sys._getframe(2).f_globals, closure, args)  # type: ignore[no-any-return]
 
@@ -228,7 +237,8 @@ class Loop(Counted):
 
     def _is_hot(self, position: int, count: int | None, spent: int, own: int) -> bool:
         each = spent // position if position else self.weight if self.key.is_leaf and count is not None else 0
-        if not self._is_enough(total := self.work + spent + each * (count - position if count else 0), own):
+        total = self.work + spent + each * (count - position if count else 0)
+        if not (self._is_enough(total, own) and self._passes_screening(sys._getframe(2), total, own)):
             return False
         if work.hot and self.runs > _MOST_SHORT_ONES and total < self.runs * (_ENTRY_NS + _SHORTEST_RUN_NS):
             self.retire(TOO_SHORT)
@@ -255,7 +265,7 @@ class Loop(Counted):
                         or self._is_hot(position, count, max(work.done - start, work.on_ours() - on_ours), own)
                     )
                 ):
-                    if self.is_retired or not (self.compiler or self._find_compiler("LoopSite", sys._getframe(1))):
+                    if self.is_retired or not (self.compiler or self._find_compiler("LoopSite")):
                         break
                     work.undecided, own, before = work.undecided - own, 0, position
                     position = self.compiler.run(sys._getframe(1), closure, function, args, position, count)

@@ -10,20 +10,21 @@ Native code has to call Python for an element of an array of objects too, and fo
 import ast
 import inspect
 import math
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuseline.arrays.kinds import INERT, known_size
+from fuseline.arrays.kinds import INERT, NUMBERS, known_size
 from fuseline.interop.callees import role_of, role_of_class
 from fuseline.interop.hooked_source import rewritten_definition, statement_of
-from fuseline.interop.loop_hooks import ELEMENTS_A_NODE, NODE_NS, SCOPES, LoopKey, local_names, parameters_of
+from fuseline.interop.loop_hooks import ELEMENTS_A_NODE, NODE_NS, SCOPES, LoopKey, parameters_of
 
 LIBRARYS, PYTHONS = "most of its work is calls of a library", "most of its work would be Python's"
 _CALL_NS = 10_000  # that native code takes for a call which may touch any variable
 _TRIPS = 8  # that an inner loop is taken to make
-_MOST_NODES = 20_000
+_MOST_NODES = 5000
+_IDLE = (*SCOPES, ast.Constant, ast.expr_context, ast.operator, ast.cmpop, ast.unaryop)
 
 
 class _Work(NamedTuple):
@@ -40,6 +41,8 @@ class _Names(NamedTuple):
         if isinstance(node, ast.Name):
             return self.locals[node.id] if node.id in self.locals else self.globals.get(node.id)
         if isinstance(node, ast.Attribute) and (owner := self.value_of(node.value)) is not None:
+            if type(owner) is ModuleType:
+                return vars(owner).get(node.attr)
             found = inspect.getattr_static(owner, node.attr, None)
             is_bound = type(found) is FunctionType and inspect.getattr_static(type(owner), node.attr, None) is found
             return MethodType(found, owner) if is_bound else found  # type: ignore[arg-type]
@@ -82,7 +85,8 @@ class _Estimate:
         self._nodes = 0
         self.largest = 0  # the elements of the largest operand
         self.subscripts = self.of_objects = 0  # in any branch: all, and those of arrays of objects
-        self._open: list[ast.AST] = []  # the functions that are being followed
+        # By a definition and the ids of its arguments, which are kept so that no other object gets one of those.
+        self._functions: dict[tuple[Any, ...], tuple[_Work, list[Any]]] = {}
 
     def of_all(self, nodes: Any, names: _Names) -> _Work:
         calls, own, is_sure = 0.0, 0.0, True
@@ -93,13 +97,15 @@ class _Estimate:
         return _Work(calls, own)
 
     def _of(self, node: ast.AST, names: _Names) -> _Work:
+        if isinstance(node, _IDLE):
+            return _Work()
         self._nodes += 1
         if self._nodes > _MOST_NODES:
             return _Work(0, float("inf"))
-        if isinstance(node, SCOPES):
-            return _Work()
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
             self.largest = max(self.largest, known_size(names.value_of(node)))
+        if isinstance(node, ast.Name):
+            return _Work()
         if isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Subscript):
             self.largest = max(self.largest, known_size(names.value_of(node.target)))
         if isinstance(node, ast.Subscript) and not isinstance(node.value, ast.Subscript):
@@ -133,13 +139,13 @@ class _Estimate:
             return _Work(1)
         if type(callee) is not FunctionType or not (found := rewritten_definition(callee)):
             return _Work()
-        if (node := found[0]) in self._open:
-            return _Work()
-        given = dict.fromkeys(local_names(node)) | dict(zip(parameters_of(node.args), args, strict=False))
-        self._open.append(node)
-        work = self.of_all(node.body, _Names(callee.__globals__, given))
-        self._open.pop()
-        return work
+        node, code, args = found[0], callee.__code__, [None if type(arg) in NUMBERS else arg for arg in args]
+        if (key := (node, *map(id, args))) not in self._functions:
+            given = dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars)
+            given |= zip(parameters_of(node.args), args, strict=False)
+            self._functions[key] = _Work(), args  # for a call of itself
+            self._functions[key] = self.of_all(node.body, _Names(callee.__globals__, given)), args
+        return self._functions[key][0]
 
 
 def _may_skip_the_rest(node: ast.AST) -> bool:

@@ -175,7 +175,8 @@ def takes_ours(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -
 
 def spread(first: Any, second: Any) -> tuple[Any, Any]:
     """The operands of an operator that may broadcast small real arrays to a large one."""
-    if type(first) is np.ndarray is type(second) and first.size * second.size >= tier.watched:
+    are_real = type(first) is np.ndarray is type(second)
+    if are_real and first.size * second.size >= tier.watched and first.shape != second.shape:
         try:
             size = broadcast_size((first, second))
         except ValueError:
