@@ -272,9 +272,6 @@ class Loop(Counted):
         finally:
             spent = max(work.done - start, counted := work.on_ours() - on_ours)
             work.undecided, self.work = work.undecided - own, self.work + spent
-            if self._reason in (PYTHONS, LIBRARYS):  # Nothing will count the rest, so the loops around it are told now.
-                whole = spent * count // position if count and position else spent + (count or 0) * self.weight
-                work.done, work.pythons = start + whole, pythons + whole
             self.weight = (
                 max(self.weight, counted // position)
                 if self.key.is_leaf and position and not self.compiler
@@ -282,6 +279,10 @@ class Loop(Counted):
             )
         for item in items:  # `yield from` would close a generator that the script goes on using.
             yield item
+        if self._reason in (PYTHONS, LIBRARYS):  # The loops around it are told, also of what was no longer counted.
+            whole = spent * count // position if count and position else spent + (count or 0) * self.weight
+            work.done = max(work.done, start + whole)
+            work.pythons = pythons + work.done - start
 
 
 class _Hooks(dict[str, Any]):
