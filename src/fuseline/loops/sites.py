@@ -112,7 +112,7 @@ class LoopSite:
             else:
                 variables = {name: value for name, value in read_locals(frame).items() if name in own}
                 variants.trips = max(count - position if count else expected - loop.iterations, 1)
-                if not variants.report.variants:  # After that Python does not count all the iterations.
+                if not variants.costs.python:  # Once it is compiled, Python does not count all the iterations.
                     seen = expected if count or loop.runs <= _LIKELY else loop.iterations
                     variants.mean_trips = max(seen / loop.runs, 1)
                 variants.is_at_the_start = not position and (count or 0) > _LONG
