@@ -20,7 +20,7 @@ from support import assert_same, checking_plans, counted, sample
 @pytest.fixture
 def planner(device, monkeypatch):
     fl.synchronize()
-    monkeypatch.setattr(device_for(fl.get_config()), "_planner", planner := resizing.Planner())
+    monkeypatch.setattr(device_for(fl.get_config()).builder, "_planner", planner := resizing.Planner())
     with checking_plans(monkeypatch):
         yield planner
 
