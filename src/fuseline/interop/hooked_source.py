@@ -41,7 +41,7 @@ def statement_of(key: LoopKey) -> tuple[str | bytes, tuple[Any, ...]] | None:
 @lru_cache(maxsize=8)
 def _definitions(text: str | bytes) -> dict[tuple[str, int], ast.FunctionDef]:
     nodes = [node for node in ast.walk(module_of(text)) if isinstance(node, ast.FunctionDef)]
-    return {(node.name, min(x.lineno for x in (node, *node.decorator_list))): node for node in reversed(nodes)}
+    return {(node.name, min([node.lineno, *(x.lineno for x in node.decorator_list)])): node for node in reversed(nodes)}
 
 
 def rewritten_definition(function: FunctionType) -> tuple[ast.FunctionDef, str | bytes] | None:

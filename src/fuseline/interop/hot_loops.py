@@ -33,7 +33,7 @@ _LISTENING = "the program asks for floating-point errors"
 _WEIGHED_CALL = 8  # at which a function's arrays are looked at
 _REPLAYED_FROM = 10  # times the weight on small arrays. A function of little but loops is watched only for that.
 # Native code has to call Python for each item of these, and for most uses of one. Only a long body repays that.
-_OF_OBJECTS = frozenset(type(iter(each)) for each in ("", "\N{DEGREE SIGN}", set(), {}, {}.values(), {}.items()))
+_OF_OBJECTS = frozenset(map(type, map(iter, ("", "\N{DEGREE SIGN}", {0}, {0: 0}, {0: 0}.values(), {0: 0}.items()))))
 _LONG_BODY_NS = 5000
 LEAST_GAIN = 0.15  # the share of a region's time that native code must save
 # `hot` is the nanoseconds of work from which a loop is looked at. `done` counts those of all loops so far, and

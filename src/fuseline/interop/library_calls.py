@@ -45,7 +45,7 @@ class _Names(NamedTuple):
                 return vars(owner).get(node.attr)
             found = inspect.getattr_static(owner, node.attr, None)
             is_bound = type(found) is FunctionType and inspect.getattr_static(type(owner), node.attr, None) is found
-            return MethodType(found, owner) if is_bound else found  # type: ignore[arg-type]
+            return MethodType(found, owner) if is_bound else found
         return None
 
 
@@ -134,7 +134,7 @@ class _Estimate:
     def _of_callee(self, call: ast.Call, names: _Names) -> _Work:
         callee, args = names.value_of(call.func), [*map(names.value_of, call.args)]
         if type(callee) is MethodType:
-            callee, args = callee.__func__, [callee.__self__, *args]
+            args, callee = [callee.__self__, *args], callee.__func__
         if _is_librarys(callee):
             return _Work(1)
         if type(callee) is not FunctionType or not (found := rewritten_definition(callee)):
