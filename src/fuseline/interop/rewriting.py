@@ -52,6 +52,10 @@ def _field(holder: str, name: str) -> ast.expr:
     return ast.Attribute(_load(holder), name, ast.Load())
 
 
+def _has_arrays() -> ast.expr:
+    return _field(f"{HELPER_PREFIX}tier__", "has_arrays")
+
+
 def _has_type_in(value: ast.expr, types: ast.expr) -> ast.expr:
     return ast.Compare(_helper("type", value), [ast.In()], [types])
 
@@ -102,9 +106,23 @@ class _Operand:
 
     def before(self, later: ast.expr | None) -> tuple[ast.expr, Any]:
         """The use, and the expression that is evaluated next."""
-        if later is None or isinstance(later, ast.Starred | ast.Slice | ast.Tuple):
-            return self.last_use(), later
+        match later:
+            case _ if self._cleared is None:
+                return self.used, later
+            case None | ast.Starred() | ast.Tuple([]):
+                return self.last_use(), later
+            case ast.Tuple([first, *others]):
+                used, first = self.before(first)
+                return used, ast.copy_location(ast.Tuple([first, *others], ast.Load()), later)
+            case ast.Slice(lower, upper, step):
+                lower = self.clearing_before(lower) if lower else self._cleared
+                return self.used, ast.copy_location(ast.Slice(lower, upper, step), later)
         return self.used, self.clearing_before(later)
+
+    def needs_no_helper(self, test: ast.expr) -> ast.expr:
+        """No value needs one before the first array of ours, which evaluating the operand may make."""
+        is_early = ast.UnaryOp(ast.Not(), _has_arrays())
+        return ast.BoolOp(ast.Or(), [is_early, test] if self._cleared is None else [test, is_early])
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -227,7 +245,8 @@ class _Rewriter(ast.NodeTransformer):
         call, function, is_open = copy.copy(node), node.func, _field(site, "is_open")
         if path:
             known: ast.expr = ast.Compare(function, [ast.Is()], [_field(site, "known")])
-            return [known, is_open, _helper("function", function, _load(site), ast.Constant(path))], call
+            tests = [is_open, known] if "." in path else [known, is_open]  # A module's member is slow to look up.
+            return [*tests, _helper("function", function, _load(site), ast.Constant(path))], call
         if (operand := self._operand(function.value if isinstance(function, ast.Attribute) else function)) is None:
             return None
         used, first = operand.before(node.args[0] if node.args else None)
@@ -253,7 +272,7 @@ class _Rewriter(ast.NodeTransformer):
             if (operand := self._operand(value := getattr(node, field))) is None:
                 setattr(node, field, _helper(helper, value))
             else:
-                is_plain = _has_type_in(operand.tested, _load(f"{HELPER_PREFIX}numbers__"))
+                is_plain = operand.needs_no_helper(_has_type_in(operand.tested, _load(f"{HELPER_PREFIX}numbers__")))
                 setattr(node, field, _choice(is_plain, operand.used, _helper(helper, operand.last_use()), value))
         return node
 
@@ -293,7 +312,12 @@ class _Rewriter(ast.NodeTransformer):
             is_ours = _has_type_in(key, _load(f"{HELPER_PREFIX}ours__"))
             is_own = ast.BoolOp(ast.And(), [is_own, ast.UnaryOp(ast.Not(), is_ours)])
         used, key = operand.before(key)
-        return _choice(is_own, used, _helper("item", used, *keys), target), key
+        return _choice(operand.needs_no_helper(is_own), used, _helper("item", used, *keys), target), key
+
+    def _runs_code(self, node: ast.AST) -> bool:
+        """Whether it is a call, or may be a property of this module's, whose result may be an array."""
+        is_call = isinstance(node, ast.Call) or (isinstance(node, ast.Attribute) and node.attr in self._methods)
+        return is_call and not self._known.is_plain(node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         is_store = isinstance(node.ctx, ast.Store) and node not in self._discarded
@@ -302,8 +326,12 @@ class _Rewriter(ast.NodeTransformer):
         is_grid = is_load and word_of(node.value) in _GRIDS
         self._makers += is_grid
         may_gather = self._has_arrays and is_load and getattr(node.slice, "id", None) not in (None, *self._counters)
+        runs_code = not self._known.is_plain(node.slice) and any(map(self._runs_code, ast.walk(node.slice)))
+        makers = self._makers
         self.generic_visit(node)
         if converts and not is_own:
+            if runs_code or self._makers > makers:
+                node.slice = _helper("key", ast.copy_location(_has_arrays(), node.slice), node.slice)
             node.value, node.slice = self._container(node.value, node.slice, may_gather)
         return _helper("result", ast.copy_location(ast.List([node], ast.Load()), node)) if is_grid else node
 

@@ -4,7 +4,7 @@ import importlib
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from types import BuiltinFunctionType, MethodType
 from typing import Any
 
@@ -22,6 +22,9 @@ LOOKED_AT = 16  # items of a list
 # These have no protocol by which to hand our arrays to us, but take them as they take any other array.
 _OF_DTYPES = ("issubdtype", "isdtype", "promote_types")
 _CONVERTING = frozenset(["array", "zeros", "ones", "empty", "full", "arange", "eye", "identity"])
+
+# These only reserve memory, as for the frames of a film, which says nothing of the size of the work that will fill it.
+_RESERVING = frozenset(["empty", "zeros", "empty_like", "zeros_like"])
 
 
 def _size_of(value: Any) -> int:
@@ -121,6 +124,7 @@ def _routed_special(function: Any, args: Sequence[Any], options: Mapping[str, An
     return function if importlib.import_module("fuseline.graph.ops.table").row_of(function) else None, False
 
 
+@cache
 def _ours() -> Any:
     return importlib.import_module("fuseline.numpy")
 
@@ -139,7 +143,7 @@ def routed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tu
     ):
         return None, True
     if tier.has_arrays and (ours := list(ours_in((*args, *options.values())))):
-        tier.note_call(max(map(known_size, ours)))
+        size = max(map(known_size, ours))
     else:
         if tier.records:
             return None, True
@@ -150,6 +154,7 @@ def routed(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> tu
         if size < tier.least:
             return None, size < tier.watched
         tier.load()
+    if path[-1] not in _RESERVING:
         tier.note_call(size)
     return reduce(getattr, path, _ours()), False
 
@@ -170,7 +175,8 @@ def takes_ours(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -
 
 def spread(first: Any, second: Any) -> tuple[Any, Any]:
     """The operands of an operator that may broadcast small real arrays to a large one."""
-    if type(first) is np.ndarray is type(second) and first.size * second.size >= tier.watched:
+    are_real = type(first) is np.ndarray is type(second)
+    if are_real and first.size * second.size >= tier.watched and first.shape != second.shape:
         try:
             size = broadcast_size((first, second))
         except ValueError:
