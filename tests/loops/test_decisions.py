@@ -281,6 +281,24 @@ def test_a_solvers_callback_is_compiled():
     assert np.allclose(ours["path"], theirs["path"], atol=1e-6) and compiled()[0].entries > 1000
 
 
+def test_a_callback_that_is_little_more_than_call_outs_stays_python(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import sys
+        n, k = 512, np.arange(512.0)
+        def rates(y):
+            z = y[:n] + 1j * y[n:]
+            u = np.fft.ifft(z)
+            change = -0.5 * 1j * np.power(k, 2) * z + 1j * np.fft.fft(np.power(np.abs(u), 2) * u)
+            return np.concatenate((np.real(change), np.imag(change)))
+        sum(map(rates, [np.ones(2 * n)] * 8000))
+        print(*(report.reason for report in sys.modules["fuseline.profiling.loops"].reports.values()))
+    """,
+    )
+    assert run_python("-m", "fuseline", "run", path).stdout == "most of its work would be Python's\n"
+
+
 def test_a_file_that_is_run_twice_uses_its_own_globals_each_time():
     source = "x = 0.0\nfor i in range(400_000):\n    x = x * 0.5 + i % 7 * scale - x * x / 99"
     for scale in 0.25, 0.5:

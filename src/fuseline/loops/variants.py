@@ -153,9 +153,9 @@ class Variants:
         if (gain := costs.python - costs.native) < LEAST_GAIN * costs.python:
             self.report.notes = self.report.notes | notes
             raise Unsupported(PYTHONS)
-        if (gain := gain - self._bare_entry_ns / self.mean_trips) < LEAST_GAIN * costs.python:
+        if (gain := gain - self._bare_entry_ns / self.mean_trips) < LEAST_GAIN * (costs.python + costs.outside):
             self.report.notes = self.report.notes | notes
-            raise Unsupported(TOO_SHORT)
+            raise Unsupported(PYTHONS if costs.outside else TOO_SHORT)
         share = _PAID_FOR / (1 if recorded < config.min_gpu_elements else 2)  # Plans would take their time too.
         self._require_payment(iterations, share * (_LINKING_NS + costs.compiling), gain)
         return self._threads_pay(costs, max(iterations, self._iterations))

@@ -27,6 +27,7 @@ class Costs:
 
     python: float = 0
     native: float = 0
+    outside: float = 0  # that call-outs take themselves, which is in neither of those
     compiling: float = 0  # for the whole region, once
     largest: int = 0  # the elements of the largest operation
     stays_real: bool = False  # whether Python would leave that operation to NumPy

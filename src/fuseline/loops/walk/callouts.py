@@ -29,6 +29,7 @@ _CALL_NS, _OBJECT_NS, _SYNC_NS = 300, 700, 10_000
 _DEVICE_SYNC_NS = 70_000  # to give back the arrays on a GPU and take them again; four times that if Python records work
 _COMPILING_NS = 1_000_000
 _DISPATCH_NS = 6000  # that a call on our arrays takes beyond NumPy's own time
+_ARRAY_CALL_NS = 5000  # that an array function which has no form takes itself, on a short array
 _FLUSH_NS = 30_000
 _SELDOM = 0.05  # of the iterations
 
@@ -168,6 +169,7 @@ class CallOuts(Context):
         self.before_effect()
         sizes = [value.size.example for value in operands.values() if isinstance(value, Array)]
         self.code.charge_ours(_DISPATCH_NS * bool(sizes) + _FLUSH_NS * (max(sizes, default=0) >= TINY))
+        self.code.costs.outside += _ARRAY_CALL_NS * bool(sizes) * self.code.weight
         self.code.costs.largest = max([self.code.costs.largest, *sizes])
         result = self._invoke(node, ast.copy_location(ast.Return(expression), node), operands, reach)
         if example is MISSING and node not in self.learnt and node is not self.discarded and not self.code.dry:
