@@ -24,7 +24,7 @@ _REFUSE_BY_THEMSELVES = frozenset((("fuseline.runtime.profiling", "profile"),))
 _CONSTANT = frozenset((("fuseline.distributed._group", "rank"), ("fuseline.distributed._group", "size")))
 # Our random draws are recorded, so a replay makes them again.
 _OUR_PURE_PARTS = ("arrays", "config", "errors", "frontend", "interop", "jobs._callables", "kernels", "nn", "numpy")
-_OUR_PURE_PARTS += ("onnx", "optim", "transforms", "distributed._joining")  # type: ignore[assignment]
+_OUR_PURE_PARTS += ("serving._signature", "serving._target", "onnx", "optim", "transforms", "distributed._joining")  # type: ignore[assignment]
 _IMPURE_PARTS = ("numpy.random", "numpy.testing", "numpy.ctypeslib", "numpy.matlib", "fuseline.numpy._prefetch")
 _IMPURE_PARTS += ("fuseline.nn._files", "fuseline.onnx._files")  # type: ignore[assignment]
 _IMPURE_FUNCTIONS = {("fuseline.nn._training", "fit"), ("fuseline.nn._training", "batches")}
@@ -36,7 +36,12 @@ _IMPURE = """DataSource configure datetime64 explain fromfile fromregex genfromt
     seterr seterrcall show_config show_runtime"""
 _IMPURE_IN_ARRAY_LIBRARIES = frozenset(_IMPURE.split())
 OUR_MODELS = ("fuseline.nn.", "fuseline.onnx._model", "fuseline.optim.")
-OUR_WRAPPERS = ("fuseline.transforms.", "fuseline.kernels.", "fuseline.jobs.")  # of the program's functions
+OUR_WRAPPERS = (
+    "fuseline.transforms.",
+    "fuseline.kernels.",
+    "fuseline.jobs.",
+    "fuseline.serving._target",
+)  # of the program's functions
 OUR_RANDOM = "fuseline.numpy.random"
 _ROUTINES = (BuiltinFunctionType, type(str.join), type(object.__init__), type(vars(dict)["fromkeys"]), type(np.sum))
 
