@@ -79,7 +79,7 @@ def main():
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--cores", type=int, default=CORES, help="that each server's threads are to fill")
     parser.add_argument("--step", type=int, default=4, help="between fuseline's buckets")
-    parser.add_argument("--max-batch", type=int, default=2, help="fuseline's")
+    parser.add_argument("--max-batch", type=int, default=1, help="fuseline's")
     parser.add_argument("--only", default="", help="run only the arrangements whose line has this text")
     args = parser.parse_args()
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")

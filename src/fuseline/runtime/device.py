@@ -55,7 +55,7 @@ class Device:
     def builder(self) -> Builder:
         from fuseline.runtime.launch.building import Builder
 
-        return Builder(self)
+        return Builder(self, host)
 
     def _number_of(self, config: Config) -> int:
         """Equal for settings that give the same plans and kernels."""

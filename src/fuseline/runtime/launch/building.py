@@ -3,9 +3,12 @@
 This brings in the planner and the templates. A program whose work is all NumPy's, or native code's, never imports it.
 """
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from fuseline.codegen.tuning import Tuning
 from fuseline.config import Config
@@ -16,16 +19,19 @@ from fuseline.profiling.attribution import Planning, PlanWork
 from fuseline.profiling.counters import counters
 from fuseline.profiling.history import Record
 from fuseline.profiling.lines import Site
-from fuseline.runtime.device import Device, PlanKey, host
 from fuseline.runtime.launch.executable import Executable
 from fuseline.runtime.launch.replay import Replay
 from fuseline.runtime.launch.step_code import StepCode
 from fuseline.runtime.launch.tuner import tune
 
+if TYPE_CHECKING:
+    from fuseline.runtime.device import Device, PlanKey
+
 
 class Builder:
-    def __init__(self, device: Device) -> None:
-        self._device, self._planner = device, Planner()
+    def __init__(self, device: Device, host: Callable[[Config], Device]) -> None:
+        """`host` gives the device that takes the steps which this one cannot run."""
+        self._device, self._host, self._planner = device, host, Planner()
 
     def options(self, config: Config) -> Options:
         streams = config.compute_streams if config.graph_compilation and self._device.backend.target.queues else 1
@@ -51,7 +57,7 @@ class Builder:
             tune(plan, kernels, self._device.residency, config)
         tracks, code_of = dict.fromkeys(range(len(plan.steps)), ""), partial(StepCode, kernels=kernels, config=config)
         work = PlanWork(plan, entries, sites, tracks, name, code_of)
-        built = Executable(plan, kernels, lambda: host(config).kernels, config, options.streams, work.site_of)
+        built = Executable(plan, kernels, lambda: self._host(config).kernels, config, options.streams, work.site_of)
         found, began = Replay(built, work), kernels.began_compiling
         if plan.steps:
             stop = began if began > start else perf_counter()
