@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.special
 from scipy.integrate import odeint
 from scipy.special import logsumexp
 
@@ -297,6 +298,40 @@ def test_a_callback_that_is_little_more_than_call_outs_stays_python(tmp_path):
     """,
     )
     assert run_python("-m", "fuseline", "run", path).stdout == "most of its work would be Python's\n"
+
+
+def test_scipys_special_functions_do_not_keep_a_loop_in_python():
+    source = """
+        total = 0.0
+        for i in range(1, 60_000):
+            x = i / 9000 + (i % 7) * (i % 5) / 40 + np.sin(i / 3) ** 2 + np.cos(i / 5) ** 2
+            total += special.gammainc(0.5, x) / (2 * x**0.5) * np.exp(-x) + np.sqrt(x) * np.log(x + 1) - np.tanh(x)
+    """
+    ours, theirs = run(source, special=scipy.special)
+    assert np.isclose(ours["total"], theirs["total"], rtol=1e-12)
+    assert [(report.entries, report.exits) for report in compiled()] == [(1, 0)]
+
+
+def test_the_loops_inside_one_that_waits_to_be_compiled_are_not_looked_at(tmp_path):
+    body = "".join(f"x = np.sqrt(v * {n + 2} + x) / (v + i + j + k); " for n in range(12))
+    path = script(
+        tmp_path,
+        f"""
+        import sys
+        def nest(v, x):
+            for i in range(3):
+                for j in range(3):
+                    for k in range(3):
+                        {body}
+            return x
+        for i in range(500_000):
+            i = i * 0.5 + i % 7 - i * i / 99
+        sum(map(lambda x: nest(np.ones(3), x), [np.ones(3)] * 130))
+        print(*(report.line for report in sys.modules["fuseline.profiling.loops"].reports.values()))
+    """,
+    )
+    lines = run_python("-m", "fuseline", "run", path).stdout.split()
+    assert "5" in lines and not {"6", "7"} & {*lines}
 
 
 def test_a_file_that_is_run_twice_uses_its_own_globals_each_time():

@@ -30,6 +30,7 @@ _SHORTEST_RUN_NS = 5000  # of a loop, on average. Entering native code from a lo
 _MOST_PATIENCE = 9  # It triples whenever hot code finds that the program listens for floating-point errors.
 TOO_SHORT = "it is too short"
 _LISTENING = "the program asks for floating-point errors"
+_AWAITED_FOR = 2  # times that work, since a hook's count of it is rougher than the compiler's
 _WEIGHED_CALL = 8  # at which a function's arrays are looked at
 _REPLAYED_FROM = 10  # times the weight on small arrays. A function of little but loops is watched only for that.
 # Native code has to call Python for each item of these, and for most uses of one. Only a long body repays that.
@@ -40,7 +41,8 @@ LEAST_GAIN = 0.15  # the share of a region's time that native code must save
 # `undecided` the loops that are running and may still be compiled. `first` says that none has been looked at yet.
 # `pythons` is the part of `done` that was in loops which native code is known not to speed up.
 # `on_ours` gives the nanoseconds that the runtime has counted, which the source cannot show.
-work = SimpleNamespace(hot=25_000_000, done=0, pythons=0, undecided=0, first=True, on_ours=int)
+# `awaited` is the work after which a running loop that has been looked at will be compiled, with those inside it.
+work = SimpleNamespace(hot=25_000_000, done=0, pythons=0, undecided=0, awaited=0, first=True, on_ours=int)
 
 
 def _largest_array(frame: FrameType) -> int:
@@ -105,6 +107,8 @@ class Counted:
             return False
         if not self._is_screened:
             return True
+        if total < _AWAITED_FOR * work.awaited:
+            return False
         return bool(total >= work.hot * ((4 if work.undecided > own else 1) + work.first * (1 if tier.records else 4)))
 
     def _weigh(self, frame: FrameType, count: int | None) -> None:
@@ -247,7 +251,7 @@ class Loop(Counted):
     def _run(self, items: Any, function: Any, args: tuple[Any, ...], count: int | None, closure: Any) -> Iterator[Any]:
         position, start, own, again = 0, work.done, int(self.compiler is None and (count is None or count > 2)), 0
         work.undecided, work.done, on_ours = work.undecided + own, work.done + _ENTRY_NS, work.on_ours()
-        pythons = work.pythons
+        pythons, awaited = work.pythons, work.awaited
         try:
             while not self.is_retired:
                 if position and not self._is_weighed:
@@ -273,7 +277,7 @@ class Loop(Counted):
                         return
                     if position > before:
                         items = resumed(function, args, position)
-                    again = self.compiler.next_try(position)
+                    again, work.awaited = self.compiler.next_try(position), max(awaited, self.compiler.awaited)
                 if (item := next(items, self)) is self:
                     return
                 position, self.iterations, work.done = position + 1, self.iterations + 1, work.done + self.weight
@@ -281,7 +285,11 @@ class Loop(Counted):
                 yield box.pop()
         finally:
             spent = max(work.done - start, counted := work.on_ours() - on_ours)
-            work.undecided, self.work = work.undecided - own, self.work + spent
+            work.undecided, work.awaited, self.work = (
+                work.undecided - own,
+                min(awaited, work.awaited),
+                self.work + spent,
+            )
             self.weight = (
                 max(self.weight, counted // position)
                 if self.key.is_leaf and position and not self.compiler

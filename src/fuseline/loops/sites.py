@@ -90,6 +90,12 @@ class LoopSite:
             not work.hot or not variants.costs.python or count * variants.costs.python > variants.entry_ns
         )
 
+    @property
+    def awaited(self) -> float:
+        """The nanoseconds of Python's work that will pay for compiling it, if that is all it waits for."""
+        variants = self._variants
+        return 0 if variants is None or variants.is_compiled or variants.is_retired else variants.awaited
+
     def next_try(self, position: int) -> int:
         """After native code has refused or left."""
         return position + 1 + self._refusals * bool(work.hot)

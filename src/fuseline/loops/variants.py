@@ -75,6 +75,7 @@ class Variants:
         self._learnt: dict[ast.AST, Any] = {}
         self._types: dict[str, set[type]] = {}
         self.next_attempt = 0.0  # in iterations
+        self.awaited = 0.0  # nanoseconds of Python's work, if the last attempt found too little of it
         self._bare_entry_ns = _ENTRY_NS if source.loop is None else _LOOP_ENTRY_NS
         self.costs, self.entry_ns = Costs(), self._bare_entry_ns
         self.mean_trips = 1.0  # the iterations of an entry, on average
@@ -157,7 +158,12 @@ class Variants:
             self.report.notes = self.report.notes | notes
             raise Unsupported(PYTHONS if costs.outside else TOO_SHORT)
         share = _PAID_FOR / (1 if recorded < config.min_gpu_elements else 2)  # Plans would take their time too.
-        self._require_payment(iterations, share * (_LINKING_NS + costs.compiling), gain)
+        compiling = share * (_LINKING_NS + costs.compiling)
+        try:
+            self._require_payment(iterations, compiling, gain)
+        except TooEarly:
+            self.awaited = compiling / max(gain, 1) * costs.python
+            raise
         return self._threads_pay(costs, max(iterations, self._iterations))
 
     def _approve_on_gpu(self, iterations: int, on_cpu: Costs, costs: Costs, notes: Notes) -> bool:
@@ -193,6 +199,7 @@ class Variants:
             self.next_attempt = float("inf")
         elif _compiling.acquire(blocking=False):  # Else this thread goes on in Python.
             try:
+                self.awaited = 0
                 return self._attempt(start, iterations)
             except TooEarly as early:  # A later pass may find a little more to compile.
                 self.next_attempt = 1.3 * early.args[0]

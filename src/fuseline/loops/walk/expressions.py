@@ -44,6 +44,7 @@ from fuseline.loops.walk.boxing import example_of
 from fuseline.loops.walk.callouts import Reach
 from fuseline.loops.walk.context import Local
 from fuseline.loops.walk.syntax import operand_name
+from fuseline.packages import is_special
 
 # By operator: its ufunc, and the stem of its special methods.
 OPERATORS: dict[type, tuple[str, str]] = {
@@ -105,9 +106,8 @@ def is_data(value: Value) -> bool:
     if isinstance(value, Static):
         real = namesakes.get(id(value.value), value.value)
         is_librarys = trust.is_fixed(real) or (isinstance(real, type) and trust.is_library_class(real))
-        return value.place is None and (
-            type(real) in (str, type(None), type(...)) or (is_librarys and trust.is_pure(*trust.origin(real)))
-        )
+        is_pure = is_librarys and (trust.is_pure(*trust.origin(real)) or (type(real) is np.ufunc and is_special(real)))
+        return value.place is None and (type(real) in (str, type(None), type(...)) or is_pure)
     return is_data(value.receiver) if isinstance(value, Method) else True
 
 
