@@ -334,6 +334,20 @@ def test_the_loops_inside_one_that_waits_to_be_compiled_are_not_looked_at(tmp_pa
     assert "5" in lines and not {"6", "7"} & {*lines}
 
 
+def test_a_submodule_imported_from_numpy_soon_needs_no_boundary(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import sys
+        from numpy import linalg
+        routing, seen = sys.modules["fuseline.interop.routing"], []
+        routed, routing.routed = routing.routed, lambda *args: seen.append(args[0].__name__) or routed(*args)
+        print(sum([float(linalg.norm(np.full(4, n))) for n in range(300)]), 0 < seen.count("norm") < 100)
+    """,
+    )
+    assert run_python("-m", "fuseline", "run", path).stdout == "89700.0 True\n"
+
+
 def test_a_file_that_is_run_twice_uses_its_own_globals_each_time():
     source = "x = 0.0\nfor i in range(400_000):\n    x = x * 0.5 + i % 7 * scale - x * x / 99"
     for scale in 0.25, 0.5:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from types import GeneratorType
 from typing import Any
 
+from fuseline.arrays.kinds import SUBMODULES
 from fuseline.interop.inference.heap import (
     BASES,
     FOREIGN,
@@ -305,6 +306,8 @@ class Flow:
             case ast.ImportFrom(module, aliases, level):
                 for alias in aliases:
                     found = FOREIGN if level else self._attribute(_one(Kind.MODULE, module), alias.name)
+                    if not level and module == "numpy" and alias.name in SUBMODULES:
+                        found = _one(Kind.MODULE, f"numpy.{alias.name}")
                     self._set_variable(str(bound_by(alias)), scope, found)
             case ast.expr():
                 self._value(node)
