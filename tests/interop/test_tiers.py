@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from fuseline.interop.tiers import speaks_to_us
+
 from support import run_python
 
 WHOSE = "import sys, numpy as np\ndef whose(*arrays): print(*('nf'[hasattr(x, '_storage')] for x in arrays), sep='')\n"
@@ -48,6 +50,24 @@ def test_a_call_that_has_only_seen_small_arrays_is_looked_at_again_after_a_large
 def test_a_script_that_speaks_to_fuseline_has_only_our_arrays(tmp_path, line):
     (tmp_path / "beside.py").write_text("from fuseline import grad")
     assert ours(tmp_path, f"{line}\nwhose(np.ones(3), np.random.rand(2))").split() == ["ff"]
+
+
+@pytest.mark.parametrize(
+    ("text", "speaks"),
+    [
+        ("np.ones(2, device='cuda')", True),
+        ("options = dict(device = 'cuda')", True),
+        ("import torch as xp\nimport numpy as xp\nxp.ones(2, device=d)", True),
+        ("import torch as xp\nxp = np\nxp.ones(2, device=d)", True),
+        ("import torch\ntorch.tensor(np.ones(2, device=d), device=d)", True),
+        ("%time np.ones(2, device=d)", True),
+        ("def to(self, device=None):\n    self.device = device  # device=0", False),
+        ("def to(a, d):\n    import torch\n    return torch.nn.Linear(1, 1, device=d)", False),
+        ("from jax.numpy import ones\nones(2, device=d)", False),
+    ],
+)
+def test_only_a_device_that_may_reach_numpy_speaks_to_fuseline(text, speaks):
+    assert speaks_to_us(text.encode()) is speaks
 
 
 def test_our_array_passes_for_numpys(tmp_path):
@@ -149,7 +169,7 @@ AS_IN_PYTHON = {
 
 @pytest.mark.parametrize("name", AS_IN_PYTHON)
 def test_a_script_cannot_tell(tmp_path, name):
-    (tmp_path / "beside.py").write_text("device = 'cpu'")
+    (tmp_path / "beside.py").write_text("options = dict(device='cpu')")
     if name == "standard_names":
         (tmp_path / "queue.py").write_text("mine = True")
     assert ours(tmp_path, AS_IN_PYTHON[name]) == printed(tmp_path, AS_IN_PYTHON[name])

@@ -5,9 +5,11 @@ be imported. An array is ours if one of NumPy's functions or a library makes a l
 on it to us. A script that speaks to fuseline, or whose settings do, *records*: all of its arrays are ours.
 """
 
+import ast
 import importlib
 import re
 import sys
+import warnings
 from collections.abc import Callable
 
 from fuseline.config import TINY, Config, get_config, scope
@@ -18,7 +20,8 @@ _WORK_AN_ELEMENT = 3  # Operators are not seen, so an element that a call has ma
 # Elements of one call, and of all of them, whose work takes the CPU about as long as a GPU takes to open.
 _AT_ONCE_ON_A_GPU, _CPU_CREDIT = 1 << 24, 100_000_000
 _IMPORT_DEPTH = 500
-_SPEAKS_TO_US = re.compile(rb"\bimport\s[^#\n]*\bfuseline\b|\bfrom\s+fuseline\b|bfloat16|to_device|\bdevice *=")
+_SPEAKS_TO_US = re.compile(rb"\bimport\s[^#\n]*\bfuseline\b|\bfrom\s+fuseline\b|bfloat16|to_device")
+_WITH_DEVICES = frozenset(("torch", "jax", "cupy", "warp", "paddle", "tensorflow"))  # libraries that have their own
 
 
 class Tier:
@@ -109,6 +112,34 @@ def asks_for_records(config: Config) -> bool:
     return not is_usual or config.host_fallback == "raise" or config.debug or config.min_gpu_elements != TINY
 
 
+def _may_give_numpy_a_device(source: bytes) -> bool:
+    """Whether a call has that keyword, other than one of a library with devices of its own."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python gives them when it compiles the text.
+            nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):  # A cell may have magic commands.
+        return True
+    theirs, others = set[str](), set[str]()
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+                (theirs if package in _WITH_DEVICES else others).add(alias.asname or alias.name.partition(".")[0])
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            others.add(node.id)
+        elif isinstance(node, ast.arg):
+            others.add(node.arg)
+    calls = [node for node in nodes if isinstance(node, ast.Call) and any(x.arg == "device" for x in node.keywords)]
+    return any(_root_of(call.func) not in theirs - others for call in calls)
+
+
+def _root_of(node: ast.expr) -> str | None:
+    """The first name of a dotted one."""
+    return _root_of(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
 def speaks_to_us(source: bytes) -> bool:
     """Whether it may use what only our arrays and functions have. Data frames have a `to_numpy` too."""
-    return bool(_SPEAKS_TO_US.search(source)) or (b"to_numpy" in source and not re.search(rb"pandas|polars", source))
+    if _SPEAKS_TO_US.search(source) or (b"to_numpy" in source and not re.search(rb"pandas|polars", source)):
+        return True
+    return bool(re.search(rb"\bdevice *=", source)) and _may_give_numpy_a_device(source)
