@@ -182,7 +182,7 @@ def test_plain_python_keeps_its_bytecode_but_for_the_hooks_of_loops(monkeypatch)
         def run(particles, cells):
             for i, p in enumerate(particles):
                 cells[i % len(cells)] = p.move(0.1, i)
-            return cells[0]
+            return cells[0] if type(particles[0]) is Particle and type(cells) != Particle else 0
         print(np.ones(3) * run([Particle()], [0.0] * 4))
     """
     pending = inner_code(compile_rewritten(textwrap.dedent(text).encode(), "plain.py", is_script=True))

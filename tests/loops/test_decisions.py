@@ -95,6 +95,17 @@ OF_OBJECTS = {
         for run in range(3):
             total += count(np.full(100, fractions.Fraction(1, 2)))
     """,
+    "an array of objects with empty places, beside a dict of results": """
+        import fractions, numpy as np
+        cells, found = np.empty(100, object), {"count": 0, "most": 0}
+        cells[50:] = fractions.Fraction(1, 2)
+        for step in range(3000):
+            for i in range(len(cells)):
+                if cells[i] is not None:
+                    found["count"] += cells[i].denominator
+                    found["most"] = max(found["most"], found["count"])
+        total = found["most"]
+    """,
 }
 
 

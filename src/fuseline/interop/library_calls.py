@@ -23,7 +23,7 @@ from fuseline.interop.loop_hooks import ELEMENTS_A_NODE, NODE_NS, SCOPES, LoopKe
 LIBRARYS, PYTHONS = "most of its work is calls of a library", "most of its work would be Python's"
 _CALL_NS = 10_000  # that native code takes for a call which may touch any variable
 _TRIPS = 8  # that an inner loop is taken to make
-_MOST_NODES = 5000
+_MOST_NODES, _MOST_ITEMS = 5000, 1000
 _IDLE = (*SCOPES, ast.Constant, ast.expr_context, ast.operator, ast.cmpop, ast.unaryop)
 
 
@@ -69,8 +69,9 @@ def _selected(shape: tuple[int, ...], key: ast.expr) -> int:
 
 
 def _holds_objects(array: Any) -> bool:
-    is_of_objects = type(array) is np.ndarray and array.dtype == object and array.size > 0
-    return is_of_objects and type(array.flat[0]) not in INERT
+    """Its first places may be empty."""
+    items = array.flat[:_MOST_ITEMS] if type(array) is np.ndarray and array.dtype == object else ()
+    return type(next((item for item in items if item is not None), None)) not in INERT
 
 
 def _is_a_guard(branch: list[ast.stmt]) -> bool:
@@ -109,8 +110,9 @@ class _Estimate:
         if isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Subscript):
             self.largest = max(self.largest, known_size(names.value_of(node.target)))
         if isinstance(node, ast.Subscript) and not isinstance(node.value, ast.Subscript):
-            self.subscripts += 1
-            self.of_objects += _holds_objects(names.value_of(node.value))
+            is_of_objects = _holds_objects(names.value_of(node.value))
+            self.subscripts += is_of_objects or not isinstance(node.slice, ast.Constant)  # which only names a field
+            self.of_objects += is_of_objects
         if isinstance(node, ast.Subscript) and known_size(array := names.value_of(node.value)):
             self.largest = max(self.largest, _selected(array.shape, node.slice))
             calls, own = self._of(node.slice, names)

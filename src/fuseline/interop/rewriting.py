@@ -141,6 +141,7 @@ class _Rewriter(ast.NodeTransformer):
         self._stored = tuple(sorted(stored)) if self._known.words.isdisjoint(_SETTING_ATTRIBUTES) else None
         self._broadcasts, self._has_arrays = Broadcasts(nodes), bool(cell) or "numpy" in self._known.words
         self._counters = {x for node in nodes if isinstance(node, ast.For) for x in names_in(node.target)}
+        self._beside_own_class: set[ast.AST] = set()  # in a comparison, which NumPy's classes and ours fail alike
         self._sites: dict[str, int] = {}
         self._called: set[str] = set()
         self._temporary: str | None = _TEMPORARY
@@ -173,6 +174,7 @@ class _Rewriter(ast.NodeTransformer):
         for name in aside:
             setattr(node, name, None)
         is_class = _is_class_of(node) and self._looked_into.get(node, "__name__") in _NAMING
+        is_class &= node not in self._beside_own_class
         if isinstance(node, (*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef)):
             result = self._visit_scope(node)
         else:
@@ -355,6 +357,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         operands = [node.left, *node.comparators]
+        is_match = len(operands) == 2 and isinstance(node.ops[0], ast.Is | ast.IsNot | ast.Eq | ast.NotEq)
+        if is_match and self._known.is_class(operands[1]):
+            self._beside_own_class.add(node.left)
         if len(operands) == 2 and type(node.ops[0]) in _COMPARISONS:
             return self._operation(node, _COMPARISONS[type(node.ops[0])], *operands)
         is_own = list(map(self._known.is_own, operands))

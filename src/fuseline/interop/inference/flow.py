@@ -120,6 +120,10 @@ class Flow:
     def is_module(self, node: ast.AST) -> bool:
         return all(each.kind is Kind.MODULE for each in self._values.get(node) or FOREIGN)
 
+    def is_class(self, node: ast.AST) -> bool:
+        """Whether it is one that the text defines."""
+        return all(each.kind is Kind.CLASS for each in self._values.get(node) or FOREIGN)
+
     def calls_own(self, node: ast.Call) -> bool:
         return bool(self._values.get(node.func)) and node not in self._foreign_calls
 
