@@ -182,13 +182,23 @@ def test_plain_python_keeps_its_bytecode_but_for_the_hooks_of_loops(monkeypatch)
         def run(particles, cells):
             for i, p in enumerate(particles):
                 cells[i % len(cells)] = p.move(0.1, i)
-            return cells[0] if type(particles[0]) is Particle and type(cells) != Particle else 0
+            return cells[0]
         print(np.ones(3) * run([Particle()], [0.0] * 4))
     """
     pending = inner_code(compile_rewritten(textwrap.dedent(text).encode(), "plain.py", is_script=True))
     for code in pending:
         assert code.co_code == as_written(code).co_code
         pending += inner_code(code)
+
+
+@pytest.mark.parametrize(
+    ("test", "needs_help"),
+    [("is Own", False), ("!= Own", False), ("is np.ndarray", True), ("is either", True), ("is Own or type(x)", True)],
+)
+def test_a_type_that_is_compared_with_the_scripts_own_class_needs_no_helper(test, needs_help):
+    text = "import numpy as np\nclass Own: pass\nfor either in Own, np.ndarray:\n    x = np.empty(2, Own)\n"
+    code = compile_rewritten(f"{text}    print(type(x) {test})".encode(), "classes.py", is_script=True)
+    assert ("__fuseline_class__" in code.co_names) is needs_help
 
 
 @pytest.mark.parametrize("name", ["argparse", "dataclasses", "asyncio.tasks", "statistics"])
