@@ -122,6 +122,34 @@ def test_a_loop_with_a_little_work_on_a_dict_is_still_compiled():
     assert [report.line for report in compiled()] == [3] and np.array_equal(ours["a"], theirs["a"])
 
 
+def test_a_sum_of_a_list_of_numbers_is_compiled_without_the_list():
+    source = """
+        table, order = np.sqrt(np.arange(2500.0)).reshape(50, 50), np.arange(50) * 7 % 50
+        def length(n):
+            return sum([table[order[i % n], order[(i + 1) % n]] for i in range(n) if i != 3])
+        lengths = list(map(length, [50, 49, 48] * 2000))
+    """
+    ours, theirs = run(source)
+    assert [report.line for report in compiled()] == [4] and ours["lengths"] == theirs["lengths"]
+
+
+def test_a_sum_of_a_list_of_arrays_waits_for_the_whole_list():
+    source = """
+        class Rows:
+            def __init__(self): self.row = np.zeros(3)
+            def __getitem__(self, i):
+                self.row[0] = i
+                return self.row
+        rows, a = Rows(), np.zeros(64)
+        for step in range(3000):
+            total = sum([rows[i] for i in range(4)])
+            for i in range(64):
+                a[i] += total[0] * i
+    """
+    ours, theirs = run(source)
+    assert ours["a"].tolist() == theirs["a"].tolist()
+
+
 def test_only_a_loop_with_enough_work_is_compiled():
     before = fl.stats()
     for steps, count in (5, 0), (4000, 1):

@@ -28,6 +28,7 @@ from fuseline.loops.model.values import (
     Elements,
     Group,
     Method,
+    Number,
     Object,
     Selected,
     Static,
@@ -334,7 +335,8 @@ class Calls(Expressions):
             isinstance(x, ast.NamedExpr) for x in ast.walk(source)
         ):
             raise Unsupported("a comprehension that makes functions or assigns")
-        scope, is_written = self.scope, how == "list" or isinstance(source, ast.GeneratorExp)
+        needs_no_list = how == "sum" and _only_computes(source)
+        scope, is_written = self.scope, how == "list" or isinstance(source, ast.GeneratorExp) or needs_no_list
         own = (*scope.cells, *scope.source.locals)
         (items,) = self.operands([source.generators[0].iter if is_written else source])
         if isinstance(items, Group) and not is_written and how in ("min", "max"):
@@ -354,7 +356,16 @@ class Calls(Expressions):
             and any(getattr(x, "type", None) in (float, complex) for x in choices_of(found))
         ):
             raise Unsupported("Python's compensated sum")
+        if needs_no_list and not all(isinstance(each, Number) for each in choices_of(found)):
+            raise Unsupported("a sum of items that may change before their list is complete")
         return found
+
+
+def _only_computes(source: ast.AST) -> bool:
+    """Whether it is a list comprehension that calls nothing for an item, so that its numbers may be added at once."""
+    if not isinstance(source, ast.ListComp) or len(source.generators) > 1:
+        return False
+    return not any(isinstance(x, ast.Call) for part in (source.elt, *source.generators[0].ifs) for x in ast.walk(part))
 
 
 def _is_folded(argument: ast.expr) -> bool:
