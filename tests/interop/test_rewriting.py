@@ -191,6 +191,16 @@ def test_plain_python_keeps_its_bytecode_but_for_the_hooks_of_loops(monkeypatch)
         pending += inner_code(code)
 
 
+@pytest.mark.parametrize(
+    ("test", "needs_help"),
+    [("is Own", False), ("!= Own", False), ("is np.ndarray", True), ("is either", True), ("is Own or type(x)", True)],
+)
+def test_a_type_that_is_compared_with_the_scripts_own_class_needs_no_helper(test, needs_help):
+    text = "import numpy as np\nclass Own: pass\nfor either in Own, np.ndarray:\n    x = np.empty(2, Own)\n"
+    code = compile_rewritten(f"{text}    print(type(x) {test})".encode(), "classes.py", is_script=True)
+    assert ("__fuseline_class__" in code.co_names) is needs_help
+
+
 @pytest.mark.parametrize("name", ["argparse", "dataclasses", "asyncio.tasks", "statistics"])
 def test_each_function_is_found_as_it_was_written(name):
     pending = [compile_rewritten(Path(importlib.import_module(name).__file__).read_bytes(), f"{name}.py")]
