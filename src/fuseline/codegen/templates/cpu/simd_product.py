@@ -23,7 +23,7 @@ from fuseline.graph.ir.view import matrix_layout
 from fuseline.graph.ops.scalar import INDEX32, Expr, fma, select, smaller
 from fuseline.graph.plan import Product
 
-_PANEL_BYTES, _DEEPEST = 32 << 10, 384  # that a stretch lays out, and its steps
+_PANEL_BYTES, _DEEPEST = 32 << 10, 256  # that a stretch lays out, and its steps; more would round worse
 _ROWS = 6
 _TALLEST = 48 * _ROWS  # of a tile, so that its sums and its part of the left factor stay in the second-level cache
 _BROADEST = 1 << 10  # bytes of a tile's row, likewise
