@@ -27,7 +27,7 @@ _OUR_PURE_PARTS = ("arrays", "config", "errors", "frontend", "interop", "jobs._c
 _OUR_PURE_PARTS += ("serving._signature", "serving._target", "onnx", "optim", "transforms", "distributed._joining")  # type: ignore[assignment]
 _IMPURE_PARTS = ("numpy.random", "numpy.testing", "numpy.ctypeslib", "numpy.matlib", "fuseline.numpy._prefetch")
 _IMPURE_PARTS += ("fuseline.nn._files", "fuseline.onnx._files")  # type: ignore[assignment]
-_IMPURE_FUNCTIONS = {("fuseline.nn._training", "fit"), ("fuseline.nn._training", "batches")}
+_IMPURE_FUNCTIONS = frozenset((("fuseline.nn._training", "fit"), ("fuseline.nn._training", "batches")))
 _IMPURE_BUILTINS = frozenset(
     ("print", "input", "open", "eval", "exec", "globals", "locals", "breakpoint", "__import__")
 )
@@ -36,12 +36,8 @@ _IMPURE = """DataSource configure datetime64 explain fromfile fromregex genfromt
     seterr seterrcall show_config show_runtime"""
 _IMPURE_IN_ARRAY_LIBRARIES = frozenset(_IMPURE.split())
 OUR_MODELS = ("fuseline.nn.", "fuseline.onnx._model", "fuseline.optim.")
-OUR_WRAPPERS = (
-    "fuseline.transforms.",
-    "fuseline.kernels.",
-    "fuseline.jobs.",
-    "fuseline.serving._target",
-)  # of the program's functions
+# These wrap the program's functions.
+OUR_WRAPPERS = ("fuseline.transforms.", "fuseline.kernels.", "fuseline.jobs.", "fuseline.serving._target")
 OUR_RANDOM = "fuseline.numpy.random"
 _ROUTINES = (BuiltinFunctionType, type(str.join), type(object.__init__), type(vars(dict)["fromkeys"]), type(np.sum))
 

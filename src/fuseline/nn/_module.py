@@ -5,6 +5,7 @@ import inspect
 import reprlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, ClassVar, Self
 
@@ -232,6 +233,17 @@ class Module(HasParameters):
 
     def train(self, mode: bool = True) -> Self:
         return self._set_everywhere("training", bool(mode))
+
+    @contextmanager
+    def _in_mode(self, training: bool) -> Iterator[None]:
+        """Afterwards each module has the mode that it had."""
+        modes = [(each, each.training) for each in self.modules()]
+        try:
+            self.train(training)
+            yield
+        finally:
+            for each, mode in modes:
+                each.training = mode
 
     def eval(self) -> Self:
         return self.train(False)

@@ -36,21 +36,19 @@ def require_row_mean(module: Module, loss: Callable[..., Any], columns: Sequence
     """`loss` takes only the rows. The module is evaluated, so that dropout and `BatchNorm` treat each row alone."""
     if (count := min(len(columns[0]), batch_size, _ROWS)) < 2:
         return
-    cut, state, modules = (count + 1) // 3, np.random.get_state(), module.modules()
-    modes, buffers = [each.training for each in modules], [(x, x.copy()) for x in module._writable_buffers()]
+    cut, state = (count + 1) // 3, np.random.get_state()
+    buffers = [(x, x.copy()) for x in module._writable_buffers()]
     try:
-        module.eval()
-        found = _losses(loss, columns, [slice(count), slice(count), slice(cut), slice(cut, count)])
+        with module._in_mode(training=False):
+            found = _losses(loss, columns, [slice(count), slice(count), slice(cut), slice(cut, count)])
     finally:
         np.random.set_state(state)
-        for each, mode in zip(modules, modes, strict=True):
-            each.training = mode
         for buffer, before in buffers:
             buffer[...] = before
     if found is None or found[0] != found[1]:  # It draws random numbers, so nothing can be told.
         return
     whole, _, first, second = found
-    is_rough = any(each._compute_dtype is not None for each in modules)
+    is_rough = any(each._compute_dtype is not None for each in module.modules())
     is_rough |= any(dtypes.is_half(x.dtype) for x in module.parameters().values())
     joined = (cut * first + (count - cut) * second) / count
     if abs(joined - whole) > (_IN_16_BITS if is_rough else _TOLERANCE) * max(map(abs, found)):

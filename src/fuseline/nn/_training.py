@@ -207,7 +207,7 @@ def fit(
         raise ArgumentError("fit's optimiser must be made from its model, and after any of that is frozen or replaced")
 
     training = _Training(model, loss, optimizer, columns, batch_size, seed, range(first_epoch, epochs))
-    modes, means = [(each, each.training) for each in module.modules()], list[float]()
+    means = list[float]()
     columns_shown = *Progress.get_default_columns(), TextColumn("{task.fields[loss]}")
     bar = Progress(*columns_shown, console=Console(stderr=True), disable=not progress or group.rank > 0)
     task = bar.add_task(f"epoch {first_epoch + 1} of {epochs}", total=len(training.epochs) * length, loss="")
@@ -222,15 +222,10 @@ def fit(
         training.epochs = training.epochs[1:]
         finished(checkpoint[0])
 
-    try:
-        module.train()
-        with bar:
-            if (workers, engine, address) == (None, "local", None):
-                for mean in training.means(functools.partial(bar.advance, task)):
-                    finished(mean)
-            else:
-                supervised(training.in_a_worker, workers, engine, address, keep=keep)
-    finally:
-        for each, mode in modes:
-            each.training = mode
+    with module._in_mode(training=True), bar:
+        if (workers, engine, address) == (None, "local", None):
+            for mean in training.means(functools.partial(bar.advance, task)):
+                finished(mean)
+        else:
+            supervised(training.in_a_worker, workers, engine, address, keep=keep)
     return means

@@ -10,6 +10,7 @@ from fuseline.graph.ir.target import PACK
 from fuseline.graph.passes.spec import UNIT, Address, Spec
 
 _CONTRACTED_FROM = 8  # terms; NumPy adds fewer in order, as a thread does, so those sums keep its bits
+LINE_BITS = 512  # of a CPU's cache
 
 
 class Arrangement(NamedTuple):

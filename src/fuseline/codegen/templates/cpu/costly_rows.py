@@ -8,13 +8,13 @@ store.
 from collections.abc import Collection, Iterable, Sequence
 
 from fuseline.codegen import ir
+from fuseline.codegen.templates.arrangement import LINE_BITS
 from fuseline.codegen.templates.body import Body, Interface, Point, passes_of, stores_in_a_pass_of_its_own
 from fuseline.graph.ops.scalar import Expr, Number, register_type
 from fuseline.graph.ops.table import MATH
 from fuseline.graph.passes.spec import UNIT, Spec
 
 _ROOM = 1 << 16  # bytes of the stack, for all that a row keeps
-_LINE_BITS = 512
 
 
 def _along_the_row(spec: Spec, roots: Iterable[int], given: Collection[int] = ()) -> set[int]:
@@ -77,7 +77,7 @@ class RowBody(Body):
         for buffer, address, at in wanted:
             axes, memory = dict(address.strides), self.interface.buffers[buffer]
             if axes.get(last) == UNIT and min(axes) < spec.outer and max(axes) == last:
-                first, step = self._position(address, at, consecutive=True), _LINE_BITS // memory.type.bits
+                first, step = self._position(address, at, consecutive=True), LINE_BITS // memory.type.bits
                 self.builder.add(*[ir.Prefetch(memory, first + n) for n in range(0, point[last].value.lanes, step)])
 
     def _lower(self, number: int, args: list[Number], point: Point) -> Number:

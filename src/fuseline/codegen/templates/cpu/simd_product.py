@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from fuseline.codegen import ir
 from fuseline.codegen.ir import Memory, State
-from fuseline.codegen.templates.arrangement import Arrangement, ceil_div, cut
+from fuseline.codegen.templates.arrangement import LINE_BITS, Arrangement, ceil_div, cut
 from fuseline.codegen.templates.cpu.simd_product_task import ENOUGH, TASKS_EACH, Extents, ProductTask, Results
 from fuseline.graph.ir.target import Target
 from fuseline.graph.ir.view import matrix_layout
@@ -34,7 +34,6 @@ _PACKED_FROM = 1 << 19  # bytes of a left factor
 _STREAMED_FROM = {16: 1 << 19, _LOWEST: 1 << 24}  # bytes of a right one, for up to so many rows
 _SLOT = 8  # elements for each step of a packed block, of which _ROWS are used
 _LEAST_CHUNK = 4096
-_LINE_BYTES = 64
 _UNEVEN = 1.04  # the busiest thread's work, over the mean
 
 
@@ -147,7 +146,7 @@ class Task(ProductTask):
 
     def _fetch_panel(self, batch: Expr, column: Expr, start: Expr, first: Expr, stop: Expr) -> None:
         """Of the panel with this corner, some pieces. It has a piece for each step, as long as it is wide."""
-        (offset, apart, leading), line = self.right, _LINE_BYTES * 8 // self.type.bits
+        (offset, apart, leading), line = self.right, LINE_BITS // self.type.bits
         turned, in_line = self.schedule.turned, self.schedule.depth // self.width
 
         def fetch(at: Expr) -> None:
